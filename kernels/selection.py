@@ -1,0 +1,24 @@
+"""Choosing k of n."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
+    """k positions from 0 to n - 1, exactly as Time-R1 rounds torch.linspace to get them.
+
+    linspace works in float32 and counts its second half back from the end. Both decide which way a half falls.
+    """
+    if k >= n or k == 1:
+        return np.arange(min(n, k))
+    # Beyond a few million, float32's rounding errors would make neighbouring positions collide.
+    real = np.float32 if n <= 2**20 else np.float64
+    i = np.arange(k, dtype=real)
+    step = real(n - 1) / real(k - 1)
+    positions = np.where(i < k // 2, step * i, real(n - 1) - step * (real(k - 1) - i))
+    return np.unique(np.round(positions).astype(np.int64))
+
+
+def weighted_draw(log_weights: NDArray[np.float64], k: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """k positions without replacement, in order of drawing. Gumbel noise does this with no weight underflowing."""
+    return np.argsort(-(log_weights + rng.gumbel(size=len(log_weights))))[:k]

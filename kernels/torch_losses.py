@@ -1,0 +1,50 @@
+"""Per-token terms of the GRPO loss. All arguments broadcast; `logp` is the only one that carries a gradient."""
+
+import torch
+from torch import Tensor
+
+_MAX_LOG_RATIO = 20.0
+_MAX_K3 = 10.0
+
+
+def kl_estimate(logp: Tensor, reference_logp: Tensor, kind: str) -> Tensor:
+    """A one-sample estimate of KL(policy || reference), from x = logp - reference_logp."""
+    x = logp - reference_logp
+    if kind.endswith("+"):
+        # k1 and k3 estimate the value without bias, but only k2's gradient estimates the gradient.
+        k2 = x.square() / 2
+        return kl_estimate(logp, reference_logp, kind[:-1]).detach() + (k2 - k2.detach())
+    match kind:
+        case "k1":
+            return x
+        case "abs":
+            return x.abs()
+        case "k2":
+            return x.square() / 2
+        case "k3-unclamped":
+            return torch.expm1(-x) + x
+        case "k3":
+            x = x.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+            return (torch.expm1(-x) + x).clamp(max=_MAX_K3)
+    raise ValueError(f"unknown KL estimate {kind!r}")
+
+
+def clipped_policy_loss(
+    logp: Tensor, old_logp: Tensor, advantages: Tensor, *, low: float, high: float, dual: float | None
+) -> tuple[Tensor, Tensor]:
+    """PPO's pessimistic loss, and where the clip acted.
+
+    For a negative advantage that loss grows without bound with the ratio; the dual clip caps the ratio at `dual`.
+    """
+    ratio = (logp - old_logp).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
+    loss = torch.maximum(plain, clipped)
+    if dual is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual), loss)
+    return loss, clipped > plain
+
+
+def importance_weights(old_logp: Tensor, engine_logp: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, for tokens from an engine whose arithmetic differs from the trainer's."""
+    return (old_logp - engine_logp).exp().clamp(max=cap)

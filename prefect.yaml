@@ -1,0 +1,18 @@
+# `filterloop up` registers these. To use a Prefect server of your own: prefect deploy --all
+name: filterloop
+
+# Flows come from the installed package, so there is no code to pull.
+pull: []
+
+deployments:
+  - name: filter-loop
+    description: Train, score and filter for a number of rounds. Finished stages are skipped.
+    entrypoint: filterloop.flows.loop.filter_loop
+    parameters:
+      config: demo
+      overrides: []
+    work_pool:
+      name: filterloop
+      job_variables:
+        # Relative config paths, and the default FILTERLOOP_HOME, start where the deployment was made.
+        working_dir: "{{ $PWD }}"

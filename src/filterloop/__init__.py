@@ -1,0 +1,1 @@
+"""Reinforcement learning in rounds, on the samples that are still worth training on."""

@@ -1,0 +1,3 @@
+from filterloop.cli.main import main
+
+main(prog_name="filterloop")

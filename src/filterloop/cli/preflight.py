@@ -1,0 +1,26 @@
+"""What can be refused before any server is started or any model loaded."""
+
+from pathlib import Path
+
+from filterloop.config.loading import load_config
+from filterloop.config.schema import Config
+from filterloop.config.task import GENERATED
+from filterloop.curriculum.feasibility import require_feasible
+from filterloop.errors import BadInput
+
+
+def load_checked(name: str, overrides: list[str]) -> Config:
+    config = load_config(name, overrides)
+    require_feasible(config)
+    data = config.data
+    for split, spec in [
+        ("train", data.train),
+        ("test", data.test),
+        *(("validation", s) for s in data.validation.values()),
+    ]:
+        for source in spec if isinstance(spec, list) else ():
+            if not source.startswith(GENERATED) and not Path(source).is_file():
+                raise BadInput(
+                    f"data.{split}: there is no file {source}. Paths are relative to the config that holds them."
+                )
+    return config

@@ -1,0 +1,1 @@
+"""Settings: their schema, and how files, recipes and overrides become one checked Config."""

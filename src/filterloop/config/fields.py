@@ -1,0 +1,34 @@
+"""Looking up dotted keys in the schema."""
+
+from collections.abc import Iterator
+from typing import get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from filterloop.config.schema import Config
+from filterloop.config.section import Section
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    """The block of settings that a field holds, alone or in a list."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if nested := section_of(field):
+            yield from _walk(nested, f"{prefix}{name}.")
+
+
+FIELDS = dict(_walk(Config, ""))
+
+
+def is_block(key: str) -> bool:
+    """Blocks are merged setting by setting. Every other value is replaced whole."""
+    return key in FIELDS and section_of(FIELDS[key]) is not None and get_origin(FIELDS[key].annotation) is not list
+
+
+def is_text(key: str) -> bool:
+    return key in FIELDS and FIELDS[key].annotation in (str, str | None)

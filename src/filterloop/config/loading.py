@@ -1,0 +1,129 @@
+"""From a recipe or a file, its `extends:` chain and overrides, to one Config."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from filterloop.config.fields import is_block, is_text
+from filterloop.config.paths import anchored
+from filterloop.config.problems import validate
+from filterloop.config.schema import Config
+from filterloop.config.yaml_text import parse_yaml
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.recipes import RECIPES
+
+Assignment = tuple[str, Any]
+
+_EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
+# Anything else would make one round's scores, samples or weights unusable in the next.
+_PER_ROUND_BLOCKS = ("train", "score", "filter", "infer", "compute")
+_WHOLE_LOOP_ONLY = ("train.lora", "train.carry", "train.max_completion_tokens")
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file or a recipe, and apply `key=value` overrides."""
+    document: dict[str, Any] = {}
+    for layer in _layers(name, Path.cwd(), ()):
+        _apply(document, layer)
+    for override in overrides:
+        _apply(document, _assignments(dict([_parse_override(override)]), Path.cwd()))
+    config = validate(document, name)
+    for number in config.per_round:
+        for_round(config, number)
+    return config
+
+
+def for_round(config: Config, number: int | None) -> Config:
+    """`config` with that round's own settings applied."""
+    if number not in config.per_round:
+        return config
+    for key in config.per_round[number]:
+        if key.partition(".")[0] not in _PER_ROUND_BLOCKS or key.startswith(_WHOLE_LOOP_ONLY):
+            raise BadInput(
+                f"per_round.{number}: {key} cannot be set for one round. Settings under "
+                f"{', '.join(_PER_ROUND_BLOCKS)} can, except {', '.join(_WHOLE_LOOP_ONLY)}."
+            )
+    document = config.model_dump()
+    _apply(document, config.per_round[number].items())
+    return validate(document, f"per_round.{number}")
+
+
+def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[Iterable[Assignment]]:
+    """The assignments of each file in the chain, the most basic first."""
+    file = (folder / Path(name).expanduser()).resolve()
+    folder_of_paths = file.parent
+    if not file.is_file():
+        if name not in RECIPES:
+            raise BadInput(f"{name!r} is neither a file in {folder} nor a recipe. {did_you_mean(name, RECIPES)}")
+        file, folder_of_paths = RECIPES[name], folder
+    if file in visited:
+        raise BadInput(f"{file} extends itself.")
+    try:
+        settings = parse_yaml(file.read_bytes())
+    except (ValueError, OSError) as error:
+        raise BadInput(f"{file}: {error}") from error
+    if not isinstance(settings, dict):
+        raise BadInput(f"{file} should hold settings such as `model: NAME`. `filterloop init demo` prints an example.")
+    if (parent := settings.pop("extends", None)) is not None:
+        yield from _layers(str(parent), folder_of_paths, (*visited, file))
+    yield _assignments(settings, folder_of_paths)
+
+
+def _assignments(settings: dict[Any, Any], folder: Path, prefix: str = "") -> Iterator[Assignment]:
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if key.partition(".")[0] == "per_round":
+            yield from _round_assignments(key, value, folder)
+        elif is_block(key) and isinstance(value, dict) and value:
+            yield from _assignments(value, folder, f"{key}.")
+        elif is_block(key) and value is None and key != "train.lora":
+            continue  # a heading whose settings are all commented out
+        else:
+            yield key, anchored(key, value, folder)
+
+
+def _round_assignments(key: str, value: Any, folder: Path) -> Iterator[Assignment]:
+    _, *parts = key.split(".", 2)
+    if len(parts) == 2:
+        for setting, item in _assignments({parts[1]: value}, folder):
+            yield f"per_round.{parts[0]}.{setting}", item
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _round_assignments(f"{key}.{name}", item, folder)
+    else:
+        yield key, {} if value is None else value
+
+
+def _apply(document: dict[str, Any], layer: Iterable[Assignment]) -> None:
+    assignments = dict(layer)
+    for key, value in assignments.items():
+        if value is not None and key in _EXCLUDES and _EXCLUDES[key] not in assignments:
+            _assign(document, _EXCLUDES[key], None)
+        _assign(document, key, value)
+
+
+def _assign(document: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = key.split(".", 2 if key.startswith("per_round.") else -1)
+    for parent in parents:
+        inner = document.get(parent)
+        if parent == "reward" and isinstance(inner, str):
+            inner = {"name": inner}
+        if inner is not None and not isinstance(inner, dict):
+            raise BadInput(f"Cannot set {key}: {parent} is {inner!r}, not a block. Set {parent} as a whole.")
+        document[parent] = document = inner or {}
+    if not (value == {} and is_block(key) and document.get(name)):
+        document[name] = value
+
+
+def _parse_override(override: str) -> Assignment:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise BadInput(f"The override {override!r} should look like key=value, such as train.learning_rate=1e-5.")
+    # As YAML, a system prompt such as `Answer: #### N` would lose its end to a comment.
+    if is_text(key) and text != "null" and not text.startswith('"'):
+        return key, text
+    try:
+        return key, parse_yaml(text)
+    except ValueError as error:
+        raise BadInput(f"The value in {override!r} is not valid YAML: {error}") from error

@@ -1,0 +1,34 @@
+"""Paths in a config are relative to the file that holds them."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from filterloop import plugins
+from filterloop.config.task import GENERATED
+
+
+def anchored(key: str, value: Any, folder: Path) -> Any:
+    """`value`, with any path in it made absolute. Values of the wrong shape are left for validation to explain."""
+    if isinstance(value, list):
+        return [anchored(key, item, folder) for item in value]
+    if isinstance(value, dict) and key == "reward":
+        return {name: anchored(f"reward.{name}", item, folder) for name, item in value.items()}
+    if isinstance(value, dict) and key == "data.validation":
+        return {name: anchored(key, item, folder) for name, item in value.items()}
+    if not isinstance(value, str) or not value or value.startswith(GENERATED):
+        return value
+    if key in ("reward", "reward.name", "filter.policy", "infer.engine", "data.format"):
+        return plugins.anchor(value, folder)
+    if key in ("data.train", "data.validation", "data.test", "reward.files") or key.startswith("data.validation."):
+        return _absolute(value, folder)
+    if key in ("train.python", "infer.python"):
+        return _absolute(value, folder) if "/" in value else shutil.which(value) or value
+    if key == "model" and (value.startswith((".", "~")) or (folder / value).is_dir()):
+        return _absolute(value, folder)
+    return value
+
+
+def _absolute(path: str, folder: Path) -> str:
+    # Not resolve(): a virtual environment's python is a symlink, and only works under its own name.
+    return str((folder / Path(path).expanduser()).absolute())

@@ -1,0 +1,39 @@
+"""The whole config."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from filterloop.config.compute import ComputeConfig, InferConfig
+from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
+from filterloop.config.section import Section
+from filterloop.config.task import DataConfig, GradingConfig, PromptConfig, RewardPart, as_list
+from filterloop.config.training import TrainConfig
+
+
+class Config(Section):
+    model: Annotated[str, Field(min_length=1)]
+    """A Hugging Face name, a folder with a model or a LoRA adapter, or `generated:tiny`."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hugging Face model."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    rounds: PositiveInt = 3
+    """How many times to train, score and filter."""
+    seed: NonNegativeInt = 42
+    """Every random choice derives from it."""
+    reward: Annotated[list[RewardPart], Field(min_length=1), BeforeValidator(as_list)]
+    """One reward, or a list whose weighted sum is trained on."""
+    per_round: dict[NonNegativeInt, dict[str, Any]] = Field({})
+    """Settings for single rounds, such as `{0: {train.epochs: 2}}`."""
+    data: DataConfig
+    prompt: PromptConfig = PromptConfig()
+    grading: GradingConfig = GradingConfig()
+    baseline: BaselineConfig = BaselineConfig()
+    train: TrainConfig = TrainConfig()
+    infer: InferConfig = InferConfig()
+    score: ScoreConfig = ScoreConfig()
+    filter: FilterConfig = FilterConfig()
+    select: SelectConfig = SelectConfig()
+    test: TestConfig = TestConfig()
+    compute: ComputeConfig = ComputeConfig()

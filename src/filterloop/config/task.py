@@ -1,0 +1,111 @@
+"""Settings that say what the task is: data, prompt and reward."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from filterloop.config.section import UNKEYED, Section
+
+GENERATED = "generated:"
+PLACEHOLDER = re.compile(r"\{(prompt|row\.[^{}]+)\}")
+
+Sources = list[str]
+HeldOut = int | float
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _files(value: object) -> Sources:
+    files = as_list(value)
+    if not isinstance(files, list) or not files or not all(isinstance(file, str) and file for file in files):
+        raise ValueError("give a file or a list of files")
+    return files
+
+
+def _files_or_held_out(value: object) -> Sources | HeldOut | None:
+    if value is None or (type(value) is int and value > 0) or (type(value) is float and 0 < value < 1):
+        return value
+    if isinstance(value, int | float):
+        raise ValueError("to hold samples out of data.train, give a whole number above 0 or a share between 0 and 1")
+    return _files(value)
+
+
+def _named_sets(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(name): _files_or_held_out(files) for name, files in value.items() if files is not None}
+    return {} if value is None else {"validation": _files_or_held_out(value)}
+
+
+class DataConfig(Section):
+    train: Annotated[Sources, BeforeValidator(_files), UNKEYED]
+    """A file, a list of files, or `generated:timeline:N`."""
+    validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED] = Field({})
+    """As `train`; or a count or share to hold out of `train`; or a mapping from set names to either."""
+    test: Annotated[Sources | HeldOut | None, BeforeValidator(_files_or_held_out), UNKEYED] = None
+    """As `train`, or a count or share to hold out of it. Only the test stage reads it."""
+    limit: PositiveInt | None = None
+    """Use at most this many samples of each split and validation set, counted from the top."""
+    format: Annotated[str, UNKEYED] = "auto"
+    """`auto`, `chat`, `gsm8k`, or your own function from a row to a chat row."""
+
+
+class PromptConfig(Section):
+    system: str | None = None
+    """The system message, for samples that have none of their own."""
+    template: str = "{prompt}"
+    """Rewrites the last user message. `{prompt}` is its text and `{row.NAME}` a column; other braces stay."""
+    chat: Literal["auto", True, False] = "auto"
+    """Apply the model's chat template. `auto` does where there is one; otherwise messages are joined as plain text."""
+    chat_template: str | None = None
+    """Jinja text to use in place of the model's chat template."""
+    chat_template_args: dict[str, Any] = Field({})
+    """Passed to the chat template, such as `enable_thinking: false`."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field([])
+    """Strings that end a completion. The string stays in the text."""
+    max_tokens: PositiveInt | None = None
+    """Longer prompts are set aside, as are those that leave the model no room for a completion."""
+    max_completion_tokens: PositiveInt = 256
+    """Completions are cut off at this length."""
+
+    @field_validator("template")
+    @classmethod
+    def _uses_the_sample(cls, template: str) -> str:
+        if not PLACEHOLDER.search(template):
+            raise ValueError("it holds neither {prompt} nor {row.NAME}, so every sample would get the same prompt")
+        return template
+
+
+class RewardPart(Section):
+    name: Annotated[str, UNKEYED]
+    """`iou`, `iou_v2`, `format`, `gsm8k`, or your own function."""
+    weight: float = 1.0
+    """Its weight in the reward, and in the task score."""
+    shaping: bool | None = None
+    """True if it steers training but says nothing of difficulty. Unset: true for `format` only."""
+    range: tuple[float, float] = (0.0, 1.0)
+    """The lowest and highest value of a task reward, which become the scores 0 and 1."""
+    options: dict[str, Any] = Field({})
+    """Keyword arguments for the function, such as a built-in's `mode`."""
+    files: Annotated[list[str], BeforeValidator(as_list), UNKEYED] = Field([])
+    """Files that your function reads. Editing one recomputes what was graded with it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _range_is_ordered(self) -> Self:
+        if self.range[0] >= self.range[1]:
+            raise ValueError("range must be [lowest, highest]")
+        return self
+
+
+class GradingConfig(Section):
+    timeout_seconds: PositiveFloat = 60.0
+    """A reward function that takes longer over one call is killed, and the rollout is left ungraded."""
+    max_failed_share: Annotated[float, Field(ge=0, le=1), UNKEYED] = 0.5
+    """A stage fails when more than this share of its rollouts cannot be graded."""

@@ -1,0 +1,135 @@
+"""Settings of the train stage."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from filterloop.config.section import UNKEYED, Section
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LossConfig(Section):
+    scale_advantages: bool = True
+    """Divide by the group's standard deviation. Dr. GRPO does not."""
+    advantage_epsilon: NonNegativeFloat = 1e-4
+    """Added to that deviation. Time-R1 and TRL use 1e-4, verl 1e-6."""
+    clip_low: Share = 0.2
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: PositiveFloat = 0.2
+    """The ratio is clipped above at 1 plus this. DAPO uses 0.28."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Caps the ratio of tokens with a negative advantage. verl uses 3."""
+    kl_weight: NonNegativeFloat = 0.0
+    """The weight of the KL term. At 0 no reference model is loaded."""
+    kl: Literal["k1", "abs", "k2", "k3", "k3+", "k1+", "k3-unclamped"] = "k3"
+    """The KL estimate. `k3` is verl's `low_var_kl`; `k3-unclamped` is Time-R1's and TRL's; `+` takes k2's gradient."""
+    average: Literal[
+        "token-mean",
+        "group-mean-token-mean",
+        "seq-mean-token-mean",
+        "seq-mean-token-sum",
+        "seq-mean-token-sum-norm",
+        "dr-grpo",
+    ] = "token-mean"
+    """How token losses become an update's loss."""
+    mask_truncated: bool = False
+    """Leave completions that were cut off out of the loss, as DAPO does."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """Tokens from vLLM are weighted by trainer probability over engine probability, up to this. Null: unweighted."""
+
+
+class ScheduleConfig(Section):
+    kind: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which it rises to `learning_rate`."""
+    total_steps: PositiveInt | None = None
+    """The step at which it reaches 0. Unset: the round's last."""
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """The rank of the adapters."""
+    alpha: PositiveFloat = 32.0
+    """Their output is scaled by alpha / rank."""
+    modules: list[str] | Literal["all-linear"] = "all-linear"
+    """The layers to adapt, such as `[q_proj, v_proj]`."""
+
+
+class CarryConfig(Section):
+    optimizer: bool = False
+    """Keep Adam's moments from round to round."""
+    schedule: bool = False
+    """Count schedule steps from the start of the loop, not of the round."""
+    reference: bool = False
+    """Measure KL against the starting model, not against the round's first weights."""
+
+
+class TrainConfig(Section):
+    epochs: PositiveInt | None = None
+    """Passes over the pool in a round; 1 if `steps` is unset too. Setting either unsets the other."""
+    steps: PositiveInt | None = None
+    """Steps in a round. A step samples one batch of groups and learns from it."""
+    prompts_per_step: PositiveInt = 8
+    """Groups in a step, over all processes. An epoch's last step takes what is left."""
+    prompts_per_update: PositiveInt | None = None
+    """Groups in an optimizer update. Unset: the whole step's."""
+    passes: PositiveInt = 1
+    """How many times a step's rollouts are trained on."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Rollouts per prompt."""
+    order: Literal["shuffled", "pool"] = "shuffled"
+    """`pool` keeps the order of the file, and later that of the filter."""
+    temperature: PositiveFloat = 1.0
+    """Sampling temperature."""
+    top_p: Share = 1.0
+    """Nucleus sampling; 1 is off."""
+    top_k: NonNegativeInt = 0
+    """Top-k sampling; 0 is off."""
+    max_completion_tokens: PositiveInt | None = None
+    """Replaces `prompt.max_completion_tokens` in training."""
+    learning_rate: PositiveFloat = 1e-6
+    """AdamW's peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's betas."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay, on all trained weights."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are scaled down to this norm."""
+    schedule: ScheduleConfig = ScheduleConfig()
+    loss: LossConfig = LossConfig()
+    lora: LoraConfig | None = None
+    """Train adapters instead of all weights. `lora: {}` takes the defaults."""
+    carry: CarryConfig = CarryConfig()
+    save_steps: PositiveInt | None = None
+    """Save a checkpoint every this many steps, and at the end. Unset: after each of `epochs`, or after all `steps`."""
+    checkpoint: Annotated[Literal["earliest", "latest", "best"], UNKEYED] = "latest"
+    """Which checkpoint is the round's candidate. `best` scores each of them on validation."""
+    engine: Annotated[Literal["auto", "vllm", "transformers"], UNKEYED] = "auto"
+    """Samples the rollouts. `auto` is vLLM where it can run, unless `infer.engine` is `transformers`."""
+    vllm_memory_share: Annotated[Share, UNKEYED] = 0.3
+    """The share of each GPU that vLLM takes during training."""
+    micro_batch_tokens: Annotated[PositiveInt, UNKEYED] = 8192
+    """Tokens in one forward pass. It trades memory for time and does not change the update."""
+    gradient_checkpointing: Annotated[Literal["auto", True, False], UNKEYED] = "auto"
+    """Recompute activations to save memory. `auto` is on for a GPU."""
+    share_prompt: Annotated[bool, UNKEYED] = True
+    """Run a group's prompt through the model once, where the architecture allows."""
+    python: Annotated[str | None, UNKEYED] = None
+    """The interpreter for intake and training. Unset: this one."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("set epochs or steps, not both")
+        if self.carry.schedule and self.schedule.kind != "constant" and not self.schedule.total_steps:
+            raise ValueError("a falling schedule that is carried between rounds needs schedule.total_steps")
+        return self
+
+    def steps_per_epoch(self, pool_size: int) -> int:
+        return -(-pool_size // self.prompts_per_step)
+
+    def steps_in_round(self, pool_size: int) -> int:
+        return self.steps or (self.epochs or 1) * self.steps_per_epoch(pool_size)

@@ -1,0 +1,1 @@
+"""The decisions between rounds: scores, the next pool and the next checkpoint."""

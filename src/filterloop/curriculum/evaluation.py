@@ -1,0 +1,31 @@
+"""From rollouts on held-out samples to a model's score."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+import pandas as pd
+
+from filterloop.curriculum.scores import ROLLOUT_COLUMNS
+from filterloop.records.stored import read_table
+from filterloop.records.summary import Evaluation
+
+
+def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) -> Evaluation:
+    """The mean over sets of the mean over samples, so that a large set does not drown a small one."""
+    rollouts: pd.DataFrame = read_table(rollouts_file, ROLLOUT_COLUMNS).to_pandas()
+    samples = rollouts.groupby(["set", "sample_id"], as_index=False).agg({"score": "mean", "source": "first"})
+    sets = _means(samples["score"], samples["set"])
+    deciding = [sets.get(name) for name in deciding_sets or sets]
+    known = [score for score in deciding if score is not None]
+    sourced = samples.dropna(subset="source")
+    return Evaluation(
+        score=round(fmean(known), 12) if known and len(known) == len(deciding) else None,
+        sets=sets,
+        sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
+        ungraded_samples=int(samples["score"].isna().sum()),
+    )
+
+
+def _means(scores: "pd.Series[float]", labels: "pd.Series[str]") -> dict[str, float | None]:
+    return {str(label): None if pd.isna(mean) else float(mean) for label, mean in scores.groupby(labels).mean().items()}

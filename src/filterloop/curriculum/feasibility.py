@@ -1,0 +1,81 @@
+"""Settings that are each valid, but cannot work together."""
+
+import numpy as np
+
+from filterloop import plugins
+from filterloop.config.loading import for_round
+from filterloop.config.schema import Config
+from filterloop.curriculum.policies import load_policy
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.rewards.builtin import builtin_reward, is_shaping
+
+_ENGINES = ("auto", "vllm", "transformers")
+
+
+def require_feasible(config: Config) -> None:
+    _check_reward(config)
+    _check_selection(config)
+    for number in (None, *config.per_round):
+        try:
+            _check_round(for_round(config, number))
+        except BadInput as error:
+            raise error if number is None else BadInput(f"In round {number}, {error}") from None
+
+
+def _check_reward(config: Config) -> None:
+    for part in config.reward:
+        builtin_reward(part)
+    task = [part for part in config.reward if not is_shaping(part)]
+    if not task:
+        raise BadInput("reward: every part is shaping, so nothing says whether a sample is solved. Add a task reward.")
+    for part in task:
+        if part.weight <= 0:
+            raise BadInput(f"reward: {part.name} needs a weight above 0, or `shaping: true`.")
+
+
+def _check_selection(config: Config) -> None:
+    for name in config.select.sets or ():
+        if name not in config.data.validation:
+            raise BadInput(
+                f"select.sets: data.validation has no set {name!r}. {did_you_mean(name, config.data.validation)}"
+            )
+    if not config.data.validation and (config.select.refuse_worse or config.select.patience):
+        raise BadInput("select.refuse_worse and select.patience need data.validation. Give it, or unset them.")
+    if config.baseline.score_pool and not config.baseline.enabled:
+        raise BadInput("baseline.score_pool needs baseline.enabled.")
+
+
+def _check_round(config: Config) -> None:
+    if config.train.checkpoint == "best" and not config.data.validation:
+        raise BadInput("train.checkpoint: `best` needs data.validation to compare checkpoints on.")
+    if config.train.top_k == 1:
+        raise BadInput("train.top_k: at 1 all rollouts of a group are the same, and teach nothing.")
+    if config.infer.engine not in _ENGINES and not plugins.is_reference(config.infer.engine):
+        raise BadInput(
+            f"infer.engine: there is no {config.infer.engine!r}. {did_you_mean(config.infer.engine, _ENGINES)}"
+        )
+    for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+        if config.infer.vllm.get(name, 1) != 1:
+            raise BadInput(f"infer.vllm.{name}: each shard has one GPU. Raise infer.shards to use more.")
+    _check_filter(config)
+
+
+def _check_filter(config: Config) -> None:
+    settings = config.filter
+    policy = load_policy(settings.policy)
+    if settings.policy != "none" and settings.min_samples > (settings.max_samples or settings.min_samples):
+        raise BadInput("filter: max_samples is below min_samples, so the loop could only stop.")
+    if settings.policy == "band" and settings.low >= settings.high:
+        raise BadInput(f"filter: band keeps {settings.low:g} < score < {settings.high:g}, and no score is.")
+    task = [builtin_reward(part) for part in config.reward if not is_shaping(part)]
+    if len(task) > 1 or task[0] is None or not task[0].right_or_wrong:
+        return
+    count = config.score.rollouts
+    possible = np.round(np.arange(count + 1) / count, 12)
+    if (policy.too_hard(possible, settings) | policy.too_easy(possible, settings)).all():
+        answers = "one greedy answer" if config.score.temperature == 0 else f"score.rollouts = {count}"
+        raise BadInput(
+            f"filter: {settings.policy} cannot keep anything. The reward is right or wrong, so with {answers} a score "
+            f"is one of {', '.join(f'{score:.2g}' for score in possible)}, and the policy drops them all. "
+            "Raise score.rollouts, with score.temperature above 0, or choose another filter."
+        )

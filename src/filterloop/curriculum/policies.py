@@ -1,0 +1,91 @@
+"""Filter policies: which of the scored samples make the next pool."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from filterloop import plugins
+from filterloop.config.curriculum import FilterConfig
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.kernels.selection import evenly_spaced, weighted_draw
+
+_TIME_R1_HIGHEST = 0.7
+
+
+def _any_score(score: Any, settings: FilterConfig) -> Any:
+    return np.zeros(np.shape(score), dtype=bool)
+
+
+@dataclass(frozen=True)
+class Policy:
+    choose: Callable[[pd.DataFrame, FilterConfig, np.random.Generator], list[str]]
+    """Picks and orders ids from the rows that are neither broken, too hard nor too easy."""
+    too_hard: Callable[[Any, FilterConfig], Any] = _any_score
+    too_easy: Callable[[Any, FilterConfig], Any] = _any_score
+    reads_scores: bool = True
+    not_chosen: str = "over_max_samples"
+    """The reason recorded for a row that `choose` leaves out."""
+
+
+def _draw(rows: pd.DataFrame, log_weights: Any, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+    """At most max_samples rows, in their present order, on which the draw does not depend."""
+    by_id = rows.assign(log_weight=log_weights).sort_values("id")
+    drawn = weighted_draw(by_id["log_weight"].to_numpy(float), settings.max_samples or len(rows), rng)
+    return list(by_id.iloc[drawn].sort_index()["id"])
+
+
+def _everything(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+    return list(rows["id"])
+
+
+def _uniform(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+    return _draw(rows, 0.0, settings, rng)
+
+
+def _gaussian(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+    return _draw(rows, -((rows["score"] - settings.mean) ** 2) / (2 * settings.std**2), settings, rng)
+
+
+def _easiest_first(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+    ordered = rows.sort_values("score", ascending=False, kind="stable")
+    return list(ordered["id"].iloc[evenly_spaced(len(rows), settings.max_samples or len(rows))])
+
+
+POLICIES = {
+    "none": Policy(_everything, reads_scores=False),
+    "random": Policy(_uniform, reads_scores=False),
+    "band": Policy(
+        _uniform,
+        too_hard=lambda score, settings: score <= settings.low,
+        too_easy=lambda score, settings: score >= settings.high,
+    ),
+    "gaussian": Policy(_gaussian, too_hard=lambda score, settings: score <= 0),
+    "time-r1": Policy(
+        _easiest_first,
+        too_hard=lambda score, settings: score <= 0,
+        too_easy=lambda score, settings: score > _TIME_R1_HIGHEST,
+    ),
+}
+
+
+def load_policy(name: str) -> Policy:
+    if name in POLICIES:
+        return POLICIES[name]
+    if not plugins.is_reference(name):
+        hint = did_you_mean(name, POLICIES)
+        raise BadInput(f"filter.policy: there is no policy {name!r}. {hint} Name your own as file.py:function.")
+    function = plugins.load(name)
+
+    def choose(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+        try:
+            kept = list(function(rows.copy(), rng, **settings.options))
+        except Exception as error:
+            raise BadInput(f"The policy {name} failed: {type(error).__name__}: {error}") from error
+        if not all(isinstance(item, str) for item in kept) or len(set(kept) & set(rows["id"])) != len(kept):
+            raise BadInput(f"The policy {name} must return values of the `id` column that it is given, each once.")
+        return kept[: settings.max_samples]
+
+    return Policy(choose, not_chosen="not_chosen")

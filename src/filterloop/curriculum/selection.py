@@ -1,0 +1,42 @@
+"""Whether a round's checkpoint is kept, whether it is the best so far, and whether to go on."""
+
+from filterloop.config.curriculum import SelectConfig
+from filterloop.records.stored import Document, Record
+
+
+class Standing(Record):
+    """The validation scores that a round is judged against. None where nothing has been measured."""
+
+    current: float | None = None
+    """Of the checkpoint that the round starts from."""
+    best: float | None = None
+    last_gain: float | None = None
+    rounds_without_gain: int = 0
+
+
+class Verdict(Document):
+    accepted: bool
+    is_best: bool
+    standing: Standing
+    stop_reason: str | None
+
+
+def judge(score: float | None, before: Standing, settings: SelectConfig) -> Verdict:
+    if score is None:
+        # With no validation at all, the latest model is the best guess; it never displaces a measured one.
+        accepted = before.current is None or not settings.refuse_worse
+        return Verdict(accepted=accepted, is_best=before.best is None, standing=before, stop_reason=None)
+    is_worse = before.current is not None and round(before.current - score, 12) > settings.tolerance
+    accepted = not (settings.refuse_worse and is_worse)
+    is_best = before.best is None or score >= before.best
+    is_gain = before.last_gain is None or round(score - before.last_gain, 12) > settings.min_gain
+    after = Standing(
+        current=score if accepted else before.current,
+        best=score if is_best else before.best,
+        last_gain=score if is_gain else before.last_gain,
+        rounds_without_gain=0 if is_gain else before.rounds_without_gain + 1,
+    )
+    stop_reason = None
+    if settings.patience and after.rounds_without_gain >= settings.patience:
+        stop_reason = f"Rounds in a row without gain on validation: {after.rounds_without_gain} (select.patience)."
+    return Verdict(accepted=accepted, is_best=is_best, standing=after, stop_reason=stop_reason)

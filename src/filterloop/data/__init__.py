@@ -1,0 +1,1 @@
+"""From users' files to samples, and from samples to token ids."""

@@ -1,0 +1,52 @@
+"""Generated questions about when something happens: temporal grounding without the video."""
+
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from filterloop.errors import BadInput
+
+VERSION = 1
+"""Part of cache keys: raise it whenever the questions change."""
+
+_EVENTS = (
+    "reads a book",
+    "opens the door",
+    "drinks some water",
+    "washes a cup",
+    "feeds the cat",
+    "ties a shoe",
+    "answers the phone",
+    "sweeps the floor",
+    "cuts an apple",
+    "folds a towel",
+    "plays the piano",
+    "writes a note",
+)
+
+
+def question_count(source: str) -> int:
+    if not (match := re.fullmatch(r"generated:timeline:([1-9]\d*)", source)):
+        raise BadInput(f"{source!r} is no generated data set. Write generated:timeline:N for N questions.")
+    return int(match[1])
+
+
+def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
+    """Chat rows. Each depends on the seed and its index alone, so a longer set extends a shorter one."""
+    for index in range(count):
+        rng = random.Random(f"{seed}/{index}")
+        spans, clock = {}, 0
+        for event in rng.sample(_EVENTS, rng.randint(2, 5)):
+            start = clock + rng.randint(0, 4)
+            clock = start + rng.randint(4, 14)
+            spans[event] = [start, clock]
+        asked = rng.choice(list(spans))
+        lines = "\n".join(f"{start} to {end}: {event}" for event, (start, end) in spans.items())
+        yield {
+            "id": f"{seed}-{index}",
+            "messages": [{"role": "user", "content": f"{lines}\nWhen does this happen: {asked}?"}],
+            "answer": spans[asked],
+            "duration": clock,
+            "source": f"{len(spans)} events",
+        }

@@ -1,0 +1,78 @@
+"""Generate and grade: the one operation behind training rollouts, scoring, validation and the test."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from filterloop.data.prompts import PromptCodec
+from filterloop.engines.protocol import Completion, Engine, Request
+from filterloop.errors import StageFailed
+from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
+from filterloop.rewards.functions import Attempt
+from filterloop.rewards.grader import Grader
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: list[int]
+    completions: list[Completion]
+    rollouts: list[Rollout]
+
+
+@dataclass(frozen=True)
+class RolloutMaker:
+    engine: Engine
+    codec: PromptCodec
+    grader: Grader
+    checkpoint_digest: str
+
+    def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
+        """Yield each request's position with its group, as the engine finishes it."""
+        source = enumerate(requests)
+        pending: dict[int, tuple[GroupRequest, list[int]]] = {}
+
+        def encoded() -> Iterator[Request]:
+            for position, request in source:
+                prompt = self.codec.encode(request.sample)
+                pending[position] = request, prompt
+                seeds = [derive_seed(request.seed, index) for index in range(request.rollouts)]
+                yield Request(position, prompt, seeds, request.sampling)
+
+        for position, completions in self.engine.generate(encoded()):
+            if position not in pending:
+                raise StageFailed(f"The engine answered request {position} twice, or without being asked.")
+            request, prompt = pending.pop(position)
+            if (returned := sum(bool(completion.token_ids) for completion in completions)) != request.rollouts:
+                raise StageFailed(
+                    f"The engine returned {returned} of {request.rollouts} completions for sample {request.sample.id}."
+                )
+            yield position, self._grade(request, prompt, completions, step)
+        lost = [request for request, _ in pending.values()] or [request for _, request in source]
+        if lost:
+            raise StageFailed(f"The engine returned nothing for {len(lost)} samples, such as {lost[0].sample.id}.")
+
+    def make(self, requests: Iterable[GroupRequest], step: int = 0) -> list[Group]:
+        """The groups in the order of their requests."""
+        groups = dict(self.stream(requests, step))
+        return [groups[position] for position in range(len(groups))]
+
+    def _grade(self, request: GroupRequest, prompt: list[int], completions: list[Completion], step: int) -> Group:
+        sample = request.sample
+        attempts = [Attempt(self.codec.decode(done.token_ids), done.token_ids) for done in completions]
+        rollouts = [
+            Rollout(
+                sample_id=sample.id,
+                split=request.split,
+                set=sample.set,
+                source=sample.source,
+                index=index,
+                checkpoint=self.checkpoint_digest,
+                step=step,
+                text=attempt.text,
+                finish_reason="stop" if self.codec.has_ended(attempt.token_ids) else "length",
+                prompt_tokens=len(prompt),
+                completion_tokens=len(attempt.token_ids),
+                **vars(grade),
+            )
+            for index, (attempt, grade) in enumerate(zip(attempts, self.grader.grade(sample, attempts), strict=True))
+        ]
+        return Group(prompt, completions, rollouts)

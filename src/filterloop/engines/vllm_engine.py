@@ -1,0 +1,124 @@
+"""Generation with vLLM, inside the worker's own process."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+
+from filterloop.data.prompts import PromptCodec
+from filterloop.engines.protocol import Completion, Request
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.records.jobs import RolloutJob, TrainJob
+
+# In-process, new weights can be copied straight in, and vLLM opens no port.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class VllmEngine:
+    def __init__(self, job: RolloutJob, codec: PromptCodec) -> None:
+        self._codec = codec
+        self._wants_logprobs = isinstance(job, TrainJob)
+        # The trainer sends weights with its adapter merged in, so only inference loads one.
+        adapter = None if isinstance(job, TrainJob) else job.checkpoint.adapter
+        self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
+        arguments = _arguments(job)
+        if adapter:
+            rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
+            arguments |= {"enable_lora": True, "max_lora_rank": next((n for n in _LORA_RANKS if n >= rank), rank)}
+        self._llm = LLM(**arguments)
+        self._room = 2 * self._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
+        self._names = map(str, count())
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Completion]]]:
+        engine = self._llm.llm_engine
+        waiting = iter(requests)
+        running: dict[str, tuple[Request, int]] = {}
+        finished: dict[int, dict[int, Completion]] = {}
+        while True:
+            while len(running) < self._room and (request := next(waiting, None)):
+                # One vLLM request per rollout, since with n > 1 it picks the seeds. Its prefix cache shares the prompt.
+                for index, seed in enumerate(request.seeds):
+                    name, prompt = next(self._names), {"prompt_token_ids": request.prompt}
+                    engine.add_request(name, prompt, self._parameters(request, seed), lora_request=self._lora)
+                    running[name] = request, index
+            if not running:
+                return
+            for output in engine.step():
+                if not output.finished:
+                    continue
+                request, index = running.pop(output.request_id)
+                group = finished.setdefault(request.id, {})
+                group[index] = _completion(output.outputs[0])
+                if len(group) == len(request.seeds):
+                    yield request.id, [completion for _, completion in sorted(finished.pop(request.id).items())]
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._llm.apply_model(lambda model: model.load_weights(weights))
+        # Cached keys and values were computed with the old weights.
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM did not clear its prefix cache after new weights were loaded")
+
+    def _parameters(self, request: Request, seed: int) -> Any:
+        return SamplingParams(
+            seed=seed,
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k,
+            max_tokens=request.sampling.max_tokens,
+            min_p=0.0,
+            repetition_penalty=1.0,
+            ignore_eos=True,
+            stop_token_ids=sorted(self._codec.end_tokens),
+            stop=self._codec.stop_strings,
+            detokenize=bool(self._codec.stop_strings),
+            logprobs=0 if self._wants_logprobs else None,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+
+def _completion(output: Any) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM gave up on a completion: {output.finish_reason}")
+    tokens = list(output.token_ids)
+    if output.logprobs is None:
+        return Completion(tokens)
+    return Completion(tokens, [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)])
+
+
+def _arguments(job: RolloutJob) -> dict[str, Any]:
+    config = job.config
+    known = {field.name for field in dataclasses.fields(EngineArgs)}
+    for name in config.infer.vllm.keys() - known:
+        raise BadInput(f"infer.vllm: vLLM has no argument {name!r}. {did_you_mean(name, known)}")
+    longest_completion = max(config.prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
+    arguments = {
+        "max_model_len": job.longest_prompt_tokens + longest_completion,
+        "enable_prefix_caching": True,
+        "enforce_eager": job.runtime.device == "cpu",
+        "distributed_executor_backend": "uni",
+        **config.infer.vllm,
+        "model": str(job.checkpoint.model),
+        "tokenizer": str(job.tokenizer),
+        "dtype": job.runtime.dtype,
+        "trust_remote_code": config.trust_remote_code,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+    }
+    if isinstance(job, TrainJob):
+        arguments["gpu_memory_utilization"] = config.train.vllm_memory_share
+        if torch.distributed.is_initialized():
+            arguments["distributed_executor_backend"] = "external_launcher"
+        if "enable_extensible_kv_cache" in known:
+            # It would cap the allocator that the trainer shares.
+            arguments["enable_extensible_kv_cache"] = False
+    return arguments

@@ -1,0 +1,100 @@
+"""The Prefect and MLflow servers, and Prefect's worker."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import httpx
+
+from filterloop.errors import BadInput, StageFailed
+from filterloop.launch.processes import Process, describe_exit, log_tail
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def free(cls, host: str = LOOPBACK, port: int | None = None, usual_port: int = 0) -> Self:
+        """The port asked for; otherwise the usual one, or any if that is taken."""
+        for candidate in (usual_port, 0) if port is None else (port,):
+            try:
+                with socket.create_server((host, candidate)) as listener:
+                    return cls(host, listener.getsockname()[1])
+            except OSError as error:
+                problem = error
+        raise BadInput(f"Cannot listen on {host}:{candidate}: {problem.strerror}.")
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK if self.host == '0.0.0.0' else self.host}:{self.port}"
+
+
+class Service:
+    def __init__(self, title: str, arguments: list[str], environment: Mapping[str, str], log: Path) -> None:
+        """Starts `python -m ARGUMENTS`."""
+        self._title = title
+        self._log = log
+        self._process = Process([sys.executable, "-P", "-m", *arguments], {**os.environ, **environment}, log)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.end()
+
+    def require_running(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise StageFailed(f"{self._title} {describe_exit(status)}.\n{log_tail(self._log)}")
+
+    def wait_until_healthy(self, url: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not is_healthy(url):
+            self.require_running()
+            if time.monotonic() > deadline:
+                raise StageFailed(f"{self._title} did not answer in {_START_SECONDS} s.\n{log_tail(self._log)}")
+            time.sleep(0.2)
+
+
+def is_healthy(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", trust_env=False, verify=False, timeout=5).is_success
+    except httpx.TransportError:
+        return False
+
+
+def prefect_environment(folder: Path, api_url: str) -> dict[str, str]:
+    """Keeps Prefect's database and settings in `folder`, apart from any that the user has."""
+    bypassed = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
+    return {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api_url, "no_proxy": bypassed, "NO_PROXY": bypassed}
+
+
+def start_prefect(folder: Path, address: Address, log: Path, *, for_people: bool) -> Service:
+    """A server that is not `for_people` serves one run: it has no UI, and schedules nothing."""
+    arguments = ["prefect", "server", "start", "--host", address.host, "--port", str(address.port)]
+    arguments += [] if for_people else ["--no-ui", "--no-scheduler", "--no-late-runs"]
+    environment = prefect_environment(folder, f"{address.url}/api") | {
+        # Relative, so that the UI also works through an ssh tunnel on another port.
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # By default, any web page open in the user's browser could start flow runs here.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address.url,
+    }
+    return Service("The Prefect server", arguments, environment, log)
+
+
+def start_mlflow(tracking_uri: str, address: Address, log: Path) -> Service:
+    arguments = ["mlflow", "server", "--host", address.host, "--port", str(address.port), "--workers", "1"]
+    # Through the environment, since the address may hold a password and command lines are public.
+    environment = {"MLFLOW_BACKEND_STORE_URI": tracking_uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    return Service("The MLflow UI", arguments, environment, log)

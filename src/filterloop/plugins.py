@@ -1,0 +1,73 @@
+"""Users' own functions and classes, named as `package.module:name` or `file.py:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from filterloop.errors import BadInput, did_you_mean
+
+
+def is_reference(name: str) -> bool:
+    return ":" in name
+
+
+def anchor(reference: str, folder: Path) -> str:
+    """Turn a reference to code under `folder` into one that works from any directory."""
+    where, _, name = reference.rpartition(":")
+    if where.endswith(".py"):
+        return f"{(folder / Path(where).expanduser()).resolve()}:{name}"
+    if where and (file := module_file(where, folder)):
+        return f"{file.resolve()}:{name}"
+    return reference
+
+
+def module_file(module: str, folder: Path) -> Path | None:
+    stem = folder.joinpath(*module.split("."))
+    return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()), None)
+
+
+def import_root(file: Path) -> Path:
+    """The folder that must be on sys.path for `file` to import its neighbours."""
+    folder = file.parent
+    while (folder / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
+
+
+def load(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise BadInput(f"Cannot load {reference}: there is no such file.")
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except Exception as error:
+        raise BadInput(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
+    if not callable(getattr(module, name, None)):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise BadInput(f"{where} has no function or class named {name!r}. {did_you_mean(name, public)}")
+    return getattr(module, name)
+
+
+def _import_file(file: Path) -> ModuleType:
+    root = import_root(file)
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if root != file.parent:
+        return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"))
+    # A name of its own, so that a file called math.py or random.py is not mistaken for Python's.
+    name = f"filterloop_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

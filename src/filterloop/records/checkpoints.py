@@ -1,0 +1,51 @@
+"""Weights, and what training leaves behind."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from filterloop.records.stored import Document, Record
+
+
+class Checkpoint(Record):
+    model: Path
+    adapter: Path | None = None
+    optimizer: Path | None = None
+    """Adam's state, where it is carried between rounds."""
+    steps: int = 0
+    """Training steps since the start of the loop."""
+
+    @property
+    def folder(self) -> Path:
+        """What `from_pretrained` loads."""
+        return self.adapter or self.model
+
+
+class TrainReport(Document):
+    steps: int
+    saved_steps: list[int]
+    skipped_groups: int
+    shared_prompt: bool
+
+
+@dataclass(frozen=True)
+class TrainFolder:
+    """The folder that the trainer writes. Steps count from the start of the round."""
+
+    folder: Path
+
+    def weights(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step-{step:06d}"
+
+    def optimizer(self, step: int) -> Path:
+        return self.folder / "optimizers" / f"step-{step:06d}.safetensors"
+
+    def validation(self, step: int) -> Path:
+        return self.folder / "validation" / f"step-{step:06d}.parquet"
+
+    def rollouts(self, step: int) -> Path:
+        """The training rollouts since the checkpoint before."""
+        return self.folder / "rollouts" / f"step-{step:06d}.parquet"
+
+    @property
+    def report_file(self) -> Path:
+        return self.folder / "report.json"

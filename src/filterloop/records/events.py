@@ -1,0 +1,39 @@
+"""What a worker tells the orchestrator: one JSON line per event."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from filterloop.records.stored import Document
+
+
+class Event(Document):
+    kind: Literal["progress", "notice", "bad_input", "failure"]
+    message: str = ""
+    done: int = 0
+    total: int = 0
+    metrics: dict[str, float] = Field({})
+
+
+class EventLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._bytes_read = 0
+
+    def append(self, event: Event) -> None:
+        with self._path.open("ab") as file:
+            file.write(event.model_dump_json().encode() + b"\n")
+
+    def notice(self, message: str) -> None:
+        self.append(Event(kind="notice", message=message))
+
+    def read_new(self) -> list[Event]:
+        """The whole lines added since the last call."""
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._bytes_read)
+            lines, newline, _ = file.read().rpartition(b"\n")
+        self._bytes_read += len(lines) + len(newline)
+        return [Event.model_validate_json(line) for line in lines.split(b"\n") if line]

@@ -1,0 +1,88 @@
+"""A job holds all that a worker needs, with every `auto` resolved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from filterloop.config.schema import Config
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.stored import Document, Record
+
+
+class Runtime(Record):
+    device: Literal["cpu", "cuda"]
+    dtype: Literal["float32", "bfloat16"]
+    engine: str
+
+
+class TinyModelJob(Document):
+    kind: Literal["model"] = "model"
+    output: Path
+
+
+class IntakeJob(Document):
+    kind: Literal["intake"] = "intake"
+    config: Config
+    tokenizer: Path
+    output: Path
+
+
+class RolloutJob(Document):
+    """What it takes to generate and grade."""
+
+    config: Config
+    runtime: Runtime
+    checkpoint: Checkpoint
+    checkpoint_digest: str
+    tokenizer: Path
+    """Always the starting model, so that token ids cannot drift between stages."""
+    longest_prompt_tokens: int
+
+
+class InferJob(RolloutJob):
+    kind: Literal["infer"] = "infer"
+    queue: Path
+    shard: int
+
+
+class TrainJob(RolloutJob):
+    kind: Literal["train"] = "train"
+    round: int
+    reference: Checkpoint
+    samples: Path
+    pool: Path
+    validation: Path | None
+    """If given, each checkpoint is scored on these samples."""
+    output: Path
+
+
+Job = TinyModelJob | IntakeJob | InferJob | TrainJob
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    folder: Path
+
+    @property
+    def job(self) -> Path:
+        return self.folder / "job.json"
+
+    @property
+    def events(self) -> Path:
+        return self.folder / "events.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "worker.log"
+
+    @property
+    def rendezvous(self) -> Path:
+        """Ranks meet in this file, because torch's TCP store listens on every interface."""
+        return self.folder / "rendezvous"
+
+
+def read_job(path: Path) -> Job:
+    adapter: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
+    return adapter.validate_json(path.read_bytes())

@@ -1,0 +1,103 @@
+"""Graded completions, and the requests that they answer."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+
+from filterloop.config.curriculum import RolloutPlan
+from filterloop.files import canonical_json
+from filterloop.records.samples import Sample
+from filterloop.records.stored import Record, write_rows
+
+Split = Literal["train", "validation", "test"]
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on `parts` alone, so that no result depends on the order of the work."""
+    return int.from_bytes(hashlib.sha256(canonical_json(parts).encode()).digest()[:8]) >> 1
+
+
+class Sampling(Record):
+    temperature: float
+    top_p: float
+    top_k: int
+    max_tokens: int
+
+
+class GroupRequest(Record):
+    """Some rollouts of one sample."""
+
+    sample: Sample
+    split: Split
+    rollouts: int
+    sampling: Sampling
+    seed: int
+    """Rollout i is sampled with derive_seed(seed, i)."""
+
+
+def plan_groups(
+    samples: Iterable[Sample], split: Split, plan: RolloutPlan, max_tokens: int, occasion: tuple[object, ...]
+) -> list[GroupRequest]:
+    """One request per sample. `occasion` holds the run's seed and whatever else tells these rollouts from others."""
+    sampling = Sampling(temperature=plan.temperature, top_p=plan.top_p, top_k=plan.top_k, max_tokens=max_tokens)
+    return [
+        GroupRequest(
+            sample=sample,
+            split=split,
+            rollouts=plan.rollouts,
+            sampling=sampling,
+            seed=derive_seed(*occasion, split, sample.set, sample.id),
+        )
+        for sample in samples
+    ]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    sample_id: str
+    split: Split
+    set: str
+    source: str | None
+    index: int
+    checkpoint: str
+    """The digest of the weights that were loaded."""
+    step: int
+    """Training steps taken since they were loaded."""
+    text: str
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    completion_tokens: int
+    parts: dict[str, float | None]
+    reward: float | None
+    score: float | None
+    """The task score, from 0 to 1. Like the reward, it is missing if the rollout could not be graded."""
+    error: str | None
+
+
+ROLLOUT_SCHEMA = pa.schema(
+    {
+        "sample_id": pa.string(),
+        "split": pa.string(),
+        "set": pa.string(),
+        "source": pa.string(),
+        "index": pa.int32(),
+        "checkpoint": pa.string(),
+        "step": pa.int32(),
+        "text": pa.string(),
+        "finish_reason": pa.string(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "parts": pa.map_(pa.string(), pa.float64()),
+        "reward": pa.float64(),
+        "score": pa.float64(),
+        "error": pa.string(),
+    }
+)
+
+
+def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
+    write_rows(path, map(vars, rollouts), ROLLOUT_SCHEMA)

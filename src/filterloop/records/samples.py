@@ -1,0 +1,107 @@
+"""Samples, pools, and intake's account of them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from filterloop.records.stored import Document, Record, read_table, write_rows, write_table
+
+Message = dict[str, Any]
+_REASONS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str
+    prompt: str | list[Message]
+    """As the file had it, since reward functions get text for text and messages for messages."""
+    answer: Any = None
+    set: str = "train"
+    """`train`, `test` or a validation set's name. Ids are unique within a set."""
+    source: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+
+_JSON_FIELDS = ("prompt", "answer", "columns")
+_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source", *_JSON_FIELDS)])
+
+
+def write_samples(path: Path, samples: Iterable[Sample]) -> None:
+    rows = (vars(sample) | {name: json.dumps(getattr(sample, name)) for name in _JSON_FIELDS} for sample in samples)
+    write_rows(path, rows, _SCHEMA)
+
+
+def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
+    """All samples of a split, or those with the given ids in that order."""
+    table = read_table(path)
+    if ids is not None:
+        position = {sample_id: row for row, sample_id in enumerate(table["id"].to_pylist())}
+        table = table.take(pa.array([position[sample_id] for sample_id in ids], pa.int64()))
+    return [Sample(**row | {name: json.loads(row[name]) for name in _JSON_FIELDS}) for row in table.to_pylist()]
+
+
+def write_pool(path: Path, ids: Sequence[str]) -> None:
+    write_table(path, pa.table({"id": pa.array(ids, pa.string())}))
+
+
+def read_ids(path: Path) -> list[str]:
+    """The ids of a pool or a split, in order."""
+    ids: list[str] = read_table(path, ["id"])["id"].to_pylist()
+    return ids
+
+
+class SetAside(Record):
+    file: str
+    row: int
+    """Its line in a JSON Lines file, or its place in a JSON list, from 1."""
+    reason: str
+
+
+def describe_set_aside(rows: Sequence[SetAside]) -> list[str]:
+    """A line for each of the most common reasons, with the first row that had it."""
+    first = {row.reason: row for row in reversed(rows)}
+    common = Counter(row.reason for row in rows).most_common(_REASONS_SHOWN)
+    lines = [f"{n} set aside (first: {first[reason].file}, row {first[reason].row}): {reason}" for reason, n in common]
+    others = len(rows) - sum(count for _, count in common)
+    return lines + [f"{others} set aside for other reasons"] * bool(others)
+
+
+class IntakeReport(Document):
+    train: int
+    validation: dict[str, int]
+    test: int
+    set_aside: list[SetAside]
+    warnings: list[str]
+    longest_prompt_tokens: int
+    example_prompt: str
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The folder that intake writes."""
+
+    folder: Path
+
+    def file(self, split: str) -> Path:
+        return self.folder / f"{split}.parquet"
+
+    @property
+    def first_pool(self) -> Path:
+        return self.folder / "pool.parquet"
+
+    @property
+    def report_file(self) -> Path:
+        return self.folder / "report.json"
+
+    @property
+    def report(self) -> IntakeReport:
+        return IntakeReport.read(self.report_file)

@@ -1,0 +1,78 @@
+"""What `run` and `status` report. With --json this is printed as it is, so fields are only ever added."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from filterloop.records.stored import Document, Record
+
+StageState = Literal["computed", "cached", "failed", "running"]
+RunState = Literal["completed", "stopped", "failed", "running"]
+
+
+class Evaluation(Record):
+    """A model's mean task score on held-out samples."""
+
+    score: float | None
+    sets: dict[str, float | None] = Field({})
+    sources: dict[str, float | None] = Field({})
+    """By `set/source`, for samples that name a source."""
+    ungraded_samples: int = 0
+
+    def metrics(self, prefix: str) -> dict[str, float | None]:
+        sets = self.sets if len(self.sets) > 1 else {}
+        return {prefix: self.score} | {f"{prefix}/{name}": score for name, score in (sets | self.sources).items()}
+
+
+class StageSummary(BaseModel):
+    round: int | None
+    name: str
+    subject: str | None = None
+    state: StageState
+    path: str | None = None
+    seconds: float | None = None
+
+    @property
+    def title(self) -> str:
+        name = f"{self.name} ({self.subject})" if self.subject else self.name
+        return name if self.round is None else f"round {self.round} {name}"
+
+
+class RoundSummary(Record):
+    round: int
+    pool: int
+    kept: int
+    dropped: dict[str, int]
+    validation: float | None
+    validation_sets: dict[str, float | None]
+    validation_sources: dict[str, float | None]
+    accepted: bool
+    path: str
+
+
+class Best(Record):
+    round: int | None
+    """None if no round has matched the starting model."""
+    validation: float | None
+    path: str
+
+
+class TestScores(Record):
+    start: float | None
+    best: float | None
+
+
+class RunSummary(Document):
+    run: str
+    config: str
+    state: RunState = "running"
+    reason: str | None = None
+    """Why it stopped or failed."""
+    set_aside: int = 0
+    baseline: float | None = None
+    rounds: list[RoundSummary] = Field([])
+    best: Best | None = None
+    test: TestScores | None = None
+    stages: list[StageSummary] = Field([])
+    started: str
+    mlflow_run: str | None = None

@@ -1,0 +1,59 @@
+"""The closing table of a run."""
+
+from collections import Counter
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from filterloop.curriculum.filtering import describe_dropped
+from filterloop.records.summary import RunSummary
+from filterloop.report.text import printable, score_text
+
+
+def print_summary(summary: RunSummary, *, as_json: bool) -> None:
+    if as_json:
+        print(summary.model_dump_json(indent=1))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    if summary.rounds or summary.baseline is not None:
+        console.print(_rounds_table(summary))
+    console.print(printable("\n".join(_closing_lines(summary))), soft_wrap=True)
+
+
+def _rounds_table(summary: RunSummary) -> Table:
+    sets = list(summary.rounds[0].validation_sets) if summary.rounds else []
+    sets = sets if len(sets) > 1 else []
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("round", "pool", "kept", "dropped", "validation", *map(printable, sets), ""):
+        table.add_column(heading, justify="left" if heading in ("dropped", "") else "right")
+    best = summary.best
+    if summary.baseline is not None:
+        note = "best" if best and best.round is None else ""
+        table.add_row("start", "", "", "", score_text(summary.baseline), *[""] * len(sets), note)
+    for row in summary.rounds:
+        dropped = {reason: count for reason, count in row.dropped.items() if reason != "dropped_earlier"}
+        scores = [row.validation, *(row.validation_sets.get(name) for name in sets)]
+        note = "refused" if not row.accepted else "best" if best and best.round == row.round else ""
+        table.add_row(
+            str(row.round), str(row.pool), str(row.kept), describe_dropped(dropped), *map(score_text, scores), note
+        )
+    return table
+
+
+def _closing_lines(summary: RunSummary) -> list[str]:
+    states = Counter(stage.state for stage in summary.stages)
+    lines = [f"Run {summary.run} {summary.state}: {states['computed']} stages computed, {states['cached']} cached."]
+    lines += [f"{stage.title}: {stage.state}" for stage in summary.stages if stage.state in ("running", "failed")]
+    if summary.reason:
+        lines.append(summary.reason)
+    if summary.set_aside:
+        lines.append(f"Rows set aside at intake: {summary.set_aside}. `filterloop check` says why.")
+    if summary.test:
+        lines.append(
+            f"Test: {score_text(summary.test.start)} at the start, {score_text(summary.test.best)} for the best model."
+        )
+    if summary.best:
+        origin = "the starting model" if summary.best.round is None else f"round {summary.best.round}"
+        lines.append(f"Best model ({origin}): {summary.best.path}")
+    return lines

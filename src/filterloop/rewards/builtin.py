@@ -1,0 +1,97 @@
+"""The rewards that ship with filterloop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from filterloop.config.task import RewardPart
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.plugins import is_reference
+from filterloop.records.samples import Sample
+from filterloop.rewards import numbers, spans, tags
+
+
+@dataclass(frozen=True)
+class BuiltinReward:
+    grade: Callable[[str, Sample, str], float]
+    """Takes a completion, its sample and a mode. Raises ValueError for a sample that it cannot grade."""
+    version: int
+    """Part of cache keys: raise it whenever any grade changes."""
+    modes: tuple[str, ...] = ("default",)
+    right_or_wrong: bool = False
+    shaping: bool = False
+
+
+def _read_span(text: str, mode: str) -> spans.Span | None:
+    return spans.read_span_like_time_r1(text) if mode == "time-r1" else spans.read_span(text)
+
+
+def _iou(text: str, sample: Sample, mode: str) -> float:
+    truth, predicted = spans.true_span(sample.answer), _read_span(text, mode)
+    return spans.overlap(predicted, truth) if predicted else 0.0
+
+
+def _iou_v2(text: str, sample: Sample, mode: str) -> float:
+    truth, predicted = spans.true_span(sample.answer), _read_span(text, mode)
+    try:
+        duration = float(sample.columns["duration"])
+    except (KeyError, TypeError, ValueError):
+        duration = math.nan
+    if not 0 < duration < math.inf:
+        raise ValueError("the row has no positive duration")
+    return spans.overlap(predicted, truth) * spans.alignment(predicted, truth, duration) if predicted else 0.0
+
+
+def _format(text: str, sample: Sample, mode: str) -> float:
+    return float(tags.is_think_then_answer(text))
+
+
+def _gsm8k(text: str, sample: Sample, mode: str) -> float:
+    truth = numbers.true_number(sample.answer)
+    if mode == "default":
+        return float(numbers.read_number(text) == truth)
+    written = str(sample.answer).rpartition("####")[2].strip().replace(",", "")
+    return float(numbers.read_number_like_verl(text, strict=mode == "verl") == written)
+
+
+BUILTIN_REWARDS = {
+    "iou": BuiltinReward(_iou, version=1, modes=("default", "time-r1")),
+    "iou_v2": BuiltinReward(_iou_v2, version=1, modes=("default", "time-r1")),
+    "format": BuiltinReward(_format, version=1, right_or_wrong=True, shaping=True),
+    "gsm8k": BuiltinReward(_gsm8k, version=1, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
+}
+
+
+def builtin_reward(part: RewardPart) -> BuiltinReward | None:
+    """None for a user's own function."""
+    if is_reference(part.name):
+        return None
+    if part.name not in BUILTIN_REWARDS:
+        hint = did_you_mean(part.name, BUILTIN_REWARDS)
+        raise BadInput(f"reward: there is no reward {part.name!r}. {hint} Name your own as file.py:function.")
+    reward = BUILTIN_REWARDS[part.name]
+    if part.options.keys() - {"mode"} or mode_of(part) not in reward.modes:
+        raise BadInput(f"reward: {part.name} takes only the option `mode`, one of: {', '.join(reward.modes)}.")
+    return reward
+
+
+def mode_of(part: RewardPart) -> str:
+    return str(part.options.get("mode", "default"))
+
+
+def is_shaping(part: RewardPart) -> bool:
+    if part.shaping is not None:
+        return part.shaping
+    reward = builtin_reward(part)
+    return reward is not None and reward.shaping
+
+
+def why_ungradable(parts: list[RewardPart], sample: Sample) -> str | None:
+    """What keeps a built-in reward from grading any completion of this sample."""
+    for part in parts:
+        if reward := builtin_reward(part):
+            try:
+                reward.grade("", sample, mode_of(part))
+            except ValueError as error:
+                return f"{error}, which {part.name} needs"
+    return None

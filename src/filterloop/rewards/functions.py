@@ -1,0 +1,56 @@
+"""Built-in and users' rewards behind one call."""
+
+import asyncio
+import copy
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from filterloop import plugins
+from filterloop.config.task import RewardPart
+from filterloop.records.samples import Sample
+from filterloop.rewards.builtin import builtin_reward, mode_of
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A completion to be graded."""
+
+    text: str
+    token_ids: list[int]
+
+
+RewardFunction = Callable[[Sample, Sequence[Attempt]], list[float | None]]
+
+
+def load_reward(part: RewardPart) -> RewardFunction:
+    if builtin := builtin_reward(part):
+        return lambda sample, attempts: [builtin.grade(attempt.text, sample, mode_of(part)) for attempt in attempts]
+    function = plugins.load(part.name)
+    parameters = inspect.signature(function).parameters
+    takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    def call(sample: Sample, attempts: Sequence[Attempt]) -> list[float | None]:
+        offered = _trl_arguments(sample, attempts)
+        wanted = offered if takes_anything else {name: offered[name] for name in parameters if name in offered}
+        values = function(**wanted | part.options)
+        if inspect.iscoroutine(values):
+            values = asyncio.run(values)
+        if not hasattr(values, "__len__") or len(values) != len(attempts):
+            raise TypeError(f"it should return a list with one value for each of the {len(attempts)} completions")
+        return [None if value is None or not math.isfinite(value) else float(value) for value in values]
+
+    return call
+
+
+def _trl_arguments(sample: Sample, attempts: Sequence[Attempt]) -> dict[str, Any]:
+    per_sample = sample.columns | {"answer": sample.answer, "prompts": sample.prompt}
+    conversational = not isinstance(sample.prompt, str)
+    return {name: [copy.deepcopy(value) for _ in attempts] for name, value in per_sample.items()} | {
+        "completions": [
+            [{"role": "assistant", "content": attempt.text}] if conversational else attempt.text for attempt in attempts
+        ],
+        "completion_ids": [attempt.token_ids for attempt in attempts],
+    }

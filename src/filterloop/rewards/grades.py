@@ -1,0 +1,66 @@
+"""From each reward's value to a rollout's reward and task score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from filterloop.config.task import RewardPart
+from filterloop.errors import BadInput
+from filterloop.rewards.builtin import is_shaping
+
+_ROUNDING_SLACK = 1e-6
+
+
+@dataclass(frozen=True)
+class Value:
+    """What one reward function made of one completion."""
+
+    number: float | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Grade:
+    parts: dict[str, float | None]
+    reward: float | None
+    score: float | None
+    error: str | None
+
+
+def part_names(parts: Sequence[RewardPart]) -> list[str]:
+    names = [part.name.rpartition(":")[2] for part in parts]
+    return [f"{name}_{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+
+
+def combine(parts: Sequence[RewardPart], values: Sequence[Sequence[Value]]) -> list[Grade]:
+    """Grades for one group, from values[part][rollout].
+
+    As in TRL, a part that returns None for the whole group does not apply to the sample. Any other gap leaves the
+    rollout ungraded: counting it as 0 would teach the model that whatever trips the grader is wrong.
+    """
+    names = part_names(parts)
+    applies = [any(value != Value(None) for value in column) for column in values]
+    grades = []
+    for row in zip(*values, strict=True):
+        numbers = {name: value.number for name, value in zip(names, row, strict=True)}
+        used = [entry for entry, used in zip(zip(parts, names, row, strict=True), applies, strict=True) if used]
+        known = [(part, value.number) for part, _, value in used if value.number is not None]
+        task = [(part.weight, _as_score(part, number)) for part, number in known if not is_shaping(part)]
+        gaps = [f"{name}: {value.error or 'it returned no value'}" for _, name, value in used if value.number is None]
+        if gaps or not task:
+            grades.append(Grade(numbers, None, None, gaps[0] if gaps else "no task reward returned a value"))
+            continue
+        reward = sum(part.weight * number for part, number in known)
+        score = sum(weight * score for weight, score in task) / sum(weight for weight, _ in task)
+        grades.append(Grade(numbers, reward, score, None))
+    return grades
+
+
+def _as_score(part: RewardPart, number: float) -> float:
+    lowest, highest = part.range
+    score = (number - lowest) / (highest - lowest)
+    if not -_ROUNDING_SLACK <= score <= 1 + _ROUNDING_SLACK:
+        raise BadInput(
+            f"The reward {part.name} returned {number:g}, outside its range [{lowest:g}, {highest:g}]. Give its "
+            "`range: [lowest, highest]`, or set `shaping: true` if it does not say whether the task was solved."
+        )
+    return min(1.0, max(0.0, score))

@@ -1,0 +1,1 @@
+"""Stage outputs on disk, and their record in MLflow."""

@@ -1,0 +1,38 @@
+"""The folder that holds everything filterloop stores."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from filterloop.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+
+    @classmethod
+    def locate(cls) -> Self:
+        return cls(Path(os.environ.get("FILTERLOOP_HOME") or ".filterloop").expanduser().resolve())
+
+    def subfolder(self, name: str) -> Path:
+        path = self.folder / name
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BadInput(
+                f"Cannot create {path}: {error.strerror}. Set FILTERLOOP_HOME to a writable folder."
+            ) from None
+        return path
+
+    def lock(self, name: str) -> Path:
+        return self.subfolder("locks") / f"{name}.lock"
+
+    @property
+    def own_tracking_uri(self) -> str:
+        return f"sqlite:///{self.subfolder('mlflow') / 'mlflow.db'}"
+
+    @property
+    def tracking_uri(self) -> str:
+        return os.environ.get("MLFLOW_TRACKING_URI") or self.own_tracking_uri

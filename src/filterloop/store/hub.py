@@ -1,0 +1,45 @@
+"""Finding the starting model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from filterloop.config.schema import Config
+from filterloop.errors import BadInput
+from filterloop.records.checkpoints import Checkpoint
+
+TINY_MODEL = "generated:tiny"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def find_model(config: Config, *, weights: bool = True) -> Checkpoint:
+    """With `weights` off, only what a tokenizer needs is downloaded."""
+    patterns = [*_SMALL_FILES, *(["*.py"] if config.trust_remote_code else [])]
+    folder, adapter = _folder(config.model, config.revision, patterns, weights), None
+    if (folder / "adapter_config.json").is_file():
+        base = json.loads((folder / "adapter_config.json").read_bytes())
+        folder, adapter = _folder(base["base_model_name_or_path"], base.get("revision"), patterns, weights), folder
+    if not (folder / "config.json").is_file():
+        raise BadInput(f"model: {folder} holds no config.json, so it is not a transformers model.")
+    return Checkpoint(model=folder, adapter=adapter)
+
+
+def _folder(name: str, revision: str | None, patterns: list[str], weights: bool) -> Path:
+    if Path(name).is_absolute() or Path(name).is_dir():
+        if not Path(name).is_dir():
+            raise BadInput(f"model: there is no folder {name}.")
+        return Path(name).absolute()
+    for kind in ("*.safetensors", "*.bin") if weights else (None,):
+        try:
+            wanted = [*patterns, kind] if kind else patterns
+            folder = Path(str(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise BadInput(
+                f"model: {name!r} is not a folder, and the Hugging Face Hub did not give it ({cause}). "
+                "Check the name; a private or gated model needs HF_TOKEN."
+            ) from error
+        if kind is None or any(folder.glob(kind)):
+            return folder
+    raise BadInput(f"model: {name} has no weights in safetensors or PyTorch format.")

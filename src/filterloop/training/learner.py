@@ -1,0 +1,112 @@
+"""Learning from one step's groups."""
+
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from filterloop.engines.models import Model, autocast
+from filterloop.engines.protocol import Completion
+from filterloop.engines.rollouts import Group
+from filterloop.errors import StageFailed
+from filterloop.kernels.advantages import rollout_weights
+from filterloop.records.jobs import TrainJob
+from filterloop.training.grpo import counted_tokens, examples_of, grpo_loss
+from filterloop.training.logprobs import completion_logprobs, why_prompts_cannot_be_shared
+from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
+from filterloop.training.optimizer import Optimizer
+from filterloop.training.policy import Policy
+from filterloop.training.ranks import Ranks
+
+# A rank with nothing to learn still has to join the exchange of gradients, which happens in a backward pass.
+_PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, weight=0.0)
+
+
+class Learner:
+    def __init__(self, job: TrainJob, policy: Policy, ranks: Ranks) -> None:
+        self._job = job
+        self._settings = job.config.train
+        self._policy = policy
+        self._ranks = ranks
+        self.max_completion_tokens = self._settings.max_completion_tokens or job.config.prompt.max_completion_tokens
+        self.why_not_shared: str | None = "train.share_prompt is off"
+        if self._settings.share_prompt:
+            with autocast(job.runtime):
+                longest = job.longest_prompt_tokens + self.max_completion_tokens
+                self.why_not_shared = why_prompts_cannot_be_shared(policy.model, longest, ranks.device)
+        self._wrapped = ranks.wrap(policy.model)
+        self.optimizer = Optimizer(policy.trained, self._settings)
+
+    def learn(self, groups: list[Group], learning_rate: float) -> dict[str, float]:
+        """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
+        updates, skipped = self._plan(groups)
+        self._fix_logprobs(updates)
+        sums: list[dict[str, float]] = []
+        norms = []
+        for update in updates * self._settings.passes:
+            sums += self.accumulate_gradients(update)
+            norms.append(self.optimizer.step(learning_rate))
+            if not math.isfinite(norms[-1]):
+                raise StageFailed("The gradient is not finite. Lower train.learning_rate, or check the reward's scale.")
+        total: defaultdict[str, float] = defaultdict(float)
+        for share in self._ranks.together([[*sums, {"skipped_groups": skipped}]]):
+            for name, value in (item for part in share for item in part.items()):
+                total[name] += value
+        return {
+            "loss": total["loss"] / len(norms),
+            "grad_norm": sum(norms) / len(norms),
+            "skipped_groups": total["skipped_groups"],
+            "trained_tokens": total["tokens"],
+            **{name: total[name] / total["tokens"] for name in ("clipped", "kl", "engine_gap") if name in total},
+        }
+
+    def _plan(self, groups: list[Group]) -> tuple[list[list[MicroBatch]], int]:
+        """This rank's micro-batches for each update, and how many of its groups have nothing to teach."""
+        settings = self._settings
+        lengths = self._ranks.together([counted_tokens(group, settings.loss) for group in groups])
+        mine = dict(zip(self._ranks.mine(list(range(len(lengths)))), groups, strict=True))
+        size = settings.prompts_per_update or len(lengths)
+        updates, skipped = [], 0
+        for start in range(0, len(lengths), size):
+            weights = rollout_weights(lengths[start : start + size], settings.loss.average, self.max_completion_tokens)
+            lessons = [
+                examples_of(mine[position], group_weights.tolist(), settings.loss)
+                for position, group_weights in enumerate(weights, start)
+                if position in mine
+            ]
+            skipped += lessons.count([])
+            examples = (example for lesson in lessons for example in lesson)
+            updates.append(micro_batches(examples, settings.micro_batch_tokens, shared=not self.why_not_shared))
+        return updates, skipped
+
+    @torch.no_grad()
+    def _fix_logprobs(self, updates: list[list[MicroBatch]]) -> None:
+        """Note the log-probabilities that later updates compare against, while the weights are still the sampler's."""
+        # In a first update that is never repeated, the current log-probabilities are the old ones.
+        for update in updates[1 if self._settings.passes == 1 else 0 :]:
+            for batch in update:
+                batch.old_logp = self._logprobs(self._policy.model, batch)
+        if self._settings.loss.kl_weight:
+            with self._policy.reference() as reference:
+                for batch in (batch for update in updates for batch in update):
+                    batch.reference_logp = self._logprobs(reference, batch)
+
+    def accumulate_gradients(self, update: list[MicroBatch]) -> list[dict[str, float]]:
+        accelerator = self._ranks.accelerator
+        batches = update or ([MicroBatch([_PLACEHOLDER])] if self._ranks.count > 1 else [])
+        sums = []
+        self._wrapped.train()
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else accelerator.no_sync(self._wrapped):
+                loss, batch_sums = grpo_loss(self._logprobs(self._wrapped, batch), batch, self._settings.loss)
+                # DDP averages over ranks, but the weights already hold the whole update's denominator.
+                accelerator.backward(loss * self._ranks.count)
+            sums.append(batch_sums)
+        self._wrapped.eval()
+        return sums if update else []
+
+    def _logprobs(self, model: Model, batch: MicroBatch) -> Tensor:
+        with autocast(self._job.runtime):
+            return completion_logprobs(model, batch.token_groups(), self._ranks.device, shared=not self.why_not_shared)

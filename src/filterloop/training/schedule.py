@@ -1,0 +1,42 @@
+"""What each step of a round trains on, at what rate, and whether it is saved: functions of the step alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import TypeVar
+
+import numpy as np
+
+from filterloop.config.training import ScheduleConfig, TrainConfig
+from filterloop.records.rollouts import derive_seed
+
+T = TypeVar("T")
+
+
+def step_batches(pool: Sequence[T], settings: TrainConfig, seed: int, round_number: int) -> Iterator[list[T]]:
+    def endless() -> Iterator[list[T]]:
+        for epoch in count():
+            order = np.arange(len(pool))
+            if settings.order == "shuffled":
+                np.random.default_rng(derive_seed(seed, round_number, "order", epoch)).shuffle(order)
+            for start in range(0, len(pool), settings.prompts_per_step):
+                yield [pool[index] for index in order[start : start + settings.prompts_per_step]]
+
+    return islice(endless(), settings.steps_in_round(len(pool)))
+
+
+def saved_steps(pool_size: int, settings: TrainConfig) -> list[int]:
+    last = settings.steps_in_round(pool_size)
+    interval = settings.save_steps or settings.steps or settings.steps_per_epoch(pool_size)
+    return [*range(interval, last, interval), last]
+
+
+def learning_rate_factor(steps_done: int, steps_in_round: int, schedule: ScheduleConfig) -> float:
+    if steps_done < schedule.warmup_steps:
+        # From 1 / warmup_steps rather than from 0, which would waste the first step's rollouts.
+        return (steps_done + 1) / schedule.warmup_steps
+    if schedule.kind == "constant":
+        return 1.0
+    falling_steps = max(1, (schedule.total_steps or steps_in_round) - schedule.warmup_steps)
+    progress = min(1.0, (steps_done - schedule.warmup_steps) / falling_steps)
+    return 1 - progress if schedule.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,1 @@
+"""One Prefect task per stage: its inputs, its cache key and its outputs."""

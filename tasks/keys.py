@@ -1,0 +1,55 @@
+"""The parts of cache keys that several stages share."""
+
+from pathlib import Path
+from typing import Any
+
+from filterloop.config.curriculum import RolloutPlan
+from filterloop.launch.placement import Placement
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.rewards.builtin import builtin_reward
+from filterloop.store.user_code import fingerprint
+from filterloop.tasks.run import Run
+
+_VLLM_MEMORY_FOR_TIME = {
+    "cpu_offload_gb",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+}
+
+
+def reward_inputs(run: Run) -> list[dict[str, Any]]:
+    parts = []
+    for part in run.config.reward:
+        builtin = builtin_reward(part)
+        function = {"name": part.name, "version": builtin.version} if builtin else fingerprint(part.name, run.digests)
+        parts.append({"function": function, "files": [run.digests.file(Path(f)) for f in part.files], **part.keyed()})
+    return parts
+
+
+def rollout_inputs(run: Run, placement: Placement, checkpoint: Checkpoint, tokenizer: Path) -> dict[str, Any]:
+    """What generating and grading depend on, apart from the samples and how they are sampled."""
+    config, runtime = run.config, placement.runtime
+    vllm = {name: value for name, value in config.infer.vllm.items() if name not in _VLLM_MEMORY_FOR_TIME}
+    return {
+        "weights": run.digests.weights(checkpoint),
+        "tokenizer": run.digests.model(tokenizer),
+        "trust_remote_code": config.trust_remote_code,
+        "prompt": config.prompt.keyed(),
+        "reward": reward_inputs(run),
+        "grading": config.grading.keyed(),
+        "runtime": runtime.model_dump() | {"engine": fingerprint(runtime.engine, run.digests)},
+        "vllm": vllm if runtime.engine == "vllm" else {},
+        "libraries": placement.libraries,
+        "seed": config.seed,
+        "round": run.round,
+    }
+
+
+def sampling_inputs(plan: RolloutPlan) -> dict[str, Any]:
+    """How a block samples, without what else it decides."""
+    return {name: value for name, value in plan.keyed().items() if name in RolloutPlan.model_fields}

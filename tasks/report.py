@@ -1,0 +1,56 @@
+"""Report: the run's summary and its curves in MLflow, kept current as the loop goes. It is cheap, so never cached."""
+
+from typing import Any
+
+from filterloop.curriculum.filtering import describe_dropped
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
+from filterloop.report.text import score_text
+from filterloop.tasks.run import Run
+from filterloop.tasks.state import LoopState, Pool
+
+
+def report_start(run: Run, state: LoopState) -> None:
+    run.record.update(baseline=state.standing.current, best=_best(state))
+    run.tracking.log_metrics(run.mlflow_run, {"baseline": state.standing.current})
+    if state.standing.current is not None:
+        run.display.say(f"Baseline: validation {score_text(state.standing.current)}.")
+
+
+def report_round(
+    run: Run, before: LoopState, after: LoopState, candidate: Checkpoint, validation: Evaluation, pool: Pool
+) -> None:
+    assert run.round is not None
+    row = RoundSummary(
+        round=run.round,
+        pool=before.pool.size,
+        kept=pool.size,
+        dropped=pool.dropped,
+        validation=validation.score,
+        validation_sets=validation.sets,
+        validation_sources=validation.sources,
+        accepted=after.accepted,
+        path=str(candidate.folder),
+    )
+    run.record.update(rounds=[*run.record.summary.rounds, row], best=_best(after))
+    metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept}
+    run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
+    line = f"Round {row.round}: validation {score_text(row.validation)}; kept {row.kept}, dropped {describe_dropped(row.dropped)}."
+    if validation.ungraded_samples:
+        line += f" {validation.ungraded_samples} validation samples could not be graded and do not count."
+    run.display.say(line if row.accepted else f"{line} Its checkpoint and pool are refused.")
+
+
+def report_end(run: Run, state: LoopState, test: TestScores | None) -> dict[str, Any]:
+    run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
+    if test:
+        run.tracking.log_metrics(run.mlflow_run, {"test/start": test.start, "test/best": test.best})
+    run.tracking.tag(run.mlflow_run, "filterloop.best_model", str(state.best.folder))
+    if state.stop_reason:
+        run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)
+        run.display.say(f"Stopped. {state.stop_reason}")
+    return run.record.summary.model_dump(mode="json")
+
+
+def _best(state: LoopState) -> Best:
+    return Best(round=state.best_round, validation=state.standing.best, path=str(state.best.folder))

@@ -1,0 +1,48 @@
+"""What stages hand to one another."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from filterloop.curriculum.selection import Standing
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.samples import IntakeReport, Splits
+from filterloop.records.summary import Evaluation
+
+
+@dataclass(frozen=True)
+class Data:
+    """The samples, and the starting model whose tokenizer they were checked with."""
+
+    splits: Splits
+    report: IntakeReport
+    start: Checkpoint
+
+
+@dataclass(frozen=True)
+class Pool:
+    file: Path
+    size: int
+    dropped: dict[str, int]
+    """The training samples that are not in it, by reason."""
+
+
+@dataclass(frozen=True)
+class Inference:
+    scored_ids: Path
+    """The samples that the filter will choose from."""
+    train_rollouts: Path
+    validation: Evaluation
+
+
+@dataclass(frozen=True)
+class LoopState:
+    """What a round starts from."""
+
+    checkpoint: Checkpoint
+    pool: Pool
+    standing: Standing
+    best: Checkpoint
+    best_round: int | None = None
+    accepted: bool = True
+    """Whether the round before was kept."""
+    stop_reason: str | None = None

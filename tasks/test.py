@@ -1,0 +1,38 @@
+"""Test: the starting and the best model on the test split, which no other stage reads."""
+
+from filterloop.curriculum.evaluation import evaluate
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.rollouts import plan_groups
+from filterloop.records.samples import read_samples
+from filterloop.records.stored import write_table
+from filterloop.records.summary import Evaluation, TestScores
+from filterloop.store.cache import Workspace
+from filterloop.tasks.keys import rollout_inputs, sampling_inputs
+from filterloop.tasks.run import Run
+from filterloop.tasks.shards import Shards
+from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.state import Data
+
+
+def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
+    """Two stages, so that further rounds do not test the starting model again."""
+    if not (run.config.test.enabled and data.report.test):
+        return None
+    at_start = stage("test", "start")(_describe)(run, data, data.start)
+    at_best = at_start if best == data.start else stage("test", "best")(_describe)(run, data, best)
+    return TestScores(start=at_start.score, best=at_best.score)
+
+
+def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]:
+    config, samples = run.config, data.splits.file("test")
+
+    def compute(workspace: Workspace) -> None:
+        max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
+        with Shards(run, data, checkpoint, workspace) as shards:
+            rollouts = shards.wave(plan_groups(read_samples(samples), "test", config.select, max_tokens, occasion))
+        write_table(workspace.output / "test.parquet", rollouts)
+        run.tracking.log_metrics(workspace.mlflow_run, evaluate(workspace.output / "test.parquet").metrics("test"))
+
+    inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model)
+    inputs["test"] = {"samples": run.digests.file(samples), **sampling_inputs(config.select)}
+    return Stage(1, inputs, compute, lambda folder: evaluate(folder / "test.parquet"))

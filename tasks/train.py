@@ -1,0 +1,84 @@
+"""Train: a round's checkpoints and training rollouts. A rule names one checkpoint as the candidate."""
+
+from pathlib import Path
+
+from filterloop.curriculum.evaluation import evaluate
+from filterloop.launch.workers import Worker
+from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
+from filterloop.records.events import Event
+from filterloop.records.jobs import TrainJob
+from filterloop.report.text import score_text
+from filterloop.store.cache import Workspace
+from filterloop.tasks.keys import rollout_inputs, sampling_inputs
+from filterloop.tasks.run import Run
+from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.state import Data, Pool
+
+
+@stage("train")
+def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoint]:
+    config, settings, digests = run.config, run.config.train, run.digests
+    placement = run.placer.training(config)
+    reference = data.start if settings.carry.reference else start
+    validation = data.splits.file("validation") if settings.checkpoint == "best" else None
+
+    def compute(workspace: Workspace) -> None:
+        assert run.round is not None
+        job = TrainJob(
+            config=config,
+            runtime=placement.runtime,
+            checkpoint=start,
+            checkpoint_digest=digests.weights(start),
+            tokenizer=data.start.model,
+            longest_prompt_tokens=data.report.longest_prompt_tokens,
+            round=run.round,
+            reference=reference,
+            samples=data.splits.file("train"),
+            pool=pool.file,
+            validation=validation,
+            output=workspace.output,
+        )
+        worker = Worker("Training", job, workspace.job("train"), placement.together(), run.launcher)
+        worker.wait(lambda event: _relay(run, workspace, event))
+
+    def read(folder: Path) -> Checkpoint:
+        output = TrainFolder(folder)
+        step = _candidate_step(run, output)
+        return Checkpoint(
+            model=start.model if settings.lora else output.weights(step),
+            adapter=output.weights(step) if settings.lora else None,
+            optimizer=output.optimizer(step) if settings.carry.optimizer else None,
+            steps=start.steps + step,
+        )
+
+    inputs = rollout_inputs(run, placement, start, data.start.model) | {
+        "train": settings.keyed(),
+        "samples": digests.file(data.splits.file("train")),
+        "pool": digests.file(pool.file),
+        "reference": digests.weights(reference) if settings.loss.kl_weight else None,
+        "optimizer": digests.file(start.optimizer) if start.optimizer else None,
+        "steps_before": start.steps if settings.carry.schedule else 0,
+        "validation": {"samples": digests.file(validation), **sampling_inputs(config.select)} if validation else None,
+    }
+    return Stage(1, inputs, compute, read)
+
+
+def _relay(run: Run, workspace: Workspace, event: Event) -> None:
+    if event.kind == "notice":
+        run.display.say(event.message)
+    elif event.kind == "progress":
+        run.tracking.log_metrics(workspace.mlflow_run, event.metrics, event.done)
+        run.display.advance(event.done, event.total, "steps", f", score {score_text(event.metrics.get('score'))}")
+
+
+def _candidate_step(run: Run, output: TrainFolder) -> int:
+    steps = TrainReport.read(output.report_file).saved_steps
+    match run.config.train.checkpoint:
+        case "earliest":
+            return steps[0]
+        case "latest":
+            return steps[-1]
+        case "best":
+            return max(
+                steps, key=lambda step: (evaluate(output.validation(step), run.config.select.sets).score or 0, step)
+            )
