@@ -35,7 +35,8 @@ def report_round(
     run.record.update(rounds=[*run.record.summary.rounds, row], best=_best(after))
     metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept}
     run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
-    line = f"Round {row.round}: validation {score_text(row.validation)}; kept {row.kept}, dropped {describe_dropped(row.dropped)}."
+    line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
+    line += f"; dropped: {describe_dropped(row.dropped)}."
     if validation.ungraded_samples:
         line += f" {validation.ungraded_samples} validation samples could not be graded and do not count."
     run.display.say(line if row.accepted else f"{line} Its checkpoint and pool are refused.")

@@ -66,6 +66,7 @@ def open_run(config_name: str, overrides: Sequence[str]) -> Iterator[Run]:
             raise
         finally:
             if run:
+                run.launcher.close()
                 run.tracking.end(run.mlflow_run, succeeded=record.summary.state != "failed")
 
 

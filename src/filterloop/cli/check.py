@@ -3,7 +3,7 @@
 import json
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from filterloop.cli.preflight import load_checked
@@ -22,9 +22,12 @@ from filterloop.store.hub import TINY_MODEL, find_model
 
 
 def check_config(name: str, overrides: list[str], *, as_json: bool) -> None:
-    with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
+    with (
+        redirect_stdout(sys.stderr),
+        tempfile.TemporaryDirectory() as scratch,
+        closing(LocalLauncher(Path(scratch))) as launcher,
+    ):
         config = load_checked(name, overrides)
-        launcher = LocalLauncher(Path(scratch))
         placer = Placer(launcher)
         placer.require_all_rounds(config)
         report = _intake(config, launcher, Path(scratch))

@@ -23,7 +23,7 @@ class RolloutPlan(Section):
     def _rollouts_can_differ(self) -> Self:
         if self.rollouts > 1 and (self.temperature == 0 or self.top_k == 1):
             raise ValueError(
-                f"{self.rollouts} greedy rollouts would all be the same; set rollouts to 1, or sample with a temperature"
+                f"{self.rollouts} greedy rollouts would all be the same; set rollouts to 1, or raise the temperature"
             )
         return self
 

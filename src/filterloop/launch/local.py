@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import filterloop
+from filterloop.launch.forking import ForkedProcess, ForkServer
 from filterloop.launch.processes import Process
 from filterloop.privacy import LOOPBACK_ONLY, NO_USAGE_REPORTS
 from filterloop.records.jobs import JobFolder
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Resources:
 
 
 class LocalHandle:
-    def __init__(self, processes: list[Process]) -> None:
+    def __init__(self, processes: list[Process | ForkedProcess]) -> None:
         self._processes = processes
 
     def poll(self) -> int | None:
@@ -43,25 +46,30 @@ class LocalLauncher:
     def __init__(self, links: Path) -> None:
         """`links` is a folder in which this package can be offered to other interpreters."""
         self._links = links
+        self._fork_servers: dict[str | None, ForkServer] = {}
 
     def submit(self, job: JobFolder, resources: Resources) -> LocalHandle:
-        command, environment = self.invocation(resources.python, "filterloop.workers")
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(resources.gpus)
+        count = resources.processes
+        shared = {"CUDA_VISIBLE_DEVICES": ",".join(resources.gpus)}
         if resources.threads:
-            environment.setdefault("OMP_NUM_THREADS", str(resources.threads))
-        count = str(resources.processes)
-        ranks = [
-            {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-            for rank in range(resources.processes)
-        ]
-        # A lone worker must not take itself for a rank of whatever started us.
-        environment = {name: value for name, value in environment.items() if name not in ranks[0]}
-        return LocalHandle(
-            [
-                Process([*command, str(job.job)], environment | (rank if len(ranks) > 1 else {}), job.log)
-                for rank in ranks
-            ]
-        )
+            shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(resources.threads)
+        ranks = [dict(zip(_RANK_VARIABLES, map(str, (rank, rank, count, count)), strict=True)) for rank in range(count)]
+        return LocalHandle([self._start(job, resources, shared | (rank if count > 1 else {})) for rank in ranks])
+
+    def close(self) -> None:
+        for server in self._fork_servers.values():
+            server.stop()
+
+    def _start(self, job: JobFolder, resources: Resources, variables: dict[str, str]) -> Process | ForkedProcess:
+        if resources.gpus or sys.platform != "linux":
+            command, environment = self.invocation(resources.python, "filterloop.workers")
+            return Process([*command, str(job.job)], environment | variables, job.log)
+        server = self._fork_servers.get(resources.python)
+        if server is None or not server.is_alive:
+            command, environment = self.invocation(resources.python, "filterloop.workers.fork_server")
+            server = ForkServer(command, environment | {"CUDA_VISIBLE_DEVICES": ""}, job.log)
+            self._fork_servers[resources.python] = server
+        return server.fork(job, variables)
 
     def invocation(self, python: str | None, module: str) -> tuple[list[str], dict[str, str]]:
         """The command and environment that run one of our modules."""
@@ -71,7 +79,9 @@ class LocalLauncher:
             # Matrix products then give the same floats with any number of threads, and so of shards.
             "MKL_CBWR": "AUTO,STRICT",
         }
-        environment = defaults | NO_USAGE_REPORTS | LOOPBACK_ONLY | dict(os.environ)
+        # A worker must not take itself for a rank of whatever started us.
+        inherited = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+        environment = defaults | NO_USAGE_REPORTS | LOOPBACK_ONLY | inherited
         if python:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [self._own_code(), os.environ.get("PYTHONPATH")]))
         # -P: a folder called kernels or tasks in the working directory must not shadow a library.

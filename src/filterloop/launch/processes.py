@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from filterloop.launch import tether
+from filterloop import tether
 
 _TAIL_BYTES = 16_000
 _TAIL_LINES = 25

@@ -87,6 +87,8 @@ def start_prefect(folder: Path, address: Address, log: Path, *, for_people: bool
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # Filling the catalogue of block types takes seconds, and only the UI shows it.
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(for_people),
         # By default, any web page open in the user's browser could start flow runs here.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address.url,
     }

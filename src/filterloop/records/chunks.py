@@ -82,9 +82,8 @@ class ChunkQueue:
             zip(*(table[column].to_pylist() for column in ("split", "set", "sample_id", "index")), strict=True)
         )
         if found != planned:
-            raise ValueError(
-                f"holds {len(found)} rollouts, which lack {len(set(planned) - set(found))} of the {len(planned)} planned"
-            )
+            missing = len(set(planned) - set(found))
+            raise ValueError(f"lacks {missing} of its {len(planned)} planned rollouts, and holds {len(found)}")
         return table
 
     def _is_reusable(self, name: str, requests: Sequence[GroupRequest]) -> bool:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from itertools import pairwise
 
 from filterloop.rewards.tags import answer_text, last_answer_block
 
@@ -26,7 +27,7 @@ def read_span(text: str) -> Span | None:
     """The last "a to b" of the answer, or its two times if it has just two. The ends are never swapped."""
     answer = answer_text(text)
     times = list(_TIME.finditer(answer))
-    pairs = [(a, b) for a, b in zip(times, times[1:], strict=False) if _JOINS.fullmatch(answer, a.end(), b.start())]
+    pairs = [(a, b) for a, b in pairwise(times) if _JOINS.fullmatch(answer, a.end(), b.start())]
     # In "3 to 9 and 2 people", "and" joins clauses; it is only believed when nothing stronger is there.
     ranges = [(a, b) for a, b in pairs if "and" not in answer[a.end() : b.start()].lower()] or pairs
     if not ranges and len(times) != 2:

@@ -4,6 +4,7 @@ A random model would earn no reward at all. This one's guesses overlap the truth
 have something to teach and a filter has something to decide.
 """
 
+import random
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ _CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 _WARM_UP_STEPS = 60
-_BATCH_SIZE = 16
+_BATCH_SIZE = 8
 
 
 def run(job: TinyModelJob, folder: JobFolder) -> None:
@@ -31,7 +32,8 @@ def run(job: TinyModelJob, folder: JobFolder) -> None:
 def build_tiny_model(output: Path) -> None:
     rows = list(timeline_rows(_WARM_UP_STEPS * _BATCH_SIZE, "warm-up"))
     prompts = [f"user: {row['messages'][0]['content']}\nassistant:" for row in rows]
-    replies = [" {} to {}".format(*row["answer"]) for row in rows]
+    rng = random.Random(0)
+    replies = [f" {rng.randint(0, 9)} to {rng.randint(10, 25)}" for _ in rows]
     tokenizer = _train_tokenizer(prompts + replies)
     torch.manual_seed(0)
     config = LlamaConfig(

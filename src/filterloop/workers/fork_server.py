@@ -1,0 +1,69 @@
+"""Imports torch and transformers once, and forks a worker for each job: python -m filterloop.workers.fork_server
+
+Standard input is a socket on which each message brings a job's own socket and its log. On the job's socket come the
+job file and the environment as one line of JSON. The exit status goes back on it, and closing it ends the job.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from filterloop.tether import supervise
+
+
+def serve(control: socket.socket) -> None:
+    from filterloop.workers.main import import_worker
+
+    # A library that is missing should fail the job that needs it, and show in that job's log.
+    for kind in ("infer", "train"):
+        with suppress(ImportError):
+            import_worker(kind)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        if os.fork() == 0:
+            try:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _supervise_job(*descriptors)
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _supervise_job(channel: int, log: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    with os.fdopen(channel, "rb", closefd=False) as lines:
+        order = json.loads(lines.readline())
+    if (leader := os.fork()) == 0:
+        os.setpgid(0, 0)
+        os.close(channel)
+        _work(Path(order["job"]), order["environment"])
+    os.setpgid(leader, leader)
+    os.write(channel, bytes([supervise(leader, channel)]))
+
+
+def _work(job_file: Path, environment: dict[str, str]) -> NoReturn:
+    from filterloop.workers.main import exit_now, run_job
+
+    status = 1
+    try:
+        import torch
+
+        os.environ.update(environment)
+        if threads := environment.get("OMP_NUM_THREADS", "").partition(",")[0]:
+            torch.set_num_threads(int(threads))
+        status = run_job(job_file)
+    finally:
+        exit_now(status)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=sys.stdin.fileno()))
+    os._exit(0)
