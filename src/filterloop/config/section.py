@@ -29,6 +29,6 @@ class Section(BaseModel):
                 continue
             if not isinstance(value, Section):
                 values[name] = value
-            elif nested := value.keyed():
+            elif (nested := value.keyed()) or field.default is None:
                 values[name] = nested
         return values

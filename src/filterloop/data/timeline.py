@@ -41,12 +41,16 @@ def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
             start = clock + rng.randint(0, 4)
             clock = start + rng.randint(4, 14)
             spans[event] = [start, clock]
-        asked = rng.choice(list(spans))
-        lines = "\n".join(f"{start} to {end}: {event}" for event, (start, end) in spans.items())
+        events = list(spans)
+        # Looking one event up is soon learnt. Joining two is not, so the filter has both kinds to tell apart.
+        count = 2 if index % 4 == 3 else 1
+        first = rng.randrange(len(events) - count + 1)
+        asked = events[first : first + count]
+        lines = "\n".join(f"{event}: {start} to {end}" for event, (start, end) in spans.items())
         yield {
             "id": f"{seed}-{index}",
-            "messages": [{"role": "user", "content": f"{lines}\nWhen does this happen: {asked}?"}],
-            "answer": spans[asked],
+            "messages": [{"role": "user", "content": f"{lines}\nWhen does this happen: {', then '.join(asked)}?"}],
+            "answer": [spans[asked[0]][0], spans[asked[-1]][1]],
             "duration": clock,
-            "source": f"{len(spans)} events",
+            "source": "one event" if count == 1 else "two events",
         }

@@ -1,4 +1,4 @@
-# A real model learns to read off when an event happens, from lines such as "3 to 14: reads a book".
+# A real model learns to read off when an event happens, from lines such as "reads a book: 3 to 14".
 # It runs on a CPU. Only the model is downloaded (270 MB).
 model: HuggingFaceTB/SmolLM2-135M-Instruct # a Hugging Face name, or a folder
 rounds: 3
@@ -11,7 +11,7 @@ data: # your own: a JSONL file of {"messages": [...], "answer": ...}
 
 prompt:
   system: Answer with a time span.
-  max_completion_tokens: 12
+  max_completion_tokens: 14
 
 train:
   steps: 14 # per round; or `epochs`

@@ -28,7 +28,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
             claims = queue.claims(job.shard)
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
             for feed in ([claim] for claim in claims) if job.runtime.device == "cpu" else [claims]:
-                _work_through(feed, maker, queue)
+                work_through(feed, maker, queue)
             if is_last_look:
                 return
             time.sleep(_POLL_SECONDS)
@@ -45,7 +45,7 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> Engine:
     return engine
 
 
-def _work_through(claims: Iterable[Claim], maker: RolloutMaker, queue: ChunkQueue) -> None:
+def work_through(claims: Iterable[Claim], maker: RolloutMaker, queue: ChunkQueue) -> None:
     """Feed the engine from one chunk after another, and publish each as its last group arrives."""
     owners: list[tuple[Claim, dict[int, list[Rollout]]] | None] = []
 

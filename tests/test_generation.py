@@ -1,0 +1,129 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from filterloop.data.prompts import PromptCodec
+from filterloop.engines.protocol import Completion, Request
+from filterloop.engines.rollouts import RolloutMaker
+from filterloop.engines.transformers_engine import TransformersEngine
+from filterloop.errors import StageFailed
+from filterloop.kernels.torch_sampling import draw_tokens
+from filterloop.records.chunks import ChunkQueue
+from filterloop.records.rollouts import Sampling, plan_groups
+from filterloop.rewards.grader import Grader
+from filterloop.workers.infer import work_through
+from random_models import FAMILIES, random_model
+from support import config_with, infer_job, timeline_samples
+
+HOT = Sampling(temperature=2, top_p=1, top_k=0, max_tokens=10)
+GREEDY = HOT.model_copy(update={"temperature": 0})
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
+
+
+def engine_for(model_folder, *overrides, model=None):
+    job = infer_job(model_folder, model_folder, *overrides)
+    codec = PromptCodec(model_folder, job.config.prompt, trust_remote_code=False)
+    return TransformersEngine(job, codec, model), codec
+
+
+def generate(engine, prompts, seeds, sampling):
+    answers = dict(engine.generate(Request(index, prompt, seeds, sampling) for index, prompt in enumerate(prompts)))
+    return [[completion.token_ids for completion in answers[index]] for index in range(len(prompts))]
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "expected"),
+    [(0, 1, [100, 400, 200, 300]), (2, 1, [0, 571, 0, 429]), (0, 0.75, [0, 444, 222, 333]), (0, 0.01, [0, 1000, 0, 0])],
+)
+def test_tokens_are_drawn_in_proportion(top_k, top_p, expected):
+    logits = 2 * torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, -1)
+    evenly = (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000
+    tokens, logp = draw_tokens(logits, evenly, temperature=2, top_k=top_k, top_p=top_p)
+    counts = Counter(tokens.tolist())
+    assert [counts[token] for token in range(4)] == pytest.approx(expected, abs=1)
+    assert (logp.exp() * 1000).tolist() == pytest.approx([expected[token] for token in tokens], abs=1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_model, family):
+    model = random_model(family)
+    engine, codec = engine_for(tiny_model, model=model)
+    for prompt, completions in zip(PROMPTS, generate(engine, PROMPTS, [1, 2], GREEDY), strict=True):
+        ends = list(codec.end_tokens)
+        alone = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends)
+        assert completions == [alone[0, len(prompt) :].tolist()] * 2
+
+
+def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(tiny_model):
+    together = generate(engine_for(tiny_model)[0], PROMPTS, [1, 2, 3], HOT)
+    assert generate(engine_for(tiny_model, "infer.batch_size=2")[0], PROMPTS, [1, 2, 3], HOT) == together
+    assert generate(engine_for(tiny_model)[0], PROMPTS[2:], [3], HOT) == [together[2][2:]]
+    assert len({tuple(tokens) for tokens in together[0]}) == 3
+    assert len({len(tokens) for group in together for tokens in group}) > 1
+
+
+def test_a_checkpoints_generation_config_changes_no_rollout(tiny_model, tmp_path):
+    penalised = shutil.copytree(tiny_model, tmp_path / "model")
+    settings = {"repetition_penalty": 50.0, "top_k": 2, "temperature": 0.1, "do_sample": True, "min_new_tokens": 9}
+    (penalised / "generation_config.json").write_text(json.dumps(settings))
+    engine, codec = engine_for(tiny_model)
+    prompts = [codec.encode(sample) for sample in timeline_samples(3)]
+    for sampling in (HOT, GREEDY):
+        assert generate(engine_for(penalised)[0], prompts, [1, 2], sampling) == generate(
+            engine, prompts, [1, 2], sampling
+        )
+    stock = AutoModelForCausalLM.from_pretrained(penalised).generate(
+        torch.tensor(prompts[:1]), do_sample=False, max_new_tokens=10
+    )
+    assert stock[0, len(prompts[0]) :].tolist() != generate(engine, prompts[:1], [1], GREEDY)[0][0]
+
+
+@pytest.fixture(scope="module")
+def grader():
+    config = config_with()
+    with Grader(config.reward, config.grading) as started:
+        yield started
+
+
+def requests_for(count, rollouts=2):
+    plan = config_with(f"score={{rollouts: {rollouts}, temperature: 1}}").score
+    return plan_groups(timeline_samples(count), "train", plan, 8, (0,))
+
+
+@pytest.mark.parametrize(("stop", "ending"), [("[]", ""), ("[' to']", " to")])
+def test_rollouts_record_how_they_ended(tiny_model, grader, stop, ending):
+    [group] = RolloutMaker(*engine_for(tiny_model, f"prompt.stop={stop}"), grader, "digest").make(requests_for(1))
+    for rollout in group.rollouts:
+        assert rollout.text.endswith(ending)
+        assert (rollout.finish_reason, rollout.completion_tokens) == ("stop", 2 if ending else 4)
+
+
+class Scripted:
+    def __init__(self, script):
+        self.generate = lambda requests: script([(r.id, [Completion([5])] * len(r.seeds)) for r in requests])
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (lambda answers: answers[1:], "returned nothing for 1 samples, such as train-0"),
+        (lambda answers: [(0, answers[0][1][:1])], "returned 1 of 2 completions for sample train-0"),
+        (lambda answers: [(0, [Completion([])] * 2)], "returned 0 of 2 completions"),
+        (lambda answers: answers * 2, "answered request 0 twice"),
+    ],
+)
+def test_an_engine_cannot_lose_or_repeat_a_rollout(tiny_model, grader, script, message):
+    with pytest.raises(StageFailed, match=message):
+        RolloutMaker(Scripted(script), engine_for(tiny_model)[1], grader, "digest").make(requests_for(3))
+
+
+def test_an_engine_fed_across_chunks_may_answer_in_any_order(tiny_model, grader, tmp_path):
+    queue = ChunkQueue(tmp_path)
+    queue.open()
+    chunks = queue.post(requests_for(7), chunk_size=3)
+    work_through(queue.claims(0), RolloutMaker(Scripted(reversed), engine_for(tiny_model)[1], grader, "digest"), queue)
+    assert [len(queue.read_result(name, requests)) for name, requests in chunks.items()] == [6, 6, 2]

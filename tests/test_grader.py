@@ -1,0 +1,86 @@
+import pytest
+
+from filterloop.config.task import GradingConfig, RewardPart
+from filterloop.errors import BadInput, StageFailed
+from filterloop.kernels.advantages import group_advantages
+from filterloop.records.samples import Sample
+from filterloop.rewards.functions import Attempt, load_reward
+from filterloop.rewards.grader import Grader
+from filterloop.rewards.grades import Value, combine
+from filterloop.rewards.health import require_enough_grades
+from support import USER_CODE
+
+SAMPLE = Sample("id", "prompt", [0, 10])
+
+
+def mine(name, **settings):
+    return RewardPart(name=f"{USER_CODE}/rewards.py:{name}", **settings)
+
+
+def attempts(*texts):
+    return [Attempt(text, [1]) for text in texts]
+
+
+def graded(parts, *columns):
+    return combine(parts, [[Value(number) for number in column] for column in columns])
+
+
+def test_the_reward_is_a_weighted_sum_and_the_score_leaves_shaping_out():
+    parts = [RewardPart(name="iou", weight=3), mine("obeys", range=(0, 2)), RewardPart(name="format", weight=0.1)]
+    [grade] = graded(parts, [0.5], [2], [1])
+    assert (grade.reward, grade.score) == pytest.approx((3.6, 0.625))
+    assert grade.parts == {"iou": 0.5, "obeys": 2, "format": 1}
+
+
+def test_a_missing_task_score_with_a_format_reward_teaches_nothing():
+    grades = graded([mine("obeys"), RewardPart(name="format")], [1, None, 1, 1], [1, 1, 1, 1])
+    assert [grade.score for grade in grades] == [1, None, 1, 1]
+    assert group_advantages([grade.reward for grade in grades], scale=True, epsilon=1e-4).tolist() == [0, 0, 0, 0]
+
+
+def test_none_for_a_whole_group_means_that_the_reward_does_not_apply():
+    parts = [mine("obeys"), mine("flat")]
+    assert [grade.score for grade in graded(parts, [None, None], [0.2, 0.4])] == [0.2, 0.4]
+    assert [grade.score for grade in graded(parts, [None, 1], [0.2, 0.4])] == [None, 0.7]
+    assert graded(parts, [None], [None])[0].error == "no task reward returned a value"
+
+
+def test_a_task_reward_outside_its_range_is_refused():
+    with pytest.raises(BadInput, match=r"returned 2, outside its range \[0, 1\]"):
+        graded([mine("obeys")], [2])
+
+
+def test_a_function_written_for_trl_works():
+    sample = Sample("id", [{"role": "user", "content": "1+1"}], "2", columns={"topic": "sums", "unused": 1})
+    assert load_reward(mine("reads_chat", options={"bonus": 0.25}))(sample, attempts("2", "3")) == [0.75, 0.25]
+    assert load_reward(mine("judged_slowly"))(SAMPLE, attempts("a")) == [0.25]
+
+
+def test_a_function_that_fails_costs_only_the_rollout_that_it_failed_on():
+    with Grader([mine("obeys")], GradingConfig(timeout_seconds=0.5)) as grader:
+        grades = grader.grade(SAMPLE, attempts("0.5", "hang", "crash", "words", "nan", "1"))
+    assert [grade.score for grade in grades] == [0.5, None, None, None, None, 1]
+    causes = ["took longer than grading.timeout_seconds", "process died", "ValueError", "returned no value"]
+    assert all(cause in grade.error for cause, grade in zip(causes, grades[1:], strict=False))
+
+
+def test_a_function_that_returns_too_few_values_grades_nothing():
+    with pytest.raises(TypeError, match="one value for each of the 2 completions"):
+        load_reward(mine("too_few"))(SAMPLE, attempts("a", "b"))
+
+
+def test_a_function_that_does_not_load_is_bad_input():
+    with pytest.raises(BadInput, match="Did you mean 'obeys'"), Grader([mine("obey")], GradingConfig()):
+        pass
+
+
+def test_a_file_named_like_a_standard_module_imports_its_neighbours(tmp_path):
+    (tmp_path / "neighbour_of_math.py").write_text("VALUE = 0.5")
+    (tmp_path / "math.py").write_text("from neighbour_of_math import VALUE\ndef f(completions): return [VALUE]")
+    assert load_reward(RewardPart(name=f"{tmp_path}/math.py:f"))(SAMPLE, attempts("a")) == [0.5]
+
+
+def test_too_many_ungraded_rollouts_fail_the_stage():
+    require_enough_grades([None, "down"], GradingConfig())
+    with pytest.raises(StageFailed, match=r"3 of 4 rollouts could not be graded.*cause: down"):
+        require_enough_grades([None, "down", "odd", "down"], GradingConfig())

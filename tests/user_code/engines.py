@@ -1,0 +1,37 @@
+"""Engines that go wrong in the ways that real ones do."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from filterloop.engines.transformers_engine import TransformersEngine
+from filterloop.records.chunks import ChunkQueue
+
+
+class Faulty(TransformersEngine):
+    """Fails as $FAULT says, once it has made a whole chunk."""
+
+    def __init__(self, job, codec):
+        super().__init__(job, codec)
+        self.chunks_begun = 0
+
+    def generate(self, requests):
+        self.chunks_begun += 1
+        fault = os.environ.get("FAULT") if self.chunks_begun > 1 else None
+        answers = list(super().generate(requests))
+        print("the engine's last words")
+        if fault == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "quits":
+            os._exit(0)
+        elif fault == "hangs":
+            Path("grandchild.pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+            time.sleep(600)
+        elif fault == "loses-a-sample":
+            answers.pop()
+        elif fault == "publishes-too-few":
+            publish = ChunkQueue.publish
+            ChunkQueue.publish = lambda queue, claim, rollouts: publish(queue, claim, rollouts[:-1])
+        yield from answers

@@ -1,0 +1,44 @@
+"""Reward functions as users write them, some with faults."""
+
+import os
+import time
+import zlib
+
+
+def varied(completions, **columns):
+    """Differs from text to text, so that every group has something to teach."""
+    return [zlib.crc32(str(completion).encode()) % 100 / 100 for completion in completions]
+
+
+def flat_on_odd_samples(completions, id, **columns):
+    return [0.35] * len(completions) if int(id[0].rpartition("-")[2]) % 2 else varied(completions)
+
+
+def flat(completions, **columns):
+    return [0.35] * len(completions)
+
+
+def obeys(completions, **columns):
+    """Does what each completion says."""
+    if "hang" in completions:
+        time.sleep(600)
+    if "crash" in completions:
+        os._exit(1)
+    return [None if text == "none" else float(text) for text in completions]
+
+
+def always_fails(completions, **columns):
+    raise ConnectionError("the judge is down")
+
+
+def too_few(completions, **columns):
+    return []
+
+
+def reads_chat(prompts, completions, completion_ids, topic, answer, bonus=0.0):
+    fits = prompts[0][0]["role"] == "user" and topic[0] == "sums" and completion_ids[0] == [1]
+    return [fits * (reply[0]["content"] == truth) / 2 + bonus for reply, truth in zip(completions, answer, strict=True)]
+
+
+async def judged_slowly(completions, **columns):
+    return [0.25] * len(completions)
