@@ -1,15 +1,9 @@
 """Helpers that several test files share."""
 
 import json
-import os
-import subprocess
-import sys
-import time
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pytest
 
 from filterloop.config.loading import load_config
@@ -18,7 +12,9 @@ from filterloop.data.timeline import timeline_rows
 from filterloop.launch.local import LocalLauncher, Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.chunks import ChunkQueue
 from filterloop.records.jobs import InferJob, JobFolder, Runtime, TrainJob
+from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import write_pool, write_samples
 from filterloop.records.stored import read_table
 
@@ -99,85 +95,12 @@ def run_worker(job, folder, resources=None, launcher=None):
     return [event.metrics for event in events if event.kind == "progress"]
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
-    return value
-
-
-def are_gone(processes):
-    def is_gone(process):
-        try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
-
-
-def listening_addresses(pid):
-    """Where a process and its descendants accept connections."""
-    found = set()
-    for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
-        try:
-            found |= {link.laddr for link in process.net_connections("inet") if link.status == psutil.CONN_LISTEN}
-        except psutil.NoSuchProcess:
-            continue
-    return found
-
-
-@dataclass
-class Result:
-    status: int
-    stdout: str
-    stderr: str
-
-    @property
-    def json(self):
-        return json.loads(self.stdout)
-
-    def stages(self, state):
-        return [(stage["round"], stage["name"]) for stage in self.json["stages"] if stage["state"] == state]
-
-    def folder(self, round_number, name):
-        stages = self.json["stages"]
-        return Path(next(stage["path"] for stage in stages if (stage["round"], stage["name"]) == (round_number, name)))
-
-
-@dataclass
-class Shell:
-    """Runs the command line as a user does, in a folder of its own."""
-
-    folder: Path
-    variables: dict
-    python: str = sys.executable
-
-    @property
-    def environment(self):
-        ours = ("FILTERLOOP_HOME", "PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI")
-        return {name: value for name, value in os.environ.items() if name not in ours} | self.variables
-
-    def command(self, *arguments, program="filterloop"):
-        return [str(Path(self.python).with_name(program)), *map(str, arguments)]
-
-    def __call__(self, *arguments, status=0, program="filterloop"):
-        command = self.command(*arguments, program=program)
-        done = subprocess.run(
-            command, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=1800
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        return Result(done.returncode, done.stdout, done.stderr)
-
-    def run(self, config, *overrides, status=0):
-        return self("run", config, "--json", *(part for item in overrides for part in ("--set", item)), status=status)
-
-    def start(self, *arguments):
-        """In the background, with its output in output.txt."""
-        with (self.folder / "output.txt").open("w") as output:
-            command = self.command(*arguments)
-            return subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=output, stderr=output)
-
-    def output(self):
-        return (self.folder / "output.txt").read_text()
+def infer(folder, model, launcher, *overrides, python=None, gpus=(), **changes):
+    """The rollouts that a real worker makes of eight samples, as the config's `score` block plans them."""
+    job = infer_job(folder, model, *overrides, **changes)
+    queue = ChunkQueue(job.queue)
+    queue.open()
+    chunks = queue.post(plan_groups(timeline_samples(8), "train", job.config.score, 8, (0,)), chunk_size=3)
+    queue.close()
+    run_worker(job, folder, Resources(python, gpus=gpus), launcher)
+    return [row for name, requests in chunks.items() for row in queue.read_result(name, requests).to_pylist()]

@@ -1,0 +1,134 @@
+"""Using the product as a person does: through its commands, in a folder of their own."""
+
+import json
+import os
+import socketserver
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from filterloop.launch.servers import Address
+from filterloop.privacy import NO_USAGE_REPORTS
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return value
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def listening_addresses(pid):
+    """Where a process and its descendants accept connections."""
+    found = set()
+    for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+        try:
+            found |= {link.laddr for link in process.net_connections("inet") if link.status == psutil.CONN_LISTEN}
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def stages(self, state):
+        return [(stage["round"], stage["name"]) for stage in self.json["stages"] if stage["state"] == state]
+
+    def folder(self, round_number, name):
+        stages = self.json["stages"]
+        return Path(next(stage["path"] for stage in stages if (stage["round"], stage["name"]) == (round_number, name)))
+
+
+@dataclass
+class Shell:
+    folder: Path
+    variables: dict
+    python: str = sys.executable
+    proxied_requests: list = field(default_factory=list)
+
+    def with_variables(self, **variables):
+        return replace(self, variables=self.variables | variables)
+
+    def behind_a_watched_proxy(self):
+        """Whatever is meant for another machine is noted in `proxied_requests`, and goes no further."""
+        seen = self.proxied_requests
+
+        class Note(socketserver.StreamRequestHandler):
+            def handle(self):
+                seen.append(self.rfile.readline())
+
+        proxy = socketserver.TCPServer(("127.0.0.1", 0), Note)
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{proxy.server_address[1]}"
+        settings = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1"}
+        return self.with_variables(**settings, **{name.upper(): value for name, value in settings.items()})
+
+    @property
+    def environment(self):
+        # The libraries send no usage reports from CI or from a test, which would hide any that a user's run sends.
+        unwanted = ("FILTERLOOP_HOME", "PREFECT_", "MLFLOW_", "PYTEST_", *NO_USAGE_REPORTS)
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(unwanted) and name != "CI"
+        }
+        return {"PREFECT_HOME": str(self.folder / ".prefect")} | inherited | self.variables
+
+    def command(self, *arguments, program="filterloop"):
+        return [str(Path(self.python).with_name(program)), *map(str, arguments)]
+
+    def __call__(self, *arguments, status=0, program="filterloop"):
+        command = self.command(*arguments, program=program)
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=1800
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    def run(self, config, *overrides, status=0):
+        return self("run", config, "--json", *(part for item in overrides for part in ("--set", item)), status=status)
+
+    def start(self, *arguments):
+        """In the background, with its output in output.txt."""
+        with (self.folder / "output.txt").open("w") as output:
+            command = self.command(*arguments)
+            return subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=output, stderr=output)
+
+    def output(self):
+        return (self.folder / "output.txt").read_text()
+
+
+@contextmanager
+def serving(shell):
+    """`filterloop up`, ready for runs."""
+    up = shell.start("up", "--port", Address.free().port, "--mlflow-port", Address.free().port)
+    try:
+        wait_for(lambda: "Ready." in shell.output() or up.poll() is not None, seconds=400)
+        assert up.poll() is None, shell.output()
+        yield up
+    finally:
+        up.terminate()
+        up.wait(60)

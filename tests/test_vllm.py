@@ -1,0 +1,76 @@
+"""Real vLLM, in the interpreter that the vllm_python fixture names."""
+
+import json
+import shutil
+
+import pytest
+
+from filterloop.launch.local import Resources
+from filterloop.records.checkpoints import Checkpoint, TrainFolder
+from support import USER_CODE, infer, run_worker, train_job
+
+pytestmark = pytest.mark.vllm
+
+VARIED = f"reward={USER_CODE}/rewards.py:varied"
+VLLM = {"engine": "vllm"}
+
+
+def texts(rollouts):
+    return [row["text"] for row in rollouts]
+
+
+@pytest.mark.parametrize(("lora", "processes"), [("null", 1), ("{}", 1), ("null", 2)], ids=["whole", "lora", "ddp"])
+def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, vllm, lora, processes):
+    settings = "train={steps: 3, learning_rate: 0.01, temperature: 0.8, loss: {kl_weight: 0.001, kl: abs}}"
+    job = train_job(tmp_path, tiny_model, VARIED, settings, f"train.lora={lora}", samples=4, runtime=VLLM)
+    steps = run_worker(job, tmp_path, Resources(vllm.python, processes, threads=1), vllm.launcher)
+    # Per sampled token, `kl` is how far the trainer's log-probability has moved from the first weights, and
+    # `engine_gap` how far vLLM's is from the trainer's. With stale weights the two would be equal.
+    assert min(step["kl"] for step in steps[1:]) > 0.05
+    assert max(step["engine_gap"] for step in steps) < 1e-3
+
+
+@pytest.mark.parametrize("stop", ["[]", "[' to']"])
+def test_greedy_rollouts_equal_those_of_transformers(tiny_model, tmp_path, launcher, vllm, stop):
+    ours = infer(tmp_path / "transformers", tiny_model, launcher, f"prompt.stop={stop}")
+    theirs = infer(
+        tmp_path / "vllm", tiny_model, vllm.launcher, f"prompt.stop={stop}", python=vllm.python, runtime=VLLM
+    )
+    assert ours == theirs
+
+
+def test_an_adapter_is_applied(tiny_model, tmp_path, launcher, vllm):
+    job = train_job(tmp_path, tiny_model, VARIED, "train={lora: {rank: 4}, steps: 3, learning_rate: 0.03}")
+    run_worker(job, tmp_path, launcher=launcher)
+    adapted = Checkpoint(model=tiny_model, adapter=TrainFolder(job.output).weights(3))
+    plain = infer(tmp_path / "plain", tiny_model, launcher)
+    ours = infer(tmp_path / "ours", tiny_model, launcher, checkpoint=adapted)
+    # vLLM's adapter kernels take only 16-bit types.
+    runtime = VLLM | {"dtype": "float32"}
+    theirs = infer(
+        tmp_path / "vllm", tiny_model, vllm.launcher, python=vllm.python, runtime=runtime, checkpoint=adapted
+    )
+    assert texts(plain) != texts(ours) == texts(theirs)
+
+
+def test_a_checkpoints_generation_config_changes_no_rollout(tiny_model, tmp_path, vllm):
+    penalised = shutil.copytree(tiny_model, tmp_path / "model")
+    (penalised / "generation_config.json").write_text(
+        json.dumps({"do_sample": True, "repetition_penalty": 50.0, "top_k": 2, "min_p": 0.5, "max_new_tokens": 2})
+    )
+    sampled = "score={rollouts: 4, temperature: 1}"
+    plain, other = (
+        infer(tmp_path / name, model, vllm.launcher, sampled, python=vllm.python, runtime=VLLM)
+        for name, model in (("plain", tiny_model), ("penalised", penalised))
+    )
+    assert plain == other
+    assert len(set(texts(plain))) > len(plain) / 2, "each rollout has a seed of its own"
+
+
+@pytest.mark.loop
+def test_auto_chooses_vllm_for_a_whole_loop(warm_shell, smoke, vllm):
+    places = [f"{stage}.python={vllm.python}" for stage in ("train", "infer")]
+    result = warm_shell.run("smoke", "infer.engine=auto", *places, "rounds=1", "test.enabled=false")
+    for stage in ("train", "infer"):
+        assert json.loads((result.folder(0, stage) / "key.json").read_text())["inputs"]["runtime"]["engine"] == "vllm"
+    assert result.json["baseline"] == pytest.approx(smoke.json["baseline"])
