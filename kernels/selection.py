@@ -13,7 +13,7 @@ def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
         return np.arange(min(n, k))
     # Beyond a few million, float32's rounding errors would make neighbouring positions collide.
     real = np.float32 if n <= 2**20 else np.float64
-    i = np.arange(k, dtype=real)
+    i: NDArray[np.floating] = np.arange(k).astype(real)
     step = real(n - 1) / real(k - 1)
     positions = np.where(i < k // 2, step * i, real(n - 1) - step * (real(k - 1) - i))
     return np.unique(np.round(positions).astype(np.int64))

@@ -26,7 +26,7 @@ def filter_samples(
     pool = policy.choose(scores[reasons == policy.not_chosen], settings, np.random.default_rng(seed))
     reason = (
         pd.Series(reasons, index=scores["id"], dtype="str")
-        .reindex(pd.Index(all_ids, name="id", dtype="str"))
+        .reindex(pd.Index(list(all_ids), name="id", dtype="str"))
         .fillna("dropped_earlier")
     )
     kept = reason.index.isin(pool)

@@ -21,7 +21,7 @@ def score_samples(rollouts: pd.DataFrame, ids: Sequence[str]) -> pd.DataFrame:
             score=("score", "mean"),
             truncated_share=("truncated", "mean"),
         )
-        .reindex(pd.Index(ids, name="id", dtype="str"))
+        .reindex(pd.Index(list(ids), name="id", dtype="str"))
         .fillna({"rollouts": 0, "graded": 0})
         .astype({"rollouts": "int64", "graded": "int64", "score": "float64", "truncated_share": "float64"})
     )

@@ -29,8 +29,8 @@ class PromptCodec:
         config = config | (config.get("text_config") or {})
         self.context_tokens: int | None = config.get("max_position_embeddings") or config.get("n_positions")
         # Chat models often name their end-of-turn token in just one of these places.
-        ends = (self.tokenizer.eos_token_id, config.get("eos_token_id"))
-        ends += (_read_json(model / "generation_config.json").get("eos_token_id"),)
+        generation = _read_json(model / "generation_config.json")
+        ends = (self.tokenizer.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id"))
         self.end_tokens = {token for end in ends if end is not None for token in (end if type(end) is list else [end])}
         # A token holds at least one byte; one more on each side lets the cut fall inside a character.
         self._stop_window = max((len(stop.encode()) + 2 for stop in settings.stop), default=0)

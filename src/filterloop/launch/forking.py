@@ -50,7 +50,7 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             self._popen = subprocess.Popen(
-                command, stdin=theirs, stdout=output, stderr=output, env=environment, start_new_session=True
+                command, stdin=theirs.fileno(), stdout=output, stderr=output, env=environment, start_new_session=True
             )
 
     @property

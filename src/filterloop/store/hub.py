@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
@@ -33,7 +34,9 @@ def _folder(name: str, revision: str | None, patterns: list[str], weights: bool)
     for kind in ("*.safetensors", "*.bin") if weights else (None,):
         try:
             wanted = [*patterns, kind] if kind else patterns
-            folder = Path(str(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")))
+            with disable_progress_bars():
+                found = snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+            folder = Path(str(found))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise BadInput(

@@ -51,7 +51,8 @@ class Learner:
             if not math.isfinite(norms[-1]):
                 raise StageFailed("The gradient is not finite. Lower train.learning_rate, or check the reward's scale.")
         total: defaultdict[str, float] = defaultdict(float)
-        for share in self._ranks.together([[*sums, {"skipped_groups": skipped}]]):
+        sums.append({"skipped_groups": skipped})
+        for share in self._ranks.together([sums]):
             for name, value in (item for part in share for item in part.items()):
                 total[name] += value
         return {

@@ -28,8 +28,8 @@ def _attention(
 ) -> Any:
     if shared_prompt_layout is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    by_token = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return shared_prompt_attention(*by_token, shared_prompt_layout, kwargs.get("scaling"))[None], None  # type: ignore[call-arg]
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return shared_prompt_attention(query, key, value, shared_prompt_layout, kwargs.get("scaling"))[None], None
 
 
 AttentionInterface.register(_ATTENTION, _attention)

@@ -1,0 +1,48 @@
+"""Writes the tables of docs/settings.md from the config's schema: python scripts/settings_page.py"""
+
+import json
+from itertools import groupby
+from pathlib import Path
+
+from pydantic.fields import FieldInfo
+
+from filterloop.config.fields import FIELDS
+
+PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+_HEADING = """# Settings
+
+Every key of a config. [Configuration](configuration.md) says how files and overrides combine.
+`scripts/settings_page.py` writes this page from the schema.
+"""
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "unset" if field.default is None else f"`{json.dumps(field.default)}`"
+
+
+def _choices(field: FieldInfo) -> str:
+    values = getattr(field.annotation, "__args__", ())
+    named = [f"`{value}`" for value in values if isinstance(value, str)]
+    all_mentioned = all(name in (field.description or "") for name in named)
+    return "" if len(named) < len(values) or all_mentioned else f" Choices: {', '.join(named)}."
+
+
+def render() -> str:
+    def block(key: str) -> str:
+        return key.partition(".")[0] if "." in key else ""
+
+    keys = sorted((key for key, field in FIELDS.items() if field.description), key=lambda key: "." in key)
+    lines = [_HEADING]
+    for name, members in groupby(keys, block):
+        lines += [f"## {name or 'Top level'}", "", "| key | default | meaning |", "|---|---|---|"]
+        for key in members:
+            field = FIELDS[key]
+            lines.append(f"| `{key}` | {_default(field)} | {field.description}{_choices(field)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

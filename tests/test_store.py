@@ -1,0 +1,109 @@
+import os
+import shutil
+
+import pytest
+from mlflow import MlflowClient
+
+from filterloop.errors import BadInput
+from filterloop.records.summary import RunSummary
+from filterloop.store.cache import Key, StageCache
+from filterloop.store.digests import Digests
+from filterloop.store.home import Home
+from filterloop.store.runs import RunRecord, read_run
+from filterloop.store.tracking import Tracking
+from filterloop.store.user_code import fingerprint
+
+KEY = Key("train", 1, {"train": {"learning_rate": 1e-5}, "R1@0.5": "x" * 7000})
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return Home(tmp_path_factory.mktemp("home"))
+
+
+class Stages:
+    def __init__(self, home, name):
+        self.said = []
+        self.key = Key("train", 1, {**KEY.inputs, "test": name})
+        self.tracking = Tracking(home)
+        self.cache = StageCache(home, self.tracking, Digests(home.subfolder("digests")), self.said.append)
+        self.mlflow = MlflowClient(home.tracking_uri)
+
+    def compute(self, build=lambda workspace: (workspace.output / "weights").write_text("whole")):
+        return self.cache.compute(self.key, "train", self.tracking.start("loop", {}, {}), build)
+
+    def find(self):
+        return self.cache.find(self.key)
+
+
+@pytest.fixture
+def stages(home, request):
+    return Stages(home, request.node.name)
+
+
+def test_a_key_ignores_order_and_nothing_else():
+    assert Key("train", 1, dict(reversed(KEY.inputs.items()))).digest == KEY.digest
+    assert len({key.digest for key in (KEY, Key("train", 2, KEY.inputs), Key("infer", 1, KEY.inputs))}) == 3
+
+
+def test_a_stage_is_found_once_it_is_whole(stages):
+    def fails(workspace):
+        (workspace.output / "weights").write_text("half")
+        raise OSError
+
+    with pytest.raises(OSError):  # noqa: PT011
+        stages.compute(fails)
+    assert stages.find() is None
+    assert stages.compute() == stages.find()
+
+
+def test_a_deleted_copy_comes_back_from_mlflow(stages):
+    shutil.rmtree(stages.compute().folder)
+    assert (stages.find().folder / "weights").read_text() == "whole"
+
+
+@pytest.mark.parametrize("content", ["who", "wrong"])
+def test_a_changed_file_is_never_used(stages, content):
+    (stages.compute().folder / "weights").write_text(content)
+    assert stages.find() is None
+    assert "weights has changed" in stages.said[0]
+
+
+def test_a_large_file_is_read_once_and_again_when_it_changes(tmp_path):
+    digests, file = Digests(tmp_path), tmp_path / "large"
+    file.write_bytes(b"a" * (9 << 20))
+    first, status = digests.file(file), file.stat()
+    file.write_bytes(b"b" * (9 << 20))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert digests.file(file) == first
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + 10**9))
+    assert digests.file(file) != first
+
+
+def test_a_users_function_is_known_by_its_code_and_what_that_imports(tmp_path):
+    def of(folder):
+        return fingerprint(f"{folder}/reward.py:grade", Digests(tmp_path))
+
+    folder = tmp_path / "project"
+    (folder / "tools").mkdir(parents=True)
+    (folder / "reward.py").write_text("def grade():\n    from tools import parse")
+    (folder / "tools/parse.py").write_text("from .limits import MOST")
+    (folder / "tools/limits.py").write_text("MOST = 1")
+    first = of(folder)
+    (folder / "unrelated.py").write_text("")
+    assert of(shutil.copytree(folder, tmp_path / "moved")) == first
+    (folder / "tools/limits.py").write_text("MOST = 2")
+    assert of(folder) != first
+
+
+def test_a_run_whose_process_has_gone_shows_as_failed(tmp_path):
+    record = RunRecord(Home(tmp_path), RunSummary(run="12345678", config="smoke", started="now"))
+    with record.alive():
+        assert read_run(Home(tmp_path)).state == "running"
+    assert read_run(Home(tmp_path)).state == "failed"
+
+
+def test_a_newer_format_is_refused_not_misread(tmp_path):
+    (tmp_path / "summary.json").write_text('{"format_version": 2, "run": "a", "config": "b", "started": "c"}')
+    with pytest.raises(BadInput, match="A newer filterloop wrote this"):
+        RunSummary.read(tmp_path / "summary.json")
