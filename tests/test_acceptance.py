@@ -36,7 +36,9 @@ def test_a_model_that_solves_almost_nothing_completes_unfiltered_and_stops_under
     assert unfiltered.json["state"] == "completed"
     assert [(row["pool"], row["kept"]) for row in unfiltered.json["rounds"]] == [(6, 6)] * 2
     for stage in ("train", "infer"):
-        assert json.loads((unfiltered.folder(1, stage) / "key.json").read_text())["inputs"]["runtime"]["engine"] == engine
+        assert (
+            json.loads((unfiltered.folder(1, stage) / "key.json").read_text())["inputs"]["runtime"]["engine"] == engine
+        )
 
     banded = warm_shell.run("gsm8k", *settings, "select.refuse_worse=false")
     [row] = banded.json["rounds"]

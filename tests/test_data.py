@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -146,7 +147,8 @@ def test_generated_splits_differ_and_have_the_right_answers():
     assert not reader.warnings
     for sample in splits["train"]:
         *lines, question = sample.prompt[0]["content"].splitlines()
-        asked = [line.partition(": ")[2].split(" to ") for line in lines if line.partition(":")[0] in question]
+        events = [re.fullmatch(r"Ann \w+ (.*) from (\d+) to (\d+)\.", line).groups() for line in lines]
+        asked = [span for thing, *span in events if thing in question]
         assert sample.answer == [int(asked[0][0]), int(asked[-1][1])]
 
 

@@ -88,15 +88,32 @@ def _mlflow_ui(home: Home, host: str, port: int | None, stack: ExitStack, servic
 
 
 def _deploy(environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    from prefect import get_client
+    from prefect.client.schemas.actions import WorkPoolCreate
+    from prefect.workers.process import ProcessWorker
+
+    # Not `prefect work-pool create`, which makes the server fetch a catalogue from the internet.
+    template = ProcessWorker.get_default_base_job_template()
+    with get_client(sync_client=True) as client:
+        client.create_work_pool(
+            WorkPoolCreate(name=_WORK_POOL, type="process", base_job_template=template), overwrite=True
+        )
     deployments = Path(filterloop.__file__).with_name("prefect.yaml")
-    for arguments in (
-        ["work-pool", "create", _WORK_POOL, "--type", "process", "--overwrite"],
-        ["deploy", "--all", "--prefect-file", str(deployments)],
-    ):
-        command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", *arguments]
-        done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
-        if done.returncode:
-            raise StageFailed(f"`prefect {' '.join(arguments)}` failed:\n{(done.stdout + done.stderr)[-2000:]}")
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "prefect",
+        "--no-prompt",
+        "deploy",
+        "--all",
+        "--prefect-file",
+        str(deployments),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise StageFailed(f"`prefect deploy` failed:\n{(done.stdout + done.stderr)[-2000:]}")
 
 
 @contextmanager

@@ -11,18 +11,18 @@ VERSION = 1
 """Part of cache keys: raise it whenever the questions change."""
 
 _EVENTS = (
-    "reads a book",
-    "opens the door",
-    "drinks some water",
-    "washes a cup",
-    "feeds the cat",
-    "ties a shoe",
-    "answers the phone",
-    "sweeps the floor",
-    "cuts an apple",
-    "folds a towel",
-    "plays the piano",
-    "writes a note",
+    "read a book",
+    "open the door",
+    "drink some water",
+    "rinse a cup",
+    "feed the cat",
+    "tie a shoe",
+    "answer the phone",
+    "sweep the floor",
+    "cut an apple",
+    "fold a towel",
+    "play the piano",
+    "write a note",
 )
 
 
@@ -46,10 +46,10 @@ def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
         count = 2 if index % 4 == 3 else 1
         first = rng.randrange(len(events) - count + 1)
         asked = events[first : first + count]
-        lines = "\n".join(f"{event}: {start} to {end}" for event, (start, end) in spans.items())
+        lines = "\n".join(f"Ann {event.replace(' ', 's ', 1)} from {a} to {b}." for event, (a, b) in spans.items())
         yield {
             "id": f"{seed}-{index}",
-            "messages": [{"role": "user", "content": f"{lines}\nWhen does this happen: {', then '.join(asked)}?"}],
+            "messages": [{"role": "user", "content": f"{lines}\nWhen does Ann {' and then '.join(asked)}?"}],
             "answer": [spans[asked[0]][0], spans[asked[-1]][1]],
             "duration": clock,
             "source": "one event" if count == 1 else "two events",

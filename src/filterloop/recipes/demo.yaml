@@ -1,4 +1,4 @@
-# A real model learns to read off when an event happens, from lines such as "reads a book: 3 to 14".
+# A real model learns to read off when an event happens, from lines such as "Ann reads a book from 3 to 14.".
 # It runs on a CPU. Only the model is downloaded (270 MB).
 model: HuggingFaceTB/SmolLM2-135M-Instruct # a Hugging Face name, or a folder
 rounds: 3
@@ -11,13 +11,13 @@ data: # your own: a JSONL file of {"messages": [...], "answer": ...}
 
 prompt:
   system: Answer with a time span.
-  max_completion_tokens: 14
+  max_completion_tokens: 16
 
 train:
-  steps: 14 # per round; or `epochs`
+  steps: 12 # per round; or `epochs`
   prompts_per_step: 2
   group_size: 8 # rollouts per prompt
-  learning_rate: 2e-5
+  learning_rate: 1e-5
 
 score: # how each sample's difficulty is measured after a round
   rollouts: 4
