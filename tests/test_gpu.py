@@ -27,7 +27,7 @@ def gpus(launcher):
 
 @pytest.mark.parametrize("lora", ["null", "{}"])
 def test_training_moves_the_weights_that_are_sampled_from(tiny_model, tmp_path, runtime, gpus, lora):
-    settings = "train={steps: 3, learning_rate: 0.01, loss: {kl_weight: 0.001, kl: abs}}"
+    settings = "train={steps: 3, learning_rate: 0.02, loss: {kl_weight: 0.001, kl: abs}}"
     reward = f"reward={USER_CODE}/rewards.py:varied"
     job = train_job(tmp_path, tiny_model, reward, settings, f"train.lora={lora}", runtime=runtime)
     *_, last = run_worker(job, tmp_path, Resources(gpus=gpus))

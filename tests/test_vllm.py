@@ -1,4 +1,4 @@
-"""Real vLLM, in the interpreter that the vllm_python fixture names."""
+"""Real vLLM, in the interpreter that the `vllm` fixture names."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ def texts(rollouts):
 
 @pytest.mark.parametrize(("lora", "processes"), [("null", 1), ("{}", 1), ("null", 2)], ids=["whole", "lora", "ddp"])
 def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, vllm, lora, processes):
-    settings = "train={steps: 3, learning_rate: 0.01, temperature: 0.8, loss: {kl_weight: 0.001, kl: abs}}"
+    settings = "train={steps: 3, learning_rate: 0.02, temperature: 0.8, loss: {kl_weight: 0.001, kl: abs}}"
     job = train_job(tmp_path, tiny_model, VARIED, settings, f"train.lora={lora}", samples=4, runtime=VLLM)
     steps = run_worker(job, tmp_path, Resources(vllm.python, processes, threads=1), vllm.launcher)
     # Per sampled token, `kl` is how far the trainer's log-probability has moved from the first weights, and
@@ -45,11 +45,7 @@ def test_an_adapter_is_applied(tiny_model, tmp_path, launcher, vllm):
     adapted = Checkpoint(model=tiny_model, adapter=TrainFolder(job.output).weights(3))
     plain = infer(tmp_path / "plain", tiny_model, launcher)
     ours = infer(tmp_path / "ours", tiny_model, launcher, checkpoint=adapted)
-    # vLLM's adapter kernels take only 16-bit types.
-    runtime = VLLM | {"dtype": "float32"}
-    theirs = infer(
-        tmp_path / "vllm", tiny_model, vllm.launcher, python=vllm.python, runtime=runtime, checkpoint=adapted
-    )
+    theirs = infer(tmp_path / "vllm", tiny_model, vllm.launcher, python=vllm.python, runtime=VLLM, checkpoint=adapted)
     assert texts(plain) != texts(ours) == texts(theirs)
 
 
