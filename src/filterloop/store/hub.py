@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
