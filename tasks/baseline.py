@@ -1,5 +1,6 @@
 """Baseline: the starting model's validation score, and if asked its rollouts on the training samples."""
 
+from filterloop.records.checkpoints import Checkpoint
 from filterloop.tasks.infer import describe_inference
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
@@ -9,3 +10,12 @@ from filterloop.tasks.state import Data, Inference
 @stage("baseline")
 def baseline(run: Run, data: Data) -> Stage[Inference]:
     return describe_inference(run, data, data.start, data.splits.first_pool, will_filter=run.config.baseline.score_pool)
+
+
+def _describe_validation(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Inference]:
+    return describe_inference(run, data, checkpoint, data.splits.first_pool, will_filter=False)
+
+
+# A fork that changes how validation is measured needs new scores to judge its rounds against.
+revalidate_current = stage("baseline", "current")(_describe_validation)
+revalidate_best = stage("baseline", "best")(_describe_validation)

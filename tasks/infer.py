@@ -48,13 +48,11 @@ def describe_inference(
     def read(folder: Path) -> Inference:
         return Inference(ids, folder / "train.parquet", evaluate(folder / "validation.parquet", config.select.sets))
 
-    pool = {
-        "samples": run.digests.file(splits.file("train")),
-        "ids": run.digests.file(ids),
-        **sampling_inputs(config.score),
-    }
+    pool = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model) | {
-        "validation": {"samples": run.digests.file(splits.file("validation")), **sampling_inputs(config.select)},
+        "validation samples": run.digests.file(splits.file("validation")),
+        "select": sampling_inputs(config.select),
         "pool": pool if scores_pool else None,
+        "score": sampling_inputs(config.score) if scores_pool else None,
     }
     return Stage(1, inputs, compute, read)

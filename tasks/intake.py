@@ -31,7 +31,9 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
 
     def compute(workspace: Workspace) -> None:
         job = IntakeJob(config=config, tokenizer=start.model, output=workspace.output)
-        Worker("Intake", job, workspace.job("intake"), Resources(config.train.python), run.launcher).wait()
+        Worker("Intake", job, workspace.job("intake"), Resources(config.train.python), run.launcher).wait(
+            on_poll=run.halt_if_due
+        )
         report = Splits(workspace.output).report
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
         run.tracking.log_metrics(workspace.mlflow_run, counts | {"set_aside": len(report.set_aside)})

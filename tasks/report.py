@@ -1,7 +1,5 @@
 """Report: the run's summary and its curves in MLflow, kept current as the loop goes. It is cheap, so never cached."""
 
-from typing import Any
-
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
@@ -10,8 +8,12 @@ from filterloop.tasks.run import Run
 from filterloop.tasks.state import LoopState, Pool
 
 
-def report_start(run: Run, state: LoopState) -> None:
-    run.record.update(baseline=state.standing.current, best=_best(state))
+def report_standing(run: Run, state: LoopState) -> None:
+    run.record.update(**_standing(state))
+
+
+def report_baseline(run: Run, state: LoopState) -> None:
+    run.record.update(baseline=state.standing.current)
     run.tracking.log_metrics(run.mlflow_run, {"baseline": state.standing.current})
     if state.standing.current is not None:
         run.display.say(f"Baseline: validation {score_text(state.standing.current)}.")
@@ -32,7 +34,7 @@ def report_round(
         accepted=after.accepted,
         path=str(candidate.folder),
     )
-    run.record.update(rounds=[*run.record.summary.rounds, row], best=_best(after))
+    run.record.update(rounds=[*run.record.summary.rounds, row], **_standing(after))
     metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept}
     run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
     line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
@@ -42,7 +44,7 @@ def report_round(
     run.display.say(line if row.accepted else f"{line} Its checkpoint and pool are refused.")
 
 
-def report_end(run: Run, state: LoopState, test: TestScores | None) -> dict[str, Any]:
+def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
     if test:
         run.tracking.log_metrics(run.mlflow_run, {"test/start": test.start, "test/best": test.best})
@@ -50,8 +52,8 @@ def report_end(run: Run, state: LoopState, test: TestScores | None) -> dict[str,
     if state.stop_reason:
         run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)
         run.display.say(f"Stopped. {state.stop_reason}")
-    return run.record.summary.model_dump(mode="json")
 
 
-def _best(state: LoopState) -> Best:
-    return Best(round=state.best_round, validation=state.standing.best, path=str(state.best.folder))
+def _standing(state: LoopState) -> dict[str, object]:
+    best = Best(round=state.best_round, validation=state.standing.best, path=str(state.best.folder))
+    return {"best": best, "next_optimizer": str(state.checkpoint.optimizer) if state.checkpoint.optimizer else None}

@@ -16,7 +16,7 @@ def first_state(run: Run, data: Data, validation: Evaluation | None, filtered: P
     pool = filtered or Pool(data.splits.first_pool, data.report.train, {})
     score = validation.score if validation else None
     standing = Standing(current=score, best=score, last_gain=score)
-    return LoopState(data.start, pool, standing, best=data.start, stop_reason=_shortage(run, pool))
+    return LoopState(data.start, pool, standing, best=data.start, stop_reason=shortage(run, pool))
 
 
 @stage("select")
@@ -31,7 +31,7 @@ def select(run: Run, before: LoopState, candidate: Checkpoint, validation: Evalu
         # A refused checkpoint's scores chose the new pool, so that goes with it.
         checkpoint, next_pool = (candidate, pool) if verdict.accepted else (before.checkpoint, before.pool)
         best, best_round = (candidate, run.round) if verdict.is_best else (before.best, before.best_round)
-        stop_reason = _shortage(run, next_pool) or verdict.stop_reason
+        stop_reason = shortage(run, next_pool) or verdict.stop_reason
         return LoopState(checkpoint, next_pool, verdict.standing, best, best_round, verdict.accepted, stop_reason)
 
     inputs = {
@@ -44,5 +44,5 @@ def select(run: Run, before: LoopState, candidate: Checkpoint, validation: Evalu
     return Stage(1, inputs, compute, read)
 
 
-def _shortage(run: Run, pool: Pool) -> str | None:
+def shortage(run: Run, pool: Pool) -> str | None:
     return why_pool_is_too_small(pool.size, pool.dropped, run.config.filter.min_samples)

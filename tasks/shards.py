@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
+from prefect.states import Completed
 
 from filterloop.errors import StageFailed
 from filterloop.launch.processes import log_tail
@@ -23,8 +25,14 @@ from filterloop.tasks.state import Data
 
 
 @task(name="shard", cache_policy=NO_CACHE, persist_result=False)
-def _follow_shard(worker: Worker) -> None:
-    worker.wait()
+def _follow_shard(worker: Worker) -> State[None] | None:
+    try:
+        worker.wait()
+    except StageFailed:
+        if not worker.was_cancelled:
+            raise
+        return Completed(name="Interrupted")
+    return None
 
 
 class Shards:
@@ -35,7 +43,7 @@ class Shards:
         self._workspace = workspace
         self._queue = ChunkQueue(workspace.folder / "queue")
         self._workers: list[Worker] = []
-        self._tasks: list[PrefectFuture[None]] = []
+        self._tasks: list[PrefectFuture[Any]] = []
 
     def __enter__(self) -> Self:
         self._queue.open()
@@ -59,6 +67,7 @@ class Shards:
         if unfinished := chunks.keys() - self._queue.finished():
             self._start(len(unfinished))
         while unfinished:
+            self._run.halt_if_due()
             all_exited = self._have_all_finished()
             unfinished -= self._queue.finished()
             left = sum(len(chunks[name]) for name in unfinished)
@@ -79,6 +88,7 @@ class Shards:
     def _start(self, chunk_count: int) -> None:
         if self._workers:
             return
+        self._run.halt_if_due()
         run, placement = self._run, self._run.placer.inference(self._run.config)
         for shard, resources in enumerate(placement.apart(min(placement.workers, chunk_count))):
             job = InferJob(

@@ -1,17 +1,19 @@
-"""How a stage becomes a Prefect task that is skipped when MLflow knows its key."""
+"""How a stage becomes a Prefect task that is skipped when MLflow knows its key, and retried when its fault may pass."""
 
-import functools
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.runtime import task_run
 from prefect.states import Completed
 
-from filterloop.errors import StageFailed
+from filterloop.errors import Halted, MayPass
 from filterloop.records.summary import StageSummary
 from filterloop.report.text import duration_text
 from filterloop.store.cache import Key, Workspace
@@ -28,58 +30,99 @@ class Stage(Generic[T]):
     inputs: dict[str, Any]
     """All that the result depends on: settings by value, files by digest."""
     compute: Callable[[Workspace], None]
+    """May find an earlier attempt's files in the workspace."""
     read: Callable[[Path], T]
     """Gives the result from the published folder, whether it was computed now or before."""
 
 
+@dataclass(frozen=True)
+class StageTask(Generic[P, T]):
+    """Calling it gives the stage's result."""
+
+    name: str
+    subject: str | None
+    describe: Callable[Concatenate[Run, P], Stage[T]]
+
+    def entry(self, run: Run) -> StageSummary:
+        return StageSummary(round=run.round, name=self.name, subject=self.subject, state="running")
+
+    def __call__(self, run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        entry, started = self.entry(run), time.monotonic()
+        run.record.add_stage(entry)
+        try:
+            result, was_cached = _as_task(run, entry, lambda: self.describe(run, *args, **kwargs))
+        except BaseException as error:
+            with suppress(OSError):  # the disk may be full
+                seconds = time.monotonic() - started
+                run.record.update_stage(state="failed", interrupted=isinstance(error, Halted), seconds=seconds)
+            raise
+        seconds = time.monotonic() - started
+        run.record.update_stage(state="cached" if was_cached else "computed", seconds=seconds)
+        run.display.say(f"{entry.title}: {'cached' if was_cached else f'computed in {duration_text(seconds)}'}")
+        return result
+
+
 def stage(
     name: str, subject: str | None = None
-) -> Callable[[Callable[Concatenate[Run, P], Stage[T]]], Callable[Concatenate[Run, P], T]]:
+) -> Callable[[Callable[Concatenate[Run, P], Stage[T]]], StageTask[P, T]]:
     """Turns a function that describes a stage into one that gives its result."""
-
-    def decorate(describe: Callable[Concatenate[Run, P], Stage[T]]) -> Callable[Concatenate[Run, P], T]:
-        @functools.wraps(describe)
-        def call(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            entry = StageSummary(round=run.round, name=name, subject=subject, state="running")
-            results: list[T] = []
-
-            @task(name=name, task_run_name=entry.title, cache_policy=NO_CACHE, persist_result=False)
-            def as_task() -> object:
-                result, was_cached = _find_or_compute(run, entry, lambda: describe(run, *args, **kwargs))
-                results.append(result)
-                return Completed(name="Cached") if was_cached else None
-
-            as_task()
-            return results[0]
-
-        return call
-
-    return decorate
+    return lambda describe: StageTask(name, subject, describe)
 
 
-def _find_or_compute(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) -> tuple[T, bool]:
-    started = time.monotonic()
-    run.record.add_stage(entry)
-    try:
-        with run.display.working_on(entry.title):
-            described = describe()
-            key = Key(entry.name, described.version, described.inputs)
+def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) -> tuple[T, bool]:
+    recovery = run.config.recovery
+    outcomes: list[tuple[T, bool] | Halted] = []
 
-            def build(workspace: Workspace) -> None:
-                run.record.update_stage(path=str(workspace.output))
+    @task(
+        name=entry.name,
+        task_run_name=entry.title,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=recovery.retries,
+        retry_delay_seconds=recovery.retry_seconds,
+        retry_condition_fn=lambda task, task_run, state: isinstance(state.result(raise_on_failure=False), MayPass),
+    )
+    def attempt() -> State[None] | None:
+        try:
+            result, was_cached = _find_or_compute(run, entry, describe, is_first_attempt=task_run.run_count <= 1)
+        except Halted as halt:
+            outcomes.append(halt)
+            return Completed(name="Interrupted", message=str(halt))
+        except MayPass as fault:
+            if task_run.run_count <= recovery.retries:
+                cause = str(fault).partition("\n")[0]
+                run.display.say(f"{entry.title}: {cause}\nRetry {task_run.run_count} of {recovery.retries} follows.")
+            raise
+        outcomes.append((result, was_cached))
+        return Completed(name="Cached") if was_cached else None
+
+    attempt()
+    if isinstance(outcomes[0], Halted):
+        raise outcomes[0]
+    return outcomes[0]
+
+
+def _find_or_compute(
+    run: Run, entry: StageSummary, describe: Callable[[], Stage[T]], *, is_first_attempt: bool
+) -> tuple[T, bool]:
+    with run.display.working_on(entry.title):
+        described = describe()
+        key = Key(entry.name, described.version, described.inputs)
+
+        def build(workspace: Workspace) -> None:
+            run.record.update_stage(path=str(workspace.output))
+            try:
                 described.compute(workspace)
-                if changed := [name for name, value in describe().inputs.items() if value != key.inputs[name]]:
-                    raise StageFailed(f"The {' and '.join(changed)} changed while {entry.title} ran. Run again.")
+            finally:
+                describe()  # raises if an input has been edited in the meantime
 
-            with run.cache.reserved(key):
-                found = run.cache.find(key)
-                published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
-        result = described.read(published.folder)
-    except BaseException:
-        run.record.update_stage(state="failed", seconds=time.monotonic() - started)
-        raise
-    seconds = time.monotonic() - started
-    run.record.update_stage(state="cached" if found else "computed", path=str(published.folder), seconds=seconds)
+        with run.cache.reserved(key, run.halt_if_due):
+            is_forced = run.reruns.include(entry.name, entry.round)
+            if is_forced and is_first_attempt:
+                run.cache.discard_progress(key)
+            found = None if is_forced else run.cache.find(key)
+            published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
+            # While it is still reserved, so that `gc` never sees it unclaimed.
+            run.record.update_stage(path=str(published.folder), mlflow_run=published.mlflow_run)
     run.tracking.tag(run.mlflow_run, f"filterloop.stage.{entry.title}", published.mlflow_run)
-    run.display.say(f"{entry.title}: {'cached' if found else f'computed in {duration_text(seconds)}'}")
-    return result, found is not None
+    return described.read(published.folder), found is not None

@@ -18,8 +18,8 @@ def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
     """Two stages, so that further rounds do not test the starting model again."""
     if not (run.config.test.enabled and data.report.test):
         return None
-    at_start = stage("test", "start")(_describe)(run, data, data.start)
-    at_best = at_start if best == data.start else stage("test", "best")(_describe)(run, data, best)
+    at_start = test_start(run, data, data.start)
+    at_best = at_start if best == data.start else test_best(run, data, best)
     return TestScores(start=at_start.score, best=at_best.score)
 
 
@@ -34,5 +34,9 @@ def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]
         run.tracking.log_metrics(workspace.mlflow_run, evaluate(workspace.output / "test.parquet").metrics("test"))
 
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model)
-    inputs["test"] = {"samples": run.digests.file(samples), **sampling_inputs(config.select)}
+    inputs |= {"test samples": run.digests.file(samples), "select": sampling_inputs(config.select)}
     return Stage(1, inputs, compute, lambda folder: evaluate(folder / "test.parquet"))
+
+
+test_start = stage("test", "start")(_describe)
+test_best = stage("test", "best")(_describe)

@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import evaluate
+from filterloop.errors import BadInput
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.events import Event
 from filterloop.records.jobs import TrainJob
 from filterloop.report.text import score_text
+from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
+from filterloop.store.manifest import recorded_digest
 from filterloop.tasks.keys import rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
@@ -20,14 +23,23 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     config, settings, digests = run.config, run.config.train, run.digests
     placement = run.placer.training(config)
     reference = data.start if settings.carry.reference else start
+    optimizer = start.optimizer if settings.carry.optimizer else None
     validation = data.splits.file("validation") if settings.checkpoint == "best" else None
 
     def compute(workspace: Workspace) -> None:
         assert run.round is not None
+        if TrainFolder(workspace.output).report_file.exists():
+            return  # an earlier attempt ended between training and publishing
+        run.halt_if_due()
+        if optimizer and not optimizer.exists():
+            raise BadInput(
+                f"Round {run.round} starts from an optimizer state that `filterloop gc` has freed. `filterloop run` "
+                "with `--rerun train` makes it again; `--set train.carry.optimizer=false` goes on without it."
+            )
         job = TrainJob(
             config=config,
             runtime=placement.runtime,
-            checkpoint=start,
+            checkpoint=start.model_copy(update={"optimizer": optimizer}),
             checkpoint_digest=digests.weights(start),
             tokenizer=data.start.model,
             longest_prompt_tokens=data.report.longest_prompt_tokens,
@@ -37,13 +49,17 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             pool=pool.file,
             validation=validation,
             output=workspace.output,
+            resume_points=workspace.folder / "resume",
         )
         worker = Worker("Training", job, workspace.job("train"), placement.together(), run.launcher)
-        worker.wait(lambda event: _relay(run, workspace, event))
+        worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
 
     def read(folder: Path) -> Checkpoint:
         output = TrainFolder(folder)
         step = _candidate_step(run, output)
+        for adapter in folder.glob("checkpoints/*") if settings.lora else ():
+            if not Path(base_of(adapter) or start.model).is_dir():
+                set_base(adapter, start.model)
         return Checkpoint(
             model=start.model if settings.lora else output.weights(step),
             adapter=output.weights(step) if settings.lora else None,
@@ -56,7 +72,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         "samples": digests.file(data.splits.file("train")),
         "pool": digests.file(pool.file),
         "reference": digests.weights(reference) if settings.loss.kl_weight else None,
-        "optimizer": digests.file(start.optimizer) if start.optimizer else None,
+        "optimizer": recorded_digest(optimizer) if optimizer else None,
         "steps_before": start.steps if settings.carry.schedule else 0,
         "validation": {"samples": digests.file(validation), **sampling_inputs(config.select)} if validation else None,
     }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socketserver
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import httpx
 import psutil
 
 from filterloop.launch.servers import Address
@@ -46,6 +48,11 @@ def listening_addresses(pid):
     return found
 
 
+def _heed_ctrl_c():
+    """A shell tells the jobs that it starts in the background, as these tests may be, to ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @dataclass
 class Result:
     status: int
@@ -69,7 +76,13 @@ class Shell:
     folder: Path
     variables: dict
     python: str = sys.executable
+    prefix: list = field(default_factory=list)
+    """Goes before each command."""
     proxied_requests: list = field(default_factory=list)
+
+    @property
+    def home(self):
+        return Path(self.variables.get("FILTERLOOP_HOME") or self.folder / ".filterloop")
 
     def with_variables(self, **variables):
         return replace(self, variables=self.variables | variables)
@@ -98,7 +111,7 @@ class Shell:
         return {"PREFECT_HOME": str(self.folder / ".prefect")} | inherited | self.variables
 
     def command(self, *arguments, program="filterloop"):
-        return [str(Path(self.python).with_name(program)), *map(str, arguments)]
+        return [*map(str, (*self.prefix, Path(self.python).with_name(program), *arguments))]
 
     def __call__(self, *arguments, status=0, program="filterloop"):
         command = self.command(*arguments, program=program)
@@ -115,10 +128,24 @@ class Shell:
         """In the background, with its output in output.txt."""
         with (self.folder / "output.txt").open("w") as output:
             command = self.command(*arguments)
-            return subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=output, stderr=output)
+            return subprocess.Popen(
+                command, cwd=self.folder, env=self.environment, stdout=output, stderr=output, preexec_fn=_heed_ctrl_c
+            )
 
     def output(self):
         return (self.folder / "output.txt").read_text()
+
+
+def prefect_states(shell, flow_run):
+    """Of a flow run, its subflows and all their tasks."""
+
+    def find(kind, flow_runs):
+        url = f"{shell.variables['PREFECT_API_URL']}/{kind}/filter"
+        return httpx.post(url, json={"flow_runs": flow_runs}, trust_env=False).raise_for_status().json()
+
+    flows = find("flow_runs", {"id": {"any_": [flow_run]}})
+    flows += find("flow_runs", {"parent_flow_run_id": {"any_": [flow_run]}})
+    return [run["state_name"] for run in flows + find("task_runs", {"id": {"any_": [run["id"] for run in flows]}})]
 
 
 @contextmanager

@@ -54,6 +54,10 @@ def rows_of(path):
     return read_table(Path(path)).to_pylist()
 
 
+def weights_of(folder):
+    return [file.read_bytes() for file in sorted(Path(folder).glob("*.safetensors"))] or pytest.fail("no weights")
+
+
 def _rollout_job_fields(model, overrides, runtime):
     return {
         "config": config_with(*overrides),
@@ -81,6 +85,7 @@ def train_job(folder, model, *overrides, samples=8, runtime=None, **changes):
         "pool": folder / "pool.parquet",
         "validation": None,
         "output": folder / "output",
+        "resume_points": folder / "resume",
     }
     return TrainJob(**fields | changes)
 

@@ -35,6 +35,17 @@ def test_check_shows_a_prompt_and_what_is_set_aside_and_stores_nothing(shell, ti
     assert sorted(file.name for file in shell.folder.iterdir()) == ["mine.yaml", "sums.jsonl"]
 
 
+def test_a_trial_measures_and_projects(shell, tiny_model):
+    settings = [f"model={tiny_model}", "prompt.max_completion_tokens=3", "rounds=4"]
+    trial = shell("check", "smoke", "--trial", "--json", *(f"--set={item}" for item in settings)).json["trial"]
+    assert trial["truncated_share"] > 0.9, "this model's answers take four tokens"
+    assert 1e8 < trial["peak_memory_bytes"] < 1e10
+    assert trial["projected_hours"] > 0
+    weights = (tiny_model / "model.safetensors").stat().st_size
+    assert trial["projected_disk_bytes"] == pytest.approx((4 + 6) * weights, rel=0.02)
+    assert not list(shell.folder.iterdir())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -45,6 +56,8 @@ def test_check_shows_a_prompt_and_what_is_set_aside_and_stores_nothing(shell, ti
         (["check", "smoke", "--set", "infer.python=./nowhere"], "Cannot run"),
         (["check", "smoke", "--set", "model=./nowhere"], "there is no folder"),
         (["status"], "There are no runs"),
+        (["resume"], "There are no runs"),
+        (["run", "smoke", "--detach", "--set", "notify=tell-me"], "name a function"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_message(shell, arguments, message):

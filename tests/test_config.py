@@ -1,7 +1,7 @@
 import pytest
 
 from filterloop.config.fields import FIELDS
-from filterloop.config.loading import for_round, load_config
+from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
 from filterloop.recipes import RECIPES
@@ -168,3 +168,11 @@ def test_settings_that_cannot_work_together_are_refused(overrides, message):
 @pytest.mark.parametrize("fix", ["filter.policy=none", "filter.policy=gaussian", "score={rollouts: 2, temperature: 1}"])
 def test_a_right_or_wrong_reward_is_accepted_where_something_can_be_kept(fix):
     assert require_feasible(config_with("reward=gsm8k", fix)) is None
+
+
+@pytest.mark.parametrize("text", ["1e5", "null", "2026-01-01", "# no: comment\n\x85\U0001f600 ", "on"])
+def test_saved_settings_come_back_as_they_were(tmp_path, text):
+    config = load_config("gsm8k", ["train.lora={}", "per_round.1.train.epochs=2", "data.validation={a: 5, b: b.jsonl}"])
+    config = config.model_copy(update={"prompt": config.prompt.model_copy(update={"system": text})})
+    save_config(config, tmp_path / "saved.yaml")
+    assert load_config(str(tmp_path / "saved.yaml")) == config

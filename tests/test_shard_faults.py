@@ -7,6 +7,7 @@ from support import USER_CODE, rows_of
 pytestmark = pytest.mark.loop
 
 FAULTY = [f"infer.engine={USER_CODE}/engines.py:Faulty", "infer.chunk_size=4", "rounds=1", "test.enabled=false"]
+FAULTY += ["recovery.retries=0"]
 
 
 @pytest.mark.parametrize(
@@ -32,5 +33,5 @@ def test_a_faulty_shard_fails_the_stage_with_its_last_lines(warm_shell, smoke, f
 def test_the_next_run_makes_only_the_chunks_that_are_missing(warm_shell, smoke):
     warm_shell.with_variables(FAULT="publishes-too-few").run("smoke", *FAULTY, status=1)
     baseline = warm_shell.run("smoke", *FAULTY).folder(None, "baseline")
-    assert (baseline / "jobs/shard-0/worker.log").read_text().count("Published chunk") == 3
+    assert (baseline / "jobs/shard-0.2/worker.log").read_text().count("Published chunk") == 3
     assert rows_of(baseline / "validation.parquet") == rows_of(smoke.folder(None, "baseline") / "validation.parquet")

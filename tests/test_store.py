@@ -4,12 +4,13 @@ import shutil
 import pytest
 from mlflow import MlflowClient
 
-from filterloop.errors import BadInput
+from filterloop.config.operation import StoreConfig
+from filterloop.errors import BadInput, InputChanged
 from filterloop.records.summary import RunSummary
 from filterloop.store.cache import Key, StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
-from filterloop.store.runs import RunRecord, read_run
+from filterloop.store.runs import RunRecord, find_run
 from filterloop.store.tracking import Tracking
 from filterloop.store.user_code import fingerprint
 
@@ -26,7 +27,7 @@ class Stages:
         self.said = []
         self.key = Key("train", 1, {**KEY.inputs, "test": name})
         self.tracking = Tracking(home)
-        self.cache = StageCache(home, self.tracking, Digests(home.subfolder("digests")), self.said.append)
+        self.cache = StageCache(home, StoreConfig(), self.tracking, Digests(home), self.said.append)
         self.mlflow = MlflowClient(home.tracking_uri)
 
     def compute(self, build=lambda workspace: (workspace.output / "weights").write_text("whole")):
@@ -62,6 +63,25 @@ def test_a_deleted_copy_comes_back_from_mlflow(stages):
     assert (stages.find().folder / "weights").read_text() == "whole"
 
 
+def test_a_deleted_file_comes_back_from_mlflow(stages):
+    (stages.compute().folder / "weights").unlink()
+    assert (stages.find().folder / "weights").read_text() == "whole"
+
+
+def test_a_stage_whose_mlflow_run_is_deleted_is_computed_again(stages):
+    first = stages.compute()
+    stages.mlflow.delete_run(first.mlflow_run)
+    assert stages.find() is None
+    assert first != stages.compute() == stages.find()
+
+
+def test_a_stage_that_was_published_but_not_yet_recorded_is_not_lost(stages):
+    published = stages.compute()
+    stages.mlflow.update_run(published.mlflow_run, status="KILLED")
+    assert stages.find() == published
+    assert stages.mlflow.get_run(published.mlflow_run).info.status == "FINISHED"
+
+
 @pytest.mark.parametrize("content", ["who", "wrong"])
 def test_a_changed_file_is_never_used(stages, content):
     (stages.compute().folder / "weights").write_text(content)
@@ -70,19 +90,21 @@ def test_a_changed_file_is_never_used(stages, content):
 
 
 def test_a_large_file_is_read_once_and_again_when_it_changes(tmp_path):
-    digests, file = Digests(tmp_path), tmp_path / "large"
+    digests, file = Digests(Home(tmp_path)), tmp_path / "large"
     file.write_bytes(b"a" * (9 << 20))
     first, status = digests.file(file), file.stat()
     file.write_bytes(b"b" * (9 << 20))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert digests.file(file) == first
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + 10**9))
-    assert digests.file(file) != first
+    assert Digests(Home(tmp_path)).file(file) != first
+    with pytest.raises(InputChanged, match="large was edited during the run"):
+        digests.file(file)
 
 
 def test_a_users_function_is_known_by_its_code_and_what_that_imports(tmp_path):
     def of(folder):
-        return fingerprint(f"{folder}/reward.py:grade", Digests(tmp_path))
+        return fingerprint(f"{folder}/reward.py:grade", Digests(Home(tmp_path)))
 
     folder = tmp_path / "project"
     (folder / "tools").mkdir(parents=True)
@@ -99,8 +121,8 @@ def test_a_users_function_is_known_by_its_code_and_what_that_imports(tmp_path):
 def test_a_run_whose_process_has_gone_shows_as_failed(tmp_path):
     record = RunRecord(Home(tmp_path), RunSummary(run="12345678", config="smoke", started="now"))
     with record.alive():
-        assert read_run(Home(tmp_path)).state == "running"
-    assert read_run(Home(tmp_path)).state == "failed"
+        assert find_run(Home(tmp_path)).summary().state == "running"
+    assert find_run(Home(tmp_path)).summary().state == "failed"
 
 
 def test_a_newer_format_is_refused_not_misread(tmp_path):

@@ -9,7 +9,7 @@ from filterloop.launch.local import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.samples import write_samples
 from filterloop.training.policy import Policy
-from filterloop.training.schedule import learning_rate_factor, saved_steps, step_batches
+from filterloop.training.schedule import learning_rate_factor, step_batches
 from support import USER_CODE, config_with, rows_of, run_worker, timeline_samples, train_job
 
 VARIED = f"reward={USER_CODE}/rewards.py:varied"
@@ -39,13 +39,13 @@ def test_every_epoch_trains_every_sample_with_a_short_last_batch():
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
     assert list(step_batches(range(10), settings, seed=1, round_number=1)) != batches
-    assert saved_steps(10, settings) == [3, 6]
+    assert settings.saved_steps(10) == [3, 6]
 
 
 def test_a_round_of_steps_goes_round_the_pool_in_order_if_asked():
     settings = config_with("train={steps: 5, prompts_per_step: 2, order: pool, save_steps: 2}").train
     assert list(step_batches("abc", settings, 1, 0)) == [["a", "b"], ["c"], ["a", "b"], ["c"], ["a", "b"]]
-    assert saved_steps(3, settings) == [2, 4, 5]
+    assert settings.saved_steps(3) == [2, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,26 @@
 """`filterloop up`, with its real servers and worker."""
 
+import json
 import re
 
 import httpx
 import psutil
 import pytest
 
-from shell import Shell, are_gone, listening_addresses, serving, wait_for
+from shell import Shell, are_gone, listening_addresses, prefect_states, serving, wait_for
+from traps import Traps, family
 
 pytestmark = pytest.mark.loop
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    shell = Shell(tmp_path_factory.mktemp("up"), {}).behind_a_watched_proxy()
+def traps(tmp_path_factory):
+    return Traps(tmp_path_factory.mktemp("traps"))
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, traps):
+    shell = Shell(tmp_path_factory.mktemp("up"), traps.variables).behind_a_watched_proxy()
     with serving(shell) as up:
         yield shell, up
 
@@ -28,6 +35,33 @@ def test_the_deployment_runs_smoke(served):
     found = httpx.get(f"{mlflow}/api/2.0/mlflow/runs/get", params={"run_id": summary["mlflow_run"]}, trust_env=False)
     assert found.json()["run"]["info"]["status"] == "FINISHED"
     assert not shell.run("smoke").stages("computed"), "the terminal and the deployment share one store"
+
+
+@pytest.mark.parametrize("ending", ["Cancelled", "Crashed"])
+def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resumes_it(served, traps, ending):
+    shell = served[0].with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", served[0].output())[1])
+    overrides = json.dumps([f"per_round.1.train={{steps: 3, weight_decay: 0.{len(ending)}}}", "test.enabled=false"])
+    traps.arm("publish .*/train-.*/checkpoints/step-000003")
+    parameters = ["-p", "config=smoke", "-p", f"overrides={overrides}"]
+    shell("deployment", "run", "filter-loop/filter-loop", *parameters, program="prefect")
+    traps.held()
+    running = shell("status", "--json").json
+    processes = family(psutil.Process(running["pid"]))
+    if ending == "Cancelled":
+        shell("flow-run", "cancel", running["flow_run"], program="prefect")
+    else:
+        processes[0].kill()
+    wait_for(lambda: are_gone(processes))
+    traps.release()
+    wait_for(lambda: not {"Running", "Cancelling"} & set(prefect_states(shell, running["flow_run"])))
+    assert prefect_states(shell, running["flow_run"])[0] == ending
+
+    shell("flow-run", "retry", running["flow_run"], program="prefect")
+    wait_for(lambda: prefect_states(shell, running["flow_run"])[0] in ("Completed", "Failed"))
+    retried = shell("status", running["run"], "--json")
+    assert (retried.json["state"], retried.json["attempt"]) == ("completed", 2)
+    assert retried.stages("computed")[0] == (1, "train")
+    assert "Training continues after step 3 of 3" in shell("logs", running["run"]).stdout
 
 
 def test_prefect_refuses_the_name_said_once(served):

@@ -3,19 +3,46 @@
 import difflib
 from collections.abc import Iterable
 
+from filterloop.faults import DISK_FULL, is_disk_full
+from filterloop.privacy import redact
+
 
 class FilterloopError(Exception):
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class StageFailed(FilterloopError):
     """A stage could not finish. Running again may help."""
 
 
+class MayPass(StageFailed):
+    """A fault that is worth a retry, such as a killed worker."""
+
+
+class InputChanged(StageFailed):
+    """A file was edited after the run had read it."""
+
+
+class Halted(Exception):
+    """No fault: the run was asked to stop, or its time is up."""
+
+
 class BadInput(FilterloopError):
     """The config, the data or a user's function is at fault. Running again will not help."""
 
     exit_status = 2
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, FilterloopError):
+        return str(error)
+    if is_disk_full(error):
+        return DISK_FULL
+    # Prefect turns SIGTERM into an exception of its own.
+    return redact(f"{type(error).__name__}: {error}") if isinstance(error, Exception) else "It was interrupted."
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,7 +1,10 @@
-"""Our libraries report usage unless told not to, and some listen on every interface."""
+"""Keeping things private: usage reports off, ports on loopback, and secrets out of what is written."""
 
 import os
+import re
 import sys
+from functools import lru_cache
+from pathlib import Path
 
 NO_USAGE_REPORTS = {
     "DO_NOT_TRACK": "1",
@@ -20,8 +23,34 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
 }
 
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?)(_|$)", re.IGNORECASE
+)
+_SHORTEST_SECRET = 8
+_PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
+
 
 def turn_off_usage_reports() -> None:
     """Call before importing the libraries. A variable that the user has set is left alone."""
     for name, value in NO_USAGE_REPORTS.items():
         os.environ.setdefault(name, value)
+
+
+def redact(text: str) -> str:
+    """`text` without the secrets that the environment holds, and without passwords in addresses."""
+    for secret, name in _secrets(tuple(os.environ.items())):
+        text = text.replace(secret, f"[{name}]")
+    return _PASSWORD_IN_ADDRESS.sub(r"\1[password]@", text)
+
+
+@lru_cache(maxsize=1)
+def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
+    """The longest first, since one may hold another."""
+    found = [
+        (secret, name)
+        for name, value in environment
+        if _SECRET_NAME.search(name) and not Path(value).is_absolute()
+        for secret in value.splitlines()
+        if len(secret) >= _SHORTEST_SECRET
+    ]
+    return sorted(found, key=lambda entry: -len(entry[0]))

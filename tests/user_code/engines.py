@@ -2,9 +2,6 @@
 
 import os
 import signal
-import subprocess
-import time
-from pathlib import Path
 
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.records.chunks import ChunkQueue
@@ -26,9 +23,6 @@ class Faulty(TransformersEngine):
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault == "quits":
             os._exit(0)
-        elif fault == "hangs":
-            Path("grandchild.pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
-            time.sleep(600)
         elif fault == "loses-a-sample":
             answers.pop()
         elif fault == "publishes-too-few":

@@ -1,8 +1,10 @@
 """Reward functions as users write them, some with faults."""
 
 import os
+import subprocess
 import time
 import zlib
+from pathlib import Path
 
 
 def varied(completions, **columns):
@@ -42,3 +44,26 @@ def reads_chat(prompts, completions, completion_ids, topic, answer, bonus=0.0):
 
 async def judged_slowly(completions, **columns):
     return [0.25] * len(completions)
+
+
+def logged(completions, id, log, **columns):
+    """Notes each sample that is graded."""
+    with Path(log).open("a") as file:
+        file.write(f"{id[0]}\n")
+    return varied(completions)
+
+
+def leaves_a_sandbox(completions, **columns):
+    """As graders of code do, in a session of its own."""
+    if not hasattr(leaves_a_sandbox, "sandbox"):
+        leaves_a_sandbox.sandbox = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    return varied(completions)
+
+
+def careless_with_secrets(completions, id, **columns):
+    token = os.environ["JUDGE_API_KEY"]
+    print("calling the judge with", token, flush=True)
+    subprocess.run(["echo", token], check=True)
+    if os.environ.get("FAULT") or id[0].endswith("-3"):
+        raise ValueError(f"the judge refused {token}")
+    return varied(completions)

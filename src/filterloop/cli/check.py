@@ -6,56 +6,87 @@ import tempfile
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
-from filterloop.cli.preflight import load_checked
-from filterloop.config.loading import for_round
+from filterloop.cli.preflight import require_runnable
+from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum.policies import load_policy
 from filterloop.errors import BadInput
 from filterloop.launch.local import LocalLauncher, Resources
 from filterloop.launch.placement import Placement, Placer
 from filterloop.launch.workers import Worker
-from filterloop.records.jobs import IntakeJob, JobFolder, TinyModelJob
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.jobs import IntakeJob, JobFolder, TinyModelJob, TrialJob
 from filterloop.records.samples import IntakeReport, Splits
+from filterloop.records.trial import TrialReport
 from filterloop.report.intake import describe_intake
 from filterloop.report.text import printable
+from filterloop.report.trial import project
 from filterloop.store.hub import TINY_MODEL, find_model
 
 
-def check_config(name: str, overrides: list[str], *, as_json: bool) -> None:
+def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
     with (
         redirect_stdout(sys.stderr),
         tempfile.TemporaryDirectory() as scratch,
         closing(LocalLauncher(Path(scratch))) as launcher,
     ):
-        config = load_checked(name, overrides)
+        config = load_config(name, overrides)
+        require_runnable(config)
         placer = Placer(launcher)
         placer.require_all_rounds(config)
-        report = _intake(config, launcher, Path(scratch))
+        start = _starting_model(config, launcher, Path(scratch), weights=trial)
+        splits = _intake(config, start, launcher, Path(scratch))
+        report = splits.report
         if report.train < config.filter.min_samples:
             raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
         first = for_round(config, 0)
         training, inference = placer.training(first), placer.inference(first)
         lines = [*describe_intake(report), *_describe_round(first, report, training, inference)]
+        projection = project(config, report, _trial(first, start, splits, training, launcher)) if trial else None
     if as_json:
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
-        print(json.dumps({"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}, indent=1))
+        found = {"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}
+        print(json.dumps(found | {"trial": projection and projection.model_dump()}, indent=1))
         return
+    lines += projection.describe() if projection else []
     heading = f"The first prompt, as the model sees it (the longest has {report.longest_prompt_tokens} tokens):"
     print(printable("\n".join([*lines, "", heading, report.example_prompt, "", f"{name} is ready to run."])))
 
 
-def _intake(config: Config, launcher: LocalLauncher, scratch: Path) -> IntakeReport:
-    resources = Resources(config.train.python)
-    if config.model == TINY_MODEL:
-        tokenizer = scratch / "model"
-        Worker(
-            "Building the model", TinyModelJob(output=tokenizer), JobFolder(scratch / "build"), resources, launcher
-        ).wait()
-    else:
-        tokenizer = find_model(config, weights=False).model
-    job = IntakeJob(config=config, tokenizer=tokenizer, output=scratch / "splits")
-    Worker("Intake", job, JobFolder(scratch / "intake"), resources, launcher).wait()
-    return Splits(job.output).report
+def _starting_model(config: Config, launcher: LocalLauncher, scratch: Path, *, weights: bool) -> Checkpoint:
+    if config.model != TINY_MODEL:
+        return find_model(config, weights=weights)
+    job = TinyModelJob(output=scratch / "model")
+    Worker("Building the model", job, JobFolder(scratch / "build"), Resources(config.train.python), launcher).wait()
+    return Checkpoint(model=job.output)
+
+
+def _intake(config: Config, start: Checkpoint, launcher: LocalLauncher, scratch: Path) -> Splits:
+    job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits")
+    Worker("Intake", job, JobFolder(scratch / "intake"), Resources(config.train.python), launcher).wait()
+    return Splits(job.output)
+
+
+def _trial(
+    config: Config, start: Checkpoint, splits: Splits, placement: Placement, launcher: LocalLauncher
+) -> TrialReport:
+    folder = JobFolder(splits.folder.with_name("trial"))
+    job = TrialJob(
+        config=config,
+        runtime=placement.runtime,
+        checkpoint=start,
+        checkpoint_digest="trial",
+        tokenizer=start.model,
+        longest_prompt_tokens=splits.report.longest_prompt_tokens,
+        round=0,
+        reference=start,
+        samples=splits.file("train"),
+        pool=splits.first_pool,
+        output=folder.folder / "report.json",
+    )
+    print("Taking a few training steps.")
+    Worker("The trial", job, folder, placement.together(), launcher).wait()
+    return TrialReport.read(job.output)
 
 
 def _describe_round(config: Config, report: IntakeReport, training: Placement, inference: Placement) -> list[str]:

@@ -3,14 +3,18 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from filterloop.errors import BadInput, FilterloopError, did_you_mean
+from filterloop.errors import BadInput, FilterloopError, did_you_mean, explain
+from filterloop.faults import is_disk_full
 from filterloop.privacy import turn_off_usage_reports
 from filterloop.recipes import RECIPES
 from filterloop.report.text import printable
+
+if TYPE_CHECKING:
+    from filterloop.store.runs import RunFolder
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _WANTS_TRACEBACK = "filterloop.traceback"
@@ -27,14 +31,15 @@ class _Commands(click.Group):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            click.echo("Interrupted. A run that had begun can go on with `filterloop resume`.", err=True)
             sys.exit(_INTERRUPTED)
         except Exception as error:
             if ctx.meta.get(_WANTS_TRACEBACK):
                 raise
-            known = isinstance(error, FilterloopError)
-            message = str(error) if known else f"{type(error).__name__}: {error}\nAdd --traceback to see where."
-            click.echo(f"Error: {printable(message)}", err=True)
+            hint = (
+                "" if isinstance(error, FilterloopError) or is_disk_full(error) else "\nAdd --traceback to see where."
+            )
+            click.echo(f"Error: {printable(explain(error))}{hint}", err=True)
             sys.exit(getattr(error, "exit_status", 1))
 
 
@@ -52,25 +57,57 @@ _set_option = click.option("--set", "overrides", multiple=True, metavar="KEY=VAL
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document to stdout.")
 
 
+def _starting_options(command: Command) -> Command:
+    options = (
+        _set_option,
+        click.option("--rerun", multiple=True, metavar="STAGE[:ROUND]", help="Compute a stage although it is cached."),
+        click.option("--dry-run", is_flag=True, help="List what would be computed, and why."),
+        click.option("--detach", is_flag=True, help="Run in the background, and print the run's name."),
+        _json_option,
+        _traceback_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="filterloop")
 def main() -> None:
     """Reinforcement learning in rounds, on the samples that are still worth training on.
 
-    CONFIG is a YAML file or the name of a recipe.
+    CONFIG is a YAML file or the name of a recipe. RUN is a run's name, and defaults to the latest.
     """
 
 
 @main.command(epilog=f"Recipes: {', '.join(RECIPES)}.")
 @click.argument("config", default="demo")
-@_set_option
-@_json_option
-@_traceback_option
-def run(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
+@_starting_options
+def run(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool) -> None:
     """Run the loop in this terminal. CONFIG defaults to demo."""
-    from filterloop.cli.run import run_loop
+    from filterloop.cli.run import start
+    from filterloop.tasks.request import Request
 
-    run_loop(config, list(overrides), as_json=as_json)
+    start(Request(config, overrides, rerun=rerun), **how)
+
+
+@main.command()
+@click.argument("run", required=False)
+@click.option(
+    "--from-round", type=click.IntRange(0), metavar="N", help="Keep the rounds before N, whatever has changed."
+)
+@_starting_options
+def resume(
+    run: str | None, from_round: int | None, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool
+) -> None:
+    """Go on with a run, with the settings that it had."""
+    from filterloop.cli.resume import mention_edited_config
+    from filterloop.cli.run import start
+    from filterloop.tasks.request import Request
+
+    earlier = _find_run(run)
+    mention_edited_config(earlier)
+    start(Request(overrides=overrides, resume=earlier.name, from_round=from_round, rerun=rerun), **how)
 
 
 @main.command()
@@ -108,13 +145,14 @@ def init(recipe: str, out: Path | None) -> None:
 @main.command()
 @click.argument("config")
 @_set_option
+@click.option("--trial", is_flag=True, help="Also take a few real steps, and project memory, time and disk.")
 @_json_option
 @_traceback_option
-def check(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
+def check(config: str, overrides: tuple[str, ...], trial: bool, as_json: bool) -> None:
     """Check a config and its data, and show one prompt."""
     from filterloop.cli.check import check_config
 
-    check_config(config, list(overrides), as_json=as_json)
+    check_config(config, list(overrides), trial=trial, as_json=as_json)
 
 
 @main.command()
@@ -122,9 +160,54 @@ def check(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
 @_json_option
 @_traceback_option
 def status(run: str | None, as_json: bool) -> None:
-    """Show a run's rounds and stages. RUN defaults to the latest."""
+    """Show a run's rounds and stages."""
     from filterloop.report.tables import print_summary
-    from filterloop.store.home import Home
-    from filterloop.store.runs import read_run
 
-    print_summary(read_run(Home.locate(), run), as_json=as_json)
+    print_summary(_find_run(run).summary(), as_json=as_json)
+
+
+@main.command()
+@click.argument("run", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--workers", is_flag=True, help="Show what the latest stage's workers print instead.")
+@_traceback_option
+def logs(run: str | None, follow: bool, workers: bool) -> None:
+    """Show a run's log."""
+    from filterloop.cli.control import show_logs
+
+    show_logs(_find_run(run), follow=follow, workers=workers)
+
+
+@main.command()
+@click.argument("run", required=False)
+@_json_option
+@_traceback_option
+def stop(run: str | None, as_json: bool) -> None:
+    """Stop a run so that it can be resumed."""
+    from filterloop.cli.control import stop_run
+    from filterloop.report.tables import print_summary
+
+    running = _find_run(run)
+    stop_run(running)
+    print_summary(running.summary(), as_json=as_json)
+
+
+@main.command()
+@click.option("--forget", multiple=True, metavar="RUN", help="Keep nothing of this run but its best model.")
+@click.option("--keep", type=click.IntRange(0), metavar="N", help="Forget all but the latest N runs.")
+@click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
+@_json_option
+@_traceback_option
+def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> None:
+    """Show what no kept run needs, and free it."""
+    from filterloop.cli.gc import collect
+    from filterloop.store.relocation import open_home
+
+    collect(open_home(), forget, keep, yes=yes, as_json=as_json)
+
+
+def _find_run(name: str | None) -> "RunFolder":
+    from filterloop.store.relocation import open_home
+    from filterloop.store.runs import find_run
+
+    return find_run(open_home(), name)

@@ -16,6 +16,7 @@ from filterloop.errors import BadInput, StageFailed
 from filterloop.files import write_text
 from filterloop.launch.servers import Address, Service, is_healthy, prefect_environment, start_mlflow, start_prefect
 from filterloop.store.home import Home
+from filterloop.store.relocation import open_home
 
 _WORK_POOL = "filterloop"
 _OUR_SETTINGS = "# Written by `filterloop up`, which removes it when it stops.\n"
@@ -32,7 +33,7 @@ def running_api_url(home: Home) -> str | None:
 
 
 def serve(host: str, port: int | None, mlflow_port: int | None) -> None:
-    home = Home.locate()
+    home = open_home(create=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         try:
@@ -52,6 +53,10 @@ def serve(host: str, port: int | None, mlflow_port: int | None) -> None:
             "PWD": str(Path.cwd()),
         }
         _deploy(environment)
+        # Imported late, because Prefect reads its settings from the environment once.
+        from filterloop.tasks.dead_runs import close_dead_runs
+
+        close_dead_runs(home)
         # One loop at a time, since each takes all visible GPUs.
         arguments = ["prefect", "worker", "start", "--pool", _WORK_POOL, "--limit", "1"]
         environment["PREFECT_WORKER_QUERY_SECONDS"] = "2"
@@ -69,6 +74,8 @@ def serve(host: str, port: int | None, mlflow_port: int | None) -> None:
         while True:
             for service in services:
                 service.require_running()
+            # Prefect refuses to retry a run that it takes to be Running.
+            close_dead_runs(home, only_killed=True)
             time.sleep(1)
 
 

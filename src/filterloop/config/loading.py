@@ -8,8 +8,9 @@ from filterloop.config.fields import is_block, is_text
 from filterloop.config.paths import anchored
 from filterloop.config.problems import validate
 from filterloop.config.schema import Config
-from filterloop.config.yaml_text import parse_yaml
+from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
+from filterloop.files import write_text
 from filterloop.recipes import RECIPES
 
 Assignment = tuple[str, Any]
@@ -31,6 +32,11 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     for number in config.per_round:
         for_round(config, number)
     return config
+
+
+def save_config(config: Config, file: Path) -> None:
+    """`load_config` reads it back, from any directory."""
+    write_text(file, yaml_text(config.model_dump(mode="json")))
 
 
 def for_round(config: Config, number: int | None) -> Config:

@@ -7,6 +7,8 @@ from typing import Any
 from filterloop import plugins
 from filterloop.config.task import GENERATED
 
+_PATHS = ("data.train", "data.validation", "data.test", "reward.files", "store.shared_folder")
+
 
 def anchored(key: str, value: Any, folder: Path) -> Any:
     """`value`, with any path in it made absolute. Values of the wrong shape are left for validation to explain."""
@@ -18,9 +20,9 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         return {name: anchored(key, item, folder) for name, item in value.items()}
     if not isinstance(value, str) or not value or value.startswith(GENERATED):
         return value
-    if key in ("reward", "reward.name", "filter.policy", "infer.engine", "data.format"):
+    if key in ("reward", "reward.name", "filter.policy", "infer.engine", "data.format", "notify"):
         return plugins.anchor(value, folder)
-    if key in ("data.train", "data.validation", "data.test", "reward.files") or key.startswith("data.validation."):
+    if key in _PATHS or key.startswith("data.validation."):
         return _absolute(value, folder)
     if key in ("train.python", "infer.python"):
         return _absolute(value, folder) if "/" in value else shutil.which(value) or value

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from filterloop.config.compute import ComputeConfig, InferConfig
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
+from filterloop.config.operation import RecoveryConfig, StoreConfig
 from filterloop.config.section import Section
 from filterloop.config.task import DataConfig, GradingConfig, PromptConfig, RewardPart, as_list
 from filterloop.config.training import TrainConfig
@@ -26,6 +27,10 @@ class Config(Section):
     """One reward, or a list whose weighted sum is trained on."""
     per_round: dict[NonNegativeInt, dict[str, Any]] = Field({})
     """Settings for single rounds, such as `{0: {train.epochs: 2}}`."""
+    max_hours: PositiveFloat | None = None
+    """A time budget. When it is spent, the round under way is interrupted and the best model so far is tested."""
+    notify: str | None = None
+    """A function of yours, as `file.py:name`, that is called with the run's summary when it ends or fails."""
     data: DataConfig
     prompt: PromptConfig = PromptConfig()
     grading: GradingConfig = GradingConfig()
@@ -37,3 +42,5 @@ class Config(Section):
     select: SelectConfig = SelectConfig()
     test: TestConfig = TestConfig()
     compute: ComputeConfig = ComputeConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    store: StoreConfig = StoreConfig()

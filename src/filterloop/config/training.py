@@ -133,3 +133,8 @@ class TrainConfig(Section):
 
     def steps_in_round(self, pool_size: int) -> int:
         return self.steps or (self.epochs or 1) * self.steps_per_epoch(pool_size)
+
+    def saved_steps(self, pool_size: int) -> list[int]:
+        last = self.steps_in_round(pool_size)
+        interval = self.save_steps or self.steps or self.steps_per_epoch(pool_size)
+        return [*range(interval, last, interval), last]

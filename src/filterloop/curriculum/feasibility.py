@@ -15,6 +15,10 @@ _ENGINES = ("auto", "vllm", "transformers")
 def require_feasible(config: Config) -> None:
     _check_reward(config)
     _check_selection(config)
+    if config.notify:
+        if not plugins.is_reference(config.notify):
+            raise BadInput("notify: name a function of yours, as file.py:function.")
+        plugins.load(config.notify)
     for number in (None, *config.per_round):
         try:
             _check_round(for_round(config, number))

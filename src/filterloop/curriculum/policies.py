@@ -83,7 +83,7 @@ def load_policy(name: str) -> Policy:
         try:
             kept = list(function(rows.copy(), rng, **settings.options))
         except Exception as error:
-            raise BadInput(f"The policy {name} failed: {type(error).__name__}: {error}") from error
+            raise BadInput(f"The policy {name} failed: {type(error).__name__}: {error}") from None
         if not all(isinstance(item, str) for item in kept) or len(set(kept) & set(rows["id"])) != len(kept):
             raise BadInput(f"The policy {name} must return values of the `id` column that it is given, each once.")
         return kept[: settings.max_samples]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import Model, autocast, load_merged
 from filterloop.engines.protocol import Completion, Request
@@ -91,6 +92,7 @@ class TransformersEngine:
         return completions
 
     def _forward(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        heartbeat.beat()
         optional = {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :], "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
         with autocast(self._job.runtime):

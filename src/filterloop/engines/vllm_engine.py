@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Request
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.records.jobs import RolloutJob, TrainJob
+from filterloop.records.jobs import LearningJob, RolloutJob
 
 # In-process, new weights can be copied straight in, and vLLM opens no port.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -27,9 +28,9 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 class VllmEngine:
     def __init__(self, job: RolloutJob, codec: PromptCodec) -> None:
         self._codec = codec
-        self._wants_logprobs = isinstance(job, TrainJob)
+        self._wants_logprobs = isinstance(job, LearningJob)
         # The trainer sends weights with its adapter merged in, so only inference loads one.
-        adapter = None if isinstance(job, TrainJob) else job.checkpoint.adapter
+        adapter = None if isinstance(job, LearningJob) else job.checkpoint.adapter
         self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
         arguments = _arguments(job)
         if adapter:
@@ -53,6 +54,7 @@ class VllmEngine:
                     running[name] = request, index
             if not running:
                 return
+            heartbeat.beat()
             for output in engine.step():
                 if not output.finished:
                     continue
@@ -114,7 +116,7 @@ def _arguments(job: RolloutJob) -> dict[str, Any]:
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
     }
-    if isinstance(job, TrainJob):
+    if isinstance(job, LearningJob):
         arguments["gpu_memory_utilization"] = config.train.vllm_memory_share
         if torch.distributed.is_initialized():
             arguments["distributed_executor_backend"] = "external_launcher"

@@ -57,10 +57,11 @@ class ForkServer:
     def is_alive(self) -> bool:
         return self._popen.poll() is None
 
-    def fork(self, job: JobFolder, environment: Mapping[str, str]) -> ForkedProcess:
+    def fork(self, job: JobFolder, environment: Mapping[str, str], grace_seconds: float) -> ForkedProcess:
         """`environment` is added to the server's."""
         ours, theirs = socket.socketpair()
-        ours.sendall(json.dumps({"job": str(job.job), "environment": environment}).encode() + b"\n")
+        order = {"job": str(job.job), "environment": environment, "grace_seconds": grace_seconds}
+        ours.sendall(json.dumps(order).encode() + b"\n")
         with theirs, job.log.open("ab") as log:
             socket.send_fds(self._control, [b"."], [theirs.fileno(), log.fileno()])
         return ForkedProcess(ours)

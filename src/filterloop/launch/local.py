@@ -33,7 +33,8 @@ class LocalHandle:
     def poll(self) -> int | None:
         """None while the job runs; then 0, or the status of a process that failed."""
         statuses = [process.poll() for process in self._processes]
-        return next((status for status in statuses if status), None if None in statuses else 0)
+        # The highest is a signal or a full disk, if there was one. The other ranks then only failed for want of it.
+        return max(filter(None, statuses), key=abs, default=None if None in statuses else 0)
 
     def cancel(self) -> None:
         for process in self._processes:
@@ -48,28 +49,31 @@ class LocalLauncher:
         self._links = links
         self._fork_servers: dict[str | None, ForkServer] = {}
 
-    def submit(self, job: JobFolder, resources: Resources) -> LocalHandle:
+    def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> LocalHandle:
         count = resources.processes
         shared = {"CUDA_VISIBLE_DEVICES": ",".join(resources.gpus)}
         if resources.threads:
             shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(resources.threads)
         ranks = [dict(zip(_RANK_VARIABLES, map(str, (rank, rank, count, count)), strict=True)) for rank in range(count)]
-        return LocalHandle([self._start(job, resources, shared | (rank if count > 1 else {})) for rank in ranks])
+        variables = [shared | rank for rank in ranks] if count > 1 else [shared]
+        return LocalHandle([self._start(job, resources, own, grace_seconds) for own in variables])
 
     def close(self) -> None:
         for server in self._fork_servers.values():
             server.stop()
 
-    def _start(self, job: JobFolder, resources: Resources, variables: dict[str, str]) -> Process | ForkedProcess:
+    def _start(
+        self, job: JobFolder, resources: Resources, variables: dict[str, str], grace_seconds: float
+    ) -> Process | ForkedProcess:
         if resources.gpus or sys.platform != "linux":
             command, environment = self.invocation(resources.python, "filterloop.workers")
-            return Process([*command, str(job.job)], environment | variables, job.log)
+            return Process([*command, str(job.job)], environment | variables, job.log, grace_seconds)
         server = self._fork_servers.get(resources.python)
         if server is None or not server.is_alive:
             command, environment = self.invocation(resources.python, "filterloop.workers.fork_server")
             server = ForkServer(command, environment | {"CUDA_VISIBLE_DEVICES": ""}, job.log)
             self._fork_servers[resources.python] = server
-        return server.fork(job, variables)
+        return server.fork(job, variables, grace_seconds)
 
     def invocation(self, python: str | None, module: str) -> tuple[list[str], dict[str, str]]:
         """The command and environment that run one of our modules."""

@@ -13,11 +13,11 @@ _TAIL_LINES = 25
 
 
 class Process:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path, grace_seconds: float) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._popen = subprocess.Popen(
-                [sys.executable, "-I", "-S", tether.__file__, *command],
+                [sys.executable, "-P", "-m", tether.__name__, str(grace_seconds), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -37,13 +37,16 @@ class Process:
         self._popen.wait()
 
 
-def describe_exit(status: int) -> str:
+def ending_signal(status: int) -> signal.Signals | None:
     number = -status if status < 0 else status - 128
+    return signal.Signals(number) if 0 < number < signal.SIGSYS else None
+
+
+def describe_exit(status: int) -> str:
+    number = ending_signal(status)
     if number == signal.SIGKILL:
         return "was killed (SIGKILL), perhaps because the machine ran out of memory"
-    if 0 < number < signal.SIGSYS:
-        return f"was ended by {signal.Signals(number).name}"
-    return f"exited with status {status}"
+    return f"was ended by {number.name}" if number else f"exited with status {status}"
 
 
 def log_tail(log: Path) -> str:

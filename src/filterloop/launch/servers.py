@@ -44,7 +44,9 @@ class Service:
         """Starts `python -m ARGUMENTS`."""
         self._title = title
         self._log = log
-        self._process = Process([sys.executable, "-P", "-m", *arguments], {**os.environ, **environment}, log)
+        self._process = Process(
+            [sys.executable, "-P", "-m", *arguments], {**os.environ, **environment}, log, grace_seconds=10
+        )
 
     def __enter__(self) -> Self:
         return self

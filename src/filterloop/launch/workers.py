@@ -1,13 +1,16 @@
 """Starting a job, following it, and explaining its failure."""
 
+import signal
 import time
 from collections.abc import Callable
 
-from filterloop.errors import BadInput, StageFailed
+from filterloop.config.operation import RecoveryConfig
+from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
+from filterloop.faults import DISK_FULL, DISK_FULL_STATUS, memory_advice
 from filterloop.launch.local import LocalLauncher, Resources
-from filterloop.launch.processes import describe_exit, log_tail
+from filterloop.launch.processes import describe_exit, ending_signal, log_tail
 from filterloop.records.events import Event, EventLog
-from filterloop.records.jobs import Job, JobFolder
+from filterloop.records.jobs import Job, JobFolder, TinyModelJob
 
 POLL_SECONDS = 0.1
 
@@ -16,36 +19,69 @@ class Worker:
     def __init__(self, title: str, job: Job, folder: JobFolder, resources: Resources, launcher: LocalLauncher) -> None:
         self.title = title
         self.folder = folder
-        self._was_cancelled = False
+        self._kind = job.kind
+        self._recovery = RecoveryConfig() if isinstance(job, TinyModelJob) else job.config.recovery
+        self.was_cancelled = False
+        self._last_beat, self._last_beat_seen = 0, time.monotonic()
         job.write(folder.job)
-        self._handle = launcher.submit(folder, resources)
+        self._handle = launcher.submit(folder, resources, self._recovery.grace_seconds)
 
     def has_finished(self) -> bool:
         """Raises if it has failed."""
-        status = self._handle.poll()
-        if not status:
-            return status == 0
-        events = EventLog(self.folder.events).read_new()
-        if bad_input := next((event for event in events if event.kind == "bad_input"), None):
-            raise BadInput(bad_input.message)
-        cause = next((f"failed: {event.message}" for event in events if event.kind == "failure"), None)
-        if cause is None:
-            cause = "was stopped." if self._was_cancelled else f"{describe_exit(status)}."
-        raise StageFailed(f"{self.title} {cause}\n{log_tail(self.folder.log)}")
+        if self._has_stalled():
+            self._handle.cancel()
+            cause = (
+                f"made no progress for {self._recovery.stall_minutes:g} min (recovery.stall_minutes), and was ended."
+            )
+            raise MayPass(self._with_log(cause))
+        if status := self._handle.poll():
+            raise self._failure(status)
+        return status == 0
 
-    def wait(self, on_event: Callable[[Event], None] = lambda event: None) -> None:
+    def wait(
+        self, on_event: Callable[[Event], None] = lambda event: None, on_poll: Callable[[], None] = lambda: None
+    ) -> None:
+        """Either callback may raise, which ends the job."""
         events = EventLog(self.folder.events)
         try:
             while True:
-                finished = self.has_finished()
-                for event in events.read_new():
-                    on_event(event)
-                if finished:
-                    return
+                try:
+                    if self.has_finished():
+                        return
+                finally:
+                    for event in events.read_new():
+                        on_event(event)
+                on_poll()
                 time.sleep(POLL_SECONDS)
         finally:
             self._handle.cancel()
 
     def cancel(self) -> None:
-        self._was_cancelled = self._handle.poll() is None
+        self.was_cancelled = self._handle.poll() is None
         self._handle.cancel()
+
+    def _has_stalled(self) -> bool:
+        """By our clock, since the worker's file system may have another."""
+        beat = self.folder.heartbeat.stat().st_mtime_ns if self.folder.heartbeat.exists() else 0
+        if beat != self._last_beat or self._handle.poll() == 0:
+            self._last_beat, self._last_beat_seen = beat, time.monotonic()
+        limit = self._recovery.stall_minutes
+        return limit is not None and time.monotonic() - self._last_beat_seen > 60 * limit
+
+    def _failure(self, status: int) -> FilterloopError:
+        said = {event.kind: event.message for event in reversed(EventLog(self.folder.events).read_new())}
+        if "bad_input" in said:
+            return BadInput(said["bad_input"])
+        if status == DISK_FULL_STATUS:
+            return StageFailed(f"{self.title} could not write to {self.folder.folder.parent.parent}. {DISK_FULL}")
+        if "failure" in said:
+            return StageFailed(self._with_log(f"failed: {said['failure']}"))
+        if number := ending_signal(status):
+            advice = memory_advice(self._kind) if number == signal.SIGKILL else ""
+            return MayPass(self._with_log(f"{describe_exit(status)}.{advice}"))
+        if "may_pass" in said:
+            return MayPass(self._with_log(f"failed: {said['may_pass']}"))
+        return StageFailed(self._with_log(f"{describe_exit(status)}."))
+
+    def _with_log(self, cause: str) -> str:
+        return f"{self.title} {cause}\n{log_tail(self.folder.log)}"

@@ -46,6 +46,11 @@ class TrainFolder:
         """The training rollouts since the checkpoint before."""
         return self.folder / "rollouts" / f"step-{step:06d}.parquet"
 
+    def files(self, step: int) -> list[Path]:
+        """All that was saved at a step."""
+        others = (self.optimizer(step), self.validation(step), self.rollouts(step))
+        return [file for file in (*self.weights(step).rglob("*"), *others) if file.is_file()]
+
     @property
     def report_file(self) -> Path:
         return self.folder / "report.json"

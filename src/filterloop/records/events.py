@@ -1,15 +1,16 @@
 """What a worker tells the orchestrator: one JSON line per event."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from filterloop.records.stored import Document
 
 
 class Event(Document):
-    kind: Literal["progress", "notice", "bad_input", "failure"]
+    kind: Literal["progress", "notice", "bad_input", "failure", "may_pass"]
     message: str = ""
     done: int = 0
     total: int = 0
@@ -36,4 +37,8 @@ class EventLog:
             file.seek(self._bytes_read)
             lines, newline, _ = file.read().rpartition(b"\n")
         self._bytes_read += len(lines) + len(newline)
-        return [Event.model_validate_json(line) for line in lines.split(b"\n") if line]
+        events = []
+        for line in lines.split(b"\n"):
+            with suppress(ValidationError):  # a full disk can cut a line short
+                events.append(Event.model_validate_json(line))
+        return events

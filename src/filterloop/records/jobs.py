@@ -47,18 +47,28 @@ class InferJob(RolloutJob):
     shard: int
 
 
-class TrainJob(RolloutJob):
-    kind: Literal["train"] = "train"
+class LearningJob(RolloutJob):
+    """What it takes to learn from rollouts too."""
+
     round: int
     reference: Checkpoint
     samples: Path
     pool: Path
-    validation: Path | None
-    """If given, each checkpoint is scored on these samples."""
     output: Path
 
 
-Job = TinyModelJob | IntakeJob | InferJob | TrainJob
+class TrainJob(LearningJob):
+    kind: Literal["train"] = "train"
+    validation: Path | None
+    """If given, each checkpoint is scored on these samples."""
+    resume_points: Path
+
+
+class TrialJob(LearningJob):
+    kind: Literal["trial"] = "trial"
+
+
+Job = TinyModelJob | IntakeJob | InferJob | TrainJob | TrialJob
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,10 @@ class JobFolder:
     @property
     def log(self) -> Path:
         return self.folder / "worker.log"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.folder / "heartbeat"
 
     @property
     def rendezvous(self) -> Path:

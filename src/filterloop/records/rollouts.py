@@ -11,7 +11,7 @@ import pyarrow as pa
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.files import canonical_json
 from filterloop.records.samples import Sample
-from filterloop.records.stored import Record, write_rows
+from filterloop.records.stored import Record, read_table, write_rows
 
 Split = Literal["train", "validation", "test"]
 
@@ -101,3 +101,7 @@ ROLLOUT_SCHEMA = pa.schema(
 
 def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
     write_rows(path, map(vars, rollouts), ROLLOUT_SCHEMA)
+
+
+def read_rollouts(path: Path) -> list[Rollout]:
+    return [Rollout(**row | {"parts": dict(row["parts"])}) for row in read_table(path).to_pylist()]

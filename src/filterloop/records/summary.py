@@ -24,18 +24,38 @@ class Evaluation(Record):
         return {prefix: self.score} | {f"{prefix}/{name}": score for name, score in (sets | self.sources).items()}
 
 
-class StageSummary(BaseModel):
+class StageName(BaseModel):
     round: int | None
     name: str
     subject: str | None = None
-    state: StageState
-    path: str | None = None
-    seconds: float | None = None
 
     @property
     def title(self) -> str:
         name = f"{self.name} ({self.subject})" if self.subject else self.name
         return name if self.round is None else f"round {self.round} {name}"
+
+
+class StageSummary(StageName):
+    state: StageState
+    path: str | None = None
+    seconds: float | None = None
+    mlflow_run: str | None = None
+    interrupted: bool = False
+    """It did not finish because the run was stopped or out of time."""
+    inherited: bool = False
+    """It was kept from the run that this one forks."""
+
+
+class PlannedStage(StageName):
+    state: Literal["cached", "compute", "depends"]
+    """`depends`: its key is not known until an earlier stage has been computed."""
+    why: list[str]
+
+
+class Fork(Record):
+    run: str
+    round: int
+    """The rounds before this one are that run's."""
 
 
 class RoundSummary(Record):
@@ -74,5 +94,16 @@ class RunSummary(Document):
     best: Best | None = None
     test: TestScores | None = None
     stages: list[StageSummary] = Field([])
+    overrides: list[str] = Field([])
+    resumes: str | None = None
+    fork: Fork | None = None
+    starting_model: list[str] = Field([])
+    """Its folder, and that of its adapter if it has one."""
+    next_optimizer: str | None = None
+    """The optimizer state that a further round would start from."""
     started: str
+    pid: int | None = None
+    flow_run: str | None = None
+    attempt: int = 1
+    """Prefect's count, which its Retry raises."""
     mlflow_run: str | None = None

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from filterloop.privacy import redact
 from filterloop.report.text import printable
 
 _SECONDS_BETWEEN_LINES = 20
@@ -22,8 +23,10 @@ class Display:
         self._last_line = 0.0
 
     def say(self, message: str) -> None:
-        self._console.print(printable(message))
-        self._log(printable(message))
+        text = printable(redact(message))
+        with suppress(OSError):  # a full disk or a closed terminal must not hide what went wrong
+            self._console.print(text)
+        self._log(text)
 
     @contextmanager
     def working_on(self, title: str) -> Iterator[None]:

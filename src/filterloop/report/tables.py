@@ -1,5 +1,6 @@
-"""The closing table of a run."""
+"""The closing table of a run, and the list of a dry run."""
 
+import json
 from collections import Counter
 
 from rich import box
@@ -7,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from filterloop.curriculum.filtering import describe_dropped
-from filterloop.records.summary import RunSummary
+from filterloop.records.summary import PlannedStage, RunSummary
 from filterloop.report.text import printable, score_text
 
 
@@ -19,6 +20,20 @@ def print_summary(summary: RunSummary, *, as_json: bool) -> None:
     if summary.rounds or summary.baseline is not None:
         console.print(_rounds_table(summary))
     console.print(printable("\n".join(_closing_lines(summary))), soft_wrap=True)
+
+
+def print_plan(plan: list[PlannedStage], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"stages": [stage.model_dump() for stage in plan]}, indent=1))
+        return
+    width = max(len(stage.title) for stage in plan)
+    for stage in plan:
+        print(printable(f"{stage.title:{width}}  {stage.state:7}  {'; '.join(stage.why)}".rstrip()))
+    states = Counter(stage.state for stage in plan)
+    line = f"{states['cached']} cached, {states['compute']} to compute"
+    print(
+        f"{line}, and {states['depends']} unless their inputs come out as before." if states["depends"] else f"{line}."
+    )
 
 
 def _rounds_table(summary: RunSummary) -> Table:
@@ -44,7 +59,10 @@ def _rounds_table(summary: RunSummary) -> Table:
 def _closing_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [f"Run {summary.run} {summary.state}: {states['computed']} stages computed, {states['cached']} cached."]
-    lines += [f"{stage.title}: {stage.state}" for stage in summary.stages if stage.state in ("running", "failed")]
+    if summary.fork:
+        lines.append(f"The rounds before round {summary.fork.round} are those of run {summary.fork.run}.")
+    unfinished = [stage for stage in summary.stages if stage.state in ("running", "failed")]
+    lines += [f"{stage.title}: {'interrupted' if stage.interrupted else stage.state}" for stage in unfinished]
     if summary.reason:
         lines.append(summary.reason)
     if summary.set_aside:

@@ -7,11 +7,15 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Self
 
+from filterloop import heartbeat
 from filterloop.config.task import GradingConfig, RewardPart
-from filterloop.errors import BadInput, StageFailed
+from filterloop.errors import BadInput, MayPass
+from filterloop.privacy import redact
 from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt, load_reward
 from filterloop.rewards.grades import Grade, Value, combine
+
+_DIED = "its process died"
 
 
 class Grader:
@@ -32,6 +36,10 @@ class Grader:
 
     def _values(self, part: int, sample: Sample, attempts: Sequence[Attempt]) -> list[Value]:
         reply = self._ask(part, sample, attempts)
+        if reply == _DIED:
+            # It may have been killed from outside, which must not change a grade.
+            reply = self._ask(part, sample, attempts)
+        heartbeat.beat()
         if not isinstance(reply, str):
             return [Value(number) for number in reply]
         if len(attempts) == 1:
@@ -50,7 +58,7 @@ class Grader:
                 return reply
             problem = f"it took longer than grading.timeout_seconds ({self._timeout_seconds:g})"
         except (EOFError, ConnectionError):
-            problem = "its process died"
+            problem = _DIED
         self._stop()
         return problem
 
@@ -64,7 +72,7 @@ class Grader:
         try:
             error = self._connection.recv()
         except EOFError:
-            error = StageFailed("The grading process died while it loaded the reward functions.")
+            error = MayPass("The grading process died while it loaded the reward functions.")
         if error:
             self._stop()
             raise error
@@ -93,4 +101,4 @@ def _serve(parts: Sequence[RewardPart], connection: Connection) -> None:
             connection.send(functions[part](sample, attempts))
         except Exception as error:
             traceback.print_exc()
-            connection.send(f"{type(error).__name__}: {error}")
+            connection.send(redact(f"{type(error).__name__}: {error}"))

@@ -3,20 +3,26 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from filterloop.config.operation import StoreConfig
+from filterloop.errors import FilterloopError, Halted, InputChanged
 from filterloop.files import write_text
 from filterloop.records.jobs import JobFolder
 from filterloop.records.stored import FORMAT_VERSION
+from filterloop.store.artifacts import Artifacts
 from filterloop.store.digests import Digests, digest_of
 from filterloop.store.home import Home
 from filterloop.store.manifest import find_damage, write_manifest
 from filterloop.store.tracking import Tracking
+
+KEY_FILE = "key.json"
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,15 @@ class Key:
     def digest(self) -> str:
         return digest_of(vars(self))
 
+    @property
+    def name(self) -> str:
+        """Of its work folder and its lock."""
+        return f"{self.stage}-{self.digest[:16]}"
+
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where a stage is computed. It outlasts a failure, so that its logs can be read and its chunks reused."""
+    """Where a stage is computed. It outlasts a failure, so that the next attempt goes on from what is there."""
 
     folder: Path
     mlflow_run: str
@@ -42,7 +53,9 @@ class Workspace:
         return self.folder / "output"
 
     def job(self, name: str) -> JobFolder:
-        return JobFolder(self.output / "jobs" / name)
+        """A new folder, so that the logs of earlier attempts are kept."""
+        folders = (self.output / "jobs" / (f"{name}.{attempt}" if attempt > 1 else name) for attempt in count(1))
+        return JobFolder(next(folder for folder in folders if not folder.exists()))
 
 
 @dataclass(frozen=True)
@@ -52,64 +65,95 @@ class Published:
 
 
 class StageCache:
-    def __init__(self, home: Home, tracking: Tracking, digests: Digests, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, home: Home, settings: StoreConfig, tracking: Tracking, digests: Digests, say: Callable[[str], None]
+    ) -> None:
         self._home = home
+        self._settings = settings
         self._tracking = tracking
+        self._artifacts = Artifacts(tracking, settings, digests)
         self._digests = digests
         self._say = say
 
     @contextmanager
-    def reserved(self, key: Key) -> Iterator[None]:
-        """Keep other runs from computing the same stage. The lock ends with its process."""
-        lock = FileLock(self._home.lock(key.digest[:32]))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            self._say(f"Waiting for another run, which is computing the same {key.stage} stage.")
-            lock.acquire()
-        try:
+    def reserved(self, key: Key, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Keep other runs from computing the same stage, and `gc` from removing it. A lock ends with its process."""
+        files = [self._home.lock(key.name)]
+        if self._settings.shared_folder:
+            files.append(Path(self._settings.shared_folder, "shared-locks", files[0].name))
+        with ExitStack() as held:
+            for lock in map(FileLock, files):
+                for attempt in count():
+                    with suppress(Timeout):
+                        held.enter_context(lock.acquire(timeout=0.5))
+                        break
+                    if attempt == 0:
+                        self._say(f"Waiting for another run, which is at the same {key.stage} stage.")
+                    while_waiting()
             yield
-        finally:
-            lock.release()
+
+    def is_free(self, key: Key) -> bool:
+        with suppress(Timeout), FileLock(self._home.lock(key.name), blocking=False):
+            return True
+        return False
 
     def find(self, key: Key) -> Published | None:
-        for run_id in self._tracking.finished_with_key(key.digest):
-            folder = self._published_folder(key, run_id)
-            if damage := find_damage(folder, self._digests):
-                fetched = self._work_folder(key) / "fetched"
-                shutil.rmtree(fetched, ignore_errors=True)
-                self._tracking.fetch(run_id, fetched)
-                if find_damage(fetched, self._digests):
-                    self._say(f"The stored {key.stage} stage in {folder} is not used: {damage}.")
-                    shutil.rmtree(fetched)
-                    continue
-                shutil.rmtree(folder, ignore_errors=True)
-                fetched.rename(folder)
-                shutil.rmtree(self._work_folder(key))
-            return Published(folder, run_id)
+        for run_id, has_finished in self._tracking.runs_with_key(key.digest):
+            published = Published(self._published_folder(key, run_id), run_id)
+            if has_finished:
+                if not (damage := self.restore(published)):
+                    return published
+                if published.folder.exists():
+                    self._say(f"The stored {key.stage} stage in {published.folder} is not used: {damage}.")
+            elif not find_damage(published.folder, self._digests):
+                # Its run ended between publishing it and telling MLflow.
+                return self._record(key, published)
         return None
+
+    def restore(self, published: Published) -> str | None:
+        """Fetch a stage from MLflow unless it is here and whole. Returns what is wrong if that does not help."""
+        if not (damage := find_damage(published.folder, self._digests)):
+            return None
+        fetched = self._home.subfolder("work") / f"{published.folder.name}.fetched"
+        shutil.rmtree(fetched, ignore_errors=True)
+        try:
+            self._artifacts.fetch(published.mlflow_run, fetched)
+            if find_damage(fetched, self._digests):
+                return damage
+            shutil.rmtree(published.folder, ignore_errors=True)
+            fetched.rename(published.folder)
+            return None
+        finally:
+            shutil.rmtree(fetched, ignore_errors=True)
 
     def compute(self, key: Key, title: str, loop: str, build: Callable[[Workspace], None]) -> Published:
         run_id = self._tracking.start_stage(title, key.digest, key.inputs, loop)
-        workspace = Workspace(self._work_folder(key), run_id)
+        workspace = Workspace(self.work_folder(key), run_id)
         try:
-            shutil.rmtree(workspace.output, ignore_errors=True)
             described = {"format_version": FORMAT_VERSION, **vars(key)}
-            write_text(workspace.output / "key.json", json.dumps(described, indent=1, sort_keys=True))
+            write_text(workspace.output / KEY_FILE, json.dumps(described, indent=1, sort_keys=True))
             build(workspace)
             write_manifest(workspace.output, self._digests)
-            folder = workspace.output.rename(self._published_folder(key, run_id))
-            self._tracking.attach(run_id, folder)
-        except BaseException:
-            self._tracking.end(run_id, succeeded=False)
+            return self._record(key, Published(workspace.output.rename(self._published_folder(key, run_id)), run_id))
+        except Exception as error:
+            if isinstance(error, InputChanged):
+                self.discard_progress(key)  # nobody knows which version made it
+            with suppress(FilterloopError):
+                self._tracking.end(run_id, "KILLED" if isinstance(error, Halted) else "FAILED")
             raise
-        self._tracking.end(run_id, succeeded=True)
-        shutil.rmtree(workspace.folder)
-        return Published(folder, run_id)
 
-    def _work_folder(self, key: Key) -> Path:
-        return self._home.subfolder("work") / f"{key.stage}-{key.digest[:16]}"
+    def work_folder(self, key: Key) -> Path:
+        return self._home.subfolder("work") / key.name
+
+    def discard_progress(self, key: Key) -> None:
+        shutil.rmtree(self.work_folder(key), ignore_errors=True)
+
+    def _record(self, key: Key, published: Published) -> Published:
+        self._artifacts.attach(published.mlflow_run, published.folder)
+        self._tracking.end(published.mlflow_run, "FINISHED")
+        self.discard_progress(key)
+        return published
 
     def _published_folder(self, key: Key, run_id: str) -> Path:
         # With the run in its name, computing a key again never overwrites what an earlier loop points to.
-        return self._home.subfolder("stages") / f"{key.stage}-{key.digest[:16]}-{run_id[:8]}"
+        return self._home.subfolder("stages") / f"{key.name}-{run_id[:8]}"

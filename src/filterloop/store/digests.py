@@ -1,11 +1,14 @@
 """Content digests. Those of large files are remembered, so that each is read once."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
-from filterloop.errors import BadInput
+from filterloop.errors import BadInput, InputChanged
 from filterloop.files import canonical_json, write_text
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.store.adapters import ADAPTER_CONFIG, portable_settings
+from filterloop.store.home import Home
 
 # Smaller files are always read, so that even an edit within one tick of the clock is seen.
 _REMEMBER_FROM_BYTES = 8 << 20
@@ -17,21 +20,23 @@ def digest_of(value: object) -> str:
 
 
 class Digests:
-    def __init__(self, memory: Path) -> None:
-        self._memory = memory
+    """Each run has its own, which also sees to it that the run never mixes two versions of a user's file."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._first_seen: dict[Path, str] = {}
 
     def file(self, path: Path) -> str:
         try:
-            status = path.stat()
-            if status.st_size < _REMEMBER_FROM_BYTES:
-                return _read_and_hash(path)
-            # By inode, not path, so that publishing by rename does not make us read a checkpoint again.
-            note = self._memory / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
-            if not note.exists():
-                write_text(note, _read_and_hash(path))
-            return note.read_text()
+            digest = self._digest(path)
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
             raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+        if not self._home.holds(path) and self._first_seen.setdefault(path, digest) != digest:
+            raise InputChanged(
+                f"{path} was edited during the run. `filterloop resume` computes again what depends on it; with "
+                "--from-round N it keeps the rounds before N. Or undo the edit and resume."
+            )
+        return digest
 
     def model(self, folder: Path) -> str:
         files = [file for file in folder.iterdir() if file.suffix in _MODEL_SUFFIXES and file.is_file()]
@@ -40,6 +45,21 @@ class Digests:
     def weights(self, checkpoint: Checkpoint) -> str:
         model = self.model(checkpoint.model)
         return digest_of([model, self.model(checkpoint.adapter)]) if checkpoint.adapter else model
+
+    def _digest(self, path: Path) -> str:
+        if path.name == ADAPTER_CONFIG:
+            with suppress(ValueError):
+                return digest_of(portable_settings(path))
+        status = path.stat()
+        if status.st_size < _REMEMBER_FROM_BYTES:
+            return _read_and_hash(path)
+        # By inode, not path, so that publishing by rename does not make us read a checkpoint again.
+        note = (
+            self._home.subfolder("digests") / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+        )
+        if not note.exists():
+            write_text(note, _read_and_hash(path))
+        return note.read_text()
 
 
 def _read_and_hash(path: Path) -> str:

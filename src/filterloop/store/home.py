@@ -29,9 +29,21 @@ class Home:
     def lock(self, name: str) -> Path:
         return self.subfolder("locks") / f"{name}.lock"
 
+    def holds(self, path: Path) -> bool:
+        return any(path.is_relative_to(self.folder / name) for name in ("stages", "work"))
+
+    @property
+    def database(self) -> Path:
+        return self.folder / "mlflow" / "mlflow.db"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / "mlflow" / "artifacts"
+
     @property
     def own_tracking_uri(self) -> str:
-        return f"sqlite:///{self.subfolder('mlflow') / 'mlflow.db'}"
+        self.subfolder("mlflow")
+        return f"sqlite:///{self.database}"
 
     @property
     def tracking_uri(self) -> str:

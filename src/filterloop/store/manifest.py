@@ -1,9 +1,11 @@
 """The list of a stage's files, written last, by which a damaged output is told from a whole one."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
+from filterloop.files import remove_partial
 from filterloop.records.stored import Document, Record
 from filterloop.store.digests import Digests
 
@@ -17,13 +19,16 @@ class Entry(Record):
 
 class Manifest(Document):
     files: dict[str, Entry]
+    freed: list[str] = Field([])
+    """Removed by `gc`, and so not missed."""
 
 
 def write_manifest(folder: Path, digests: Digests) -> None:
+    remove_partial(folder)
     files = {
         file.relative_to(folder).as_posix(): Entry(size=file.stat().st_size, sha256=digests.file(file))
         for file in sorted(folder.rglob("*"))
-        if file.is_file()
+        if file.is_file() and file != folder / _NAME
     }
     Manifest(files=files).write(folder / _NAME)
 
@@ -34,9 +39,24 @@ def find_damage(folder: Path, digests: Digests) -> str | None:
     except (OSError, ValidationError):
         return "its manifest is missing or unreadable"
     for name, entry in manifest.files.items():
-        file = folder / name
-        if not file.is_file():
+        if (folder / name).is_file():
+            if digests.file(folder / name) != entry.sha256:
+                return f"{name} has changed"
+        elif name not in manifest.freed:
             return f"{name} is missing"
-        if file.stat().st_size != entry.size or digests.file(file) != entry.sha256:
-            return f"{name} has changed"
     return None
+
+
+def recorded_digest(file: Path) -> str:
+    """The digest of a published file, also after it has been freed."""
+    folder = next(parent for parent in file.parents if (parent / _NAME).is_file())
+    return Manifest.read(folder / _NAME).files[file.relative_to(folder).as_posix()].sha256
+
+
+def free(folder: Path, names: Iterable[str]) -> None:
+    """Remove some files of a published stage, which still counts as whole."""
+    manifest = Manifest.read(folder / _NAME)
+    freed = sorted({*manifest.freed, *names})
+    manifest.model_copy(update={"freed": freed}).write(folder / _NAME)
+    for name in freed:
+        (folder / name).unlink(missing_ok=True)

@@ -1,7 +1,9 @@
-"""Each run's summary, kept current in a file so that `status` needs no server."""
+"""Each run's folder: its summary, settings and log, kept current so that `status` and `logs` need no server."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,96 @@ from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.store.home import Home
 
+DIED = "Its process ended without a result. `filterloop resume` goes on from where it was."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def summary_file(self) -> Path:
+        return self.folder / "summary.json"
+
+    @property
+    def config(self) -> Path:
+        """Every setting, with absolute paths: what `resume` starts from."""
+        return self.folder / "config.yaml"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "run.log"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.folder / "stop"
+
+    @property
+    def closed_mark(self) -> Path:
+        """There once nothing of the run is left running in Prefect or MLflow."""
+        return self.folder / "closed"
+
+    @property
+    def forgotten_mark(self) -> Path:
+        """There once `gc` has been told that the run's stages need not be kept."""
+        return self.folder / "forgotten"
+
+    def state_before(self, round_number: int) -> Path:
+        return self.folder / "states" / f"before-round-{round_number}.json"
+
+    def lock(self) -> FileLock:
+        """Held by the run's process, which is how a run that is running is told from one that was killed."""
+        return FileLock(self.folder / "alive.lock")
+
+    def is_alive(self) -> bool:
+        try:
+            with self.lock().acquire(timeout=0.1):
+                return False
+        except Timeout:
+            return True
+
+    def summary(self) -> RunSummary:
+        summary = RunSummary.read(self.summary_file)
+        if summary.state != "running" or self.is_alive():
+            return summary
+        # Read again: it may have ended properly in between.
+        summary = RunSummary.read(self.summary_file)
+        if summary.state != "running":
+            return summary
+        stages = [s.model_copy(update={"state": "failed"}) if s.state == "running" else s for s in summary.stages]
+        return summary.model_copy(update={"state": "failed", "reason": DIED, "stages": stages})
+
 
 class RunRecord:
+    """The writing side. Outside `alive` it writes nothing, which is what a dry run wants."""
+
     def __init__(self, home: Home, summary: RunSummary) -> None:
         self.summary = summary
-        self.folder = home.subfolder("runs") / summary.run
+        self.files = RunFolder(home.folder / "runs" / summary.run)
+        self._is_alive = False
 
     @contextmanager
     def alive(self) -> Iterator[None]:
-        """Holds a lock, by which a run that is running is told from one whose process was killed."""
-        self.folder.mkdir(exist_ok=True)
-        with FileLock(self.folder / "alive.lock"):
-            self.update()
-            yield
+        self.files.folder.mkdir(parents=True, exist_ok=True)
+        with self.files.lock():
+            # Prefect's Retry comes back under the same name.
+            for mark in (self.files.stop_request, self.files.closed_mark, self.files.forgotten_mark):
+                mark.unlink(missing_ok=True)
+            self._is_alive = True
+            try:
+                self.update()
+                yield
+            finally:
+                self._is_alive = False
 
     def update(self, **changes: Any) -> None:
         self.summary = self.summary.model_copy(update=changes)
-        self.summary.write(self.folder / "summary.json")
+        if self._is_alive:
+            self.summary.write(self.files.summary_file)
 
     def add_stage(self, stage: StageSummary) -> None:
         self.update(stages=[*self.summary.stages, stage])
@@ -36,35 +111,30 @@ class RunRecord:
         *earlier, latest = self.summary.stages
         self.update(stages=[*earlier, latest.model_copy(update=changes)])
 
+    def log(self, message: str) -> None:
+        if self._is_alive:
+            with suppress(OSError), self.files.log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {message}\n")
+
 
 def run_name(flow_run_id: object) -> str:
     """The end of Prefect's id: its start is a time stamp."""
     return str(flow_run_id)[-8:]
 
 
-def read_run(home: Home, name: str | None = None) -> RunSummary:
-    """A run's summary; by default that of the one started last."""
-    files = {file.parent.name: file for file in home.folder.glob("runs/*/summary.json")}
-    if not files:
+def all_runs(home: Home) -> list[RunFolder]:
+    """In the order in which they were started."""
+    runs = [RunFolder(file.parent) for file in home.folder.glob("runs/*/summary.json")]
+    return sorted(runs, key=lambda run: RunSummary.read(run.summary_file).started)
+
+
+def find_run(home: Home, name: str | None = None) -> RunFolder:
+    """By default, the one started last."""
+    runs = {run.name: run for run in all_runs(home)}
+    if not runs:
         raise BadInput(f"There are no runs in {home.folder}. Start one with `filterloop run`, or set FILTERLOOP_HOME.")
     if name is None:
-        name = max(files, key=lambda run: RunSummary.read(files[run]).started)
-    if run_name(name) not in files:
-        raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, files)}")
-    file = files[run_name(name)]
-    # In this order: a run that ends in between has written its last summary by the time it is read.
-    is_alive = _is_locked(file.with_name("alive.lock"))
-    summary = RunSummary.read(file)
-    if summary.state != "running" or is_alive:
-        return summary
-    stages = [s.model_copy(update={"state": "failed"}) if s.state == "running" else s for s in summary.stages]
-    reason = "Its process ended without a result. Run the same config again: finished stages are kept."
-    return summary.model_copy(update={"state": "failed", "reason": reason, "stages": stages})
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with FileLock(path, blocking=False):
-            return False
-    except Timeout:
-        return True
+        return [*runs.values()][-1]
+    if run_name(name) not in runs:
+        raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, runs)}")
+    return runs[run_name(name)]

@@ -7,12 +7,13 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from filterloop import heartbeat
 from filterloop.engines.models import Model, autocast
 from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group
 from filterloop.errors import StageFailed
 from filterloop.kernels.advantages import rollout_weights
-from filterloop.records.jobs import TrainJob
+from filterloop.records.jobs import LearningJob
 from filterloop.training.grpo import counted_tokens, examples_of, grpo_loss
 from filterloop.training.logprobs import completion_logprobs, why_prompts_cannot_be_shared
 from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
@@ -25,7 +26,7 @@ _PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, we
 
 
 class Learner:
-    def __init__(self, job: TrainJob, policy: Policy, ranks: Ranks) -> None:
+    def __init__(self, job: LearningJob, policy: Policy, ranks: Ranks) -> None:
         self._job = job
         self._settings = job.config.train
         self._policy = policy
@@ -109,5 +110,6 @@ class Learner:
         return sums if update else []
 
     def _logprobs(self, model: Model, batch: MicroBatch) -> Tensor:
+        heartbeat.beat()
         with autocast(self._job.runtime):
             return completion_logprobs(model, batch.token_groups(), self._ranks.device, shared=not self.why_not_shared)

@@ -13,6 +13,8 @@ from filterloop.records.stored import FORMAT_VERSION
 class Optimizer:
     def __init__(self, weights: dict[str, torch.nn.Parameter], settings: TrainConfig) -> None:
         self._weights = weights
+        self.updates = 0
+        """Begun in this process."""
         self._max_grad_norm = settings.max_grad_norm or torch.inf
         self._adam = torch.optim.AdamW(
             weights.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
@@ -27,6 +29,7 @@ class Optimizer:
         norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), self._max_grad_norm)
         if norm.isfinite():
             self._adam.param_groups[0]["lr"] = learning_rate
+            self.updates += 1
             self._adam.step()
         self._adam.zero_grad()
         return float(norm)
@@ -37,11 +40,23 @@ class Optimizer:
             for name, weight in self._weights.items()
             for kind, tensor in self._adam.state[weight].items()
         }
-        with replacing(path) as temporary:
-            save_file(tensors, temporary, metadata={"filterloop.format_version": str(FORMAT_VERSION)})
+        _save(tensors, path)
 
     def load(self, path: Path) -> None:
         for key, tensor in load_file(path).items():
             name, _, kind = key.rpartition("/")
             weight = self._weights[name]
             self._adam.state[weight][kind] = tensor.to(weight.device, copy=True)
+
+    def save_weights(self, path: Path) -> None:
+        _save({name: weight.data for name, weight in self._weights.items()}, path)
+
+    def load_weights(self, path: Path) -> None:
+        for name, tensor in load_file(path).items():
+            self._weights[name].data.copy_(tensor)
+
+
+def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    with replacing(path) as temporary:
+        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        save_file(contiguous, temporary, metadata={"filterloop.format_version": str(FORMAT_VERSION)})

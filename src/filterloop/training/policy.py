@@ -13,7 +13,8 @@ from torch import Tensor
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import Model, load_base, load_merged
 from filterloop.errors import BadInput
-from filterloop.records.jobs import TrainJob
+from filterloop.files import flush
+from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
 from filterloop.training.logprobs import prepare_for_logprobs
 
@@ -21,7 +22,7 @@ _REFERENCE = "reference"
 
 
 class Policy:
-    def __init__(self, job: TrainJob, device: torch.device) -> None:
+    def __init__(self, job: LearningJob, device: torch.device) -> None:
         self._job = job
         settings = job.config.train
         self.model = self._with_adapter() if settings.lora else self._whole()
@@ -105,10 +106,15 @@ class Policy:
     def save(self, folder: Path, codec: PromptCodec) -> None:
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        self.model.save_pretrained(partial)
-        codec.tokenizer.save_pretrained(partial)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        try:
+            self.model.save_pretrained(partial)
+            codec.tokenizer.save_pretrained(partial)
+            for file in filter(Path.is_file, partial.rglob("*")):
+                flush(file)
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _turn_off_dropout(model: Model) -> None:

@@ -1,4 +1,4 @@
-"""What each step of a round trains on, at what rate, and whether it is saved: functions of the step alone."""
+"""What each step of a round trains on and at what rate: functions of the step alone."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,12 +23,6 @@ def step_batches(pool: Sequence[T], settings: TrainConfig, seed: int, round_numb
                 yield [pool[index] for index in order[start : start + settings.prompts_per_step]]
 
     return islice(endless(), settings.steps_in_round(len(pool)))
-
-
-def saved_steps(pool_size: int, settings: TrainConfig) -> list[int]:
-    last = settings.steps_in_round(pool_size)
-    interval = settings.save_steps or settings.steps or settings.steps_per_epoch(pool_size)
-    return [*range(interval, last, interval), last]
 
 
 def learning_rate_factor(steps_done: int, steps_in_round: int, schedule: ScheduleConfig) -> float:

@@ -1,25 +1,22 @@
-"""One round of training: sample, grade, learn, save."""
+"""One round of training: step, save, and keep enough progress to go on after any interruption."""
 
 import time
-from collections.abc import Callable
-from statistics import fmean
+import traceback
+from dataclasses import replace
+from itertools import islice
 
-from filterloop.config.curriculum import RolloutPlan
-from filterloop.data.prompts import PromptCodec
-from filterloop.engines.protocol import Engine
-from filterloop.engines.rollouts import Group, RolloutMaker
-from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import TrainJob
-from filterloop.records.rollouts import GroupRequest, Rollout, plan_groups, write_rollouts
+from filterloop.records.rollouts import plan_groups, write_rollouts
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
-from filterloop.rewards.health import require_enough_grades
-from filterloop.training.learner import Learner
-from filterloop.training.policy import Policy
+from filterloop.rewards.health import has_enough_grades, require_enough_grades
+from filterloop.training.preemption import Preemption
 from filterloop.training.ranks import Ranks
-from filterloop.training.schedule import learning_rate_factor, saved_steps, step_batches
+from filterloop.training.resume import Progress, ResumePoints
+from filterloop.training.schedule import learning_rate_factor, step_batches
+from filterloop.training.stepper import Stepper
 
 # A few early failures are not yet a broken grader.
 _ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
@@ -31,104 +28,111 @@ class Trainer:
         self._ranks = ranks
         self._events = events
         self._output = TrainFolder(job.output)
-        self._codec = PromptCodec(job.tokenizer, job.config.prompt, trust_remote_code=job.config.trust_remote_code)
-        self._policy = Policy(job, ranks.device)
-        self._learner = Learner(job, self._policy, ranks)
-        if job.checkpoint.optimizer:
-            self._learner.optimizer.load(job.checkpoint.optimizer)
-        engine, self._send_weights = self._start_engine()
-        self._maker = RolloutMaker(engine, self._codec, grader, job.checkpoint_digest)
-
-    def _start_engine(self) -> tuple[Engine, Callable[[], None]]:
-        """The engine, and what brings it up to date with the policy."""
-        if self._job.runtime.engine == "transformers":
-            return TransformersEngine(self._job, self._codec, self._policy.model), lambda: None
-        from filterloop.engines.vllm_engine import VllmEngine
-
-        engine = VllmEngine(self._job, self._codec)
-        return engine, lambda: engine.load_weights(self._policy.merged_weights())
+        self._pool = read_samples(job.samples, read_ids(job.pool))
+        self._saves = job.config.train.saved_steps(len(self._pool))
+        self._points = ResumePoints(job.resume_points, job.output)
+        # Before the model is loaded: an earlier worker may still be saving, and holding the memory.
+        point = ranks.together([self._points.claim(self._notice) if ranks.is_first else None])[0]
+        self._stepper = Stepper(job, ranks, grader)
+        self._optimizer = self._stepper.learner.optimizer
+        self._progress = self._points.restore(point, self._optimizer) if point else Progress()
+        if job.checkpoint.optimizer and not point:
+            self._optimizer.load(job.checkpoint.optimizer)
+        self._updates_after_last_step = self._optimizer.updates
+        self._unjudged_errors: list[str | None] = []
+        self._kept_at = time.monotonic()
+        self._preemption = Preemption()
 
     def train(self) -> None:
-        job, config = self._job, self._job.config
-        pool = read_samples(job.samples, read_ids(job.pool))
-        saves = saved_steps(len(pool), config.train)
-        if self._ranks.is_first and self._learner.why_not_shared:
-            self._events.notice(f"Prompts are computed once per completion, because {self._learner.why_not_shared}.")
-        unsaved: list[Rollout] = []
-        errors: list[str | None] = []
-        skipped_groups = 0
-        self._send_weights()
-        for step, samples in enumerate(step_batches(pool, config.train, config.seed, job.round), 1):
-            rollouts, metrics = self._step(samples, step - 1, saves[-1])
-            unsaved += rollouts
-            errors += [rollout.error for rollout in rollouts]
-            skipped_groups += int(metrics["skipped_groups"])
-            if len(errors) >= _ROLLOUTS_BEFORE_JUDGING_THE_GRADER or step in saves:
-                require_enough_grades(errors, config.grading)
-                errors = []
-            if step in saves:
-                self._save(step, unsaved)
-                unsaved = []
-            if self._ranks.is_first:
-                self._events.append(Event(kind="progress", done=step, total=saves[-1], metrics=metrics))
+        why_not_shared = self._stepper.learner.why_not_shared
+        if why_not_shared:
+            self._notice(f"Prompts are computed once per completion, because {why_not_shared}.")
+        if self._progress.steps:
+            self._notice(f"Training continues after step {self._progress.steps} of {self._saves[-1]}.")
+        for step in range(1, self._progress.steps + 1):
+            self._report(step)
+        try:
+            self._take_remaining_steps()
+        except BaseException:
+            self._keep_what_can_be_kept()
+            raise
         if self._ranks.is_first:
-            shared = self._learner.why_not_shared is None
-            report = TrainReport(
-                steps=saves[-1], saved_steps=saves, skipped_groups=skipped_groups, shared_prompt=shared
-            )
-            report.write(self._output.report_file)
+            TrainReport(
+                steps=self._saves[-1],
+                saved_steps=self._saves,
+                skipped_groups=sum(int(metrics["skipped_groups"]) for metrics in self._progress.metrics),
+                shared_prompt=why_not_shared is None,
+            ).write(self._output.report_file)
 
-    def _step(self, samples: list[Sample], steps_done: int, total: int) -> tuple[list[Rollout], dict[str, float]]:
-        job, settings = self._job, self._job.config.train
-        started = time.perf_counter()
-        # Constructed unchecked: a group that can only repeat itself is refused when the config is loaded.
-        plan = RolloutPlan.model_construct(
-            rollouts=settings.group_size, temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k
-        )
-        occasion = (job.config.seed, job.round, "step", steps_done)
-        requests = plan_groups(samples, "train", plan, self._learner.max_completion_tokens, occasion)
-        groups, rollouts = self._sample(requests, steps_done)
-        sampled = time.perf_counter()
-        on_schedule = steps_done + (job.checkpoint.steps if settings.carry.schedule else 0)
-        learning_rate = settings.learning_rate * learning_rate_factor(on_schedule, total, settings.schedule)
-        metrics = self._learner.learn(groups, learning_rate)
-        self._send_weights()
-        return rollouts, metrics | _rollout_metrics(rollouts) | {
-            "learning_rate": learning_rate,
-            "generation_seconds": sampled - started,
-            "update_seconds": time.perf_counter() - sampled,
-        }
+    def _take_remaining_steps(self) -> None:
+        config = self._job.config
+        self._save_if_due()
+        batches = step_batches(self._pool, config.train, config.seed, self._job.round)
+        for samples in islice(batches, self._progress.steps, None):
+            self._step(samples)
+            has_saved = self._save_if_due()
+            is_overdue = time.monotonic() - self._kept_at >= 60 * config.recovery.checkpoint_minutes
+            if (has_saved or is_overdue) and self._ranks.is_first and self._progress.steps < self._saves[-1]:
+                with self._preemption.deferred():
+                    self._keep_progress()
 
-    def _sample(self, requests: list[GroupRequest], steps_done: int) -> tuple[list[Group], list[Rollout]]:
-        """This rank's groups, and the rollouts of all ranks."""
-        groups = self._maker.make(self._ranks.mine(requests), steps_done)
-        everyone = self._ranks.together([group.rollouts for group in groups])
-        return groups, [rollout for group in everyone for rollout in group]
+    def _step(self, samples: list[Sample]) -> None:
+        job, settings, before = self._job, self._job.config.train, self._progress
+        batch = self._stepper.sample(self._stepper.requests(samples, before.steps), before.steps)
+        self._unjudged_errors += [rollout.error for rollout in batch.rollouts]
+        if len(self._unjudged_errors) >= _ROLLOUTS_BEFORE_JUDGING_THE_GRADER or before.steps + 1 in self._saves:
+            require_enough_grades(self._unjudged_errors, job.config.grading)
+            self._unjudged_errors = []
+        on_schedule = before.steps + (job.checkpoint.steps if settings.carry.schedule else 0)
+        rate = settings.learning_rate * learning_rate_factor(on_schedule, self._saves[-1], settings.schedule)
+        with self._preemption.deferred():
+            metrics = self._stepper.learn(batch, rate)
+            self._progress = Progress([*before.metrics, metrics], before.saved_steps, before.unsaved + batch.rollouts)
+            self._updates_after_last_step = self._optimizer.updates
+            self._report(self._progress.steps)
 
-    def _save(self, step: int, rollouts: list[Rollout]) -> None:
-        job, config = self._job, self._job.config
+    def _save_if_due(self) -> bool:
+        job, config, progress = self._job, self._job.config, self._progress
+        step = progress.steps
+        if step not in self._saves or step in progress.saved_steps:
+            return False
         if job.validation:
             samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
             requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
-            _, validation = self._sample(requests, step)
+            validation = self._stepper.sample(requests, step).rollouts
             require_enough_grades((rollout.error for rollout in validation), config.grading)
             if self._ranks.is_first:
                 write_rollouts(self._output.validation(step), validation)
         if self._ranks.is_first:
-            write_rollouts(self._output.rollouts(step), rollouts)
+            write_rollouts(self._output.rollouts(step), progress.unsaved)
             if config.train.carry.optimizer:
-                self._learner.optimizer.save(self._output.optimizer(step))
-            self._policy.save(self._output.weights(step), self._codec)
+                self._optimizer.save(self._output.optimizer(step))
+            self._stepper.policy.save(self._output.weights(step), self._stepper.codec)
+        self._ranks.together([step])  # no rank may count the save as done before it is
+        self._progress = replace(progress, saved_steps=[*progress.saved_steps, step], unsaved=[])
+        return True
 
+    def _keep_progress(self) -> None:
+        # Steps that were taken while the grader was down taught nothing, and should be taken again.
+        if has_enough_grades(self._unjudged_errors, self._job.config.grading):
+            self._points.write(self._progress, self._optimizer)
+            self._kept_at = time.monotonic()
 
-def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
-    columns: dict[str, list[float | None]] = {
-        "reward": [rollout.reward for rollout in rollouts],
-        "score": [rollout.score for rollout in rollouts],
-        "completion_tokens": [rollout.completion_tokens for rollout in rollouts],
-        "truncated": [rollout.finish_reason == "length" for rollout in rollouts],
-        "ungraded": [rollout.score is None for rollout in rollouts],
-        **{f"parts/{name}": [rollout.parts[name] for rollout in rollouts] for name in rollouts[0].parts},
-    }
-    known = {name: [value for value in values if value is not None] for name, values in columns.items()}
-    return {name: fmean(values) for name, values in known.items() if values}
+    def _keep_what_can_be_kept(self) -> None:
+        """Any rank does this, since the first may be stuck waiting for the one that failed."""
+        self._preemption.ignore()
+        if self._progress.steps and self._optimizer.updates == self._updates_after_last_step:
+            try:
+                self._keep_progress()
+            except Exception:
+                traceback.print_exc()
+
+    def _report(self, step: int) -> None:
+        if self._ranks.is_first:
+            metrics = self._progress.metrics[step - 1]
+            self._events.append(Event(kind="progress", done=step, total=self._saves[-1], metrics=metrics))
+
+    def _notice(self, message: str) -> None:
+        if self._ranks.is_first:
+            print(message)
+            self._events.notice(message)

@@ -1,7 +1,7 @@
 """Imports torch and transformers once, and forks a worker for each job: python -m filterloop.workers.fork_server
 
 Standard input is a socket on which each message brings a job's own socket and its log. On the job's socket come the
-job file and the environment as one line of JSON. The exit status goes back on it, and closing it ends the job.
+order, as one line of JSON. The exit status goes back on it, and closing it ends the job.
 """
 
 import json
@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from filterloop.tether import supervise
+from filterloop.tether import run_tethered
 
 
 def serve(control: socket.socket) -> None:
@@ -41,12 +41,8 @@ def _supervise_job(channel: int, log: int) -> None:
     os.dup2(log, 2)
     with os.fdopen(channel, "rb", closefd=False) as lines:
         order = json.loads(lines.readline())
-    if (leader := os.fork()) == 0:
-        os.setpgid(0, 0)
-        os.close(channel)
-        _work(Path(order["job"]), order["environment"])
-    os.setpgid(leader, leader)
-    os.write(channel, bytes([supervise(leader, channel)]))
+    status = run_tethered(lambda: _work(Path(order["job"]), order["environment"]), channel, order["grace_seconds"])
+    os.write(channel, bytes([status]))
 
 
 def _work(job_file: Path, environment: dict[str, str]) -> NoReturn:

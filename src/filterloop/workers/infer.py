@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 
-from filterloop import plugins
+from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import RolloutMaker
@@ -31,6 +31,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
                 work_through(feed, maker, queue)
             if is_last_look:
                 return
+            heartbeat.beat()  # waiting for work is no stall
             time.sleep(_POLL_SECONDS)
 
 

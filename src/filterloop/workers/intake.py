@@ -1,5 +1,6 @@
 """Reads the data, and sets aside the rows that the prompt, the model or the reward cannot take."""
 
+from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
@@ -19,6 +20,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
 
     def vet(sample: Sample) -> None:
         nonlocal longest
+        heartbeat.beat()
         if reason := why_ungradable(config.reward, sample):
             raise ValueError(reason)
         length = len(codec.encode(sample))

@@ -9,12 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from filterloop.errors import BadInput, FilterloopError
-from filterloop.privacy import turn_off_usage_reports
+from filterloop import faults, heartbeat
+from filterloop.errors import BadInput, FilterloopError, MayPass
+from filterloop.privacy import redact, turn_off_usage_reports
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import JobFolder, read_job
 
-_MODULES = {"model": "tiny_model", "intake": "intake", "infer": "infer", "train": "train"}
+_MODULES = {"model": "tiny_model", "intake": "intake", "infer": "infer", "train": "train", "trial": "trial"}
 
 
 def import_worker(kind: str) -> ModuleType:
@@ -31,19 +32,36 @@ def import_worker(kind: str) -> ModuleType:
 def run_job(job_file: Path) -> int:
     """Returns the exit status."""
     folder = JobFolder(job_file.parent)
+    heartbeat.send_to(folder.heartbeat)
+    kind = ""
     try:
         job = read_job(job_file)
+        kind = job.kind
         print(f"Process {os.getpid()} runs {job_file}")
-        import_worker(job.kind).run(job, folder)
-    except FilterloopError as error:
-        print(error, file=sys.stderr)
-        kind = "bad_input" if isinstance(error, BadInput) else "failure"
-        EventLog(folder.events).append(Event.model_validate({"kind": kind, "message": str(error)}))
-        return error.exit_status
-    except Exception:
-        traceback.print_exc()
-        return 1
+        import_worker(kind).run(job, folder)
+    except Exception as error:
+        if isinstance(error, FilterloopError):
+            print(error, file=sys.stderr)
+        else:
+            traceback.print_exc()
+        if faults.is_disk_full(error):
+            return faults.DISK_FULL_STATUS
+        if event := _explain(error, kind):
+            EventLog(folder.events).append(event)
+        return error.exit_status if isinstance(error, FilterloopError) else 1
     return 0
+
+
+def _explain(error: Exception, job_kind: str) -> Event | None:
+    if isinstance(error, BadInput):
+        return Event(kind="bad_input", message=str(error))
+    if isinstance(error, FilterloopError):
+        return Event(kind="may_pass" if isinstance(error, MayPass) else "failure", message=str(error))
+    if faults.is_out_of_memory(error):
+        return Event(kind="failure", message=f"it ran out of memory.{faults.memory_advice(job_kind)}")
+    if faults.may_pass(error):
+        return Event(kind="may_pass", message=redact(f"{type(error).__name__}: {error}"))
+    return None
 
 
 def exit_now(status: int) -> NoReturn:

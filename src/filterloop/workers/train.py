@@ -1,13 +1,20 @@
 """One rank of a round's training."""
 
+import signal
+
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, TrainJob
 from filterloop.rewards.grader import Grader
+from filterloop.training.preemption import Preempted
 from filterloop.training.ranks import Ranks
 from filterloop.training.trainer import Trainer
 
 
 def run(job: TrainJob, folder: JobFolder) -> None:
     ranks = Ranks(job.runtime, folder.rendezvous)
-    with Grader(job.config.reward, job.config.grading) as grader:
-        Trainer(job, ranks, grader, EventLog(folder.events)).train()
+    try:
+        with Grader(job.config.reward, job.config.grading) as grader:
+            Trainer(job, ranks, grader, EventLog(folder.events)).train()
+    except Preempted:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)

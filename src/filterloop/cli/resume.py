@@ -1,0 +1,24 @@
+"""What `filterloop resume` says before it starts."""
+
+import sys
+from contextlib import suppress
+
+from filterloop.config.loading import load_config
+from filterloop.errors import BadInput
+from filterloop.files import flatten
+from filterloop.report.text import printable
+from filterloop.store.runs import RunFolder
+
+
+def mention_edited_config(run: RunFolder) -> None:
+    """Someone who has mended the file and then resumes must not be left to think that the edit took effect."""
+    summary = run.summary()
+    with suppress(BadInput):
+        files = [load_config(str(run.config)), load_config(summary.config, summary.overrides)]
+        recorded, edited = (dict(flatten(config.model_dump(exclude={"revision"}))) for config in files)
+        if keys := sorted(key for key in recorded.keys() | edited.keys() if recorded.get(key) != edited.get(key)):
+            message = (
+                f"{summary.config} now differs from this run in {', '.join(keys)}. The run's own settings are used: "
+                "change them with --set, or use `filterloop run`."
+            )
+            print(printable(message), file=sys.stderr)

@@ -1,0 +1,30 @@
+"""A LoRA adapter names its base model by absolute path, which is true on one machine until a folder moves."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from filterloop.files import write_text
+
+ADAPTER_CONFIG = "adapter_config.json"
+_BASE = "base_model_name_or_path"
+
+
+def portable_settings(config_file: Path) -> Any:
+    """An adapter's config without what differs between equal adapters: that path, and the order of a set."""
+    settings = json.loads(config_file.read_bytes())
+    modules = settings.get("target_modules")
+    return settings | {_BASE: None, "target_modules": sorted(modules) if isinstance(modules, list) else modules}
+
+
+def base_of(folder: Path) -> str | None:
+    """None unless the folder holds an adapter."""
+    try:
+        return str(json.loads((folder / ADAPTER_CONFIG).read_bytes())[_BASE])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def set_base(folder: Path, base: Path | str) -> None:
+    settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    write_text(folder / ADAPTER_CONFIG, json.dumps(settings | {_BASE: str(base)}, indent=2))

@@ -1,0 +1,113 @@
+"""What no kept run needs."""
+
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from filterloop.records.summary import RunSummary
+from filterloop.store.adapters import base_of
+from filterloop.store.home import Home
+from filterloop.store.manifest import free
+from filterloop.store.runs import all_runs
+
+
+@dataclass(frozen=True)
+class Garbage:
+    folder: Path
+    what: str
+    size: int
+    files: tuple[str, ...] = ()
+    """Empty if the whole folder goes."""
+
+
+@dataclass
+class _Needs:
+    folders: set[str] = field(default_factory=set)
+    """Names under stages/ and work/."""
+    optimizers: set[Path] = field(default_factory=set)
+    """Files, and folders all of whose optimizer states are needed."""
+
+
+def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
+    """`forgetting` names runs to treat as forgotten."""
+    needs = _needs(home, forgetting)
+    folders = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
+    return [found for folder in folders if (found := _garbage_in(folder, needs)) and not _is_in_use(home, folder)]
+
+
+def remove_garbage(home: Home, shown: list[Garbage]) -> int:
+    """Returns the bytes freed. What a run has come to need since it was shown is spared."""
+    freed = 0
+    for garbage in shown:
+        with suppress(Timeout), _lock(home, garbage.folder):
+            if not garbage.folder.exists() or _garbage_in(garbage.folder, _needs(home, ())) != garbage:
+                continue
+            is_published = garbage.folder.parent.name == "stages"
+            links = home.artifacts.glob(f"{garbage.folder.name[-8:]}*/artifacts") if is_published else ()
+            for copy in [*links, garbage.folder]:
+                if garbage.files:
+                    with suppress(FileNotFoundError):
+                        free(copy, garbage.files)
+                else:
+                    shutil.rmtree(copy)
+            freed += garbage.size
+    return freed
+
+
+def _needs(home: Home, forgetting: Collection[str]) -> _Needs:
+    needs = _Needs()
+    for run in all_runs(home):
+        summary = run.summary()
+        is_kept = summary.state == "running" or not (run.name in forgetting or run.forgotten_mark.exists())
+        paths = [summary.best.path, base_of(Path(summary.best.path))] if summary.best else []
+        if is_kept:
+            paths += [*summary.starting_model, *(stage.path for stage in summary.stages)]
+            needs.optimizers |= _optimizers_to_go_on(summary)
+        inside = (Path(path).relative_to(home.folder).parts for path in paths if path and home.holds(Path(path)))
+        needs.folders |= {parts[1] for parts in inside if len(parts) > 1}
+    return needs
+
+
+def _optimizers_to_go_on(summary: RunSummary) -> set[Path]:
+    """The one that the next round starts from, and those of a round that is under way."""
+    first_open_round = 0 if summary.state == "running" else len(summary.rounds)
+    open_stages = [s.path for s in summary.stages if s.round is not None and s.round >= first_open_round]
+    return {Path(path) for path in (summary.next_optimizer, *open_stages) if path}
+
+
+def _garbage_in(folder: Path, needs: _Needs) -> Garbage | None:
+    # A stage whose run died while publishing it is still known by its work folder's name.
+    if not {folder.name, _key_name(folder)} & needs.folders:
+        what = "a stage of no kept run" if folder.parent.name == "stages" else "unfinished work of no kept run"
+        return Garbage(folder, what, _size(list(folder.rglob("*"))))
+    spare = [file for file in sorted(folder.glob("optimizers/*")) if not {folder, file} & needs.optimizers]
+    if spare and folder.name in needs.folders:
+        names = tuple(file.relative_to(folder).as_posix() for file in spare)
+        return Garbage(folder, "optimizer state that no run goes on from", _size(spare), names)
+    return None
+
+
+def _key_name(folder: Path) -> str:
+    return "-".join(folder.name.split("-")[:2])
+
+
+def _lock(home: Home, folder: Path) -> FileLock:
+    return FileLock(home.lock(_key_name(folder)), blocking=False)
+
+
+def _is_in_use(home: Home, folder: Path) -> bool:
+    with suppress(Timeout), _lock(home, folder):
+        return False
+    return True
+
+
+def _size(paths: list[Path]) -> int:
+    size = 0
+    for path in paths:
+        with suppress(FileNotFoundError):  # a running loop renames and removes as we look
+            size += path.stat().st_size if path.is_file() else 0
+    return size

@@ -1,0 +1,78 @@
+"""Following a FILTERLOOP_HOME that was moved or copied. MLflow, adapters and run records all hold absolute paths."""
+
+import json
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from filterloop.config.yaml_text import parse_yaml, yaml_text
+from filterloop.files import write_text
+from filterloop.store.adapters import ADAPTER_CONFIG, base_of, set_base
+from filterloop.store.home import Home
+
+
+def open_home(*, create: bool = False) -> Home:
+    home = Home.locate()
+    if create:
+        home.subfolder("runs")
+    note = home.folder / "location"
+    if not (home.folder / "runs").is_dir() or (note.exists() and note.read_text("utf-8") == str(home.folder)):
+        return home
+    with FileLock(home.lock("mlflow")):
+        if note.exists():
+            _follow(home, Path(note.read_text("utf-8")))
+        # Last, so that a move that was only half followed is followed again.
+        write_text(note, str(home.folder))
+    return home
+
+
+def _follow(home: Home, old: Path) -> None:
+    for file in home.folder.glob("runs/**/*.json"):
+        write_text(file, json.dumps(_moved(json.loads(file.read_bytes()), old, home.folder), indent=1))
+    for file in home.folder.glob("runs/*/config.yaml"):
+        write_text(file, yaml_text(_moved(parse_yaml(file.read_bytes()), old, home.folder)))
+    for file in home.folder.glob(f"stages/*/checkpoints/*/{ADAPTER_CONFIG}"):
+        if (base := base_of(file.parent)) != (moved := _moved(base, old, home.folder)):
+            set_base(file.parent, moved)
+    if home.database.exists():
+        _follow_in_mlflow(home, str(Home(old).artifacts))
+
+
+def _moved(value: Any, old: Path, new: Path) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(item, old, new) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_moved(item, old, new) for item in value]
+    if not isinstance(value, str) or not value.startswith("/"):
+        return value
+    if Path(value).is_relative_to(old):
+        return value if Path(value).is_relative_to(new) and not old.is_relative_to(new) else _under(value, old, new)
+    # A project's folder often moves as a whole: its data and code with its .filterloop.
+    if Path(value).is_relative_to(old.parent):
+        beside = _under(value, old.parent, new.parent)
+        if not _exists(value) and _exists(beside):
+            return beside
+    return value
+
+
+def _under(path: str, old: Path, new: Path) -> str:
+    return str(new / Path(path).relative_to(old))
+
+
+def _exists(path_or_function: str) -> bool:
+    return any(map(os.path.exists, (path_or_function, path_or_function.rpartition(":")[0])))
+
+
+def _follow_in_mlflow(home: Home, old: str) -> None:
+    """In SQL, because MLflow has no call that changes where artifacts are."""
+    with closing(sqlite3.connect(home.database, timeout=60)) as database, database:
+        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+            database.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column}, 1, length(:old)) = :old",
+                {"old": old, "new": str(home.artifacts)},
+            )

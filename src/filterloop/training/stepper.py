@@ -1,0 +1,90 @@
+"""One step of training in its two halves: sampling graded groups, and learning from them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+from filterloop.config.curriculum import RolloutPlan
+from filterloop.data.prompts import PromptCodec
+from filterloop.engines.protocol import Engine
+from filterloop.engines.rollouts import Group, RolloutMaker
+from filterloop.engines.transformers_engine import TransformersEngine
+from filterloop.records.jobs import LearningJob
+from filterloop.records.rollouts import GroupRequest, Rollout, plan_groups
+from filterloop.records.samples import Sample
+from filterloop.rewards.grader import Grader
+from filterloop.training.learner import Learner
+from filterloop.training.policy import Policy
+from filterloop.training.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Batch:
+    groups: list[Group]
+    """This rank's."""
+    rollouts: list[Rollout]
+    """Those of all ranks."""
+    seconds: float
+
+
+class Stepper:
+    def __init__(self, job: LearningJob, ranks: Ranks, grader: Grader) -> None:
+        self._job = job
+        self._ranks = ranks
+        self.codec = PromptCodec(job.tokenizer, job.config.prompt, trust_remote_code=job.config.trust_remote_code)
+        self.policy = Policy(job, ranks.device)
+        self.learner = Learner(job, self.policy, ranks)
+        engine, self._send_weights = self._start_engine()
+        self._weights_sent_after: int | None = None
+        self._maker = RolloutMaker(engine, self.codec, grader, job.checkpoint_digest)
+
+    def _start_engine(self) -> tuple[Engine, Callable[[], None]]:
+        """The engine, and what brings it up to date with the policy."""
+        if self._job.runtime.engine == "transformers":
+            return TransformersEngine(self._job, self.codec, self.policy.model), lambda: None
+        from filterloop.engines.vllm_engine import VllmEngine
+
+        engine = VllmEngine(self._job, self.codec)
+        return engine, lambda: engine.load_weights(self.policy.merged_weights())
+
+    def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
+        job, settings = self._job, self._job.config.train
+        # Constructed unchecked: a group that can only repeat itself is refused when the config is loaded.
+        plan = RolloutPlan.model_construct(
+            rollouts=settings.group_size, temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k
+        )
+        occasion = (job.config.seed, job.round, "step", steps_done)
+        return plan_groups(samples, "train", plan, self.learner.max_completion_tokens, occasion)
+
+    def sample(self, requests: list[GroupRequest], steps_done: int) -> Batch:
+        started = time.perf_counter()
+        if self._weights_sent_after != self.learner.optimizer.updates:
+            self._send_weights()
+            self._weights_sent_after = self.learner.optimizer.updates
+        groups = self._maker.make(self._ranks.mine(requests), steps_done)
+        everyone = self._ranks.together([group.rollouts for group in groups])
+        return Batch(groups, [rollout for group in everyone for rollout in group], time.perf_counter() - started)
+
+    def learn(self, batch: Batch, learning_rate: float) -> dict[str, float]:
+        """Returns the step's metrics."""
+        started = time.perf_counter()
+        metrics = self.learner.learn(batch.groups, learning_rate) | _rollout_metrics(batch.rollouts)
+        return metrics | {
+            "learning_rate": learning_rate,
+            "generation_seconds": batch.seconds,
+            "update_seconds": time.perf_counter() - started,
+        }
+
+
+def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    columns: dict[str, list[float | None]] = {
+        "reward": [rollout.reward for rollout in rollouts],
+        "score": [rollout.score for rollout in rollouts],
+        "completion_tokens": [rollout.completion_tokens for rollout in rollouts],
+        "truncated": [rollout.finish_reason == "length" for rollout in rollouts],
+        "ungraded": [rollout.score is None for rollout in rollouts],
+        **{f"parts/{name}": [rollout.parts[name] for rollout in rollouts] for name in rollouts[0].parts},
+    }
+    known = {name: [value for value in values if value is not None] for name, values in columns.items()}
+    return {name: fmean(values) for name, values in known.items() if values}

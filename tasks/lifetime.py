@@ -1,0 +1,89 @@
+"""A run's beginning and end, in its folder and in MLflow."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from prefect import get_run_logger
+from prefect.runtime import flow_run
+
+from filterloop.config.loading import save_config
+from filterloop.curriculum.feasibility import require_feasible
+from filterloop.errors import FilterloopError, Halted, explain
+from filterloop.records.summary import RunSummary
+from filterloop.report.notify import notify
+from filterloop.store.relocation import open_home
+from filterloop.store.runs import RunRecord, run_name
+from filterloop.tasks.dead_runs import close_dead_runs
+from filterloop.tasks.request import Request
+from filterloop.tasks.run import Run
+
+
+@contextmanager
+def open_run(request: Request) -> Iterator[Run]:
+    home = open_home(create=True)
+    close_dead_runs(home)
+    summary = RunSummary(
+        run=run_name(flow_run.id),
+        config=request.config,
+        started=datetime.now(UTC).isoformat(),
+        flow_run=flow_run.id,
+        attempt=flow_run.run_count,
+        pid=os.getpid(),
+    )
+    if summary.attempt > 1:
+        request = replace(request, rerun=())  # a retry goes on with what the first attempt began
+    record = RunRecord(home, summary)
+
+    def log(message: str) -> None:
+        record.log(message)
+        get_run_logger().info("%s", message)
+
+    run = config = None
+    with record.alive():
+        try:
+            order = request.resolve(home)
+            config = order.config
+            record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
+            save_config(config, record.files.config)
+            require_feasible(config)
+            run = Run(config, home, record, order.reruns, log)
+            _start_tracking(run)
+            run.placer.require_all_rounds(config)
+            yield run
+        except Halted as halt:
+            record.update(state="stopped", reason=str(halt))
+        except BaseException as error:
+            with suppress(OSError):  # the disk may be full
+                record.update(state="failed", reason=explain(error))
+            raise
+        finally:
+            _close(record, run)
+            if config and config.notify:
+                notify(config.notify, record.summary, run.display.say if run else log)
+
+
+def _start_tracking(run: Run) -> None:
+    summary = run.record.summary
+    tags = {"filterloop.run": summary.run}
+    if summary.resumes:
+        tags["filterloop.resumes"] = summary.resumes
+    if summary.fork:
+        tags["filterloop.fork"] = f"{summary.fork.run} from round {summary.fork.round}"
+    run.record.update(mlflow_run=run.tracking.start(f"loop {summary.run}", run.config.model_dump(mode="json"), tags))
+
+
+def _close(record: RunRecord, run: Run | None) -> None:
+    summary = record.summary
+    record.log(f"Run {summary.run} {summary.state}. {summary.reason or ''}".strip())
+    # Whatever fails here is left to a later run, which closes this one.
+    with suppress(FilterloopError, OSError):
+        if run:
+            run.launcher.close()
+            if summary.mlflow_run:
+                run.tracking.end_loop(summary.mlflow_run, "FAILED" if summary.state == "failed" else "FINISHED")
+        # After a failure, Prefect has yet to hear of it, and the process may be killed before it does.
+        if summary.state != "failed":
+            record.files.closed_mark.touch()

@@ -1,0 +1,124 @@
+"""A dry run: the stages in the flow's order, each looked up and none computed."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from filterloop.records.summary import Fork, PlannedStage, RunSummary
+from filterloop.store.cache import Key
+from filterloop.store.home import Home
+from filterloop.store.hub import TINY_MODEL, find_model
+from filterloop.store.key_changes import explain_miss
+from filterloop.store.runs import RunRecord
+from filterloop.tasks.baseline import baseline, revalidate_best, revalidate_current
+from filterloop.tasks.filter import filter_pool
+from filterloop.tasks.fork import inherited_state
+from filterloop.tasks.infer import infer
+from filterloop.tasks.intake import intake
+from filterloop.tasks.model import tiny_model
+from filterloop.tasks.request import Order
+from filterloop.tasks.run import Run
+from filterloop.tasks.score import score
+from filterloop.tasks.select import first_state, select
+from filterloop.tasks.stage import StageTask
+from filterloop.tasks.state import LoopState
+from filterloop.tasks.test import test_best, test_start
+from filterloop.tasks.train import train
+
+
+@dataclass(frozen=True)
+class _Unknown:
+    """Stands for the result of a stage that would be computed, and for anything that is made from it."""
+
+    origin: str
+
+    def __getattr__(self, name: str) -> "_Unknown":
+        return self
+
+
+def plan_run(order: Order, home: Home) -> list[PlannedStage]:
+    record = RunRecord(home, RunSummary(run="dry-run", config=order.config_name, started=""))
+    run = Run(order.config, home, record, order.reruns, log=lambda message: None)
+    with closing(run.launcher):
+        run.placer.require_all_rounds(order.config)
+        planner = _Planner()
+        planner.walk(run, order.fork)
+    return planner.stages
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.stages: list[PlannedStage] = []
+
+    def walk(self, run: Run, fork: Fork | None) -> None:
+        config, visit = run.config, self._visit
+        data = visit(intake, run, visit(tiny_model, run) if config.model == TINY_MODEL else find_model(config))
+        state, checkpoint, pool = self._inherit(run, data, fork) if fork else self._begin(run, data)
+        for number in range(fork.round if fork else 0, config.rounds):
+            if isinstance(state, LoopState) and state.stop_reason:
+                break
+            now = run.in_round(number)
+            candidate = visit(train, now, data, checkpoint, pool)
+            inference = visit(infer, now, data, candidate, pool)
+            kept = visit(filter_pool, now, data, visit(score, now, inference))
+            # Select's key holds no pool, so it can be cached while the state that it gives is not known.
+            selected = visit(select, now, state, candidate, inference.validation, pool if _is_unknown(kept) else kept)
+            state = kept if _is_unknown(kept) and not _is_unknown(selected) else selected
+            checkpoint, pool = state.checkpoint, state.pool
+        if config.test.enabled and config.data.test is not None:
+            visit(test_start, run, data, data.start)
+            if _is_unknown(state) or state.best != data.start:
+                visit(test_best, run, data, state.best)
+
+    def _begin(self, run: Run, data: Any) -> tuple[Any, Any, Any]:
+        """The first state; and its checkpoint and pool, which may be known where it is not."""
+        settings, visit = run.config.baseline, self._visit
+        inference = visit(baseline, run, data) if settings.enabled else None
+        filtered = visit(filter_pool, run, data, visit(score, run, inference)) if settings.score_pool else None
+        state = _derive(first_state, run, data, inference.validation if inference else None, filtered)
+        return state, data.start, _derive(first_state, run, data, None, filtered).pool
+
+    def _inherit(self, run: Run, data: Any, fork: Fork) -> tuple[Any, Any, Any]:
+        if _is_unknown(data):
+            return data, data, data
+        state, scores_still_hold = inherited_state(run, data, fork)
+        if scores_still_hold:
+            return state, state.checkpoint, state.pool
+        self._visit(revalidate_current, run, data, state.checkpoint)
+        if state.best != state.checkpoint:
+            self._visit(revalidate_best, run, data, state.best)
+        return _Unknown("the new validation scores"), state.checkpoint, state.pool
+
+    def _visit(self, task: StageTask[..., Any], run: Run, *arguments: Any) -> Any:
+        entry = task.entry(run)
+
+        def note(state: str, why: list[str]) -> None:
+            self.stages.append(PlannedStage.model_validate(entry.model_dump() | {"state": state, "why": why}))
+
+        described = _derive(task.describe, run, *arguments)
+        if run.reruns.include(entry.name, entry.round):
+            note("compute", ["--rerun asks for it"])
+        elif isinstance(described, _Unknown):
+            note("depends", [f"it follows from {described.origin}"])
+            return described
+        else:
+            key = Key(entry.name, described.version, described.inputs)
+            has_progress = run.cache.work_folder(key).exists()
+            if not has_progress or run.cache.is_free(key):
+                with run.cache.reserved(key):
+                    found = run.cache.find(key)
+                if found:
+                    note("cached", [])
+                    return described.read(found.folder)
+            why = ["it is unfinished, and goes on from its progress"] if has_progress else []
+            note("compute", why or explain_miss(run.home, entry.title, key))
+        return _Unknown(entry.title)
+
+
+def _is_unknown(value: Any) -> bool:
+    return isinstance(value, _Unknown)
+
+
+def _derive(function: Callable[..., Any], *arguments: Any) -> Any:
+    return next(filter(_is_unknown, arguments), None) or function(*arguments)

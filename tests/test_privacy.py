@@ -1,0 +1,21 @@
+import pytest
+
+from filterloop.privacy import redact
+
+
+@pytest.mark.parametrize("name", ["HF_TOKEN", "OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_PASSWORD"])
+def test_a_secret_is_replaced_by_its_name(monkeypatch, name):
+    monkeypatch.setenv(name, "made-up-value")
+    assert redact("sent made-up-value twice: made-up-value") == f"sent [{name}] twice: [{name}]"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("TOKENIZER", "some/model-name"), ("SSH_KEY", "/home/me/key"), ("USE_TOKEN", "true")]
+)
+def test_other_variables_are_left_alone(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert redact(value) == value
+
+
+def test_a_password_in_an_address_is_taken_out():
+    assert redact("postgresql://me:made-up@host:5432/db") == "postgresql://me:[password]@host:5432/db"
