@@ -46,6 +46,8 @@ class Tracking:
     @_explaining_faults()
     def __init__(self, home: Home) -> None:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
+        # It logs a traceback of each database error that it also raises.
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop"
