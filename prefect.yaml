@@ -1,8 +1,10 @@
 # `filterloop up` registers these. To use a Prefect server of your own: prefect deploy --all
 name: filterloop
 
-# Flows come from the installed package, so there is no code to pull.
-pull: []
+# Flows come from the installed package, so there is no code to pull. Prefect 3.7 fails on an empty list.
+pull:
+  - prefect.deployments.steps.set_working_directory:
+      directory: "{{ $PWD }}"
 
 deployments:
   - name: filter-loop

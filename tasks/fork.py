@@ -6,7 +6,7 @@ from pathlib import Path
 from filterloop.curriculum.selection import Standing
 from filterloop.errors import BadInput
 from filterloop.files import link_or_copy
-from filterloop.records.samples import read_ids
+from filterloop.records.samples import read_ids, write_pool
 from filterloop.records.stored import Document
 from filterloop.records.summary import Fork, StageSummary
 from filterloop.store.cache import Published
@@ -16,7 +16,7 @@ from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.keys import reward_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.select import shortage
-from filterloop.tasks.state import Data, LoopState
+from filterloop.tasks.state import Data, LoopState, Pool
 
 
 class _SavedState(Document):
@@ -64,13 +64,22 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
                 f"Resume that run with --from-round {stage.round or 0}."
             )
     saved = _SavedState.read(earlier.state_before(fork.round))
-    if gone := set(read_ids(saved.state.pool.file)) - set(read_ids(data.splits.first_pool)):
-        raise BadInput(
-            f"{len(gone)} samples of round {fork.round}'s pool, such as {min(gone)}, are no longer among the training "
-            "samples. Restore them, or use --from-round 0."
-        )
-    state = replace(saved.state, stop_reason=shortage(run, saved.state.pool))
+    pool = _still_in_the_data(run, data, saved.state.pool)
+    state = replace(saved.state, pool=pool, stop_reason=shortage(run, pool))
     return state, saved.yardstick == _yardstick(run, data)
+
+
+def _still_in_the_data(run: Run, data: Data, pool: Pool) -> Pool:
+    known = set(read_ids(data.splits.first_pool))
+    ids = [sample_id for sample_id in read_ids(pool.file) if sample_id in known]
+    if len(ids) == pool.size:
+        return pool
+    if not ids:
+        raise BadInput("No sample of the kept pool is among the training samples any more. Use --from-round 0.")
+    run.display.say(f"{pool.size - len(ids)} samples of the kept pool are no longer in the data, and are left out.")
+    file = run.home.subfolder("pools") / f"{digest_of(ids)[:16]}.parquet"
+    write_pool(file, ids)
+    return Pool(file, len(ids), pool.dropped)
 
 
 def _came_before(stage: StageSummary, round_number: int) -> bool:

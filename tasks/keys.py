@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from filterloop import plugins
 from filterloop.config.curriculum import RolloutPlan
+from filterloop.config.loading import for_round
 from filterloop.launch.placement import Placement
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.rewards.builtin import builtin_reward
@@ -20,6 +22,16 @@ _VLLM_MEMORY_FOR_TIME = {
     "max_num_batched_tokens",
     "max_num_seqs",
 }
+
+
+def watch_user_code(run: Run) -> None:
+    """From here on an edit fails the run, so that no key names other code than that which ran."""
+    reward_inputs(run)
+    for config in (for_round(run.config, number) for number in (None, *run.config.per_round)):
+        fingerprint(config.filter.policy, run.digests)
+        fingerprint(config.infer.engine, run.digests)
+    run.digests.watch_files_seen_so_far()
+    plugins.forget_loaded_files()
 
 
 def reward_inputs(run: Run) -> list[dict[str, Any]]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from prefect import get_run_logger
@@ -17,6 +16,7 @@ from filterloop.report.notify import notify
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunRecord, run_name
 from filterloop.tasks.dead_runs import close_dead_runs
+from filterloop.tasks.keys import watch_user_code
 from filterloop.tasks.request import Request
 from filterloop.tasks.run import Run
 
@@ -33,9 +33,8 @@ def open_run(request: Request) -> Iterator[Run]:
         attempt=flow_run.run_count,
         pid=os.getpid(),
     )
-    if summary.attempt > 1:
-        request = replace(request, rerun=())  # a retry goes on with what the first attempt began
     record = RunRecord(home, summary)
+    earlier_attempt = record.files.set_attempt_aside()
 
     def log(message: str) -> None:
         record.log(message)
@@ -44,12 +43,14 @@ def open_run(request: Request) -> Iterator[Run]:
     run = config = None
     with record.alive():
         try:
-            order = request.resolve(home)
+            order = request.resolve(home, earlier_attempt)
             config = order.config
             record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
+            record.update(reruns=order.reruns.asked_at)
             save_config(config, record.files.config)
             require_feasible(config)
             run = Run(config, home, record, order.reruns, log)
+            watch_user_code(run)
             _start_tracking(run)
             run.placer.require_all_rounds(config)
             yield run

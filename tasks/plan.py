@@ -97,21 +97,23 @@ class _Planner:
             self.stages.append(PlannedStage.model_validate(entry.model_dump() | {"state": state, "why": why}))
 
         described = _derive(task.describe, run, *arguments)
-        if run.reruns.include(entry.name, entry.round):
+        if run.reruns.from_scratch(entry.name, entry.round):
             note("compute", ["--rerun asks for it"])
         elif isinstance(described, _Unknown):
             note("depends", [f"it follows from {described.origin}"])
             return described
         else:
+            since = run.reruns.since(entry.name, entry.round)
             key = Key(entry.name, described.version, described.inputs)
             has_progress = run.cache.work_folder(key).exists()
             if not has_progress or run.cache.is_free(key):
                 with run.cache.reserved(key):
-                    found = run.cache.find(key)
+                    found = run.cache.find(key, since)
                 if found:
                     note("cached", [])
                     return described.read(found.folder)
             why = ["it is unfinished, and goes on from its progress"] if has_progress else []
+            why += ["an unfinished --rerun asks for it"] if since else []
             note("compute", why or explain_miss(run.home, entry.title, key))
         return _Unknown(entry.title)
 

@@ -1,6 +1,10 @@
 """Report: the run's summary and its curves in MLflow, kept current as the loop goes. It is cheap, so never cached."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from filterloop.curriculum.filtering import describe_dropped
+from filterloop.errors import MayPass
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
@@ -14,7 +18,8 @@ def report_standing(run: Run, state: LoopState) -> None:
 
 def report_baseline(run: Run, state: LoopState) -> None:
     run.record.update(baseline=state.standing.current)
-    run.tracking.log_metrics(run.mlflow_run, {"baseline": state.standing.current})
+    with _unless_mlflow_is_away(run):
+        run.tracking.log_metrics(run.mlflow_run, {"baseline": state.standing.current})
     if state.standing.current is not None:
         run.display.say(f"Baseline: validation {score_text(state.standing.current)}.")
 
@@ -36,7 +41,8 @@ def report_round(
     )
     run.record.update(rounds=[*run.record.summary.rounds, row], **_standing(after))
     metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept}
-    run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
+    with _unless_mlflow_is_away(run):
+        run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
     line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
     line += f"; dropped: {describe_dropped(row.dropped)}."
     if validation.ungraded_samples:
@@ -46,12 +52,23 @@ def report_round(
 
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
-    if test:
-        run.tracking.log_metrics(run.mlflow_run, {"test/start": test.start, "test/best": test.best})
-    run.tracking.tag(run.mlflow_run, "filterloop.best_model", str(state.best.folder))
+    with _unless_mlflow_is_away(run):
+        if test:
+            run.tracking.log_metrics(run.mlflow_run, {"test/start": test.start, "test/best": test.best})
+        run.tracking.tag(run.mlflow_run, "filterloop.best_model", str(state.best.folder))
+        if state.stop_reason:
+            run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)
     if state.stop_reason:
-        run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)
         run.display.say(f"Stopped. {state.stop_reason}")
+
+
+@contextmanager
+def _unless_mlflow_is_away(run: Run) -> Iterator[None]:
+    """The same figures are in the summary, so a gap in a curve is not worth a run."""
+    try:
+        yield
+    except MayPass as fault:
+        run.display.say(f"These figures are not in MLflow. {fault}")
 
 
 def _standing(state: LoopState) -> dict[str, object]:

@@ -1,13 +1,14 @@
 """What a run is asked to do: its settings, what it takes over from an earlier run, and what it computes again."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filterloop.config.loading import load_config
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.records.summary import Fork
+from filterloop.records.summary import Fork, RunSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
 
@@ -16,21 +17,16 @@ _STAGES = ("model", "intake", "baseline", "train", "infer", "score", "filter", "
 
 @dataclass(frozen=True)
 class Reruns:
-    stages: frozenset[tuple[str, int | None]] = frozenset()
+    asked_at: dict[str, float]
+    """For each STAGE or STAGE:ROUND, the time before which its results do not count."""
+    new: frozenset[str] = frozenset()
+    """Those that were not taken over from an unfinished run, and so start from scratch."""
 
-    @classmethod
-    def parse(cls, names: Sequence[str]) -> "Reruns":
-        stages = set()
-        for stage, colon, number in (name.partition(":") for name in names):
-            if stage not in _STAGES:
-                raise BadInput(f"--rerun: there is no stage {stage!r}. {did_you_mean(stage, _STAGES)}")
-            if colon and not number.isdecimal():
-                raise BadInput(f"--rerun: write {stage} for every round, or {stage}:N for round N.")
-            stages.add((stage, int(number) if colon else None))
-        return cls(frozenset(stages))
+    def since(self, stage: str, round_number: int | None) -> float:
+        return max(self.asked_at.get(name, 0) for name in (stage, f"{stage}:{round_number}"))
 
-    def include(self, stage: str, round_number: int | None) -> bool:
-        return bool({(stage, None), (stage, round_number)} & self.stages)
+    def from_scratch(self, stage: str, round_number: int | None) -> bool:
+        return bool(self.new & {stage, f"{stage}:{round_number}"})
 
 
 @dataclass(frozen=True)
@@ -55,47 +51,63 @@ class Request:
     from_round: int | None = None
     rerun: Sequence[str] = ()
 
-    def resolve(self, home: Home) -> Order:
-        reruns = Reruns.parse(self.rerun)
-        if self.resume is None:
-            if self.from_round is not None:
-                raise BadInput("from_round needs `resume`, the name of the run whose rounds are kept.")
-            order = Order(
-                load_config(self.config, self.overrides),
-                _lasting_name(self.config),
-                [*self.overrides],
-                reruns,
-                None,
-                None,
-            )
+    def resolve(self, home: Home, earlier_attempt: RunSummary | None = None) -> Order:
+        if self.resume is not None:
+            order = self._resume(home, find_run(home, self.resume))
+        elif self.from_round is not None:
+            raise BadInput("from_round needs `resume`, the name of the run whose rounds are kept.")
         else:
-            order = self._resume(find_run(home, self.resume), reruns)
+            name = str(Path(self.config).absolute()) if Path(self.config).is_file() else self.config
+            order = Order(load_config(self.config, self.overrides), name, [*self.overrides], Reruns({}), None, None)
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
-        for stage, number in reruns.stages:
-            if number is not None and (number not in rounds or stage in ("model", "intake", "baseline", "test")):
-                raise BadInput(f"--rerun: this run computes no {stage} stage in a round {number}.")
-        return order
+        new = frozenset(_checked_stage(name, rounds) for name in self.rerun)
+        if earlier_attempt and earlier_attempt.reruns:
+            return replace(order, reruns=Reruns(earlier_attempt.reruns))
+        return replace(order, reruns=Reruns(order.reruns.asked_at | dict.fromkeys(new, time.time()), new))
 
-    def _resume(self, earlier: RunFolder, reruns: Reruns) -> Order:
+    def _resume(self, home: Home, earlier: RunFolder) -> Order:
         summary = earlier.summary()
         if summary.state == "running":
             raise BadInput(f"Run {earlier.name} is still running. `filterloop stop` stops it.")
         if not earlier.config.exists():
             raise BadInput(f"Run {earlier.name} failed before its settings were read. Start it with `filterloop run`.")
-        config, fork = load_config(str(earlier.config), self.overrides), summary.fork
+        before, config = load_config(str(earlier.config)), load_config(str(earlier.config), self.overrides)
+        if config.model != before.model and config.revision == before.revision:
+            config = config.model_copy(update={"revision": None})
+        fork = summary.fork
         if self.from_round is not None:
+            _require_rounds(home, summary, self.from_round)
             fork = Fork(run=earlier.name, round=self.from_round) if self.from_round else None
-            if not 0 <= self.from_round <= len(summary.rounds):
-                raise BadInput(f"--from-round: run {earlier.name} has finished {len(summary.rounds)} rounds.")
         if fork:
-            _require_same_kind_of_weights(load_config(str(earlier.config)), config)
+            _require_same_kind_of_weights(before, config)
             if config.rounds < fork.round:
                 raise BadInput(f"rounds is {config.rounds}, but {fork.round} rounds are to be kept.")
+        reruns = Reruns({} if summary.has_reached_its_end else summary.reruns)
         return Order(config, summary.config, [*summary.overrides, *self.overrides], reruns, earlier.name, fork)
 
 
-def _lasting_name(config: str) -> str:
-    return str(Path(config).absolute()) if Path(config).is_file() else config
+def _checked_stage(name: str, rounds: range) -> str:
+    stage, colon, number = name.partition(":")
+    if stage not in _STAGES:
+        raise BadInput(f"--rerun: there is no stage {stage!r}. {did_you_mean(stage, _STAGES)}")
+    if not colon:
+        return stage
+    if not number.isdecimal():
+        raise BadInput(f"--rerun: write {stage} for every round, or {stage}:N for round N.")
+    if int(number) not in rounds or stage in ("model", "intake", "baseline", "test"):
+        raise BadInput(f"--rerun: this run computes no {stage} stage in a round {number}.")
+    return f"{stage}:{int(number)}"
+
+
+def _require_rounds(home: Home, summary: RunSummary, count: int) -> None:
+    if 0 <= count <= len(summary.rounds):
+        return
+    problem = f"--from-round: run {summary.run} has finished {len(summary.rounds)} rounds."
+    while summary.resumes:
+        summary = find_run(home, summary.resumes).summary()
+        if 0 <= count <= len(summary.rounds):
+            raise BadInput(f"{problem} It goes on from one that has enough: filterloop resume {summary.run} ...")
+    raise BadInput(problem)
 
 
 def _require_same_kind_of_weights(before: Config, after: Config) -> None:

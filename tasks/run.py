@@ -50,6 +50,7 @@ class Run:
 
     def halt_if_due(self) -> None:
         """Called before and during long work. The time budget interrupts only rounds, so that the test still runs."""
+        self.digests.require_watched_files_unchanged()
         if self.record.files.stop_request.exists():
             raise Halted("It was asked to stop. `filterloop resume` goes on from here.")
         hours = self.config.max_hours

@@ -90,7 +90,8 @@ class Shards:
             return
         self._run.halt_if_due()
         run, placement = self._run, self._run.placer.inference(self._run.config)
-        for shard, resources in enumerate(placement.apart(min(placement.workers, chunk_count))):
+        count = min(placement.workers, chunk_count)
+        for shard, resources in enumerate(placement.apart(count)):
             job = InferJob(
                 config=run.config,
                 runtime=placement.runtime,
@@ -100,6 +101,7 @@ class Shards:
                 longest_prompt_tokens=self._data.report.longest_prompt_tokens,
                 queue=self._queue.folder,
                 shard=shard,
+                shards=count,
             )
             self._workers.append(
                 Worker(f"Shard {shard}", job, self._workspace.job(f"shard-{shard}"), resources, run.launcher)

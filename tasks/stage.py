@@ -117,10 +117,9 @@ def _find_or_compute(
                 describe()  # raises if an input has been edited in the meantime
 
         with run.cache.reserved(key, run.halt_if_due):
-            is_forced = run.reruns.include(entry.name, entry.round)
-            if is_forced and is_first_attempt:
+            if is_first_attempt and run.reruns.from_scratch(entry.name, entry.round):
                 run.cache.discard_progress(key)
-            found = None if is_forced else run.cache.find(key)
+            found = run.cache.find(key, run.reruns.since(entry.name, entry.round))
             published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
             # While it is still reserved, so that `gc` never sees it unclaimed.
             run.record.update_stage(path=str(published.folder), mlflow_run=published.mlflow_run)

@@ -67,7 +67,7 @@ def finished_project(tmp_path_factory, warm_shell, smoke):
     (folder / "scale.py").write_text("FACTOR = 1.0")
     (folder / "reward.py").write_text(
         "from scale import FACTOR\n"
-        "def grade(completions): return [FACTOR * (sum(map(ord, str(text))) % 10) / 10 for text in completions]"
+        "def grade(completions): return [FACTOR * (2 + sum(map(ord, str(text))) % 8) / 10 for text in completions]"
     )
     (folder / "mine.yaml").write_text(
         "extends: smoke\nreward: reward.py:grade\ndata: {train: rows.jsonl, test: null}\nfilter: {policy: none}"
@@ -91,7 +91,7 @@ def edit(file, old, new):
     ("file", "old", "new", "cause"),
     [
         ("rows.jsonl", '"answer": [', '"answer": [0.', "data.train"),
-        ("reward.py", "% 10", "% 9", "reward.function.source"),
+        ("reward.py", "% 8", "% 7", "reward.function.source"),
         ("scale.py", "1.0", "0.9", "reward.function.imports"),
     ],
 )
@@ -120,12 +120,36 @@ def test_a_reward_edited_in_mid_run_is_never_mixed_in_and_can_be_mended_from_the
     assert run.wait(120) == 1
     assert "scale.py was edited during the run" in project.output()
     failed = project("status", "--json")
-    assert not failed.folder(2, "train").exists(), "its progress may hold either version"
+    assert not list(failed.folder(2, "train").parent.glob("resume/*/*")), "this progress may hold either version"
     assert plan(project, "resume")[None, "intake"][0] == "compute"
 
     edit(project.folder / "mine.yaml", "policy: none", "policy: random")
+    edit(project.folder / "rows.jsonl", '"mine-3"', '"another"')
     mended = project("resume", "--from-round", 2, "--json")
     assert "now differs from this run in filter.policy" in mended.stderr
+    assert "1 samples of the kept pool are no longer in the data" in mended.stderr
+    assert mended.json["rounds"][2]["pool"] == 11
     assert mended.json["rounds"][:2] == failed.json["rounds"]
     assert [name for number, name in mended.stages("computed") if number is not None] == list(ROUND)
     assert mended.json["best"]["validation"] <= 0.1 < failed.json["best"]["validation"], "old scores must not compete"
+
+
+def test_a_policy_edited_before_its_first_use_is_not_stored_under_the_new_key(project, tmp_path):
+    (project.folder / "policy.py").write_text("def keep(scores, rng): return scores['id'][:10]")
+    traps = Traps(tmp_path / "traps")
+    traps.arm("publish .*/states/before-round-0.json")
+    run = project.with_variables(**traps.variables).start("run", "smoke", "--set=filter.policy=policy.py:keep")
+    traps.held(run.poll)
+    edit(project.folder / "policy.py", ":10", ":3")
+    traps.release()
+    assert run.wait(120) == 1
+    assert "policy.py was edited during the run" in project.output()
+
+
+def test_an_interrupted_rerun_is_carried_on(warm_shell, smoke, tmp_path):
+    traps = Traps(tmp_path / "traps")
+    traps.arm("publish .*/score-.*/scores.parquet", skip=1)
+    run = warm_shell.with_variables(**traps.variables).start("run", "smoke", "--rerun", "score")
+    traps.held(run.poll).kill()
+    run.wait()
+    assert warm_shell("resume", "--json").stages("computed") == [(1, "score")]

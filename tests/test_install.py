@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shell import Shell, serving
+from shell import Shell, serving, wait_for
 from support import REPOSITORY
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,11 @@ def test_an_installed_copy_runs_smoke_and_up(tmp_path, source):
     with serving(shell):
         parameters = ["-p", "config=smoke", "-p", 'overrides=["rounds=3"]']
         shell("deployment", "run", "filter-loop/filter-loop", *parameters, "--watch", program="prefect")
-    assert len(shell("status", "--json").json["rounds"]) == 3
+        first = shell("status", "--json").json
+        assert len(first["rounds"]) == 3
+        shell("flow-run", "retry", first["flow_run"], program="prefect")
+        wait_for(lambda: (now := shell("status", "--json").json)["attempt"] == 2 and now["state"] != "running")
+        assert shell("status", "--json").json["rounds"] == first["rounds"]
 
 
 def test_a_clone_without_symlinks_refuses_to_build(tmp_path):

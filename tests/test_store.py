@@ -102,6 +102,20 @@ def test_a_large_file_is_read_once_and_again_when_it_changes(tmp_path):
         digests.file(file)
 
 
+def test_an_edit_costs_only_the_progress_made_since(stages):
+    def edited_midway(workspace):
+        for name in ("old", "new"):
+            (workspace.folder / name).write_text("")
+        os.utime(workspace.folder / "old", (50, 50))
+        changed = InputChanged("edited")
+        changed.unchanged_until = 100
+        raise changed
+
+    with pytest.raises(InputChanged):
+        stages.compute(edited_midway)
+    assert {file.name for file in stages.cache.work_folder(stages.key).iterdir()} == {"old", "output"}
+
+
 def test_a_users_function_is_known_by_its_code_and_what_that_imports(tmp_path):
     def of(folder):
         return fingerprint(f"{folder}/reward.py:grade", Digests(Home(tmp_path)))

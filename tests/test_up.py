@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import httpx
 import psutil
@@ -41,8 +42,9 @@ def test_the_deployment_runs_smoke(served):
 def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resumes_it(served, traps, ending):
     shell = served[0].with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", served[0].output())[1])
     overrides = json.dumps([f"per_round.1.train={{steps: 3, weight_decay: 0.{len(ending)}}}", "test.enabled=false"])
+    (shell.folder / "mine.yaml").write_text("extends: smoke")
     traps.arm("publish .*/train-.*/checkpoints/step-000003")
-    parameters = ["-p", "config=smoke", "-p", f"overrides={overrides}"]
+    parameters = ["-p", "config=mine.yaml", "-p", f"overrides={overrides}"]
     shell("deployment", "run", "filter-loop/filter-loop", *parameters, program="prefect")
     traps.held()
     running = shell("status", "--json").json
@@ -51,6 +53,7 @@ def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resu
         shell("flow-run", "cancel", running["flow_run"], program="prefect")
     else:
         processes[0].kill()
+        time.sleep(10)  # Prefect's worker reports the crash a second time, which would undo a retry
     wait_for(lambda: are_gone(processes))
     traps.release()
     wait_for(lambda: not {"Running", "Cancelling"} & set(prefect_states(shell, running["flow_run"])))

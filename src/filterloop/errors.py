@@ -25,6 +25,9 @@ class MayPass(StageFailed):
 class InputChanged(StageFailed):
     """A file was edited after the run had read it."""
 
+    unchanged_until = 0.0
+    """The last time at which it was seen as it had been."""
+
 
 class Halted(Exception):
     """No fault: the run was asked to stop, or its time is up."""

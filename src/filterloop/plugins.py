@@ -10,6 +10,8 @@ from typing import Any
 
 from filterloop.errors import BadInput, did_you_mean
 
+_imported_for_users: set[str] = set()
+
 
 def is_reference(name: str) -> bool:
     return ":" in name
@@ -43,13 +45,30 @@ def load(reference: str) -> Any:
     if where.endswith(".py") and not Path(where).is_file():
         raise BadInput(f"Cannot load {reference}: there is no such file.")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        module = _import_noting_neighbours(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:
         raise BadInput(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
     if not callable(getattr(module, name, None)):
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise BadInput(f"{where} has no function or class named {name!r}. {did_you_mean(name, public)}")
     return getattr(module, name)
+
+
+def forget_loaded_files() -> None:
+    """The next `load` then reads a user's file, and the local modules that it imports, as they are by that time."""
+    while _imported_for_users:
+        sys.modules.pop(_imported_for_users.pop(), None)
+    importlib.invalidate_caches()
+
+
+def _import_noting_neighbours(file: Path) -> ModuleType:
+    before, root = set(sys.modules), import_root(file)
+    module = _import_file(file)
+    for name in sys.modules.keys() - before:
+        source = getattr(sys.modules[name], "__file__", None)
+        if sys.modules[name] is module or (source and module_file(name, root) == Path(source)):
+            _imported_for_users.add(name)
+    return module
 
 
 def _import_file(file: Path) -> ModuleType:

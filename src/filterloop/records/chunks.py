@@ -68,6 +68,9 @@ class ChunkQueue:
     def finished(self) -> set[str]:
         return {file.stem for file in self._done.glob("*.parquet")}
 
+    def unfinished(self) -> list[str]:
+        return sorted({file.stem for file in self._planned.glob("*.json")} - self.finished())
+
     def result(self, name: str) -> Path:
         return self._done / f"{name}.parquet"
 
@@ -100,7 +103,7 @@ class ChunkQueue:
 
     def claims(self, shard: int) -> Iterator[Claim]:
         """Claim free chunks one by one, as the caller asks for them."""
-        for name in sorted({file.stem for file in self._planned.glob("*.json")} - self.finished()):
+        for name in self.unfinished():
             lease = FileLock(self._planned / f"{name}.lease")
             try:
                 lease.acquire(blocking=False)

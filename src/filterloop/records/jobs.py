@@ -45,6 +45,7 @@ class InferJob(RolloutJob):
     kind: Literal["infer"] = "infer"
     queue: Path
     shard: int
+    shards: int = 1
 
 
 class LearningJob(RolloutJob):

@@ -95,6 +95,8 @@ class RunSummary(Document):
     test: TestScores | None = None
     stages: list[StageSummary] = Field([])
     overrides: list[str] = Field([])
+    reruns: dict[str, float] = Field({})
+    """When each --rerun was asked for."""
     resumes: str | None = None
     fork: Fork | None = None
     starting_model: list[str] = Field([])
@@ -107,3 +109,7 @@ class RunSummary(Document):
     attempt: int = 1
     """Prefect's count, which its Retry raises."""
     mlflow_run: str | None = None
+
+    @property
+    def has_reached_its_end(self) -> bool:
+        return self.state in ("completed", "stopped") and not any(stage.interrupted for stage in self.stages)

@@ -23,6 +23,7 @@ from filterloop.store.manifest import find_damage, write_manifest
 from filterloop.store.tracking import Tracking
 
 KEY_FILE = "key.json"
+_FILE_TIME_SLACK_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ class Workspace:
         """A new folder, so that the logs of earlier attempts are kept."""
         folders = (self.output / "jobs" / (f"{name}.{attempt}" if attempt > 1 else name) for attempt in count(1))
         return JobFolder(next(folder for folder in folders if not folder.exists()))
+
+    def discard_files_since(self, moment: float) -> None:
+        """Logs stay."""
+        for file in filter(Path.is_file, sorted(self.folder.rglob("*"))):
+            is_record = file.is_relative_to(self.output / "jobs") or file.name == KEY_FILE
+            if not is_record and file.stat().st_mtime >= moment - _FILE_TIME_SLACK_SECONDS:
+                file.unlink()
 
 
 @dataclass(frozen=True)
@@ -97,8 +105,9 @@ class StageCache:
             return True
         return False
 
-    def find(self, key: Key) -> Published | None:
-        for run_id, has_finished in self._tracking.runs_with_key(key.digest):
+    def find(self, key: Key, since: float = 0) -> Published | None:
+        """Only a result whose computing began at `since` or later counts."""
+        for run_id, has_finished in self._tracking.runs_with_key(key.digest, since):
             published = Published(self._published_folder(key, run_id), run_id)
             if has_finished:
                 if not (damage := self.restore(published)):
@@ -137,7 +146,7 @@ class StageCache:
             return self._record(key, Published(workspace.output.rename(self._published_folder(key, run_id)), run_id))
         except Exception as error:
             if isinstance(error, InputChanged):
-                self.discard_progress(key)  # nobody knows which version made it
+                workspace.discard_files_since(error.unchanged_until)
             with suppress(FilterloopError):
                 self._tracking.end(run_id, "KILLED" if isinstance(error, Halted) else "FAILED")
             raise

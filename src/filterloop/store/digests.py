@@ -1,6 +1,7 @@
 """Content digests. Those of large files are remembered, so that each is read once."""
 
 import hashlib
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from filterloop.store.home import Home
 
 # Smaller files are always read, so that even an edit within one tick of the clock is seen.
 _REMEMBER_FROM_BYTES = 8 << 20
+_SECONDS_BETWEEN_LOOKS = 1
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
@@ -25,18 +27,36 @@ class Digests:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._first_seen: dict[Path, str] = {}
+        self._last_seen_at: dict[Path, float] = {}
+        self._watched: list[Path] = []
 
     def file(self, path: Path) -> str:
+        now = time.time()
         try:
             digest = self._digest(path)
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
             raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-        if not self._home.holds(path) and self._first_seen.setdefault(path, digest) != digest:
-            raise InputChanged(
+        if self._home.holds(path):
+            return digest
+        if self._first_seen.setdefault(path, digest) != digest:
+            changed = InputChanged(
                 f"{path} was edited during the run. `filterloop resume` computes again what depends on it; with "
-                "--from-round N it keeps the rounds before N. Or undo the edit and resume."
+                "--from-round N it keeps the rounds before N. Or undo the edit and resume, from the last progress "
+                "that was kept before it."
             )
+            changed.unchanged_until = self._last_seen_at[path]
+            raise changed
+        self._last_seen_at[path] = now
         return digest
+
+    def watch_files_seen_so_far(self) -> None:
+        self._watched = list(self._first_seen)
+
+    def require_watched_files_unchanged(self) -> None:
+        for path in self._watched:
+            if time.time() - self._last_seen_at[path] >= _SECONDS_BETWEEN_LOOKS:
+                with suppress(BadInput):  # some editors remove a file as they save it
+                    self.file(path)
 
     def model(self, folder: Path) -> str:
         files = [file for file in folder.iterdir() if file.suffix in _MODEL_SUFFIXES and file.is_file()]

@@ -60,15 +60,21 @@ def remove_garbage(home: Home, shown: list[Garbage]) -> int:
 
 def _needs(home: Home, forgetting: Collection[str]) -> _Needs:
     needs = _Needs()
-    for run in all_runs(home):
-        summary = run.summary()
-        is_kept = summary.state == "running" or not (run.name in forgetting or run.forgotten_mark.exists())
-        paths = [summary.best.path, base_of(Path(summary.best.path))] if summary.best else []
-        if is_kept:
-            paths += [*summary.starting_model, *(stage.path for stage in summary.stages)]
-            needs.optimizers |= _optimizers_to_go_on(summary)
-        inside = (Path(path).relative_to(home.folder).parts for path in paths if path and home.holds(Path(path)))
-        needs.folders |= {parts[1] for parts in inside if len(parts) > 1}
+    gone_on_from: set[str | None] = set()
+    for run in reversed(all_runs(home)):
+        latest = run.summary()
+        is_forgotten = run.name in forgetting or run.forgotten_mark.exists()
+        is_kept = latest.state == "running" or run.name in gone_on_from or not is_forgotten
+        if is_kept and not latest.has_reached_its_end:
+            # It has yet to claim the stages and the progress that are waiting for it.
+            gone_on_from |= {latest.resumes, latest.fork.run if latest.fork else None}
+        for summary in (latest, *run.earlier_attempts()):
+            paths = [summary.best.path, base_of(Path(summary.best.path))] if summary.best else []
+            if is_kept and (summary is latest or not latest.has_reached_its_end):
+                paths += [*summary.starting_model, *(stage.path for stage in summary.stages)]
+                needs.optimizers |= _optimizers_to_go_on(summary)
+            inside = (Path(path).relative_to(home.folder).parts for path in paths if path and home.holds(Path(path)))
+            needs.folders |= {parts[1] for parts in inside if len(parts) > 1}
     return needs
 
 

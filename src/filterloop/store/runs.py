@@ -54,6 +54,17 @@ class RunFolder:
     def state_before(self, round_number: int) -> Path:
         return self.folder / "states" / f"before-round-{round_number}.json"
 
+    def set_attempt_aside(self) -> RunSummary | None:
+        """Prefect's Retry comes back under the same name, and may end before it has caught up."""
+        if not self.summary_file.exists():
+            return None
+        summary = self.summary()
+        summary.write(self.folder / "attempts" / f"{summary.attempt}.json")
+        return summary
+
+    def earlier_attempts(self) -> list[RunSummary]:
+        return [RunSummary.read(file) for file in self.folder.glob("attempts/*.json")]
+
     def lock(self) -> FileLock:
         """Held by the run's process, which is how a run that is running is told from one that was killed."""
         return FileLock(self.folder / "alive.lock")
@@ -89,7 +100,6 @@ class RunRecord:
     def alive(self) -> Iterator[None]:
         self.files.folder.mkdir(parents=True, exist_ok=True)
         with self.files.lock():
-            # Prefect's Retry comes back under the same name.
             for mark in (self.files.stop_request, self.files.closed_mark, self.files.forgotten_mark):
                 mark.unlink(missing_ok=True)
             self._is_alive = True

@@ -73,9 +73,9 @@ class Tracking:
         return self.start(name, inputs, {_KEY_TAG: key, _PARENT_TAG: loop})
 
     @_explaining_faults()
-    def runs_with_key(self, key: str) -> list[tuple[str, bool]]:
+    def runs_with_key(self, key: str, since: float) -> list[tuple[str, bool]]:
         """Each one's id and whether it has finished, the newest first."""
-        query = f"tags.`{_KEY_TAG}` = '{key}'"
+        query = f"tags.`{_KEY_TAG}` = '{key}' and attributes.start_time >= {int(since * 1000)}"
         runs = self._client.search_runs([self._experiment], query, order_by=["attributes.start_time DESC"])
         return [(run.info.run_id, run.info.status == "FINISHED") for run in runs]
 

@@ -1,6 +1,7 @@
 """The training processes of one job."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,7 +25,12 @@ class Ranks:
             if not on_cpu:
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
             torch.distributed.init_process_group(
-                "gloo" if on_cpu else "nccl", rendezvous.absolute().as_uri(), rank=self.rank, world_size=self.count
+                "gloo" if on_cpu else "nccl",
+                rendezvous.absolute().as_uri(),
+                # A rank may wait long for another to generate or save. Hangs are for recovery.stall_minutes to end.
+                timeout=timedelta(days=7),
+                rank=self.rank,
+                world_size=self.count,
             )
         # Experts that no token was routed to get no gradient, and ranks run different numbers of forward passes.
         ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)

@@ -1,7 +1,9 @@
 """One inference shard: claims chunks until the queue is closed and empty."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
@@ -25,10 +27,12 @@ def run(job: InferJob, folder: JobFolder) -> None:
         while True:
             # Read first: a wave posted just before the queue closes is then still seen.
             is_last_look = queue.closed
-            claims = queue.claims(job.shard)
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
-            for feed in ([claim] for claim in claims) if job.runtime.device == "cpu" else [claims]:
-                work_through(feed, maker, queue)
+            # A GPU's engine is fed across chunks, but with no more than its share: it could swallow a small wave whole.
+            share = 1 if job.runtime.device == "cpu" else max(1, math.ceil(len(queue.unfinished()) / job.shards))
+            claims = queue.claims(job.shard)
+            for first in claims:
+                work_through(chain([first], islice(claims, share - 1)), maker, queue)
             if is_last_look:
                 return
             heartbeat.beat()  # waiting for work is no stall
