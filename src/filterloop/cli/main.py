@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import io
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> None:
         turn_off_usage_reports()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that cannot show a user's text
         try:
             super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
@@ -204,6 +207,25 @@ def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> N
     from filterloop.store.relocation import open_home
 
     collect(open_home(), forget, keep, yes=yes, as_json=as_json)
+
+
+@main.command("filter")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--policy", required=True, metavar="NAME", help="time-r1, band, gaussian, random, none or file.py:name.")
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="Gets the kept rows, in FILE's format.")
+@click.option("--max-samples", type=int, help="Keep at most this many.")
+@click.option("--low", type=float, help="band keeps scores (difficulty / 100) above this.  [default: 0]")
+@click.option("--high", type=float, help="band keeps scores below this.  [default: 1]")
+@click.option("--mean", type=float, help="The score that gaussian favours.  [default: 0.3]")
+@click.option("--std", type=float, help="The width of gaussian's weights.  [default: 0.2]")
+@click.option("--seed", type=click.IntRange(0), default=42, show_default=True, help="For random draws.")
+@_json_option
+@_traceback_option
+def filter_(file: Path, policy: str, out: Path, seed: int, as_json: bool, **options: float | None) -> None:
+    """Filter one of Time-R1's difficulty files."""
+    from filterloop.cli.filter import filter_file
+
+    filter_file(file, out, policy, seed, options, as_json=as_json)
 
 
 def _find_run(name: str | None) -> "RunFolder":

@@ -26,13 +26,13 @@ def _find(row: Fields, names: tuple[str, ...]) -> str | None:
     return next((spelled[name] for name in names if name in spelled), None)
 
 
-def _get(row: Fields, names: tuple[str, ...]) -> Any:
+def get_field(row: Fields, names: tuple[str, ...]) -> Any:
     key = _find(row, names)
     return None if key is None else row[key]
 
 
 def _is_gsm8k(row: Fields) -> bool:
-    answer = _get(row, ("answer",))
+    answer = get_field(row, ("answer",))
     return _find(row, ("question",)) is not None and isinstance(answer, str) and "####" in answer
 
 
@@ -67,7 +67,7 @@ def load_format(name: str) -> Format:
 
 
 def has_own_id(row: Fields) -> bool:
-    return _get(row, _ID_KEYS) not in (None, "")
+    return get_field(row, _ID_KEYS) not in (None, "")
 
 
 def to_sample(row: Fields, set_name: str) -> Sample:
@@ -75,7 +75,7 @@ def to_sample(row: Fields, set_name: str) -> Sample:
     prompt_key = _find(row, _PROMPT_KEYS)
     if prompt_key is None:
         raise ValueError(f"no messages, prompt or question (its keys: {', '.join(row) or 'none'})")
-    prompt, answer = row[prompt_key], _get(row, _ANSWER_KEYS)
+    prompt, answer = row[prompt_key], get_field(row, _ANSWER_KEYS)
     if isinstance(prompt, list):
         prompt = [_message(message) for message in prompt]
         if prompt and prompt[-1]["role"] == "assistant":
@@ -91,9 +91,9 @@ def to_sample(row: Fields, set_name: str) -> Sample:
     except UnicodeEncodeError:
         raise ValueError("it holds half of a Unicode surrogate pair") from None
     content_id = hashlib.sha256(canonical_json([prompt, answer]).encode()).hexdigest()[:16]
-    source = _get(row, _SOURCE_KEYS)
+    source = get_field(row, _SOURCE_KEYS)
     return Sample(
-        id=str(_get(row, _ID_KEYS)) if has_own_id(row) else content_id,
+        id=str(get_field(row, _ID_KEYS)) if has_own_id(row) else content_id,
         prompt=prompt,
         answer=answer,
         set=set_name,
@@ -103,7 +103,7 @@ def to_sample(row: Fields, set_name: str) -> Sample:
 
 
 def _message(message: object) -> Message:
-    role, content = (_get(message, (key,)) if isinstance(message, dict) else None for key in ("role", "content"))
+    role, content = (get_field(message, (key,)) if isinstance(message, dict) else None for key in ("role", "content"))
     if not isinstance(message, dict) or not isinstance(role, str):
         raise ValueError("a message has no role")
     if isinstance(content, list):

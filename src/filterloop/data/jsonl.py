@@ -28,7 +28,7 @@ class Row:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Every row of the file. One that cannot be parsed comes with its problem, so that it is not lost silently."""
-    text = _read_text(path)
+    text = read_text(path)
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
@@ -55,7 +55,7 @@ def _row(number: int, value: object) -> Row:
     return Row(number, value) if isinstance(value, dict) else Row(number, {}, "not a JSON object")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):

@@ -1,0 +1,52 @@
+"""Time-R1's difficulty files: training rows with a `difficulty` of 100 x score, so that higher is easier."""
+
+import gzip
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filterloop.data.formats import get_field
+from filterloop.data.jsonl import read_rows, read_text
+from filterloop.errors import BadInput
+from filterloop.files import replacing
+
+
+@dataclass(frozen=True)
+class DifficultyFile:
+    rows: list[dict[str, Any]]
+    is_list: bool
+    """One JSON list, as opposed to JSON Lines."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        rows = list(read_rows(path))
+        # The output takes this file's place in someone's loop, so a row that cannot be read must not just vanish.
+        if unreadable := next((row for row in rows if row.problem), None):
+            raise BadInput(f"{path}, row {unreadable.number}: {unreadable.problem}.")
+        if not any(get_field(row.fields, ("difficulty",)) is not None for row in rows):
+            raise BadInput(f"{path} has no row with a `difficulty`, so it is not one of Time-R1's difficulty files.")
+        return cls([row.fields for row in rows], is_list=read_text(path).lstrip().startswith("["))
+
+    @property
+    def scores(self) -> list[float]:
+        """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
+        return [_score(get_field(row, ("difficulty",))) for row in self.rows]
+
+    def write(self, path: Path, positions: Sequence[int]) -> None:
+        """These rows, unchanged and in this order."""
+        rows = [self.rows[position] for position in positions]
+        text = json.dumps(rows, indent=4) if self.is_list else "\n".join(map(json.dumps, rows))
+        content = f"{text}\n".encode()
+        with replacing(path) as temporary:
+            temporary.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+
+
+def _score(difficulty: Any) -> float:
+    try:
+        score = math.nan if isinstance(difficulty, bool) else float(difficulty) / 100
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+    return score if 0 <= score <= 1 else math.nan
