@@ -35,10 +35,10 @@ def test_a_dry_run_names_the_setting_behind_each_miss(warm_shell, smoke):
     assert planned[0, "infer"] == ("depends", "it follows from round 0 train")
 
 
-def test_rerun_forces_one_stage_and_what_comes_out_the_same_changes_nothing(warm_shell, smoke):
-    assert warm_shell("run", "smoke", "--rerun", "train:0", "--json").stages("computed") == [(0, "train")]
-    assert "Did you mean 'train'" in warm_shell("run", "smoke", "--rerun", "trian", status=2).stderr
-    assert "no train stage in a round 7" in warm_shell("run", "smoke", "--rerun", "train:7", status=2).stderr
+def test_rerun_forces_one_stage_and_what_comes_out_the_same_changes_nothing(project):
+    assert project("run", "mine.yaml", "--rerun", "train:0", "--json").stages("computed") == [(0, "train")]
+    assert "Did you mean 'train'" in project("run", "mine.yaml", "--rerun", "trian", status=2).stderr
+    assert "no train stage in a round 7" in project("run", "mine.yaml", "--rerun", "train:7", status=2).stderr
 
 
 def test_a_fork_keeps_earlier_rounds_and_is_resumed_as_a_fork(warm_shell, smoke):
@@ -146,10 +146,10 @@ def test_a_policy_edited_before_its_first_use_is_not_stored_under_the_new_key(pr
     assert "policy.py was edited during the run" in project.output()
 
 
-def test_an_interrupted_rerun_is_carried_on(warm_shell, smoke, tmp_path):
+def test_an_interrupted_rerun_is_carried_on(project, tmp_path):
     traps = Traps(tmp_path / "traps")
     traps.arm("publish .*/score-.*/scores.parquet", skip=1)
-    run = warm_shell.with_variables(**traps.variables).start("run", "smoke", "--rerun", "score")
+    run = project.with_variables(**traps.variables).start("run", "mine.yaml", "--rerun", "score")
     traps.held(run.poll).kill()
     run.wait()
-    assert warm_shell("resume", "--json").stages("computed") == [(1, "score")]
+    assert project("resume", "--json").stages("computed") == [(1, "score")]

@@ -60,6 +60,7 @@ def test_after_gc_a_move_and_a_rename_everything_hits_and_a_further_round_runs(t
     assert "optimizer state that `filterloop gc` has freed" in needs_freed_state.stderr
 
 
+@pytest.mark.slow
 def test_gc_leaves_a_running_loop_alone(cold_shell, tmp_path):
     traps = Traps(tmp_path / "traps")
     traps.arm("publish .*/train-.*/resume/.*/index.json", skip=6)
@@ -80,6 +81,7 @@ def mlflow_server(folder, address):
         yield
 
 
+@pytest.mark.slow
 def test_a_second_machine_hits_through_a_server_that_was_briefly_away(tmp_path, prefect_server):
     for name in ("server", "one", "two"):
         (tmp_path / name).mkdir()

@@ -36,7 +36,12 @@ def shell(tmp_path, warm_shell, smoke, traps):
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)], ids=lambda n: str(n)
+    ("number", "status"),
+    [
+        pytest.param(signal.SIGINT, 130, id="ctrl-c", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, 143, id="sigterm", marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, -9, id="kill-9"),
+    ],
 )
 def test_ending_the_orchestrator_ends_every_descendant_and_loses_no_step(shell, traps, number, status):
     reward = f"reward={USER_CODE}/rewards.py:leaves_a_sandbox"
@@ -61,6 +66,7 @@ def test_ending_the_orchestrator_ends_every_descendant_and_loses_no_step(shell, 
     assert not client.search_runs([client.get_run(dead["mlflow_run"]).info.experiment_id], "status = 'RUNNING'")
 
 
+@pytest.mark.slow
 def test_a_changed_pool_starts_at_its_first_sample(shell, traps):
     settings = [*ONE_ROUND, "seed=2", "train={order: pool, prompts_per_step: 2}", "recovery.checkpoint_minutes=0"]
     traps.arm("publish .*/resume/step-000003/index.json", after=True)
@@ -128,6 +134,7 @@ def test_a_detached_run_is_followed_stopped_and_resumed(shell, traps):
     assert notified == ["stopped", "completed"]
 
 
+@pytest.mark.slow
 def test_a_spent_time_budget_ends_the_loop_and_the_test_still_runs(shell):
     result = shell.run(
         "smoke", "per_round.1.train.steps=100000", "max_hours=0.005", f"notify={USER_CODE}/hooks.py:fails"
@@ -165,6 +172,7 @@ def small_disk(tmp_path):
         yield prefix, Path(f"/proc/{keeper.pid}/root{tmp_path}/disk")
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_publishes_nothing_and_resumes(shell, traps, smoke, small_disk):
     prefix, disk = small_disk
     shell = Shell(shell.folder, shell.variables | {"FILTERLOOP_HOME": str(shell.folder / "disk")}, prefix=prefix)

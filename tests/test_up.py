@@ -38,7 +38,7 @@ def test_the_deployment_runs_smoke(served):
     assert not shell.run("smoke").stages("computed"), "the terminal and the deployment share one store"
 
 
-@pytest.mark.parametrize("ending", ["Cancelled", "Crashed"])
+@pytest.mark.parametrize("ending", [pytest.param("Cancelled", marks=pytest.mark.slow), "Crashed"])
 def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resumes_it(served, traps, ending):
     shell = served[0].with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", served[0].output())[1])
     overrides = json.dumps([f"per_round.1.train={{steps: 3, weight_decay: 0.{len(ending)}}}", "test.enabled=false"])

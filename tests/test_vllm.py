@@ -63,6 +63,7 @@ def test_a_checkpoints_generation_config_changes_no_rollout(tiny_model, tmp_path
     assert len(set(texts(plain))) > len(plain) / 2, "each rollout has a seed of its own"
 
 
+@pytest.mark.slow
 @pytest.mark.loop
 def test_auto_chooses_vllm_for_a_whole_loop(warm_shell, smoke, vllm):
     places = [f"{stage}.python={vllm.python}" for stage in ("train", "infer")]
