@@ -106,7 +106,7 @@ class _Planner:
             since = run.reruns.since(entry.name, entry.round)
             key = Key(entry.name, described.version, described.inputs)
             has_progress = run.cache.work_folder(key).exists()
-            if not has_progress or run.cache.is_free(key):
+            if not has_progress or not run.home.is_locked(key.name):
                 with run.cache.reserved(key):
                     found = run.cache.find(key, since)
                 if found:

@@ -40,7 +40,8 @@ def points_of(moments):
         folder, stage, file = match.groups()
         # Which shard takes a chunk, and how a retry's job folder is named, differ from run to run.
         if not (file and ("/jobs/" in file or file.endswith(".shard"))):
-            pattern = f"/work/{folder}{re.escape(file)}$" if file else f"/stages/{folder}-[0-9a-f]+$"
+            in_store = f"work/{folder}{re.escape(file)}" if file else f"stages/{folder}-[0-9a-f]+"
+            pattern = rf"/\.filterloop/{in_store}$"
             if pattern not in points[stage, folder]:
                 points[stage, folder].append(pattern)
     return points

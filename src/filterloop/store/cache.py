@@ -100,11 +100,6 @@ class StageCache:
                     while_waiting()
             yield
 
-    def is_free(self, key: Key) -> bool:
-        with suppress(Timeout), FileLock(self._home.lock(key.name), blocking=False):
-            return True
-        return False
-
     def find(self, key: Key, since: float = 0) -> Published | None:
         """Only a result whose computing began at `since` or later counts."""
         for run_id, has_finished in self._tracking.runs_with_key(key.digest, since):

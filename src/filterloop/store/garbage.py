@@ -36,14 +36,15 @@ def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
     """`forgetting` names runs to treat as forgotten."""
     needs = _needs(home, forgetting)
     folders = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
-    return [found for folder in folders if (found := _garbage_in(folder, needs)) and not _is_in_use(home, folder)]
+    found = filter(None, (_garbage_in(folder, needs) for folder in folders))
+    return [garbage for garbage in found if not home.is_locked(_key_name(garbage.folder))]
 
 
 def remove_garbage(home: Home, shown: list[Garbage]) -> int:
     """Returns the bytes freed. What a run has come to need since it was shown is spared."""
     freed = 0
     for garbage in shown:
-        with suppress(Timeout), _lock(home, garbage.folder):
+        with suppress(Timeout), FileLock(home.lock(_key_name(garbage.folder)), blocking=False):
             if not garbage.folder.exists() or _garbage_in(garbage.folder, _needs(home, ())) != garbage:
                 continue
             is_published = garbage.folder.parent.name == "stages"
@@ -99,16 +100,6 @@ def _garbage_in(folder: Path, needs: _Needs) -> Garbage | None:
 
 def _key_name(folder: Path) -> str:
     return "-".join(folder.name.split("-")[:2])
-
-
-def _lock(home: Home, folder: Path) -> FileLock:
-    return FileLock(home.lock(_key_name(folder)), blocking=False)
-
-
-def _is_in_use(home: Home, folder: Path) -> bool:
-    with suppress(Timeout), _lock(home, folder):
-        return False
-    return True
 
 
 def _size(paths: list[Path]) -> int:

@@ -1,9 +1,12 @@
 """The folder that holds everything filterloop stores."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from filelock import FileLock, Timeout
 
 from filterloop.errors import BadInput
 
@@ -28,6 +31,11 @@ class Home:
 
     def lock(self, name: str) -> Path:
         return self.subfolder("locks") / f"{name}.lock"
+
+    def is_locked(self, name: str) -> bool:
+        with suppress(Timeout), FileLock(self.lock(name), blocking=False):
+            return False
+        return True
 
     def holds(self, path: Path) -> bool:
         return any(path.is_relative_to(self.folder / name) for name in ("stages", "work"))
