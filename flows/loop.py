@@ -59,9 +59,9 @@ def filter_loop(
 def _before_training(run: Run, data: Data) -> LoopState:
     inference = baseline(run, data) if run.config.baseline.enabled else None
     pool = filter_pool(run, data, score(run, inference)) if inference and run.config.baseline.score_pool else None
-    state = first_state(run, data, inference.validation if inference else None, pool)
-    report_baseline(run, state)
-    return state
+    validation = inference.validation if inference else None
+    report_baseline(run, validation)
+    return first_state(run, data, validation, pool)
 
 
 @flow(name="round", validate_parameters=False, persist_result=False)

@@ -31,7 +31,7 @@ def filter_pool(run: Run, data: Data, scores: Path) -> Stage[Pool]:
 
     def read(folder: Path) -> Pool:
         decisions = read_table(folder / "decisions.parquet").to_pandas()
-        return Pool(folder / "pool.parquet", int(decisions["kept"].sum()), count_dropped(decisions))
+        return Pool(folder / "pool.parquet", int(decisions["kept"].sum()), count_dropped(decisions), scores)
 
     inputs = {
         "scores": run.digests.file(scores),

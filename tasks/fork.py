@@ -5,12 +5,11 @@ from pathlib import Path
 
 from filterloop.curriculum.selection import Standing
 from filterloop.errors import BadInput
-from filterloop.files import link_or_copy
+from filterloop.files import digest_of, link_or_copy
 from filterloop.records.samples import read_ids, write_pool
 from filterloop.records.stored import Document
 from filterloop.records.summary import Fork, StageSummary
 from filterloop.store.cache import Published
-from filterloop.store.digests import digest_of
 from filterloop.store.runs import find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.keys import reward_inputs, sampling_inputs
@@ -54,6 +53,7 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
     update = {"state": "cached", "inherited": True, "seconds": 0.0}
     run.record.update(
         baseline=summary.baseline,
+        baseline_metrics=summary.baseline_metrics,
         rounds=summary.rounds[: fork.round],
         stages=[*run.record.summary.stages, *(s.model_copy(update=update) for s in kept if s.path not in own)],
     )
@@ -79,7 +79,7 @@ def _still_in_the_data(run: Run, data: Data, pool: Pool) -> Pool:
     run.display.say(f"{pool.size - len(ids)} samples of the kept pool are no longer in the data, and are left out.")
     file = run.home.subfolder("pools") / f"{digest_of(ids)[:16]}.parquet"
     write_pool(file, ids)
-    return Pool(file, len(ids), pool.dropped)
+    return replace(pool, file=file, size=len(ids))
 
 
 def _came_before(stage: StageSummary, round_number: int) -> bool:
@@ -91,4 +91,5 @@ def _yardstick(run: Run, data: Data) -> str:
     """All that a validation score depends on, apart from the weights."""
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), sampling_inputs(config.select), config.select.sets]
+    settings += filter(None, [config.media.keyed()])
     return digest_of([*settings, reward_inputs(run), run.digests.file(data.splits.file("validation"))])

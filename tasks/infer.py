@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from filterloop.curriculum.evaluation import evaluate
+from filterloop.curriculum.evaluation import measure
 from filterloop.curriculum.policies import load_policy
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.rollouts import plan_groups
@@ -42,11 +42,14 @@ def describe_inference(
             rollouts = shards.wave(requests)
         for split in ("train", "validation"):
             write_table(workspace.output / f"{split}.parquet", rollouts.filter(pc.field("split") == split))
-        metrics = evaluate(workspace.output / "validation.parquet").metrics("validation")
+        metrics = measure(workspace.output / "validation.parquet", splits.file("validation"), config).metrics(
+            "validation"
+        )
         run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": len(rollouts)})
 
     def read(folder: Path) -> Inference:
-        return Inference(ids, folder / "train.parquet", evaluate(folder / "validation.parquet", config.select.sets))
+        validation = measure(folder / "validation.parquet", splits.file("validation"), config, config.select.sets)
+        return Inference(ids, folder / "train.parquet", validation)
 
     pool = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model) | {

@@ -3,16 +3,20 @@
 from pathlib import Path
 
 from filterloop.config.task import GENERATED, HeldOut, Sources
-from filterloop.data import timeline
+from filterloop.data.generated import generated_version
+from filterloop.files import remove_partial
 from filterloop.launch.local import Resources
 from filterloop.launch.workers import Worker
+from filterloop.media.cache import MediaCache
+from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import IntakeJob
+from filterloop.records.media import MediaAccess, read_media_files
 from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_intake
 from filterloop.store.cache import Workspace
 from filterloop.store.user_code import fingerprint
-from filterloop.tasks.keys import reward_inputs
+from filterloop.tasks.keys import media_inputs, reward_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
@@ -21,26 +25,31 @@ from filterloop.tasks.state import Data
 @stage("intake")
 def intake(run: Run, start: Checkpoint) -> Stage[Data]:
     config, data = run.config, run.config.data
+    if family_of(start.model):
+        run.placer.require_media_libraries(config)
 
     def content(spec: Sources | HeldOut | None) -> object:
         if not isinstance(spec, list):
             return spec
         return [
-            [name, timeline.VERSION] if name.startswith(GENERATED) else run.digests.file(Path(name)) for name in spec
+            [name, generated_version(name)] if name.startswith(GENERATED) else run.digests.file(Path(name))
+            for name in spec
         ]
 
     def compute(workspace: Workspace) -> None:
-        job = IntakeJob(config=config, tokenizer=start.model, output=workspace.output)
+        remove_partial(workspace.output)
+        media = MediaAccess(cache=run.home.media_cache)
+        job = IntakeJob(config=config, tokenizer=start.model, output=workspace.output, media=media)
         Worker("Intake", job, workspace.job("intake"), Resources(config.train.python), run.launcher).wait(
             on_poll=run.halt_if_due
         )
         report = Splits(workspace.output).report
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
-        run.tracking.log_metrics(workspace.mlflow_run, counts | {"set_aside": len(report.set_aside)})
+        run.tracking.log_metrics(workspace.mlflow_run, counts | report.left_out)
 
     def read(folder: Path) -> Data:
         report = Splits(folder).report
-        run.record.update(set_aside=len(report.set_aside))
+        run.record.update(**report.left_out)
         for line in describe_intake(report):
             run.display.say(line)
         return Data(Splits(folder), report, start)
@@ -59,5 +68,17 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
         "training_completion_tokens": config.train.max_completion_tokens,
         "reward": reward_inputs(run),
         "libraries": run.placer.interpreter(config.train.python).minor_versions("transformers", "tokenizers"),
+        **media_inputs(run, start.model, config.train.python),
     }
-    return Stage(1, inputs, compute, read)
+    return Stage(2, inputs, compute, read, lambda folder: _changed_medium(run, Splits(folder)))
+
+
+def _changed_medium(run: Run, splits: Splits) -> str | None:
+    if not splits.media_files.exists():
+        return None
+    cache, folders = MediaCache(run.home.media_cache), run.config.data.media_folders()
+    for (source, location), before in read_media_files(splits.media_files).items():
+        run.halt_if_due()
+        if (now := cache.digest(file := folders[source] / location)) != before:
+            return f"{file} {'is gone' if now is None else 'has changed' if before else 'is there now'}"
+    return None

@@ -7,6 +7,7 @@ from filterloop import plugins
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.loading import for_round
 from filterloop.launch.placement import Placement
+from filterloop.media.models import LIBRARIES, family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.rewards.builtin import builtin_reward
 from filterloop.store.user_code import fingerprint
@@ -59,7 +60,16 @@ def rollout_inputs(run: Run, placement: Placement, checkpoint: Checkpoint, token
         "libraries": placement.libraries,
         "seed": config.seed,
         "round": run.round,
+        **media_inputs(run, tokenizer, placement.python),
     }
+
+
+def media_inputs(run: Run, model: Path, python: str | None) -> dict[str, Any]:
+    """How media are shown. What they hold is in the samples, as digests."""
+    if not family_of(model):
+        return {}
+    libraries = run.placer.interpreter(python).minor_versions(*LIBRARIES)
+    return {"media": run.config.media.keyed(), "media libraries": libraries}
 
 
 def sampling_inputs(plan: RolloutPlan) -> dict[str, Any]:

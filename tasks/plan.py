@@ -8,7 +8,7 @@ from typing import Any
 from filterloop.records.summary import Fork, PlannedStage, RunSummary
 from filterloop.store.cache import Key
 from filterloop.store.home import Home
-from filterloop.store.hub import TINY_MODEL, find_model
+from filterloop.store.hub import TINY_MODELS, find_model
 from filterloop.store.key_changes import explain_miss
 from filterloop.store.runs import RunRecord
 from filterloop.tasks.baseline import baseline, revalidate_best, revalidate_current
@@ -53,7 +53,7 @@ class _Planner:
 
     def walk(self, run: Run, fork: Fork | None) -> None:
         config, visit = run.config, self._visit
-        data = visit(intake, run, visit(tiny_model, run) if config.model == TINY_MODEL else find_model(config))
+        data = visit(intake, run, visit(tiny_model, run) if config.model in TINY_MODELS else find_model(config))
         state, checkpoint, pool = self._inherit(run, data, fork) if fork else self._begin(run, data)
         for number in range(fork.round if fork else 0, config.rounds):
             if isinstance(state, LoopState) and state.stop_reason:
@@ -106,15 +106,16 @@ class _Planner:
             since = run.reruns.since(entry.name, entry.round)
             key = Key(entry.name, described.version, described.inputs)
             has_progress = run.cache.work_folder(key).exists()
+            changes: list[str] = []
             if not has_progress or not run.home.is_locked(key.name):
                 with run.cache.reserved(key):
-                    found = run.cache.find(key, since)
+                    found, changes = described.find(run, key, since)
                 if found:
                     note("cached", [])
                     return described.read(found.folder)
             why = ["it is unfinished, and goes on from its progress"] if has_progress else []
             why += ["an unfinished --rerun asks for it"] if since else []
-            note("compute", why or explain_miss(run.home, entry.title, key))
+            note("compute", why or changes or explain_miss(run.home, entry.title, key))
         return _Unknown(entry.title)
 
 

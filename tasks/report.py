@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.errors import MayPass
-from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
 from filterloop.tasks.run import Run
@@ -16,12 +16,13 @@ def report_standing(run: Run, state: LoopState) -> None:
     run.record.update(**_standing(state))
 
 
-def report_baseline(run: Run, state: LoopState) -> None:
-    run.record.update(baseline=state.standing.current)
+def report_baseline(run: Run, validation: Evaluation | None) -> None:
+    if validation is None or validation.score is None:
+        return
+    run.record.update(baseline=validation.score, baseline_metrics=validation.task_metrics)
     with _unless_mlflow_is_away(run):
-        run.tracking.log_metrics(run.mlflow_run, {"baseline": state.standing.current})
-    if state.standing.current is not None:
-        run.display.say(f"Baseline: validation {score_text(state.standing.current)}.")
+        run.tracking.log_metrics(run.mlflow_run, validation.metrics("baseline"))
+    run.display.say(f"Baseline: validation {score_text(validation.score)}.")
 
 
 def report_round(
@@ -38,9 +39,11 @@ def report_round(
         validation_sources=validation.sources,
         accepted=after.accepted,
         path=str(candidate.folder),
+        validation_metrics=validation.task_metrics,
+        throughput=TrainReport.read(TrainFolder.holding(candidate).report_file).throughput,
     )
     run.record.update(rounds=[*run.record.summary.rounds, row], **_standing(after))
-    metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept}
+    metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept, "throughput": row.throughput}
     with _unless_mlflow_is_away(run):
         run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
     line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
@@ -54,7 +57,9 @@ def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
     with _unless_mlflow_is_away(run):
         if test:
-            run.tracking.log_metrics(run.mlflow_run, {"test/start": test.start, "test/best": test.best})
+            start = Evaluation(score=test.start, task_metrics={"test": test.start_metrics})
+            best = Evaluation(score=test.best, task_metrics={"test": test.best_metrics})
+            run.tracking.log_metrics(run.mlflow_run, start.metrics("test/start") | best.metrics("test/best"))
         run.tracking.tag(run.mlflow_run, "filterloop.best_model", str(state.best.folder))
         if state.stop_reason:
             run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)

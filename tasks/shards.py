@@ -91,6 +91,7 @@ class Shards:
         self._run.halt_if_due()
         run, placement = self._run, self._run.placer.inference(self._run.config)
         count = min(placement.workers, chunk_count)
+        media = self._data.splits.media_access(run.home.media_cache)
         for shard, resources in enumerate(placement.apart(count)):
             job = InferJob(
                 config=run.config,
@@ -99,6 +100,7 @@ class Shards:
                 checkpoint_digest=run.digests.weights(self._checkpoint),
                 tokenizer=self._data.start.model,
                 longest_prompt_tokens=self._data.report.longest_prompt_tokens,
+                media=media,
                 queue=self._queue.folder,
                 shard=shard,
                 shards=count,

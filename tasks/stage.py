@@ -16,7 +16,7 @@ from prefect.states import Completed
 from filterloop.errors import Halted, MayPass
 from filterloop.records.summary import StageSummary
 from filterloop.report.text import duration_text
-from filterloop.store.cache import Key, Workspace
+from filterloop.store.cache import Key, Published, Workspace
 from filterloop.tasks.run import Run
 
 T = TypeVar("T")
@@ -33,6 +33,19 @@ class Stage(Generic[T]):
     """May find an earlier attempt's files in the workspace."""
     read: Callable[[Path], T]
     """Gives the result from the published folder, whether it was computed now or before."""
+    outdated_by: Callable[[Path], str | None] = lambda folder: None
+    """For inputs that only computing it reveals, and that no key can hold: which has changed since, if any."""
+
+    def find(self, run: Run, key: Key, since: float) -> tuple[Published | None, list[str]]:
+        """Its stored result; or else what has outdated the latest, if there was one."""
+        changes = []
+
+        def is_current(folder: Path) -> bool:
+            changes.append(self.outdated_by(folder))
+            return changes[-1] is None
+
+        found = run.cache.find(key, since, is_current)
+        return found, [] if found else list(filter(None, changes[:1]))
 
 
 @dataclass(frozen=True)
@@ -119,7 +132,9 @@ def _find_or_compute(
         with run.cache.reserved(key, run.halt_if_due):
             if is_first_attempt and run.reruns.from_scratch(entry.name, entry.round):
                 run.cache.discard_progress(key)
-            found = run.cache.find(key, run.reruns.since(entry.name, entry.round))
+            found, changes = described.find(run, key, run.reruns.since(entry.name, entry.round))
+            for change in changes:
+                run.display.say(f"{entry.title} is computed again: {change}.")
             published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
             # While it is still reserved, so that `gc` never sees it unclaimed.
             run.record.update_stage(path=str(published.folder), mlflow_run=published.mlflow_run)

@@ -24,6 +24,8 @@ class Pool:
     size: int
     dropped: dict[str, int]
     """The training samples that are not in it, by reason."""
+    scores: Path | None = None
+    """Those by which it was chosen."""
 
 
 @dataclass(frozen=True)

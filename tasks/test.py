@@ -1,6 +1,8 @@
 """Test: the starting and the best model on the test split, which no other stage reads."""
 
-from filterloop.curriculum.evaluation import evaluate
+from pathlib import Path
+
+from filterloop.curriculum.evaluation import measure
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import read_samples
@@ -20,7 +22,12 @@ def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
         return None
     at_start = test_start(run, data, data.start)
     at_best = at_start if best == data.start else test_best(run, data, best)
-    return TestScores(start=at_start.score, best=at_best.score)
+    return TestScores(
+        start=at_start.score,
+        best=at_best.score,
+        start_metrics=at_start.task_metrics.get("test", {}),
+        best_metrics=at_best.task_metrics.get("test", {}),
+    )
 
 
 def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]:
@@ -31,11 +38,14 @@ def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]
         with Shards(run, data, checkpoint, workspace) as shards:
             rollouts = shards.wave(plan_groups(read_samples(samples), "test", config.select, max_tokens, occasion))
         write_table(workspace.output / "test.parquet", rollouts)
-        run.tracking.log_metrics(workspace.mlflow_run, evaluate(workspace.output / "test.parquet").metrics("test"))
+        run.tracking.log_metrics(workspace.mlflow_run, read(workspace.output).metrics("test"))
+
+    def read(folder: Path) -> Evaluation:
+        return measure(folder / "test.parquet", samples, config)
 
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model)
     inputs |= {"test samples": run.digests.file(samples), "select": sampling_inputs(config.select)}
-    return Stage(1, inputs, compute, lambda folder: evaluate(folder / "test.parquet"))
+    return Stage(1, inputs, compute, read)
 
 
 test_start = stage("test", "start")(_describe)

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import evaluate
+from filterloop.curriculum.ordering import easiest_first
 from filterloop.errors import BadInput
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.events import Event
 from filterloop.records.jobs import TrainJob
+from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
 from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
@@ -26,6 +28,15 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     optimizer = start.optimizer if settings.carry.optimizer else None
     validation = data.splits.file("validation") if settings.checkpoint == "best" else None
 
+    is_sorted = settings.order == "easiest-first"
+
+    def ordered_pool(folder: Path) -> Path:
+        if not is_sorted:
+            return pool.file
+        samples = read_samples(data.splits.file("train"), read_ids(pool.file))
+        write_pool(folder / "pool.parquet", easiest_first(samples, pool.scores))
+        return folder / "pool.parquet"
+
     def compute(workspace: Workspace) -> None:
         assert run.round is not None
         if TrainFolder(workspace.output).report_file.exists():
@@ -43,10 +54,11 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             checkpoint_digest=digests.weights(start),
             tokenizer=data.start.model,
             longest_prompt_tokens=data.report.longest_prompt_tokens,
+            media=data.splits.media_access(run.home.media_cache),
             round=run.round,
             reference=reference,
             samples=data.splits.file("train"),
-            pool=pool.file,
+            pool=ordered_pool(workspace.folder),
             validation=validation,
             output=workspace.output,
             resume_points=workspace.folder / "resume",
@@ -76,6 +88,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         "steps_before": start.steps if settings.carry.schedule else 0,
         "validation": {"samples": digests.file(validation), **sampling_inputs(config.select)} if validation else None,
     }
+    if is_sorted and pool.scores:
+        inputs["scores"] = digests.file(pool.scores)
     return Stage(1, inputs, compute, read)
 
 

@@ -39,6 +39,18 @@ class BadInput(FilterloopError):
     exit_status = 2
 
 
+class Unusable(ValueError):
+    """Why a row is set aside. Rows are counted by reason, so what differs between them goes in `detail`."""
+
+    def __init__(self, reason: str, detail: str | None = None) -> None:
+        super().__init__(reason)
+        self.detail = detail
+
+
+class Broken(Unusable):
+    """A medium is missing or cannot be read."""
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, FilterloopError):
         return str(error)

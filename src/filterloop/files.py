@@ -1,5 +1,6 @@
 """Writing files so that a reader never sees half of one."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -57,6 +58,23 @@ def write_text(path: Path, text: str) -> None:
 def canonical_json(value: object) -> str:
     """The same text for equal values, whatever the order of their keys."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()
+
+
+def file_digest(path: Path, notes: Path | None = None, remember_from_bytes: int = 0) -> str:
+    """With a folder of notes, a file of that size or more is read again only when its size or time changes."""
+    status = path.stat()
+    if notes is None or status.st_size < remember_from_bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    # By inode, not path, so that a rename does not make us read the file again.
+    note = notes / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+    if not note.exists():
+        write_text(note, file_digest(path))
+    return note.read_text()
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

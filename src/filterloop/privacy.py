@@ -43,6 +43,11 @@ def redact(text: str) -> str:
     return _PASSWORD_IN_ADDRESS.sub(r"\1[password]@", text)
 
 
+def without_credentials(url: object) -> str:
+    """A query may hold a signature, and the part before the host a password."""
+    return re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", str(url))[0])
+
+
 @lru_cache(maxsize=1)
 def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
     """The longest first, since one may hold another."""

@@ -1,4 +1,4 @@
-"""`filterloop check`: all that can be known before compute is spent. It stores nothing and starts no server."""
+"""`filterloop check`: all that can be known before compute is spent. It keeps nothing but the media cache."""
 
 import json
 import sys
@@ -14,14 +14,17 @@ from filterloop.errors import BadInput
 from filterloop.launch.local import LocalLauncher, Resources
 from filterloop.launch.placement import Placement, Placer
 from filterloop.launch.workers import Worker
+from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import IntakeJob, JobFolder, TinyModelJob, TrialJob
+from filterloop.records.media import MediaAccess
 from filterloop.records.samples import IntakeReport, Splits
 from filterloop.records.trial import TrialReport
 from filterloop.report.intake import describe_intake
 from filterloop.report.text import printable
 from filterloop.report.trial import project
-from filterloop.store.hub import TINY_MODEL, find_model
+from filterloop.store.home import Home
+from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model
 
 
 def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
@@ -35,6 +38,8 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         placer = Placer(launcher)
         placer.require_all_rounds(config)
         start = _starting_model(config, launcher, Path(scratch), weights=trial)
+        if family_of(start.model):
+            placer.require_media_libraries(config)
         splits = _intake(config, start, launcher, Path(scratch))
         report = splits.report
         if report.train < config.filter.min_samples:
@@ -50,19 +55,27 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         return
     lines += projection.describe() if projection else []
     heading = f"The first prompt, as the model sees it (the longest has {report.longest_prompt_tokens} tokens):"
-    print(printable("\n".join([*lines, "", heading, report.example_prompt, "", f"{name} is ready to run."])))
+    print(
+        printable(
+            "\n".join(
+                [*lines, "", heading, report.example_prompt, "", *report.example_media, f"{name} is ready to run."]
+            )
+        )
+    )
 
 
 def _starting_model(config: Config, launcher: LocalLauncher, scratch: Path, *, weights: bool) -> Checkpoint:
-    if config.model != TINY_MODEL:
+    if config.model not in TINY_MODELS:
         return find_model(config, weights=weights)
-    job = TinyModelJob(output=scratch / "model")
+    job = TinyModelJob(output=scratch / "model", sees_video=config.model == TINY_VIDEO_MODEL)
     Worker("Building the model", job, JobFolder(scratch / "build"), Resources(config.train.python), launcher).wait()
     return Checkpoint(model=job.output)
 
 
 def _intake(config: Config, start: Checkpoint, launcher: LocalLauncher, scratch: Path) -> Splits:
-    job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits")
+    # The run then need not read and decode every video again.
+    media = MediaAccess(cache=Home.locate().media_cache)
+    job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits", media=media)
     Worker("Intake", job, JobFolder(scratch / "intake"), Resources(config.train.python), launcher).wait()
     return Splits(job.output)
 
@@ -78,6 +91,7 @@ def _trial(
         checkpoint_digest="trial",
         tokenizer=start.model,
         longest_prompt_tokens=splits.report.longest_prompt_tokens,
+        media=splits.media_access(Home.locate().media_cache),
         round=0,
         reference=start,
         samples=splits.file("train"),

@@ -209,6 +209,24 @@ def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> N
     collect(open_home(), forget, keep, yes=yes, as_json=as_json)
 
 
+@main.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]")
+@click.option("--media", is_flag=True, help="Also open every image and video.")
+@click.option(
+    "--media-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where media paths start.  [default: FILE's folder]",
+)
+@_json_option
+@_traceback_option
+def inspect(file: Path, format_name: str, media: bool, media_root: Path | None, as_json: bool) -> None:
+    """Show how a data file is read, and what is set aside."""
+    from filterloop.cli.inspect import inspect_file
+
+    inspect_file(file, format_name, opens_media=media, media_root=media_root, as_json=as_json)
+
+
 @main.command("filter")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--policy", required=True, metavar="NAME", help="time-r1, band, gaussian, random, none or file.py:name.")

@@ -10,11 +10,9 @@ from filterloop.errors import BadInput
 
 def require_runnable(config: Config) -> None:
     require_feasible(config)
-    data = config.data
-    specs = [("train", data.train), ("test", data.test), *(("validation", spec) for spec in data.validation.values())]
-    for split, spec in specs:
-        for source in spec if isinstance(spec, list) else ():
-            if not source.startswith(GENERATED) and not Path(source).is_file():
-                raise BadInput(
-                    f"data.{split}: there is no file {source}. Paths are relative to the config that holds them."
-                )
+    hint = "Paths are relative to the config that holds them."
+    for split, source in config.data.sources():
+        if not source.startswith(GENERATED) and not Path(source).is_file():
+            raise BadInput(f"data.{split}: there is no file {source}. {hint}")
+    if config.data.media_root and not Path(config.data.media_root).is_dir():
+        raise BadInput(f"data.media_root: there is no folder {config.data.media_root}. {hint}")

@@ -18,7 +18,7 @@ Assignment = tuple[str, Any]
 _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 # Anything else would make one round's scores, samples or weights unusable in the next.
 _PER_ROUND_BLOCKS = ("train", "score", "filter", "infer", "compute")
-_WHOLE_LOOP_ONLY = ("train.lora", "train.carry", "train.max_completion_tokens")
+_WHOLE_LOOP_ONLY = ("train.lora", "train.freeze_vision", "train.carry", "train.max_completion_tokens")
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:

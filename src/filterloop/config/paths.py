@@ -7,7 +7,7 @@ from typing import Any
 from filterloop import plugins
 from filterloop.config.task import GENERATED
 
-_PATHS = ("data.train", "data.validation", "data.test", "reward.files", "store.shared_folder")
+_PATHS = ("data.train", "data.validation", "data.test", "data.media_root", "reward.files", "store.shared_folder")
 
 
 def anchored(key: str, value: Any, folder: Path) -> Any:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from filterloop.config.compute import ComputeConfig, InferConfig
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
+from filterloop.config.media import MediaConfig
 from filterloop.config.operation import RecoveryConfig, StoreConfig
 from filterloop.config.section import Section
 from filterloop.config.task import DataConfig, GradingConfig, PromptConfig, RewardPart, as_list
@@ -14,7 +15,7 @@ from filterloop.config.training import TrainConfig
 
 class Config(Section):
     model: Annotated[str, Field(min_length=1)]
-    """A Hugging Face name, a folder with a model or a LoRA adapter, or `generated:tiny`."""
+    """A Hugging Face name, a folder with a model or a LoRA adapter, `generated:tiny` or `generated:tiny-video`."""
     revision: str | None = None
     """The branch, tag or commit of a Hugging Face model."""
     trust_remote_code: bool = False
@@ -33,6 +34,7 @@ class Config(Section):
     """A function of yours, as `file.py:name`, that is called with the run's summary when it ends or fails."""
     data: DataConfig
     prompt: PromptConfig = PromptConfig()
+    media: MediaConfig = MediaConfig()
     grading: GradingConfig = GradingConfig()
     baseline: BaselineConfig = BaselineConfig()
     train: TrainConfig = TrainConfig()

@@ -1,6 +1,7 @@
 """Settings that say what the task is: data, prompt and reward."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -41,7 +42,7 @@ def _named_sets(value: object) -> object:
 
 class DataConfig(Section):
     train: Annotated[Sources, BeforeValidator(_files), UNKEYED]
-    """A file, a list of files, or `generated:timeline:N`."""
+    """A file, a list of files, `generated:timeline:N` or `generated:clips:N`."""
     validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED] = Field({})
     """As `train`; or a count or share to hold out of `train`; or a mapping from set names to either."""
     test: Annotated[Sources | HeldOut | None, BeforeValidator(_files_or_held_out), UNKEYED] = None
@@ -49,7 +50,24 @@ class DataConfig(Section):
     limit: PositiveInt | None = None
     """Use at most this many samples of each split and validation set, counted from the top."""
     format: Annotated[str, UNKEYED] = "auto"
-    """`auto`, `chat`, `gsm8k`, or your own function from a row to a chat row."""
+    """`auto`, `chat`, `gsm8k`, `time-r1`, `verl`, or your own function from a row to a chat row."""
+    media_root: Annotated[str | None, UNKEYED] = None
+    """The folder at which the rows' media paths start. Unset: that of each data file."""
+    already_cut: Literal["auto", True, False] = "auto"
+    """Whether the file of a row with a crop holds just that part. `auto` tells by each file's length."""
+    max_broken_share: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """A run refuses to start when the media of more than this share of a set's rows are missing or unreadable."""
+    url_hosts: Annotated[list[str], BeforeValidator(as_list)] = Field([])
+    """The hosts from which media named by URL may be fetched; `*` is any."""
+
+    def sources(self) -> list[tuple[str, str]]:
+        """Each split with each of its files, or generated sets."""
+        specs = [("train", self.train), ("test", self.test), *(("validation", s) for s in self.validation.values())]
+        return [(split, source) for split, spec in specs if isinstance(spec, list) for source in spec]
+
+    def media_folders(self) -> list[Path]:
+        """For each of `sources`, where its rows' media paths start."""
+        return [Path(self.media_root or Path(source).parent) for _, source in self.sources()]
 
 
 class PromptConfig(Section):
@@ -66,7 +84,9 @@ class PromptConfig(Section):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field([])
     """Strings that end a completion. The string stays in the text."""
     max_tokens: PositiveInt | None = None
-    """Longer prompts are set aside, as are those that leave the model no room for a completion."""
+    """Longer prompts are set aside, as are those that leave the model no room for a completion. Media tokens count."""
+    truncation: Literal["left", "right", "middle", "error"] | None = None
+    """Instead of setting a longer prompt aside, cut its `left`, `right` or `middle`, or stop with an `error`."""
     max_completion_tokens: PositiveInt = 256
     """Completions are cut off at this length."""
 
@@ -77,14 +97,24 @@ class PromptConfig(Section):
             raise ValueError("it holds neither {prompt} nor {row.NAME}, so every sample would get the same prompt")
         return template
 
+    @model_validator(mode="after")
+    def _has_a_length_to_cut_to(self) -> Self:
+        if self.truncation and not self.max_tokens:
+            raise ValueError("truncation needs max_tokens")
+        return self
+
 
 class RewardPart(Section):
     name: Annotated[str, UNKEYED]
-    """`iou`, `iou_v2`, `format`, `gsm8k`, or your own function."""
+    """`iou`, `iou_v2`, `format`, `gsm8k`, `geo3k`, or your own function."""
     weight: float = 1.0
     """Its weight in the reward, and in the task score."""
     shaping: bool | None = None
     """True if it steers training but says nothing of difficulty. Unset: true for `format` only."""
+    score_only: bool = False
+    """True if it counts for difficulty and validation, but is not trained on."""
+    sources: Annotated[list[str], BeforeValidator(as_list)] = Field([])
+    """It grades only rows with one of these as their `data_source` or `source`. Empty: all rows."""
     range: tuple[float, float] = (0.0, 1.0)
     """The lowest and highest value of a task reward, which become the scores 0 and 1."""
     options: dict[str, Any] = Field({})
@@ -102,6 +132,9 @@ class RewardPart(Section):
         if self.range[0] >= self.range[1]:
             raise ValueError("range must be [lowest, highest]")
         return self
+
+    def grades(self, source: str | None) -> bool:
+        return not self.sources or source in self.sources
 
 
 class GradingConfig(Section):

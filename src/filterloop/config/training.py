@@ -46,7 +46,9 @@ class ScheduleConfig(Section):
     warmup_steps: NonNegativeInt = 0
     """Steps over which it rises to `learning_rate`."""
     total_steps: PositiveInt | None = None
-    """The step at which it reaches 0. Unset: the round's last."""
+    """The step at which it reaches 0. Unset: the round's last, times `stretch`."""
+    stretch: PositiveInt = 1
+    """It falls as if the round were this many times as long."""
 
 
 class LoraConfig(Section):
@@ -80,8 +82,8 @@ class TrainConfig(Section):
     """How many times a step's rollouts are trained on."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Rollouts per prompt."""
-    order: Literal["shuffled", "pool"] = "shuffled"
-    """`pool` keeps the order of the file, and later that of the filter."""
+    order: Literal["shuffled", "pool", "easiest-first"] = "shuffled"
+    """`pool` keeps the order of the file, and later that of the filter. `easiest-first` sorts by the latest score."""
     temperature: PositiveFloat = 1.0
     """Sampling temperature."""
     top_p: Share = 1.0
@@ -102,6 +104,8 @@ class TrainConfig(Section):
     loss: LossConfig = LossConfig()
     lora: LoraConfig | None = None
     """Train adapters instead of all weights. `lora: {}` takes the defaults."""
+    freeze_vision: bool = False
+    """Keep the vision tower as it is. The merger that joins it to the language model is still trained."""
     carry: CarryConfig = CarryConfig()
     save_steps: PositiveInt | None = None
     """Save a checkpoint every this many steps, and at the end. Unset: after each of `epochs`, or after all `steps`."""

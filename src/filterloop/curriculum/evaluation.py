@@ -6,7 +6,9 @@ from statistics import fmean
 
 import pandas as pd
 
+from filterloop.config.schema import Config
 from filterloop.curriculum.scores import ROLLOUT_COLUMNS
+from filterloop.curriculum.span_metrics import span_metrics
 from filterloop.records.stored import read_table
 from filterloop.records.summary import Evaluation
 
@@ -25,6 +27,12 @@ def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) ->
         sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
         ungraded_samples=int(samples["score"].isna().sum()),
     )
+
+
+def measure(rollouts_file: Path, samples_file: Path, config: Config, sets: Sequence[str] | None = None) -> Evaluation:
+    """`evaluate`, with the task's own figures."""
+    metrics = span_metrics(rollouts_file, samples_file, config.reward)
+    return evaluate(rollouts_file, sets).model_copy(update={"task_metrics": metrics})
 
 
 def _means(scores: "pd.Series[float]", labels: "pd.Series[str]") -> dict[str, float | None]:

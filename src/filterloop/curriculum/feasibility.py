@@ -32,6 +32,10 @@ def _check_reward(config: Config) -> None:
     task = [part for part in config.reward if not is_shaping(part)]
     if not task:
         raise BadInput("reward: every part is shaping, so nothing says whether a sample is solved. Add a task reward.")
+    if all(part.score_only for part in config.reward):
+        raise BadInput("reward: every part is score_only, so there is nothing to train on.")
+    if unused := [part.name for part in config.reward if part.score_only and is_shaping(part)]:
+        raise BadInput(f"reward: {unused[0]} is both shaping and score_only, so it would count for nothing.")
     for part in task:
         if part.weight <= 0:
             raise BadInput(f"reward: {part.name} needs a weight above 0, or `shaping: true`.")
@@ -64,6 +68,14 @@ def _check_round(config: Config) -> None:
     _check_filter(config)
 
 
+def _is_right_or_wrong(config: Config) -> bool:
+    """Whether every rollout's task score is 0 or 1."""
+    task = [part for part in config.reward if not is_shaping(part)]
+    sources = {None, *(source for part in task for source in part.sources)}
+    one_each = all(sum(part.grades(source) for part in task) <= 1 for source in sources)
+    return one_each and all(reward and reward.right_or_wrong for reward in map(builtin_reward, task))
+
+
 def _check_filter(config: Config) -> None:
     settings = config.filter
     policy = load_policy(settings.policy)
@@ -71,8 +83,7 @@ def _check_filter(config: Config) -> None:
         raise BadInput("filter: max_samples is below min_samples, so the loop could only stop.")
     if settings.policy == "band" and settings.low >= settings.high:
         raise BadInput(f"filter: band keeps {settings.low:g} < score < {settings.high:g}, and no score is.")
-    task = [builtin_reward(part) for part in config.reward if not is_shaping(part)]
-    if len(task) > 1 or task[0] is None or not task[0].right_or_wrong:
+    if not _is_right_or_wrong(config):
         return
     count = config.score.rollouts
     possible = np.round(np.arange(count + 1) / count, 12)

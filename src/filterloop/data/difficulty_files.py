@@ -2,14 +2,14 @@
 
 import gzip
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filterloop.data.formats import get_field
+from filterloop.data.fields import get_field
 from filterloop.data.jsonl import read_rows, read_text
+from filterloop.data.time_r1 import score_of
 from filterloop.errors import BadInput
 from filterloop.files import replacing
 
@@ -32,8 +32,7 @@ class DifficultyFile:
 
     @property
     def scores(self) -> list[float]:
-        """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
-        return [_score(get_field(row, ("difficulty",))) for row in self.rows]
+        return [score_of(get_field(row, ("difficulty",))) for row in self.rows]
 
     def write(self, path: Path, positions: Sequence[int]) -> None:
         """These rows, unchanged and in this order."""
@@ -42,11 +41,3 @@ class DifficultyFile:
         content = f"{text}\n".encode()
         with replacing(path) as temporary:
             temporary.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
-
-
-def _score(difficulty: Any) -> float:
-    try:
-        score = math.nan if isinstance(difficulty, bool) else float(difficulty) / 100
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-    return score if 0 <= score <= 1 else math.nan

@@ -64,7 +64,7 @@ def read_text(path: Path) -> str:
         raise BadInput(f"Cannot read {path}: {error}") from None
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data[:1024]:
-        raise BadInput(f"{path} is not a text file. Data must be JSON Lines or a JSON list, in UTF-8.")
+        raise BadInput(f"{path} is not a text file. Data must be parquet, or JSON Lines or a JSON list in UTF-8.")
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,11 +1,8 @@
 """Generated questions about when something happens: temporal grounding without the video."""
 
 import random
-import re
 from collections.abc import Iterator
 from typing import Any
-
-from filterloop.errors import BadInput
 
 VERSION = 1
 """Part of cache keys: raise it whenever the questions change."""
@@ -24,12 +21,6 @@ _EVENTS = (
     "play the piano",
     "write a note",
 )
-
-
-def question_count(source: str) -> int:
-    if not (match := re.fullmatch(r"generated:timeline:([1-9]\d*)", source)):
-        raise BadInput(f"{source!r} is no generated data set. Write generated:timeline:N for N questions.")
-    return int(match[1])
 
 
 def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:

@@ -4,9 +4,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from filterloop.errors import BadInput
+from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import RolloutJob, Runtime
 
@@ -16,8 +17,9 @@ Model = Any
 
 def load_base(job: RolloutJob, checkpoint: Checkpoint, dtype: str) -> Model:
     """The checkpoint's model, without its adapter."""
+    kind = AutoModelForImageTextToText if family_of(checkpoint.model) else AutoModelForCausalLM
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        model, loading = kind.from_pretrained(
             checkpoint.model,
             dtype=getattr(torch, dtype),
             trust_remote_code=job.config.trust_remote_code,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from filterloop.records.media import Shown
 from filterloop.records.rollouts import Sampling
 
 
@@ -14,6 +15,8 @@ class Request:
     seeds: list[int]
     """One completion is wanted for each."""
     sampling: Sampling
+    media: tuple[Shown, ...] = ()
+    """Their tokens are in the prompt, and `codec.vision` gives their pixels."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Engine, Request
 from filterloop.errors import StageFailed
+from filterloop.records.media import Shown
+from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
@@ -16,6 +18,7 @@ class Group:
     prompt: list[int]
     completions: list[Completion]
     rollouts: list[Rollout]
+    media: tuple[Shown, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,14 @@ class RolloutMaker:
     def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         """Yield each request's position with its group, as the engine finishes it."""
         source = enumerate(requests)
-        pending: dict[int, tuple[GroupRequest, list[int]]] = {}
+        pending: dict[int, tuple[GroupRequest, Prompt]] = {}
 
         def encoded() -> Iterator[Request]:
             for position, request in source:
-                prompt = self.codec.encode(request.sample)
+                prompt = self.codec.prompt(request.sample)
                 pending[position] = request, prompt
                 seeds = [derive_seed(request.seed, index) for index in range(request.rollouts)]
-                yield Request(position, prompt, seeds, request.sampling)
+                yield Request(position, prompt.tokens, seeds, request.sampling, prompt.media)
 
         for position, completions in self.engine.generate(encoded()):
             if position not in pending:
@@ -55,7 +58,7 @@ class RolloutMaker:
         groups = dict(self.stream(requests, step))
         return [groups[position] for position in range(len(groups))]
 
-    def _grade(self, request: GroupRequest, prompt: list[int], completions: list[Completion], step: int) -> Group:
+    def _grade(self, request: GroupRequest, prompt: Prompt, completions: list[Completion], step: int) -> Group:
         sample = request.sample
         attempts = [Attempt(self.codec.decode(done.token_ids), done.token_ids) for done in completions]
         rollouts = [
@@ -69,10 +72,10 @@ class RolloutMaker:
                 step=step,
                 text=attempt.text,
                 finish_reason="stop" if self.codec.has_ended(attempt.token_ids) else "length",
-                prompt_tokens=len(prompt),
+                prompt_tokens=len(prompt.tokens),
                 completion_tokens=len(attempt.token_ids),
                 **vars(grade),
             )
             for index, (attempt, grade) in enumerate(zip(attempts, self.grader.grade(sample, attempts), strict=True))
         ]
-        return Group(prompt, completions, rollouts)
+        return Group(prompt.tokens, completions, rollouts, prompt.media)

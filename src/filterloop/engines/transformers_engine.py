@@ -5,7 +5,7 @@ completion, and takes whatever it is not told from the checkpoint's generation c
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,11 +15,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast, load_merged
 from filterloop.engines.protocol import Completion, Request
 from filterloop.errors import StageFailed
 from filterloop.kernels.torch_sampling import draw_tokens
 from filterloop.records.jobs import RolloutJob
+from filterloop.records.prompts import Prompt
+
+# A batch's pixels go through the vision tower at once. This is about twelve videos at the default budget.
+_PIXELS_IN_A_BATCH = 64 << 20
 
 
 class TransformersEngine:
@@ -62,7 +67,18 @@ class TransformersEngine:
         completions: list[list[int]] = [[] for _ in rows]
         live = list(range(len(rows)))
 
-        logits, cache = self._forward(tokens, mask, None)
+        media = None
+        if (vision := self._codec.vision) and any(request.media for request in batch):
+            media = MediaInputs(vision, [Prompt(request.prompt, request.media) for request in batch], device)
+
+        def positions(numbers: Sequence[int], count: int) -> torch.Tensor:
+            places = (mask.cumsum(-1) - 1).clamp(min=0)[:, -count:]
+            return media.positions(numbers, places) if media else places
+
+        everyone = range(len(batch))
+        pixels = media.pixels(everyone) if media else {}
+        logits, cache = self._forward(tokens, mask, positions(everyone, tokens.shape[1]), None, **pixels)
+        del pixels
         # `sources` says which row of the cache each live completion continues: at first, its prompt's.
         sources = [index for index, _ in rows]
         logits = logits[sources]
@@ -87,17 +103,19 @@ class TransformersEngine:
             if sources != list(range(len(mask))):
                 cache.reorder_cache(torch.tensor(sources, device=device))
             mask = torch.nn.functional.pad(mask[sources], (0, 1), value=1)
-            logits, cache = self._forward(drawn[going, None], mask, cache)
+            logits, cache = self._forward(drawn[going, None], mask, positions([rows[row][0] for row in live], 1), cache)
             sources = list(range(len(live)))
         return completions
 
-    def _forward(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+    def _forward(
+        self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any, **pixels: torch.Tensor
+    ) -> tuple[torch.Tensor, Any]:
         heartbeat.beat()
-        optional = {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :], "logits_to_keep": 1}
+        optional = {"position_ids": positions, "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
         with autocast(self._job.runtime):
             output = self._model(
-                input_ids=tokens, attention_mask=mask, use_cache=True, **inputs, **{self._cache_name: cache}
+                input_ids=tokens, attention_mask=mask, use_cache=True, **inputs, **pixels, **{self._cache_name: cache}
             )
         return output.logits[:, -1], getattr(output, self._cache_name)
 
@@ -105,12 +123,14 @@ class TransformersEngine:
 def _batches(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
     """Runs of requests that sample alike and want at most `size` completions together, or one larger request."""
     batch: list[Request] = []
-    wanted = 0
+    wanted = pixels = 0
     for request in requests:
-        if batch and (request.sampling != batch[0].sampling or wanted + len(request.seeds) > size):
+        own_pixels = sum(shown.view.pixels for shown in request.media)
+        is_full = wanted + len(request.seeds) > size or pixels + own_pixels > _PIXELS_IN_A_BATCH
+        if batch and (is_full or request.sampling != batch[0].sampling):
             yield batch
-            batch, wanted = [], 0
+            batch, wanted, pixels = [], 0, 0
         batch.append(request)
-        wanted += len(request.seeds)
+        wanted, pixels = wanted + len(request.seeds), pixels + own_pixels
     if batch:
         yield batch

@@ -3,16 +3,20 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Request
-from filterloop.errors import BadInput, did_you_mean
+from filterloop.errors import BadInput, StageFailed, did_you_mean
+from filterloop.media.models import VISION_SIDE
 from filterloop.records.jobs import LearningJob, RolloutJob
 
 # In-process, new weights can be copied straight in, and vLLM opens no port.
@@ -23,6 +27,8 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Each request holds its pixels until it is done. This is about 90 videos at the default budget, in 3 GB.
+_PIXELS_IN_FLIGHT = 512 << 20
 
 
 class VllmEngine:
@@ -33,7 +39,12 @@ class VllmEngine:
         adapter = None if isinstance(job, LearningJob) else job.checkpoint.adapter
         self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
         arguments = _arguments(job)
+        if codec.vision:
+            # Its cache of processed media would take gigabytes, and would leave nothing for us to check.
+            arguments["mm_processor_cache_gb"] = 0
+            arguments["limit_mm_per_prompt"] = {"image": 0, "video": 0} | job.media.most
         if adapter:
+            _require_language_adapter(adapter)
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
             arguments |= {"enable_lora": True, "max_lora_rank": next((n for n in _LORA_RANKS if n >= rank), rank)}
         self._llm = LLM(**arguments)
@@ -46,10 +57,11 @@ class VllmEngine:
         running: dict[str, tuple[Request, int]] = {}
         finished: dict[int, dict[int, Completion]] = {}
         while True:
-            while len(running) < self._room and (request := next(waiting, None)):
+            while self._has_room(running.values()) and (request := next(waiting, None)):
+                prompt = self._prompt(request)
                 # One vLLM request per rollout, since with n > 1 it picks the seeds. Its prefix cache shares the prompt.
                 for index, seed in enumerate(request.seeds):
-                    name, prompt = next(self._names), {"prompt_token_ids": request.prompt}
+                    name = next(self._names)
                     engine.add_request(name, prompt, self._parameters(request, seed), lora_request=self._lora)
                     running[name] = request, index
             if not running:
@@ -66,9 +78,30 @@ class VllmEngine:
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._llm.apply_model(lambda model: model.load_weights(weights))
-        # Cached keys and values were computed with the old weights.
+        # Cached keys, values and picture embeddings were computed with the old weights.
+        if self._codec.vision:
+            self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM did not clear its prefix cache after new weights were loaded")
+
+    def _has_room(self, running: Collection[tuple[Request, int]]) -> bool:
+        if len(running) >= self._room:
+            return False
+        media = {request.id: request.media for request, _ in running} if self._codec.vision else {}
+        return sum(shown.view.pixels for held in media.values() for shown in held) < _PIXELS_IN_FLIGHT
+
+    def _prompt(self, request: Request) -> Any:
+        """Media are processed once, for all of a request's rollouts."""
+        if not (request.media and (vision := self._codec.vision)):
+            return {"prompt_token_ids": request.prompt}
+        [processed] = self._llm.llm_engine.renderer.render_cmpl([vision.vllm_prompt(request.prompt, request.media)])
+        if (theirs := processed["prompt_token_ids"]) != request.prompt:
+            raise StageFailed(
+                f"vLLM makes other tokens of {request.media[0].medium.location} than the trainer does ({len(theirs)} "
+                f"against {len(request.prompt)}). Check infer.vllm, or set infer.engine to transformers."
+            )
+        vision.correct_vllm_input(processed, request.media)
+        return processed
 
     def _parameters(self, request: Request, seed: int) -> Any:
         return SamplingParams(
@@ -86,6 +119,15 @@ class VllmEngine:
             logprobs=0 if self._wants_logprobs else None,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
+
+
+def _require_language_adapter(adapter: Path) -> None:
+    for file in adapter.glob("*.safetensors"):
+        with safe_open(file, "pt") as weights:
+            if any(re.fullmatch(VISION_SIDE, name) for name in weights.keys()):  # noqa: SIM118
+                raise BadInput(
+                    f"{adapter} adapts the vision tower, which vLLM would ignore. Set infer.engine to transformers."
+                )
 
 
 def _completion(output: Any) -> Completion:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,7 @@ from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.launch.local import LocalLauncher, Resources
+from filterloop.media.models import LIBRARIES
 from filterloop.records.jobs import Runtime
 
 
@@ -83,6 +85,14 @@ class Placer:
         for settings in (for_round(config, number) for number in (None, *config.per_round)):
             self.training(settings)
             self.inference(settings)
+
+    def require_media_libraries(self, config: Config) -> None:
+        rounds = [for_round(config, number) for number in (None, *config.per_round)]
+        for python in dict.fromkeys(python for one in rounds for python in (one.train.python, one.infer.python)):
+            if missing := [name for name in LIBRARIES if name not in self.interpreter(python).versions]:
+                raise BadInput(
+                    f"{python or sys.executable} cannot run a vision-language model: it lacks {', '.join(missing)}."
+                )
 
     def _place(
         self, config: Config, stage: str, python: str | None, engine: str, wanted: Literal["auto"] | int

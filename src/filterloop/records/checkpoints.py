@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from filterloop.records.stored import Document, Record
 
@@ -25,6 +26,8 @@ class TrainReport(Document):
     saved_steps: list[int]
     skipped_groups: int
     shared_prompt: bool
+    throughput: float | None = None
+    """Prompt and completion tokens per second and device: the mean of the last five steps."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class TrainFolder:
     """The folder that the trainer writes. Steps count from the start of the round."""
 
     folder: Path
+
+    @classmethod
+    def holding(cls, checkpoint: Checkpoint) -> Self:
+        return cls(checkpoint.folder.parent.parent)
 
     def weights(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:06d}"

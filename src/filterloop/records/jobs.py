@@ -8,6 +8,7 @@ from pydantic import Field, TypeAdapter
 
 from filterloop.config.schema import Config
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.media import MediaAccess
 from filterloop.records.stored import Document, Record
 
 
@@ -19,6 +20,7 @@ class Runtime(Record):
 
 class TinyModelJob(Document):
     kind: Literal["model"] = "model"
+    sees_video: bool = False
     output: Path
 
 
@@ -27,6 +29,7 @@ class IntakeJob(Document):
     config: Config
     tokenizer: Path
     output: Path
+    media: MediaAccess = MediaAccess()
 
 
 class RolloutJob(Document):
@@ -39,6 +42,7 @@ class RolloutJob(Document):
     tokenizer: Path
     """Always the starting model, so that token ids cannot drift between stages."""
     longest_prompt_tokens: int
+    media: MediaAccess = MediaAccess()
 
 
 class InferJob(RolloutJob):

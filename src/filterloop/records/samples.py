@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
+from pydantic import Field, TypeAdapter
 
+from filterloop.records.media import MediaAccess, Medium
 from filterloop.records.stored import Document, Record, read_table, write_rows, write_table
 
 Message = dict[str, Any]
@@ -25,6 +27,8 @@ class Sample:
     """`train`, `test` or a validation set's name. Ids are unique within a set."""
     source: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    media: tuple[Medium, ...] = ()
+    """One for each part of the messages that is not text, in order."""
 
     @property
     def messages(self) -> list[Message]:
@@ -32,12 +36,19 @@ class Sample:
 
 
 _JSON_FIELDS = ("prompt", "answer", "columns")
+_MEDIA = TypeAdapter(tuple[Medium, ...])
 _SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source", *_JSON_FIELDS)])
 
 
 def write_samples(path: Path, samples: Iterable[Sample]) -> None:
-    rows = (vars(sample) | {name: json.dumps(getattr(sample, name)) for name in _JSON_FIELDS} for sample in samples)
-    write_rows(path, rows, _SCHEMA)
+    rows = [
+        vars(sample)
+        | {name: json.dumps(getattr(sample, name)) for name in _JSON_FIELDS}
+        | {"media": _MEDIA.dump_json(sample.media).decode() if sample.media else None}
+        for sample in samples
+    ]
+    # A split of text has no such column. Its digest is in cache keys, and so must not change.
+    write_rows(path, rows, _SCHEMA.append(pa.field("media", pa.string())) if any(r["media"] for r in rows) else _SCHEMA)
 
 
 def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
@@ -46,7 +57,12 @@ def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
     if ids is not None:
         position = {sample_id: row for row, sample_id in enumerate(table["id"].to_pylist())}
         table = table.take(pa.array([position[sample_id] for sample_id in ids], pa.int64()))
-    return [Sample(**row | {name: json.loads(row[name]) for name in _JSON_FIELDS}) for row in table.to_pylist()]
+    return [_stored_sample(row) for row in table.to_pylist()]
+
+
+def _stored_sample(row: dict[str, Any]) -> Sample:
+    row["media"] = _MEDIA.validate_json(row["media"]) if row.get("media") else ()
+    return Sample(**row | {name: json.loads(row[name]) for name in _JSON_FIELDS})
 
 
 def write_pool(path: Path, ids: Sequence[str]) -> None:
@@ -62,15 +78,24 @@ def read_ids(path: Path) -> list[str]:
 class SetAside(Record):
     file: str
     row: int
-    """Its line in a JSON Lines file, or its place in a JSON list, from 1."""
+    """Its line in a JSON Lines file, or its place in a JSON list or a table, from 1."""
     reason: str
+    status: Literal["unusable", "broken"] = "unusable"
+    """`broken`: one of its media is missing or cannot be read."""
+    detail: str | None = None
+    """What differs between rows with the same reason, such as a path."""
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, row {self.row}" + (f", {self.detail}" if self.detail else "")
 
 
 def describe_set_aside(rows: Sequence[SetAside]) -> list[str]:
     """A line for each of the most common reasons, with the first row that had it."""
     first = {row.reason: row for row in reversed(rows)}
     common = Counter(row.reason for row in rows).most_common(_REASONS_SHOWN)
-    lines = [f"{n} set aside (first: {first[reason].file}, row {first[reason].row}): {reason}" for reason, n in common]
+    labels = {"unusable": "set aside", "broken": "broken"}
+    lines = [f"{n} {labels[first[reason].status]} (first: {first[reason].where}): {reason}" for reason, n in common]
     others = len(rows) - sum(count for _, count in common)
     return lines + [f"{others} set aside for other reasons"] * bool(others)
 
@@ -83,6 +108,14 @@ class IntakeReport(Document):
     warnings: list[str]
     longest_prompt_tokens: int
     example_prompt: str
+    example_media: list[str] = Field([])
+    most_media: dict[str, int] = Field({})
+    """The most images and videos that an engine is given with one prompt."""
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """Broken rows are among those set aside."""
+        return {"set_aside": len(self.set_aside), "broken": sum(row.status == "broken" for row in self.set_aside)}
 
 
 @dataclass(frozen=True)
@@ -97,6 +130,19 @@ class Splits:
     @property
     def first_pool(self) -> Path:
         return self.folder / "pool.parquet"
+
+    @property
+    def media_bundle(self) -> Path:
+        """The media that were inside the rows or behind URLs, each under its digest."""
+        return self.folder / "media.zip"
+
+    @property
+    def media_files(self) -> Path:
+        """The media files that the rows named, and what each held."""
+        return self.folder / "media.parquet"
+
+    def media_access(self, cache: Path) -> MediaAccess:
+        return MediaAccess(cache=cache, bundle=self.media_bundle, most=self.report.most_media)
 
     @property
     def report_file(self) -> Path:

@@ -10,6 +10,10 @@ StageState = Literal["computed", "cached", "failed", "running"]
 RunState = Literal["completed", "stopped", "failed", "running"]
 
 
+Metrics = dict[str, dict[str, float]]
+"""By set: the task's own figures, such as mIoU."""
+
+
 class Evaluation(Record):
     """A model's mean task score on held-out samples."""
 
@@ -18,10 +22,18 @@ class Evaluation(Record):
     sources: dict[str, float | None] = Field({})
     """By `set/source`, for samples that name a source."""
     ungraded_samples: int = 0
+    task_metrics: Metrics = Field({})
 
     def metrics(self, prefix: str) -> dict[str, float | None]:
         sets = self.sets if len(self.sets) > 1 else {}
-        return {prefix: self.score} | {f"{prefix}/{name}": score for name, score in (sets | self.sources).items()}
+        figures = {
+            # MLflow takes no @ in a name.
+            (f"{set_name}/{name}" if sets else name).replace("@", "_at_"): value
+            for set_name, values in self.task_metrics.items()
+            for name, value in values.items()
+        }
+        named = sets | self.sources | figures
+        return {prefix: self.score} | {f"{prefix}/{name}": score for name, score in named.items()}
 
 
 class StageName(BaseModel):
@@ -68,6 +80,8 @@ class RoundSummary(Record):
     validation_sources: dict[str, float | None]
     accepted: bool
     path: str
+    validation_metrics: Metrics = Field({})
+    throughput: float | None = None
 
 
 class Best(Record):
@@ -80,6 +94,8 @@ class Best(Record):
 class TestScores(Record):
     start: float | None
     best: float | None
+    start_metrics: dict[str, float] = Field({})
+    best_metrics: dict[str, float] = Field({})
 
 
 class RunSummary(Document):
@@ -89,7 +105,9 @@ class RunSummary(Document):
     reason: str | None = None
     """Why it stopped or failed."""
     set_aside: int = 0
+    broken: int = 0
     baseline: float | None = None
+    baseline_metrics: Metrics = Field({})
     rounds: list[RoundSummary] = Field([])
     best: Best | None = None
     test: TestScores | None = None

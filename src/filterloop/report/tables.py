@@ -56,6 +56,10 @@ def _rounds_table(summary: RunSummary) -> Table:
     return table
 
 
+def _figures(title: str, values: dict[str, float]) -> str:
+    return f"{title}: {', '.join(f'{name} {value:.1f}' for name, value in values.items())}."
+
+
 def _closing_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [f"Run {summary.run} {summary.state}: {states['computed']} stages computed, {states['cached']} cached."]
@@ -66,11 +70,20 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.reason:
         lines.append(summary.reason)
     if summary.set_aside:
-        lines.append(f"Rows set aside at intake: {summary.set_aside}. `filterloop check` says why.")
+        broken = f", {summary.broken} of them for broken media" if summary.broken else ""
+        lines.append(f"Rows set aside at intake: {summary.set_aside}{broken}. `filterloop check` says why.")
+    if summary.rounds:
+        last = summary.rounds[-1]
+        lines += [_figures(f"Round {last.round} on {name}", values) for name, values in last.validation_metrics.items()]
+        if last.throughput:
+            lines.append(f"Training, over its last five steps: {last.throughput:,.0f} tokens per second and device.")
     if summary.test:
         lines.append(
             f"Test: {score_text(summary.test.start)} at the start, {score_text(summary.test.best)} for the best model."
         )
+        if summary.test.best_metrics:
+            lines.append(_figures("Test at the start", summary.test.start_metrics))
+            lines.append(_figures("Test of the best model", summary.test.best_metrics))
     if summary.best:
         origin = "the starting model" if summary.best.round is None else f"round {summary.best.round}"
         lines.append(f"Best model ({origin}): {summary.best.path}")

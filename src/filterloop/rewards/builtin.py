@@ -8,7 +8,7 @@ from filterloop.config.task import RewardPart
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.plugins import is_reference
 from filterloop.records.samples import Sample
-from filterloop.rewards import numbers, spans, tags
+from filterloop.rewards import formulas, numbers, spans, tags
 
 
 @dataclass(frozen=True)
@@ -20,19 +20,17 @@ class BuiltinReward:
     modes: tuple[str, ...] = ("default",)
     right_or_wrong: bool = False
     shaping: bool = False
-
-
-def _read_span(text: str, mode: str) -> spans.Span | None:
-    return spans.read_span_like_time_r1(text) if mode == "time-r1" else spans.read_span(text)
+    task_value: Callable[[float], float] = float
+    """The part of a value that says whether the task was solved."""
 
 
 def _iou(text: str, sample: Sample, mode: str) -> float:
-    truth, predicted = spans.true_span(sample.answer), _read_span(text, mode)
+    truth, predicted = spans.true_span(sample.answer), spans.SPAN_READERS[mode](text)
     return spans.overlap(predicted, truth) if predicted else 0.0
 
 
 def _iou_v2(text: str, sample: Sample, mode: str) -> float:
-    truth, predicted = spans.true_span(sample.answer), _read_span(text, mode)
+    truth, predicted = spans.true_span(sample.answer), spans.SPAN_READERS[mode](text)
     try:
         duration = float(sample.columns["duration"])
     except (KeyError, TypeError, ValueError):
@@ -54,11 +52,23 @@ def _gsm8k(text: str, sample: Sample, mode: str) -> float:
     return float(numbers.read_number_like_verl(text, strict=mode == "verl") == written)
 
 
+def _geo3k(text: str, sample: Sample, mode: str) -> float:
+    truth = formulas.true_formula(sample.answer)
+    if mode == "verl":
+        box, shaped, matches = tags.last_box(text), text, formulas.matches_like_mathruler
+    else:
+        box, shaped, matches = tags.last_box(tags.answer_text(text)), text.strip(), formulas.matches
+    return 0.9 * (box is not None and matches(box.strip(), truth)) + 0.1 * tags.is_think_then_box(shaped)
+
+
 BUILTIN_REWARDS = {
-    "iou": BuiltinReward(_iou, version=1, modes=("default", "time-r1")),
-    "iou_v2": BuiltinReward(_iou_v2, version=1, modes=("default", "time-r1")),
+    "iou": BuiltinReward(_iou, version=1, modes=tuple(spans.SPAN_READERS)),
+    "iou_v2": BuiltinReward(_iou_v2, version=1, modes=tuple(spans.SPAN_READERS)),
     "format": BuiltinReward(_format, version=1, right_or_wrong=True, shaping=True),
     "gsm8k": BuiltinReward(_gsm8k, version=1, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
+    "geo3k": BuiltinReward(
+        _geo3k, version=1, modes=("default", "verl"), right_or_wrong=True, task_value=lambda value: float(value > 0.5)
+    ),
 }
 
 
@@ -87,7 +97,10 @@ def is_shaping(part: RewardPart) -> bool:
 
 
 def why_ungradable(parts: list[RewardPart], sample: Sample) -> str | None:
-    """What keeps a built-in reward from grading any completion of this sample."""
+    """What keeps the rewards from grading any completion of this sample."""
+    parts = [part for part in parts if part.grades(sample.source)]
+    if all(map(is_shaping, parts)) or all(part.score_only for part in parts):
+        return f"no reward lists its source ({sample.source!r}) under `sources`"
     for part in parts:
         if reward := builtin_reward(part):
             try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from filterloop.config.task import RewardPart
 from filterloop.errors import BadInput
-from filterloop.rewards.builtin import is_shaping
+from filterloop.rewards.builtin import builtin_reward, is_shaping
 
 _ROUNDING_SLACK = 1e-6
 
@@ -49,7 +49,7 @@ def combine(parts: Sequence[RewardPart], values: Sequence[Sequence[Value]]) -> l
         if gaps or not task:
             grades.append(Grade(numbers, None, None, gaps[0] if gaps else "no task reward returned a value"))
             continue
-        reward = sum(part.weight * number for part, number in known)
+        reward = sum(part.weight * number for part, number in known if not part.score_only)
         score = sum(weight * score for weight, score in task) / sum(weight for weight, _ in task)
         grades.append(Grade(numbers, reward, score, None))
     return grades
@@ -57,7 +57,8 @@ def combine(parts: Sequence[RewardPart], values: Sequence[Sequence[Value]]) -> l
 
 def _as_score(part: RewardPart, number: float) -> float:
     lowest, highest = part.range
-    score = (number - lowest) / (highest - lowest)
+    builtin = builtin_reward(part)
+    score = ((builtin.task_value(number) if builtin else number) - lowest) / (highest - lowest)
     if not -_ROUNDING_SLACK <= score <= 1 + _ROUNDING_SLACK:
         raise BadInput(
             f"The reward {part.name} returned {number:g}, outside its range [{lowest:g}, {highest:g}]. Give its "

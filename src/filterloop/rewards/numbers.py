@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from filterloop.rewards.tags import answer_text
+from filterloop.rewards.tags import answer_text, last_box
 
 _NUMBER = re.compile(
     r"""(?P<sign>(?<![\w)])-)?\\?[$€£]?
@@ -13,6 +13,7 @@ _NUMBER = re.compile(
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!\d)")
 _VERL_STRICT = re.compile(r"#### (-?[\d.,]+)")
 _VERL_FLEXIBLE = re.compile(r"-?[\d.,]+")
 _LONGEST_NUMBER = 400
@@ -25,7 +26,7 @@ def read_number(text: str) -> Fraction | None:
     for marked in reversed(answer.split("####")[1:]):
         if match := _NUMBER.match(marked.lstrip(" \t\r\n*:#")):
             return _value(match)
-    if (box := _last_box(answer)) is not None:
+    if (box := last_box(answer)) is not None:
         numbers = list(_NUMBER.finditer(box.rpartition("=")[2]))
         return _value(numbers[0]) if len(numbers) == 1 else None
     numbers = list(_NUMBER.finditer(answer))
@@ -51,18 +52,13 @@ def read_number_like_verl(text: str, *, strict: bool) -> str | None:
     return found[-1].replace(",", "").rstrip(".") if found else None
 
 
+def without_separators(text: str) -> str:
+    """Without the commas, plain or LaTeX, between a number's thousands."""
+    return _GROUPED.sub(lambda number: number[0].replace(",", ""), _LATEX_SEPARATOR.sub(",", text))
+
+
 def _normalised(text: str) -> str:
     return _LATEX_FRACTION.sub(r"\1/\2", _LATEX_SEPARATOR.sub(",", text.replace("\u2212", "-")))
-
-
-def _last_box(text: str) -> str | None:
-    _, opened, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for position, character in enumerate(rest if opened else ""):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:position]
-    return None
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

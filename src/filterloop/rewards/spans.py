@@ -20,7 +20,8 @@ _TIME = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _JOINS = re.compile(r"[\s.*_$]*(?:to|until|till|through|and|->|[-\u2010-\u2015~\u2192]+)[\s*_$]*", re.IGNORECASE)
-_TIME_R1_PAIR = re.compile(r"(?<![\d.:])(\d+(?:\.\d*)?) (?:to|and) (\d+(?:\.\d*)?)(?![\d:])", re.IGNORECASE)
+_TIME_R1_PAIR = re.compile(r"(?<![\d.:])(\d+(?:\.\d*)?) (?:to|and) (\d+(?:\.\d*)?)(?![\d:])")
+_TIME_R1_NUMBER = re.compile(r"(?<![\d.])(?<!\d:)\d++(?:\.\d++)?+(?!:\d)")
 
 
 def read_span(text: str) -> Span | None:
@@ -46,8 +47,32 @@ def _seconds(time: re.Match[str]) -> float:
 
 def read_span_like_time_r1(text: str) -> Span | None:
     """Time-R1's training parser, except that digits are never cut out of a clock time or a longer number."""
-    pairs = _TIME_R1_PAIR.findall(last_answer_block(text) or "")
+    return _last_pair((last_answer_block(text) or "").lower())
+
+
+def read_span_like_time_r1_eval(text: str) -> Span | None:
+    """Its inference parser, except that what follows the answer block never overrides it."""
+    return _last_pair(text.rpartition("</answer>")[0]) or _last_pair(text)
+
+
+def read_span_like_time_r1_difficulty(text: str) -> Span | None:
+    """That, or else the first two numbers: of the answer block if there is one, not of the reasoning."""
+    numbers = _TIME_R1_NUMBER.findall(last_answer_block(text) or text)
+    fallback = (float(numbers[0]), float(numbers[1])) if len(numbers) > 1 else None
+    return read_span_like_time_r1_eval(text) or fallback
+
+
+def _last_pair(text: str) -> Span | None:
+    pairs = _TIME_R1_PAIR.findall(text)
     return (float(pairs[-1][0]), float(pairs[-1][1])) if pairs else None
+
+
+SPAN_READERS = {
+    "default": read_span,
+    "time-r1": read_span_like_time_r1,
+    "time-r1-eval": read_span_like_time_r1_eval,
+    "time-r1-difficulty": read_span_like_time_r1_difficulty,
+}
 
 
 def true_span(answer: object) -> Span:

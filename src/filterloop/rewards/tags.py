@@ -1,4 +1,4 @@
-"""The <think> and <answer> blocks of a completion. Plain searches keep every function here linear in its length."""
+"""The blocks and boxes of a completion. Plain searches keep every function here linear in its length."""
 
 
 def last_answer_block(text: str) -> str | None:
@@ -15,6 +15,20 @@ def answer_text(text: str) -> str:
         return block
     _, opened, unclosed = text.rpartition("<answer>")
     return unclosed if opened else text.partition("<think>")[0]
+
+
+def last_box(text: str) -> str | None:
+    _, opened, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for position, character in enumerate(rest if opened else ""):
+        depth += (character == "{") - (character == "}")
+        if depth == 0:
+            return rest[:position]
+    return None
+
+
+def is_think_then_box(text: str) -> bool:
+    return text.startswith("<think>") and "}" in text.partition("</think>")[2].partition("\\boxed{")[2]
 
 
 def is_think_then_answer(text: str) -> bool:

@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 
 from filterloop.config.operation import StoreConfig
 from filterloop.errors import FilterloopError, Halted, InputChanged
-from filterloop.files import write_text
+from filterloop.files import digest_of, write_text
 from filterloop.records.jobs import JobFolder
 from filterloop.records.stored import FORMAT_VERSION
 from filterloop.store.artifacts import Artifacts
-from filterloop.store.digests import Digests, digest_of
+from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.manifest import find_damage, write_manifest
 from filterloop.store.tracking import Tracking
@@ -100,16 +100,17 @@ class StageCache:
                     while_waiting()
             yield
 
-    def find(self, key: Key, since: float = 0) -> Published | None:
-        """Only a result whose computing began at `since` or later counts."""
+    def find(self, key: Key, since: float = 0, is_current: Callable[[Path], bool] = bool) -> Published | None:
+        """Only a result whose computing began at `since` or later counts, and whose folder passes `is_current`."""
         for run_id, has_finished in self._tracking.runs_with_key(key.digest, since):
             published = Published(self._published_folder(key, run_id), run_id)
             if has_finished:
                 if not (damage := self.restore(published)):
-                    return published
-                if published.folder.exists():
+                    if is_current(published.folder):
+                        return published
+                elif published.folder.exists():
                     self._say(f"The stored {key.stage} stage in {published.folder} is not used: {damage}.")
-            elif not find_damage(published.folder, self._digests):
+            elif not find_damage(published.folder, self._digests) and is_current(published.folder):
                 # Its run ended between publishing it and telling MLflow.
                 return self._record(key, published)
         return None

@@ -1,12 +1,11 @@
 """Content digests. Those of large files are remembered, so that each is read once."""
 
-import hashlib
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from filterloop.errors import BadInput, InputChanged
-from filterloop.files import canonical_json, write_text
+from filterloop.files import digest_of, file_digest
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.store.adapters import ADAPTER_CONFIG, portable_settings
 from filterloop.store.home import Home
@@ -15,10 +14,6 @@ from filterloop.store.home import Home
 _REMEMBER_FROM_BYTES = 8 << 20
 _SECONDS_BETWEEN_LOOKS = 1
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(canonical_json(value).encode()).hexdigest()
 
 
 class Digests:
@@ -70,18 +65,4 @@ class Digests:
         if path.name == ADAPTER_CONFIG:
             with suppress(ValueError):
                 return digest_of(portable_settings(path))
-        status = path.stat()
-        if status.st_size < _REMEMBER_FROM_BYTES:
-            return _read_and_hash(path)
-        # By inode, not path, so that publishing by rename does not make us read a checkpoint again.
-        note = (
-            self._home.subfolder("digests") / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
-        )
-        if not note.exists():
-            write_text(note, _read_and_hash(path))
-        return note.read_text()
-
-
-def _read_and_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path, self._home.folder / "digests", _REMEMBER_FROM_BYTES)

@@ -41,6 +41,10 @@ class Home:
         return any(path.is_relative_to(self.folder / name) for name in ("stages", "work"))
 
     @property
+    def media_cache(self) -> Path:
+        return self.folder / "media"
+
+    @property
     def database(self) -> Path:
         return self.folder / "mlflow" / "mlflow.db"
 

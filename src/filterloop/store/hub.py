@@ -11,6 +11,8 @@ from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
 
 TINY_MODEL = "generated:tiny"
+TINY_VIDEO_MODEL = "generated:tiny-video"
+TINY_MODELS = (TINY_MODEL, TINY_VIDEO_MODEL)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 

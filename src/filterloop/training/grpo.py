@@ -26,7 +26,7 @@ def examples_of(group: Group, weights: Sequence[float], settings: LossConfig) ->
         epsilon=settings.advantage_epsilon,
     )
     return [
-        Example(group.prompt, completion, advantage, weight)
+        Example(group.prompt, completion, advantage, weight, group.media)
         for completion, advantage, weight in zip(group.completions, advantages.tolist(), weights, strict=True)
         if weight and (advantage or settings.kl_weight)
     ]

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from filterloop import heartbeat
+from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast
 from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group
@@ -21,13 +23,17 @@ from filterloop.training.optimizer import Optimizer
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
 
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
+
 # A rank with nothing to learn still has to join the exchange of gradients, which happens in a backward pass.
 _PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, weight=0.0)
 
 
 class Learner:
-    def __init__(self, job: LearningJob, policy: Policy, ranks: Ranks) -> None:
+    def __init__(self, job: LearningJob, policy: Policy, ranks: Ranks, vision: "Vision | None" = None) -> None:
         self._job = job
+        self._vision = vision
         self._settings = job.config.train
         self._policy = policy
         self._ranks = ranks
@@ -111,5 +117,8 @@ class Learner:
 
     def _logprobs(self, model: Model, batch: MicroBatch) -> Tensor:
         heartbeat.beat()
+        device, media = self._ranks.device, None
+        if self._vision and any(example.media for example in batch.examples):
+            media = MediaInputs(self._vision, batch.prompts(), device)
         with autocast(self._job.runtime):
-            return completion_logprobs(model, batch.token_groups(), self._ranks.device, shared=not self.why_not_shared)
+            return completion_logprobs(model, batch.token_groups(), device, shared=not self.why_not_shared, media=media)

@@ -11,8 +11,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from trl.trainer.utils import add_fused_lm_head
 
+from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model
 from filterloop.kernels.torch_shared_prompt import NO_LABEL, TokenGroup, pack, shared_prompt_attention
+from filterloop.media.models import FAMILIES
 
 _ATTENTION = "filterloop_shared_prompt"
 
@@ -40,20 +42,32 @@ def prepare_for_logprobs(model: Model, temperature: float) -> None:
     """Call once on a plain model, before PEFT or DDP wraps it. It still generates as before."""
     add_fused_lm_head(model, temperature=temperature)
     if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
-        model.set_attn_implementation(_ATTENTION)
+        # A vision tower keeps its own attention.
+        model.set_attn_implementation({"text_config": _ATTENTION} if _has_a_tower(model) else _ATTENTION)
 
 
-def completion_logprobs(model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool) -> Tensor:
-    """The log-probability of every completion token, in one flat tensor."""
+def _has_a_tower(model: Model) -> bool:
+    return model.config.model_type in FAMILIES
+
+
+def completion_logprobs(
+    model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
+) -> Tensor:
+    """The log-probability of every completion token, in one flat tensor. `media` has a prompt for each group."""
+    inputs: dict[str, Any] = {}
     if shared:
-        rows = [pack(groups)]
-        layout = {
-            "position_ids": torch.tensor([rows[0].positions], device=device),
-            "shared_prompt_layout": rows[0].layout,
-        }
+        rows, owners = [pack(groups)], list(range(len(groups)))
+        places = torch.tensor([rows[0].positions], device=device)
+        if media:
+            by_group = places.split([sum(lengths) for lengths in rows[0].layout], dim=1)
+            places = torch.cat([media.positions([owner], by_group[owner]) for owner in owners], dim=-1)
+        inputs = {"position_ids": places, "shared_prompt_layout": rows[0].layout}
     else:
         rows = [pack([(prompt, [completion])]) for prompt, completions in groups for completion in completions]
-        layout = {}
+        owners = [owner for owner, (_, completions) in enumerate(groups) for _ in completions]
+        if media:
+            places = torch.arange(max(len(row.tokens) for row in rows)).expand(len(rows), -1)
+            inputs = {"position_ids": media.positions(owners, places)}
 
     def padded(values: list[list[int]], padding: int) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in values], batch_first=True, padding_value=padding).to(device)
@@ -65,7 +79,8 @@ def completion_logprobs(model: Model, groups: Sequence[TokenGroup], device: torc
         attention_mask=padded([[1] * len(row.tokens) for row in rows], 0),
         shift_labels=labels,
         fused_lm_head=True,
-        **layout,
+        **inputs,
+        **(media.pixels(owners) if media else {}),
     )
     logprobs: Tensor = output.log_probs[labels != NO_LABEL]
     return logprobs
@@ -74,7 +89,7 @@ def completion_logprobs(model: Model, groups: Sequence[TokenGroup], device: torc
 @torch.no_grad()
 def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: torch.device) -> str | None:
     config = model.config.get_text_config()
-    if model.config._attn_implementation != _ATTENTION:
+    if config._attn_implementation != _ATTENTION:
         return "its attention cannot be replaced"
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     if any(window and window < longest_sequence for window in windows):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from filterloop.engines.protocol import Completion
 from filterloop.kernels.torch_shared_prompt import TokenGroup
+from filterloop.records.media import Shown
+from filterloop.records.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Example:
     completion: Completion
     advantage: float
     weight: float
+    media: tuple[Shown, ...] = ()
+
+    @property
+    def whole_prompt(self) -> Prompt:
+        """Two prompts with the same tokens may well show different pictures."""
+        return Prompt(self.prompt, self.media)
 
 
 @dataclass
@@ -29,9 +37,13 @@ class MicroBatch:
 
     def token_groups(self) -> list[TokenGroup]:
         return [
-            (prompt, [example.completion.token_ids for example in examples])
-            for prompt, examples in groupby(self.examples, key=lambda example: example.prompt)
+            (prompt.tokens, [example.completion.token_ids for example in examples])
+            for prompt, examples in groupby(self.examples, key=lambda example: example.whole_prompt)
         ]
+
+    def prompts(self) -> list[Prompt]:
+        """That of each token group."""
+        return [prompt for prompt, _ in groupby(example.whole_prompt for example in self.examples)]
 
     def per_token(self, value: Callable[[Example], float], like: Tensor) -> Tensor:
         lengths = torch.tensor([len(example.completion.token_ids) for example in self.examples], device=like.device)
@@ -49,7 +61,8 @@ def micro_batches(examples: Iterable[Example], max_tokens: int, *, shared: bool)
     for example in examples:
         length = len(example.prompt) - 1 + len(example.completion.token_ids)
         held = batches[-1].examples if batches else []
-        packed += len(example.completion.token_ids) if held and held[-1].prompt == example.prompt else length
+        has_its_prompt = held and held[-1].whole_prompt == example.whole_prompt
+        packed += len(example.completion.token_ids) if has_its_prompt else length
         longest = max(longest, length)
         if not held or (packed if shared else longest * (len(held) + 1)) > max_tokens:
             batches.append(MicroBatch())

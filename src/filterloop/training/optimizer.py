@@ -45,8 +45,9 @@ class Optimizer:
     def load(self, path: Path) -> None:
         for key, tensor in load_file(path).items():
             name, _, kind = key.rpartition("/")
-            weight = self._weights[name]
-            self._adam.state[weight][kind] = tensor.to(weight.device, copy=True)
+            # A fork may have frozen it since.
+            if (weight := self._weights.get(name)) is not None:
+                self._adam.state[weight][kind] = tensor.to(weight.device, copy=True)
 
     def save_weights(self, path: Path) -> None:
         _save({name: weight.data for name, weight in self._weights.items()}, path)

@@ -1,5 +1,6 @@
 """The model that is being trained, and the reference that its KL is measured against."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import Model, load_base, load_merged
 from filterloop.errors import BadInput
 from filterloop.files import flush
+from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
 from filterloop.training.logprobs import prepare_for_logprobs
@@ -30,6 +32,9 @@ class Policy:
         _turn_off_dropout(self.model)
         if settings.gradient_checkpointing is True or (settings.gradient_checkpointing and device.type != "cpu"):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            if family_of(job.checkpoint.model):
+                # That also asks for the inputs' gradients, which would take the backward pass through a frozen tower.
+                self.model.disable_input_require_grads()
         self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self._reference_model: Model | None = None
         self._reference_adapter: dict[str, Tensor] | None = None
@@ -42,6 +47,9 @@ class Policy:
     def _whole(self) -> Model:
         # Updates of 1e-6 vanish in bfloat16, so trained weights are always kept in float32.
         model = load_merged(self._job, self._job.checkpoint, "float32").requires_grad_()
+        if self._job.config.train.freeze_vision:
+            for name, weight in model.named_parameters():
+                weight.requires_grad_(not re.fullmatch(VISION_TOWER, name))
         prepare_for_logprobs(model, self._job.config.train.temperature)
         return model
 
@@ -53,7 +61,14 @@ class Policy:
         if job.checkpoint.adapter:
             return PeftModel.from_pretrained(model, job.checkpoint.adapter, is_trainable=True)
         torch.manual_seed(derive_seed(job.config.seed, job.round, "lora"))
-        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules, task_type="CAUSAL_LM")
+        config = LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            target_modules=lora.modules,
+            # vLLM applies an adapter to the language model alone.
+            exclude_modules=VISION_SIDE if family_of(job.checkpoint.model) else None,
+            task_type="CAUSAL_LM",
+        )
         try:
             return get_peft_model(model, config)
         except ValueError as error:
@@ -108,7 +123,7 @@ class Policy:
         shutil.rmtree(partial, ignore_errors=True)
         try:
             self.model.save_pretrained(partial)
-            codec.tokenizer.save_pretrained(partial)
+            codec.save(partial)
             for file in filter(Path.is_file, partial.rglob("*")):
                 flush(file)
             shutil.rmtree(folder, ignore_errors=True)

@@ -31,6 +31,6 @@ def learning_rate_factor(steps_done: int, steps_in_round: int, schedule: Schedul
         return (steps_done + 1) / schedule.warmup_steps
     if schedule.kind == "constant":
         return 1.0
-    falling_steps = max(1, (schedule.total_steps or steps_in_round) - schedule.warmup_steps)
+    falling_steps = max(1, (schedule.total_steps or schedule.stretch * steps_in_round) - schedule.warmup_steps)
     progress = min(1.0, (steps_done - schedule.warmup_steps) / falling_steps)
     return 1 - progress if schedule.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2

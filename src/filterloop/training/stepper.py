@@ -32,9 +32,9 @@ class Stepper:
     def __init__(self, job: LearningJob, ranks: Ranks, grader: Grader) -> None:
         self._job = job
         self._ranks = ranks
-        self.codec = PromptCodec(job.tokenizer, job.config.prompt, trust_remote_code=job.config.trust_remote_code)
+        self.codec = PromptCodec.for_job(job)
         self.policy = Policy(job, ranks.device)
-        self.learner = Learner(job, self.policy, ranks)
+        self.learner = Learner(job, self.policy, ranks, self.codec.vision)
         engine, self._send_weights = self._start_engine()
         self._weights_sent_after: int | None = None
         self._maker = RolloutMaker(engine, self.codec, grader, job.checkpoint_digest)
@@ -70,10 +70,13 @@ class Stepper:
         """Returns the step's metrics."""
         started = time.perf_counter()
         metrics = self.learner.learn(batch.groups, learning_rate) | _rollout_metrics(batch.rollouts)
+        seconds = time.perf_counter() - started
+        tokens = sum(rollout.prompt_tokens + rollout.completion_tokens for rollout in batch.rollouts)
         return metrics | {
             "learning_rate": learning_rate,
             "generation_seconds": batch.seconds,
-            "update_seconds": time.perf_counter() - started,
+            "update_seconds": seconds,
+            "throughput": tokens / ((batch.seconds + seconds) * self._ranks.count),
         }
 
 

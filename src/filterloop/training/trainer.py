@@ -4,6 +4,7 @@ import time
 import traceback
 from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.events import Event, EventLog
@@ -20,6 +21,7 @@ from filterloop.training.stepper import Stepper
 
 # A few early failures are not yet a broken grader.
 _ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
+_STEPS_IN_THROUGHPUT = 5
 
 
 class Trainer:
@@ -57,11 +59,14 @@ class Trainer:
             self._keep_what_can_be_kept()
             raise
         if self._ranks.is_first:
+            last_steps = self._progress.metrics[-_STEPS_IN_THROUGHPUT:]
+            rates = [metrics["throughput"] for metrics in last_steps if "throughput" in metrics]
             TrainReport(
                 steps=self._saves[-1],
                 saved_steps=self._saves,
                 skipped_groups=sum(int(metrics["skipped_groups"]) for metrics in self._progress.metrics),
                 shared_prompt=why_not_shared is None,
+                throughput=fmean(rates) if rates else None,
             ).write(self._output.report_file)
 
     def _take_remaining_steps(self) -> None:

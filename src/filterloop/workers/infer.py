@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.1
 def run(job: InferJob, folder: JobFolder) -> None:
     config = job.config
     queue = ChunkQueue(job.queue)
-    codec = PromptCodec(job.tokenizer, config.prompt, trust_remote_code=config.trust_remote_code)
+    codec = PromptCodec.for_job(job)
     with Grader(config.reward, config.grading) as grader:
         maker = RolloutMaker(_start_engine(job, codec), codec, grader, job.checkpoint_digest)
         while True:

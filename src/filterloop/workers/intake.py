@@ -1,38 +1,39 @@
 """Reads the data, and sets aside the rows that the prompt, the model or the reward cannot take."""
 
+from collections import Counter
+from contextlib import ExitStack
+
 from filterloop import heartbeat
+from filterloop.config.schema import Config
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.splits import SplitReader
-from filterloop.errors import BadInput
+from filterloop.errors import BadInput, Unusable
+from filterloop.media.cache import MediaCache
 from filterloop.records.jobs import IntakeJob, JobFolder
+from filterloop.records.media import Shown, write_media_files
 from filterloop.records.samples import IntakeReport, Sample, Splits, write_pool, write_samples
 from filterloop.rewards.builtin import why_ungradable
 from filterloop.rewards.grader import Grader
 
 
 def run(job: IntakeJob, folder: JobFolder) -> None:
-    config = job.config
+    config, splits = job.config, Splits(job.output)
     with Grader(config.reward, config.grading):
         pass  # A reward that does not load should fail now, not after the first rollouts.
-    codec = PromptCodec(job.tokenizer, config.prompt, trust_remote_code=config.trust_remote_code)
-    limit, limit_name = _prompt_limit(job, codec)
-    longest = 0
+    codec = PromptCodec.for_job(job)
+    vet = _Vet(config, codec)
+    with ExitStack() as stack:
+        prober = None
+        if codec.vision:
+            from filterloop.media.prober import Prober
 
-    def vet(sample: Sample) -> None:
-        nonlocal longest
-        heartbeat.beat()
-        if reason := why_ungradable(config.reward, sample):
-            raise ValueError(reason)
-        length = len(codec.encode(sample))
-        if length == 0:
-            raise ValueError("the prompt has no tokens")
-        if limit is not None and length > limit:
-            raise ValueError(f"the prompt is longer than {limit} tokens ({limit_name})")
-        longest = max(longest, length)
-
-    reader = SplitReader(config.data, vet)
-    samples = reader.read()
-    splits = Splits(job.output)
+            job.output.mkdir(parents=True, exist_ok=True)
+            cache = MediaCache.of(config, job.media)
+            prober = stack.enter_context(Prober(config.data, codec.vision.budget, cache, splits.media_bundle))
+        reader = SplitReader(config.data, vet, takes_media=prober is not None, prober=prober)
+        samples = reader.read()
+    if prober:
+        write_media_files(splits.media_files, prober.files)
     for split, members in samples.items():
         write_samples(splits.file(split), members)
     write_pool(splits.first_pool, [sample.id for sample in samples["train"]])
@@ -44,17 +45,49 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
         test=len(samples["test"]),
         set_aside=reader.set_aside,
         warnings=reader.warnings,
-        longest_prompt_tokens=longest,
+        longest_prompt_tokens=vet.longest,
         example_prompt=codec.render(samples["train"][0]),
+        example_media=[_describe(shown) for shown in codec.prompt(samples["train"][0]).media],
+        most_media=vet.most_media,
     ).write(splits.report_file)
 
 
-def _prompt_limit(job: IntakeJob, codec: PromptCodec) -> tuple[int | None, str]:
+class _Vet:
+    """Passes the samples that can be used, and notes the largest."""
+
+    def __init__(self, config: Config, codec: PromptCodec) -> None:
+        self._config = config
+        self._codec = codec
+        self._limit, self._limit_name = _prompt_limit(config, codec)
+        self.longest = 0
+        self.most_media: Counter[str] = Counter()
+
+    def __call__(self, sample: Sample) -> str | None:
+        heartbeat.beat()
+        if reason := why_ungradable(self._config.reward, sample):
+            raise ValueError(reason)
+        prompt = self._codec.prompt(sample)
+        if not prompt.tokens:
+            raise ValueError("the prompt has no tokens")
+        if self._limit is not None and len(prompt.tokens) > self._limit:
+            reason = f"the prompt is longer than {self._limit} tokens ({self._limit_name})"
+            size = f"{len(prompt.tokens)} tokens"
+            size += f", {sum(shown.tokens for shown in prompt.media)} of them for media" * bool(prompt.media)
+            if self._config.prompt.truncation == "error":
+                raise BadInput(f"{reason}: {size}. Unset prompt.truncation to set such rows aside.")
+            raise Unusable(reason, size)
+        self.longest = max(self.longest, len(prompt.tokens))
+        if vision := self._codec.vision:
+            self.most_media |= Counter(vision.vllm_kind(shown) for shown in prompt.media for _ in shown.spans)
+        return f"prompts are cut to {len(prompt.tokens)} tokens (prompt.truncation)" if prompt.tokens_cut else None
+
+
+def _prompt_limit(config: Config, codec: PromptCodec) -> tuple[int | None, str]:
     """The most tokens that a prompt may have, and what sets that limit."""
-    prompt = job.config.prompt
+    prompt = config.prompt
     if codec.context_tokens is None:
         return prompt.max_tokens, "prompt.max_tokens"
-    completion = max(prompt.max_completion_tokens, job.config.train.max_completion_tokens or 0)
+    completion = max(prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
     room = codec.context_tokens - completion
     if room < 1:
         raise BadInput(
@@ -63,3 +96,12 @@ def _prompt_limit(job: IntakeJob, codec: PromptCodec) -> tuple[int | None, str]:
     if prompt.max_tokens and prompt.max_tokens <= room:
         return prompt.max_tokens, "prompt.max_tokens"
     return room, "the model's context less max_completion_tokens"
+
+
+def _describe(shown: Shown) -> str:
+    facts, view = shown.medium.known, shown.view
+    size = f"{view.width} x {view.height}, in {shown.tokens} tokens"
+    if shown.medium.kind == "image":
+        return f"An image of {facts.width} x {facts.height} is shown at {size}."
+    length = f"{facts.frames / facts.rate:.1f} s from {facts.first_frame / facts.rate:.1f} s into its file"
+    return f"A video of {facts.width} x {facts.height}, {length}, is shown as {len(view.indices)} frames of {size}."

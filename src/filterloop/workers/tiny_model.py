@@ -8,13 +8,13 @@ import random
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from filterloop.data.timeline import timeline_rows
 from filterloop.engines.models import Model
 from filterloop.records.jobs import JobFolder, TinyModelJob
+from filterloop.workers.tiny_tokenizer import train_tokenizer
 
 _END = "<|end|>"
 _CHAT_TEMPLATE = (
@@ -26,7 +26,12 @@ _BATCH_SIZE = 8
 
 
 def run(job: TinyModelJob, folder: JobFolder) -> None:
-    build_tiny_model(job.output)
+    if job.sees_video:
+        from filterloop.workers.tiny_video_model import build_tiny_video_model
+
+        build_tiny_video_model(job.output)
+    else:
+        build_tiny_model(job.output)
 
 
 def build_tiny_model(output: Path) -> None:
@@ -34,7 +39,7 @@ def build_tiny_model(output: Path) -> None:
     prompts = [f"user: {row['messages'][0]['content']}\nassistant:" for row in rows]
     rng = random.Random(0)
     replies = [f" {rng.randint(0, 9)} to {rng.randint(10, 25)}" for _ in rows]
-    tokenizer = _train_tokenizer(prompts + replies)
+    tokenizer = train_tokenizer(prompts + replies, [_END], _CHAT_TEMPLATE)
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -52,19 +57,6 @@ def build_tiny_model(output: Path) -> None:
     _warm_up(model, tokenizer(prompts).input_ids, tokenizer([reply + _END for reply in replies]).input_ids)
     model.save_pretrained(output)
     tokenizer.save_pretrained(output)
-
-
-def _train_tokenizer(texts: list[str]) -> PreTrainedTokenizerFast:
-    """Byte-level, so that it takes any text."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=512, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(texts, trainer)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
-    )
 
 
 def _warm_up(model: Model, prompts: list[list[int]], replies: list[list[int]]) -> None:

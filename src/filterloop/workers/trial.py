@@ -50,7 +50,7 @@ def _take_the_longest_step(job: TrialJob, stepper: Stepper, pool: list[Sample]) 
     """The longest prompts, completions that run to their limit, and no group that can be skipped."""
     codec, settings = stepper.codec, job.config.train
     by_length = sorted(pool, key=lambda sample: -len(codec.encode(sample)))
-    codec.end_tokens, codec.stop_strings = set(), []
+    codec.end_tokens, codec.stop_strings = codec.vision.media_tokens if codec.vision else set(), []
     batch = stepper.sample(stepper.requests(list(islice(by_length, settings.prompts_per_step)), 0), 0)
     # Training would leave out cut-off completions if it is set to mask them, so they are passed off as whole.
     groups = [

@@ -1,0 +1,37 @@
+"""Temporal grounding's figures, in percent, as Time-R1 reports them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from filterloop.config.task import RewardPart
+from filterloop.records.samples import read_samples
+from filterloop.records.stored import read_table
+from filterloop.records.summary import Metrics
+from filterloop.rewards import spans
+from filterloop.rewards.builtin import mode_of
+
+_THRESHOLDS = (0.3, 0.5, 0.7)
+
+
+def grounding_figures(overlaps: Sequence[float]) -> dict[str, float]:
+    figures = {"mIoU": 100 * fmean(overlaps)}
+    figures |= {f"R1@{least}": 100 * fmean(overlap > least for overlap in overlaps) for least in _THRESHOLDS}
+    return figures | {"avg": fmean(figures.values())}
+
+
+def span_metrics(rollouts_file: Path, samples_file: Path, reward: Sequence[RewardPart]) -> Metrics:
+    """Of the samples that `iou` or `iou_v2` grades. The IoU is the plain one, and an answer with no span counts 0."""
+    parts = [part for part in reward if part.name in ("iou", "iou_v2")]
+    if not parts:
+        return {}
+    samples = {(sample.set, sample.id): sample for sample in read_samples(samples_file)}
+    overlaps: dict[str, list[float]] = {}
+    for row in read_table(rollouts_file, ["set", "sample_id", "text"]).to_pylist():
+        sample = samples[row["set"], row["sample_id"]]
+        if part := next((part for part in parts if part.grades(sample.source)), None):
+            read = spans.read_span if mode_of(part) == "default" else spans.read_span_like_time_r1_eval
+            predicted = read(row["text"])
+            overlap = spans.overlap(predicted, spans.true_span(sample.answer)) if predicted else 0.0
+            overlaps.setdefault(sample.set, []).append(overlap)
+    return {name: grounding_figures(values) for name, values in overlaps.items()}

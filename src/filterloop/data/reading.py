@@ -1,0 +1,121 @@
+"""From files to samples. Every row that is read becomes a sample or is set aside."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filterloop.config.task import GENERATED, DataConfig, Sources
+from filterloop.data.formats import format_of, has_own_id, load_format, to_sample
+from filterloop.data.generated import generated_rows
+from filterloop.data.jsonl import Row, read_rows
+from filterloop.data.messages import has_media_columns
+from filterloop.data.parquet import is_parquet, read_parquet_rows
+from filterloop.errors import BadInput, Broken
+from filterloop.records.samples import Sample, SetAside
+
+if TYPE_CHECKING:
+    from filterloop.media.prober import Prober
+
+PAST_THE_END = "spans run past the end of their video, and are kept"
+_MEDIA_UNUSED = "rows have an image or video column, which this model is not shown"
+
+Vet = Callable[[Sample], str | None]
+"""Raises ValueError, with the reason, for a sample that cannot be used. It may return a remark to be counted."""
+
+_Begun = tuple[str, int, Callable[[], tuple[Sample, bool, list[str]]]]
+
+
+class SampleReader:
+    def __init__(
+        self, settings: DataConfig, vet: Vet, *, takes_media: bool = False, prober: "Prober | None" = None
+    ) -> None:
+        """Without a prober, media are named but never opened."""
+        self._settings = settings
+        self._format = load_format(settings.format)
+        self._vet = vet
+        self._takes_media = takes_media
+        self._prober = prober
+        self.set_aside: list[SetAside] = []
+        self.remarks: Counter[str] = Counter()
+        """Of the samples that were kept. Each reads as a sentence after its count."""
+        self.formats: Counter[str] = Counter()
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{count} {remark}." for remark, count in self.remarks.items()]
+
+    def samples(self, split: str, name: str, sources: Sources) -> Iterator[Sample]:
+        uses: Counter[str] = Counter()
+        for source, number, finish in self._begun_ahead(split, name, sources):
+            try:
+                sample, is_named, remarks = finish()
+                if uses[sample.id] and is_named:
+                    raise ValueError("its id was used by an earlier row")
+                self.remarks.update(filter(None, [*remarks, self._vet(sample)]))
+            except ValueError as error:
+                self.set_aside.append(
+                    SetAside(
+                        file=Path(source).name,
+                        row=number,
+                        reason=str(error),
+                        status="broken" if isinstance(error, Broken) else "unusable",
+                        detail=getattr(error, "detail", None),
+                    )
+                )
+                continue
+            except BadInput as error:
+                raise BadInput(f"{source}, row {number}: {error}") from None
+            # A row without an id may be repeated on purpose, to give it more weight.
+            uses[sample.id] += 1
+            yield sample if uses[sample.id] == 1 else replace(sample, id=f"{sample.id}-{uses[sample.id]}")
+
+    def _begun_ahead(self, split: str, name: str, sources: Sources) -> Iterator[_Begun]:
+        """The media of the next few rows are probed while this one is waited for."""
+        begun: deque[_Begun] = deque()
+        for source in sources:
+            place = self._settings.sources().index((split, source))
+            for row in _rows(source, name if name == split else f"{split}-{name}"):
+                begun.append((source, row.number, self._begin(row, name, source, place)))
+                if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
+                    yield begun.popleft()
+        yield from begun
+
+    def _begin(self, row: Row, name: str, source: str, place: int) -> Callable[[], tuple[Sample, bool, list[str]]]:
+        try:
+            if row.problem:
+                raise ValueError(row.problem)
+            self.formats[format_of(row.fields) if self._settings.format == "auto" else self._settings.format] += 1
+            fields = row.fields if source.startswith(GENERATED) else self._format(row.fields)
+            sample = to_sample(fields, name, takes_media=self._takes_media)
+        except (ValueError, RecursionError) as error:
+            return _raising(error if isinstance(error, ValueError) else ValueError("it is nested too deeply"))
+        remarks = [PAST_THE_END] * _runs_past_the_end(sample)
+        remarks += [_MEDIA_UNUSED] * (not self._takes_media and has_media_columns(fields))
+        is_named = has_own_id(fields)
+        if self._prober:
+            probed = self._prober.begin(sample, place)
+            return lambda: (probed(), is_named, remarks)
+        named_only = replace(sample, media=tuple(replace(medium, content=None) for medium in sample.media))
+        return lambda: (named_only, is_named, remarks)
+
+
+def _raising(error: ValueError) -> Callable[[], tuple[Sample, bool, list[str]]]:
+    def finish() -> tuple[Sample, bool, list[str]]:
+        raise error
+
+    return finish
+
+
+def _rows(source: str, seed: str) -> Iterator[Row]:
+    if source.startswith(GENERATED):
+        return (Row(number, fields) for number, fields in enumerate(generated_rows(source, seed), 1))
+    return read_parquet_rows(Path(source)) if is_parquet(Path(source)) else read_rows(Path(source))
+
+
+def _runs_past_the_end(sample: Sample) -> bool:
+    match sample.answer, sample.columns.get("duration"):
+        case [int() | float(), int() | float() as end], int() | float() as duration if sample.media:
+            return end > duration
+    return False

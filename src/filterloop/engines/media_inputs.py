@@ -1,0 +1,36 @@
+"""What a transformers model needs, beside token ids, to see the media of some prompts."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from filterloop.kernels.positions import positions_at
+from filterloop.records.prompts import Prompt
+
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
+
+
+class MediaInputs:
+    def __init__(self, vision: "Vision", prompts: Sequence[Prompt], device: torch.device) -> None:
+        self._vision = vision
+        self._prompts = prompts
+        self._device = device
+        self._positions = [vision.positions(prompt.tokens, prompt.media) for prompt in prompts]
+
+    def pixels(self, order: Sequence[int]) -> dict[str, Tensor]:
+        """For a batch that holds the prompts with these numbers, in this order."""
+        media = [shown for number in order for shown in self._prompts[number].media]
+        return {name: tensor.to(self._device) for name, tensor in self._vision.tensors(media).items()} if media else {}
+
+    def positions(self, numbers: Sequence[int], places: Tensor) -> Tensor:
+        """The position ids for places[row], which count along prompt numbers[row] and on into its completion."""
+        rows = [
+            positions_at(positions, row)
+            for number, row in zip(numbers, places.tolist(), strict=True)
+            if (positions := self._positions[number]) is not None
+        ]
+        return torch.from_numpy(np.stack(rows, axis=1)).to(self._device) if rows else places.to(self._device)

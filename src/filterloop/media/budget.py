@@ -1,0 +1,55 @@
+"""How much of each medium a model is shown."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from filterloop.config.media import MediaConfig
+from filterloop.kernels.frames import fitted_size, frame_indices, tiled_size
+from filterloop.records.media import Facts, Medium, View
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The settings, and for those that are unset the model's own values. The defaults are Qwen2.5-VL's."""
+
+    settings: MediaConfig
+    fps: float = 2.0
+    max_frames: int = 768
+    frame_step: int = 2
+    side_step: int = 28
+    image_pixels: tuple[int, int] = (4 * 28 * 28, 16384 * 28 * 28)
+    is_tiled: bool = False
+    """Pictures are cut into squares of `side_step`, and a frame is one of them."""
+
+    def views(self, media: Sequence[Medium]) -> list[View]:
+        """For the media of one prompt."""
+        has_video = any(medium.kind == "video" for medium in media)
+        return [self.video(m.known) if m.kind == "video" else self._image(m.known, has_video) for m in media]
+
+    def video(self, facts: Facts) -> View:
+        settings = self.settings
+        indices = frame_indices(
+            facts.frames,
+            facts.rate,
+            fps=settings.fps or self.fps,
+            fewest=settings.min_frames,
+            most=settings.max_frames or self.max_frames,
+            step=self.frame_step,
+        )
+        if self.is_tiled:
+            return View(self.side_step, self.side_step, indices)
+        share = settings.video_pixels / len(indices) * self.frame_step
+        most = max(min(settings.max_frame_pixels, share), math.floor(1.05 * settings.min_frame_pixels))
+        return View(*self._fitted(facts, settings.min_frame_pixels, most), indices)
+
+    def _image(self, facts: Facts, is_beside_video: bool) -> View:
+        most = self.settings.max_image_pixels or max(self.image_pixels[1], self.settings.min_image_pixels or 0)
+        if not self.is_tiled:
+            return View(*self._fitted(facts, self.settings.min_image_pixels or min(self.image_pixels[0], most), most))
+        # vLLM tiles all the pictures of a prompt alike, and frames are among them.
+        along = 1 if is_beside_video else max(1, math.isqrt(min(most, self.image_pixels[1])) // self.side_step)
+        return View(*tiled_size(facts.height, facts.width, tile=self.side_step, tiles_along=along))
+
+    def _fitted(self, facts: Facts, fewest: float, most: float) -> tuple[int, int]:
+        return fitted_size(facts.height, facts.width, step=self.side_step, fewest_pixels=fewest, most_pixels=most)

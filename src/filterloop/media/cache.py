@@ -1,0 +1,95 @@
+"""What has been learnt from media files. Any of it may be lost, and several processes use it at once."""
+
+import os
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from filelock import FileLock
+
+from filterloop.config.schema import Config
+from filterloop.files import digest_of, file_digest, replacing, write_text
+from filterloop.records.media import MediaAccess
+
+Arrays = Mapping[str, Any]
+
+_REMEMBER_FROM_BYTES = 256 << 10
+_DISK_BLOCK_BYTES = 4096
+# Making room lists every file, so it makes more than is needed.
+_SHARE_LEFT_AFTER_MAKING_ROOM = 0.9
+
+
+@dataclass(frozen=True)
+class MediaCache:
+    folder: Path | None
+    """None: nothing is kept."""
+    limit_bytes: float = 0
+
+    @classmethod
+    def of(cls, config: Config, access: MediaAccess) -> Self:
+        return cls(access.cache, config.media.cache_gb * 1e9)
+
+    def digest(self, file: Path) -> str | None:
+        """None unless it is a file that can be read."""
+        # Unlike Path's method, this does not raise for a name that no file could have.
+        if not (os.path.isfile(file) and os.access(file, os.R_OK)):  # noqa: PTH113
+            return None
+        return file_digest(file, self.folder and self.folder / "digests", _REMEMBER_FROM_BYTES)
+
+    def note(self, key: object, make: Callable[[], str]) -> str:
+        """A few bytes that took long to find out. Notes are never evicted."""
+        if self.folder is None:
+            return make()
+        file = self.folder / "notes" / digest_of(key)
+        if not file.exists():
+            write_text(file, make())
+        return file.read_text()
+
+    def arrays(self, key: object, make: Callable[[], Arrays]) -> Arrays:
+        if self.folder is None:
+            return make()
+        file = self.folder / "frames" / f"{digest_of(key)}.npz"
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), file.open("rb") as stored:
+            found = dict(np.load(stored))
+            os.utime(file)
+            return found
+        made = make()
+        size = sum(np.asarray(array).nbytes for array in made.values()) + _DISK_BLOCK_BYTES
+        # A full disk is no reason to lose frames that are already decoded.
+        with suppress(OSError):
+            if self._reserve(file.parent, size):
+                with replacing(file) as temporary, temporary.open("wb") as output:
+                    np.savez(output, **made)
+        return made
+
+    def _reserve(self, folder: Path, size: int) -> bool:
+        """The tally is raised before a file is written, so a crash can only make it too high."""
+        if size > self.limit_bytes:
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        tally = folder.with_suffix(".bytes")
+        with FileLock(folder.with_suffix(".lock")):
+            used = int(tally.read_text()) if tally.exists() else self.limit_bytes
+            if used + size > self.limit_bytes:
+                used = _evict_down_to(folder, _SHARE_LEFT_AFTER_MAKING_ROOM * self.limit_bytes - size)
+            write_text(tally, str(int(used + size)))
+        return True
+
+
+def _evict_down_to(folder: Path, size: float) -> int:
+    """Returns the bytes that are left."""
+    entries = []
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):
+            entries.append((file.stat().st_mtime_ns, file.stat().st_size, file))
+    used = sum(length for _, length, _ in entries)
+    for _, length, file in sorted(entries):
+        if used <= size:
+            break
+        file.unlink(missing_ok=True)
+        used -= length
+    return used

@@ -1,0 +1,84 @@
+"""The pixels of a medium: the one source for intake, the trainer and every engine."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import av
+import numpy as np
+from PIL import Image
+
+from filterloop.errors import Broken, StageFailed
+from filterloop.media import video
+from filterloop.media.cache import Arrays, MediaCache
+from filterloop.media.images import read_image
+from filterloop.media.timelines import Timeline
+from filterloop.media.video import Pixels
+from filterloop.records.media import EMBEDDED, Facts, Medium, View
+
+DECODER = (1, av.__version__)
+"""Part of the media cache's keys: raise the number whenever any pixel or fact changes."""
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+
+
+def read_timeline(cache: MediaCache, open_file: Opener, digest: str) -> Timeline:
+    def scan() -> Arrays:
+        with open_file() as file:
+            return vars(video.scan(file))
+
+    stored = cache.arrays([DECODER, digest], scan)
+    return Timeline(**{name: value if np.ndim(value) else np.asarray(value).item() for name, value in stored.items()})
+
+
+def read_frames(cache: MediaCache, open_file: Opener, facts: Facts, view: View) -> Pixels:
+    def decode() -> Arrays:
+        timeline = read_timeline(cache, open_file, facts.digest)
+        wanted = timeline.on_screen(facts.first_frame + np.array(view.indices)).tolist()
+        with open_file() as file:
+            return {"pixels": video.decode(file, timeline, wanted, view.height, view.width)}
+
+    pixels: Pixels = cache.arrays([DECODER, facts.digest, facts.first_frame, vars(view)], decode)["pixels"]
+    return pixels
+
+
+class Library:
+    def __init__(self, folders: Sequence[Path], bundle: Path | None, cache: MediaCache) -> None:
+        self._folders = list(dict.fromkeys(folders))
+        self._bundle_file = bundle
+        self._cache = cache
+
+    def pixels(self, medium: Medium, view: View) -> Pixels:
+        """[frames, height, width, 3]"""
+        try:
+            if medium.kind == "video":
+                return read_frames(self._cache, lambda: self._open(medium), medium.known, view)
+            with self._open(medium) as file:
+                return np.array(read_image(file).resize((view.width, view.height), Image.Resampling.BICUBIC))[None]
+        except Broken as error:
+            raise StageFailed(
+                f"{medium.location} could be read at intake, but now {error}. Put it back, or let `filterloop resume` "
+                "take the media in anew."
+            ) from None
+
+    @cached_property
+    def _bundle(self) -> zipfile.ZipFile:
+        assert self._bundle_file
+        return zipfile.ZipFile(self._bundle_file)
+
+    @contextmanager
+    def _open(self, medium: Medium) -> Iterator[IO[bytes]]:
+        """Samples hold no absolute paths, so that moving the data changes no key. A file is known by its content."""
+        digest = medium.known.digest
+        if medium.location.startswith(EMBEDDED):
+            file = self._bundle.open(digest)
+        else:
+            paths = (folder / medium.location for folder in self._folders)
+            if (path := next((path for path in paths if self._cache.digest(path) == digest), None)) is None:
+                raise Broken("it is gone or has been changed")
+            file = path.open("rb")
+        with file:
+            yield file

@@ -1,0 +1,125 @@
+"""Taking in the samples' media: several at a time, and in child processes, since a decoder can crash or hang."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from queue import LifoQueue
+from typing import Self
+
+from filterloop.child import Child, ChildDied, ChildTimedOut
+from filterloop.config.task import DataConfig
+from filterloop.errors import Broken
+from filterloop.media.budget import Budget
+from filterloop.media.cache import MediaCache
+from filterloop.media.downloads import download
+from filterloop.media.library import DECODER
+from filterloop.media.probes import Probe, prepare_to_probe
+from filterloop.records.media import EMBEDDED, Facts, MediaFiles, Medium
+from filterloop.records.samples import Sample
+
+_MOST_CHILDREN = 16
+_SECONDS_FOR_A_FILE = 600
+
+
+class Prober:
+    def __init__(self, settings: DataConfig, budget: Budget, cache: MediaCache, bundle: Path | None) -> None:
+        self._settings = settings
+        self._budget = budget
+        self._cache = cache
+        self._folders = settings.media_folders()
+        self._bundle = zipfile.ZipFile(bundle, "w") if bundle else None
+        self.files: MediaFiles = {}
+        self.rows_at_once = min(_MOST_CHILDREN, os.cpu_count() or 1)
+        self._threads = ThreadPoolExecutor(self.rows_at_once)
+        prepare = partial(prepare_to_probe, budget, cache)
+        self._children = [Child("A process that reads media", prepare) for _ in range(self.rows_at_once)]
+        self._idle: LifoQueue[Child[Probe, Facts | Broken]] = LifoQueue()
+        for child in self._children:
+            self._idle.put(child)
+        self._scratch = Path(tempfile.mkdtemp(prefix=".", suffix=".partial", dir=bundle and bundle.parent))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for child in self._children:
+            child.stop()
+        if self._bundle:
+            self._bundle.close()
+        shutil.rmtree(self._scratch)
+
+    def begin(self, sample: Sample, source: int) -> Callable[[], Sample]:
+        """Returns what waits for the sample with its media's facts, or raises why it cannot be used."""
+        started = [self._begin_one(medium, source) for medium in sample.media]
+        return lambda: replace(sample, media=tuple(finish() for finish in started))
+
+    def _begin_one(self, medium: Medium, source: int) -> Callable[[], Medium]:
+        is_a_path = medium.content is None and not medium.is_url
+        file = self._folders[source] / medium.location if is_a_path else self._scratch / uuid.uuid4().hex
+        digest: Future[str | None] = self._threads.submit(self._fetch, medium, file)
+        facts = self._threads.submit(lambda: self._probe(medium, file, digest.result()))
+
+        def finish() -> Medium:
+            if is_a_path:
+                self.files[source, medium.location] = digest.result()
+                return replace(medium, facts=facts.result())
+            try:
+                self._add_to_bundle(file, facts.result().digest)
+            finally:
+                file.unlink(missing_ok=True)
+            return replace(medium, location=EMBEDDED + facts.result().digest, facts=facts.result(), content=None)
+
+        return finish
+
+    def _fetch(self, medium: Medium, file: Path) -> str | None:
+        if medium.content is not None:
+            file.write_bytes(medium.content)
+        elif medium.is_url:
+            download(medium.location, file, self._settings.url_hosts)
+        else:
+            return self._cache.digest(file)
+        return MediaCache(None).digest(file)
+
+    def _probe(self, medium: Medium, file: Path, digest: str | None) -> Facts:
+        try:
+            if digest is None:
+                raise Broken(f"the {medium.kind} file is missing or may not be read; see data.media_root")
+            if not file.stat().st_size:
+                raise Broken(f"the {medium.kind} file is empty")
+            probe = Probe(medium.kind, file, digest, medium.start, medium.end, self._settings.already_cut)
+            if medium.kind == "image":
+                return self._ask(probe)
+            frames = vars(self._budget) | {"settings": self._budget.settings.keyed()}
+            key = [DECODER, vars(probe) | {"file": None}, frames]
+            return Facts(**json.loads(self._cache.note(key, lambda: json.dumps(vars(self._ask(probe))))))
+        except Broken as error:
+            place = medium.label if medium.is_url else file if medium.content is None else "in the row"
+            raise Broken(str(error), f"{place}: {error.detail}" if error.detail else str(place)) from None
+
+    def _ask(self, probe: Probe) -> Facts:
+        child = self._idle.get()
+        try:
+            answer = child.ask(probe, _SECONDS_FOR_A_FILE)
+        except ChildDied:
+            raise Broken(f"the {probe.kind} crashes its decoder") from None
+        except ChildTimedOut:
+            raise Broken(f"the {probe.kind} takes more than {_SECONDS_FOR_A_FILE} s to decode") from None
+        finally:
+            self._idle.put(child)
+        if isinstance(answer, Broken):
+            raise answer
+        return answer
+
+    def _add_to_bundle(self, file: Path, digest: str) -> None:
+        if self._bundle and digest not in self._bundle.NameToInfo:
+            with file.open("rb") as source, self._bundle.open(zipfile.ZipInfo(digest), "w", force_zip64=True) as entry:
+                shutil.copyfileobj(source, entry)

@@ -1,0 +1,116 @@
+"""Qwen's vision-language models. They differ in how they learn a frame's time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from filterloop.config.media import MediaConfig
+from filterloop.kernels.positions import Grid, Integers, grid_positions
+from filterloop.media.budget import Budget
+from filterloop.media.video import Pixels
+from filterloop.media.vision import Vision, video_metadata
+from filterloop.records.media import Kind, Medium, Shown, View
+
+_START, _END = "<|vision_start|>", "<|vision_end|>"
+
+
+class Qwen2(Vision):
+    """It knows only the order of the frames."""
+
+    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Integers:
+        grids = [grid for shown in media for grid in self._grids(shown)]
+        return grid_positions(np.isin(tokens, list(self.media_tokens)), grids)
+
+    def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
+        pieces: dict[str, list[Tensor]] = {}
+        as_it_is = {"do_resize": False, "input_data_format": "channels_last", "return_tensors": "pt"}
+        for shown in media:
+            pixels = self._pixels(shown)
+            if shown.medium.kind == "video":
+                made = self.processor.video_processor([pixels], do_sample_frames=False, **as_it_is)
+            else:
+                made = self.processor.image_processor([pixels[0]], **as_it_is)
+            for name, tensor in made.items():
+                pieces.setdefault(name, []).append(tensor)
+        return {name: torch.cat(tensors) for name, tensors in pieces.items()}
+
+    def _budget(self, settings: MediaConfig) -> Budget:
+        images = self.processor.image_processor
+        return Budget(
+            settings,
+            frame_step=images.temporal_patch_size,
+            side_step=images.patch_size * images.merge_size,
+            image_pixels=(images.size["shortest_edge"], images.size["longest_edge"]),
+        )
+
+    def _grid(self, view: View) -> Grid:
+        side = self.budget.side_step
+        return Grid(-(-len(view.indices) // self.budget.frame_step), view.height // side, view.width // side)
+
+    def _grids(self, shown: Shown) -> list[Grid]:
+        return [self._grid(shown.view)]
+
+    def _token(self, kind: Kind) -> str:
+        return str(self.processor.video_token if kind == "video" else self.processor.image_token)
+
+    def _placeholder(self, kind: Kind) -> list[int]:
+        return list(self.processor.tokenizer.convert_tokens_to_ids([_START, self._token(kind), _END]))
+
+    def _expansion(self, medium: Medium, view: View) -> str:
+        grid = self._grid(view)
+        return _START + self._token(medium.kind) * (grid.times * grid.rows * grid.columns) + _END
+
+    def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]:
+        if shown.medium.kind == "image":
+            yield pixels[0]
+        else:
+            yield pixels, {**video_metadata(shown.medium, shown.view), "do_sample_frames": False}
+
+    def _processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+        return {"do_resize": False, "do_sample_frames": False}
+
+
+class Qwen25(Qwen2):
+    """A frame's position on the time axis grows with its time."""
+
+    def correct_vllm_input(self, processed: Any, media: Sequence[Shown]) -> None:
+        # vLLM rounds this to the model's type. In bfloat16 the end of a long video would move by up to 0.4%.
+        videos = [shown for shown in media if shown.medium.kind == "video"]
+        for shown, item in zip(videos, processed["mm_kwargs"].get("video", ()), strict=True):
+            item["second_per_grid_ts"].data = torch.tensor(self._seconds_per_grid(shown))
+
+    def _grids(self, shown: Shown) -> list[Grid]:
+        grid = self._grid(shown.view)
+        if shown.medium.kind == "image":
+            return [grid]
+        per_second = self._config["vision_config"]["tokens_per_second"]
+        return [grid._replace(time_step=self._seconds_per_grid(shown) * per_second)]
+
+    def _seconds_per_grid(self, shown: Shown) -> float:
+        """In float32, as transformers and vLLM have it: positions are rounded down, so the last digit can move one."""
+        return float(np.float32(self.budget.frame_step / video_metadata(shown.medium, shown.view).sampled_fps))
+
+
+class Qwen3(Qwen2):
+    """Each pair of frames follows its time, written as text."""
+
+    def _grids(self, shown: Shown) -> list[Grid]:
+        grid = self._grid(shown.view)
+        return [grid._replace(times=1)] * grid.times
+
+    def _expansion(self, medium: Medium, view: View) -> str:
+        if medium.kind == "image":
+            return super()._expansion(medium, view)
+        grid, merge = self._grid(view), self.processor.video_processor.merge_size
+        shape = {
+            "video_grid_thw": torch.tensor([[grid.times, grid.rows * merge, grid.columns * merge]]),
+            "video_metadata": [video_metadata(medium, view)],
+        }
+        return str(self.processor.replace_video_token(shape, 0))
+
+    def _vllm_placeholder(self, kind: Kind) -> list[int]:
+        # Each pair brings its own start and end. With some versions of transformers, vLLM would keep the outer ones.
+        return self._placeholder(kind)[1:2] if kind == "video" else self._placeholder(kind)

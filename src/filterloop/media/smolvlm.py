@@ -1,0 +1,77 @@
+"""SmolVLM2, which sees a video as a run of images, each after its time in words."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from filterloop.config.media import MediaConfig
+from filterloop.media.budget import Budget
+from filterloop.media.video import Pixels
+from filterloop.media.vision import Vision, video_metadata
+from filterloop.records.media import Kind, Medium, Shown, View
+from filterloop.records.samples import Message
+
+
+class SmolVlm(Vision):
+    def messages(self, messages: list[Message], media: Sequence[Medium]) -> list[Message]:
+        waiting = zip(media, self.budget.views(media), strict=True)
+
+        def parts(content: Any) -> Iterator[Message]:
+            for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+                yield from [part] if part["type"] == "text" else self._parts(*next(waiting))
+
+        return [message | {"content": list(parts(message["content"]))} for message in messages]
+
+    def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
+        arguments = {"input_data_format": "channels_last", "return_tensors": "pt"}
+        made = [
+            self.processor.image_processor([list(self._pixels(one))], **self._processor_arguments([one]), **arguments)
+            for one in media
+        ]
+        # The model takes tiles in order, whichever row they are filed under.
+        return {"pixel_values": torch.cat([tiles["pixel_values"] for tiles in made], dim=1)}
+
+    def vllm_kind(self, shown: Shown) -> Kind:
+        return "image"
+
+    def _parts(self, medium: Medium, view: View) -> Iterator[Message]:
+        if medium.kind == "image":
+            yield {"type": "image"}
+            return
+        whole = self.processor.replace_video_token({"video_metadata": [video_metadata(medium, view)]}, 0)
+        for index, text in enumerate(whole.split(self._expansion(medium, view))):
+            yield from [{"type": "image"}] * bool(index)
+            yield {"type": "text", "text": text}
+
+    def _budget(self, settings: MediaConfig) -> Budget:
+        images, videos = self.processor.image_processor, self.processor.video_processor
+        tile = images.max_image_size["longest_edge"]
+        longest = images.size["longest_edge"] if images.do_image_splitting else tile
+        return Budget(
+            settings,
+            fps=videos.fps or 1.0,
+            max_frames=videos.num_frames or 64,
+            frame_step=1,
+            side_step=tile,
+            image_pixels=(tile**2, longest**2),
+            is_tiled=True,
+        )
+
+    def _slots(self, medium: Medium, view: View) -> int:
+        return len(view.indices)
+
+    def _placeholder(self, kind: Kind) -> list[int]:
+        return [self.processor.image_token_id]
+
+    def _expansion(self, medium: Medium, view: View) -> str:
+        rows, columns = view.height // self.budget.side_step, view.width // self.budget.side_step
+        tiles = {"rows": [[rows]], "cols": [[columns]]} if rows * columns > 1 else {"rows": [[0]], "cols": [[0]]}
+        return str(self.processor.replace_image_token(tiles, 0))
+
+    def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]:
+        yield from pixels
+
+    def _processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+        return {"size": {"longest_edge": max(media[0].view.height, media[0].view.width)}}

@@ -1,0 +1,143 @@
+"""Reading a video as a player shows it, with PyAV."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation
+from numpy.typing import NDArray
+
+from filterloop import heartbeat
+from filterloop.errors import Broken
+from filterloop.media.timelines import Timeline
+
+Pixels = NDArray[np.uint8]
+
+# A playlist that is named like a video would otherwise make FFmpeg open whatever addresses it lists.
+_ONLY_THIS_FILE = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif",
+    "protocol_whitelist": "none",
+}
+_BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
+_CUT_SHORT = "the video is cut short or damaged"
+_MISSING_SECONDS_ALLOWED = 0.5
+_USUAL_RATE = 25
+
+
+def scan(file: IO[bytes]) -> Timeline:
+    """Reads every packet's time, and decodes only the first frame."""
+    with _opened(file) as (container, stream):
+        ticks, key_ticks, last, first_frame = [], [], (0, 0), None
+        reached, has_stamps, ends_damaged = 0.0, True, False
+        for packet in container.demux():
+            is_ours = packet.stream_index == stream.index
+            if is_ours and first_frame is None:
+                first_frame = next(iter(packet.decode()), None)
+            tick = packet.dts if packet.pts is None else packet.pts
+            if tick is None or not packet.size:
+                continue
+            reached, ends_damaged = max(reached, (tick + (packet.duration or 0)) * packet.time_base), packet.is_corrupt
+            if is_ours and packet.is_keyframe:
+                key_ticks.append(tick)
+            if is_ours and not packet.is_discard:
+                ticks.append(tick)
+                last, has_stamps = max(last, (tick, packet.duration or 0)), has_stamps and packet.pts is not None
+        if first_frame is None or not ticks:
+            raise Broken(_CUT_SHORT, "no frame can be decoded")
+        times, tick_seconds = np.unique(ticks), float(stream.time_base)
+        gaps = np.diff(times) * tick_seconds
+        stated = (container.duration or 0) / av.time_base
+        if ends_damaged or stated - reached > max(_MISSING_SECONDS_ALLOWED, 2 * gaps.max(initial=0)):
+            raise Broken(_CUT_SHORT, f"it ends after {float(reached):.1f} of {stated:.1f} s")
+        rate = float(stream.average_rate or 0)
+        usual_gap = float(np.median(gaps)) if len(gaps) else 1 / (rate or _USUAL_RATE)
+        size = first_frame.height, max(1, round(first_frame.width * (stream.sample_aspect_ratio or 1)))
+        return Timeline(
+            times,
+            np.unique(np.array(key_ticks if has_stamps and container.format.name != "avi" else [], dtype=np.int64)),
+            tick_seconds,
+            last[1] * tick_seconds or usual_gap,
+            rate,
+            *(size[::-1] if _Turn(first_frame).swaps_sides else size),
+        )
+
+
+def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:
+    """[frames, height, width, 3] for the stored frames with these numbers, which do not fall."""
+    pixels = np.empty((len(wanted), height, width, 3), dtype=np.uint8)
+    for find in (_by_seeking, _from_the_start) if len(timeline.key_ticks) else (_from_the_start,):
+        with _opened(file) as (container, stream):
+            stream.thread_type = "AUTO"
+            found = 0
+            for frame in find(container, stream, timeline, wanted):
+                pixels[found] = _Turn(frame).upright(frame, height, width)
+                found += 1
+                heartbeat.beat()
+        if found == len(wanted):
+            return pixels
+    raise Broken(_CUT_SHORT, f"it cannot be decoded at {timeline.seconds[wanted[found]]:.1f} s")
+
+
+def _by_seeking(container: Any, stream: Any, timeline: Timeline, wanted: Sequence[int]) -> Iterator[Any]:
+    """Jumps over what lies between a frame and the next one's key frame. Ends early if a jump goes wrong."""
+    frames: Iterator[Any] = iter(())
+    frame = None
+    for tick in timeline.ticks[list(wanted)].tolist():
+        key = int(timeline.key_ticks[max(0, np.searchsorted(timeline.key_ticks, tick, side="right") - 1)])
+        if frame is None or key > frame.pts:
+            container.seek(key, stream=stream)
+            frames, frame = container.decode(stream), None
+        if frame is None or frame.pts != tick:
+            frame = next((later for later in frames if later.pts is not None and later.pts >= tick), None)
+        if frame is None or frame.pts != tick:
+            return
+        yield frame
+
+
+def _from_the_start(container: Any, stream: Any, timeline: Timeline, wanted: Sequence[int]) -> Iterator[Any]:
+    done = 0
+    for number, frame in enumerate(container.decode(stream)):
+        if len(timeline.key_ticks) and frame.pts is not None:
+            number = int(np.searchsorted(timeline.ticks, frame.pts))
+        while wanted[done] <= number:
+            yield frame
+            done += 1
+            if done == len(wanted):
+                return
+
+
+class _Turn:
+    """The rotation and mirroring that a player applies, as phones ask for."""
+
+    def __init__(self, frame: Any) -> None:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        self.swaps_sides = abs(b) > abs(a)
+        across, down = (c, b) if self.swaps_sides else (a, d)
+        self._flips = tuple(axis for axis, sign in enumerate((down, across)) if sign < 0)
+
+    def upright(self, frame: Any, height: int, width: int) -> Pixels:
+        sides = (height, width) if self.swaps_sides else (width, height)
+        pixels: Pixels = frame.reformat(
+            *sides, "rgb24", interpolation=_BICUBIC, src_color_range=frame.color_range, threads=1
+        ).to_ndarray()
+        return np.flip(pixels.swapaxes(0, 1) if self.swaps_sides else pixels, self._flips)
+
+
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
+    file.seek(0)
+    is_mp4 = file.read(8)[4:] == b"ftyp"
+    file.seek(0)
+    container = None
+    try:
+        container = av.open(file, "r", container_options=dict(_ONLY_THIS_FILE), metadata_errors="ignore")
+        with container:
+            if (stream := container.streams.best("video")) is None:
+                raise Broken("the file holds no video stream")
+            yield container, stream
+    except (av.FFmpegError, EOFError) as error:
+        reason = _CUT_SHORT if is_mp4 or container else "the file is not a video (MP4, MOV, MKV, WebM, AVI, MPEG, GIF)"
+        raise Broken(reason, getattr(error, "strerror", None)) from None

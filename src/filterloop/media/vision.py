@@ -1,0 +1,127 @@
+"""How a family of models is given pictures. Its tokens follow from sizes alone, so a prompt needs no decoding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers.video_utils import VideoMetadata
+
+from filterloop.config.media import MediaConfig
+from filterloop.kernels.positions import Integers
+from filterloop.media.budget import Budget
+from filterloop.media.library import Library
+from filterloop.media.video import Pixels
+from filterloop.records.media import Kind, Medium, Shown, View
+from filterloop.records.samples import Message
+
+
+class Vision(ABC):
+    budget: Budget
+    media_tokens: set[int]
+    """Those whose embeddings the model replaces by a picture's."""
+
+    def __init__(self, processor: Any, config: dict[str, Any], settings: MediaConfig, library: Library) -> None:
+        self.processor = processor
+        self.budget = self._budget(settings)
+        self._config = config
+        self._library = library
+        self.media_tokens = {self._placeholder(kind)[len(self._placeholder(kind)) // 2] for kind in ("image", "video")}
+
+    def messages(self, messages: list[Message], media: Sequence[Medium]) -> list[Message]:
+        """As the chat template wants them."""
+        return messages
+
+    def expand(self, tokens: list[int], media: Sequence[Medium]) -> tuple[list[int], tuple[Shown, ...]]:
+        """Replace what the chat template wrote for each picture by all its tokens. Raises ValueError if they differ."""
+        views = self.budget.views(media)
+        places = [place for place, token in enumerate(tokens) if token in self.media_tokens]
+        wanted = sum(self._slots(medium, view) for medium, view in zip(media, views, strict=True))
+        if len(places) > wanted:
+            raise ValueError("its text holds one of the model's own tokens for an image or a video")
+        if len(places) < wanted:
+            raise ValueError("the chat template leaves out its images or videos")
+        expanded: list[int] = []
+        shown, done, free_places = [], 0, iter(places)
+        for medium, view in zip(media, views, strict=True):
+            placeholder, spans = self._placeholder(medium.kind), []
+            expansion = self.processor.tokenizer.encode(self._expansion(medium, view), add_special_tokens=False)
+            for _ in range(self._slots(medium, view)):
+                start = next(free_places) - len(placeholder) // 2
+                if start < done or tokens[start : start + len(placeholder)] != placeholder:
+                    raise ValueError(f"the chat template does not mark its {medium.kind} as the model expects")
+                expanded += tokens[done:start]
+                spans.append(range(len(expanded), len(expanded) + len(expansion)))
+                expanded += expansion
+                done = start + len(placeholder)
+            shown.append(Shown(medium, view, tuple(spans)))
+        return expanded + tokens[done:], tuple(shown)
+
+    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Integers | None:
+        """[axes, tokens], or None where positions just count the tokens."""
+        return None
+
+    @abstractmethod
+    def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
+        """The model's arguments for the media of a batch, in the order in which their tokens come."""
+
+    def vllm_prompt(self, tokens: Sequence[int], media: Sequence[Shown]) -> dict[str, Any]:
+        """What vLLM expands to the same tokens and pixels."""
+        collapsed = list(tokens)
+        for shown in reversed(media):
+            for span in reversed(shown.spans):
+                collapsed[span.start : span.stop] = self._vllm_placeholder(shown.medium.kind)
+        data: dict[str, list[Any]] = {}
+        for shown in media:
+            data.setdefault(self.vllm_kind(shown), []).extend(self._vllm_items(shown, self._pixels(shown)))
+        return {
+            "prompt_token_ids": collapsed,
+            "multi_modal_data": data,
+            "mm_processor_kwargs": self._processor_arguments(media),
+        }
+
+    def vllm_kind(self, shown: Shown) -> Kind:
+        return shown.medium.kind
+
+    def correct_vllm_input(self, processed: Any, media: Sequence[Shown]) -> None:
+        """Undo what vLLM's processing has lost."""
+        return
+
+    def _slots(self, medium: Medium, view: View) -> int:
+        """How many placeholders the chat template writes for it."""
+        return 1
+
+    def _vllm_placeholder(self, kind: Kind) -> list[int]:
+        return self._placeholder(kind)
+
+    def _pixels(self, shown: Shown) -> Pixels:
+        return self._library.pixels(shown.medium, shown.view)
+
+    @abstractmethod
+    def _budget(self, settings: MediaConfig) -> Budget: ...
+
+    @abstractmethod
+    def _placeholder(self, kind: Kind) -> list[int]:
+        """What the chat template writes, with a media token in its middle."""
+
+    @abstractmethod
+    def _expansion(self, medium: Medium, view: View) -> str:
+        """What each of its placeholders becomes."""
+
+    @abstractmethod
+    def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+        """Those that keep the processor from choosing frames or sizes of its own."""
+
+
+def video_metadata(medium: Medium, view: View) -> VideoMetadata:
+    """Times count from the start of the crop."""
+    facts = medium.known
+    return VideoMetadata(
+        total_num_frames=facts.frames,
+        fps=facts.rate,
+        duration=facts.frames / facts.rate,
+        frames_indices=list(view.indices),
+    )

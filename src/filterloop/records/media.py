@@ -1,0 +1,108 @@
+"""Images and videos: as a row names them, as intake found them, and as a model is shown them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+from pydantic import Field
+
+from filterloop.privacy import without_credentials
+from filterloop.records.stored import Record, read_table, write_rows
+
+Kind = Literal["image", "video"]
+EMBEDDED = "embedded:"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a player would show. A video is a run of evenly spaced frames, of which the crop keeps `frames`."""
+
+    digest: str
+    height: int
+    width: int
+    frames: int = 1
+    rate: float = 1.0
+    first_frame: int = 0
+
+
+@dataclass(frozen=True)
+class Medium:
+    kind: Kind
+    location: str
+    """A path as the row gives it, a URL, or EMBEDDED and a digest."""
+    start: float | None = None
+    end: float | None = None
+    facts: Facts | None = None
+    """Known from intake on."""
+    content: bytes | None = field(default=None, repr=False, compare=False)
+    """An embedded medium's file, until intake has stored it."""
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.location
+
+    @property
+    def label(self) -> str:
+        """Its location, fit to be shown."""
+        return without_credentials(self.location) if self.is_url else self.location
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.location, self.start, self.end]
+
+    @property
+    def known(self) -> Facts:
+        assert self.facts is not None, "the sample has not been through intake"
+        return self.facts
+
+
+@dataclass(frozen=True)
+class View:
+    """The size that a medium is shown at, and which frames, counted from the start of its crop."""
+
+    height: int
+    width: int
+    indices: tuple[int, ...] = (0,)
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width * len(self.indices)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A medium in a prompt. It holds no pixels, so that a step's prompts take no more memory than their tokens."""
+
+    medium: Medium
+    view: View
+    spans: tuple[range, ...]
+    """The runs of the prompt's tokens that stand for it."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.spans))
+
+
+class MediaAccess(Record):
+    """What a worker needs, beside its config, to get at the samples' media."""
+
+    cache: Path | None = None
+    bundle: Path | None = None
+    most: dict[str, int] = Field({})
+    """The most images and videos that an engine is given with one prompt."""
+
+
+MediaFiles = dict[tuple[int, str], str | None]
+"""The digest of each file that intake looked for, by its data file's place in `data.sources` and its location."""
+
+_FILES_SCHEMA = pa.schema({"source": pa.int32(), "location": pa.string(), "digest": pa.string()})
+
+
+def write_media_files(path: Path, files: MediaFiles) -> None:
+    rows = ({"source": source, "location": location, "digest": digest} for (source, location), digest in files.items())
+    write_rows(path, rows, _FILES_SCHEMA)
+
+
+def read_media_files(path: Path) -> MediaFiles:
+    return {(row["source"], row["location"]): row["digest"] for row in read_table(path).to_pylist()}
