@@ -1,5 +1,6 @@
 import os
 from contextlib import closing
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -68,3 +69,24 @@ def vllm(tmp_path_factory):
         patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
         patch.setenv("PYTHONPATH", str(USER_CODE.parent / "vllm_cpu"))
         yield SimpleNamespace(python=python, launcher=own)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """A family's name gives its folder."""
+    from vision_models import build_vision_model
+
+    return cache(lambda family: build_vision_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def mixed_media(tmp_path_factory, vision_model):
+    """A family's name gives its intake of prompts with every mix of media."""
+    from media_files import Intake, mixed_rows
+
+    @cache
+    def take_in(family):
+        folder = tmp_path_factory.mktemp("mixed")
+        return Intake(folder, vision_model(family), mixed_rows(folder))
+
+    return take_in

@@ -16,7 +16,7 @@ from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Request
 from filterloop.errors import BadInput, StageFailed, did_you_mean
-from filterloop.media.models import VISION_SIDE
+from filterloop.media.models import VISION_SIDE, family_of
 from filterloop.records.jobs import LearningJob, RolloutJob
 
 # In-process, new weights can be copied straight in, and vLLM opens no port.
@@ -39,10 +39,6 @@ class VllmEngine:
         adapter = None if isinstance(job, LearningJob) else job.checkpoint.adapter
         self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
         arguments = _arguments(job)
-        if codec.vision:
-            # Its cache of processed media would take gigabytes, and would leave nothing for us to check.
-            arguments["mm_processor_cache_gb"] = 0
-            arguments["limit_mm_per_prompt"] = {"image": 0, "video": 0} | job.media.most
         if adapter:
             _require_language_adapter(adapter)
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
@@ -158,6 +154,12 @@ def _arguments(job: RolloutJob) -> dict[str, Any]:
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
     }
+    if family_of(job.tokenizer):
+        arguments["limit_mm_per_prompt"] = {"image": 0, "video": 0} | job.media.most
+        # Its cache of processed media would take gigabytes, and would hand us nothing to check.
+        arguments["mm_processor_cache_gb"] = 0
+        # On the device it normalises a video by the image processor's figures, which the trainer does not.
+        arguments["mm_device_do_normalize"] = False
     if isinstance(job, LearningJob):
         arguments["gpu_memory_utilization"] = config.train.vllm_memory_share
         if torch.distributed.is_initialized():

@@ -40,7 +40,9 @@ class SmolVlm(Vision):
         if medium.kind == "image":
             yield {"type": "image"}
             return
-        whole = self.processor.replace_video_token({"video_metadata": [video_metadata(medium, view)]}, 0)
+        # Older versions of transformers count the frames by the shape of their pixels.
+        shape = {"video_metadata": [video_metadata(medium, view)], "pixel_values": torch.empty(1, len(view.indices))}
+        whole = self.processor.replace_video_token(shape, 0)
         for index, text in enumerate(whole.split(self._expansion(medium, view))):
             yield from [{"type": "image"}] * bool(index)
             yield {"type": "text", "text": text}

@@ -17,7 +17,7 @@ media:
   min_frame_pixels: 3136 # the clips are 56 x 56, and need not be enlarged
 
 train:
-  steps: 40
+  steps: 150
   prompts_per_step: 8
   group_size: 8
   learning_rate: 1e-4

@@ -24,11 +24,13 @@ _REWRITES = [
         (r"\u00b3", "^3"),
         # A lone m straight after a number is an unknown, not metres.
         (rf"(?<=[\d)}} ])(?:(?<= )|(?!m\b))(?:square |sq\.? |cubic )?{_UNIT}\s*(?:\^\s*\{{?[23]\}}?)?[\s.]*$", ""),
+        (r"\\frac(\d)(\d)", r"\\frac{\1}{\2}"),
         (r"(\d+)\s*(\\frac\s*\{\s*\d+\s*\}\s*\{\s*\d+\s*\})", r"(\1+\2)"),
         (r"(\d+) +(\d+/\d+)", r"(\1+\2)"),
         (r"\.\s*$", ""),
     )
 ]
+_IDLE_SPACE = re.compile(r"(?<!\d)\s+|\s+(?![\s\d])")
 # What is asked for, such as "x =" or "m \angle ABC =".
 _SUBJECT = re.compile(r"[a-z\\{}_\s\u2220]+(?:_\{?\d+\}?\s*)?=")
 
@@ -51,7 +53,7 @@ def matches(given: str, truth: str) -> bool:
         given = given[subject.end() :]
     elif (subject := _SUBJECT.match(truth)) and "=" not in given:
         truth = truth[subject.end() :]
-    if "".join(given.split()) == "".join(truth.split()):
+    if _IDLE_SPACE.sub("", given) == _IDLE_SPACE.sub("", truth):
         return True
     # As products of unknowns, "on" would equal "no".
     is_a_word = any(
