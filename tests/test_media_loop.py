@@ -60,7 +60,11 @@ def test_the_time_r1_recipe_on_a_checkout_with_a_broken_video(cold_shell, vision
     shell, videos = cold_shell, time_r1_checkout(cold_shell.folder, [10, 90, 50, 70, 30, 20])
     (videos / "5.mp4").write_bytes(b"")
     settings = [f"model={vision_model('qwen2_5_vl')}", *SHORT, SMALL_FRAMES, WITH_NOISE, "rounds=2"]
-    settings += ["filter.policy=band", "data.validation=dataset/timer1/annotations/tvgbench.json"]
+    settings += [
+        "filter.policy=band",
+        "score.temperature=1",
+        "data.validation=dataset/timer1/annotations/tvgbench.json",
+    ]
     options = [f"--set={setting}" for setting in settings]
     assert "1 broken (first: train_2k5.json, row 6" in shell("check", "time-r1", *options, status=2).stderr
 
