@@ -7,7 +7,7 @@ from filterloop import plugins
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.loading import for_round
 from filterloop.launch.placement import Placement
-from filterloop.media.models import LIBRARIES, family_of
+from filterloop.media.models import LIBRARIES, VERSION, family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.rewards.builtin import builtin_reward
 from filterloop.store.user_code import fingerprint
@@ -69,7 +69,7 @@ def media_inputs(run: Run, model: Path, python: str | None) -> dict[str, Any]:
     if not family_of(model):
         return {}
     libraries = run.placer.interpreter(python).minor_versions(*LIBRARIES)
-    return {"media": run.config.media.keyed(), "media libraries": libraries}
+    return {"media": run.config.media.keyed(), "media libraries": {"filterloop": VERSION, **libraries}}
 
 
 def sampling_inputs(plan: RolloutPlan) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def test_an_unusable_answer_is_not_graded_as_wrong(name, answer):
 def test_any_text_gets_a_score_from_0_to_1(text):
     for name, reward in BUILTIN_REWARDS.items():
         for mode in reward.modes:
-            assert 0 <= grade(name, text, "7" if name == "gsm8k" else [2, 6], mode, duration=15) <= 1
+            assert 0 <= grade(name, text, "7" if name in ("gsm8k", "geo3k") else [2, 6], mode, duration=15) <= 1
 
 
 @given(

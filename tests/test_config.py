@@ -17,7 +17,7 @@ def load_text(folder, text, *overrides):
 def test_every_recipe_loads_and_can_work(recipe):
     config = load_config(recipe)
     require_feasible(config)
-    assert config.rounds >= 2
+    assert config.rounds >= 2 or recipe == "geo3k", "only verl has no rounds"
 
 
 def test_the_keys_that_users_rely_on_exist():

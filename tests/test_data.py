@@ -152,6 +152,26 @@ def test_generated_splits_differ_and_have_the_right_answers():
         assert sample.answer == [int(asked[0][0]), int(asked[-1][1])]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "q", "answer": "B", "duration": 9, "path": "a.mp4"},
+        {"question": "q", "answer": "3-5", "duration": 9, "path": "a.mp4"},
+        {"question": "q", "answer": "B", "video": "a.mp4", "timestamp": [1, 2], "sentence": "s"},
+        {"prompt": "q", "solution": "B", "reward_model": {"ground_truth": "C"}},
+    ],
+)
+def test_a_text_row_that_resembles_another_systems_is_still_itself(tmp_path, row):
+    [sample] = read(train=write_jsonl(tmp_path / "f", [row]))[0]["train"]
+    assert (sample.prompt, sample.answer) == ("q", row.get("answer", "B"))
+
+
+def test_a_fault_deep_in_a_long_file_is_found_at_its_line(tmp_path):
+    (tmp_path / "f").write_bytes(b'{"prompt": "fine"}\n' * 5000 + b'{"prompt": "caf\xe9"}\n')
+    with pytest.raises(BadInput, match="line 5001: this is not UTF-8"):
+        read(train=tmp_path / "f")
+
+
 def test_a_users_format(tmp_path):
     (tmp_path / "own.py").write_text("def convert(row): return {'prompt': row['q'], 'answer': row['a']}")
     splits, reader = read(

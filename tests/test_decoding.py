@@ -3,6 +3,7 @@
 import io
 import json
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -109,6 +110,21 @@ def test_a_phone_clip_is_turned_upright(tmp_path, quarter_turns, mirrored):
     upright = np.rot90(stored, quarter_turns, (1, 2))[:, :, :: -1 if mirrored else 1]
     assert (facts.height, facts.width) == frames.shape[1:3] == upright.shape[1:3]
     assert np.abs(frames.astype(int) - upright).mean() < 6
+
+
+def test_time_counts_from_the_start_of_the_file_when_sound_comes_first(tmp_path):
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        pictures, sound = container.add_stream("ffv1", 10, height=48, width=64), container.add_stream("pcm_s16le", 8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 2 * 4 * 8000), np.int16))
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux(sound.encode(silence))
+        for number, pixels in enumerate(numbered_frames(20)):
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts = 20 + number
+            container.mux(pictures.encode(frame))
+        container.mux(pictures.encode())
+    facts, frames = watch(tmp_path / "a.mkv")
+    assert (facts.frames / facts.rate, numbers_on(frames)) == (4, [0, 0, 0, 0, 2, 8, 14, 19])
 
 
 def test_pixels_that_are_not_square_are_stretched(tmp_path):

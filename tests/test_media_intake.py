@@ -178,7 +178,8 @@ def server():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            self.send_response({"/moved": 302, "/gone": 404}.get(self.path, 200))
+            is_busy = self.path == "/busy" and asked.count("/busy") == 1
+            self.send_response(503 if is_busy else {"/moved": 302, "/gone": 404}.get(self.path, 200))
             self.send_header("Location", f"http://localhost:{self.server.server_port}/elsewhere")
             self.end_headers()
             self.wfile.write(PICTURE)
@@ -208,6 +209,43 @@ def test_a_url_is_fetched_only_from_a_host_that_the_config_lists(take_in, server
         (3, "its URL answers with status 404"),
     ]
     assert "hush" not in f"{refused.report} {taken.report} {taken.samples}"
+
+
+def test_a_url_is_fetched_once_for_all_its_rows_and_again_after_a_passing_fault(take_in, server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    address, asked = server
+    rows = [{"image": f"{address}/busy", "prompt": f"{number}?"} | SPAN for number in range(9)]
+    assert len(take_in(rows, "data.url_hosts=127.0.0.1").samples) == 9
+    assert asked == ["/busy"] * 2
+
+
+def test_a_users_format_leaves_no_medium_in_the_columns(take_in, tmp_path):
+    (tmp_path / "own.py").write_text("def convert(row): return {**row, 'images': [row['picture']]}")
+    file = write_parquet(tmp_path / "own.parquet", [{"picture": PICTURE, "question": "Is it at ftp://x?"} | SPAN])
+    [sample] = take_in(file, f"data.format={tmp_path}/own.py:convert").samples
+    assert sample.columns == {"picture": None, "images": [None], "question": "Is it at ftp://x?"} | SPAN
+    assert sample.media[0].known.width == 84
+
+
+def test_a_rows_crop_holds_wherever_its_video_is_named_and_an_odd_length_is_counted(take_in, tmp_path):
+    write_video(tmp_path / "a b.mp4", numbered_frames(100))
+
+    def chat(**part):
+        return {"messages": [{"role": "user", "content": [{"type": "video", "video": "a b.mp4"} | part]}]}
+
+    rows = [{"video": f"file://{tmp_path}/a%20b.mp4", "prompt": "?"}, chat(), chat(video_start=1)]
+    taken = take_in([row | SPAN | {"video_start": 3, "video_end": 6, "duration": 3} for row in rows])
+    assert [(s.media[0].known.first_frame, s.media[0].known.frames) for s in taken.samples] == [(30, 30)] * 2 + [
+        (10, 90)
+    ]
+    assert [warning[:25] for warning in taken.report.warnings] == ["1 videos differ in length"]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(take_in, tmp_path):
+    (tmp_path / "cache").touch()
+    write_video(tmp_path / "a.mp4", numbered_frames(4))
+    taken = take_in([{"video": "a.mp4", "prompt": "?"} | SPAN])
+    assert numbers_on(taken.codec.vision._pixels(taken.prompts[0].media[0])) == [0, 1, 2, 3]
 
 
 def test_a_text_model_is_never_asked_about_a_picture_that_it_cannot_see(tiny_model, tmp_path):

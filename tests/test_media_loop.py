@@ -123,7 +123,14 @@ def test_each_qwen_family_runs_both_recipes(cold_shell, vision_model, family):
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_real_smolvlm2_on_mp4_files(request, cold_shell, engine):
     time_r1_checkout(cold_shell.folder, [10, 90])
-    settings = [f"model={SMOLVLM2}", *SHORT, "train.learning_rate=1e-6", WITH_NOISE, "media.max_frames=2", "rounds=1"]
+    settings = [
+        f"model={SMOLVLM2}",
+        *SHORT,
+        "train={learning_rate: 1e-6, top_k: 0}",
+        WITH_NOISE,
+        "media.max_frames=2",
+        "rounds=1",
+    ]
     result = cold_shell.run("time-r1", *settings, "test.enabled=false", *on_engine(request, engine))
     assert (result.json["rounds"][0]["pool"], engines_of(result)) == (2, {engine})
     [step] = [json.loads(line) for line in (result.folder(0, "train") / "jobs/train/events.jsonl").open()]

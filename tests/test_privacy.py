@@ -1,6 +1,6 @@
 import pytest
 
-from filterloop.privacy import redact
+from filterloop.privacy import redact, without_credentials
 
 
 @pytest.mark.parametrize("name", ["HF_TOKEN", "OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_PASSWORD"])
@@ -19,3 +19,9 @@ def test_other_variables_are_left_alone(monkeypatch, name, value):
 
 def test_a_password_in_an_address_is_taken_out():
     assert redact("postgresql://me:made-up@host:5432/db") == "postgresql://me:[password]@host:5432/db"
+
+
+@pytest.mark.parametrize("user", ["", "token@", "me:hush@", "me:hu/sh@", "me:hu#sh@", "me:hu?s@h@"])
+@pytest.mark.parametrize("place", ["host/a.png", "host:8000/a.png"])
+def test_a_url_is_shown_without_its_password_and_query(user, place):
+    assert without_credentials(f"https://{user}{place}?signature=hush") == f"https://{place}"

@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,17 @@ def file_digest(path: Path, notes: Path | None = None, remember_from_bytes: int 
             return hashlib.file_digest(file, "sha256").hexdigest()
     # By inode, not path, so that a rename does not make us read the file again.
     note = notes / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
-    if not note.exists():
-        write_text(note, file_digest(path))
-    return note.read_text()
+    return remembered(note, lambda: file_digest(path))
+
+
+def remembered(note: Path, find_out: Callable[[], str]) -> str:
+    """A note only saves time, so it is no fault if it cannot be read or written."""
+    with suppress(OSError):
+        return note.read_text("utf-8")
+    text = find_out()
+    with suppress(OSError):
+        write_text(note, text)
+    return text
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -27,6 +27,8 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?)(_|$)", re.IGNORECASE
 )
 _SHORTEST_SECRET = 8
+# A colon that no port follows starts a password, which may hold any character.
+_USER_IN_ADDRESS = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d+(?:[/?#]|$)).*|[^/?#]*)@")
 _PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
 
 
@@ -45,7 +47,7 @@ def redact(text: str) -> str:
 
 def without_credentials(url: object) -> str:
     """A query may hold a signature, and the part before the host a password."""
-    return re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", str(url))[0])
+    return re.split(r"[?#]", _USER_IN_ADDRESS.sub("", str(url), count=1))[0]
 
 
 @lru_cache(maxsize=1)

@@ -1,5 +1,6 @@
-"""Looking up a row's columns, whatever their case and padding."""
+"""A row's columns, which are found whatever their case and padding."""
 
+from collections.abc import Callable
 from typing import Any
 
 Fields = dict[str, Any]
@@ -19,3 +20,15 @@ def get_field(row: Fields, names: tuple[str, ...]) -> Any:
 def has_column(row: Fields, names: tuple[str, ...]) -> bool:
     """Even without a value."""
     return any(key.strip().lower() in names for key in row)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy in JSON's shapes, with each value that holds no others changed."""
+    if isinstance(value, dict):
+        return {str(name): map_leaves(item, change) for name, item in value.items()}
+    return [map_leaves(item, change) for item in value] if isinstance(value, list | tuple) else change(value)
+
+
+def is_plain(leaf: Any) -> bool:
+    """JSON's types, and bytes."""
+    return leaf is None or isinstance(leaf, str | int | float | bytes)

@@ -1,14 +1,13 @@
 """From a row of a file to a sample."""
 
-import base64
 import hashlib
 import json
 from collections.abc import Callable
 from typing import Any
 
 from filterloop import plugins
-from filterloop.data.fields import Fields, find_key, get_field
-from filterloop.data.messages import is_media_column, read_prompt, without_media
+from filterloop.data.fields import Fields, find_key, get_field, is_plain, map_leaves
+from filterloop.data.messages import read_prompt, without_media
 from filterloop.data.time_r1 import is_time_r1, time_r1_row
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import canonical_json
@@ -41,7 +40,7 @@ def _has_verl_truth(row: Fields) -> bool:
 
 
 def _is_verl(row: Fields) -> bool:
-    return _has_verl_truth(row) and find_key(row, ("prompt",)) is not None and not find_key(row, ("answer",))
+    return _has_verl_truth(row) and find_key(row, ("prompt",)) is not None and not find_key(row, _ANSWER_KEYS)
 
 
 def _verl(row: Fields) -> Fields:
@@ -50,13 +49,14 @@ def _verl(row: Fields) -> Fields:
     return row | {find_key(row, ("answer",)) or "answer": get_field(row, ("reward_model",))["ground_truth"]}
 
 
-def format_of(row: Fields) -> str:
-    signs = {"time-r1": is_time_r1, "verl": _is_verl, "gsm8k": _is_gsm8k}
-    return next((name for name, fits in signs.items() if fits(row)), "chat")
+def format_of(row: Fields, *, takes_media: bool) -> str:
+    # To a text model, a row with a question of its own is that question, whatever video it is about.
+    if is_time_r1(row) and (takes_media or not find_key(row, _PROMPT_KEYS)):
+        return "time-r1"
+    return "verl" if _is_verl(row) else "gsm8k" if _is_gsm8k(row) else "chat"
 
 
 _FORMATS: dict[str, Format] = {
-    "auto": lambda row: _FORMATS[format_of(row)](row),
     "chat": lambda row: row,
     "gsm8k": _gsm8k,
     "time-r1": time_r1_row,
@@ -64,26 +64,28 @@ _FORMATS: dict[str, Format] = {
 }
 
 
-def load_format(name: str) -> Format:
+def load_format(name: str, *, takes_media: bool = False) -> Format:
+    if name == "auto":
+        return lambda row: _FORMATS[format_of(row, takes_media=takes_media)](row)
     if name in _FORMATS:
         return _FORMATS[name]
     if not plugins.is_reference(name):
-        raise BadInput(f"data.format: there is no format {name!r}. {did_you_mean(name, _FORMATS)}")
+        raise BadInput(f"data.format: there is no format {name!r}. {did_you_mean(name, ['auto', *_FORMATS])}")
     function = plugins.load(name)
 
     def convert(row: Fields) -> Fields:
         try:
-            return dict(json.loads(json.dumps(function(row), default=_data_url)))
+            return dict(map_leaves(function(row), _require_plain))
         except Exception as error:
             raise ValueError(f"data.format failed ({type(error).__name__}: {error})") from error
 
     return convert
 
 
-def _data_url(value: object) -> str:
-    if not isinstance(value, bytes):
-        raise TypeError(f"a value of type {type(value).__name__} is neither JSON nor bytes")
-    return f"data:;base64,{base64.b64encode(value).decode()}"
+def _require_plain(leaf: Any) -> Any:
+    if not is_plain(leaf):
+        raise TypeError(f"a value of type {type(leaf).__name__} is neither JSON nor bytes")
+    return leaf
 
 
 def has_own_id(row: Fields) -> bool:
@@ -98,9 +100,7 @@ def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sampl
     if not isinstance(row[prompt_key], str | list):
         raise ValueError(f"{prompt_key} is neither text nor a list of messages")
     prompt, media = read_prompt(row[prompt_key], row, takes_media=takes_media)
-    columns = {key: _without_bytes(value) for key, value in row.items() if key not in ("prompt", "messages")}
-    if media:
-        columns |= {key: without_media(columns[key]) for key in columns if is_media_column(key) or key == prompt_key}
+    columns = without_media({key: value for key, value in row.items() if key not in ("prompt", "messages")}, media)
     answer = get_field(columns, _ANSWER_KEYS)
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
         if not isinstance(reply := prompt.pop()["content"], str):
@@ -127,11 +127,3 @@ def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sampl
         columns=columns,
         media=media,
     )
-
-
-def _without_bytes(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_bytes(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_bytes(item) for item in value]
-    return None if isinstance(value, bytes) else value

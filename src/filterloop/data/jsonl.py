@@ -2,9 +2,10 @@
 
 import codecs
 import gzip
+import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,13 @@ class Row:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Every row of the file. One that cannot be parsed comes with its problem, so that it is not lost silently."""
+    lines = _lines(path)
+    first = next((line for line in lines if line.strip()), "")
+    lines.close()
+    if first.lstrip().startswith("{") and not any(row.problem for row in _line_rows([first])):
+        # JSON Lines are never held whole, since each may have a video in it.
+        yield from _line_rows(_lines(path))
+        return
     text = read_text(path)
     try:
         whole = json.loads(text)
@@ -41,8 +49,11 @@ def read_rows(path: Path) -> Iterator[Row]:
             _row(number, value) for number, value in enumerate(whole if isinstance(whole, list) else [whole], 1)
         )
         return
-    # Not splitlines(), which also breaks at characters that JSON strings may hold.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    yield from _line_rows(_lines(path))
+
+
+def _line_rows(lines: Iterable[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
         # Files that were joined together carry a byte-order mark at each joint.
         if line := line.strip().removeprefix("\ufeff"):
             try:
@@ -56,17 +67,29 @@ def _row(number: int, value: object) -> Row:
 
 
 def read_text(path: Path) -> str:
+    return "".join(_lines(path))
+
+
+def _lines(path: Path) -> Generator[str, None, None]:
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
+        with path.open("rb") as stored:
+            file = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+            start = file.read(1024)
+            file.seek(0)
+            encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), "utf-8-sig")
+            if encoding == "utf-8-sig" and b"\0" in start:
+                raise BadInput(
+                    f"{path} is not a text file. Data must be parquet, or JSON Lines or a JSON list in UTF-8."
+                )
+            number, text = 0, io.TextIOWrapper(file, encoding)
+            try:
+                for line in text:
+                    number += 1
+                    yield line
+            except UnicodeDecodeError as error:
+                number += 1 + error.object.count(b"\n", 0, error.start)
+                raise BadInput(
+                    f"{path}, line {number}: this is not {error.encoding.upper()} text. Save it as UTF-8."
+                ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"Cannot read {path}: {error}") from None
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:1024]:
-        raise BadInput(f"{path} is not a text file. Data must be parquet, or JSON Lines or a JSON list in UTF-8.")
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8.") from None

@@ -4,16 +4,18 @@ import base64
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast, get_args
+from urllib.parse import unquote
 
-from filterloop.data.fields import Fields, get_field, has_column
+from filterloop.data.fields import Fields, find_key, get_field, has_column, map_leaves
 from filterloop.media.models import FAMILIES
 from filterloop.records.media import EMBEDDED, Kind, Medium
 from filterloop.records.samples import Message
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 _COLUMNS = {"image": ("images", "image"), "video": ("videos", "video")}
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _TEXT_ONLY = f"media can be given only to {', '.join(FAMILIES.values())}"
 
 
@@ -23,7 +25,8 @@ def has_media_columns(row: Fields) -> bool:
 
 def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> tuple[Any, tuple[Medium, ...]]:
     """Text stays text. A message with media holds parts: its text, and {"type": KIND} for each medium."""
-    messages = [_message(m) for m in ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [_message(message, row) for message in turns]
     # <image> is a marker only where the row has a column for it to stand for. In a question on HTML it is text.
     has_own_parts = {part["type"] for message in messages for part in message["content"]}
     has_values = has_column if takes_media else get_field
@@ -42,38 +45,35 @@ def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> t
     return [message | {"content": _stored(message["content"])} for message in messages], media
 
 
-def without_media(value: Any) -> Any:
-    """A column without embedded files, which are stored once and apart, and without URLs, which may hold secrets."""
-    if isinstance(value, dict):
-        return {name: without_media(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [without_media(item) for item in value]
-    is_more_than_a_path = isinstance(value, str) and (value.startswith("data:") or "://" in value)
-    return None if is_more_than_a_path else value
+def without_media(row: Fields, media: Sequence[Medium]) -> Fields:
+    """Without files' bytes, which are stored once and apart, and without the media's URLs, which may hold secrets."""
+    urls = {medium.location for medium in media if medium.is_url}
+
+    def kept(value: Any) -> Any:
+        is_a_medium = media and isinstance(value, str) and (value.strip() in urls or _DATA_URL.match(value))
+        return None if is_a_medium or isinstance(value, bytes) else value
+
+    return {key: map_leaves(value, kept) for key, value in row.items()}
 
 
-def is_media_column(key: str) -> bool:
-    return key.strip().lower() in ("path", *_COLUMNS["image"], *_COLUMNS["video"])
-
-
-def _message(message: object) -> Message:
+def _message(message: object, row: Fields) -> Message:
     role, content = (get_field(message, (key,)) if isinstance(message, dict) else None for key in ("role", "content"))
     if not isinstance(message, dict) or not isinstance(role, str):
         raise ValueError("a message has no role")
     if not isinstance(content, str | list):
         raise ValueError("a message has no text")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else [_part(part) for part in content]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else [_part(part, row) for part in content]
     others = {key: value for key, value in message.items() if key.strip().lower() not in ("role", "content")}
     return {"role": role.strip().lower(), "content": parts, **others}
 
 
-def _part(part: object) -> Message:
+def _part(part: object, row: Fields) -> Message:
     if isinstance(part, dict):
         kind = str(part.get("type")).removesuffix("_url")
         # In parquet every part has every key, and an empty text does not make one a text.
         if kind in _KINDS and not part.get("text"):
             is_named = any(part.get(key) for key in _location_keys(kind))
-            return {"type": kind, "medium": _medium(kind, part, {}) if is_named else None}
+            return {"type": kind, "medium": _medium(kind, part, row) if is_named else None}
         if isinstance(part.get("text"), str):
             return {"type": "text", "text": part["text"]}
     raise ValueError("a message holds something other than text, images and videos")
@@ -112,7 +112,7 @@ def _location_keys(kind: str) -> tuple[str, ...]:
 def _medium(kind: str, value: Any, row: Fields) -> Medium:
     crop = row
     while isinstance(value, dict):
-        crop = value if has_column(value, ("video_start", "video_end")) else crop
+        crop = value if find_key(value, ("video_start", "video_end")) else crop
         value = get_field(value, _location_keys(kind))
     start, end = _crop(crop) if kind == "video" else (None, None)
     if isinstance(value, str) and value.startswith("data:"):
@@ -124,7 +124,9 @@ def _medium(kind: str, value: Any, row: Fields) -> Medium:
         return Medium(cast(Kind, kind), EMBEDDED + hashlib.sha256(value).hexdigest(), start, end, content=value)
     if not isinstance(value, str) or not value.strip() or value.startswith(EMBEDDED):
         raise ValueError(f"its {kind} is neither a path, a URL nor a file's bytes")
-    return Medium(cast(Kind, kind), value.strip().removeprefix("file://"), start, end)
+    location = value.strip()
+    path = unquote(location.removeprefix("file://")) if location.startswith("file://") else location
+    return Medium(cast(Kind, kind), path, start, end)
 
 
 def _crop(fields: Fields) -> tuple[float | None, float | None]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from filterloop.data.fields import is_plain, map_leaves
 from filterloop.data.jsonl import Row
 from filterloop.errors import BadInput
 
@@ -27,15 +27,7 @@ def read_parquet_rows(path: Path) -> Iterator[Row]:
         with pq.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
             rows = (row for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield Row(number, _plain(row))
+                # Dates and decimals become text.
+                yield Row(number, map_leaves(row, lambda leaf: leaf if is_plain(leaf) else str(leaf)))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise BadInput(f"{path} is not a text file, and as parquet it is cut short or damaged: {error}") from None
-
-
-def _plain(value: Any) -> Any:
-    """JSON's types, and bytes. Dates and decimals become text."""
-    if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if value is None or isinstance(value, str | int | float | bytes) else str(value)

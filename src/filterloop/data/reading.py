@@ -12,6 +12,7 @@ from filterloop.data.generated import generated_rows
 from filterloop.data.jsonl import Row, read_rows
 from filterloop.data.messages import has_media_columns
 from filterloop.data.parquet import is_parquet, read_parquet_rows
+from filterloop.data.time_r1 import is_time_r1
 from filterloop.errors import BadInput, Broken
 from filterloop.records.samples import Sample, SetAside
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 PAST_THE_END = "spans run past the end of their video, and are kept"
 _MEDIA_UNUSED = "rows have an image or video column, which this model is not shown"
+_OTHER_LENGTH = "videos differ in length from their row's duration by over 2 s and 5%; check their files and crops"
 
 Vet = Callable[[Sample], str | None]
 """Raises ValueError, with the reason, for a sample that cannot be used. It may return a remark to be counted."""
@@ -33,7 +35,7 @@ class SampleReader:
     ) -> None:
         """Without a prober, media are named but never opened."""
         self._settings = settings
-        self._format = load_format(settings.format)
+        self._format = load_format(settings.format, takes_media=takes_media)
         self._vet = vet
         self._takes_media = takes_media
         self._prober = prober
@@ -53,7 +55,7 @@ class SampleReader:
                 sample, is_named, remarks = finish()
                 if uses[sample.id] and is_named:
                     raise ValueError("its id was used by an earlier row")
-                self.remarks.update(filter(None, [*remarks, self._vet(sample)]))
+                self.remarks.update(filter(None, [*remarks, *_remarks_on_times(sample), self._vet(sample)]))
             except ValueError as error:
                 self.set_aside.append(
                     SetAside(
@@ -86,13 +88,13 @@ class SampleReader:
         try:
             if row.problem:
                 raise ValueError(row.problem)
-            self.formats[format_of(row.fields) if self._settings.format == "auto" else self._settings.format] += 1
+            chosen = self._settings.format
+            self.formats[format_of(row.fields, takes_media=self._takes_media) if chosen == "auto" else chosen] += 1
             fields = row.fields if source.startswith(GENERATED) else self._format(row.fields)
             sample = to_sample(fields, name, takes_media=self._takes_media)
         except (ValueError, RecursionError) as error:
             return _raising(error if isinstance(error, ValueError) else ValueError("it is nested too deeply"))
-        remarks = [PAST_THE_END] * _runs_past_the_end(sample)
-        remarks += [_MEDIA_UNUSED] * (not self._takes_media and has_media_columns(fields))
+        remarks = [_MEDIA_UNUSED] * (not self._takes_media and (has_media_columns(fields) or is_time_r1(fields)))
         is_named = has_own_id(fields)
         if self._prober:
             probed = self._prober.begin(sample, place)
@@ -114,8 +116,12 @@ def _rows(source: str, seed: str) -> Iterator[Row]:
     return read_parquet_rows(Path(source)) if is_parquet(Path(source)) else read_rows(Path(source))
 
 
-def _runs_past_the_end(sample: Sample) -> bool:
-    match sample.answer, sample.columns.get("duration"):
-        case [int() | float(), int() | float() as end], int() | float() as duration if sample.media:
-            return end > duration
-    return False
+def _remarks_on_times(sample: Sample) -> Iterator[str]:
+    videos, duration = [m for m in sample.media if m.kind == "video"], sample.columns.get("duration")
+    if len(videos) != 1 or not isinstance(duration, int | float):
+        return
+    match sample.answer:
+        case [int() | float(), int() | float() as end] if end > duration:
+            yield PAST_THE_END
+    if (facts := videos[0].facts) and abs(facts.frames / facts.rate - duration) > max(2, 0.05 * duration):
+        yield _OTHER_LENGTH

@@ -16,12 +16,13 @@ def is_time_r1(row: Fields) -> bool:
 
 
 def _is_annotation(row: Fields) -> bool:
-    return all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
+    has_columns = all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
+    return has_columns and not has_column(row, ("question",))
 
 
 def _is_benchmark(row: Fields) -> bool:
-    has_columns = all(has_column(row, (name,)) for name in ("question", "answer", "duration"))
-    return has_columns and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
+    has_a_range = has_column(row, ("question",)) and _RANGE.fullmatch(str(get_field(row, ("answer",))))
+    return bool(has_a_range) and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
 
 
 def time_r1_row(row: Fields) -> Fields:

@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from filterloop.config.schema import Config
-from filterloop.files import digest_of, file_digest, replacing, write_text
+from filterloop.files import digest_of, file_digest, remembered, replacing, write_text
 from filterloop.records.media import MediaAccess
 
 Arrays = Mapping[str, Any]
@@ -42,12 +42,7 @@ class MediaCache:
 
     def note(self, key: object, make: Callable[[], str]) -> str:
         """A few bytes that took long to find out. Notes are never evicted."""
-        if self.folder is None:
-            return make()
-        file = self.folder / "notes" / digest_of(key)
-        if not file.exists():
-            write_text(file, make())
-        return file.read_text()
+        return remembered(self.folder / "notes" / digest_of(key), make) if self.folder else make()
 
     def arrays(self, key: object, make: Callable[[], Arrays]) -> Arrays:
         if self.folder is None:

@@ -15,12 +15,12 @@ from filterloop.errors import Broken, StageFailed
 from filterloop.media import video
 from filterloop.media.cache import Arrays, MediaCache
 from filterloop.media.images import read_image
+from filterloop.media.models import VERSION
 from filterloop.media.timelines import Timeline
 from filterloop.media.video import Pixels
 from filterloop.records.media import EMBEDDED, Facts, Medium, View
 
-DECODER = (1, av.__version__)
-"""Part of the media cache's keys: raise the number whenever any pixel or fact changes."""
+DECODER = (VERSION, av.__version__)
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 

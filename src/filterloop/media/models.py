@@ -5,7 +5,9 @@ from pathlib import Path
 
 from filterloop.errors import BadInput
 
-FAMILIES = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL", "qwen3_vl": "Qwen3-VL", "smolvlm": "SmolVLM2"}
+FAMILIES = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL", "qwen3_vl": "Qwen3-VL (dense)", "smolvlm": "SmolVLM2"}
+VERSION = 1
+"""Part of the keys of stages and of the media cache: raise it whenever any pixel, fact or token changes."""
 LIBRARIES = ("av", "pillow", "torchvision", "num2words")
 VISION_TOWER = r"(.*\.)?(visual|vision_model)\.(?!.*merger).*"
 VISION_SIDE = r"(.*\.)?(visual|vision_model|connector)\..*"

@@ -37,6 +37,7 @@ class Prober:
         self._folders = settings.media_folders()
         self._bundle = zipfile.ZipFile(bundle, "w") if bundle else None
         self.files: MediaFiles = {}
+        self._downloads: dict[str, tuple[Path, Future[str | None]]] = {}
         self.rows_at_once = min(_MOST_CHILDREN, os.cpu_count() or 1)
         self._threads = ThreadPoolExecutor(self.rows_at_once)
         prepare = partial(prepare_to_probe, budget, cache)
@@ -65,7 +66,9 @@ class Prober:
     def _begin_one(self, medium: Medium, source: int) -> Callable[[], Medium]:
         is_a_path = medium.content is None and not medium.is_url
         file = self._folders[source] / medium.location if is_a_path else self._scratch / uuid.uuid4().hex
-        digest: Future[str | None] = self._threads.submit(self._fetch, medium, file)
+        file, digest = self._downloads.get(medium.location) or (file, self._threads.submit(self._fetch, medium, file))
+        if medium.is_url:
+            self._downloads[medium.location] = file, digest
         facts = self._threads.submit(lambda: self._probe(medium, file, digest.result()))
 
         def finish() -> Medium:
@@ -75,7 +78,8 @@ class Prober:
             try:
                 self._add_to_bundle(file, facts.result().digest)
             finally:
-                file.unlink(missing_ok=True)
+                if not medium.is_url:  # another row may ask for another crop of it
+                    file.unlink(missing_ok=True)
             return replace(medium, location=EMBEDDED + facts.result().digest, facts=facts.result(), content=None)
 
         return finish

@@ -22,6 +22,8 @@ class Timeline:
     key_ticks: NDArray[np.int64]
     """Those at which decoding can start. Empty if the file's time stamps cannot be relied on."""
     tick_seconds: float
+    delay_seconds: float
+    """From the start of the file to the first frame. Cutting without encoding can leave seconds of sound alone."""
     last_frame_seconds: float
     stated_rate: float
     height: int
@@ -29,7 +31,7 @@ class Timeline:
 
     @property
     def seconds(self) -> NDArray[np.float64]:
-        return np.asarray((self.ticks - self.ticks[0]) * self.tick_seconds)
+        return np.asarray((self.ticks - self.ticks[0]) * self.tick_seconds + self.delay_seconds)
 
     def even_frames(self) -> tuple[int, float]:
         """The count and rate of evenly spaced frames that show the same. With a constant rate, the video's own."""
@@ -44,7 +46,7 @@ class Timeline:
         if self._constant_rate():
             return even_indices
         times = even_indices / self.even_frames()[1]
-        return np.searchsorted(self.seconds, times + _ROUNDING_SECONDS, side="right") - 1
+        return np.maximum(np.searchsorted(self.seconds, times + _ROUNDING_SECONDS, side="right") - 1, 0)
 
     def _constant_rate(self) -> float | None:
         count, seconds = len(self.ticks), self.seconds

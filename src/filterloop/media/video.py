@@ -24,13 +24,14 @@ _BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BI
 _CUT_SHORT = "the video is cut short or damaged"
 _MISSING_SECONDS_ALLOWED = 0.5
 _USUAL_RATE = 25
+_USUAL_DELAY_SECONDS = 0.1
 
 
 def scan(file: IO[bytes]) -> Timeline:
     """Reads every packet's time, and decodes only the first frame."""
     with _opened(file) as (container, stream):
         ticks, key_ticks, last, first_frame = [], [], (0, 0), None
-        reached, has_stamps, ends_damaged = 0.0, True, False
+        reached, has_stamps, ends_damaged = 0.0, container.format.name != "avi", False
         for packet in container.demux():
             is_ours = packet.stream_index == stream.index
             if is_ours and first_frame is None:
@@ -54,10 +55,12 @@ def scan(file: IO[bytes]) -> Timeline:
         rate = float(stream.average_rate or 0)
         usual_gap = float(np.median(gaps)) if len(gaps) else 1 / (rate or _USUAL_RATE)
         size = first_frame.height, max(1, round(first_frame.width * (stream.sample_aspect_ratio or 1)))
+        delay = 0 if container.start_time is None else times[0] * tick_seconds - container.start_time / av.time_base
         return Timeline(
             times,
-            np.unique(np.array(key_ticks if has_stamps and container.format.name != "avi" else [], dtype=np.int64)),
+            np.unique(np.array(key_ticks if has_stamps else [], dtype=np.int64)),
             tick_seconds,
+            float(delay) if has_stamps and delay > max(_USUAL_DELAY_SECONDS, 2 * usual_gap) else 0.0,
             last[1] * tick_seconds or usual_gap,
             rate,
             *(size[::-1] if _Turn(first_frame).swaps_sides else size),

@@ -31,6 +31,7 @@ train:
     kl_weight: 0.01
     kl: k3 # low_var_kl
     advantage_epsilon: 1e-6
+    importance_cap: null # verl does not correct for vLLM's arithmetic; 2 does
     average: token-mean # over the whole update, so that micro-batches do not change it; verl averages within each
 
 # verl does not filter. To let filterloop, set `rounds: 4`, `train.steps: 25` and `filter.policy: band`.

@@ -52,7 +52,12 @@ train:
   weight_decay: 0
   max_grad_norm: 1
   schedule: {kind: linear}
-  loss: {kl_weight: 0.04, kl: k3-unclamped, average: group-mean-token-mean, advantage_epsilon: 1e-4}
+  loss:
+    kl_weight: 0.04
+    kl: k3-unclamped
+    advantage_epsilon: 1e-4
+    average: group-mean-token-mean
+    importance_cap: null # it weights no token for the way that it was sampled
   freeze_vision: true # fix_vit: the merger is still trained
   checkpoint: earliest
 

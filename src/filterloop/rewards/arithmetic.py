@@ -34,6 +34,7 @@ class _Parser:
             raise ValueError("too long")
         self._tokens: deque[str] = deque(name or other for name, other in _TOKEN.findall(text))
         self._trial = trial
+        self._last = ""
 
     def whole(self) -> _Number:
         value = self._sum()
@@ -56,7 +57,7 @@ class _Parser:
                 value *= self._signed()
             elif self._take("/"):
                 value /= self._signed()
-            elif self._next.isalpha() or self._next in _CLOSERS:
+            elif self._next.isalpha() or self._next in _CLOSERS or (self._next[:1].isdigit() and self._last in ")}"):
                 value *= self._power()
             else:
                 return value
@@ -111,7 +112,8 @@ class _Parser:
     def _pop(self) -> str:
         if not self._tokens:
             raise ValueError("it ends too soon")
-        return self._tokens.popleft()
+        self._last = self._tokens.popleft()
+        return self._last
 
 
 def _raised(base: _Number, exponent: _Number) -> _Number:
