@@ -13,8 +13,15 @@ deployments:
     parameters:
       config: demo
       overrides: []
-    work_pool:
+    work_pool: &here
       name: filterloop
       job_variables:
         # Relative config paths, and the default FILTERLOOP_HOME, start where the deployment was made.
         working_dir: "{{ $PWD }}"
+  - name: compare
+    description: Run a config against control arms at equal compute. Finished stages are skipped.
+    entrypoint: filterloop.flows.compare.compare
+    parameters:
+      config: demo
+      overrides: []
+    work_pool: *here

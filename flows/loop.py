@@ -1,10 +1,12 @@
 """The filter loop."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from prefect import flow
 
+from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.errors import Halted
 from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.tasks.baseline import baseline
@@ -19,6 +21,7 @@ from filterloop.tasks.request import Request
 from filterloop.tasks.run import Run
 from filterloop.tasks.score import score
 from filterloop.tasks.select import first_state, select
+from filterloop.tasks.similarity import with_similarity
 from filterloop.tasks.state import Data, LoopState
 from filterloop.tasks.test import test
 from filterloop.tasks.train import train
@@ -41,27 +44,31 @@ def filter_loop(
         from_round: With `resume`: keep that run's rounds before this one, whatever has changed.
         rerun: Stages to compute although they are cached, each as train or as train:2.
     """
-    never_reuse_earlier_attempts(_round)
     with open_run(Request(config, overrides or (), resume, from_round, rerun or ())) as run:
-        data, fork = intake(run, starting_model(run)), run.record.summary.fork
-        state = inherit(run, data, fork) if fork else _before_training(run, data)
-        first_round = fork.round if fork else 0
-        save_state(run, data, state, before_round=first_round)
-        report_standing(run, state)
-        for number in range(first_round, run.config.rounds):
-            if state.stop_reason:
-                break
-            state = _round.with_options(flow_run_name=f"round {number}")(run, number, data, state)
-        report_end(run, state, test(run, data, state.best))
+        run_loop(run, has_round=lambda number, state: number < run.config.rounds)
     return run.record.summary.model_dump(mode="json")
 
 
+def run_loop(run: Run, has_round: Callable[[int, LoopState], bool]) -> None:
+    never_reuse_earlier_attempts(_round)
+    data, fork = intake(run, starting_model(run)), run.record.summary.fork
+    data = with_similarity(run, data) if needs_similarity(run.config) else data
+    state, number = (inherit(run, data, fork), fork.round) if fork else (_before_training(run, data), 0)
+    save_state(run, data, state, before_round=number)
+    report_standing(run, state)
+    while not state.stop_reason and has_round(number, state):
+        state = _round.with_options(flow_run_name=f"round {number}")(run, number, data, state)
+        number += 1
+    report_end(run, state, test(run, data, state.best))
+
+
 def _before_training(run: Run, data: Data) -> LoopState:
-    inference = baseline(run, data) if run.config.baseline.enabled else None
-    pool = filter_pool(run, data, score(run, inference)) if inference and run.config.baseline.score_pool else None
-    validation = inference.validation if inference else None
-    report_baseline(run, validation)
-    return first_state(run, data, validation, pool)
+    if not run.config.baseline.enabled:
+        return first_state(run, data, None, None)
+    inference = baseline(run, data)
+    pool = filter_pool(run, data, score(run, data, inference)) if run.config.baseline.score_pool else None
+    report_baseline(run, inference)
+    return first_state(run, data, inference.validation, pool)
 
 
 @flow(name="round", validate_parameters=False, persist_result=False)
@@ -70,10 +77,10 @@ def _round(loop: Run, number: int, data: Data, before: LoopState) -> LoopState:
     try:
         candidate = train(run, data, before.checkpoint, before.pool)
         inference = infer(run, data, candidate, before.pool)
-        pool = filter_pool(run, data, score(run, inference))
+        pool = filter_pool(run, data, score(run, data, inference))
         after = select(run, before, candidate, inference.validation, pool)
     except Halted as halt:
         return replace(before, stop_reason=str(halt))
     save_state(run, data, after, before_round=number + 1)
-    report_round(run, before, after, candidate, inference.validation, pool)
+    report_round(run, before, after, candidate, inference, pool)
     return after

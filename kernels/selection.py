@@ -22,3 +22,25 @@ def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
 def weighted_draw(log_weights: NDArray[np.float64], k: int, rng: np.random.Generator) -> NDArray[np.int64]:
     """k positions without replacement, in order of drawing. Gumbel noise does this with no weight underflowing."""
     return np.argsort(-(log_weights + rng.gumbel(size=len(log_weights))))[:k]
+
+
+def highest(
+    keys: NDArray[np.float64],
+    k: int,
+    rng: np.random.Generator,
+    shares: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None,
+) -> NDArray[np.int64]:
+    """The positions of the k highest keys, in order of position.
+
+    `shares` gives each position's class and each class's size. The classes then take turns in proportion to their
+    sizes, from a random start, and one that runs out leaves its turns to the others.
+    """
+    if k >= len(keys):
+        return np.arange(len(keys))
+    if shares:
+        classes, sizes = shares
+        order = np.lexsort((-keys, classes))
+        ranks = np.empty(len(keys))
+        ranks[order] = np.arange(len(keys)) - np.searchsorted(classes[order], classes[order])
+        keys = -(ranks + rng.random(len(sizes))[classes]) / sizes[classes]
+    return np.sort(np.argpartition(-keys, k)[:k])

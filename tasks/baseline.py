@@ -1,6 +1,7 @@
 """Baseline: the starting model's validation score, and if asked its rollouts on the training samples."""
 
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.history import History
 from filterloop.tasks.infer import describe_inference
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
@@ -9,11 +10,12 @@ from filterloop.tasks.state import Data, Inference
 
 @stage("baseline")
 def baseline(run: Run, data: Data) -> Stage[Inference]:
-    return describe_inference(run, data, data.start, data.splits.first_pool, will_filter=run.config.baseline.score_pool)
+    history = History(similarity=data.similarity) if run.config.baseline.score_pool else None
+    return describe_inference(run, data, data.start, data.whole_pool, history)
 
 
 def _describe_validation(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Inference]:
-    return describe_inference(run, data, checkpoint, data.splits.first_pool, will_filter=False)
+    return describe_inference(run, data, checkpoint, data.whole_pool, None)
 
 
 # A fork that changes how validation is measured needs new scores to judge its rounds against.

@@ -1,44 +1,49 @@
-"""Filter: the next round's pool, and a decision with a reason for every training sample."""
+"""Filter: the next round's pool, and the ledger: a decision with a reason for every training sample."""
 
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from filterloop.curriculum.filtering import count_dropped, filter_samples
+from filterloop.curriculum.adaptive import fewest_samples
+from filterloop.curriculum.filtering import count_dropped
+from filterloop.curriculum.ledger import write_decisions
+from filterloop.records.ledger import FilterFolder
 from filterloop.records.rollouts import derive_seed
-from filterloop.records.samples import read_ids, write_pool
-from filterloop.records.stored import read_table, write_table
+from filterloop.records.stored import read_table
 from filterloop.store.cache import Workspace
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
-from filterloop.tasks.state import Data, Pool
+from filterloop.tasks.state import Data, Pool, Scores
 
 
 @stage("filter")
-def filter_pool(run: Run, data: Data, scores: Path) -> Stage[Pool]:
-    settings = run.config.filter
+def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
+    config, settings, scored = run.config, run.config.filter, scores.files
 
     def compute(workspace: Workspace) -> None:
-        seed = derive_seed(run.config.seed, run.round, "filter")
-        pool, decisions = filter_samples(
-            read_table(scores).to_pandas(), read_ids(data.splits.first_pool), settings, seed
-        )
-        write_pool(workspace.output / "pool.parquet", pool)
-        write_table(workspace.output / "decisions.parquet", pa.Table.from_pandas(decisions, preserve_index=False))
-        run.tracking.log_metrics(workspace.mlflow_run, {"kept": len(pool), **count_dropped(decisions)})
+        seed = derive_seed(config.seed, run.round, "filter")
+        write_decisions(FilterFolder(workspace.output), config, scored, data.similarity, data.splits.first_pool, seed)
+        pool = read(workspace.output)
+        run.tracking.log_metrics(workspace.mlflow_run, {"kept": pool.size, **pool.dropped})
 
     def read(folder: Path) -> Pool:
-        decisions = read_table(folder / "decisions.parquet").to_pandas()
-        return Pool(folder / "pool.parquet", int(decisions["kept"].sum()), count_dropped(decisions), scores)
+        files = FilterFolder(folder)
+        decisions = read_table(files.decisions).to_pandas()
+        size, to_score = int(decisions["kept"].sum()), files.to_score if files.to_score.exists() else None
+        return Pool(files.pool, size, count_dropped(decisions), scored.scores, to_score, scores.evidence)
 
     inputs = {
-        "scores": run.digests.file(scores),
+        "scores": [run.digests.file(file) for file in (scored.scores, scored.all_samples) if file.exists()],
         "ids": run.digests.file(data.splits.first_pool),
         "filter": {"policy": fingerprint(settings.policy, run.digests), **settings.keyed()},
         "libraries": {"numpy": ".".join(np.__version__.split(".")[:2])},
-        "seed": run.config.seed,
+        "seed": config.seed,
         "round": run.round,
     }
-    return Stage(1, inputs, compute, read)
+    if settings.policy == "adaptive":
+        inputs |= {
+            "fewest": fewest_samples(config),
+            "similarity": data.similarity and run.digests.file(data.similarity),
+        }
+    return Stage(2, inputs, compute, read)

@@ -54,6 +54,7 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
     run.record.update(
         baseline=summary.baseline,
         baseline_metrics=summary.baseline_metrics,
+        baseline_scoring=summary.baseline_scoring,
         rounds=summary.rounds[: fork.round],
         stages=[*run.record.summary.stages, *(s.model_copy(update=update) for s in kept if s.path not in own)],
     )
@@ -71,15 +72,19 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
 
 def _still_in_the_data(run: Run, data: Data, pool: Pool) -> Pool:
     known = set(read_ids(data.splits.first_pool))
-    ids = [sample_id for sample_id in read_ids(pool.file) if sample_id in known]
-    if len(ids) == pool.size:
-        return pool
-    if not ids:
+
+    def known_part(file: Path) -> tuple[Path, int]:
+        before = read_ids(file)
+        if len(ids := [sample_id for sample_id in before if sample_id in known]) < len(before):
+            write_pool(file := run.home.subfolder("pools") / f"{digest_of(ids)[:16]}.parquet", ids)
+        return file, len(ids)
+
+    file, size = known_part(pool.file)
+    if pool.size and not size:
         raise BadInput("No sample of the kept pool is among the training samples any more. Use --from-round 0.")
-    run.display.say(f"{pool.size - len(ids)} samples of the kept pool are no longer in the data, and are left out.")
-    file = run.home.subfolder("pools") / f"{digest_of(ids)[:16]}.parquet"
-    write_pool(file, ids)
-    return replace(pool, file=file, size=len(ids))
+    if size < pool.size:
+        run.display.say(f"{pool.size - size} samples of the kept pool are no longer in the data, and are left out.")
+    return replace(pool, file=file, size=size, to_score=pool.to_score and known_part(pool.to_score)[0])
 
 
 def _came_before(stage: StageSummary, round_number: int) -> bool:

@@ -2,60 +2,90 @@
 
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from filterloop.curriculum.evaluation import measure
-from filterloop.curriculum.policies import load_policy
-from filterloop.records.checkpoints import Checkpoint
+from filterloop.curriculum.waves import budget, scoring_plan
+from filterloop.records.checkpoints import Checkpoint, TrainFolder
+from filterloop.records.compute import Compute
+from filterloop.records.history import History
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import read_ids, read_samples
-from filterloop.records.stored import write_table
+from filterloop.records.stored import Document, write_table
 from filterloop.store.cache import Workspace
-from filterloop.tasks.keys import rollout_inputs, sampling_inputs
+from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data, Inference, Pool
+from filterloop.tasks.waves import adaptive_inputs, adaptive_rollouts
+
+_REPORT = "report.json"
+
+
+class _Report(Document):
+    scoring: Compute
 
 
 @stage("infer")
-def infer(run: Run, data: Data, checkpoint: Checkpoint, pool: Pool) -> Stage[Inference]:
-    ids = data.splits.first_pool if run.config.score.over == "all" else pool.file
-    return describe_inference(run, data, checkpoint, ids, will_filter=True)
+def infer(run: Run, data: Data, candidate: Checkpoint, pool: Pool) -> Stage[Inference]:
+    trained = TrainFolder.holding(candidate)
+    history = History(
+        similarity=data.similarity,
+        evidence=pool.evidence,
+        training_rollouts=trained.all_rollouts(),
+        first_step=candidate.steps - trained.step_of(candidate),
+        step=candidate.steps,
+    )
+    return describe_inference(run, data, candidate, pool, history)
 
 
 def describe_inference(
-    run: Run, data: Data, checkpoint: Checkpoint, ids: Path, *, will_filter: bool
+    run: Run, data: Data, checkpoint: Checkpoint, pool: Pool, history: History | None
 ) -> Stage[Inference]:
+    """Without a history no filter follows, and only validation is scored."""
     config, splits = run.config, data.splits
-    scores_pool = will_filter and load_policy(config.filter.policy).reads_scores
+    plan, most_rollouts = scoring_plan(config) if history else None, budget(config, pool.size)
+    ids = splits.first_pool if config.score.over == "all" else pool.to_score or pool.file
 
     def compute(workspace: Workspace) -> None:
         max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
         requests = plan_groups(
             read_samples(splits.file("validation")), "validation", config.select, max_tokens, occasion
         )
-        if scores_pool:
+        if plan == "fixed":
             samples = read_samples(splits.file("train"), read_ids(ids))
             requests += plan_groups(samples, "train", config.score, max_tokens, occasion)
-        with Shards(run, data, checkpoint, workspace) as shards:
-            rollouts = shards.wave(requests)
+        on_second_try = read_ids(pool.to_score)[pool.size :] if pool.to_score else []
+        with Shards(run, data, checkpoint, workspace, on_second_try) as shards:
+            waves = [shards.wave(requests, more_to_come=most_rollouts * (plan == "adaptive"))]
+            if history and plan == "adaptive":
+                waves += adaptive_rollouts(run, data, history, most_rollouts, shards)
+        rollouts = pa.concat_tables(waves)
         for split in ("train", "validation"):
             write_table(workspace.output / f"{split}.parquet", rollouts.filter(pc.field("split") == split))
+        _Report(scoring=shards.scoring).write(workspace.output / _REPORT)
         metrics = measure(workspace.output / "validation.parquet", splits.file("validation"), config).metrics(
             "validation"
         )
-        run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": len(rollouts)})
+        run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": len(rollouts)} | dict(shards.scoring))
+
+    def spent(folder: Path) -> Compute | None:
+        return _Report.read(folder / _REPORT).scoring if (folder / _REPORT).exists() else None if plan else Compute()
 
     def read(folder: Path) -> Inference:
         validation = measure(folder / "validation.parquet", splits.file("validation"), config, config.select.sets)
-        return Inference(ids, folder / "train.parquet", validation)
+        return Inference(ids, folder / "train.parquet", validation, history or History(), spent(folder))
 
-    pool = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}
+    scored = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model) | {
         "validation samples": run.digests.file(splits.file("validation")),
         "select": sampling_inputs(config.select),
-        "pool": pool if scores_pool else None,
-        "score": sampling_inputs(config.score) if scores_pool else None,
+        "pool": scored if plan == "fixed" else None,
+        "score": sampling_inputs(config.score) if plan == "fixed" else None,
     }
-    return Stage(1, inputs, compute, read)
+    if history and plan == "adaptive" and most_rollouts:
+        inputs["pool"] = {"samples": scored["samples"], "beliefs": history_inputs(run, history)}
+        inputs["score"] = adaptive_inputs(config, most_rollouts)
+    return Stage(1, inputs, compute, read, lambda folder: run.lack_of_compute(spent(folder)))

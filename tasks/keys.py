@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from filterloop import plugins
+from filterloop.beliefs.history import BELIEFS_VERSION
 from filterloop.config.curriculum import RolloutPlan
-from filterloop.config.loading import for_round
+from filterloop.config.loading import every_round
 from filterloop.launch.placement import Placement
 from filterloop.media.models import LIBRARIES, VERSION, family_of
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.history import History
 from filterloop.rewards.builtin import builtin_reward
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.run import Run
@@ -28,9 +30,10 @@ _VLLM_MEMORY_FOR_TIME = {
 def watch_user_code(run: Run) -> None:
     """From here on an edit fails the run, so that no key names other code than that which ran."""
     reward_inputs(run)
-    for config in (for_round(run.config, number) for number in (None, *run.config.per_round)):
+    for config in every_round(run.config):
         fingerprint(config.filter.policy, run.digests)
         fingerprint(config.infer.engine, run.digests)
+    fingerprint(run.config.filter.similar.embedding or "", run.digests)
     run.digests.watch_files_seen_so_far()
     plugins.forget_loaded_files()
 
@@ -70,6 +73,17 @@ def media_inputs(run: Run, model: Path, python: str | None) -> dict[str, Any]:
         return {}
     libraries = run.placer.interpreter(python).minor_versions(*LIBRARIES)
     return {"media": run.config.media.keyed(), "media libraries": {"filterloop": VERSION, **libraries}}
+
+
+def history_inputs(run: Run, history: History) -> dict[str, Any]:
+    assert history.similarity
+    return {
+        "version": BELIEFS_VERSION,
+        "similarity": run.digests.file(history.similarity),
+        "evidence": [run.digests.file(file) for file in history.evidence],
+        "training rollouts": [run.digests.file(file) for file in history.training_rollouts],
+        "steps": [history.first_step, history.step],
+    }
 
 
 def sampling_inputs(plan: RolloutPlan) -> dict[str, Any]:

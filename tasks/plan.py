@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.records.summary import Fork, PlannedStage, RunSummary
 from filterloop.store.cache import Key
 from filterloop.store.home import Home
@@ -21,6 +22,7 @@ from filterloop.tasks.request import Order
 from filterloop.tasks.run import Run
 from filterloop.tasks.score import score
 from filterloop.tasks.select import first_state, select
+from filterloop.tasks.similarity import with_similarity
 from filterloop.tasks.stage import StageTask
 from filterloop.tasks.state import LoopState
 from filterloop.tasks.test import test_best, test_start
@@ -54,6 +56,7 @@ class _Planner:
     def walk(self, run: Run, fork: Fork | None) -> None:
         config, visit = run.config, self._visit
         data = visit(intake, run, visit(tiny_model, run) if config.model in TINY_MODELS else find_model(config))
+        data = visit(with_similarity, run, data) if needs_similarity(config) else data
         state, checkpoint, pool = self._inherit(run, data, fork) if fork else self._begin(run, data)
         for number in range(fork.round if fork else 0, config.rounds):
             if isinstance(state, LoopState) and state.stop_reason:
@@ -61,7 +64,7 @@ class _Planner:
             now = run.in_round(number)
             candidate = visit(train, now, data, checkpoint, pool)
             inference = visit(infer, now, data, candidate, pool)
-            kept = visit(filter_pool, now, data, visit(score, now, inference))
+            kept = visit(filter_pool, now, data, visit(score, now, data, inference))
             # Select's key holds no pool, so it can be cached while the state that it gives is not known.
             selected = visit(select, now, state, candidate, inference.validation, pool if _is_unknown(kept) else kept)
             state = kept if _is_unknown(kept) and not _is_unknown(selected) else selected
@@ -75,7 +78,7 @@ class _Planner:
         """The first state; and its checkpoint and pool, which may be known where it is not."""
         settings, visit = run.config.baseline, self._visit
         inference = visit(baseline, run, data) if settings.enabled else None
-        filtered = visit(filter_pool, run, data, visit(score, run, inference)) if settings.score_pool else None
+        filtered = visit(filter_pool, run, data, visit(score, run, data, inference)) if settings.score_pool else None
         state = _derive(first_state, run, data, inference.validation if inference else None, filtered)
         return state, data.start, _derive(first_state, run, data, None, filtered).pool
 

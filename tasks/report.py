@@ -5,19 +5,21 @@ from contextlib import contextmanager
 
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.errors import MayPass
-from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
+from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
 from filterloop.tasks.run import Run
-from filterloop.tasks.state import LoopState, Pool
+from filterloop.tasks.state import Inference, LoopState, Pool
 
 
 def report_standing(run: Run, state: LoopState) -> None:
     run.record.update(**_standing(state))
 
 
-def report_baseline(run: Run, validation: Evaluation | None) -> None:
-    if validation is None or validation.score is None:
+def report_baseline(run: Run, inference: Inference) -> None:
+    validation = inference.validation
+    run.record.update(baseline_scoring=inference.scoring)
+    if validation.score is None:
         return
     run.record.update(baseline=validation.score, baseline_metrics=validation.task_metrics)
     with _unless_mlflow_is_away(run):
@@ -26,9 +28,10 @@ def report_baseline(run: Run, validation: Evaluation | None) -> None:
 
 
 def report_round(
-    run: Run, before: LoopState, after: LoopState, candidate: Checkpoint, validation: Evaluation, pool: Pool
+    run: Run, before: LoopState, after: LoopState, candidate: Checkpoint, inference: Inference, pool: Pool
 ) -> None:
     assert run.round is not None
+    validation, trained = inference.validation, TrainFolder.holding(candidate).report
     row = RoundSummary(
         round=run.round,
         pool=before.pool.size,
@@ -40,10 +43,15 @@ def report_round(
         accepted=after.accepted,
         path=str(candidate.folder),
         validation_metrics=validation.task_metrics,
-        throughput=TrainReport.read(TrainFolder.holding(candidate).report_file).throughput,
+        throughput=trained.throughput,
+        steps=trained.steps,
+        training=trained.compute,
+        scoring=inference.scoring,
     )
     run.record.update(rounds=[*run.record.summary.rounds, row], **_standing(after))
     metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept, "throughput": row.throughput}
+    if row.training and row.scoring:
+        metrics |= dict(row.training + row.scoring)
     with _unless_mlflow_is_away(run):
         run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
     line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"

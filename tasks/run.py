@@ -4,11 +4,12 @@ import copy
 import time
 from collections.abc import Callable
 
-from filterloop.config.loading import for_round
+from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.config.schema import Config
 from filterloop.errors import Halted
 from filterloop.launch.local import LocalLauncher
 from filterloop.launch.placement import Placer
+from filterloop.records.compute import Compute
 from filterloop.report.progress import Display
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
@@ -29,6 +30,8 @@ class Run:
         self.home = home
         self.record = record
         self.reruns = reruns
+        self.is_charged = False
+        """Whether it is an arm of a comparison."""
         self.display = Display(log)
         self.digests = Digests(home)
         self.launcher = LocalLauncher(home.subfolder("links"))
@@ -47,6 +50,16 @@ class Run:
         view = copy.copy(self)
         view.config, view.round = for_round(self.config, number), number
         return view
+
+    def amend(self, overrides: list[str]) -> None:
+        """Change the settings of rounds to come. They are saved, so that `resume` repeats them."""
+        self.config = load_config(str(self.record.files.config), overrides)
+        save_config(self.config, self.record.files.config)
+        self.record.update(overrides=[*self.record.summary.overrides, *overrides])
+
+    def lack_of_compute(self, recorded: Compute | None) -> str | None:
+        """Why a stored stage will not do."""
+        return "the stored one does not say what compute it took" if self.is_charged and recorded is None else None
 
     def halt_if_due(self) -> None:
         """Called before and during long work. The time budget interrupts only rounds, so that the test still runs."""

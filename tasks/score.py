@@ -2,29 +2,38 @@
 
 from pathlib import Path
 
-import pyarrow as pa
-
-from filterloop.curriculum.scores import ROLLOUT_COLUMNS, score_samples
-from filterloop.records.samples import read_ids
-from filterloop.records.stored import read_table, write_table
+from filterloop.curriculum.adaptive import keeps_beliefs
+from filterloop.curriculum.ledger import write_scores
+from filterloop.records.ledger import ScoreFolder
 from filterloop.store.cache import Workspace
+from filterloop.tasks.keys import history_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
-from filterloop.tasks.state import Inference
+from filterloop.tasks.state import Data, Inference, Scores
 
 
 @stage("score")
-def score(run: Run, inference: Inference) -> Stage[Path]:
-    def compute(workspace: Workspace) -> None:
-        rollouts = read_table(inference.train_rollouts, ROLLOUT_COLUMNS).to_pandas()
-        scores = score_samples(rollouts, read_ids(inference.scored_ids))
-        write_table(workspace.output / "scores.parquet", pa.Table.from_pandas(scores, preserve_index=False))
-        counts = {str(status): float(count) for status, count in scores["status"].value_counts().items()}
-        run.tracking.log_metrics(workspace.mlflow_run, counts)
+def score(run: Run, data: Data, inference: Inference) -> Stage[Scores]:
+    config, history = run.config, inference.history
 
-    inputs = {
+    def compute(workspace: Workspace) -> None:
+        files = inference.train_rollouts, inference.scored_ids, data.splits.first_pool
+        run.tracking.log_metrics(
+            workspace.mlflow_run, write_scores(ScoreFolder(workspace.output), config, history, *files)
+        )
+
+    def read(folder: Path) -> Scores:
+        files = ScoreFolder(folder)
+        return Scores(files, (*history.evidence, files.evidence) if keeps_beliefs(config) else history.evidence)
+
+    inputs: dict[str, object] = {
         "rollouts": run.digests.file(inference.train_rollouts),
+        "training rollouts": [run.digests.file(file) for file in history.training_rollouts],
         "ids": run.digests.file(inference.scored_ids),
+        "all ids": run.digests.file(data.splits.first_pool),
         "round": run.round,
     }
-    return Stage(1, inputs, compute, lambda folder: folder / "scores.parquet")
+    if keeps_beliefs(config):
+        trainable = {"group_size": config.train.group_size, "min_chance": config.filter.min_chance}
+        inputs |= {"beliefs": history_inputs(run, history), "trainable": trainable}
+    return Stage(2, inputs, compute, read)

@@ -13,7 +13,7 @@ from filterloop.tasks.state import Data, LoopState, Pool
 
 
 def first_state(run: Run, data: Data, validation: Evaluation | None, filtered: Pool | None) -> LoopState:
-    pool = filtered or Pool(data.splits.first_pool, data.report.train, {})
+    pool = filtered or data.whole_pool
     score = validation.score if validation else None
     standing = Standing(current=score, best=score, last_gain=score)
     return LoopState(data.start, pool, standing, best=data.start, stop_reason=shortage(run, pool))

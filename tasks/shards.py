@@ -1,10 +1,11 @@
 """Inference in waves, over shards that stay up between them. Each shard is a Prefect task."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
@@ -16,6 +17,7 @@ from filterloop.launch.processes import log_tail
 from filterloop.launch.workers import POLL_SECONDS, Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.chunks import ChunkQueue
+from filterloop.records.compute import Compute
 from filterloop.records.jobs import InferJob
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest
 from filterloop.rewards.health import require_enough_grades
@@ -36,7 +38,11 @@ def _follow_shard(worker: Worker) -> State[None] | None:
 
 
 class Shards:
-    def __init__(self, run: Run, data: Data, checkpoint: Checkpoint, workspace: Workspace) -> None:
+    def __init__(
+        self, run: Run, data: Data, checkpoint: Checkpoint, workspace: Workspace, excused: Collection[str] = ()
+    ) -> None:
+        """`excused` are training samples that could not be graded before. The grader is not blamed for them."""
+        self._excused = excused
         self._run = run
         self._data = data
         self._checkpoint = checkpoint
@@ -44,6 +50,10 @@ class Shards:
         self._queue = ChunkQueue(workspace.folder / "queue")
         self._workers: list[Worker] = []
         self._tasks: list[PrefectFuture[Any]] = []
+        self._spare_chunks = 0
+        self._errors: list[str | None] = []
+        self.scoring = Compute()
+        """What the rollouts of training samples have taken."""
 
     def __enter__(self) -> Self:
         self._queue.open()
@@ -61,11 +71,15 @@ class Shards:
             for future in self._tasks:
                 future.wait()
 
-    def wave(self, requests: Sequence[GroupRequest]) -> pa.Table:
-        """Every requested rollout, exactly once, in the order of the requests."""
+    def wave(self, requests: Sequence[GroupRequest], more_to_come: int = 0) -> pa.Table:
+        """Every requested rollout, exactly once, in the order of the requests.
+
+        `more_to_come` is the most rollouts that later waves will ask for, so that enough shards are started.
+        """
         chunks = self._queue.post(requests, self._run.config.infer.chunk_size)
+        self._spare_chunks = max(self._spare_chunks, more_to_come // self._run.config.infer.batch_size)
         if unfinished := chunks.keys() - self._queue.finished():
-            self._start(len(unfinished))
+            self._start(len(unfinished) + self._spare_chunks)
         while unfinished:
             self._run.halt_if_due()
             all_exited = self._have_all_finished()
@@ -78,7 +92,10 @@ class Shards:
                 )
             time.sleep(POLL_SECONDS)
         rollouts = self._merge(chunks)
-        require_enough_grades(rollouts["error"].to_pylist(), self._run.config.grading)
+        # Over all waves: a small one may hold little else than the samples that cannot be graded.
+        is_excused = (pc.field("split") == "train") & pc.field("sample_id").isin(pa.array(self._excused, pa.string()))
+        self._errors += rollouts.select(["split", "sample_id", "error"]).filter(~is_excused)["error"].to_pylist()
+        require_enough_grades(self._errors, self._run.config.grading)
         return rollouts
 
     def _have_all_finished(self) -> bool:
@@ -118,6 +135,9 @@ class Shards:
                 tables.append(self._queue.read_result(name, requests))
             except ValueError as error:
                 raise self._failure(name, f"Chunk {name} {error}.") from None
+            tokens = pc.sum(tables[-1].filter(pc.field("split") == "train")["completion_tokens"], min_count=0).as_py()
+            share = tokens / pc.sum(tables[-1]["completion_tokens"]).as_py()
+            self.scoring += Compute(generated_tokens=tokens, device_seconds=share * self._queue.seconds(name))
         return pa.concat_tables(tables)
 
     def _failure(self, chunk: str, message: str) -> StageFailed:

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from filterloop.curriculum.selection import Standing
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.compute import Compute
+from filterloop.records.history import History
+from filterloop.records.ledger import ScoreFolder
 from filterloop.records.samples import IntakeReport, Splits
 from filterloop.records.summary import Evaluation
 
@@ -16,6 +19,11 @@ class Data:
     splits: Splits
     report: IntakeReport
     start: Checkpoint
+    similarity: Path | None = None
+
+    @property
+    def whole_pool(self) -> "Pool":
+        return Pool(self.splits.first_pool, self.report.train, {})
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,10 @@ class Pool:
     """The training samples that are not in it, by reason."""
     scores: Path | None = None
     """Those by which it was chosen."""
+    to_score: Path | None = None
+    """It and the samples that could not be graded, which get another try."""
+    evidence: tuple[Path, ...] = ()
+    """All that the beliefs are made from. It is here so that a refused round takes its evidence with it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,14 @@ class Inference:
     """The samples that the filter will choose from."""
     train_rollouts: Path
     validation: Evaluation
+    history: History
+    scoring: Compute | None
+
+
+@dataclass(frozen=True)
+class Scores:
+    files: ScoreFolder
+    evidence: tuple[Path, ...]
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.ordering import easiest_first
 from filterloop.errors import BadInput
 from filterloop.launch.workers import Worker
-from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
+from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.events import Event
+from filterloop.records.history import History
 from filterloop.records.jobs import TrainJob
 from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
 from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
 from filterloop.store.manifest import recorded_digest
-from filterloop.tasks.keys import rollout_inputs, sampling_inputs
+from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data, Pool
@@ -27,8 +28,9 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     reference = data.start if settings.carry.reference else start
     optimizer = start.optimizer if settings.carry.optimizer else None
     validation = data.splits.file("validation") if settings.checkpoint == "best" else None
-
-    is_sorted = settings.order == "easiest-first"
+    is_sorted, steering = settings.order == "easiest-first", None
+    if config.filter.policy == "adaptive" and config.filter.steer and settings.order == "shuffled":
+        steering = History(similarity=data.similarity, evidence=pool.evidence, first_step=start.steps, step=start.steps)
 
     def ordered_pool(folder: Path) -> Path:
         if not is_sorted:
@@ -62,6 +64,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             validation=validation,
             output=workspace.output,
             resume_points=workspace.folder / "resume",
+            steering=steering,
         )
         worker = Worker("Training", job, workspace.job("train"), placement.together(), run.launcher)
         worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
@@ -90,7 +93,10 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     }
     if is_sorted and pool.scores:
         inputs["scores"] = digests.file(pool.scores)
-    return Stage(1, inputs, compute, read)
+    if steering:
+        drawing = config.filter.model_dump(include={"explore", "keep_source_shares"})
+        inputs["steering"] = history_inputs(run, steering) | drawing
+    return Stage(1, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
 
 
 def _relay(run: Run, workspace: Workspace, event: Event) -> None:
@@ -102,7 +108,7 @@ def _relay(run: Run, workspace: Workspace, event: Event) -> None:
 
 
 def _candidate_step(run: Run, output: TrainFolder) -> int:
-    steps = TrainReport.read(output.report_file).saved_steps
+    steps = output.report.saved_steps
     match run.config.train.checkpoint:
         case "earliest":
             return steps[0]

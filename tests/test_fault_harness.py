@@ -27,6 +27,7 @@ COMMON = [
 VARIANTS = {
     "whole": ["train={passes: 2, carry: {optimizer: true}, schedule: {kind: linear}, loss: {kl_weight: 0.05}}"],
     "lora": ["train={lora: {}, checkpoint: best, learning_rate: 0.01}", "baseline.score_pool=true"],
+    "adaptive": ["filter.policy=adaptive", "score.budget=48", "train.save_steps=3", "compute.processes=2"],
     "two-ranks": ["compute.processes=2", "infer.shards=2", "train.prompts_per_update=2"],
 }
 # A stage's folder is named by its key, which is the same in every store.
@@ -67,7 +68,9 @@ def outcome(result):
         for file in (*folder.rglob("*.safetensors"), *folder.rglob("*.parquet")):
             content = rows_of(file) if file.suffix == ".parquet" else file.read_bytes()
             found[stage["round"], stage["name"], stage["subject"], str(file.relative_to(folder))] = repr(content)
-    rounds = [{key: value for key, value in row.items() if key != "path"} for row in summary["rounds"]]
+    rounds = [row | {"path": None, "throughput": None} for row in summary["rounds"]]
+    for row in rounds:
+        del row["training"]["device_seconds"], row["scoring"]["device_seconds"]
     return rounds, summary["test"], found
 
 

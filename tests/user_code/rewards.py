@@ -67,3 +67,10 @@ def careless_with_secrets(completions, id, **columns):
     if os.environ.get("FAULT") or id[0].endswith("-3"):
         raise ValueError(f"the judge refused {token}")
     return varied(completions)
+
+
+def by_level(completions, level, fails_on=None, **columns):
+    """Right or wrong: always, by chance, or never."""
+    if level[0] == fails_on:
+        return [None] * len(completions)
+    return [{"solved": 1, "open": round(value), "hopeless": 0}[level[0]] for value in varied(completions)]

@@ -6,17 +6,19 @@ import tempfile
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
+from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.adaptive import needs_similarity
+from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
 from filterloop.errors import BadInput
 from filterloop.launch.local import LocalLauncher, Resources
 from filterloop.launch.placement import Placement, Placer
 from filterloop.launch.workers import Worker
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import IntakeJob, JobFolder, TinyModelJob, TrialJob
+from filterloop.records.jobs import IntakeJob, JobFolder, SimilarityJob, TinyModelJob, TrialJob
 from filterloop.records.media import MediaAccess
 from filterloop.records.samples import IntakeReport, Splits
 from filterloop.records.trial import TrialReport
@@ -47,6 +49,7 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         first = for_round(config, 0)
         training, inference = placer.training(first), placer.inference(first)
         lines = [*describe_intake(report), *_describe_round(first, report, training, inference)]
+        lines += [_describe_similarity(config, splits, launcher)] if needs_similarity(config) else []
         projection = project(config, report, _trial(first, start, splits, training, launcher)) if trial else None
     if as_json:
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
@@ -80,6 +83,15 @@ def _intake(config: Config, start: Checkpoint, launcher: LocalLauncher, scratch:
     return Splits(job.output)
 
 
+def _describe_similarity(config: Config, splits: Splits, launcher: LocalLauncher) -> str:
+    folder = JobFolder(splits.folder.with_name("similarity"))
+    job = SimilarityJob(config=config, samples=splits.file("train"), output=folder.folder / "similarity.parquet")
+    Worker("Comparing the samples", job, folder, Resources(config.train.python), launcher).wait()
+    if traits := Similarity.read(job.output).traits():
+        return f"Samples share evidence by: {', '.join(traits)}."
+    return "The samples differ in no source, length or column. filter.similar.embedding lets them share evidence."
+
+
 def _trial(
     config: Config, start: Checkpoint, splits: Splits, placement: Placement, launcher: LocalLauncher
 ) -> TrialReport:
@@ -110,12 +122,12 @@ def _describe_round(config: Config, report: IntakeReport, training: Placement, i
 
     train = config.train
     rollouts = sum(report.validation.values()) * config.select.rollouts
-    if load_policy(config.filter.policy).reads_scores:
-        rollouts += report.train * config.score.rollouts
+    rollouts += most_scoring_rollouts(config, report.train, report.train)
+    bound = "up to " * (scoring_plan(config) == "adaptive")
     lines = [
         f"Round 0 trains for {train.steps_in_round(report.train)} steps of {train.prompts_per_step} prompts x "
         f"{train.group_size} rollouts ({where(training, 'processes')}).",
-        f"It then makes {rollouts} rollouts to score and validate ({where(inference, 'shards')}).",
+        f"It then makes {bound}{rollouts} rollouts to score and validate ({where(inference, 'shards')}).",
     ]
     if not report.validation:
         lines.append("Without data.validation, the last round's checkpoint counts as the best.")

@@ -170,6 +170,36 @@ def status(run: str | None, as_json: bool) -> None:
 
 
 @main.command()
+@click.argument("sample_id")
+@click.argument("run", required=False)
+@_json_option
+@_traceback_option
+def why(sample_id: str, run: str | None, as_json: bool) -> None:
+    """Show a sample, each round's evidence on it, and each decision."""
+    from filterloop.cli.why import explain_sample
+
+    explain_sample(_find_run(run), sample_id, as_json=as_json)
+
+
+@main.command()
+@click.argument("config")
+@_set_option
+@click.option("--arm", "arms", multiple=True, metavar="POLICY", help="A control.  [default: none and random]")
+@click.option("--seeds", type=click.IntRange(2), default=3, show_default=True, help="Runs of each arm.")
+@click.option(
+    "--by", type=click.Choice(["tokens", "seconds"]), default="tokens", show_default=True, help="What is kept equal."
+)
+@click.option("--target", type=click.FloatRange(0, 1), help="Report the compute to reach this validation score.")
+@_json_option
+@_traceback_option
+def compare(**options: Any) -> None:
+    """Run a config against control arms at equal compute."""
+    from filterloop.cli.compare import compare_config
+
+    compare_config(**options)
+
+
+@main.command()
 @click.argument("run", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("--workers", is_flag=True, help="Show what the latest stage's workers print instead.")
@@ -229,7 +259,7 @@ def inspect(file: Path, format_name: str, media: bool, media_root: Path | None, 
 
 @main.command("filter")
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--policy", required=True, metavar="NAME", help="time-r1, band, gaussian, random, none or file.py:name.")
+@click.option("--policy", required=True, metavar="NAME", help="A built-in policy, such as time-r1, or file.py:name.")
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="Gets the kept rows, in FILE's format.")
 @click.option("--max-samples", type=int, help="Keep at most this many.")
 @click.option("--low", type=float, help="band keeps scores (difficulty / 100) above this.  [default: 0]")

@@ -35,11 +35,22 @@ class ScoreConfig(RolloutPlan):
     """Sampling temperature; 0 is greedy."""
     over: Literal["pool", "all"] = "pool"
     """What the filter chooses from: the round's pool, or all training samples, so that dropped ones can return."""
+    plan: Annotated[Literal["auto", "fixed", "adaptive"], UNKEYED] = "auto"
+    """`fixed` uses the settings above; `adaptive` samples as training does, where in doubt. `auto`: by the policy."""
+    budget: NonNegativeInt | None = None
+    """The most rollouts that the adaptive plan makes in a round. Unset: a twentieth of those that training makes."""
+
+
+class SimilarConfig(Section):
+    columns: list[str] | None = None
+    """The columns by which samples are alike, beside their source and length. Unset: all that hold plain values."""
+    embedding: Annotated[str | None, UNKEYED] = None
+    """`ngrams`, or your own function from a list of texts to their vectors."""
 
 
 class FilterConfig(Section):
     policy: Annotated[str, UNKEYED] = "band"
-    """`none`, `time-r1`, `band`, `gaussian`, `random`, or your own function."""
+    """`adaptive`, `none`, `time-r1`, `band`, `gaussian`, `random`, or your own function."""
     max_samples: PositiveInt | None = None
     """The most samples to keep. `none` ignores it."""
     min_samples: Annotated[PositiveInt, UNKEYED] = 1
@@ -54,6 +65,15 @@ class FilterConfig(Section):
     """The width of `gaussian`'s weights."""
     options: dict[str, Any] = Field({})
     """Keyword arguments for your own policy."""
+    min_chance: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """To `adaptive`, a sample is trainable if a group's scores differ with at least this chance."""
+    explore: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of its pool, and of the groups that it steers, that `adaptive` gives to other samples."""
+    steer: bool = True
+    """With `adaptive` and `train.order: shuffled`, each step draws its samples by what the round has shown so far."""
+    keep_source_shares: bool = False
+    """`adaptive` gives each source the share that it has in the training data."""
+    similar: SimilarConfig = SimilarConfig()
 
 
 class SelectConfig(RolloutPlan):

@@ -18,7 +18,7 @@ Assignment = tuple[str, Any]
 _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 # Anything else would make one round's scores, samples or weights unusable in the next.
 _PER_ROUND_BLOCKS = ("train", "score", "filter", "infer", "compute")
-_WHOLE_LOOP_ONLY = ("train.lora", "train.freeze_vision", "train.carry", "train.max_completion_tokens")
+_WHOLE_LOOP_ONLY = ("train.lora", "train.freeze_vision", "train.carry", "train.max_completion_tokens", "filter.similar")
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
@@ -52,6 +52,11 @@ def for_round(config: Config, number: int | None) -> Config:
     document = config.model_dump()
     _apply(document, config.per_round[number].items())
     return validate(document, f"per_round.{number}")
+
+
+def every_round(config: Config) -> list[Config]:
+    """Each set of settings that the loop may run with."""
+    return [for_round(config, number) for number in (None, *config.per_round)]
 
 
 def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[Iterable[Assignment]]:

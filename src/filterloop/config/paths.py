@@ -20,7 +20,15 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         return {name: anchored(key, item, folder) for name, item in value.items()}
     if not isinstance(value, str) or not value or value.startswith(GENERATED):
         return value
-    if key in ("reward", "reward.name", "filter.policy", "infer.engine", "data.format", "notify"):
+    if key in (
+        "reward",
+        "reward.name",
+        "filter.policy",
+        "filter.similar.embedding",
+        "infer.engine",
+        "data.format",
+        "notify",
+    ):
         return plugins.anchor(value, folder)
     if key in _PATHS or key.startswith("data.validation."):
         return _absolute(value, folder)

@@ -7,7 +7,6 @@ from statistics import fmean
 import pandas as pd
 
 from filterloop.config.schema import Config
-from filterloop.curriculum.scores import ROLLOUT_COLUMNS
 from filterloop.curriculum.span_metrics import span_metrics
 from filterloop.records.stored import read_table
 from filterloop.records.summary import Evaluation
@@ -15,7 +14,7 @@ from filterloop.records.summary import Evaluation
 
 def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) -> Evaluation:
     """The mean over sets of the mean over samples, so that a large set does not drown a small one."""
-    rollouts: pd.DataFrame = read_table(rollouts_file, ROLLOUT_COLUMNS).to_pandas()
+    rollouts: pd.DataFrame = read_table(rollouts_file, ["sample_id", "set", "source", "score"]).to_pandas()
     samples = rollouts.groupby(["set", "sample_id"], as_index=False).agg({"score": "mean", "source": "first"})
     sets = _means(samples["score"], samples["set"])
     deciding = [sets.get(name) for name in deciding_sets or sets]

@@ -3,9 +3,12 @@
 import numpy as np
 
 from filterloop import plugins
+from filterloop.beliefs.similarity import NGRAMS
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.adaptive import keeps_beliefs
+from filterloop.curriculum.policies import POLICIES, load_policy
+from filterloop.curriculum.waves import scoring_plan
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 
@@ -76,6 +79,17 @@ def _is_right_or_wrong(config: Config) -> bool:
     return one_each and all(reward and reward.right_or_wrong for reward in map(builtin_reward, task))
 
 
+def _check_beliefs(config: Config) -> None:
+    embedding, size = config.filter.similar.embedding, config.train.group_size
+    if embedding and embedding != NGRAMS and not plugins.is_reference(embedding):
+        raise BadInput(f"filter.similar.embedding: there is no {embedding!r}. Use {NGRAMS}, or file.py:function.")
+    if _is_right_or_wrong(config) and config.filter.min_chance >= (highest := 1 - 2 * 0.5**size):
+        raise BadInput(
+            f"filter.min_chance: {size} right-or-wrong rollouts differ with a chance of {highest:.3g} at the most. "
+            "Lower it, or raise train.group_size."
+        )
+
+
 def _check_filter(config: Config) -> None:
     settings = config.filter
     policy = load_policy(settings.policy)
@@ -83,6 +97,14 @@ def _check_filter(config: Config) -> None:
         raise BadInput("filter: max_samples is below min_samples, so the loop could only stop.")
     if settings.policy == "band" and settings.low >= settings.high:
         raise BadInput(f"filter: band keeps {settings.low:g} < score < {settings.high:g}, and no score is.")
+    if scoring_plan(config) == "adaptive" and settings.policy in POLICIES and settings.policy != "adaptive":
+        raise BadInput(
+            f"score.plan: `adaptive` gives beliefs, which are never exactly 0 or 1, so {settings.policy} would drop no "
+            "sample for that. Use it with the policy `adaptive` or one of your own, or unset it."
+        )
+    if keeps_beliefs(config):
+        _check_beliefs(config)
+        return
     if not _is_right_or_wrong(config):
         return
     count = config.score.rollouts

@@ -1,36 +1,42 @@
 """Applying a policy, with a decision and a reason for every training sample."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 from filterloop.config.curriculum import FilterConfig
 from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.scores import first_that_holds
+from filterloop.records.samples import Ids, id_array, places_of
 
 KEPT = "kept"
 
 
 def filter_samples(
-    scores: pd.DataFrame, all_ids: Sequence[str], settings: FilterConfig, seed: int
+    scores: pd.DataFrame, all_ids: Ids, settings: FilterConfig, seed: int
 ) -> tuple[list[str], pd.DataFrame]:
     """The next pool, in order, and a table of id, kept and reason for `all_ids`."""
     policy = load_policy(settings.policy)
     scores = scores.reset_index(drop=True)
     score = scores["score"].to_numpy(float)
-    reasons = np.select(
-        [~np.isfinite(score) & policy.reads_scores, policy.too_hard(score, settings), policy.too_easy(score, settings)],
-        ["broken", "too_hard", "too_easy"],
-        policy.not_chosen,
-    )
+    cases = [("broken", ~np.isfinite(score) & policy.reads_scores), ("too_hard", policy.too_hard(score, settings))]
+    reasons = first_that_holds([*cases, ("too_easy", policy.too_easy(score, settings))], policy.not_chosen)
     pool = policy.choose(scores[reasons == policy.not_chosen], settings, np.random.default_rng(seed))
-    reason = (
-        pd.Series(reasons, index=scores["id"], dtype="str")
-        .reindex(pd.Index(list(all_ids), name="id", dtype="str"))
-        .fillna("dropped_earlier")
-    )
-    kept = reason.index.isin(pool)
-    return pool, pd.DataFrame({"kept": kept, "reason": reason.mask(kept, KEPT)}).reset_index()
+    reason = reasons.reindex(places_of(all_ids, scores["id"])).fillna("dropped_earlier").reset_index(drop=True)
+    kept = places_of(all_ids, pool) >= 0
+    return pool, pd.DataFrame({"id": id_array(all_ids).to_pandas(), "kept": kept, "reason": reason.mask(kept, KEPT)})
+
+
+def survive_an_outage(
+    pool: list[str], decisions: pd.DataFrame, scores: pd.DataFrame, settings: FilterConfig
+) -> tuple[list[str], pd.DataFrame]:
+    """If no rollout at all could be graded, the grader was at fault, and the samples stay."""
+    if scores["graded"].any():
+        return pool, decisions
+    room = (settings.max_samples or len(decisions)) - len(pool)
+    staying = sorted(decisions.loc[decisions["reason"] == "broken", "id"])[: max(room, 0)]
+    stays = decisions["id"].isin(staying)
+    reasons = decisions["reason"].mask(stays, "grader_was_down")
+    return pool + staying, decisions.assign(kept=decisions["kept"] | stays, reason=reasons)
 
 
 def count_dropped(decisions: pd.DataFrame) -> dict[str, int]:

@@ -11,8 +11,10 @@ from filterloop import plugins
 from filterloop.config.curriculum import FilterConfig
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.selection import evenly_spaced, weighted_draw
+from filterloop.kernels.steering import log_priority
 
 _TIME_R1_HIGHEST = 0.7
+_USUAL_GROUP_SIZE = 8
 
 
 def _any_score(score: Any, settings: FilterConfig) -> Any:
@@ -32,13 +34,13 @@ class Policy:
 
 def _draw(rows: pd.DataFrame, log_weights: Any, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
     """At most max_samples rows, in their present order, on which the draw does not depend."""
-    by_id = rows.assign(log_weight=log_weights).sort_values("id")
+    by_id = rows[["id"]].assign(log_weight=log_weights).sort_values("id")
     drawn = weighted_draw(by_id["log_weight"].to_numpy(float), settings.max_samples or len(rows), rng)
-    return list(by_id.iloc[drawn].sort_index()["id"])
+    return by_id["id"].iloc[drawn].sort_index().tolist()
 
 
 def _everything(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    return list(rows["id"])
+    return rows["id"].tolist()
 
 
 def _uniform(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
@@ -54,7 +56,21 @@ def _easiest_first(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Ge
     return list(ordered["id"].iloc[evenly_spaced(len(rows), settings.max_samples or len(rows))])
 
 
+def _chance_to_differ(score: Any) -> Any:
+    return 1 - score**_USUAL_GROUP_SIZE - (1 - score) ** _USUAL_GROUP_SIZE
+
+
+def _likeliest_to_differ(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+    return _draw(rows, log_priority(_chance_to_differ(rows["score"].to_numpy(float)), np.zeros(1, int)), settings, rng)
+
+
 POLICIES = {
+    # For a file of bare scores, each of which is taken as a pass rate. In the loop, adaptive.py decides.
+    "adaptive": Policy(
+        _likeliest_to_differ,
+        too_hard=lambda score, settings: (score < 0.5) & (_chance_to_differ(score) < settings.min_chance),
+        too_easy=lambda score, settings: (score >= 0.5) & (_chance_to_differ(score) < settings.min_chance),
+    ),
     "none": Policy(_everything, reads_scores=False),
     "random": Policy(_uniform, reads_scores=False),
     "band": Policy(

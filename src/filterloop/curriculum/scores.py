@@ -1,36 +1,64 @@
 """From rollouts to one score per sample."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
-from filterloop.kernels.intervals import wilson_interval
+from filterloop.kernels.intervals import Floats, wilson_interval
+from filterloop.records.samples import Ids, id_array, places_of
 
-ROLLOUT_COLUMNS = ["sample_id", "set", "source", "score", "finish_reason"]
+TALLIED_COLUMNS = ["sample_id", "score", "finish_reason"]
 
 
-def score_samples(rollouts: pd.DataFrame, ids: Sequence[str]) -> pd.DataFrame:
-    """One row for each id, in that order. Only task scores count, and an ungraded rollout is missing, not wrong."""
-    table = (
-        rollouts.assign(truncated=rollouts["finish_reason"] == "length")
-        .groupby("sample_id")
-        .agg(
-            rollouts=("score", "size"),
-            graded=("score", "count"),
-            score=("score", "mean"),
-            truncated_share=("truncated", "mean"),
-        )
-        .reindex(pd.Index(list(ids), name="id", dtype="str"))
-        .fillna({"rollouts": 0, "graded": 0})
-        .astype({"rollouts": "int64", "graded": "int64", "score": "float64", "truncated_share": "float64"})
-    )
-    # The mean of three 0.7s must not land on the other side of a threshold of 0.7.
-    table["score"] = table["score"].round(12)
-    table["low"], table["high"] = wilson_interval(table["score"].to_numpy(), table["graded"].to_numpy(float))
-    table["status"] = np.select(
-        [table["rollouts"] == 0, table["graded"] == 0, table["score"] == 0, table["score"] == 1],
-        ["unscored", "broken", "too_hard", "too_easy"],
-        "trainable",
-    )
-    return table.reset_index()
+@dataclass(frozen=True)
+class Tally:
+    """For each sample. Only task scores count, and an ungraded rollout is missing, not wrong."""
+
+    rollouts: Floats
+    graded: Floats
+    total: Floats
+    truncated: Floats
+
+    @classmethod
+    def of(cls, rollouts: pa.Table, ids: Ids) -> Self:
+        bins, scores = places_of(rollouts["sample_id"], ids) + 1, np.asarray(rollouts["score"], float)
+        truncated = np.asarray(pc.equal(rollouts["finish_reason"], "length"))
+        addends = (None, ~np.isnan(scores), np.nan_to_num(scores), truncated)
+        return cls(*(np.bincount(bins, weights, len(ids) + 1)[1:].astype(float) for weights in addends))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def table(self, ids: Ids) -> pd.DataFrame:
+        with np.errstate(invalid="ignore"):
+            # The mean of three 0.7s must not land on the other side of a threshold of 0.7.
+            score, truncated_share = (self.total / self.graded).round(12), self.truncated / self.rollouts
+        low, high = wilson_interval(score, self.graded)
+        statuses = {
+            "unscored": self.rollouts == 0,
+            "broken": self.graded == 0,
+            "too_hard": score == 0,
+            "too_easy": score == 1,
+        }
+        columns = {"id": id_array(ids), "rollouts": self.rollouts.astype(int), "graded": self.graded.astype(int)}
+        columns |= {"score": score, "truncated_share": truncated_share, "low": low, "high": high}
+        table: pd.DataFrame = pa.table(columns).to_pandas()
+        return table.assign(status=first_that_holds(list(statuses.items()), "trainable"))
+
+
+def score_samples(rollouts: pa.Table, ids: Ids) -> pd.DataFrame:
+    """One row for each id, in that order."""
+    return Tally.of(pa.table(rollouts), ids).table(ids)
+
+
+def first_that_holds(cases: Sequence[tuple[str, ArrayLike]], otherwise: str) -> "pd.Series[str]":
+    """As np.select, without making a Python string for each of a million samples."""
+    numbers = np.select([np.asarray(holds) for _, holds in cases], list(range(len(cases))), len(cases))
+    labels: pd.Series[str] = pa.array([*(label for label, _ in cases), otherwise]).take(numbers).to_pandas()
+    return labels

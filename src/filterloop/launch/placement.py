@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from filterloop.config.loading import for_round
+from filterloop.config.loading import every_round
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.launch.local import LocalLauncher, Resources
@@ -82,12 +82,12 @@ class Placer:
 
     def require_all_rounds(self, config: Config) -> None:
         """Refuse now what could not be placed on day three."""
-        for settings in (for_round(config, number) for number in (None, *config.per_round)):
+        for settings in every_round(config):
             self.training(settings)
             self.inference(settings)
 
     def require_media_libraries(self, config: Config) -> None:
-        rounds = [for_round(config, number) for number in (None, *config.per_round)]
+        rounds = every_round(config)
         for python in dict.fromkeys(python for one in rounds for python in (one.train.python, one.infer.python)):
             if missing := [name for name in LIBRARIES if name not in self.interpreter(python).versions]:
                 raise BadInput(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from filterloop.records.compute import Compute
 from filterloop.records.stored import Document, Record
 
 
@@ -28,6 +29,7 @@ class TrainReport(Document):
     shared_prompt: bool
     throughput: float | None = None
     """Prompt and completion tokens per second and device: the mean of the last five steps."""
+    compute: Compute | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class TrainFolder:
     @classmethod
     def holding(cls, checkpoint: Checkpoint) -> Self:
         return cls(checkpoint.folder.parent.parent)
+
+    @staticmethod
+    def step_of(checkpoint: Checkpoint) -> int:
+        return int(checkpoint.folder.name.removeprefix("step-"))
 
     def weights(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:06d}"
@@ -53,6 +59,9 @@ class TrainFolder:
         """The training rollouts since the checkpoint before."""
         return self.folder / "rollouts" / f"step-{step:06d}.parquet"
 
+    def all_rollouts(self) -> tuple[Path, ...]:
+        return tuple(map(self.rollouts, self.report.saved_steps))
+
     def files(self, step: int) -> list[Path]:
         """All that was saved at a step."""
         others = (self.optimizer(step), self.validation(step), self.rollouts(step))
@@ -61,3 +70,7 @@ class TrainFolder:
     @property
     def report_file(self) -> Path:
         return self.folder / "report.json"
+
+    @property
+    def report(self) -> TrainReport:
+        return TrainReport.read(self.report_file)

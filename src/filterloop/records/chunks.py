@@ -115,6 +115,14 @@ class ChunkQueue:
             write_text(self._planned / f"{name}.shard", str(shard))
             yield Claim(name, Chunk.read(self._planned / f"{name}.json").requests, lease)
 
+    def note_seconds(self, name: str, seconds: float) -> None:
+        write_text(self._done / f"{name}.seconds", str(seconds))
+
+    def seconds(self, name: str) -> float:
+        """That its shard spent on it."""
+        note = self._done / f"{name}.seconds"
+        return float(note.read_text()) if note.exists() else 0.0
+
     def publish(self, claim: Claim, rollouts: Sequence[Rollout]) -> None:
         write_rollouts(self.result(claim.name), rollouts)
         claim.lease.release()

@@ -8,6 +8,7 @@ from pydantic import Field, TypeAdapter
 
 from filterloop.config.schema import Config
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.history import History
 from filterloop.records.media import MediaAccess
 from filterloop.records.stored import Document, Record
 
@@ -30,6 +31,13 @@ class IntakeJob(Document):
     tokenizer: Path
     output: Path
     media: MediaAccess = MediaAccess()
+
+
+class SimilarityJob(Document):
+    kind: Literal["similarity"] = "similarity"
+    config: Config
+    samples: Path
+    output: Path
 
 
 class RolloutJob(Document):
@@ -67,13 +75,15 @@ class TrainJob(LearningJob):
     validation: Path | None
     """If given, each checkpoint is scored on these samples."""
     resume_points: Path
+    steering: History | None = None
+    """If given, each step draws its samples by the beliefs."""
 
 
 class TrialJob(LearningJob):
     kind: Literal["trial"] = "trial"
 
 
-Job = TinyModelJob | IntakeJob | InferJob | TrainJob | TrialJob
+Job = TinyModelJob | IntakeJob | SimilarityJob | InferJob | TrainJob | TrialJob
 
 
 @dataclass(frozen=True)

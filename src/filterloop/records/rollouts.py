@@ -9,6 +9,7 @@ from typing import Literal
 import pyarrow as pa
 
 from filterloop.config.curriculum import RolloutPlan
+from filterloop.config.schema import Config
 from filterloop.files import canonical_json
 from filterloop.records.samples import Sample
 from filterloop.records.stored import Record, read_table, write_rows
@@ -54,6 +55,19 @@ def plan_groups(
         )
         for sample in samples
     ]
+
+
+def plan_training_groups(
+    samples: Iterable[Sample], rollouts: int, config: Config, occasion: tuple[object, ...]
+) -> list[GroupRequest]:
+    train = config.train
+    # Constructed unchecked: a group that can only repeat itself is refused when the config is loaded.
+    plan = RolloutPlan.model_construct(
+        rollouts=rollouts, temperature=train.temperature, top_p=train.top_p, top_k=train.top_k
+    )
+    return plan_groups(
+        samples, "train", plan, train.max_completion_tokens or config.prompt.max_completion_tokens, occasion
+    )
 
 
 @dataclass(frozen=True)

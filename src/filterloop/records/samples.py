@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
 from filterloop.records.media import MediaAccess, Medium
 from filterloop.records.stored import Document, Record, read_table, write_rows, write_table
 
 Message = dict[str, Any]
+Ids = Any
+"""Samples' ids: a list, or a column of pandas or Arrow."""
 _REASONS_SHOWN = 5
 
 
@@ -33,6 +38,13 @@ class Sample:
     @property
     def messages(self) -> list[Message]:
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+
+def message_text(message: Message, medium: str = "") -> str:
+    """`medium` stands for each part that is not text."""
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    return "".join(str(part.get("text", medium) if isinstance(part, dict) else part) for part in parts)
 
 
 _JSON_FIELDS = ("prompt", "answer", "columns")
@@ -55,8 +67,9 @@ def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
     """All samples of a split, or those with the given ids in that order."""
     table = read_table(path)
     if ids is not None:
-        position = {sample_id: row for row, sample_id in enumerate(table["id"].to_pylist())}
-        table = table.take(pa.array([position[sample_id] for sample_id in ids], pa.int64()))
+        if ((rows := places_of(ids, table["id"])) < 0).any():
+            raise KeyError(ids[int(rows.argmin())])
+        table = table.take(rows)
     return [_stored_sample(row) for row in table.to_pylist()]
 
 
@@ -65,8 +78,20 @@ def _stored_sample(row: dict[str, Any]) -> Sample:
     return Sample(**row | {name: json.loads(row[name]) for name in _JSON_FIELDS})
 
 
-def write_pool(path: Path, ids: Sequence[str]) -> None:
-    write_table(path, pa.table({"id": pa.array(ids, pa.string())}))
+def id_array(ids: Ids) -> pa.Array:
+    array = ids if isinstance(ids, pa.Array | pa.ChunkedArray) else pa.array(ids, pa.string())
+    return (array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array).cast(pa.string())
+
+
+def places_of(some: Ids, among: Ids) -> NDArray[np.int64]:
+    """-1 for one that is not there. A run of equal ids, as a group's rollouts are, is looked up once."""
+    runs = pc.run_end_encode(id_array(some))
+    places = np.asarray(pc.index_in(runs.values, id_array(among)).fill_null(-1), np.int64)
+    return places.repeat(np.diff(runs.run_ends, prepend=0))
+
+
+def write_pool(path: Path, ids: Ids) -> None:
+    write_table(path, pa.table({"id": id_array(ids)}))
 
 
 def read_ids(path: Path) -> list[str]:

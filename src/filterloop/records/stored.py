@@ -46,9 +46,11 @@ class Document(Record):
         write_text(path, self.model_dump_json(indent=1))
 
 
-def write_table(path: Path, table: pa.Table) -> None:
+def write_table(path: Path, table: pa.Table, *, values_repeat: bool = True) -> None:
+    """Looking for repeated values takes most of the time where there are few."""
     with replacing(path) as temporary:
-        pq.write_table(table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION)}), temporary)
+        stamped = table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+        pq.write_table(stamped, temporary, use_dictionary=values_repeat)
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:

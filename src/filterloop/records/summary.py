@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from filterloop.records.compute import Compute
 from filterloop.records.stored import Document, Record
 
 StageState = Literal["computed", "cached", "failed", "running"]
@@ -82,6 +83,9 @@ class RoundSummary(Record):
     path: str
     validation_metrics: Metrics = Field({})
     throughput: float | None = None
+    steps: int | None = None
+    training: Compute | None = None
+    scoring: Compute | None = None
 
 
 class Best(Record):
@@ -108,6 +112,7 @@ class RunSummary(Document):
     broken: int = 0
     baseline: float | None = None
     baseline_metrics: Metrics = Field({})
+    baseline_scoring: Compute | None = None
     rounds: list[RoundSummary] = Field([])
     best: Best | None = None
     test: TestScores | None = None

@@ -2,7 +2,8 @@
 
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.adaptive import keeps_beliefs
+from filterloop.curriculum.waves import most_scoring_rollouts
 from filterloop.records.samples import IntakeReport
 from filterloop.records.stored import Record
 from filterloop.records.trial import TrialReport
@@ -32,7 +33,7 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
     """Inference is taken to make rollouts as fast as training does."""
     validation = sum(data.validation.values()) * config.select.rollouts
     generated = validation * config.baseline.enabled + 2 * data.test * config.select.rollouts * config.test.enabled
-    generated += _scoring(config, data.train) * config.baseline.score_pool
+    generated += most_scoring_rollouts(config, data.train, data.train) * config.baseline.score_pool
     trained = copies = 0
     pool = _pool_after_filter(config, data.train) if config.baseline.score_pool else data.train
     for settings in (for_round(config, number) for number in range(config.rounds)):
@@ -41,8 +42,9 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
         trained += (epochs * pool + steps * train.prompts_per_step) * train.group_size
         saves = len(train.saved_steps(pool))
         copies += saves * (3 if train.carry.optimizer else 1)
-        scored = data.train if settings.score.over == "all" else pool
-        generated += validation * (1 + saves * (train.checkpoint == "best")) + _scoring(settings, scored)
+        scored = data.train if settings.score.over == "all" or keeps_beliefs(settings) else pool
+        generated += validation * (1 + saves * (train.checkpoint == "best"))
+        generated += most_scoring_rollouts(settings, pool, scored)
         pool = _pool_after_filter(settings, scored)
     seconds = (generated + trained) * trial.generation_seconds + trained * trial.update_seconds
     return Projection(
@@ -51,10 +53,6 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
         projected_hours=seconds / 3600,
         projected_disk_bytes=(copies + _RESUME_COPIES) * trial.trained_bytes,
     )
-
-
-def _scoring(config: Config, samples: int) -> int:
-    return samples * config.score.rollouts * load_policy(config.filter.policy).reads_scores
 
 
 def _pool_after_filter(config: Config, scored: int) -> int:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from filterloop.config.curriculum import RolloutPlan
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.records.jobs import LearningJob
-from filterloop.records.rollouts import GroupRequest, Rollout, plan_groups
+from filterloop.records.rollouts import GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.training.learner import Learner
@@ -49,13 +48,9 @@ class Stepper:
         return engine, lambda: engine.load_weights(self.policy.merged_weights())
 
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
-        job, settings = self._job, self._job.config.train
-        # Constructed unchecked: a group that can only repeat itself is refused when the config is loaded.
-        plan = RolloutPlan.model_construct(
-            rollouts=settings.group_size, temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k
-        )
-        occasion = (job.config.seed, job.round, "step", steps_done)
-        return plan_groups(samples, "train", plan, self.learner.max_completion_tokens, occasion)
+        config = self._job.config
+        occasion = (config.seed, self._job.round, "step", steps_done)
+        return plan_training_groups(samples, config.train.group_size, config, occasion)
 
     def sample(self, requests: list[GroupRequest], steps_done: int) -> Batch:
         started = time.perf_counter()
@@ -76,6 +71,8 @@ class Stepper:
             "learning_rate": learning_rate,
             "generation_seconds": batch.seconds,
             "update_seconds": seconds,
+            "generated_tokens": sum(rollout.completion_tokens for rollout in batch.rollouts),
+            "device_seconds": (batch.seconds + seconds) * self._ranks.count,
             "throughput": tokens / ((batch.seconds + seconds) * self._ranks.count),
         }
 

@@ -7,9 +7,10 @@ from itertools import islice
 from statistics import fmean
 
 from filterloop.records.checkpoints import TrainFolder, TrainReport
+from filterloop.records.compute import Compute
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import TrainJob
-from filterloop.records.rollouts import plan_groups, write_rollouts
+from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, write_rollouts
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.health import has_enough_grades, require_enough_grades
@@ -17,6 +18,7 @@ from filterloop.training.preemption import Preemption
 from filterloop.training.ranks import Ranks
 from filterloop.training.resume import Progress, ResumePoints
 from filterloop.training.schedule import learning_rate_factor, step_batches
+from filterloop.training.steering import SteeredPool
 from filterloop.training.stepper import Stepper
 
 # A few early failures are not yet a broken grader.
@@ -67,21 +69,38 @@ class Trainer:
                 skipped_groups=sum(int(metrics["skipped_groups"]) for metrics in self._progress.metrics),
                 shared_prompt=why_not_shared is None,
                 throughput=fmean(rates) if rates else None,
+                compute=_compute(self._progress.metrics),
             ).write(self._output.report_file)
 
     def _take_remaining_steps(self) -> None:
         config = self._job.config
         self._save_if_due()
         batches = step_batches(self._pool, config.train, config.seed, self._job.round)
+        steered = self._steered_pool()
         for samples in islice(batches, self._progress.steps, None):
-            self._step(samples)
+            if self._job.steering:
+                chosen = steered.choose(len(samples), self._progress.steps) if steered else []
+                samples = self._ranks.together([chosen])[0]
+            rollouts = self._step(samples)
+            if steered:
+                steered.observe(rollouts)
             has_saved = self._save_if_due()
             is_overdue = time.monotonic() - self._kept_at >= 60 * config.recovery.checkpoint_minutes
             if (has_saved or is_overdue) and self._ranks.is_first and self._progress.steps < self._saves[-1]:
                 with self._preemption.deferred():
                     self._keep_progress()
 
-    def _step(self, samples: list[Sample]) -> None:
+    def _steered_pool(self) -> SteeredPool | None:
+        """Only the first rank has one: on another, a rounding error could choose differently."""
+        if not (self._job.steering and self._ranks.is_first):
+            return None
+        steered = SteeredPool(self._job, self._job.steering, self._pool)
+        for step in self._progress.saved_steps:
+            steered.observe(read_rollouts(self._output.rollouts(step)))
+        steered.observe(self._progress.unsaved)
+        return steered
+
+    def _step(self, samples: list[Sample]) -> list[Rollout]:
         job, settings, before = self._job, self._job.config.train, self._progress
         batch = self._stepper.sample(self._stepper.requests(samples, before.steps), before.steps)
         self._unjudged_errors += [rollout.error for rollout in batch.rollouts]
@@ -95,6 +114,7 @@ class Trainer:
             self._progress = Progress([*before.metrics, metrics], before.saved_steps, before.unsaved + batch.rollouts)
             self._updates_after_last_step = self._optimizer.updates
             self._report(self._progress.steps)
+        return batch.rollouts
 
     def _save_if_due(self) -> bool:
         job, config, progress = self._job, self._job.config, self._progress
@@ -141,3 +161,10 @@ class Trainer:
         if self._ranks.is_first:
             print(message)
             self._events.notice(message)
+
+
+def _compute(steps: list[dict[str, float]]) -> Compute | None:
+    """None if a release that did not count it took some of the steps."""
+    if not all(Compute.model_fields.keys() <= metrics.keys() for metrics in steps):
+        return None
+    return sum(map(Compute.model_validate, steps), Compute())

@@ -59,11 +59,15 @@ def work_through(claims: Iterable[Claim], maker: RolloutMaker, queue: ChunkQueue
             owners.extend([(claim, {})] * len(claim.requests))
             yield from claim.requests
 
+    since = time.perf_counter()
     for position, group in maker.stream(requests()):
         owner, owners[position] = owners[position], None
         assert owner is not None
         claim, groups = owner
         groups[position] = group.rollouts
         if len(groups) == len(claim.requests):
+            # Chunks may overlap in the engine, so each is charged the time since the one before it.
+            before, since = since, time.perf_counter()
+            queue.note_seconds(claim.name, since - before)
             queue.publish(claim, [rollout for _, rollouts in sorted(groups.items()) for rollout in rollouts])
             print(f"Published chunk {claim.name}: {len(groups)} samples")

@@ -15,15 +15,13 @@ from filterloop.privacy import redact, turn_off_usage_reports
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import JobFolder, read_job
 
-_MODULES = {"model": "tiny_model", "intake": "intake", "infer": "infer", "train": "train", "trial": "trial"}
-
 
 def import_worker(kind: str) -> ModuleType:
     turn_off_usage_reports()
     # Collecting garbage while torch and transformers are imported takes a quarter of the time, and frees nothing.
     gc.disable()
     try:
-        return importlib.import_module(f"filterloop.workers.{_MODULES[kind]}")
+        return importlib.import_module(f"filterloop.workers.{'tiny_model' if kind == 'model' else kind}")
     finally:
         gc.freeze()
         gc.enable()

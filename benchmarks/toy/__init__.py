@@ -1,0 +1,1 @@
+"""A transformer small enough to train hundreds of times, and tasks for it."""

@@ -1,0 +1,94 @@
+"""The product's loop in one process: its sample order, steering, scoring plans and policies around the toy's GRPO."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import pandas as pd
+
+from filterloop.beliefs.similarity import Similarity
+from filterloop.config.schema import Config
+from filterloop.curriculum.adaptive import assess, choose_pool, fewest_samples
+from filterloop.curriculum.filtering import filter_samples
+from filterloop.curriculum.scores import score_samples
+from filterloop.curriculum.waves import budget, score_in_waves
+from filterloop.kernels.beliefs import Beliefs
+from filterloop.kernels.evidence import Evidence
+from filterloop.kernels.steering import Steering
+from filterloop.training.schedule import step_batches
+from toy.grpo import Groups, Learner, Problems
+
+
+@dataclass
+class Spent:
+    generated: int = 0
+    trained: int = 0
+    groups: int = 0
+    """Of training."""
+    teaching_groups: int = 0
+
+
+class Loop:
+    def __init__(self, config: Config, learner: Learner, problems: Problems) -> None:
+        self.config, self.learner, self.problems = config, learner, problems
+        self.spent, self.steps = Spent(), 0
+        self.history: list[Evidence] = [Evidence.empty()]
+        self.pool = np.arange(min(len(problems.samples), config.data.limit or len(problems.samples)))
+        self._ids = [sample.id for sample in problems.samples[: len(self.pool)]]
+        self._rng = np.random.default_rng(config.seed)
+        self._is_adaptive = config.filter.policy == "adaptive"
+        if self._is_adaptive:
+            similarity = Similarity.of(problems.samples[: len(self.pool)], config.filter.similar)
+            self.traits = list(similarity.traits().values())
+            self.beliefs = self._believe()
+
+    def run(self) -> Iterator[object]:
+        """Pauses after each step and each filter. It ends only if the pool does."""
+        for number in count():
+            yield from self.train(number)
+            self.filter()
+            yield number
+            if len(self.pool) < self.config.filter.min_samples:
+                return
+
+    def train(self, number: int) -> Iterator[tuple[np.ndarray, Groups]]:
+        config, train, steering = self.config, self.config.train, None
+        if self._is_adaptive and config.filter.steer:
+            steering = Steering(self.beliefs, self.pool, train.group_size, config.filter.explore, None)
+        for planned in step_batches(self.pool, train, config.seed, number):
+            rows = steering.choose(len(planned), self._rng) if steering else np.array(planned)
+            groups, evidence = self._sample(rows, train.group_size, trained=True)
+            self.spent.trained += self.learner.learn(groups)
+            self.spent.groups += len(rows)
+            self.spent.teaching_groups += int(np.count_nonzero(evidence.dissent))
+            self.steps += 1
+            if steering:
+                steering.observe(evidence)
+            yield rows, groups
+
+    def filter(self) -> None:
+        config = self.config
+        if self._is_adaptive:
+            self.beliefs = self._believe()
+            rollouts = budget(config, len(self.pool))
+            score_in_waves(self.beliefs, config, rollouts, lambda rows, n, _: self._sample(rows, n)[1], self._rng)
+            unseen = pd.DataFrame({"id": self._ids, "status": "unscored", "graded": 0, "score": np.nan})
+            scores = assess(unseen, self.beliefs, config.train.group_size, config.filter.min_chance)
+            fewest = fewest_samples(config)
+            self.pool = np.flatnonzero(choose_pool(scores, None, config.filter, fewest, self._rng)["kept"])
+        elif config.filter.policy != "none":
+            ids, groups = [self._ids[row] for row in self.pool], self._sample(self.pool, config.score.rollouts)[0]
+            columns = {"sample_id": np.repeat(ids, config.score.rollouts), "score": groups.scores.ravel()}
+            scores = score_samples(pd.DataFrame(columns | {"finish_reason": "stop"}), ids)
+            self.pool = np.array(filter_samples(scores, self._ids, config.filter, self.steps)[0], int)
+
+    def _believe(self) -> Beliefs:
+        return Beliefs(self.traits, len(self._ids), Evidence.joined(*self.history), self.steps)
+
+    def _sample(self, rows: np.ndarray, rollouts: int, *, trained: bool = False) -> tuple[Groups, Evidence]:
+        groups = self.learner.sample(self.problems, rows, rollouts)
+        self.spent.generated += int(groups.lengths.sum())
+        each = rows.repeat(rollouts)
+        self.history.append(Evidence.of(each, np.full(len(each), self.steps), groups.scores.ravel(), trained=trained))
+        return groups, self.history[-1]

@@ -1,0 +1,81 @@
+"""What is believed of every sample: its score, and the chance that a group's scores will differ.
+
+While every score has been 0 or 1, one rate gives both. With partial credit a mean score says little about that, since
+a model may earn 0.6 every time. A second rate is then kept: how often a rollout departs from the sample's usual score.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from filterloop.kernels.beta_binomial import Floats, chance_of_only_hits
+from filterloop.kernels.evidence import Evidence
+from filterloop.kernels.rates import Rates
+from filterloop.kernels.traits import Ints, Trait
+
+EVERY_SAMPLE = slice(None)
+_ITERATIONS_FROM_SCRATCH = 5
+_MOST_TRIALS_IN_A_ROLLOUT = 8
+
+
+class Beliefs:
+    def __init__(self, traits: Sequence[Trait], samples: int, history: Evidence, step: int) -> None:
+        """A function of the evidence alone, so that nothing else need be stored."""
+        self.step = step
+        """Raise it as the model trains."""
+        self._scores, self._dissent = Rates(traits, samples), Rates(traits, samples)
+        # How much an old group counts depends on the drift, which is known only after a first pass.
+        for _ in range(2):
+            self.uses = np.zeros(samples, np.int64)
+            """How many groups of each sample have been learned from, or could not be graded."""
+            self.has_scored = np.zeros(samples, bool)
+            """Whether any rollout of it has scored above 0."""
+            self._variance = self._largest_variance = 0.0
+            self._scores.forget_counts()
+            self._dissent.forget_counts()
+            self.observe(history)
+            self.fit(_ITERATIONS_FROM_SCRATCH)
+
+    @property
+    def has_partial_credit(self) -> bool:
+        return self._largest_variance - self._variance > 1e-6
+
+    def observe(self, evidence: Evidence) -> None:
+        """Each sample's own belief follows at once, and those of similar samples at the next `fit`."""
+        rows, steps, graded, total = evidence.rows, evidence.steps, evidence.graded, evidence.total
+        np.add.at(self.uses, rows, evidence.trained * ((evidence.dissent > 0) | (graded == 0)))
+        self.has_scored[rows[total > 0]] = True
+        of_the_means = float((total**2 / np.maximum(graded, 1)).sum())
+        self._variance += float(evidence.squares.sum()) - of_the_means
+        self._largest_variance += float(total.sum()) - of_the_means
+        # A score that varies less than a right-or-wrong one would is worth several of those.
+        trials = min((self._largest_variance + 1) / (self._variance + 1), _MOST_TRIALS_IN_A_ROLLOUT)
+        self._scores.observe(rows, steps, trials * total, trials * (graded - total))
+        agreeing = np.maximum(graded - 1, 0) - evidence.dissent
+        self._dissent.observe(rows, steps, evidence.dissent.astype(float), agreeing.astype(float))
+
+    def fit(self, iterations: int = 2, *, scores_too: bool = True) -> None:
+        if self.has_partial_credit and scores_too:
+            self._scores.fit(iterations)
+        self._deciding.fit(iterations)
+
+    def of_scores(self) -> tuple[Floats, Floats]:
+        """The shapes of each sample's Beta distribution."""
+        return self._scores.shapes(EVERY_SAMPLE, self.step)
+
+    def of_differing(self, rows: Ints | slice = EVERY_SAMPLE) -> tuple[Floats, Floats]:
+        """Likewise, for the rate on which the chance to differ depends."""
+        return self._deciding.shapes(rows, self.step)
+
+    def chance_to_differ(self, group_size: int, rows: Ints | slice = EVERY_SAMPLE) -> Floats:
+        a, b = self.of_differing(rows)
+        if self.has_partial_credit:
+            return 1 - chance_of_only_hits(b, a, group_size - 1)
+        return 1 - chance_of_only_hits(a, b, group_size) - chance_of_only_hits(b, a, group_size)
+
+    def influences(self) -> Floats:
+        return self._deciding.influences()
+
+    @property
+    def _deciding(self) -> Rates:
+        return self._dissent if self.has_partial_credit else self._scores

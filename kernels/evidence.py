@@ -1,0 +1,56 @@
+"""Groups of rollouts, reduced to what a belief can learn from them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from filterloop.kernels.beta_binomial import Floats
+from filterloop.kernels.traits import Ints
+
+_DIGITS = 9
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One entry for each group. Only task scores count, and only those of rollouts that could be graded."""
+
+    rows: Ints
+    """Which sample."""
+    steps: Ints
+    """Training steps that the model had taken since the start of the loop."""
+    graded: Ints
+    total: Floats
+    squares: Floats
+    dissent: Ints
+    """Rollouts whose score is not the group's most common."""
+    trained: Ints
+    """1 for a group of training, 0 for one of scoring."""
+
+    @classmethod
+    def of(cls, rows: Ints, steps: Ints, scores: Floats, *, trained: bool) -> Self:
+        """From one entry for each rollout, in any order. Those of one sample and step are a group."""
+        scores = scores.round(_DIGITS)
+        group_keys = steps * (int(rows.max(initial=0)) + 1) + rows
+        order = np.lexsort((scores, group_keys))
+        scores, opens_group = scores[order], np.diff(group_keys[order], prepend=-1) != 0
+        firsts, graded = np.flatnonzero(opens_group), ~np.isnan(scores)
+        runs = np.flatnonzero(opens_group | (np.diff(scores, prepend=-1) != 0))
+        run_lengths = np.diff(runs, append=len(scores)) * graded[runs]
+        commonest = np.maximum.reduceat(run_lengths, np.flatnonzero(opens_group[runs]))
+        known, counts = np.nan_to_num(scores), np.add.reduceat(graded, firsts, dtype=np.int64)
+        sums = np.add.reduceat(known, firsts), np.add.reduceat(known**2, firsts)
+        kinds = np.full(len(firsts), int(trained))
+        return cls(rows[order[firsts]], steps[order[firsts]], counts, *sums, counts - commonest, kinds)
+
+    @classmethod
+    def joined(cls, *parts: "Evidence") -> Self:
+        """In the order of their steps. Within one, samples are shuffled: the last few must stand for them all."""
+        columns = [np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)]
+        whole = cls(*columns)
+        order = np.lexsort((whole.rows * 2654435761 % 2**32, whole.steps))
+        return cls(*(column[order] for column in columns))
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls.of(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), trained=False)

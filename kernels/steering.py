@@ -1,0 +1,51 @@
+"""Drawing samples by what is believed of them."""
+
+import numpy as np
+
+from filterloop.kernels.beliefs import Beliefs
+from filterloop.kernels.beta_binomial import Floats
+from filterloop.kernels.evidence import Evidence
+from filterloop.kernels.selection import highest
+from filterloop.kernels.traits import Ints
+
+_SHARPNESS = 6.0
+_WEAR = 2.0
+_MOST_GROUPS_BETWEEN_FITS = 256
+
+
+def log_priority(chance_to_differ: Floats, uses: Ints) -> Floats:
+    """Each time that a sample has been learned from lowers it, so that a few good ones are not worn out."""
+    return np.asarray(_SHARPNESS * np.log(np.maximum(chance_to_differ, 1e-6)) - _WEAR * np.log1p(uses))
+
+
+class Steering:
+    """Chooses each step's samples from the pool. Its state follows from the steps that it has observed."""
+
+    def __init__(self, beliefs: Beliefs, pool: Ints, group_size: int, explore: float, sources: Ints | None) -> None:
+        """With `sources`, one for each sample, each source keeps the share that it has among them."""
+        self._beliefs = beliefs
+        self._pool = np.sort(pool)
+        self._group_size = group_size
+        self._explore = explore
+        self._sources = None if sources is None else (sources[self._pool], np.bincount(sources))
+        self._groups = self._groups_at_last_fit = 0
+        self._priorities = self._priorities_of(self._pool)
+
+    def choose(self, count: int, rng: np.random.Generator) -> Ints:
+        even = self._explore / len(self._pool)
+        weights = (1 - self._explore) * self._priorities / self._priorities.sum() + even
+        return self._pool[highest(weights / rng.standard_exponential(len(weights)), count, rng, self._sources)]
+
+    def observe(self, step: Evidence) -> None:
+        self._beliefs.observe(step)
+        self._beliefs.step += 1
+        self._groups += len(step.rows)
+        if self._groups - self._groups_at_last_fit >= min(self._groups / 4, _MOST_GROUPS_BETWEEN_FITS):
+            self._groups_at_last_fit = self._groups
+            self._beliefs.fit(scores_too=False)
+            self._priorities = self._priorities_of(self._pool)
+        else:
+            self._priorities[np.searchsorted(self._pool, step.rows)] = self._priorities_of(step.rows)
+
+    def _priorities_of(self, rows: Ints) -> Floats:
+        return np.exp(log_priority(self._beliefs.chance_to_differ(self._group_size, rows), self._beliefs.uses[rows]))

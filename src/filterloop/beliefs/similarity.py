@@ -1,0 +1,157 @@
+"""The traits by which samples are alike: source, length, columns, and the text itself."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from filterloop import heartbeat, plugins
+from filterloop.config.curriculum import SimilarConfig
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.kernels.traits import Ints, Trait, category, quantile_codes, quantity, standardised_vectors
+from filterloop.records.samples import Sample, message_text
+from filterloop.records.stored import read_table, write_table
+
+NGRAMS = "ngrams"
+_MOST_CLASSES = 24
+_MOST_COLUMNS = 16
+_DIMENSIONS = 192
+_TEXTS_AT_A_TIME = 256
+_TEXTS_FOR_A_VOCABULARY = 20_000
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """Its rows are in the order of the ids, so that the order of a data file changes nothing."""
+
+    ids: pa.Array
+    categories: dict[str, Ints]
+    quantities: dict[str, Ints]
+    vectors: NDArray[np.float32] | None = None
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], settings: SimilarConfig) -> Self:
+        samples = sorted(samples, key=lambda sample: sample.id)
+        texts = ["\n".join(map(message_text, sample.messages)) for sample in samples]
+        categories = {"source": np.unique([sample.source or "" for sample in samples], return_inverse=True)[1]}
+        quantities = {"length": quantile_codes(np.array([len(text) for text in texts], float), _MOST_CLASSES)}
+        for name, values in _columns(samples, settings.columns).items():
+            is_numeric = all(value is None or isinstance(value, int | float) for value in values)
+            codes = quantile_codes(np.array(values, float), _MOST_CLASSES) if is_numeric else _common_values(values)
+            is_new = not any(np.array_equal(codes, known) for known in (*categories.values(), *quantities.values()))
+            if codes.any() and is_new and (settings.columns or len(categories) + len(quantities) < _MOST_COLUMNS + 2):
+                (quantities if is_numeric else categories)[f"column {name}"] = codes
+        vectors = standardised_vectors(_embed(texts, settings.embedding), _DIMENSIONS) if settings.embedding else None
+        return cls(pa.array([sample.id for sample in samples], pa.string()), categories, quantities, vectors)
+
+    @property
+    def sources(self) -> Ints:
+        return self.categories["source"]
+
+    def traits(self) -> dict[str, Trait]:
+        """Those in which the samples differ."""
+        found = {name: category(_fewer(codes)) for name, codes in self.categories.items() if codes.any()}
+        found |= {name: quantity(codes) for name, codes in self.quantities.items() if codes.any()}
+        return found if self.vectors is None else found | {"text": Trait(np.arange(len(self.ids)), self.vectors)}
+
+    def write(self, path: Path) -> None:
+        columns = {"id": self.ids} | {f"category/{name}": codes for name, codes in self.categories.items()}
+        columns |= {f"quantity/{name}": codes for name, codes in self.quantities.items()}
+        if self.vectors is not None:
+            columns["vector"] = pa.FixedSizeListArray.from_arrays(self.vectors.ravel(), self.vectors.shape[1])
+        write_table(path, pa.table(columns))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        table = read_table(path)
+
+        def codes(kind: str) -> dict[str, Ints]:
+            names = [name for name in table.column_names if name.startswith(kind)]
+            return {name.removeprefix(kind): table[name].to_numpy() for name in names}
+
+        vectors = None
+        if "vector" in table.column_names:
+            vectors = table["vector"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        return cls(table["id"].combine_chunks(), codes("category/"), codes("quantity/"), vectors)
+
+
+def _columns(samples: Sequence[Sample], wanted: Sequence[str] | None) -> dict[str, list[Any]]:
+    """Those with plain values. One inside another is named as `extra_info.level`."""
+
+    def leaves(columns: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in columns.items():
+            if isinstance(value, dict):
+                yield from leaves(value, f"{prefix}{name}.")
+            elif isinstance(value, str | int | float):
+                yield prefix + name, value
+
+    found: dict[str, list[Any]] = {}
+    for row, sample in enumerate(samples):
+        for name, value in leaves(sample.columns, ""):
+            if name not in found:
+                found[name] = [None] * len(samples)
+            found[name][row] = value
+    for name in wanted or ():
+        if name not in found:
+            raise BadInput(
+                f"filter.similar.columns: no training row has text or a number in {name!r}. {did_you_mean(name, found)}"
+            )
+    return {name: found[name] for name in sorted(found if wanted is None else wanted)}
+
+
+def _common_values(values: list[Any]) -> Ints:
+    """Values that are rare, as a sample's own id is, share the code 0."""
+    counts = Counter(map(str, values))
+    common = sorted((value for value in counts if counts[value] > 1), key=lambda value: (-counts[value], value))
+    codes = {value: code for code, value in enumerate(sorted(common[:_MOST_CLASSES]), 1)}
+    return np.unique([codes.get(str(value), 0) for value in values], return_inverse=True)[1]
+
+
+def _fewer(codes: Ints) -> Ints:
+    """Beyond the largest classes, all are one."""
+    places = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
+    return np.minimum(places, 4 * _MOST_CLASSES)[codes]
+
+
+def _embed(texts: list[str], embedding: str) -> NDArray[np.float32]:
+    if embedding == NGRAMS:
+        return _ngrams(texts)
+    function = plugins.load(embedding)
+    batches: list[NDArray[np.float32]] = []
+    for start in range(0, len(texts), _TEXTS_AT_A_TIME):
+        heartbeat.beat()
+        batch = texts[start : start + _TEXTS_AT_A_TIME]
+        try:
+            batches.append(vectors := np.asarray(function(batch), np.float32))
+        except Exception as error:
+            raise BadInput(f"The embedding {embedding} failed: {type(error).__name__}: {error}") from None
+        is_a_table = vectors.ndim == 2 and vectors.size and vectors.shape == (len(batch), batches[0].shape[1])
+        if not is_a_table or not np.isfinite(vectors).all():
+            raise BadInput(
+                f"The embedding {embedding} must return a vector of finite numbers for each text, all of one length. "
+                f"For {len(batch)} texts it returned an array of shape {vectors.shape}."
+            )
+    return np.concatenate(batches)
+
+
+def _ngrams(texts: list[str]) -> NDArray[np.float32]:
+    """Which words and pairs of characters a text has, of those that come closest to halving the texts."""
+
+    def pieces(text: str) -> set[str]:
+        heartbeat.beat()
+        return {*re.findall(r"\w+", text.lower()), *map(str.__add__, text, text[1:])}
+
+    some = texts[:: 1 + len(texts) // _TEXTS_FOR_A_VOCABULARY]
+    counts = Counter(piece for text in some for piece in pieces(text))
+    telling = sorted(counts, key=lambda piece: (abs(counts[piece] - len(some) / 2), piece))[:_DIMENSIONS]
+    places = {piece: place for place, piece in enumerate(telling)}
+    vectors = np.zeros((len(texts), max(1, len(places))), np.float32)
+    for vector, text in zip(vectors, texts, strict=True):
+        vector[[places[piece] for piece in pieces(text) & places.keys()]] = 1
+    return vectors

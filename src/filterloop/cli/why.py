@@ -1,0 +1,65 @@
+"""`filterloop why`: a sample, each round's evidence on it, and each decision."""
+
+import json
+import textwrap
+
+from filterloop.config.loading import for_round, load_config
+from filterloop.config.schema import Config
+from filterloop.curriculum.histories import find_sample, rounds_of
+from filterloop.records.ledger import Example
+from filterloop.records.samples import Sample, message_text
+from filterloop.report.decisions import decision_sentence, evidence_sentence
+from filterloop.report.text import printable
+from filterloop.store.runs import RunFolder
+
+_LONGEST_TEXT = 600
+
+
+def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
+    summary = run.summary()
+    sample = find_sample(summary, sample_id)
+    rounds = list(rounds_of(summary, sample_id)) if sample.set == "train" else []
+    decisions = [decision_sentence(one, _settings(run, one.round)) for one in rounds]
+    if as_json:
+        fields = {name: getattr(sample, name) for name in ("id", "set", "source", "messages", "answer")}
+        told = [
+            one.model_dump() | {"evidence": evidence_sentence(one), "decision": decision}
+            for one, decision in zip(rounds, decisions, strict=True)
+        ]
+        print(json.dumps({"run": summary.run, "sample": fields, "rounds": told}, indent=1))
+        return
+    lines = _describe(sample, summary.run)
+    for one, decision in zip(rounds, decisions, strict=True):
+        lines += ["", f"{'Baseline' if one.round is None else f'Round {one.round}'}: {one.status}"]
+        lines += [f"  {evidence_sentence(one)}", *map(_example, one.examples), f"  {decision}"]
+    if sample.set != "train":
+        lines += ["", f"It is held out in the set {sample.set!r}, and so never enters a pool."]
+    elif not rounds:
+        lines += ["", "No filter has decided on it yet."]
+    print(printable("\n".join(lines)))
+
+
+def _settings(run: RunFolder, number: int | None) -> Config:
+    """Those that the round ran with, which in a fork may be an earlier run's."""
+    while (fork := run.summary().fork) and (number is None or number < fork.round):
+        run = RunFolder(run.folder.with_name(fork.run))
+    return for_round(load_config(str(run.config)), number)
+
+
+def _describe(sample: Sample, run: str) -> list[str]:
+    lines = [f"Sample {sample.id} in run {run}" + (f", from {sample.source}" if sample.source else "")]
+    lines += [_quoted(f"{message['role']}:", message_text(message, "<media>"), 2) for message in sample.messages]
+    lines += [f"  {medium.kind}: {medium.label}" for medium in sample.media]
+    return [*lines, _quoted("answer:", json.dumps(sample.answer, ensure_ascii=False), 2)]
+
+
+def _example(example: Example) -> str:
+    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
+    return _quoted(f"[{example.made_for}, {grade}{', cut off' * (example.finish_reason == 'length')}]", example.text, 4)
+
+
+def _quoted(label: str, text: str, indent: int) -> str:
+    """The end of a long text is kept too, since that is where an answer is."""
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]} [...] {text[-_LONGEST_TEXT // 2 :]}"
+    return " " * indent + f"{label} " + textwrap.indent(text.strip(), " " * (indent + 2)).lstrip()

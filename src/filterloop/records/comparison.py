@@ -1,0 +1,46 @@
+"""What `compare` reports. With --json this is printed as it is, so fields are only ever added."""
+
+from typing import Literal
+
+from filterloop.records.compute import Compute, Measure
+from filterloop.records.stored import Document, Record
+
+
+class ArmRun(Record):
+    seed: int
+    run: str
+    rounds: int
+    test: float | None
+    compute: Compute
+    stop_reason: str | None
+    """Why it ended before its compute was spent."""
+
+
+class Difference(Record):
+    """The config's test score less a control's, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+    verdict: Literal["better", "worse", "no measurable difference"]
+
+
+class Arm(Record):
+    name: str
+    test: float
+    compute: Compute
+    """The mean over seeds."""
+    compute_to_target: float | None
+    difference: Difference | None
+    runs: list[ArmRun]
+
+
+class Comparison(Document):
+    config: str
+    by: Measure
+    test_samples: int
+    test_at_start: float | None
+    target: float | None
+    """A validation score."""
+    arms: list[Arm]
+    """The config's own is the first."""

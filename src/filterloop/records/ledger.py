@@ -1,0 +1,81 @@
+"""What the score and filter stages leave behind, and what it says of one sample."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from filterloop.records.stored import Record
+
+
+@dataclass(frozen=True)
+class ScoreFolder:
+    folder: Path
+
+    @property
+    def scores(self) -> Path:
+        """What the policy reads."""
+        return self.folder / "scores.parquet"
+
+    @property
+    def all_samples(self) -> Path:
+        """Likewise with the training rollouts, for every sample. Absent where `scores` already is that."""
+        return self.folder / "all_samples.parquet"
+
+    @property
+    def evidence(self) -> Path:
+        """The round's groups, where beliefs are kept."""
+        return self.folder / "evidence.parquet"
+
+
+@dataclass(frozen=True)
+class FilterFolder:
+    folder: Path
+
+    @property
+    def pool(self) -> Path:
+        return self.folder / "pool.parquet"
+
+    @property
+    def to_score(self) -> Path:
+        """The pool and the samples that could not be graded, if there were any."""
+        return self.folder / "to_score.parquet"
+
+    @property
+    def decisions(self) -> Path:
+        return self.folder / "decisions.parquet"
+
+    @property
+    def ledger(self) -> Path:
+        return self.folder / "ledger.parquet"
+
+
+class LedgerRow(Record):
+    rollouts: int
+    training_rollouts: int
+    graded: int
+    truncated_share: float | None
+    score: float | None
+    low: float | None
+    high: float | None
+    status: str
+    chance_to_differ: float | None = None
+    """This and the next two are there where beliefs are kept."""
+    chance_trainable: float | None = None
+    uses: int | None = None
+    kept: bool
+    reason: str
+
+
+class Example(Record):
+    made_for: Literal["training", "scoring"]
+    text: str
+    score: float | None
+    finish_reason: str
+    error: str | None
+
+
+class SampleRound(LedgerRow):
+    round: int | None
+    was_in_pool: bool
+    refused: bool
+    examples: list[Example]

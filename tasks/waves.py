@@ -1,0 +1,49 @@
+"""The adaptive plan's waves, on shards that stay up."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from filterloop.beliefs.history import believe, scoring_evidence, training_evidence
+from filterloop.beliefs.similarity import Similarity
+from filterloop.config.schema import Config
+from filterloop.curriculum.waves import score_in_waves
+from filterloop.kernels.evidence import Evidence
+from filterloop.kernels.traits import Ints
+from filterloop.records.history import History
+from filterloop.records.rollouts import derive_seed, plan_training_groups
+from filterloop.records.samples import places_of, read_samples
+from filterloop.tasks.run import Run
+from filterloop.tasks.shards import Shards
+from filterloop.tasks.state import Data
+
+
+def adaptive_rollouts(run: Run, data: Data, history: History, most_rollouts: int, shards: Shards) -> list[pa.Table]:
+    """Each wave follows from those before it, so a second attempt asks for the same chunks, and finds them."""
+    assert history.similarity
+    config, similarity = run.config, Similarity.read(history.similarity)
+    waves, made = [], np.zeros(len(similarity.ids), np.int32)
+
+    def ask(rows: Ints, rollouts: int, wave: int) -> Evidence:
+        samples = read_samples(data.splits.file("train"), similarity.ids.take(rows).to_pylist())
+        table = shards.wave(plan_training_groups(samples, rollouts, config, (config.seed, run.round, "wave", wave)))
+        indices = table["index"].to_numpy() + made[places_of(table["sample_id"], similarity.ids)]
+        waves.append(table.set_column(table.column_names.index("index"), "index", pa.array(indices)))
+        made[rows] += rollouts
+        return scoring_evidence(table, history.step, similarity)
+
+    beliefs = believe(history, similarity, training_evidence(history, similarity))
+    rng = np.random.default_rng(derive_seed(config.seed, run.round, "waves"))
+    score_in_waves(beliefs, config, most_rollouts, ask, rng)
+    return waves
+
+
+def adaptive_inputs(config: Config, most_rollouts: int) -> dict[str, Any]:
+    sampling = {"group_size", "temperature", "top_p", "top_k", "max_completion_tokens"}
+    decision = {"min_chance", "max_samples", "keep_source_shares"}
+    return (
+        {"budget": most_rollouts}
+        | config.train.model_dump(include=sampling)
+        | config.filter.model_dump(include=decision)
+    )
