@@ -8,8 +8,9 @@ from filterloop.kernels.evidence import Evidence
 from filterloop.kernels.selection import highest
 from filterloop.kernels.traits import Ints
 
-_SHARPNESS = 6.0
-_WEAR = 2.0
+_SHARPNESS = 1.5
+"""Higher, more groups differ but the model learns less: the rare successes on hard samples are lost."""
+_WEAR = 3.0
 _MOST_GROUPS_BETWEEN_FITS = 256
 
 

@@ -44,7 +44,6 @@ def report_round(
         path=str(candidate.folder),
         validation_metrics=validation.task_metrics,
         throughput=trained.throughput,
-        steps=trained.steps,
         training=trained.compute,
         scoring=inference.scoring,
     )

@@ -94,6 +94,7 @@ def test_why_reads_a_run_that_kept_no_ledger(warm_shell, smoke, tmp_path):
     assert warm_shell.with_variables(FILTERLOOP_HOME=str(tmp_path))("why", dropped).stdout == expected
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_fork_onto_fewer_samples_follow_the_beliefs(warm_shell, steered):
     run = steered.json["run"]
     assert {stage["state"] for stage in warm_shell("resume", run, "--dry-run", "--json").json["stages"]} == {"cached"}
@@ -103,6 +104,7 @@ def test_a_dry_run_and_a_fork_onto_fewer_samples_follow_the_beliefs(warm_shell, 
     assert sum(row["uses"] for row in rows.values()) > sum(row["training_rollouts"] for row in rows.values()) / 4
 
 
+@pytest.mark.slow
 def test_a_refused_round_takes_its_evidence_with_it(warm_shell, steered):
     settings = [*ADAPTIVE, "reward=iou", "per_round.0.train.learning_rate=0.05", "select.refuse_worse=true"]
     result = warm_shell.run("smoke", *settings, "score.budget=0")

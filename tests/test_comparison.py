@@ -36,31 +36,31 @@ def test_compute_to_reach_a_score_is_read_off_the_mean_curve():
 
 
 def summary(*rounds, baseline=0):
-    """Each round is (pool, steps, generated, trained, generated to score)."""
+    """Each round is (pool, generated, trained, generated to score)."""
     blank = {"kept": 1, "dropped": {}, "validation": 0, "validation_sets": {}, "validation_sources": {}}
     rows = [
         RoundSummary(
-            **blank | {"round": number, "pool": pool, "steps": steps, "accepted": True, "path": ""},
+            **blank | {"round": number, "pool": pool, "accepted": True, "path": ""},
             training=Compute(generated_tokens=generated, trained_tokens=trained),
             scoring=Compute(generated_tokens=scoring),
         )
-        for number, (pool, steps, generated, trained, scoring) in enumerate(rounds)
+        for number, (pool, generated, trained, scoring) in enumerate(rounds)
     ]
     return RunSummary(run="", config="", started="", rounds=rows, baseline_scoring=Compute(generated_tokens=baseline))
 
 
 def test_an_arm_pays_for_the_scoring_that_a_later_round_used_and_no_other():
-    run = summary((60, 10, 100, 100, 50), (30, 10, 100, 0, 9999), baseline=7)
+    run = summary((60, 100, 100, 50), (30, 100, 0, 9999), baseline=7)
     assert [spent.cost() for spent in charges(run)] == [407, 557]
 
 
 def test_a_control_runs_until_it_has_spent_as_much():
-    own, config = summary((60, 10, 100, 100, 200), (30, 10, 100, 100, 0)), config_with("train.steps=10")
-    cheap, allowance = (60, 10, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False)
+    own, config = summary((60, 100, 100, 200), (30, 100, 100, 0)), config_with("train.steps=10")
+    cheap, allowance = (60, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False)
     assert allowance.next_round(summary(cheap), config, 60) == ["rounds=2"]
     assert "per_round.2.train.steps=5" in allowance.next_round(summary(cheap, cheap), config, 60)
-    assert allowance.next_round(summary(cheap, cheap, (60, 5, 50, 49, 0)), config, 60) is None
-    assert allowance.next_round(summary((60, 10, 100, 100, 700)), config, 60) is None
+    assert allowance.next_round(summary(cheap, cheap, (60, 50, 49, 0)), config, 60) is None
+    assert allowance.next_round(summary((60, 100, 100, 700)), config, 60) is None
 
     copying = Allowance(own, "tokens", copies_pool_sizes=True)
     assert copying.first_overrides() == ["filter.max_samples=60"]

@@ -176,3 +176,20 @@ def test_saved_settings_come_back_as_they_were(tmp_path, text):
     config = config.model_copy(update={"prompt": config.prompt.model_copy(update={"system": text})})
     save_config(config, tmp_path / "saved.yaml")
     assert load_config(str(tmp_path / "saved.yaml")) == config
+
+
+@pytest.mark.parametrize(
+    ("settings", "policy"),
+    [
+        ([], "adaptive"),
+        (["filter.max_samples=9", "score.budget=9"], "adaptive"),
+        (["score={plan: fixed, rollouts: 4}"], "adaptive"),
+        (["filter.high=0.7"], "band"),
+        (["score.rollouts=8"], "band"),
+        (["per_round.1.score.over=all"], "band"),
+        (["filter={policy: adaptive, high: 0.7}"], "adaptive"),
+    ],
+)
+def test_the_default_policy_never_ignores_a_setting_that_was_given(tmp_path, settings, policy):
+    (tmp_path / "mine.yaml").write_text("{model: m, reward: iou, data: {train: rows.jsonl}}")
+    assert load_config(str(tmp_path / "mine.yaml"), settings).filter.policy == policy

@@ -49,8 +49,8 @@ class SimilarConfig(Section):
 
 
 class FilterConfig(Section):
-    policy: Annotated[str, UNKEYED] = "band"
-    """`adaptive`, `none`, `time-r1`, `band`, `gaussian`, `random`, or your own function."""
+    policy: Annotated[str, UNKEYED] = "adaptive"
+    """Or `none`, `time-r1`, `band`, `gaussian`, `random` or your own. Unset beside `band`'s settings, it is `band`."""
     max_samples: PositiveInt | None = None
     """The most samples to keep. `none` ignores it."""
     min_samples: Annotated[PositiveInt, UNKEYED] = 1

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.fields import is_block, is_text
 from filterloop.config.paths import anchored
 from filterloop.config.problems import validate
@@ -20,6 +21,8 @@ _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 _PER_ROUND_BLOCKS = ("train", "score", "filter", "infer", "compute")
 _WHOLE_LOOP_ONLY = ("train.lora", "train.freeze_vision", "train.carry", "train.max_completion_tokens", "filter.similar")
 
+_BAND_SETTINGS = {"filter.low", "filter.high", "score.over", *(f"score.{name}" for name in RolloutPlan.model_fields)}
+
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a recipe, and apply `key=value` overrides."""
@@ -29,6 +32,9 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _apply(document, _assignments(dict([_parse_override(override)]), Path.cwd()))
     config = validate(document, name)
+    if _asks_for_band(config):
+        _assign(document, "filter.policy", "band")
+        config = validate(document, name)
     for number in config.per_round:
         for_round(config, number)
     return config
@@ -57,6 +63,14 @@ def for_round(config: Config, number: int | None) -> Config:
 def every_round(config: Config) -> list[Config]:
     """Each set of settings that the loop may run with."""
     return [for_round(config, number) for number in (None, *config.per_round)]
+
+
+def _asks_for_band(config: Config) -> bool:
+    """It names no policy, but has a setting that `adaptive` would ignore."""
+    given = {f"{block}.{name}" for block in ("filter", "score") for name in getattr(config, block).model_fields_set}
+    if "filter.policy" in given or "score.plan" in given:
+        return False
+    return not _BAND_SETTINGS.isdisjoint(given.union(*config.per_round.values()))
 
 
 def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[Iterable[Assignment]]:

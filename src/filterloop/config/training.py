@@ -138,6 +138,13 @@ class TrainConfig(Section):
     def steps_in_round(self, pool_size: int) -> int:
         return self.steps or (self.epochs or 1) * self.steps_per_epoch(pool_size)
 
+    def groups_in(self, steps: int, pool_size: int) -> int:
+        epochs, further_steps = divmod(steps, self.steps_per_epoch(pool_size))
+        return epochs * pool_size + further_steps * self.prompts_per_step
+
+    def groups_in_round(self, pool_size: int) -> int:
+        return self.groups_in(self.steps_in_round(pool_size), pool_size)
+
     def saved_steps(self, pool_size: int) -> list[int]:
         last = self.steps_in_round(pool_size)
         interval = self.save_steps or self.steps or self.steps_per_epoch(pool_size)

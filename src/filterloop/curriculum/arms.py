@@ -69,12 +69,14 @@ class Allowance:
         left = budget - (spent + (scoring or Compute())).cost(self.measure)
         example = summary.rounds[-1] if number else self.own_run.rounds[0]
         assert example.training
-        assert example.steps
-        steps = round(left / (example.training.cost(self.measure) / example.steps))
-        if steps < 1 or left < _LEFTOVER_NOT_WORTH_A_ROUND * budget:
+        groups_before = for_round(config, example.round).train.groups_in_round(example.pool)
+        groups, train = left * groups_before / example.training.cost(self.measure), for_round(config, number).train
+        whole_round = train.steps_in_round(pool_size)
+        steps = min(range(whole_round + 1), key=lambda steps: abs(train.groups_in(steps, pool_size) - groups))
+        if not steps or left < _LEFTOVER_NOT_WORTH_A_ROUND * budget:
             return None
         overrides = [f"rounds={number + 1}"]
-        if steps < for_round(config, number).train.steps_in_round(pool_size):
+        if steps < whole_round:
             overrides += [f"per_round.{number}.train.steps={steps}", f"per_round.{number}.train.epochs=null"]
         if self.copies_pool_sizes:
             following = self.own_run.rounds[min(number + 1, len(self.own_run.rounds) - 1)]

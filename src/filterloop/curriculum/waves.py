@@ -41,8 +41,7 @@ def scoring_plan(config: Config) -> Literal["fixed", "adaptive"] | None:
 def budget(config: Config, pool_size: int) -> int:
     if config.score.budget is not None:
         return config.score.budget
-    train = config.train
-    return int(_SHARE_OF_TRAINING * train.steps_in_round(pool_size) * train.prompts_per_step * train.group_size)
+    return int(_SHARE_OF_TRAINING * config.train.groups_in_round(pool_size) * config.train.group_size)
 
 
 def score_in_waves(beliefs: Beliefs, config: Config, rollouts: int, ask: Ask, rng: np.random.Generator) -> None:

@@ -83,7 +83,6 @@ class RoundSummary(Record):
     path: str
     validation_metrics: Metrics = Field({})
     throughput: float | None = None
-    steps: int | None = None
     training: Compute | None = None
     scoring: Compute | None = None
 

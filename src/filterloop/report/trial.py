@@ -38,8 +38,7 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
     pool = _pool_after_filter(config, data.train) if config.baseline.score_pool else data.train
     for settings in (for_round(config, number) for number in range(config.rounds)):
         train = settings.train
-        epochs, steps = divmod(train.steps_in_round(pool), train.steps_per_epoch(pool))
-        trained += (epochs * pool + steps * train.prompts_per_step) * train.group_size
+        trained += train.groups_in_round(pool) * train.group_size
         saves = len(train.saved_steps(pool))
         copies += saves * (3 if train.carry.optimizer else 1)
         scored = data.train if settings.score.over == "all" or keeps_beliefs(settings) else pool
