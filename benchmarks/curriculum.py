@@ -93,7 +93,7 @@ def print_task(task: str, found: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
-    parser.add_argument("--keep", type=Path, help="keep finished trials in this folder, and use those that are there")
+    parser.add_argument("--keep", type=Path, help="a folder of finished trials, to go on from. Empty it after any edit")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"

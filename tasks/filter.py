@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from filterloop.beliefs.history import BELIEFS_VERSION
 from filterloop.curriculum.adaptive import fewest_samples
 from filterloop.curriculum.filtering import count_dropped
 from filterloop.curriculum.ledger import write_decisions
@@ -43,6 +44,7 @@ def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
     }
     if settings.policy == "adaptive":
         inputs |= {
+            "beliefs": BELIEFS_VERSION,
             "fewest": fewest_samples(config),
             "similarity": data.similarity and run.digests.file(data.similarity),
         }

@@ -71,10 +71,11 @@ class Shards:
             for future in self._tasks:
                 future.wait()
 
-    def wave(self, requests: Sequence[GroupRequest], more_to_come: int = 0) -> pa.Table:
+    def wave(self, requests: Sequence[GroupRequest], more_to_come: int = 0, judged_from: int = 0) -> pa.Table:
         """Every requested rollout, exactly once, in the order of the requests.
 
         `more_to_come` is the most rollouts that later waves will ask for, so that enough shards are started.
+        With fewer than `judged_from` rollouts so far, those that could not be graded fail nothing.
         """
         chunks = self._queue.post(requests, self._run.config.infer.chunk_size)
         self._spare_chunks = max(self._spare_chunks, more_to_come // self._run.config.infer.batch_size)
@@ -95,7 +96,8 @@ class Shards:
         # Over all waves: a small one may hold little else than the samples that cannot be graded.
         is_excused = (pc.field("split") == "train") & pc.field("sample_id").isin(pa.array(self._excused, pa.string()))
         self._errors += rollouts.select(["split", "sample_id", "error"]).filter(~is_excused)["error"].to_pylist()
-        require_enough_grades(self._errors, self._run.config.grading)
+        if len(self._errors) >= judged_from:
+            require_enough_grades(self._errors, self._run.config.grading)
         return rollouts
 
     def _have_all_finished(self) -> bool:

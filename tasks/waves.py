@@ -14,6 +14,7 @@ from filterloop.kernels.traits import Ints
 from filterloop.records.history import History
 from filterloop.records.rollouts import derive_seed, plan_training_groups
 from filterloop.records.samples import places_of, read_samples
+from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
 from filterloop.tasks.state import Data
@@ -27,15 +28,20 @@ def adaptive_rollouts(run: Run, data: Data, history: History, most_rollouts: int
 
     def ask(rows: Ints, rollouts: int, wave: int) -> Evidence:
         samples = read_samples(data.splits.file("train"), similarity.ids.take(rows).to_pylist())
-        table = shards.wave(plan_training_groups(samples, rollouts, config, (config.seed, run.round, "wave", wave)))
+        requests = plan_training_groups(samples, rollouts, config, (config.seed, run.round, "wave", wave))
+        table = shards.wave(requests, judged_from=ROLLOUTS_BEFORE_JUDGING_THE_GRADER)
         indices = table["index"].to_numpy() + made[places_of(table["sample_id"], similarity.ids)]
         waves.append(table.set_column(table.column_names.index("index"), "index", pa.array(indices)))
         made[rows] += rollouts
         return scoring_evidence(table, history.step, similarity)
 
-    beliefs = believe(history, similarity, training_evidence(history, similarity))
+    trained = training_evidence(history, similarity)
+    beliefs, ungradable = (
+        believe(history, similarity, trained),
+        np.setdiff1d(trained.rows, trained.rows[trained.graded > 0]),
+    )
     rng = np.random.default_rng(derive_seed(config.seed, run.round, "waves"))
-    score_in_waves(beliefs, config, most_rollouts, ask, rng)
+    score_in_waves(beliefs, config, most_rollouts, ask, rng, ungradable.tolist())
     return waves
 
 

@@ -148,7 +148,7 @@ def test_a_class_that_runs_out_leaves_its_turns_to_the_others(rng):
     assert chosen.tolist() == [0, 3, 4, 5]
 
 
-def ask_in_waves(beliefs, rates, budget, rng, *overrides):
+def ask_in_waves(beliefs, rates, budget, rng, *overrides, ungradable=()):
     asked = []
 
     def ask(rows, rollouts, wave):
@@ -156,7 +156,7 @@ def ask_in_waves(beliefs, rates, budget, rng, *overrides):
         scores = np.where(np.isnan(rates[rows, None]), np.nan, rng.random((len(rows), rollouts)) < rates[rows, None])
         return groups(rows, scores, trained=False)
 
-    score_in_waves(beliefs, config_with("train.group_size=8", *overrides), budget, ask, rng)
+    score_in_waves(beliefs, config_with("train.group_size=8", *overrides), budget, ask, rng, ungradable)
     return np.bincount(np.array(asked, int), minlength=len(rates))
 
 
@@ -172,3 +172,4 @@ def test_waves_go_where_the_doubt_is_and_keep_to_their_budget(rng):
 def test_a_sample_that_cannot_be_graded_is_asked_once(rng):
     rates = np.array([np.nan, 0.05, 0, 1])
     assert ask_in_waves(Beliefs([], 4, Evidence.empty(), step=0), rates, 1000, rng)[0] == 4
+    assert ask_in_waves(Beliefs([], 4, Evidence.empty(), step=0), rates, 1000, rng, ungradable=[0])[0] == 0

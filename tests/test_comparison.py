@@ -75,6 +75,7 @@ def test_controls_replace_the_policy_in_every_round_and_are_checked_first():
     for overrides, names, message in (
         ([], ["bnad"], "The arm bnad: .* Did you mean 'band'"),
         ([], ["time-r1"], "Name another"),
+        (["train={carry: {schedule: true}, schedule: {kind: linear, total_steps: 9}}"], [], "falls to 0"),
         (["data.test=null"], [], "Give data.test"),
     ):
         with pytest.raises(BadInput, match=message):

@@ -193,3 +193,5 @@ def test_saved_settings_come_back_as_they_were(tmp_path, text):
 def test_the_default_policy_never_ignores_a_setting_that_was_given(tmp_path, settings, policy):
     (tmp_path / "mine.yaml").write_text("{model: m, reward: iou, data: {train: rows.jsonl}}")
     assert load_config(str(tmp_path / "mine.yaml"), settings).filter.policy == policy
+    with pytest.raises(BadInput, match=r"is for `band` and filter\.similar for `adaptive`"):
+        load_config(str(tmp_path / "mine.yaml"), ["score.temperature=0.7", "filter.similar.embedding=ngrams"])

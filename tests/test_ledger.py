@@ -128,6 +128,11 @@ def test_the_pool_explores_and_never_falls_below_what_a_round_draws(tmp_path):
     }
 
 
+def test_exploring_displaces_no_sample_for_which_there_is_room(tmp_path):
+    scores = {f"a-{n}": [0, 1] * 4 for n in range(40)}
+    assert {row["reason"] for row in adaptive(tmp_path, scores).play({}, scores).values()} == {"kept"}
+
+
 def test_samples_that_have_been_learned_from_often_give_way(tmp_path):
     worn, fresh = [f"a-{n}" for n in range(50)], [f"a-{n}" for n in range(50, 100)]
     rounds = adaptive(tmp_path, worn + fresh, "filter.max_samples=20")
@@ -194,7 +199,15 @@ def test_columns_that_can_tell_samples_apart_become_traits(tmp_path):
     def rows():
         for n in range(60):
             level = {"level": None if n == 0 else math.nan if n == 1 else n % 7}
-            yield {"extra": level, "topic": "xyz"[n % 3], "uuid": f"u{n}", "same": 1, "list": [n], "text": "x" * n}
+            yield {
+                "extra": level,
+                "topic": "xyz"[n % 3],
+                "uuid": f"u{n}",
+                "same": 1,
+                "huge": 10**400 + n,
+                "list": [n],
+                "text": "x" * n,
+            }
 
     found = similarity(rows(), embedding="ngrams")
     assert list(found.traits()) == ["column topic", "length", "column extra.level", "text"]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
 from filterloop.config.loading import load_config
+from filterloop.curriculum.adaptive import are_wanted, assess
+from filterloop.curriculum.scores import Tally
 from filterloop.curriculum.waves import score_in_waves
 from filterloop.kernels.beliefs import Beliefs
-from filterloop.kernels.doubt import chance_of_being_trainable
 from filterloop.kernels.evidence import Evidence
 from filterloop.kernels.traits import Trait
 
@@ -58,6 +60,12 @@ def describe(found: dict[str, Any]) -> str:
     return f"{found['generation_saving']:.1f} times fewer. Wrong: {found['fixed_wrong']:.1%} at {FIXED} fixed; {curve}."
 
 
+def seen_in(this_round: list[Evidence], samples: int) -> pd.DataFrame:
+    groups = Evidence.joined(*this_round)
+    graded, total = (np.bincount(groups.rows, values, samples) for values in (groups.graded, groups.total))
+    return Tally(graded, graded, total, np.zeros(samples)).table(list(map(str, range(samples))))
+
+
 def _replay(traits: list[Trait], rounds: list[Round], budget: float) -> tuple[float, np.ndarray]:
     samples, history, decided, spent = len(rounds[0].scores), [], [], 0
     for one in rounds:
@@ -79,6 +87,6 @@ def _replay(traits: list[Trait], rounds: list[Round], budget: float) -> tuple[fl
         rows, columns = np.nonzero(np.arange(Round.ROLLOUTS) < taken[:, None])
         history.append(Evidence.of(rows, np.full(len(rows), one.step), one.scores[rows, columns], trained=False))
         beliefs = Beliefs(traits, samples, Evidence.joined(*history), one.step)
-        decided.append(chance_of_being_trainable(beliefs, size, _CONFIG.filter.min_chance) >= 0.5)
+        decided.append(are_wanted(assess(seen_in(history[-2:], samples), beliefs, size, _CONFIG.filter.min_chance)))
         spent += len(rows)
     return spent / samples / len(rounds), np.array(decided)

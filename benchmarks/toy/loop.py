@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 
 from filterloop.beliefs.similarity import Similarity
 from filterloop.config.schema import Config
@@ -17,6 +17,7 @@ from filterloop.kernels.beliefs import Beliefs
 from filterloop.kernels.evidence import Evidence
 from filterloop.kernels.steering import Steering
 from filterloop.training.schedule import step_batches
+from toy.decisions import seen_in
 from toy.grpo import Groups, Learner, Problems
 
 
@@ -32,7 +33,7 @@ class Spent:
 class Loop:
     def __init__(self, config: Config, learner: Learner, problems: Problems) -> None:
         self.config, self.learner, self.problems = config, learner, problems
-        self.spent, self.steps = Spent(), 0
+        self.spent, self.steps, self._round_began = Spent(), 0, 0
         self.history: list[Evidence] = [Evidence.empty()]
         self.pool = np.arange(min(len(problems.samples), config.data.limit or len(problems.samples)))
         self._ids = [sample.id for sample in problems.samples[: len(self.pool)]]
@@ -73,14 +74,15 @@ class Loop:
             self.beliefs = self._believe()
             rollouts = budget(config, len(self.pool))
             score_in_waves(self.beliefs, config, rollouts, lambda rows, n, _: self._sample(rows, n)[1], self._rng)
-            unseen = pd.DataFrame({"id": self._ids, "status": "unscored", "graded": 0, "score": np.nan})
-            scores = assess(unseen, self.beliefs, config.train.group_size, config.filter.min_chance)
+            seen = seen_in(self.history[self._round_began :], len(self._ids))
+            self._round_began = len(self.history)
+            scores = assess(seen, self.beliefs, config.train.group_size, config.filter.min_chance)
             fewest = fewest_samples(config)
             self.pool = np.flatnonzero(choose_pool(scores, None, config.filter, fewest, self._rng)["kept"])
         elif config.filter.policy != "none":
             ids, groups = [self._ids[row] for row in self.pool], self._sample(self.pool, config.score.rollouts)[0]
             columns = {"sample_id": np.repeat(ids, config.score.rollouts), "score": groups.scores.ravel()}
-            scores = score_samples(pd.DataFrame(columns | {"finish_reason": "stop"}), ids)
+            scores = score_samples(pa.table(columns | {"finish_reason": ["stop"] * groups.scores.size}), ids)
             self.pool = np.array(filter_samples(scores, self._ids, config.filter, self.steps)[0], int)
 
     def _believe(self) -> Beliefs:

@@ -1,6 +1,7 @@
 """The traits by which samples are alike: source, length, columns, and the text itself."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Similarity:
         categories = {"source": np.unique([sample.source or "" for sample in samples], return_inverse=True)[1]}
         quantities = {"length": quantile_codes(np.array([len(text) for text in texts], float), _MOST_CLASSES)}
         for name, values in _columns(samples, settings.columns).items():
-            is_numeric = all(value is None or isinstance(value, int | float) for value in values)
+            is_numeric = all(value is None or _is_a_quantity(value) for value in values)
             codes = quantile_codes(np.array(values, float), _MOST_CLASSES) if is_numeric else _common_values(values)
             is_new = not any(np.array_equal(codes, known) for known in (*categories.values(), *quantities.values()))
             if codes.any() and is_new and (settings.columns or len(categories) + len(quantities) < _MOST_COLUMNS + 2):
@@ -103,6 +104,10 @@ def _columns(samples: Sequence[Sample], wanted: Sequence[str] | None) -> dict[st
                 f"filter.similar.columns: no training row has text or a number in {name!r}. {did_you_mean(name, found)}"
             )
     return {name: found[name] for name in sorted(found if wanted is None else wanted)}
+
+
+def _is_a_quantity(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max)
 
 
 def _common_values(values: list[Any]) -> Ints:

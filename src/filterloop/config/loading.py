@@ -23,6 +23,11 @@ _WHOLE_LOOP_ONLY = ("train.lora", "train.freeze_vision", "train.carry", "train.m
 
 _BAND_SETTINGS = {"filter.low", "filter.high", "score.over", *(f"score.{name}" for name in RolloutPlan.model_fields)}
 
+_ADAPTIVE_SETTINGS = {
+    "score.budget",
+    *(f"filter.{name}" for name in ("min_chance", "explore", "steer", "keep_source_shares", "similar")),
+}
+
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a recipe, and apply `key=value` overrides."""
@@ -70,7 +75,11 @@ def _asks_for_band(config: Config) -> bool:
     given = {f"{block}.{name}" for block in ("filter", "score") for name in getattr(config, block).model_fields_set}
     if "filter.policy" in given or "score.plan" in given:
         return False
-    return not _BAND_SETTINGS.isdisjoint(given.union(*config.per_round.values()))
+    given = given.union(*config.per_round.values())
+    for_band, for_adaptive = sorted(given & _BAND_SETTINGS), sorted(given & _ADAPTIVE_SETTINGS)
+    if for_band and for_adaptive:
+        raise BadInput(f"{for_band[0]} is for `band` and {for_adaptive[0]} for `adaptive`. Set filter.policy.")
+    return bool(for_band)
 
 
 def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[Iterable[Assignment]]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from filterloop.config.curriculum import FilterConfig
 from filterloop.config.loading import every_round
@@ -33,7 +34,7 @@ def assess(seen: pd.DataFrame, beliefs: Beliefs, group_size: int, min_chance: fl
     """`seen` has the round's own figures, a row for each sample of the beliefs. Its scores give way to theirs."""
     score, low, high = score_and_interval(beliefs)
     trainable = chance_of_being_trainable(beliefs, group_size, min_chance)
-    # However well its neighbours do.
+    # However well its neighbours do. They can bring it back a round later.
     was_only_wrong = (seen["graded"] >= _WRONG_ANSWERS_THAT_SETTLE_IT) & (seen["score"] == 0) & ~beliefs.has_scored
     status = first_that_holds(
         [
@@ -56,6 +57,10 @@ def assess(seen: pd.DataFrame, beliefs: Beliefs, group_size: int, min_chance: fl
     )
 
 
+def are_wanted(scores: pd.DataFrame) -> NDArray[np.bool_]:
+    return np.asarray(scores["status"].isin(["trainable", "unsure"]) & (scores["chance_trainable"] >= 0.5))
+
+
 def fewest_samples(config: Config) -> int:
     """Enough for a round in which no sample need be used twice."""
     return max((config.train.steps or 1) * config.train.prompts_per_step, config.filter.min_samples)
@@ -65,9 +70,8 @@ def choose_pool(
     scores: pd.DataFrame, sources: Ints | None, settings: FilterConfig, fewest: int, rng: np.random.Generator
 ) -> pd.DataFrame:
     """`kept` and `reason` for each row of `assess`'s table. With `sources`, each keeps its share."""
-    status, trainable = scores["status"], scores["chance_trainable"].to_numpy()
+    status, is_wanted = scores["status"], are_wanted(scores)
     is_usable = (status != "broken").to_numpy()
-    is_wanted = status.isin(["trainable", "unsure"]).to_numpy() & (trainable >= 0.5)
     wanted = int(is_wanted.sum())
     size = max(math.ceil(wanted / (1 - settings.explore)), fewest)
     size = min(size, settings.max_samples or size, int(is_usable.sum()))
@@ -84,7 +88,7 @@ def choose_pool(
         return chosen
 
     # Where there is room for all that are wanted, exploring takes the place of none.
-    on_merit = draw(is_usable, keys, max(size - exploring, wanted if wanted < size else 0))
+    on_merit = draw(is_usable, keys, max(size - exploring, wanted if wanted <= size else 0))
     explored = draw(is_usable & ~on_merit, rng.random(len(scores)), size - int(on_merit.sum()))
     cases = [("kept", on_merit & is_wanted), ("topped_up", on_merit), ("explored", explored)]
     reason = first_that_holds(cases, "over_max_samples" if sources is None else "over_share")

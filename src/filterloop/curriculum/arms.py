@@ -21,6 +21,11 @@ def control_arms(config_name: str, overrides: Sequence[str], names: Sequence[str
     config = load_config(config_name, overrides)
     if config.data.test is None or not config.test.enabled:
         raise BadInput("Arms are compared on the test split. Give data.test, and leave test.enabled on.")
+    if config.train.carry.schedule and config.train.schedule.kind != "constant":
+        raise BadInput(
+            "Arms take different numbers of steps, so a rate that falls to 0 at train.schedule.total_steps would waste "
+            "some arms' compute. Compare with --set train.schedule.kind=constant."
+        )
     arms = {}
     for name in names or USUAL_CONTROLS:
         policy = plugins.anchor(name, Path.cwd())

@@ -1,7 +1,7 @@
 """The adaptive plan: rollouts in waves, each for the samples whose decision is then most in doubt."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -44,10 +44,16 @@ def budget(config: Config, pool_size: int) -> int:
     return int(_SHARE_OF_TRAINING * config.train.groups_in_round(pool_size) * config.train.group_size)
 
 
-def score_in_waves(beliefs: Beliefs, config: Config, rollouts: int, ask: Ask, rng: np.random.Generator) -> None:
-    """Makes at most `rollouts`, and updates the beliefs."""
+def score_in_waves(
+    beliefs: Beliefs, config: Config, rollouts: int, ask: Ask, rng: np.random.Generator, ungradable: Sequence[int] = ()
+) -> None:
+    """Makes at most `rollouts`, and updates the beliefs.
+
+    Nothing is known of a sample that cannot be graded, so it would be first in every wave.
+    """
     turns_left = rollouts // _ROLLOUTS_AT_A_TIME
     can_be_graded = np.ones(len(beliefs.uses), bool)
+    can_be_graded[list(ungradable)] = False
     for wave in range(_WAVES):
         trainable = chance_of_being_trainable(beliefs, config.train.group_size, config.filter.min_chance)
         places = config.filter.max_samples

@@ -34,6 +34,6 @@ train:
     importance_cap: null # verl does not correct for vLLM's arithmetic; 2 does
     average: token-mean # over the whole update, so that micro-batches do not change it; verl averages within each
 
-# verl does not filter. To let filterloop, set `rounds: 4`, `train.steps: 25` and `filter.policy: band`.
+# verl does not filter. To let filterloop, set `rounds: 4`, `train.steps: 25` and `filter.policy: adaptive`.
 filter:
   policy: none

@@ -19,7 +19,8 @@ def evidence_sentence(one: SampleRound) -> str:
             seen += f" {one.truncated_share:.0%} were cut off at the length limit, so it may only look hard."
     if one.score is None:
         return seen
-    basis = "Score"
+    is_from_scoring = 0 < one.training_rollouts < one.rollouts and one.reason != "broken"
+    basis = "From the latter, its score is" if is_from_scoring else "Its score is"
     if one.chance_to_differ is not None:
         basis = f"From {'these, ' * bool(one.graded)}earlier rounds and similar samples, its score is believed to be"
     return f"{seen} {basis} {one.score:.2f} (95%: {one.low:.2f} to {one.high:.2f})."
@@ -40,7 +41,7 @@ def _because(one: SampleRound, config: Config) -> str:
         return f"it is {one.reason.replace('_', ' ')} for now, as {differs}. It can return later"
     match one.reason:
         case "kept" if has_beliefs:
-            return f"{differs}, so it has something to teach"
+            return f"{differs}, so it {'probably ' * (one.status == 'unsure')}has something to teach"
         case "kept" if settings.policy in _PICKING_POLICIES:
             return "it was drawn at random" if settings.policy == "random" else "the policy `none` keeps every sample"
         case "kept":
@@ -58,7 +59,7 @@ def _because(one: SampleRound, config: Config) -> str:
         case "over_share":
             return "it could have stayed, but its source's share of the pool was full (filter.keep_source_shares)"
         case "broken":
-            return "its rollouts could not be graded. It gets another try after the next round"
+            return "its rollouts could not be graded. It can return after the next round"
         case "grader_was_down":
             return "no rollout of any sample could be graded, which says nothing against this one"
         case "dropped_earlier":

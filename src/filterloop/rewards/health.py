@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from filterloop.config.task import GradingConfig
 from filterloop.errors import StageFailed
 
+# A few early failures are not yet a broken grader.
+ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
+
 
 def has_enough_grades(errors: Sequence[str | None], settings: GradingConfig) -> bool:
     """`errors` has one entry per rollout: None if it was graded."""

@@ -13,7 +13,7 @@ from filterloop.records.jobs import TrainJob
 from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, write_rollouts
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
-from filterloop.rewards.health import has_enough_grades, require_enough_grades
+from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
 from filterloop.training.preemption import Preemption
 from filterloop.training.ranks import Ranks
 from filterloop.training.resume import Progress, ResumePoints
@@ -21,8 +21,6 @@ from filterloop.training.schedule import learning_rate_factor, step_batches
 from filterloop.training.steering import SteeredPool
 from filterloop.training.stepper import Stepper
 
-# A few early failures are not yet a broken grader.
-_ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
 _STEPS_IN_THROUGHPUT = 5
 
 
@@ -104,7 +102,7 @@ class Trainer:
         job, settings, before = self._job, self._job.config.train, self._progress
         batch = self._stepper.sample(self._stepper.requests(samples, before.steps), before.steps)
         self._unjudged_errors += [rollout.error for rollout in batch.rollouts]
-        if len(self._unjudged_errors) >= _ROLLOUTS_BEFORE_JUDGING_THE_GRADER or before.steps + 1 in self._saves:
+        if len(self._unjudged_errors) >= ROLLOUTS_BEFORE_JUDGING_THE_GRADER or before.steps + 1 in self._saves:
             require_enough_grades(self._unjudged_errors, job.config.grading)
             self._unjudged_errors = []
         on_schedule = before.steps + (job.checkpoint.steps if settings.carry.schedule else 0)
