@@ -116,11 +116,11 @@ class ChunkQueue:
             yield Claim(name, Chunk.read(self._planned / f"{name}.json").requests, lease)
 
     def note_seconds(self, name: str, seconds: float) -> None:
-        write_text(self._done / f"{name}.seconds", str(seconds))
+        write_text(self.folder / "seconds" / name, str(seconds))
 
     def seconds(self, name: str) -> float:
         """That its shard spent on it."""
-        note = self._done / f"{name}.seconds"
+        note = self.folder / "seconds" / name
         return float(note.read_text()) if note.exists() else 0.0
 
     def publish(self, claim: Claim, rollouts: Sequence[Rollout]) -> None:
