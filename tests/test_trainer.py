@@ -62,10 +62,11 @@ def test_schedules(schedule, factors):
 
 
 def test_the_model_learns(train):
-    output, steps = train("train={steps: 30, group_size: 8, learning_rate: 0.001}", samples=1)
+    # With smaller groups or a higher rate, a rounding error decides whether it collapses.
+    output, steps = train("train={steps: 30, group_size: 32, learning_rate: 0.0004}", samples=1)
     scores = [step["score"] for step in steps]
     assert sum(scores[-5:]) / 5 > sum(scores[:5]) / 5 + 0.1
-    assert len(rows_of(output.rollouts(30))) == 30 * 8
+    assert len(rows_of(output.rollouts(30))) == 30 * 32
     assert TrainReport.read(output.report_file).shared_prompt
 
 
