@@ -114,6 +114,7 @@ def test_a_refused_round_takes_its_evidence_with_it(warm_shell, steered):
     assert "was refused, so this did not take effect" in warm_shell("why", next(iter(ledger(result, 0)))).stdout
 
 
+@pytest.mark.slow
 def test_samples_that_can_never_be_graded_are_tried_again_and_fail_no_run(warm_shell, steered):
     reward = f"reward={{name: '{USER_CODE}/rewards.py:by_level', options: {{fails_on: hopeless}}}}"
     settings = [
@@ -128,6 +129,7 @@ def test_samples_that_can_never_be_graded_are_tried_again_and_fail_no_run(warm_s
     assert first == second >= result.json["rounds"][1]["pool"]
 
 
+@pytest.mark.slow
 def test_compare_gives_each_arm_the_same_compute_and_claims_no_difference(warm_shell, smoke):
     found = warm_shell("compare", "smoke", "--seeds=2", "--json").json
     own, *controls = found["arms"]
