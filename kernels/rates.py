@@ -47,7 +47,8 @@ class Rates:
 
     def observe(self, rows: Ints, steps: Ints, hits: Floats, misses: Floats) -> None:
         """Groups in the order of their steps."""
-        rows, steps, hits, misses = (values[hits + misses > 0] for values in (rows, steps, hits, misses))
+        tried = hits + misses > 0
+        rows, steps, hits, misses = rows[tried], steps[tried], hits[tried], misses[tried]
         old_hits, old_misses, ages = np.empty((3, len(rows)))
         for turn in _turns(rows):
             at, now = rows[turn], steps[turn]
