@@ -3,9 +3,8 @@
 import numpy as np
 from scipy.special import betainc, betaincinv
 
-from filterloop.kernels.beliefs import EVERY_SAMPLE, Beliefs
+from filterloop.kernels.beliefs import Beliefs
 from filterloop.kernels.beta_binomial import Floats
-from filterloop.kernels.traits import Ints
 
 
 def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
@@ -19,11 +18,9 @@ def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
     return mean, np.minimum(low, mean), np.maximum(high, mean)
 
 
-def chance_of_being_trainable(
-    beliefs: Beliefs, group_size: int, min_chance: float, rows: Ints | slice = EVERY_SAMPLE
-) -> Floats:
+def chance_of_being_trainable(beliefs: Beliefs, group_size: int, min_chance: float) -> Floats:
     """That the sample's true chance to differ is `min_chance` or more."""
-    a, b = beliefs.of_differing(rows)
+    a, b = beliefs.of_differing()
     if beliefs.has_partial_credit:
         return np.asarray(1 - betainc(a, b, 1 - (1 - min_chance) ** (1 / (group_size - 1))))
     edge = lowest_trainable_rate(group_size, min_chance)

@@ -18,16 +18,13 @@ BELIEFS_VERSION = 1
 
 
 def training_evidence(history: History, similarity: Similarity) -> Evidence:
-    parts = [Evidence.empty()]
-    if history.training_rollouts:
-        table = pa.concat_tables(read_table(file, ["sample_id", "step", "score"]) for file in history.training_rollouts)
-        steps = history.first_step + np.asarray(table["step"], np.int64)
-        found = Evidence.of(
-            places_of(table["sample_id"], similarity.ids), steps, table["score"].to_numpy(), trained=True
-        )
-        # The round's candidate may be an earlier checkpoint than its last.
-        parts.append(replace(found, steps=np.minimum(found.steps, history.step)))
-    return Evidence.joined(*parts)
+    if not history.training_rollouts:
+        return Evidence.empty()
+    table = pa.concat_tables(read_table(file, ["sample_id", "step", "score"]) for file in history.training_rollouts)
+    steps = history.first_step + np.asarray(table["step"], np.int64)
+    found = Evidence.of(places_of(table["sample_id"], similarity.ids), steps, table["score"].to_numpy(), trained=True)
+    # The round's candidate may be an earlier checkpoint than its last.
+    return replace(found, steps=np.minimum(found.steps, history.step))
 
 
 def scoring_evidence(rollouts: pa.Table, step: int, similarity: Similarity) -> Evidence:
