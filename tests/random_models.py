@@ -11,12 +11,14 @@ FAMILIES = {
     "qwen3": _GROUPED | {"head_dim": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "mistral": _GROUPED | {"sliding_window": 4},
+    "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma3_text": _GROUPED | {"head_dim": 16, "layer_types": ["full_attention"] * 2},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
 }
 
 
-def random_model(family):
+def random_model(family, device="cpu"):
     torch.manual_seed(0)
     special = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     config = AutoConfig.for_model(family, vocab_size=64, initializer_range=0.3, **special, **FAMILIES[family])
-    return AutoModelForCausalLM.from_config(config).eval()
+    return AutoModelForCausalLM.from_config(config).to(device).eval()

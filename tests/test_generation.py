@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from devices import each_device
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines import shared_decoder
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.rollouts import RolloutMaker
 from filterloop.engines.transformers_engine import TransformersEngine
@@ -24,8 +26,9 @@ GREEDY = HOT.model_copy(update={"temperature": 0})
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
 
 
-def engine_for(model_folder, *overrides, model=None):
-    job = infer_job(model_folder, model_folder, *overrides)
+def engine_for(model_folder, *overrides, model=None, dtype="float32"):
+    runtime = {"device": model.device.type if model else "cpu", "dtype": dtype}
+    job = infer_job(model_folder, model_folder, *overrides, runtime=runtime)
     codec = PromptCodec(model_folder, job.config.prompt, trust_remote_code=False)
     return TransformersEngine(job, codec, model), codec
 
@@ -48,13 +51,19 @@ def test_tokens_are_drawn_in_proportion(top_k, top_p, expected):
     assert (logp.exp() * 1000).tolist() == pytest.approx([expected[token] for token in tokens], abs=1)
 
 
+@each_device
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_model, family):
-    model = random_model(family)
+def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_model, family, device, monkeypatch, capsys):
+    monkeypatch.setattr(shared_decoder, "_FIRST_ROOM", 3)
+    monkeypatch.setattr(shared_decoder, "_TOKENS_IN_A_PREFILL", 5)
+    model = random_model(family, device)
     engine, codec = engine_for(tiny_model, model=model)
+    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (family in ("mistral", "lfm2"))
     for prompt, completions in zip(PROMPTS, generate(engine, PROMPTS, [1, 2], GREEDY), strict=True):
         ends = list(codec.end_tokens)
-        alone = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends)
+        alone = random_model(family).generate(
+            torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends
+        )
         assert completions == [alone[0, len(prompt) :].tolist()] * 2
 
 
@@ -64,6 +73,57 @@ def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(tiny_model):
     assert generate(engine_for(tiny_model)[0], PROMPTS[2:], [3], HOT) == [together[2][2:]]
     assert len({tuple(tokens) for tokens in together[0]}) == 3
     assert len({len(tokens) for group in together for tokens in group}) > 1
+
+
+@each_device
+def test_sampling_with_a_shared_prompt_equals_that_with_copies(tiny_model, device):
+    model, long = AutoModelForCausalLM.from_pretrained(tiny_model).to(device), HOT.model_copy(update={"max_tokens": 40})
+    shared, plain = (
+        generate(engine_for(tiny_model, f"train.share_prompt={share}", model=model)[0], PROMPTS, range(16), long)
+        for share in ("true", "false")
+    )
+    assert shared == plain
+    assert len({len(tokens) for group in shared for tokens in group}) > 8
+
+
+def test_no_prompt_twice_no_padding_and_no_finished_row_goes_through_the_model(tiny_model):
+    model, seen = AutoModelForCausalLM.from_pretrained(tiny_model), []
+    engine, _ = engine_for(tiny_model, "infer.batch_size=4", model=model)
+    model.model.layers[0].register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].shape[:2].numel()))
+    for seeds in (range(2), range(9)):
+        seen.clear()
+        completions = [tokens for group in generate(engine, PROMPTS, seeds, HOT) for tokens in group]
+        assert sum(seen) == sum(map(len, PROMPTS)) + sum(len(tokens) - 1 for tokens in completions)
+
+
+def test_prompts_that_must_be_padded_are_batched_by_length(tiny_model):
+    model, shapes = random_model("lfm2"), []
+    engine, _ = engine_for(tiny_model, "infer.batch_size=2", model=model)
+    model.model.layers[0].register_forward_pre_hook(lambda layer, inputs: shapes.append(inputs[0].shape[:2]))
+    generate(engine, [[5] * 9, [5] * 2, [6] * 9, [6] * 2], [1], HOT.model_copy(update={"max_tokens": 1}))
+    assert shapes == [(2, 2), (2, 9)]
+
+
+@each_device
+def test_sampling_in_bfloat16_follows_the_trained_weights_and_leaves_them_whole(tiny_model, device):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model).to(device)
+    engine, codec = engine_for(tiny_model, model=model, dtype="bfloat16")
+    prompts = [codec.encode(sample) for sample in timeline_samples(2)]
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    first = generate(engine, prompts, [1], GREEDY)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    model.model.norm.weight.data.neg_()
+    assert generate(engine, prompts, [1], GREEDY) != first
+    model.load_state_dict(before)
+    assert generate(engine, prompts, [1], GREEDY) == first
+
+
+@each_device
+def test_output_that_is_not_a_number_fails_the_stage(tiny_model, device):
+    model = random_model("llama", device)
+    model.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(StageFailed, match="not a number"):
+        generate(engine_for(tiny_model, model=model)[0], PROMPTS, [1], HOT)
 
 
 def test_a_checkpoints_generation_config_changes_no_rollout(tiny_model, tmp_path):

@@ -3,14 +3,14 @@
 import sys
 
 import pytest
-import torch
 
+from devices import NEEDS_A_GPU
 from filterloop.launch.local import Resources
 from filterloop.launch.placement import Placer
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from support import USER_CODE, infer, run_worker, train_job
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = NEEDS_A_GPU
 
 
 @pytest.fixture(params=["transformers", "vllm"])

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from filterloop.engines.protocol import Completion
-from filterloop.kernels.torch_shared_prompt import pack
-from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs, why_prompts_cannot_be_shared
+from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.kernels.torch_shared_prompt import PackedRow
+from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from random_models import random_model
 
@@ -71,5 +72,7 @@ def test_micro_batches_keep_to_their_budget_and_lose_nothing(budget):
     examples = [Example(prompt, Completion(tokens), 1, 1) for prompt, completions in GROUPS for tokens in completions]
     batches = micro_batches(examples, budget, shared=True)
     assert [example for batch in batches for example in batch.examples] == examples
-    assert all(len(pack(batch.token_groups()).tokens) <= budget or len(batch.examples) == 1 for batch in batches)
+    assert all(
+        len(PackedRow(batch.token_groups(), CPU).tokens) <= budget or len(batch.examples) == 1 for batch in batches
+    )
     assert (len(batches) == 1) == (budget == 1000)

@@ -10,13 +10,14 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.protocol import Completion, Request
+from filterloop.engines.sharing import why_prompts_cannot_be_shared
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.errors import BadInput
 from filterloop.launch.local import Resources
 from filterloop.media.vision import video_metadata
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.rollouts import Sampling
-from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs, why_prompts_cannot_be_shared
+from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from media_files import Intake, blotches, png, write_video
 from support import USER_CODE, rows_of, run_worker
@@ -134,12 +135,12 @@ def test_the_same_frames_at_another_rate_have_other_times_in_trainer_and_engine(
 
     model = AutoModelForImageTextToText.from_pretrained(taken.model)
     prepare_for_logprobs(model, 1)
-    in_engine = []
+    engine, in_engine = TransformersEngine(taken.job, taken.codec, model), []
     model.register_forward_hook(lambda module, inputs, output: in_engine.append(getattr(output, "logits", None)))
     greedy = Sampling(temperature=0, top_p=1, top_k=0, max_tokens=1)
     requests = [Request(index, p.tokens, [0], greedy, p.media) for index, p in enumerate(taken.prompts)]
-    answers = [done.token_ids for _, [done] in TransformersEngine(taken.job, taken.codec, model).generate(requests)]
-    engine = torch.cat(in_engine, dim=1).log_softmax(-1).amax(-1)
+    answers = [done.token_ids for _, [done] in engine.generate(requests)]
+    engine = in_engine[0].log_softmax(-1).amax(-1).T
     groups = [(prompt.tokens, [answer]) for prompt, answer in zip(taken.prompts, answers, strict=True)]
     trainer = completion_logprobs(model, groups, CPU, shared=True, media=MediaInputs(vision, taken.prompts, CPU))
     torch.testing.assert_close(trainer[:, None], engine, atol=1e-4, rtol=0)

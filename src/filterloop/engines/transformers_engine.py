@@ -4,27 +4,35 @@ The decoding loop is ours because `generate` draws a whole batch from one random
 completion, and takes whatever it is not told from the checkpoint's generation config.
 """
 
-import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
 from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.batching import batches, by_length
+from filterloop.engines.decoders import Decoder, PlainDecoder
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast, load_merged
 from filterloop.engines.protocol import Completion, Request
+from filterloop.engines.replay import Replayer
+from filterloop.engines.shared_decoder import SharedDecoder
+from filterloop.engines.sharing import allow_own_attention, why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.torch_sampling import draw_tokens
 from filterloop.records.jobs import RolloutJob
 from filterloop.records.prompts import Prompt
+from filterloop.records.rollouts import Sampling
 
-# A batch's pixels go through the vision tower at once. This is about twelve videos at the default budget.
-_PIXELS_IN_A_BATCH = 64 << 20
+_REPLAYS_BETWEEN_READS = 8
+# With no more rows than this, a step on a GPU takes as long as reading the weights does.
+_ROWS_THAT_COST_NOTHING = 8
+_NOT_A_NUMBER = -1
 
 
 class TransformersEngine:
@@ -35,102 +43,102 @@ class TransformersEngine:
         self._model = model
         self._job = job
         self._codec = codec
-        plain = model.get_base_model() if hasattr(model, "peft_config") else model
-        self._accepted = inspect.signature(type(plain).forward).parameters
-        # transformers has called this argument by three names.
-        names = ("cache", "cache_params", "past_key_values")
-        self._cache_name = next((name for name in names if name in self._accepted), names[-1])
+        config = job.config
+        self.why_not_shared: str | None = "train.share_prompt is off"
+        if config.train.share_prompt:
+            allow_own_attention(model)
+            completion = max(config.prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
+            with autocast(job.runtime):
+                longest = job.longest_prompt_tokens + completion
+                self.why_not_shared = why_prompts_cannot_be_shared(model, longest, model.device)
+        if self.why_not_shared:
+            print(f"Each completion is decoded from its own copy of the prompt, because {self.why_not_shared}.")
+        self._replayer = Replayer(model.device) if model.device.type == "cuda" and find_spec("triton") else None
 
     def generate(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Completion]]]:
-        for batch in _batches(requests, self._job.config.infer.batch_size):
+        size = self._job.config.infer.batch_size
+        # Only the plain decoder pads.
+        for batch in batches(by_length(requests, size) if self.why_not_shared else requests, size):
             rows = [(index, seed) for index, request in enumerate(batch) for seed in request.seeds]
-            size = self._job.config.infer.batch_size
-            completions = iter(
-                [
-                    done
-                    for start in range(0, len(rows), size)
-                    for done in self._decode(batch, rows[start : start + size])
-                ]
-            )
+            completions: list[list[int]] = []
+            with torch.no_grad(), _weights_in(self._job.runtime.dtype, self._model), autocast(self._job.runtime):
+                decoder = self._decoder(batch)
+                for start in range(0, len(rows), size):
+                    completions += self._decode(decoder, rows[start : start + size], batch[0].sampling)
+                del decoder
+            in_order = map(Completion, completions)
             for request in batch:
-                yield request.id, [Completion(tokens) for tokens in islice(completions, len(request.seeds))]
+                yield request.id, list(islice(in_order, len(request.seeds)))
 
-    @torch.no_grad()
-    def _decode(self, batch: list[Request], rows: list[tuple[int, int]]) -> list[list[int]]:
-        """One completion for each (index into the batch, seed)."""
-        sampling, device = batch[0].sampling, self._model.device
-        prompts = [torch.tensor(request.prompt, device=device) for request in batch]
-        tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
-        mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
-        streams = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for _, seed in rows])
-        uniforms = torch.from_numpy(streams).to(device)
-        completions: list[list[int]] = [[] for _ in rows]
-        live = list(range(len(rows)))
-
-        media = None
+    def _decoder(self, batch: list[Request]) -> Decoder:
+        media, prompts = None, [request.prompt for request in batch]
         if (vision := self._codec.vision) and any(request.media for request in batch):
-            media = MediaInputs(vision, [Prompt(request.prompt, request.media) for request in batch], device)
-
-        def positions(numbers: Sequence[int], count: int) -> torch.Tensor:
-            places = (mask.cumsum(-1) - 1).clamp(min=0)[:, -count:]
-            return media.positions(numbers, places) if media else places
-
-        everyone = range(len(batch))
-        pixels = media.pixels(everyone) if media else {}
-        logits, cache = self._forward(tokens, mask, positions(everyone, tokens.shape[1]), None, **pixels)
-        del pixels
-        # `sources` says which row of the cache each live completion continues: at first, its prompt's.
-        sources = [index for index, _ in rows]
-        logits = logits[sources]
-        for step in range(sampling.max_tokens):
-            drawn, logp = draw_tokens(
-                logits,
-                uniforms[live, step],
-                temperature=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
+            media = MediaInputs(
+                vision, [Prompt(request.prompt, request.media) for request in batch], self._model.device
             )
-            if logp.isnan().any():
+        if self.why_not_shared:
+            return PlainDecoder(self._model, prompts, media)
+        return SharedDecoder(self._model, prompts, media, self._replayer)
+
+    def _decode(self, decoder: Decoder, rows: list[tuple[int, int]], sampling: Sampling) -> list[list[int]]:
+        """One completion for each (index into the batch, seed)."""
+        logits = decoder.start([index for index, _ in rows], sampling.max_tokens)
+        streams = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for _, seed in rows])
+        uniforms = torch.from_numpy(streams).to(logits.device)
+        completions: list[list[int]] = [[] for _ in rows]
+        growing: list[list[int] | None] = list(completions)
+        unread: list[Tensor] = []
+        for step in range(sampling.max_tokens):
+            heartbeat.beat()
+            tokens, logp = draw_tokens(
+                logits, uniforms[:, step], temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p
+            )
+            unread.append(tokens.masked_fill(logp.isnan(), _NOT_A_NUMBER))
+            is_last = step + 1 == sampling.max_tokens
+            if is_last or not decoder.is_replayed or len(unread) == _REPLAYS_BETWEEN_READS:
+                growing = list(map(self._extend, growing, torch.stack(unread, 1).tolist()))
+                unread = []
+                going = [row for row, completion in enumerate(growing) if completion]
+                if is_last or not going:
+                    break
+                if _is_worth_dropping_rows(decoder, len(going), len(growing)):
+                    decoder.keep(going)
+                    growing, tokens, uniforms = [growing[row] for row in going], tokens[going], uniforms[going]
+            logits = decoder.step(tokens)
+        return completions
+
+    def _extend(self, completion: list[int] | None, tokens: list[int]) -> list[int] | None:
+        """None once it has ended."""
+        if completion is None:
+            return None
+        for token in tokens:
+            if token == _NOT_A_NUMBER:
                 raise StageFailed(
                     "The model's output is not a number. If training diverged, lower train.learning_rate."
                 )
-            for row, token in zip(live, drawn.tolist(), strict=True):
-                completions[row].append(token)
-            going = [place for place, row in enumerate(live) if not self._codec.has_ended(completions[row])]
-            if not going or step + 1 == sampling.max_tokens:
-                break
-            live, sources = [live[place] for place in going], [sources[place] for place in going]
-            if sources != list(range(len(mask))):
-                cache.reorder_cache(torch.tensor(sources, device=device))
-            mask = torch.nn.functional.pad(mask[sources], (0, 1), value=1)
-            logits, cache = self._forward(drawn[going, None], mask, positions([rows[row][0] for row in live], 1), cache)
-            sources = list(range(len(live)))
-        return completions
-
-    def _forward(
-        self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any, **pixels: torch.Tensor
-    ) -> tuple[torch.Tensor, Any]:
-        heartbeat.beat()
-        optional = {"position_ids": positions, "logits_to_keep": 1}
-        inputs = {name: value for name, value in optional.items() if name in self._accepted}
-        with autocast(self._job.runtime):
-            output = self._model(
-                input_ids=tokens, attention_mask=mask, use_cache=True, **inputs, **pixels, **{self._cache_name: cache}
-            )
-        return output.logits[:, -1], getattr(output, self._cache_name)
+            completion.append(token)
+            if self._codec.has_ended(completion):
+                return None
+        return completion
 
 
-def _batches(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
-    """Runs of requests that sample alike and want at most `size` completions together, or one larger request."""
-    batch: list[Request] = []
-    wanted = pixels = 0
-    for request in requests:
-        own_pixels = sum(shown.view.pixels for shown in request.media)
-        is_full = wanted + len(request.seeds) > size or pixels + own_pixels > _PIXELS_IN_A_BATCH
-        if batch and (is_full or request.sampling != batch[0].sampling):
-            yield batch
-            batch, wanted, pixels = [], 0, 0
-        batch.append(request)
-        wanted, pixels = wanted + len(request.seeds), pixels + own_pixels
-    if batch:
-        yield batch
+def _is_worth_dropping_rows(decoder: Decoder, going: int, rows: int) -> bool:
+    """A replayed step has to be recorded anew for each number of rows."""
+    return rows > _ROWS_THAT_COST_NOTHING and going <= rows // 2 if decoder.is_replayed else going < rows
+
+
+@contextmanager
+def _weights_in(dtype: str, model: Model) -> Iterator[None]:
+    """Trained weights are float32, and would be read and cast again for every token.
+
+    The casts take the memory that gradients do during an update.
+    """
+    wanted = getattr(torch, dtype)
+    trained = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad]
+    try:
+        for weight, data in trained:
+            weight.data = data.to(wanted)
+        yield
+    finally:
+        for weight, data in trained:
+            weight.data = data

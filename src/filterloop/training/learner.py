@@ -13,11 +13,12 @@ from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast
 from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group
+from filterloop.engines.sharing import why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.advantages import rollout_weights
 from filterloop.records.jobs import LearningJob
 from filterloop.training.grpo import counted_tokens, examples_of, grpo_loss
-from filterloop.training.logprobs import completion_logprobs, why_prompts_cannot_be_shared
+from filterloop.training.logprobs import completion_logprobs
 from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
 from filterloop.training.optimizer import Optimizer
 from filterloop.training.policy import Policy

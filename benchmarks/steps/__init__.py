@@ -1,0 +1,1 @@
+"""Timed training steps, of filterloop and of stock TRL."""

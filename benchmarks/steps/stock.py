@@ -1,0 +1,103 @@
+"""Stock GRPOTrainer's steps, with each of the settings that its manual offers for speed."""
+
+import tempfile
+from importlib.util import find_spec
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from steps.clock import Clock, Figures
+from steps.reward import alternating
+from steps.work import LEARNING_RATE, Setting, Work
+
+_HALF = {"model_init_kwargs": {"dtype": "bfloat16"}}
+_LIGER = {"use_liger_kernel": True}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "static-cache": {"cache_implementation": "static"},
+    "continuous-batching": {"use_transformers_continuous_batching": True},
+    "liger": _LIGER,
+    "bf16-weights": _HALF,
+    "bf16-weights-liger": _HALF | _LIGER,
+    "graphs-liger": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"use_cuda_graph": True, "max_memory_percent": 0.2},
+        **_HALF,
+        **_LIGER,
+    },
+}
+
+
+def applies(variant: str, work: Work, setting: Setting) -> bool:
+    options = VARIANTS[variant].keys()
+    if work.engine != "transformers" and options & {"cache_implementation", "use_transformers_continuous_batching"}:
+        return False
+    if not setting.on_gpu and options & (_HALF | _LIGER).keys():
+        return False
+    return "use_liger_kernel" not in options or bool(find_spec("liger_kernel"))
+
+
+def time_stock(work: Work, setting: Setting, variant: str) -> Figures:
+    clock = Clock(setting.on_gpu)
+
+    class Timed(GRPOTrainer):
+        def _generate_and_score_completions(self, inputs: Any) -> Any:
+            batch = super()._generate_and_score_completions(inputs)
+            clock.end("generation")
+            assert batch["prompt_ids"].shape == (work.group, work.prompt)
+            clock.count(int(batch["completion_mask"].sum()))
+            return batch
+
+        def training_step(self, *arguments: Any) -> Any:
+            loss = super().training_step(*arguments)
+            clock.end("update")
+            return loss
+
+    class Steps(TrainerCallback):
+        def on_step_begin(self, *arguments: Any, **options: Any) -> None:
+            clock.start_step()
+
+        def on_step_end(self, *arguments: Any, **options: Any) -> None:
+            clock.end("optimizer")
+
+    def given(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
+        tokens = trainer.processing_class(prompts)["input_ids"]
+        return {"prompt_ids": tokens, "completion_ids": work.completions(), "logprobs": None}
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Timed(
+            str(setting.model),
+            alternating,
+            GRPOConfig(folder, **_options(work, setting) | VARIANTS[variant]),
+            Dataset.from_dict({"prompt": [work.prompt_text(step) for step in range(setting.steps + 1)]}),
+            processing_class=AutoTokenizer.from_pretrained(setting.model),
+            callbacks=[Steps()],
+            rollout_func=None if work.engine else given,
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return clock.figures()
+
+
+def _options(work: Work, setting: Setting) -> dict[str, Any]:
+    return {
+        "model_init_kwargs": {"dtype": "float32"},
+        "per_device_train_batch_size": work.group,
+        "num_generations": work.group,
+        "max_completion_length": work.completion,
+        "max_steps": setting.steps + 1,
+        "shuffle_dataset": False,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "use_cpu": not setting.on_gpu,
+        "bf16": setting.on_gpu,
+        "gradient_checkpointing": setting.on_gpu,
+        "use_vllm": work.engine == "vllm",
+        "vllm_mode": "colocate",
+        "vllm_max_model_length": work.prompt + work.completion,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }

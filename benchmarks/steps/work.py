@@ -1,0 +1,91 @@
+"""The model, tokens and settings that both trainers are given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_letters
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+LEARNING_RATE = 1e-6
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LETTERS = dict(enumerate(ascii_letters, 300))
+SHAPES = {
+    "qwen2.5-3b": {
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+    },
+    "tiny": {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    """One group a step."""
+
+    prompt: int
+    group: int
+    completion: int
+    engine: str | None
+    """None: the completions are given, and only learning is timed."""
+
+    def __str__(self) -> str:
+        return f"{self.prompt:,} + {self.group} x {self.completion:,}"
+
+    def prompt_tokens(self, step: int) -> list[int]:
+        return _some_tokens(step, self.prompt).tolist()
+
+    def prompt_text(self, step: int) -> str:
+        return "".join(_LETTERS[token] for token in self.prompt_tokens(step))
+
+    def completions(self) -> list[list[int]]:
+        return _some_tokens(0, (self.group, self.completion)).tolist()
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: Path
+    device: str
+    steps: int
+    """Timed, after one that is not."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+
+def write_model(name: str, device: str, folder: Path) -> None:
+    """Its tokenizer makes a token of each letter. Its end token is never drawn, so every completion is full length."""
+    torch.manual_seed(0)
+    if name in SHAPES:
+        with torch.device(device):
+            dtype = torch.bfloat16 if device == "cuda" else torch.float32
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **SHAPES[name]), dtype=dtype)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name)
+    end = model.config.vocab_size
+    vocabulary = {_LETTERS.get(token, f"<{token}>"): token for token in range(end + 1)}
+    letters = Tokenizer(models.BPE(vocabulary, []))
+    for config in (model.config, model.generation_config):
+        config.bos_token_id = config.eos_token_id = config.pad_token_id = None
+    model.save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=f"<{end}>", pad_token="<0>").save_pretrained(folder)
+
+
+def _some_tokens(seed: int, shape: int | tuple[int, int]) -> np.ndarray:
+    return np.random.default_rng(seed).choice(list(_LETTERS), shape)

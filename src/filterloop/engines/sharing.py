@@ -1,0 +1,106 @@
+"""Running a transformers model with attention of ours, which computes a prompt once for all its completions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from filterloop.engines.media_inputs import MediaInputs
+from filterloop.engines.models import Model
+from filterloop.kernels.torch_shared_prompt import PackedRow, Run, shared_prompt_attention
+from filterloop.media.models import FAMILIES
+
+Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+"""Takes a layer's queries, keys and values, each [tokens, heads, width], and its scale."""
+
+_NAME = "filterloop_shared_prompt"
+_UNHANDLED = ("softcap", "position_bias", "s_aux")
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    own_attention: Attention | None = None,
+    **kwargs: Any,
+) -> Any:
+    if own_attention is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if unhandled := [name for name in _UNHANDLED if kwargs.get(name) is not None]:
+        raise ValueError(f"its attention takes {unhandled[0]}")
+    if key.shape[-1] != value.shape[-1]:
+        raise ValueError("its keys and values differ in width")
+    rows, kind = len(query), query.device.type
+    # Rotating by float32 angles leaves queries and keys in float32.
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    query, key, value = (tensor.to(dtype).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    return own_attention(query, key, value, scale).unflatten(0, (rows, -1)), None
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, sdpa_mask)
+
+
+def allow_own_attention(model: Model) -> None:
+    """The model works as before unless it is called with `own_inputs`."""
+    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+        # A vision tower keeps its own attention.
+        model.set_attn_implementation({"text_config": _NAME} if model.config.model_type in FAMILIES else _NAME)
+
+
+def own_inputs(tokens: Tensor, positions: Tensor, attention: Attention) -> dict[str, Any]:
+    # transformers passes on a mask with four axes as it is. Given none, it would make one of tokens x tokens.
+    no_mask = tokens.new_empty((len(tokens), 1, 0, 0), dtype=torch.bool)
+    return {
+        "input_ids": tokens,
+        "position_ids": positions,
+        "attention_mask": no_mask,
+        "use_cache": False,
+        "own_attention": attention,
+    }
+
+
+def packed_inputs(row: PackedRow, device: torch.device, media: MediaInputs | None = None) -> dict[str, Any]:
+    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return shared_prompt_attention(query, key, value, row, scale)
+
+    return own_inputs(torch.tensor([row.tokens], device=device), positions_of(row.runs, media).to(device), attention)
+
+
+def positions_of(runs: Sequence[Run], media: MediaInputs | None) -> Tensor:
+    """The position ids of one row that holds these runs."""
+    places = [(run.group, torch.arange(run.places.start, run.places.stop)[None]) for run in runs if run.places]
+    return torch.cat([media.positions([group], some) if media else some for group, some in places], dim=-1)
+
+
+@torch.no_grad()
+def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: torch.device) -> str | None:
+    config = model.config.get_text_config()
+    if config._attn_implementation != _NAME:
+        return "its attention cannot be replaced"
+    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    if any(window and window < longest_sequence for window in windows):
+        return "its attention window is shorter than the longest sample"
+    # A leak between completions is no larger than bfloat16's noise, so it is looked for directly.
+    prompt, first, changed, second = [1, 2, 3], [4, 5, 6], [7, 8, 9], [6, 5, 4]
+    try:
+        before, after = (
+            model(**packed_inputs(PackedRow([(prompt, [neighbour, second])], device), device)).logits[0, -len(second) :]
+            for neighbour in (first, changed)
+        )
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        return f"it does not take packed input ({error})"
+    if not torch.equal(before.nan_to_num(), after.nan_to_num()):
+        return "one completion would influence the next"
+    plain = model(input_ids=torch.tensor([prompt + second[:-1]], device=device), use_cache=False).logits[0]
+    packed, plain = (logits[-len(second) :].float().log_softmax(-1)[range(3), second] for logits in (before, plain))
+    if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
+        return "packed and plain log-probabilities differ"
+    return None

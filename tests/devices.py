@@ -1,0 +1,10 @@
+"""Running a test on each device that is at hand. Those on a GPU need neither Prefect, MLflow nor a download."""
+
+import pytest
+import torch
+
+NEEDS_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+_GPU = pytest.param(torch.device("cuda"), marks=NEEDS_A_GPU, id="cuda")
+
+each_device = pytest.mark.parametrize("device", [pytest.param(torch.device("cpu"), id="cpu"), _GPU])
+on_a_gpu = pytest.mark.parametrize("device", [_GPU])
