@@ -52,4 +52,5 @@ class GroupCache:
         spans = Spans(queries, self.prompt_lengths, False, query.device)
         keys, values = self.prompts[layer]
         on_prompt = attend(by_key_head.transpose(1, 2).flatten(0, 1), keys, values, spans, scale)
-        return join(on_own, on_prompt)[0].unflatten(0, (rows, repeats)).transpose(1, 2).flatten(1, 2)
+        joined, _ = join(on_own, on_prompt)
+        return joined.reshape(rows, repeats, *key.shape[1:]).transpose(1, 2).flatten(1, 2)

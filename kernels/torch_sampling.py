@@ -2,6 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+_BLOCK = 512
 
 
 def draw_tokens(
@@ -13,11 +16,23 @@ def draw_tokens(
         logp, tokens = logits.log_softmax(-1).max(-1)
         return tokens, logp
     logp = _truncate(logits / temperature, top_k, top_p).log_softmax(-1)
-    # In float32, a running sum over a whole vocabulary would swallow the rare tokens near its end.
-    cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    tokens = _quantiles(logp.exp(), uniforms[:, None]).clamp(max=logits.shape[-1] - 1)
     return tokens[:, 0], logp.gather(-1, tokens)[:, 0]
+
+
+def _quantiles(weights: Tensor, levels: Tensor) -> Tensor:
+    """In float32, a running sum would swallow the rare tokens near its end. A long one is slow on a GPU."""
+    if weights.shape[-1] <= _BLOCK:
+        cumulative = weights.cumsum(-1, dtype=torch.float64)
+        return torch.searchsorted(cumulative, levels * cumulative[:, -1:], right=True)
+    blocks = pad(weights, (0, -weights.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
+    totals = blocks.sum(-1, dtype=torch.float64)
+    cumulative = totals.cumsum(-1)
+    wanted = levels * cumulative[:, -1:]
+    block = torch.searchsorted(cumulative, wanted, right=True).clamp(max=totals.shape[-1] - 1)
+    within = blocks.take_along_dim(block[..., None], 1)[:, 0].cumsum(-1, dtype=torch.float64)
+    rest = (wanted - (cumulative - totals).gather(-1, block)).clamp(min=0)
+    return block * _BLOCK + torch.searchsorted(within, rest, right=True)
 
 
 def _truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:

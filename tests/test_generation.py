@@ -42,13 +42,15 @@ def generate(engine, prompts, seeds, sampling):
     ("top_k", "top_p", "expected"),
     [(0, 1, [100, 400, 200, 300]), (2, 1, [0, 571, 0, 429]), (0, 0.75, [0, 444, 222, 333]), (0, 0.01, [0, 1000, 0, 0])],
 )
-def test_tokens_are_drawn_in_proportion(top_k, top_p, expected):
-    logits = 2 * torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, -1)
+@pytest.mark.parametrize("possible", [[0, 1, 2, 3], [3, 511, 512, 1700]], ids=["few", "among-many"])
+def test_tokens_are_drawn_in_proportion(top_k, top_p, expected, possible):
+    logits = torch.full((1000, possible[-1] + 1), -torch.inf)
+    logits[:, possible] = 2 * torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
     evenly = (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000
     tokens, logp = draw_tokens(logits, evenly, temperature=2, top_k=top_k, top_p=top_p)
     counts = Counter(tokens.tolist())
-    assert [counts[token] for token in range(4)] == pytest.approx(expected, abs=1)
-    assert (logp.exp() * 1000).tolist() == pytest.approx([expected[token] for token in tokens], abs=1)
+    assert [counts[token] for token in possible] == pytest.approx(expected, abs=1)
+    assert (logp.exp() * 1000).tolist() == pytest.approx([expected[possible.index(token)] for token in tokens], abs=1)
 
 
 @each_device
@@ -59,11 +61,9 @@ def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_mode
     model = random_model(family, device)
     engine, codec = engine_for(tiny_model, model=model)
     assert ("own copy of the prompt, because" in capsys.readouterr().out) == (family in ("mistral", "lfm2"))
+    stock, ends = random_model(family), list(codec.end_tokens)
     for prompt, completions in zip(PROMPTS, generate(engine, PROMPTS, [1, 2], GREEDY), strict=True):
-        ends = list(codec.end_tokens)
-        alone = random_model(family).generate(
-            torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends
-        )
+        alone = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends)
         assert completions == [alone[0, len(prompt) :].tolist()] * 2
 
 

@@ -8,9 +8,13 @@ from devices import NEEDS_A_GPU
 from filterloop.launch.local import Resources
 from filterloop.launch.placement import Placer
 from filterloop.records.checkpoints import TrainFolder, TrainReport
+from filterloop.records.jobs import JobFolder
 from support import USER_CODE, infer, run_worker, train_job
+from vision_models import VISION_FAMILIES
 
 pytestmark = NEEDS_A_GPU
+
+VARIED = f"reward={USER_CODE}/rewards.py:varied"
 
 
 @pytest.fixture(params=["transformers", "vllm"])
@@ -28,8 +32,7 @@ def gpus(launcher):
 @pytest.mark.parametrize("lora", ["null", "{}"])
 def test_training_moves_the_weights_that_are_sampled_from(tiny_model, tmp_path, runtime, gpus, lora):
     settings = "train={steps: 3, learning_rate: 0.02, loss: {kl_weight: 0.001, kl: abs}}"
-    reward = f"reward={USER_CODE}/rewards.py:varied"
-    job = train_job(tmp_path, tiny_model, reward, settings, f"train.lora={lora}", runtime=runtime)
+    job = train_job(tmp_path, tiny_model, VARIED, settings, f"train.lora={lora}", runtime=runtime)
     *_, last = run_worker(job, tmp_path, Resources(gpus=gpus))
     assert TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
     assert last["kl"] > max(0.05, 3 * last.get("engine_gap", 0))
@@ -39,3 +42,15 @@ def test_greedy_rollouts_agree_with_a_cpus(tiny_model, tmp_path, launcher, runti
     on_cpu = infer(tmp_path / "cpu", tiny_model, launcher)
     on_gpu = infer(tmp_path / "gpu", tiny_model, launcher, gpus=gpus, runtime=runtime | {"dtype": "float32"})
     assert on_gpu == on_cpu
+
+
+@pytest.mark.parametrize("way", ["{}", "{freeze_vision: true}", "{lora: {}}"], ids=["all", "frozen", "lora"])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_vision_model_trains_on_a_shared_prompt(mixed_media, tmp_path, launcher, gpus, family, way):
+    settings = "train={steps: 2, learning_rate: 0.003, loss: {kl_weight: 0.001, kl: abs}}"
+    runtime = {"device": "cuda", "dtype": "bfloat16"}
+    job = mixed_media(family).train_job(tmp_path, VARIED, settings, f"train={way}", runtime=runtime)
+    first, second = run_worker(job, tmp_path, Resources(gpus=gpus), launcher)
+    assert TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
+    assert first["kl"] < 0.02 < second["kl"]
+    assert "not replayed" not in JobFolder(tmp_path / "job").log.read_text()

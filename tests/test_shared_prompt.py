@@ -1,6 +1,11 @@
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from devices import each_device, on_a_gpu
+from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.protocol import Completion
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
 from filterloop.kernels.torch_shared_prompt import PackedRow
@@ -10,6 +15,7 @@ from random_models import random_model
 
 CPU = torch.device("cpu")
 GROUPS = [([3, 4, 5, 6, 7, 8], [[9, 10, 11], [12], [13, 14, 15, 16, 17]]), ([18], [[19, 20], [21]]), ([22, 23], [[24]])]
+SHARING = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2"]
 
 
 def by_definition(model, temperature):
@@ -17,43 +23,92 @@ def by_definition(model, temperature):
     pieces = []
     for prompt, completions in GROUPS:
         for completion in completions:
-            logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1] / temperature
+            tokens = torch.tensor([prompt + completion], device=model.device)
+            logits = model(tokens).logits[0, len(prompt) - 1 : -1] / temperature
             pieces.append(logits.log_softmax(-1)[range(len(completion)), completion])
     return torch.cat(pieces)
 
 
 def with_gradient(model, logp):
-    gradients = torch.autograd.grad((logp * torch.linspace(-1, 2, len(logp))).mean(), model.parameters())
+    loss = (logp * torch.linspace(-1, 2, len(logp), device=logp.device)).mean()
+    gradients = torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
     return logp, torch.cat([gradient.flatten() for gradient in gradients])
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("shared", [True, False])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_log_probabilities_and_gradients_match_the_definition(family, shared, checkpointing):
-    model = random_model(family)
-    expected = with_gradient(model, by_definition(model, temperature=0.7))
+def with_checkpointing(model):
+    """Dropout stays off."""
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in model.modules():
+        module.training = hasattr(module, "gradient_checkpointing")
+
+
+@each_device
+@pytest.mark.parametrize("way", ["plain", "shared", "checkpointed", "lora"])
+@pytest.mark.parametrize("family", SHARING)
+def test_log_probabilities_and_gradients_match_the_definition(family, way, device):
+    stock, model = random_model(family, device), random_model(family, device)
     prepare_for_logprobs(model, temperature=0.7)
-    assert why_prompts_cannot_be_shared(model, 20, CPU) is None
-    if checkpointing:
-        model.train().gradient_checkpointing_enable({"use_reentrant": False})
-    found = with_gradient(model, completion_logprobs(model, GROUPS, CPU, shared=shared))
+    if way == "lora":
+        adapter = {"target_modules": ["c_attn", "q_proj", "k_proj"], "init_lora_weights": False}
+        stock, model = (get_peft_model(one, LoraConfig(**adapter)).eval() for one in (stock, model))
+        model.load_state_dict(stock.state_dict())
+    expected = with_gradient(stock, by_definition(stock, temperature=0.7))
+    assert why_prompts_cannot_be_shared(model, 20, device) is None
+    if way in ("checkpointed", "lora"):
+        with_checkpointing(model)
+    found = with_gradient(model, completion_logprobs(model, GROUPS, device, shared=way != "plain"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_the_prompt_goes_through_the_model_once():
-    model, seen = random_model("llama"), []
+@on_a_gpu
+@pytest.mark.parametrize("family", SHARING)
+def test_fused_and_shared_bfloat16_is_about_as_near_the_definition_as_stock_bfloat16(family, device):
+    pytest.importorskip("liger_kernel")
+    model = random_model(family, device)
+    expected = with_gradient(model, by_definition(model, 1))
+    half = random_model(family, device).bfloat16()
+    stock = with_gradient(half, by_definition(half, 1))
+    prepare_for_logprobs(model, 1)
+    with torch.autocast("cuda", torch.bfloat16):
+        fuse_layers(model)
+        assert why_prompts_cannot_be_shared(model, 20, device) is None
+        with_checkpointing(model)
+        logp = completion_logprobs(model, GROUPS, device, shared=True)
+    fused = [name for name, module in model.base_model.named_modules() if "forward" in vars(module)]
+    assert len(fused) == {"llama": 7, "qwen2": 7, "qwen3": 11, "qwen3_moe": 9, "gemma3_text": 0, "gpt2": 0}[family]
+    for ours, theirs, truth in zip(with_gradient(model, logp), stock, expected, strict=True):
+        assert (ours - truth).norm() < 3 * (theirs - truth).norm()
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        made = function(*args, **kwargs or {})
+        self.elements = max([self.elements, *(leaf.numel() for leaf in tree_leaves(made) if torch.is_tensor(leaf))])
+        return made
+
+
+@each_device
+def test_the_prompt_is_computed_once_and_never_copied_masked_or_scored(device):
+    model, seen = random_model("llama", device), []
+    model.resize_token_embeddings(256, mean_resizing=False)
     prepare_for_logprobs(model, 1)
     model.model.layers[0].register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].shape[:2].numel()))
-    completion_logprobs(model, [([1] * 50, [[2] * 3] * 8)], CPU, shared=True)
-    assert seen == [49 + 8 * 3]
+    with LargestTensor() as largest, torch.autocast(device.type, torch.bfloat16):
+        completion_logprobs(model, [([1] * 16000, [[2] * 2] * 8)], device, shared=True).sum().backward()
+    assert seen == [15999 + 8 * 2]
+    assert largest.elements == seen[0] * model.config.intermediate_size
 
 
-def test_changing_one_completion_moves_no_other():
-    model = random_model("llama")
+@each_device
+@pytest.mark.parametrize("half", [False, True], ids=["float32", "bfloat16"])
+def test_changing_one_completion_moves_no_other(device, half):
+    model = random_model("llama", device)
     prepare_for_logprobs(model, 1)
     changed = [(GROUPS[0][0], [[30, 31, 32], *GROUPS[0][1][1:]]), *GROUPS[1:]]
-    before, after = (completion_logprobs(model, groups, CPU, shared=True) for groups in (GROUPS, changed))
+    with torch.autocast(device.type, torch.bfloat16, enabled=half):
+        before, after = (completion_logprobs(model, groups, device, shared=True) for groups in (GROUPS, changed))
     assert torch.equal(before[3:], after[3:])
     assert (before[:3] != after[:3]).all()
 
@@ -72,7 +127,6 @@ def test_micro_batches_keep_to_their_budget_and_lose_nothing(budget):
     examples = [Example(prompt, Completion(tokens), 1, 1) for prompt, completions in GROUPS for tokens in completions]
     batches = micro_batches(examples, budget, shared=True)
     assert [example for batch in batches for example in batch.examples] == examples
-    assert all(
-        len(PackedRow(batch.token_groups(), CPU).tokens) <= budget or len(batch.examples) == 1 for batch in batches
-    )
+    for batch in batches:
+        assert len(PackedRow(batch.token_groups(), CPU).tokens) <= budget or len(batch.examples) == 1
     assert (len(batches) == 1) == (budget == 1000)

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from devices import each_device
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
@@ -102,11 +103,13 @@ def test_log_probabilities_and_gradients_are_those_of_the_stock_model(mixed_medi
 
 
 @each_family
-def test_greedy_decoding_of_a_mixed_batch_equals_that_of_transformers(mixed_media, family):
+@each_device
+def test_greedy_decoding_of_a_mixed_batch_equals_that_of_transformers(mixed_media, family, device):
     taken = mixed_media(family)
+    job = taken.job.model_copy(update={"runtime": taken.job.runtime.model_copy(update={"device": device.type})})
     greedy = Sampling(temperature=0, top_p=1, top_k=0, max_tokens=6)
     requests = [Request(index, p.tokens, [1, 2], greedy, p.media) for index, p in enumerate(taken.prompts)]
-    answers = dict(TransformersEngine(taken.job, taken.codec).generate(requests))
+    answers = dict(TransformersEngine(job, taken.codec).generate(requests))
     model = AutoModelForImageTextToText.from_pretrained(taken.model)
     for index in comparable(taken, family):
         ends = list(taken.codec.end_tokens)

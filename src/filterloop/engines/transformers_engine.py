@@ -17,6 +17,7 @@ from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.batching import batches, by_length
 from filterloop.engines.decoders import Decoder, PlainDecoder
+from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast, load_merged
 from filterloop.engines.protocol import Completion, Request
@@ -40,6 +41,8 @@ class TransformersEngine:
         """The trainer passes the model that it is training; otherwise the job's checkpoint is loaded."""
         if model is None:
             model = load_merged(job, job.checkpoint, job.runtime.dtype).to(job.runtime.device)
+            with autocast(job.runtime):
+                fuse_layers(model)
         self._model = model
         self._job = job
         self._codec = codec

@@ -50,27 +50,20 @@ class VllmEngine:
     def generate(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Completion]]]:
         engine = self._llm.llm_engine
         waiting = iter(requests)
-        running: dict[str, tuple[Request, int]] = {}
-        finished: dict[int, dict[int, Completion]] = {}
+        running: dict[str, Request] = {}
         while True:
             while self._has_room(running.values()) and (request := next(waiting, None)):
-                prompt = self._prompt(request)
-                # One vLLM request per rollout, since with n > 1 it picks the seeds. Its prefix cache shares the prompt.
-                for index, seed in enumerate(request.seeds):
-                    name = next(self._names)
-                    engine.add_request(name, prompt, self._parameters(request, seed), lora_request=self._lora)
-                    running[name] = request, index
+                name = next(self._names)
+                engine.add_request(name, self._prompt(request), self._parameters(request), lora_request=self._lora)
+                running[name] = request
             if not running:
                 return
             heartbeat.beat()
             for output in engine.step():
-                if not output.finished:
-                    continue
-                request, index = running.pop(output.request_id)
-                group = finished.setdefault(request.id, {})
-                group[index] = _completion(output.outputs[0])
-                if len(group) == len(request.seeds):
-                    yield request.id, [completion for _, completion in sorted(finished.pop(request.id).items())]
+                if output.finished:
+                    in_order = sorted(output.outputs, key=lambda completion: completion.index)
+                    request, completions = running.pop(output.request_id), list(map(_completion, in_order))
+                    yield request.id, completions if request.sampling.temperature else completions * len(request.seeds)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._llm.apply_model(lambda model: model.load_weights(weights))
@@ -80,14 +73,11 @@ class VllmEngine:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM did not clear its prefix cache after new weights were loaded")
 
-    def _has_room(self, running: Collection[tuple[Request, int]]) -> bool:
-        if len(running) >= self._room:
-            return False
-        media = {request.id: request.media for request, _ in running} if self._codec.vision else {}
-        return sum(shown.view.pixels for held in media.values() for shown in held) < _PIXELS_IN_FLIGHT
+    def _has_room(self, running: Collection[Request]) -> bool:
+        pixels = sum(shown.view.pixels for request in running for shown in request.media)
+        return sum(len(request.seeds) for request in running) < self._room and pixels < _PIXELS_IN_FLIGHT
 
     def _prompt(self, request: Request) -> Any:
-        """Media are processed once, for all of a request's rollouts."""
         if not (request.media and (vision := self._codec.vision)):
             return {"prompt_token_ids": request.prompt}
         [processed] = self._llm.llm_engine.renderer.render_cmpl([vision.vllm_prompt(request.prompt, request.media)])
@@ -99,9 +89,12 @@ class VllmEngine:
         vision.correct_vllm_input(processed, request.media)
         return processed
 
-    def _parameters(self, request: Request, seed: int) -> Any:
+    def _parameters(self, request: Request) -> Any:
         return SamplingParams(
-            seed=seed,
+            # vLLM refuses several greedy completions, which would be the same.
+            n=len(request.seeds) if request.sampling.temperature else 1,
+            # It counts up from here. Seeds are hashes, so no other request's is near.
+            seed=request.seeds[0],
             temperature=request.sampling.temperature,
             top_p=request.sampling.top_p,
             top_k=request.sampling.top_k,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from filterloop import heartbeat
+from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast
 from filterloop.engines.protocol import Completion
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # A rank with nothing to learn still has to join the exchange of gradients, which happens in a backward pass.
 _PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, weight=0.0)
+_MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
 
 
 class Learner:
@@ -39,6 +41,9 @@ class Learner:
         self._policy = policy
         self._ranks = ranks
         self.max_completion_tokens = self._settings.max_completion_tokens or job.config.prompt.max_completion_tokens
+        with autocast(job.runtime):
+            fuse_layers(policy.model)
+        self._is_checked = False
         self.why_not_shared: str | None = "train.share_prompt is off"
         if self._settings.share_prompt:
             with autocast(job.runtime):
@@ -49,6 +54,8 @@ class Learner:
 
     def learn(self, groups: list[Group], learning_rate: float) -> dict[str, float]:
         """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
+        if groups and not (self._is_checked or self.why_not_shared):
+            self.why_not_shared, self._is_checked = self._why_sharing_is_wrong(groups[0]), True
         updates, skipped = self._plan(groups)
         self._fix_logprobs(updates)
         sums: list[dict[str, float]] = []
@@ -70,6 +77,17 @@ class Learner:
             "trained_tokens": total["tokens"],
             **{name: total[name] / total["tokens"] for name in ("clipped", "kl", "engine_gap") if name in total},
         }
+
+    @torch.no_grad()
+    def _why_sharing_is_wrong(self, group: Group) -> str | None:
+        """Real lengths and media can show what the probe at the start cannot."""
+        examples = [Example(group.prompt, completion, 0, 0, group.media) for completion in group.completions[-2:]]
+        plain = self._logprobs(self._policy.model, MicroBatch(examples[-1:]), shared=False)
+        shared = self._logprobs(self._policy.model, MicroBatch(examples))[-len(plain) :]
+        gap = float((shared - plain).abs().mean())
+        if gap > _MOST_NOISE[self._job.runtime.dtype] / min(1, self._settings.temperature):
+            return f"on the first batch, packed and plain log-probabilities differ by {gap:.2g}"
+        return None
 
     def _plan(self, groups: list[Group]) -> tuple[list[list[MicroBatch]], int]:
         """This rank's micro-batches for each update, and how many of its groups have nothing to teach."""
@@ -116,10 +134,11 @@ class Learner:
         self._wrapped.eval()
         return sums if update else []
 
-    def _logprobs(self, model: Model, batch: MicroBatch) -> Tensor:
+    def _logprobs(self, model: Model, batch: MicroBatch, *, shared: bool = True) -> Tensor:
         heartbeat.beat()
         device, media = self._ranks.device, None
         if self._vision and any(example.media for example in batch.examples):
             media = MediaInputs(self._vision, batch.prompts(), device)
         with autocast(self._job.runtime):
-            return completion_logprobs(model, batch.token_groups(), device, shared=not self.why_not_shared, media=media)
+            shared = shared and not self.why_not_shared
+            return completion_logprobs(model, batch.token_groups(), device, shared=shared, media=media)

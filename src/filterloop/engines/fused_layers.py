@@ -1,0 +1,91 @@
+"""Liger's kernels for a language model's norms, gates and rotations, which otherwise take several launches each.
+
+Liger's own patching goes by a model's name. Here a layer is replaced only if it is seen to compute the same.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from filterloop.engines.models import Model
+
+_PROBE_TOKENS = 3
+_GATED = ("gate_proj", "up_proj", "down_proj")
+
+
+@torch.no_grad()
+def fuse_layers(model: Model) -> None:
+    """Call within the runtime's autocast. Only a model that computes in bfloat16 on a GPU is changed."""
+    if not (model.device.type == "cuda" and torch.is_autocast_enabled("cuda") and find_spec("liger_kernel")):
+        return
+    random = partial(torch.randn, device=model.device, dtype=torch.bfloat16, generator=torch.Generator(model.device))
+    # From float32 weights, all between the matrix products would stay in float32.
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.bfloat16())
+    for module in model.get_decoder().modules():
+        if "forward" in vars(module):
+            continue
+        if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
+            forward, width = partial(_norm, module), module.weight.shape[-1]
+        elif _is_gated_by_silu(module):
+            forward, width = partial(_gated, module), module.gate_proj.in_features
+        else:
+            _fuse_rotation(module, random)
+            continue
+        takes_only_states = len(inspect.signature(module.forward).parameters) == 1
+        # Some gates are clamped, which only large inputs show.
+        probes = (scale * random(1, _PROBE_TOKENS, width) for scale in (1, 100))
+        if takes_only_states and all(_agree(module.forward, forward, probe) for probe in probes):
+            module.forward = forward
+
+
+def _is_gated_by_silu(module: Model) -> bool:
+    """Its activation is asked for by name, since GELU is within bfloat16's noise of SiLU for small inputs."""
+    has_projections = all(hasattr(getattr(module, name, None), "in_features") for name in _GATED)
+    return has_projections and "SiLU" in type(getattr(module, "act_fn", None)).__name__
+
+
+def _norm(module: Model, states: Tensor) -> Any:
+    from liger_kernel.transformers.functional import liger_rms_norm
+
+    return liger_rms_norm(states, module.weight, module.variance_epsilon, in_place=False)
+
+
+def _gated(module: Model, states: Tensor) -> Any:
+    from liger_kernel.transformers.functional import liger_swiglu
+
+    return module.down_proj(liger_swiglu(module.gate_proj(states), module.up_proj(states)))
+
+
+def _fuse_rotation(attention: Model, random: Callable[..., Tensor]) -> None:
+    """It is a function of the architecture's source file, and so changes for every such model in this process."""
+    source = vars(sys.modules[type(attention).__module__])
+    stock, width = source.get("apply_rotary_pos_emb"), getattr(attention, "head_dim", None)
+    if stock and width and not isinstance(stock, partial):
+        fused, angles = partial(_rotation, stock), random(1, _PROBE_TOKENS, width // 2).repeat(1, 1, 2)
+        if _agree(stock, fused, *random(2, 1, 2, _PROBE_TOKENS, width), angles.cos(), angles.sin()):
+            source["apply_rotary_pos_emb"] = fused
+
+
+def _rotation(stock: Callable[..., Any], *inputs: Tensor, **options: object) -> Any:
+    from liger_kernel.transformers.functional import liger_rope
+
+    if len(inputs) == 4 and not options:
+        query, _, cosines, _ = inputs
+        if query.is_cuda and (query.dtype, query.shape[2:]) == (torch.bfloat16, cosines.shape[1:]):
+            return liger_rope(*inputs)
+    return stock(*inputs, **options)
+
+
+def _agree(stock: Callable[..., Any], fused: Callable[..., Any], *inputs: Tensor) -> bool:
+    with suppress(AttributeError, TypeError, ValueError, AssertionError, RuntimeError):
+        # The stock one goes first, since Liger may overwrite its inputs.
+        expected, found = (torch.stack(tuple(function(*inputs))).float() for function in (stock, fused))
+        return bool((found - expected).norm() < 0.02 * expected.norm())
+    return False
