@@ -19,6 +19,7 @@ _TOWERS = {
         "num_heads": 2,
         "out_hidden_size": 128,
         "fullatt_block_indexes": [1],
+        "window_size": 56,  # so small that windows change the order of the patches
         "tokens_per_second": 2,
     },
     "qwen3_vl": {

@@ -27,7 +27,7 @@ class MediaConfig(Section):
     max_image_pixels: PositiveInt | None = None
     """Larger images are shrunk; for SmolVLM2, to a square of whole tiles that is no larger. Unset: the processor's."""
     cache_gb: Annotated[NonNegativeFloat, UNKEYED] = 20.0
-    """Decoded frames are kept on disk up to this size. Those unused for longest go first."""
+    """Decoded frames and a frozen tower's features are kept on disk up to this size. The longest unused go first."""
 
     @model_validator(mode="after")
     def _bounds_are_ordered(self) -> Self:

@@ -1,17 +1,26 @@
 """What a transformers model needs, beside token ids, to see the media of some prompts."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from filterloop.kernels.positions import positions_at
+from filterloop.records.media import Shown
 from filterloop.records.prompts import Prompt
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands for pixels. The model's Tower reads them during the forward pass, if it needs them at all."""
+
+    media: Sequence[Shown]
 
 
 class MediaInputs:
@@ -21,10 +30,14 @@ class MediaInputs:
         self._device = device
         self._positions = [vision.positions(prompt.tokens, prompt.media) for prompt in prompts]
 
-    def pixels(self, order: Sequence[int]) -> dict[str, Tensor]:
+    def pixels(self, order: Sequence[int]) -> dict[str, Any]:
         """For a batch that holds the prompts with these numbers, in this order."""
         media = [shown for number in order for shown in self._prompts[number].media]
-        return {name: tensor.to(self._device) for name, tensor in self._vision.tensors(media).items()} if media else {}
+        if not media:
+            return {}
+        if self._vision.is_read_by_towers:
+            return {"pixel_values": Unread(media)}
+        return {name: tensor.to(self._device) for name, tensor in self._vision.tensors(media).items()}
 
     def positions(self, numbers: Sequence[int], places: Tensor) -> Tensor:
         """The position ids for places[row], which count along prompt numbers[row] and on into its completion."""

@@ -44,10 +44,13 @@ class MediaCache:
         """A few bytes that took long to find out. Notes are never evicted."""
         return remembered(self.folder / "notes" / digest_of(key), make) if self.folder else make()
 
+    def holds(self, key: object) -> bool:
+        """Whether `arrays` would find it now."""
+        return (file := self._file(key)) is not None and os.access(file, os.R_OK)
+
     def arrays(self, key: object, make: Callable[[], Arrays]) -> Arrays:
-        if self.folder is None:
+        if (file := self._file(key)) is None:
             return make()
-        file = self.folder / "frames" / f"{digest_of(key)}.npz"
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), file.open("rb") as stored:
             found = dict(np.load(stored))
             os.utime(file)
@@ -60,6 +63,9 @@ class MediaCache:
                 with replacing(file) as temporary, temporary.open("wb") as output:
                     np.savez(output, **made)
         return made
+
+    def _file(self, key: object) -> Path | None:
+        return self.folder and self.folder / "frames" / f"{digest_of(key)}.npz"
 
     def _reserve(self, folder: Path, size: int) -> bool:
         """The tally is raised before a file is written, so a crash can only make it too high."""

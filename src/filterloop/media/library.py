@@ -16,6 +16,7 @@ from filterloop.media import video
 from filterloop.media.cache import Arrays, MediaCache
 from filterloop.media.images import read_image
 from filterloop.media.models import VERSION
+from filterloop.media.read_ahead import ReadAhead
 from filterloop.media.timelines import Timeline
 from filterloop.media.video import Pixels
 from filterloop.records.media import EMBEDDED, Facts, Medium, View
@@ -50,9 +51,13 @@ class Library:
         self._folders = list(dict.fromkeys(folders))
         self._bundle_file = bundle
         self._cache = cache
+        self.ahead = ReadAhead(self._decode)
 
     def pixels(self, medium: Medium, view: View) -> Pixels:
         """[frames, height, width, 3]"""
+        return self.ahead.take(medium, view)
+
+    def _decode(self, medium: Medium, view: View) -> Pixels:
         try:
             if medium.kind == "video":
                 return read_frames(self._cache, lambda: self._open(medium), medium.known, view)

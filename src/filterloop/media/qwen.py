@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from filterloop.config.media import MediaConfig
 from filterloop.kernels.positions import Grid, Integers, grid_positions
@@ -17,8 +20,21 @@ from filterloop.records.media import Kind, Medium, Shown, View
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 
 
+class _RowPerToken(Module):
+    """Qwen2.5-VL's tower puts its merger's rows back in the order of the tokens, so a stand-in must give as many."""
+
+    def __init__(self, patches_per_token: int) -> None:
+        super().__init__()
+        self._patches_per_token = patches_per_token
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return torch.unflatten(patches, 0, (-1, self._patches_per_token))
+
+
 class Qwen2(Vision):
     """It knows only the order of the frames."""
+
+    tower_name = "visual"
 
     def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Integers:
         grids = [grid for shown in media for grid in self._grids(shown)]
@@ -36,6 +52,31 @@ class Qwen2(Vision):
             for name, tensor in made.items():
                 pieces.setdefault(name, []).append(tensor)
         return {name: torch.cat(tensors) for name, tensors in pieces.items()}
+
+    @property
+    def merger_names(self) -> list[str]:
+        return ["visual.merger"]
+
+    def merger_stand_in(self) -> Module:
+        return _RowPerToken(self._config["vision_config"]["spatial_merge_size"] ** 2)
+
+    def tower_arguments(self, shown: Shown) -> list[Tensor]:
+        tensors = self.tensors([shown])
+        pixels = "pixel_values_videos" if shown.medium.kind == "video" else "pixel_values"
+        return [tensors[pixels], tensors[f"{shown.medium.kind}_grid_thw"]]
+
+    def merger_inputs(self, tower_output: Any) -> list[Tensor]:
+        parts = [tower_output.pooler_output, *tower_output.get("deepstack_features", ())]
+        return [part.flatten(0, 1) for part in parts]
+
+    def encoder_outputs(self, media: Sequence[Shown], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
+        by_kind: dict[str, list[list[Tensor]]] = {}
+        for shown, parts in zip(media, merged, strict=True):
+            by_kind.setdefault(shown.medium.kind, []).append(parts)
+        return {kind: self._encoder_output(*zip(*parts, strict=True)) for kind, parts in by_kind.items()}
+
+    def _encoder_output(self, embeddings: Sequence[Tensor], *deepstack: Sequence[Tensor]) -> Any:
+        return BaseModelOutputWithPooling(pooler_output=embeddings)
 
     def _budget(self, settings: MediaConfig) -> Budget:
         images = self.processor.image_processor
@@ -96,6 +137,14 @@ class Qwen25(Qwen2):
 
 class Qwen3(Qwen2):
     """Each pair of frames follows its time, written as text."""
+
+    @property
+    def merger_names(self) -> list[str]:
+        layers = self._config["vision_config"]["deepstack_visual_indexes"]
+        return [*super().merger_names, *(f"visual.deepstack_merger_list.{index}" for index in range(len(layers)))]
+
+    def _encoder_output(self, embeddings: Sequence[Tensor], *deepstack: Sequence[Tensor]) -> Any:
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=embeddings, deepstack_features=list(deepstack))
 
     def _grids(self, shown: Shown) -> list[Grid]:
         grid = self._grid(shown.view)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from filterloop.config.media import MediaConfig
 from filterloop.media.budget import Budget
@@ -15,6 +16,8 @@ from filterloop.records.samples import Message
 
 
 class SmolVlm(Vision):
+    tower_name = "vision_model"
+
     def messages(self, messages: list[Message], media: Sequence[Medium]) -> list[Message]:
         waiting = zip(media, self.budget.views(media), strict=True)
 
@@ -32,6 +35,19 @@ class SmolVlm(Vision):
         ]
         # The model takes tiles in order, whichever row they are filed under.
         return {"pixel_values": torch.cat([tiles["pixel_values"] for tiles in made], dim=1)}
+
+    @property
+    def merger_names(self) -> list[str]:
+        return ["connector"]
+
+    def tower_arguments(self, shown: Shown) -> list[Tensor]:
+        return [self.tensors([shown])["pixel_values"][0]]
+
+    def merger_inputs(self, tower_output: Any) -> list[Tensor]:
+        return [tower_output.last_hidden_state]
+
+    def encoder_outputs(self, media: Sequence[Shown], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
+        return {"image": BaseModelOutputWithPooling(pooler_output=torch.cat([tiles for [tiles] in merged]))}
 
     def vllm_kind(self, shown: Shown) -> Kind:
         return "image"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Identity, Module
 from transformers.video_utils import VideoMetadata
 
 from filterloop.config.media import MediaConfig
@@ -20,12 +21,16 @@ class Vision(ABC):
     budget: Budget
     media_tokens: set[int]
     """Those whose embeddings the model replaces by a picture's."""
+    tower_name: str
+    """The module's name in the model's backbone."""
+    is_read_by_towers = False
+    """Set by `engines.towers.Tower`: models then take media in place of pixels, so each needs a Tower."""
 
     def __init__(self, processor: Any, config: dict[str, Any], settings: MediaConfig, library: Library) -> None:
         self.processor = processor
         self.budget = self._budget(settings)
         self._config = config
-        self._library = library
+        self.library = library
         self.media_tokens = {self._placeholder(kind)[len(self._placeholder(kind)) // 2] for kind in ("image", "video")}
 
     def messages(self, messages: list[Message], media: Sequence[Medium]) -> list[Message]:
@@ -65,6 +70,27 @@ class Vision(ABC):
     def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
         """The model's arguments for the media of a batch, in the order in which their tokens come."""
 
+    @property
+    @abstractmethod
+    def merger_names(self) -> list[str]:
+        """The modules of the backbone that turn the tower's features into embeddings."""
+
+    def merger_stand_in(self) -> Module:
+        """What takes each merger's place while the tower runs alone."""
+        return Identity()
+
+    @abstractmethod
+    def tower_arguments(self, shown: Shown) -> list[Tensor]:
+        """The pixels come first."""
+
+    @abstractmethod
+    def merger_inputs(self, tower_output: Any) -> list[Tensor]:
+        """In the order of `merger_names`."""
+
+    @abstractmethod
+    def encoder_outputs(self, media: Sequence[Shown], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
+        """The model's `mm_encoder_outputs`, from what the mergers made of each medium."""
+
     def vllm_prompt(self, tokens: Sequence[int], media: Sequence[Shown]) -> dict[str, Any]:
         """What vLLM expands to the same tokens and pixels."""
         collapsed = list(tokens)
@@ -95,7 +121,7 @@ class Vision(ABC):
         return self._placeholder(kind)
 
     def _pixels(self, shown: Shown) -> Pixels:
-        return self._library.pixels(shown.medium, shown.view)
+        return self.library.pixels(shown.medium, shown.view)
 
     @abstractmethod
     def _budget(self, settings: MediaConfig) -> Budget: ...

@@ -113,7 +113,11 @@ class ChunkQueue:
                 lease.release()
                 continue
             write_text(self._planned / f"{name}.shard", str(shard))
-            yield Claim(name, Chunk.read(self._planned / f"{name}.json").requests, lease)
+            yield Claim(name, self.requests(name), lease)
+
+    def requests(self, name: str) -> list[GroupRequest]:
+        """Reading a chunk does not claim it."""
+        return Chunk.read(self._planned / f"{name}.json").requests
 
     def note_seconds(self, name: str, seconds: float) -> None:
         write_text(self.folder / "seconds" / name, str(seconds))

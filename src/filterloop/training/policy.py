@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import Model, load_base, load_merged
+from filterloop.engines.towers import Tower
 from filterloop.errors import BadInput
 from filterloop.files import flush
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
@@ -20,14 +22,18 @@ from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
 from filterloop.training.logprobs import prepare_for_logprobs
 
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
+
 _REFERENCE = "reference"
 
 
 class Policy:
-    def __init__(self, job: LearningJob, device: torch.device) -> None:
+    def __init__(self, job: LearningJob, device: torch.device, vision: "Vision | None" = None) -> None:
         self._job = job
         settings = job.config.train
         self.model = self._with_adapter() if settings.lora else self._whole()
+        self.tower = Tower(job, vision, self.model, device) if vision else None
         self.model.to(device)
         _turn_off_dropout(self.model)
         if settings.gradient_checkpointing is True or (settings.gradient_checkpointing and device.type != "cpu"):
@@ -39,8 +45,11 @@ class Policy:
         self._reference_model: Model | None = None
         self._reference_adapter: dict[str, Tensor] | None = None
         if settings.loss.kl_weight and not settings.lora:
-            self._reference_model = load_merged(job, job.reference, job.runtime.dtype).to(device)
+            self._reference_model = load_merged(job, job.reference, job.runtime.dtype).requires_grad_(False)
             prepare_for_logprobs(self._reference_model, settings.temperature)
+            if vision:
+                Tower(job, vision, self._reference_model, device)
+            self._reference_model.to(device)
         elif settings.loss.kl_weight and job.reference.adapter:
             self._reference_adapter = self._read_adapter(job.reference.adapter)
 

@@ -1,7 +1,7 @@
 """One step of training in its two halves: sampling graded groups, and learning from them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,6 +9,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers_engine import TransformersEngine
+from filterloop.engines.upcoming import expect_samples
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
@@ -32,7 +33,7 @@ class Stepper:
         self._job = job
         self._ranks = ranks
         self.codec = PromptCodec.for_job(job)
-        self.policy = Policy(job, ranks.device)
+        self.policy = Policy(job, ranks.device, self.codec.vision)
         self.learner = Learner(job, self.policy, ranks, self.codec.vision)
         engine, self._send_weights = self._start_engine()
         self._weights_sent_after: int | None = None
@@ -52,14 +53,22 @@ class Stepper:
         occasion = (config.seed, self._job.round, "step", steps_done)
         return plan_training_groups(samples, config.train.group_size, config, occasion)
 
-    def sample(self, requests: list[GroupRequest], steps_done: int) -> Batch:
+    def sample(self, requests: list[GroupRequest], steps_done: int, following: Sequence[Sample] = ()) -> Batch:
+        """`following` is the next step's samples, where they are known."""
         started = time.perf_counter()
+        self._read_ahead([request.sample for request in requests], list(following))
         if self._weights_sent_after != self.learner.optimizer.updates:
             self._send_weights()
             self._weights_sent_after = self.learner.optimizer.updates
         groups = self._maker.make(self._ranks.mine(requests), steps_done)
         everyone = self._ranks.together([group.rollouts for group in groups])
         return Batch(groups, [rollout for group in everyone for rollout in group], time.perf_counter() - started)
+
+    def _read_ahead(self, *steps: list[Sample]) -> None:
+        if self.codec.vision:
+            tower = self.policy.tower if self._job.runtime.engine == "transformers" else None
+            shares = map(self._ranks.mine, steps)
+            expect_samples(self.codec.vision, tower, {tuple(sample.id for sample in mine): mine for mine in shares})
 
     def learn(self, batch: Batch, learning_rate: float) -> dict[str, float]:
         """Returns the step's metrics."""

@@ -3,7 +3,7 @@
 import time
 import traceback
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, pairwise
 from statistics import fmean
 
 from filterloop.records.checkpoints import TrainFolder, TrainReport
@@ -75,11 +75,11 @@ class Trainer:
         self._save_if_due()
         batches = step_batches(self._pool, config.train, config.seed, self._job.round)
         steered = self._steered_pool()
-        for samples in islice(batches, self._progress.steps, None):
+        for samples, following in pairwise(chain(islice(batches, self._progress.steps, None), [[]])):
             if self._job.steering:
                 chosen = steered.choose(len(samples), self._progress.steps) if steered else []
-                samples = self._ranks.together([chosen])[0]
-            rollouts = self._step(samples)
+                samples, following = self._ranks.together([chosen])[0], []
+            rollouts = self._step(samples, following)
             if steered:
                 steered.observe(rollouts)
             has_saved = self._save_if_due()
@@ -98,9 +98,9 @@ class Trainer:
         steered.observe(self._progress.unsaved)
         return steered
 
-    def _step(self, samples: list[Sample]) -> list[Rollout]:
+    def _step(self, samples: list[Sample], following: list[Sample]) -> list[Rollout]:
         job, settings, before = self._job, self._job.config.train, self._progress
-        batch = self._stepper.sample(self._stepper.requests(samples, before.steps), before.steps)
+        batch = self._stepper.sample(self._stepper.requests(samples, before.steps), before.steps, following)
         self._unjudged_errors += [rollout.error for rollout in batch.rollouts]
         if len(self._unjudged_errors) >= ROLLOUTS_BEFORE_JUDGING_THE_GRADER or before.steps + 1 in self._saves:
             require_enough_grades(self._unjudged_errors, job.config.grading)

@@ -2,18 +2,29 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+import torch
 
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.models import load_merged
 from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import RolloutMaker
+from filterloop.engines.towers import Tower
 from filterloop.engines.transformers_engine import TransformersEngine
+from filterloop.engines.upcoming import expect_samples
 from filterloop.records.chunks import ChunkQueue, Claim
 from filterloop.records.jobs import InferJob, JobFolder
 from filterloop.records.rollouts import GroupRequest, Rollout
+from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
+
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
 
 _POLL_SECONDS = 0.1
 
@@ -23,14 +34,15 @@ def run(job: InferJob, folder: JobFolder) -> None:
     queue = ChunkQueue(job.queue)
     codec = PromptCodec.for_job(job)
     with Grader(config.reward, config.grading) as grader:
-        maker = RolloutMaker(_start_engine(job, codec), codec, grader, job.checkpoint_digest)
+        engine, tower = _start_engine(job, codec)
+        maker = RolloutMaker(engine, codec, grader, job.checkpoint_digest)
         while True:
             # Read first: a wave posted just before the queue closes is then still seen.
             is_last_look = queue.closed
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
             # A GPU's engine is fed across chunks, but with no more than its share: it could swallow a small wave whole.
             share = 1 if job.runtime.device == "cpu" else max(1, math.ceil(len(queue.unfinished()) / job.shards))
-            claims = queue.claims(job.shard)
+            claims = claims_read_ahead(job, queue, codec.vision, tower) if codec.vision else queue.claims(job.shard)
             for first in claims:
                 work_through(chain([first], islice(claims, share - 1)), maker, queue)
             if is_last_look:
@@ -39,15 +51,37 @@ def run(job: InferJob, folder: JobFolder) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-def _start_engine(job: InferJob, codec: PromptCodec) -> Engine:
+def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:
     if job.runtime.engine == "transformers":
-        return TransformersEngine(job, codec)
+        device = torch.device(job.runtime.device)
+        model = load_merged(job, job.checkpoint, job.runtime.dtype).requires_grad_(False)
+        tower = Tower(job, codec.vision, model, device) if codec.vision else None
+        return TransformersEngine(job, codec, model.to(device)), tower
     if job.runtime.engine == "vllm":
         from filterloop.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(job, codec)
+        return VllmEngine(job, codec), None
     engine: Engine = plugins.load(job.runtime.engine)(job, codec)
-    return engine
+    return engine, None
+
+
+def claims_read_ahead(job: InferJob, queue: ChunkQueue, vision: "Vision", tower: Tower | None) -> Iterator[Claim]:
+    """As `queue.claims`. The media of its chunks are decoded ahead, and those of the chunks that it may get next."""
+
+    def samples(name: str) -> Iterator[Sample]:
+        yield from (request.sample for request in queue.requests(name))
+
+    names = queue.unfinished()
+    held: list[Claim] = []
+    for claim in queue.claims(job.shard):
+        held = [other for other in (*held, claim) if other.lease.is_locked]
+        rollouts = sum(request.rollouts for request in claim.requests)
+        per_batch = 1 if job.runtime.device == "cpu" else math.ceil(job.config.infer.batch_size / rollouts)
+        free = (name for name in islice(names, bisect_right(names, claim.name), None) if queue.maker(name) is None)
+        # Each other shard will probably have its turn first. A wrong guess still fills the cache that they share.
+        guessed = islice(free, (job.shards - 1) * per_batch, job.shards * per_batch)
+        expect_samples(vision, tower, {name: samples(name) for name in (*(other.name for other in held), *guessed)})
+        yield claim
 
 
 def work_through(claims: Iterable[Claim], maker: RolloutMaker, queue: ChunkQueue) -> None:
