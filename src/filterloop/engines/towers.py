@@ -81,7 +81,8 @@ class Tower:
             return {"features": torch.stack(self._run(shown)).view(torch.uint8).cpu().numpy()}
 
         stored = self._cache.arrays(self._key(shown.medium, shown.view), as_bytes)["features"]
-        return torch.tensor(stored, device=self._device).view(self._dtype).unbind()
+        # Copied on a CPU too: NumPy's arrays are aligned by chance, which could move a product's last bits.
+        return torch.from_numpy(stored).to(self._device, copy=True).view(self._dtype).unbind()
 
     def _run(self, shown: Shown) -> list[Tensor]:
         pixels, *sizes = (tensor.to(self._device) for tensor in self._vision.tower_arguments(shown))
