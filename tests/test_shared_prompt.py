@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,9 +12,12 @@ from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.protocol import Completion
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
 from filterloop.kernels.torch_shared_prompt import PackedRow
+from filterloop.records.checkpoints import TrainFolder, TrainReport
+from filterloop.records.jobs import JobFolder, Runtime
 from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from random_models import random_model
+from support import USER_CODE, run_worker, train_job
 
 CPU = torch.device("cpu")
 GROUPS = [([3, 4, 5, 6, 7, 8], [[9, 10, 11], [12], [13, 14, 15, 16, 17]]), ([18], [[19, 20], [21]]), ([22, 23], [[24]])]
@@ -69,8 +75,8 @@ def test_fused_and_shared_bfloat16_is_about_as_near_the_definition_as_stock_bflo
     half = random_model(family, device).bfloat16()
     stock = with_gradient(half, by_definition(half, 1))
     prepare_for_logprobs(model, 1)
+    fuse_layers(model, Runtime(device="cuda", dtype="bfloat16", engine="transformers"))
     with torch.autocast("cuda", torch.bfloat16):
-        fuse_layers(model)
         assert why_prompts_cannot_be_shared(model, 20, device) is None
         with_checkpointing(model)
         logp = completion_logprobs(model, GROUPS, device, shared=True)
@@ -120,6 +126,17 @@ def test_architectures_that_cannot_share_are_noticed_and_stay_right(family, reas
     prepare_for_logprobs(model, 1)
     assert reason in why_prompts_cannot_be_shared(model, 20, CPU)
     torch.testing.assert_close(completion_logprobs(model, GROUPS, CPU, shared=False), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_first_batch_finds_what_the_probe_missed_and_the_log_says_so(tiny_model, tmp_path, launcher):
+    """The job understates its prompts, so that the window seems long enough."""
+    windowed = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((windowed / "config.json").read_text())
+    (windowed / "config.json").write_text(json.dumps(config | {"model_type": "mistral", "sliding_window": 12}))
+    job = train_job(tmp_path, windowed, f"reward={USER_CODE}/rewards.py:varied", samples=2, longest_prompt_tokens=1)
+    run_worker(job, tmp_path, launcher=launcher)
+    assert "once per completion, because on the first batch" in JobFolder(tmp_path / "job").log.read_text()
+    assert not TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
 
 
 @pytest.mark.parametrize("budget", [1, 10, 14, 1000])

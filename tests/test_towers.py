@@ -10,6 +10,7 @@ import torch
 from accelerate.state import AcceleratorState
 from transformers import AutoModelForImageTextToText
 
+from devices import NEEDS_A_GPU
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import autocast
@@ -29,7 +30,6 @@ from support import USER_CODE, infer_job, run_worker
 from vision_models import VISION_FAMILIES
 
 WAYS = {"all": "train={}", "frozen": "train.freeze_vision=true", "lora": "train.lora={}"}
-NEEDS_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 each_family = pytest.mark.parametrize("family", VISION_FAMILIES)
 
 

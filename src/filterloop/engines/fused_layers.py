@@ -14,17 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from filterloop.engines.models import Model
+from filterloop.engines.models import Model, autocast
+from filterloop.records.jobs import Runtime
 
 _PROBE_TOKENS = 3
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
 
-@torch.no_grad()
-def fuse_layers(model: Model) -> None:
-    """Call within the runtime's autocast. Only a model that computes in bfloat16 on a GPU is changed."""
-    if not (model.device.type == "cuda" and torch.is_autocast_enabled("cuda") and find_spec("liger_kernel")):
-        return
+def fuse_layers(model: Model, runtime: Runtime) -> None:
+    """Call when the model is on its device. Only one that computes in bfloat16 on a GPU is changed."""
+    if (runtime.device, runtime.dtype) == ("cuda", "bfloat16") and find_spec("liger_kernel"):
+        with torch.no_grad(), autocast(runtime):
+            _fuse(model)
+
+
+def _fuse(model: Model) -> None:
     random = partial(torch.randn, device=model.device, dtype=torch.bfloat16, generator=torch.Generator(model.device))
     # From float32 weights, all between the matrix products would stay in float32.
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.bfloat16())

@@ -17,7 +17,6 @@ from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.batching import batches, by_length
 from filterloop.engines.decoders import Decoder, PlainDecoder
-from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast, load_merged
 from filterloop.engines.protocol import Completion, Request
@@ -41,8 +40,6 @@ class TransformersEngine:
         """The trainer passes the model that it is training; otherwise the job's checkpoint is loaded."""
         if model is None:
             model = load_merged(job, job.checkpoint, job.runtime.dtype).to(job.runtime.device)
-            with autocast(job.runtime):
-                fuse_layers(model)
         self._model = model
         self._job = job
         self._codec = codec
@@ -132,16 +129,17 @@ def _is_worth_dropping_rows(decoder: Decoder, going: int, rows: int) -> bool:
 
 @contextmanager
 def _weights_in(dtype: str, model: Model) -> Iterator[None]:
-    """Trained weights are float32, and would be read and cast again for every token.
+    """A trainer's weights are float32, and would be read and cast again for every token.
 
     The casts take the memory that gradients do during an update.
     """
     wanted = getattr(torch, dtype)
-    trained = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad]
+    is_trained = any(weight.requires_grad for weight in model.parameters())
+    whole = [(weight, weight.data) for weight in model.parameters() if is_trained and weight.dtype == torch.float32]
     try:
-        for weight, data in trained:
+        for weight, data in whole:
             weight.data = data.to(wanted)
         yield
     finally:
-        for weight, data in trained:
+        for weight, data in whole:
             weight.data = data

@@ -37,7 +37,7 @@ media:
   video_pixels: 2809856 # 3584 tokens of 28 x 28
   min_frame_pixels: 12544 # 16 tokens
   max_frame_pixels: 602112 # 768 tokens
-  cache_gb: 60 # a video's frames take up to 17 MB
+  cache_gb: 180 # a video's frames take up to 17 MB, and its features 37 MB
 
 train:
   epochs: 1

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from filterloop import heartbeat
-from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model, autocast
 from filterloop.engines.protocol import Completion
@@ -41,8 +40,6 @@ class Learner:
         self._policy = policy
         self._ranks = ranks
         self.max_completion_tokens = self._settings.max_completion_tokens or job.config.prompt.max_completion_tokens
-        with autocast(job.runtime):
-            fuse_layers(policy.model)
         self._is_checked = False
         self.why_not_shared: str | None = "train.share_prompt is off"
         if self._settings.share_prompt:

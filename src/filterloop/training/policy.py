@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.models import Model, load_base, load_merged
 from filterloop.engines.towers import Tower
 from filterloop.errors import BadInput
@@ -36,6 +37,7 @@ class Policy:
         self.tower = Tower(job, vision, self.model, device) if vision else None
         self.model.to(device)
         _turn_off_dropout(self.model)
+        fuse_layers(self.model, job.runtime)
         if settings.gradient_checkpointing is True or (settings.gradient_checkpointing and device.type != "cpu"):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
             if family_of(job.checkpoint.model):
@@ -49,7 +51,7 @@ class Policy:
             prepare_for_logprobs(self._reference_model, settings.temperature)
             if vision:
                 Tower(job, vision, self._reference_model, device)
-            self._reference_model.to(device)
+            fuse_layers(self._reference_model.to(device), job.runtime)
         elif settings.loss.kl_weight and job.reference.adapter:
             self._reference_adapter = self._read_adapter(job.reference.adapter)
 

@@ -35,9 +35,9 @@ class Stepper:
         self.codec = PromptCodec.for_job(job)
         self.policy = Policy(job, ranks.device, self.codec.vision)
         self.learner = Learner(job, self.policy, ranks, self.codec.vision)
-        engine, self._send_weights = self._start_engine()
+        self._engine, self._send_weights = self._start_engine()
         self._weights_sent_after: int | None = None
-        self._maker = RolloutMaker(engine, self.codec, grader, job.checkpoint_digest)
+        self._maker = RolloutMaker(self._engine, self.codec, grader, job.checkpoint_digest)
 
     def _start_engine(self) -> tuple[Engine, Callable[[], None]]:
         """The engine, and what brings it up to date with the policy."""
@@ -74,6 +74,8 @@ class Stepper:
         """Returns the step's metrics."""
         started = time.perf_counter()
         metrics = self.learner.learn(batch.groups, learning_rate) | _rollout_metrics(batch.rollouts)
+        if self.learner.why_not_shared and isinstance(self._engine, TransformersEngine):
+            self._engine.why_not_shared = self.learner.why_not_shared
         seconds = time.perf_counter() - started
         tokens = sum(rollout.prompt_tokens + rollout.completion_tokens for rollout in batch.rollouts)
         return metrics | {

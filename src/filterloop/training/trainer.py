@@ -44,11 +44,10 @@ class Trainer:
         self._unjudged_errors: list[str | None] = []
         self._kept_at = time.monotonic()
         self._preemption = Preemption()
+        self._why_not_shared: str | None = None
 
     def train(self) -> None:
-        why_not_shared = self._stepper.learner.why_not_shared
-        if why_not_shared:
-            self._notice(f"Prompts are computed once per completion, because {why_not_shared}.")
+        self._say_if_prompts_are_not_shared()
         if self._progress.steps:
             self._notice(f"Training continues after step {self._progress.steps} of {self._saves[-1]}.")
         for step in range(1, self._progress.steps + 1):
@@ -65,7 +64,7 @@ class Trainer:
                 steps=self._saves[-1],
                 saved_steps=self._saves,
                 skipped_groups=sum(int(metrics["skipped_groups"]) for metrics in self._progress.metrics),
-                shared_prompt=why_not_shared is None,
+                shared_prompt=self._why_not_shared is None,
                 throughput=fmean(rates) if rates else None,
                 compute=_compute(self._progress.metrics),
             ).write(self._output.report_file)
@@ -112,7 +111,13 @@ class Trainer:
             self._progress = Progress([*before.metrics, metrics], before.saved_steps, before.unsaved + batch.rollouts)
             self._updates_after_last_step = self._optimizer.updates
             self._report(self._progress.steps)
+        self._say_if_prompts_are_not_shared()
         return batch.rollouts
+
+    def _say_if_prompts_are_not_shared(self) -> None:
+        if (why := self._stepper.learner.why_not_shared) != self._why_not_shared:
+            self._why_not_shared = why
+            self._notice(f"Prompts are computed once per completion, because {why}.")
 
     def _save_if_due(self) -> bool:
         job, config, progress = self._job, self._job.config, self._progress

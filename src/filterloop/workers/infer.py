@@ -11,6 +11,7 @@ import torch
 
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.models import load_merged
 from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import RolloutMaker
@@ -56,7 +57,8 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | No
         device = torch.device(job.runtime.device)
         model = load_merged(job, job.checkpoint, job.runtime.dtype).requires_grad_(False)
         tower = Tower(job, codec.vision, model, device) if codec.vision else None
-        return TransformersEngine(job, codec, model.to(device)), tower
+        fuse_layers(model.to(device), job.runtime)
+        return TransformersEngine(job, codec, model), tower
     if job.runtime.engine == "vllm":
         from filterloop.engines.vllm_engine import VllmEngine
 
