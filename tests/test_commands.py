@@ -85,3 +85,15 @@ for name in {packages}:
 print([name for name in {strangers} if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_a_file_that_a_users_module_leaves_open_is_written_in_spite_of_quick_imports(tmp_path):
+    (tmp_path / "mine.py").write_text("log = open('log.txt', 'w')\ndef note(): log.write('noted')")
+    script = """
+from filterloop import imports, plugins
+note = plugins.load("mine:note")
+with imports.quick_imports():
+    note()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "log.txt").read_text() == "noted"

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from filterloop.errors import BadInput, did_you_mean
+from filterloop.imports import collect_everything_at_exit
 
 _imported_for_users: set[str] = set()
 
@@ -44,6 +45,7 @@ def load(reference: str) -> Any:
     where, _, name = reference.rpartition(":")
     if where.endswith(".py") and not Path(where).is_file():
         raise BadInput(f"Cannot load {reference}: there is no such file.")
+    collect_everything_at_exit()
     try:
         module = _import_noting_neighbours(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:

@@ -8,6 +8,7 @@ from filterloop.cli.flow_runs import running_flows
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.loading import load_config
 from filterloop.curriculum.arms import control_arms
+from filterloop.imports import quick_imports
 from filterloop.records.comparison import Comparison
 from filterloop.records.compute import Measure
 from filterloop.report.comparison import print_comparison
@@ -27,7 +28,8 @@ def compare_config(
         require_runnable(load_config(config, overrides))
         control_arms(config, overrides, arms)
     with running_flows(open_home()) as get_ready:
-        from filterloop.flows.compare import compare
+        with quick_imports():
+            from filterloop.flows.compare import compare
 
         get_ready()
         found = compare(config, list(overrides), list(arms), seeds, by, target)

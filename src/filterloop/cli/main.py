@@ -10,6 +10,7 @@ import click
 
 from filterloop.errors import BadInput, FilterloopError, did_you_mean, explain
 from filterloop.faults import is_disk_full
+from filterloop.imports import collect_seldom
 from filterloop.privacy import turn_off_usage_reports
 from filterloop.recipes import RECIPES
 from filterloop.report.text import printable
@@ -27,6 +28,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> None:
         turn_off_usage_reports()
+        collect_seldom()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that cannot show a user's text
         try:

@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 from filterloop.cli.detach import start_detached
 from filterloop.cli.flow_runs import running_flows
 from filterloop.cli.preflight import require_runnable
+from filterloop.imports import quick_imports
 from filterloop.report.tables import print_plan, print_summary
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
@@ -21,7 +22,8 @@ def start(request: Request, *, dry_run: bool, detach: bool, as_json: bool) -> No
         require_runnable(order.config)
     if dry_run:
         with redirect_stdout(sys.stderr):
-            from filterloop.tasks.plan import plan_run
+            with quick_imports():
+                from filterloop.tasks.plan import plan_run
 
             plan = plan_run(order, open_home(create=True))
         print_plan(plan, as_json=as_json)
@@ -37,7 +39,8 @@ def start(request: Request, *, dry_run: bool, detach: bool, as_json: bool) -> No
 
 def _run_here(request: Request, home: Home, *, as_json: bool) -> None:
     with running_flows(home) as get_ready:
-        from filterloop.flows.loop import filter_loop
+        with quick_imports():
+            from filterloop.flows.loop import filter_loop
 
         get_ready()
         overrides, rerun = list(request.overrides), list(request.rerun)

@@ -3,9 +3,6 @@
 import json
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
@@ -33,6 +30,10 @@ def _folder(name: str, revision: str | None, patterns: list[str], weights: bool)
         if not Path(name).is_dir():
             raise BadInput(f"model: there is no folder {name}.")
         return Path(name).absolute()
+    # Imported late, since it takes a third of a second that a model in a folder need not wait.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     for kind in ("*.safetensors", "*.bin") if weights else (None,):
         try:
             wanted = [*patterns, kind] if kind else patterns

@@ -1,6 +1,5 @@
 """Running one job in this process."""
 
-import gc
 import importlib
 import os
 import sys
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 from filterloop import faults, heartbeat
 from filterloop.errors import BadInput, FilterloopError, MayPass
+from filterloop.imports import quick_imports
 from filterloop.privacy import redact, turn_off_usage_reports
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import JobFolder, read_job
@@ -18,13 +18,8 @@ from filterloop.records.jobs import JobFolder, read_job
 
 def import_worker(kind: str) -> ModuleType:
     turn_off_usage_reports()
-    # Collecting garbage while torch and transformers are imported takes a quarter of the time, and frees nothing.
-    gc.disable()
-    try:
+    with quick_imports():
         return importlib.import_module(f"filterloop.workers.{'tiny_model' if kind == 'model' else kind}")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def run_job(job_file: Path) -> int:
