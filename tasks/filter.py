@@ -14,25 +14,25 @@ from filterloop.records.stored import read_table
 from filterloop.store.cache import Workspace
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.run import Run
-from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.stage import Stage, read_once, stage
 from filterloop.tasks.state import Data, Pool, Scores
 
 
 @stage("filter")
 def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
     config, settings, scored = run.config, run.config.filter, scores.files
+    counted = read_once(_count_decisions)
 
     def compute(workspace: Workspace) -> None:
         seed = derive_seed(config.seed, run.round, "filter")
         write_decisions(FilterFolder(workspace.output), config, scored, data.similarity, data.splits.first_pool, seed)
-        pool = read(workspace.output)
-        run.tracking.log_metrics(workspace.mlflow_run, {"kept": pool.size, **pool.dropped})
+        kept, dropped = counted(workspace.output)
+        run.tracking.log_metrics(workspace.mlflow_run, {"kept": kept, **dropped})
 
     def read(folder: Path) -> Pool:
         files = FilterFolder(folder)
-        decisions = read_table(files.decisions).to_pandas()
-        size, to_score = int(decisions["kept"].sum()), files.to_score if files.to_score.exists() else None
-        return Pool(files.pool, size, count_dropped(decisions), scored.scores, to_score, scores.evidence)
+        to_score = files.to_score if files.to_score.exists() else None
+        return Pool(files.pool, *counted(folder), scored.scores, to_score, scores.evidence)
 
     inputs = {
         "scores": [run.digests.file(file) for file in (scored.scores, scored.all_samples) if file.exists()],
@@ -49,3 +49,8 @@ def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
             "similarity": data.similarity and run.digests.file(data.similarity),
         }
     return Stage(2, inputs, compute, read)
+
+
+def _count_decisions(folder: Path) -> tuple[int, dict[str, int]]:
+    decisions = read_table(FilterFolder(folder).decisions, ["kept", "reason"]).to_pandas()
+    return int(decisions["kept"].sum()), count_dropped(decisions)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from filterloop.curriculum.evaluation import measure
+from filterloop.curriculum.evaluation import measure, overall_score
 from filterloop.curriculum.waves import budget, scoring_plan
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.compute import Compute
@@ -17,7 +17,7 @@ from filterloop.store.cache import Workspace
 from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
-from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.stage import Stage, read_once, stage
 from filterloop.tasks.state import Data, Inference, Pool
 from filterloop.tasks.waves import adaptive_inputs, adaptive_rollouts
 
@@ -48,6 +48,7 @@ def describe_inference(
     config, splits = run.config, data.splits
     plan, most_rollouts = scoring_plan(config) if history else None, budget(config, pool.size)
     ids = splits.first_pool if config.score.over == "all" else pool.to_score or pool.file
+    measured = read_once(lambda folder: measure(folder / "validation.parquet", splits.file("validation"), config))
 
     def compute(workspace: Workspace) -> None:
         max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
@@ -66,16 +67,15 @@ def describe_inference(
         for split in ("train", "validation"):
             write_table(workspace.output / f"{split}.parquet", rollouts.filter(pc.field("split") == split))
         _Report(scoring=shards.scoring).write(workspace.output / _REPORT)
-        metrics = measure(workspace.output / "validation.parquet", splits.file("validation"), config).metrics(
-            "validation"
-        )
+        metrics = measured(workspace.output).metrics("validation")
         run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": len(rollouts)} | dict(shards.scoring))
 
     def spent(folder: Path) -> Compute | None:
         return _Report.read(folder / _REPORT).scoring if (folder / _REPORT).exists() else None if plan else Compute()
 
     def read(folder: Path) -> Inference:
-        validation = measure(folder / "validation.parquet", splits.file("validation"), config, config.select.sets)
+        all_sets = measured(folder)
+        validation = all_sets.model_copy(update={"score": overall_score(all_sets.sets, config.select.sets)})
         return Inference(ids, folder / "train.parquet", validation, history or History(), spent(folder))
 
     scored = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}

@@ -82,6 +82,18 @@ def stage(
     return lambda describe: StageTask(name, subject, describe)
 
 
+def read_once(read: Callable[[Path], T]) -> Callable[[Path], T]:
+    """For what a stage reads from its finished output both before and after that folder is published."""
+    results: list[T] = []
+
+    def remembering(folder: Path) -> T:
+        if not results:
+            results.append(read(folder))
+        return results[0]
+
+    return remembering
+
+
 def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) -> tuple[T, bool]:
     recovery = run.config.recovery
     outcomes: list[tuple[T, bool] | Halted] = []

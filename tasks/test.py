@@ -12,7 +12,7 @@ from filterloop.store.cache import Workspace
 from filterloop.tasks.keys import rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
-from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.stage import Stage, read_once, stage
 from filterloop.tasks.state import Data
 
 
@@ -40,6 +40,7 @@ def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]
         write_table(workspace.output / "test.parquet", rollouts)
         run.tracking.log_metrics(workspace.mlflow_run, read(workspace.output).metrics("test"))
 
+    @read_once
     def read(folder: Path) -> Evaluation:
         return measure(folder / "test.parquet", samples, config)
 

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,6 +58,10 @@ class Similarity:
 
     def traits(self) -> dict[str, Trait]:
         """Those in which the samples differ."""
+        return self._traits
+
+    @cached_property
+    def _traits(self) -> dict[str, Trait]:
         found = {name: category(_fewer(codes)) for name, codes in self.categories.items() if codes.any()}
         found |= {name: quantity(codes) for name, codes in self.quantities.items() if codes.any()}
         return found if self.vectors is None else found | {"text": Trait(np.arange(len(self.ids)), self.vectors)}

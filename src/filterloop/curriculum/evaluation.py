@@ -1,6 +1,6 @@
 """From rollouts on held-out samples to a model's score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -13,25 +13,29 @@ from filterloop.records.summary import Evaluation
 
 
 def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) -> Evaluation:
-    """The mean over sets of the mean over samples, so that a large set does not drown a small one."""
     rollouts: pd.DataFrame = read_table(rollouts_file, ["sample_id", "set", "source", "score"]).to_pandas()
     samples = rollouts.groupby(["set", "sample_id"], as_index=False).agg({"score": "mean", "source": "first"})
     sets = _means(samples["score"], samples["set"])
-    deciding = [sets.get(name) for name in deciding_sets or sets]
-    known = [score for score in deciding if score is not None]
     sourced = samples.dropna(subset="source")
     return Evaluation(
-        score=round(fmean(known), 12) if known and len(known) == len(deciding) else None,
+        score=overall_score(sets, deciding_sets),
         sets=sets,
         sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
         ungraded_samples=int(samples["score"].isna().sum()),
     )
 
 
-def measure(rollouts_file: Path, samples_file: Path, config: Config, sets: Sequence[str] | None = None) -> Evaluation:
+def overall_score(sets: Mapping[str, float | None], deciding_sets: Sequence[str] | None) -> float | None:
+    """The mean over sets of the mean over samples, so that a large set does not drown a small one."""
+    deciding = [sets.get(name) for name in deciding_sets or sets]
+    known = [score for score in deciding if score is not None]
+    return round(fmean(known), 12) if known and len(known) == len(deciding) else None
+
+
+def measure(rollouts_file: Path, samples_file: Path, config: Config) -> Evaluation:
     """`evaluate`, with the task's own figures."""
     metrics = span_metrics(rollouts_file, samples_file, config.reward)
-    return evaluate(rollouts_file, sets).model_copy(update={"task_metrics": metrics})
+    return evaluate(rollouts_file).model_copy(update={"task_metrics": metrics})
 
 
 def _means(scores: "pd.Series[float]", labels: "pd.Series[str]") -> dict[str, float | None]:

@@ -12,7 +12,7 @@ from filterloop.beliefs.similarity import Similarity
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import assess, choose_pool, fewest_samples, keeps_beliefs
 from filterloop.curriculum.filtering import filter_samples, survive_an_outage
-from filterloop.curriculum.scores import TALLIED_COLUMNS, Tally, score_samples
+from filterloop.curriculum.scores import TALLIED_COLUMNS, Tally
 from filterloop.kernels.evidence import Evidence
 from filterloop.records.history import History
 from filterloop.records.ledger import FilterFolder, ScoreFolder
@@ -27,9 +27,11 @@ def write_scores(
 ) -> dict[str, float]:
     """Returns the number of samples of each status, and how much each trait says."""
     if not keeps_beliefs(config):
-        scores = score_samples(read_table(scoring_rollouts, TALLIED_COLUMNS), _ids(scored_ids))
+        ids, scored = _ids(all_ids), _ids(scored_ids)
+        in_scoring = _tally(scoring_rollouts, ids)
+        scores = in_scoring.at(places_of(scored, ids)).table(scored)
         _write(output.scores, scores)
-        _write(output.all_samples, with_training(scores, history.training_rollouts, scoring_rollouts, _ids(all_ids)))
+        _write(output.all_samples, _with_judgement(_seen(history.training_rollouts, in_scoring, ids), scores))
         return _count_statuses(scores)
     assert history.similarity
     similarity = Similarity.read(history.similarity)
@@ -37,7 +39,7 @@ def write_scores(
     evidence = Evidence.joined(training_evidence(history, similarity), scoring)
     write_evidence(output.evidence, evidence, similarity)
     beliefs = believe(history, similarity, evidence)
-    seen = _seen(history.training_rollouts, scoring_rollouts, similarity.ids)
+    seen = _seen(history.training_rollouts, _tally(scoring_rollouts, similarity.ids), similarity.ids)
     scores = assess(seen, beliefs, config.train.group_size, config.filter.min_chance)
     _write(output.scores, scores)
     influences = zip(similarity.traits(), beliefs.influences().tolist(), strict=True)
@@ -46,9 +48,7 @@ def write_scores(
 
 def with_training(scores: pd.DataFrame, training: Sequence[Path], scoring: Path, ids: Ids) -> pd.DataFrame:
     """All that was seen of every sample. Where the policy read a score, that one stands."""
-    seen = _seen(training, scoring, ids)
-    read = scores.reindex(places_of(ids, scores["id"])).reset_index(drop=True)
-    return seen.assign(**{name: seen[name].mask(read["graded"] > 0, read[name]) for name in _JUDGEMENT})
+    return _with_judgement(_seen(training, _tally(scoring, ids), ids), scores)
 
 
 def write_decisions(
@@ -76,8 +76,12 @@ def join_ledger(all_samples: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFr
     return _in_order(all_samples, decisions["id"]).assign(kept=decisions["kept"], reason=decisions["reason"])
 
 
-def _seen(training: Sequence[Path], scoring: Path, ids: Ids) -> pd.DataFrame:
-    in_scoring = _tally(scoring, ids)
+def _with_judgement(seen: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
+    read = scores.reindex(places_of(seen["id"], scores["id"])).reset_index(drop=True)
+    return seen.assign(**{name: seen[name].mask(read["graded"] > 0, read[name]) for name in _JUDGEMENT})
+
+
+def _seen(training: Sequence[Path], in_scoring: Tally, ids: Ids) -> pd.DataFrame:
     in_all = sum((_tally(file, ids) for file in training), in_scoring)
     seen = in_all.table(ids)
     seen.insert(2, "training_rollouts", (in_all.rollouts - in_scoring.rollouts).astype(int))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from filterloop.kernels.intervals import Floats, wilson_interval
 from filterloop.records.samples import Ids, id_array, places_of
@@ -34,6 +34,10 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def at(self, places: NDArray[np.int64]) -> "Tally":
+        """A place of -1 has no rollouts."""
+        return Tally(*(np.append(counts, 0)[places] for counts in vars(self).values()))
 
     def table(self, ids: Ids) -> pd.DataFrame:
         with np.errstate(invalid="ignore"):
