@@ -1,0 +1,112 @@
+"""The time that is not the model's: python benchmarks/overhead.py [--json]
+
+It runs five rounds of `smoke` on the CPU through the command line, against a real Prefect server that is already up:
+once in an empty store, and then again from the cache.
+
+A round lasts from one saved state of the loop to the next. Its model work is the device time that the workers record
+for training and scoring. All the rest counts as orchestration, which makes that an upper bound: it also holds loading,
+saving and validating the tiny model. CPU workers are forked, so torch is imported once, before the first round. A GPU
+worker imports it in each stage, and that time is given apart.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from filterloop.launch.servers import Address, prefect_environment, start_prefect
+from filterloop.privacy import turn_off_usage_reports
+from filterloop.records.summary import RunSummary
+from filterloop.store.home import Home
+from filterloop.store.runs import RunFolder, find_run
+
+_ROUNDS = 5
+_RUN = ["-m", "filterloop", "run", "smoke", f"--set=rounds={_ROUNDS}", "--set=compute.device=cpu"]
+
+
+def seconds_of(arguments: list[str], environment: dict[str, str], repeats: int = 1) -> float:
+    """The median, from starting Python to its exit."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        done = subprocess.run([sys.executable, "-P", *arguments], env=environment, capture_output=True, text=True)
+        times.append(time.perf_counter() - started)
+        if done.returncode:
+            sys.exit(done.stderr)
+    return median(times)
+
+
+def require_every_stage(summary: RunSummary, state: str) -> None:
+    if len(summary.rounds) != _ROUNDS or any(stage.state != state for stage in summary.stages):
+        sys.exit(f"The run should have had {_ROUNDS} rounds, with every stage {state}.")
+
+
+def split_rounds(run: RunFolder) -> list[dict[str, float]]:
+    moments = [run.state_before(number).stat().st_mtime for number in range(_ROUNDS + 1)]
+    rounds = []
+    for row, (start, end) in zip(run.summary().rounds, pairwise(moments), strict=True):
+        assert row.training
+        assert row.scoring
+        model = (row.training + row.scoring).device_seconds
+        rounds.append({"model_seconds": model, "orchestration_seconds": end - start - model})
+    return rounds
+
+
+def measure(home: Home, environment: dict[str, str], repeats: int) -> dict[str, Any]:
+    computed_seconds = seconds_of(_RUN, environment)
+    computed = find_run(home)
+    require_every_stage(computed.summary(), "computed")
+    cached_seconds = seconds_of(_RUN, environment, repeats)
+    require_every_stage(find_run(home).summary(), "cached")
+    rounds = split_rounds(computed)
+    importing = "from filterloop.workers.main import exit_now, import_worker; import_worker({!r}); exit_now(0)"
+    return {
+        "help_seconds": seconds_of(["-m", "filterloop", "--help"], environment, repeats),
+        "cached_run_seconds": cached_seconds,
+        "orchestration_seconds_per_round": max(one["orchestration_seconds"] for one in rounds),
+        "computed_run_seconds": computed_seconds,
+        "rounds": rounds,
+        "worker_import_seconds": {
+            kind: seconds_of(["-c", importing.format(kind)], environment, repeats) for kind in ("train", "infer")
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3, help="of all but the computed run")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    turn_off_usage_reports()
+    for name in [name for name in os.environ if name.startswith(("MLFLOW_TRACKING_", "PREFECT_API_"))]:
+        del os.environ[name]  # a user's own servers must not get these runs
+    with tempfile.TemporaryDirectory() as scratch:
+        home, address = Home(Path(scratch).resolve()), Address.free()
+        folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
+        with start_prefect(folder, address, folder / "server.log", for_people=True) as server:
+            server.wait_until_healthy(api_url)
+            environment = os.environ | prefect_environment(folder, api_url) | {"FILTERLOOP_HOME": str(home.folder)}
+            found = measure(home, environment, options.repeats)
+    if options.json:
+        print(json.dumps(found))
+        return
+    imports = found["worker_import_seconds"]
+    print(
+        f"filterloop --help: {found['help_seconds']:.2f} s.\n"
+        f"{_ROUNDS} rounds: {found['computed_run_seconds']:.1f} s computed, "
+        f"{found['cached_run_seconds']:.1f} s cached.\n"
+        f"Orchestration in the slowest round: at most {found['orchestration_seconds_per_round']:.1f} s.\n"
+        f"A worker that is not forked also imports for {imports['train']:.1f} s to train, "
+        f"and {imports['infer']:.1f} s to infer."
+    )
+
+
+if __name__ == "__main__":
+    main()
