@@ -15,6 +15,17 @@ from support import USER_CODE
 turn_off_usage_reports()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Threads that spin while they wait for a busy core slow everything down.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run, tests that share a costly fixture stay in one process, and in their order."""
+    for item in items:
+        shared = (name for name in ("warm_shell", "vllm") if name in item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
 
 
 @pytest.fixture(scope="session")
@@ -58,17 +69,30 @@ def cold_shell(tmp_path, prefect_server):
     return Shell(tmp_path, prefect_server)
 
 
-@pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
+class VllmLauncher(LocalLauncher):
+    def invocation(self, python, module):
+        module = module.replace("filterloop.workers.fork_server", "fork_server_with_vllm")
+        command, environment = super().invocation(python, module)
+        # Even in eager mode, vLLM would have a C++ compiler build a part of its sampler.
+        return command, environment | {"TORCH_COMPILE_DISABLE": "1"}
+
+
+@pytest.fixture(scope="session")
+def vllm_launcher(tmp_path_factory):
+    with closing(VllmLauncher(tmp_path_factory.mktemp("links"))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def vllm(vllm_launcher, monkeypatch):
     """An interpreter in which real vLLM runs on a CPU, and a launcher for it."""
     python = os.environ.get("FILTERLOOP_TEST_VLLM_PYTHON")
     if not python:
         pytest.skip("needs vLLM's CPU build: run scripts/test --vllm")
-    with pytest.MonkeyPatch.context() as patch, closing(LocalLauncher(tmp_path_factory.mktemp("links"))) as own:
-        patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-        patch.setenv("PYTHONPATH", str(USER_CODE.parent / "vllm_cpu"))
-        yield SimpleNamespace(python=python, launcher=own)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    monkeypatch.setenv("PYTHONPATH", str(USER_CODE.parent / "vllm_cpu"), prepend=os.pathsep)
+    return SimpleNamespace(python=python, launcher=vllm_launcher)
 
 
 @pytest.fixture(scope="session")

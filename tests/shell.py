@@ -108,7 +108,11 @@ class Shell:
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(unwanted) and name != "CI"
         }
-        return {"PREFECT_HOME": str(self.folder / ".prefect")} | inherited | self.variables
+        variables = {"PREFECT_HOME": str(self.folder / ".prefect")} | inherited | self.variables
+        # An inherited path may be what picks the checkout under test.
+        if paths := [source["PYTHONPATH"] for source in (self.variables, inherited) if source.get("PYTHONPATH")]:
+            variables["PYTHONPATH"] = os.pathsep.join(paths)
+        return variables
 
     def command(self, *arguments, program="filterloop"):
         return [*map(str, (*self.prefix, Path(self.python).with_name(program), *arguments))]

@@ -111,7 +111,9 @@ def test_changing_the_filter_keeps_the_first_training_and_inference(warm_shell, 
 
 def test_one_and_three_shards_give_the_same_rollouts(warm_shell, cold_shell, smoke):
     sampled = ["rounds=1", "score={rollouts: 3, temperature: 1}", "test.enabled=false"]
-    one, three = warm_shell.run("smoke", *sampled), cold_shell.run("smoke", *sampled, "infer.shards=3")
+    # With threads that differ too, even where the tests are held to one.
+    one = warm_shell.with_variables(OMP_NUM_THREADS="2").run("smoke", *sampled)
+    three = cold_shell.run("smoke", *sampled, "infer.shards=3")
     assert (0, "infer") in one.stages("computed")
     assert not three.stages("cached")
     assert len(list((three.folder(0, "infer") / "jobs").iterdir())) == 3
