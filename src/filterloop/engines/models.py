@@ -24,6 +24,8 @@ def load_base(job: RolloutJob, checkpoint: Checkpoint, dtype: str) -> Model:
             dtype=getattr(torch, dtype),
             trust_remote_code=job.config.trust_remote_code,
             output_loading_info=True,
+            # Otherwise each switch between training and sampling would replace layers by code from the Hub.
+            use_kernels=False,
         )
     except ValueError as error:
         raise BadInput(f"Cannot load {checkpoint.model} as a language model: {error}") from error
