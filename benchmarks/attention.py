@@ -1,18 +1,19 @@
 """Ways to attend over a packed row, forward and backward, on a GPU: python benchmarks/attention.py [--json]
 
-One layer shaped like Qwen2.5-3B's, in bfloat16. The forward pass runs twice, as under gradient checkpointing.
+One layer shaped like Qwen2.5-3B's, in bfloat16.
 """
 
 import argparse
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from filterloop.kernels.torch_shared_prompt import PackedRow, shared_prompt_attention
+from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls, shared_prompt_attention
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -21,7 +22,13 @@ _HEADS, _WIDTH = (16, 2, 2), 128
 
 
 def two_calls(row: PackedRow) -> Attention:
-    return lambda query, key, value: shared_prompt_attention(query, key, value, row, None)
+    return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, way=TwoCalls)
+
+
+def triton(row: PackedRow) -> Attention:
+    from filterloop.kernels.triton_shared_prompt import TritonAttention
+
+    return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, way=TritonAttention)
 
 
 def flex(row: PackedRow) -> Attention:
@@ -44,10 +51,11 @@ def measure(row: PackedRow) -> dict[str, float]:
     from triton.testing import do_bench
 
     inputs = [torch.randn(len(row.tokens), heads, _WIDTH).cuda().bfloat16().requires_grad_() for heads in _HEADS]
-    direction, ways = torch.randn_like(inputs[0]), {way.__name__: way(row) for way in (two_calls, flex)}
+    direction, ways = torch.randn_like(inputs[0]), {way.__name__: way(row) for way in (two_calls, flex, triton)}
 
     def layer(attention: Attention) -> tuple[Tensor, ...]:
-        return attention(*inputs), *torch.autograd.grad(attention(*inputs), inputs, direction)
+        output = attention(*inputs)
+        return output, *torch.autograd.grad(output, inputs, direction)
 
     for attention in ways.values():
         for found, expected in zip(layer(attention), layer(ways["two_calls"]), strict=True):

@@ -7,17 +7,19 @@ token, and the completion without its own last). So each branch position predict
     positions    0  1 |  0 ||  2  3  4 |  2  3 |  1  2
     labels             ...    a0 a1 a2 | b0 b1 | c0 c1
 
-One causal call lets every prefix and branch see itself, and a second lets a group's branches see its prefix. Neither
-has a mask, and no call holds a branch's queries with another branch's keys.
+A token sees its own run up to itself, and in a branch also its group's prefix. No mask is ever built for that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from filterloop.kernels.torch_kept_results import kept
 from filterloop.kernels.torch_span_attention import Spans, attend, attend_backward, join
 
 Tokens = Sequence[int]
@@ -32,6 +34,20 @@ class Run:
     """Counted along the group's prompt, and on into a completion."""
 
 
+class RowAttention(Protocol):
+    """The inputs are query, key and value. The log sums are for its own backward pass."""
+
+    def forward(self, inputs: tuple[Tensor, ...], scale: float) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, gradient: Tensor, inputs: tuple[Tensor, ...], output: Tensor, sums: Tensor, scale: float
+    ) -> tuple[Tensor, ...]: ...
+
+
+Way = Callable[[list[int], list[list[int]], torch.device], RowAttention]
+"""Takes the lengths of each group's prefix and branches."""
+
+
 class PackedRow:
     def __init__(self, groups: Sequence[TokenGroup], device: torch.device) -> None:
         prefixes = [Run(number, range(len(prompt) - 1)) for number, (prompt, _) in enumerate(groups)]
@@ -44,37 +60,78 @@ class PackedRow:
                 self.tokens += [prompt[-1], *completion[:-1]]
                 self.labels += completion
                 self.runs.append(Run(number, range(len(prompt) - 1, len(prompt) - 1 + len(completion))))
-        lengths = [len(run.places) for run in self.runs if run.places]
-        self.on_itself = Spans(lengths, lengths, True, device)
-        branches = [sum(map(len, completions)) for _, completions in groups]
-        self.on_prefix = Spans(branches, [len(run.places) for run in prefixes], False, device)
+        self._lengths = [len(run.places) for run in prefixes], [list(map(len, own)) for _, own in groups]
+        self._device = device
+        self._prepared: dict[Way, RowAttention] = {}
+
+    def attention(self, way: Way) -> RowAttention:
+        """Prepared once for all layers."""
+        if way not in self._prepared:
+            self._prepared[way] = way(*self._lengths, self._device)
+        return self._prepared[way]
 
 
-def shared_prompt_attention(query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float | None) -> Tensor:
+class TwoCalls:
+    """One causal call lets every prefix and branch see itself, and a second lets a group's branches see its prefix."""
+
+    def __init__(self, prefixes: list[int], branches: list[list[int]], device: torch.device) -> None:
+        lengths = [length for part in (prefixes, *branches) for length in part if length]
+        self._on_itself = Spans(lengths, lengths, True, device)
+        self._on_prefix = Spans([sum(group) for group in branches], prefixes, False, device)
+        self._prefix_tokens = sum(prefixes)
+
+    def forward(self, inputs: tuple[Tensor, ...], scale: float) -> tuple[Tensor, Tensor]:
+        query, key, value = inputs
+        output, sums = attend(query, key, value, self._on_itself, scale)
+        if cut := self._prefix_tokens:
+            on_prefix = attend(query[cut:], key[:cut], value[:cut], self._on_prefix, scale)
+            output[cut:], sums[:, cut:] = join((output[cut:], sums[:, cut:]), on_prefix)
+        return output, sums
+
+    def backward(
+        self, gradient: Tensor, inputs: tuple[Tensor, ...], output: Tensor, sums: Tensor, scale: float
+    ) -> tuple[Tensor, ...]:
+        gradients = attend_backward(gradient, inputs, output, sums, self._on_itself, scale)
+        if cut := self._prefix_tokens:
+
+            def involved(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+                return query[cut:], key[:cut], value[:cut]
+
+            results = output[cut:], sums[:, cut:]
+            shares = attend_backward(gradient[cut:], involved(*inputs), *results, self._on_prefix, scale)
+            for whole, share in zip(involved(*gradients), shares, strict=True):
+                whole += share
+        return gradients
+
+
+def shared_prompt_attention(
+    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, way: Way | None = None
+) -> Tensor:
     """Query [tokens, heads, width], key and value [tokens, key heads, width]; returns [tokens, heads, width]."""
-    output: Tensor = _SharedPromptAttention.apply(query, key, value, row, scale)
+    attention = row.attention(way or _fastest(query.device, query.dtype, query.shape[-1]))
+    output: Tensor = _SharedPromptAttention.apply(query, key, value, attention, scale)
     return output
+
+
+@cache
+def _fastest(device: torch.device, dtype: torch.dtype, width: int) -> Way:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if is_hopper and dtype == torch.bfloat16 and width <= 128 and find_spec("triton"):
+        from filterloop.kernels.triton_shared_prompt import TritonAttention
+
+        return TritonAttention
+    return TwoCalls
 
 
 class _SharedPromptAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float | None) -> Tensor:
-        output, sums = attend(query, key, value, row.on_itself, scale)
-        if cut := row.prefix_tokens:
-            on_prefix = attend(query[cut:], key[:cut], value[:cut], row.on_prefix, scale)
-            output[cut:], sums[:, cut:] = join((output[cut:], sums[:, cut:]), on_prefix)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: RowAttention, scale: float) -> Tensor:
+        output, sums = kept(lambda: attention.forward((query, key, value), scale))
         ctx.save_for_backward(query, key, value, output, sums)
-        ctx.row, ctx.scale = row, scale
+        ctx.attention, ctx.scale = attention, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, sums = ctx.saved_tensors
-        gradient = gradient.contiguous()
-        gradients = attend_backward(gradient, (query, key, value), output, sums, ctx.row.on_itself, ctx.scale)
-        if cut := ctx.row.prefix_tokens:
-            inputs = (query[cut:], key[:cut], value[:cut])
-            shares = attend_backward(gradient[cut:], inputs, output[cut:], sums[:, cut:], ctx.row.on_prefix, ctx.scale)
-            for whole, share in zip((gradients[0][cut:], gradients[1][:cut], gradients[2][:cut]), shares, strict=True):
-                whole += share
-        return *gradients, None, None
+        *inputs, output, sums = ctx.saved_tensors
+        return *ctx.attention.backward(gradient.contiguous(), tuple(inputs), output, sums, ctx.scale), None, None

@@ -9,9 +9,11 @@ import torch
 
 from devices import each_device, on_a_gpu
 from filterloop.kernels.torch_group_cache import GroupCache
-from filterloop.kernels.torch_shared_prompt import PackedRow, shared_prompt_attention
+from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls, shared_prompt_attention
 
 SCALE = 0.2
+ROWS = {"ragged": [(300, [40, 1, 270]), (1, [2, 3]), (2, [1]), (129, [5] * 8)], "no-prefix": [(1, [3, 1])]}
+each_row = pytest.mark.parametrize("lengths", ROWS.values(), ids=ROWS)
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 each_type = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 each_shape = pytest.mark.parametrize(("heads", "key_heads", "width"), [(4, 4, 16), (6, 2, 24), (16, 2, 128)])
@@ -27,15 +29,7 @@ def assert_near(found, expected):
     assert (found.double() - expected).norm() <= TOLERANCE[found.dtype] * max(1, expected.norm())
 
 
-@each_type
-@each_shape
-@pytest.mark.parametrize(
-    "lengths",
-    [[(150, [40, 1, 70]), (1, [2, 3]), (2, [1]), (33, [5] * 8)], [(1, [3, 1])]],
-    ids=["ragged", "no-prefix"],
-)
-@each_device
-def test_shared_prompt_attention_and_its_gradients(device, dtype, heads, key_heads, width, lengths):
+def check_row(way, device, dtype, heads, key_heads, width, lengths):
     torch.manual_seed(0)
     row = PackedRow([([0] * prompt, [[0] * length for length in own]) for prompt, own in lengths], device)
     tokens = [(number, run.group, place) for number, run in enumerate(row.runs) for place in run.places]
@@ -46,11 +40,26 @@ def test_shared_prompt_attention_and_its_gradients(device, dtype, heads, key_hea
         torch.randn(len(tokens), count, width, device=device, dtype=dtype, requires_grad=True)
         for count in (heads, key_heads, key_heads)
     ]
-    found, expected = shared_prompt_attention(*inputs, row, SCALE), written_out(*inputs, sees)
+    found, expected = shared_prompt_attention(*inputs, row, SCALE, way), written_out(*inputs, sees)
     assert_near(found, expected)
     direction = torch.randn_like(found)
     for gradients in zip(*(torch.autograd.grad(out, inputs, direction) for out in (found, expected)), strict=True):
         assert_near(*gradients)
+
+
+@each_type
+@each_shape
+@each_row
+@each_device
+def test_two_calls_and_their_gradients(device, dtype, heads, key_heads, width, lengths):
+    check_row(TwoCalls, device, dtype, heads, key_heads, width, lengths)
+
+
+@each_shape
+@each_row
+@on_a_gpu
+def test_the_fastest_way_and_its_gradients(device, heads, key_heads, width, lengths):
+    check_row(None, device, torch.bfloat16, heads, key_heads, width, lengths)
 
 
 def check_cache(kind, device, dtype, heads, key_heads, width, steps):
@@ -92,12 +101,14 @@ def test_the_triton_cache(device, dtype, heads, key_heads, width):
     check_cache(TritonGroupCache, device, dtype, heads, key_heads, width, steps=300)
 
 
-def test_the_triton_cache_in_tritons_interpreter():
+def test_the_triton_kernels_in_tritons_interpreter():
     pytest.importorskip("triton")
     program = (
         "import torch, test_attention_kernels as tests\n"
         "from filterloop.kernels.triton_group_cache import TritonGroupCache\n"
-        "tests.check_cache(TritonGroupCache, 'cpu', torch.float32, 14, 2, 24, steps=4)"
+        "from filterloop.kernels.triton_shared_prompt import TritonAttention\n"
+        "tests.check_cache(TritonGroupCache, 'cpu', torch.float32, 14, 2, 24, steps=4)\n"
+        "for lengths in tests.ROWS.values(): tests.check_row(TritonAttention, 'cpu', torch.float32, 4, 2, 24, lengths)"
     )
     variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)

@@ -11,10 +11,10 @@ from devices import each_device, on_a_gpu
 from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.protocol import Completion
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
-from filterloop.kernels.torch_shared_prompt import PackedRow
+from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, Runtime
-from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
+from filterloop.training.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from random_models import random_model
 from support import USER_CODE, run_worker, train_job
@@ -43,7 +43,7 @@ def with_gradient(model, logp):
 
 def with_checkpointing(model):
     """Dropout stays off."""
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    checkpoint_layers(model)
     for module in model.modules():
         module.training = hasattr(module, "gradient_checkpointing")
 
@@ -86,6 +86,17 @@ def test_fused_and_shared_bfloat16_is_about_as_near_the_definition_as_stock_bflo
         assert (ours - truth).norm() < 3 * (theirs - truth).norm()
 
 
+def test_checkpointing_computes_a_layer_again_but_not_its_attention(monkeypatch):
+    model, attended, normed, forward = random_model("llama"), [], [], TwoCalls.forward
+    prepare_for_logprobs(model, 1)
+    with_checkpointing(model)
+    monkeypatch.setattr(TwoCalls, "forward", lambda *arguments: attended.append(1) or forward(*arguments))
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.register_forward_hook(lambda *arguments: normed.append(1))
+    completion_logprobs(model, GROUPS, CPU, shared=True).sum().backward()
+    assert len(normed) == 2 * len(attended) == 2 * len(model.model.layers)
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 
@@ -126,6 +137,13 @@ def test_architectures_that_cannot_share_are_noticed_and_stay_right(family, reas
     prepare_for_logprobs(model, 1)
     assert reason in why_prompts_cannot_be_shared(model, 20, CPU)
     torch.testing.assert_close(completion_logprobs(model, GROUPS, CPU, shared=False), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_last_bits_that_move_with_a_neighbour_are_no_leak():
+    model = random_model("llama")
+    prepare_for_logprobs(model, 1)
+    model.lm_head.register_forward_hook(lambda head, states, logits: logits + 1e-6 * states[0].detach().mean())
+    assert why_prompts_cannot_be_shared(model, 20, CPU) is None
 
 
 def test_the_first_batch_finds_what_the_probe_missed_and_the_log_says_so(tiny_model, tmp_path, launcher):

@@ -12,31 +12,36 @@ from steps.clock import Clock, Figures
 from steps.reward import alternating
 from steps.work import LEARNING_RATE, Setting, Work
 
-_HALF = {"model_init_kwargs": {"dtype": "bfloat16"}}
-_LIGER = {"use_liger_kernel": True}
+# Padding, which is the default on some GPUs, brings a mask and with it a slower attention kernel.
+_UNPADDED = {"pad_to_multiple_of": None}
+_HALF = _UNPADDED | {"model_init_kwargs": {"dtype": "bfloat16"}}
+_LIGER = _UNPADDED | {"use_liger_kernel": True}
+_STATIC = {"cache_implementation": "static"}
+
+
+def _continuous(**config: object) -> dict[str, Any]:
+    return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": config}
+
+
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "static-cache": {"cache_implementation": "static"},
-    "continuous-batching": {"use_transformers_continuous_batching": True},
+    "static-cache": _STATIC,
+    "continuous-batching": _continuous(num_blocks=64, max_batch_tokens=512),
     "liger": _LIGER,
-    "bf16-weights": _HALF,
-    "bf16-weights-liger": _HALF | _LIGER,
-    "graphs-liger": {
-        "use_transformers_continuous_batching": True,
-        "transformers_continuous_batching_config": {"use_cuda_graph": True, "max_memory_percent": 0.2},
-        **_HALF,
-        **_LIGER,
-    },
+    "bf16-liger": _HALF | _LIGER,
+    "bf16-static-cache": _HALF | _STATIC,
+    "bf16-liger-continuous": _HALF | _LIGER | _continuous(use_cuda_graph=True, max_memory_percent=0.2),
 }
+_ON_A_CPU = ("default", "static-cache", "continuous-batching")
 
 
 def applies(variant: str, work: Work, setting: Setting) -> bool:
     options = VARIANTS[variant].keys()
-    if work.engine != "transformers" and options & {"cache_implementation", "use_transformers_continuous_batching"}:
+    if work.engine != "transformers" and options & (_STATIC | _continuous()).keys():
         return False
-    if not setting.on_gpu and options & (_HALF | _LIGER).keys():
+    if "use_liger_kernel" in options and not find_spec("liger_kernel"):
         return False
-    return "use_liger_kernel" not in options or bool(find_spec("liger_kernel"))
+    return variant == "default" or setting.on_gpu != (variant in _ON_A_CPU)
 
 
 def time_stock(work: Work, setting: Setting, variant: str) -> Figures:
@@ -46,7 +51,7 @@ def time_stock(work: Work, setting: Setting, variant: str) -> Figures:
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             batch = super()._generate_and_score_completions(inputs)
             clock.end("generation")
-            assert batch["prompt_ids"].shape == (work.group, work.prompt)
+            assert batch["prompt_mask"].sum() == work.group * work.prompt
             clock.count(int(batch["completion_mask"].sum()))
             return batch
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from filterloop.engines.models import Model, autocast
+from filterloop.media.models import FAMILIES
 from filterloop.records.jobs import Runtime
 
 _PROBE_TOKENS = 3
@@ -31,7 +32,11 @@ def fuse_layers(model: Model, runtime: Runtime) -> None:
 def _fuse(model: Model) -> None:
     random = partial(torch.randn, device=model.device, dtype=torch.bfloat16, generator=torch.Generator(model.device))
     # From float32 weights, all between the matrix products would stay in float32.
-    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.bfloat16())
+    if model.config.model_type in FAMILIES:
+        # Only after the media's features have been put among the embeddings.
+        model.get_decoder().register_forward_pre_hook(_halve_embeddings, with_kwargs=True)
+    else:
+        model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.bfloat16())
     for module in model.get_decoder().modules():
         if "forward" in vars(module):
             continue
@@ -47,6 +52,10 @@ def _fuse(model: Model) -> None:
         probes = (scale * random(1, _PROBE_TOKENS, width) for scale in (1, 100))
         if takes_only_states and all(_agree(module.forward, forward, probe) for probe in probes):
             module.forward = forward
+
+
+def _halve_embeddings(decoder: Model, arguments: object, options: dict[str, Any]) -> tuple[object, dict[str, Any]]:
+    return arguments, options | {"inputs_embeds": options["inputs_embeds"].bfloat16()}
 
 
 def _is_gated_by_silu(module: Model) -> bool:

@@ -91,16 +91,34 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     # A leak between completions is no larger than bfloat16's noise, so it is looked for directly.
     prompt, first, changed, second = [1, 2, 3], [4, 5, 6], [7, 8, 9], [6, 5, 4]
     try:
-        before, after = (
-            model(**packed_inputs(PackedRow([(prompt, [neighbour, second])], device), device)).logits[0, -len(second) :]
-            for neighbour in (first, changed)
+        rows = [PackedRow([(prompt, [neighbour, second])], device) for neighbour in (first, changed)]
+        before, after = (model(**packed_inputs(row, device)).logits[0, -len(second) :] for row in rows)
+        # Where tokens are routed to experts, a neighbour moves the last bits by changing the products' shapes.
+        leaks = not torch.equal(before.nan_to_num(), after.nan_to_num()) and _has_gradient_across(
+            model, rows[0], device
         )
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         return f"it does not take packed input ({error})"
-    if not torch.equal(before.nan_to_num(), after.nan_to_num()):
+    if leaks:
         return "one completion would influence the next"
     plain = model(input_ids=torch.tensor([prompt + second[:-1]], device=device), use_cache=False).logits[0]
     packed, plain = (logits[-len(second) :].float().log_softmax(-1)[range(3), second] for logits in (before, plain))
     if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
         return "packed and plain log-probabilities differ"
     return None
+
+
+@torch.enable_grad()
+def _has_gradient_across(model: Model, row: PackedRow, device: torch.device) -> bool:
+    """Whether the row's last branch depends on an earlier one."""
+    embedded: list[Tensor] = []
+
+    def watch(module: torch.nn.Module, tokens: object, embeddings: Tensor) -> Tensor:
+        embedded.append(embeddings.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    last = len(row.runs[-1].places)
+    with model.get_input_embeddings().register_forward_hook(watch):
+        logits = model(**packed_inputs(row, device)).logits[0, -last:]
+    [gradient] = torch.autograd.grad(logits.float().square().sum(), embedded[0])
+    return bool(gradient[0, row.prefix_tokens : -last].any())

@@ -11,6 +11,7 @@ from trl.trainer.utils import add_fused_lm_head
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model
 from filterloop.engines.sharing import allow_own_attention, packed_inputs
+from filterloop.kernels.torch_kept_results import checkpoint_contexts
 from filterloop.kernels.torch_shared_prompt import PackedRow, TokenGroup
 
 _NO_LABEL = -100
@@ -21,6 +22,11 @@ def prepare_for_logprobs(model: Model, temperature: float) -> None:
     add_fused_lm_head(model, temperature=temperature)
     allow_own_attention(model)
     model.base_model.register_forward_hook(_drop_unlabelled_states, with_kwargs=True)
+
+
+def checkpoint_layers(model: Model) -> None:
+    """The backward pass then computes each layer again, except for its attention over a packed row."""
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
 
 
 def _drop_unlabelled_states(backbone: Model, arguments: object, options: dict[str, Any], output: Any) -> None:

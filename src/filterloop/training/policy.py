@@ -21,7 +21,7 @@ from filterloop.files import flush
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
-from filterloop.training.logprobs import prepare_for_logprobs
+from filterloop.training.logprobs import checkpoint_layers, prepare_for_logprobs
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -39,7 +39,7 @@ class Policy:
         _turn_off_dropout(self.model)
         fuse_layers(self.model, job.runtime)
         if settings.gradient_checkpointing is True or (settings.gradient_checkpointing and device.type != "cpu"):
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            checkpoint_layers(self.model)
             if family_of(job.checkpoint.model):
                 # That also asks for the inputs' gradients, which would take the backward pass through a frozen tower.
                 self.model.disable_input_require_grads()
