@@ -66,7 +66,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         (b'[{"prompt": "a"},\n{"prompt": ]', "line 2: this JSON list is malformed"),
         (b"PAR1\x00\x01", "not a text file"),
-        (gzip.compress(b"x" * 99)[:-9], "Cannot read"),
+        (gzip.compress(b"x" * 99, mtime=0)[:-9], "Cannot read"),
     ],
 )
 def test_an_unusable_file_is_explained(tmp_path, content, message):
