@@ -120,7 +120,7 @@ class TrainConfig(Section):
     gradient_checkpointing: Annotated[Literal["auto", True, False], UNKEYED] = "auto"
     """Recompute activations to save memory. `auto` is on for a GPU."""
     share_prompt: Annotated[bool, UNKEYED] = True
-    """Run a group's prompt through the model once, where the architecture allows."""
+    """Compute a group's prompt once, in training and in the transformers engine, where the architecture allows."""
     python: Annotated[str | None, UNKEYED] = None
     """The interpreter for intake and training. Unset: this one."""
 
