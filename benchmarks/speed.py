@@ -36,6 +36,7 @@ WORKS = {
 }
 _USUAL = {"cuda": ("qwen2.5-3b", ["video", "long-prompt", "long-answers"]), "cpu": (SMOL, ["short-answers"])}
 _PHASES = ("generation", "update", "optimizer", "step")
+_SIZES = ("peak_gib", "resident_gib", "update_added_gib")
 
 
 def apart(function: Callable[..., T], *arguments: object) -> T:
@@ -67,8 +68,8 @@ def measure(work: Work, setting: Setting, variants: list[str]) -> dict[str, Any]
 
 def _logged(work: Work, name: str, figures: Figures) -> Figures:
     times = "".join(f"  {phase} {figures[phase]:.3f}" for phase in (*_PHASES, "first_step"))
-    resident = f", {figures['resident_gib']:.1f} between steps" if "resident_gib" in figures else ""
-    print(f"{work}  {name:20}{times}  GiB {figures['peak_gib']:.1f}{resident}", file=sys.stderr)
+    sizes = "".join(f"  {size} {figures[size]:.1f}" for size in _SIZES if size in figures)
+    print(f"{work}  {name:22}{times}{sizes}", file=sys.stderr)
     return figures
 
 

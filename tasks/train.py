@@ -96,7 +96,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     if steering:
         drawing = config.filter.model_dump(include={"explore", "keep_source_shares"})
         inputs["steering"] = history_inputs(run, steering) | drawing
-    return Stage(1, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
+    return Stage(2, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
 
 
 def _relay(run: Run, workspace: Workspace, event: Event) -> None:

@@ -14,6 +14,7 @@ FAMILIES = {
     "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gemma3_text": _GROUPED | {"head_dim": 16, "layer_types": ["full_attention"] * 2},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 
 

@@ -60,7 +60,7 @@ def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_mode
     monkeypatch.setattr(shared_decoder, "_TOKENS_IN_A_PREFILL", 5)
     model = random_model(family, device)
     engine, codec = engine_for(tiny_model, model=model)
-    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (family in ("mistral", "lfm2"))
+    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (family in ("mistral", "lfm2", "mamba"))
     stock, ends = random_model(family), list(codec.end_tokens)
     for prompt, completions in zip(PROMPTS, generate(engine, PROMPTS, [1, 2], GREEDY), strict=True):
         alone = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends)

@@ -165,3 +165,19 @@ def test_micro_batches_keep_to_their_budget_and_lose_nothing(budget):
     for batch in batches:
         assert len(PackedRow(batch.token_groups(), CPU).tokens) <= budget or len(batch.examples) == 1
     assert (len(batches) == 1) == (budget == 1000)
+
+
+@pytest.mark.parametrize(
+    ("groups", "prompt", "completion", "passes"),
+    [
+        (1, 8192, 20, [8351]),
+        (1, 7900, 200, [9499]),
+        (1, 8192, 500, [10191] * 2),
+        (3, 3000, 200, [4599] * 3),
+        (3, 3000, 100, [7598, 3799]),
+    ],
+)
+def test_a_prompt_is_computed_as_seldom_as_the_budget_allows(groups, prompt, completion, passes):
+    examples = [Example([group] * prompt, Completion([0] * completion), 1, 1) for group in range(groups)]
+    batches = micro_batches([example for example in examples for _ in range(8)], 8192, shared=True)
+    assert [len(PackedRow(batch.token_groups(), CPU).tokens) for batch in batches] == passes

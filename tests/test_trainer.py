@@ -93,6 +93,15 @@ def test_two_ranks_give_the_update_of_one(train, tiny_model, overrides, samples,
     assert (weights - their_weights).abs().mean() < 1e-7
 
 
+def test_two_ranks_that_sample_in_bfloat16_still_exchange_their_gradients(train):
+    settings = "train={order: pool, carry: {optimizer: true}, max_grad_norm: null}"
+    outputs = [
+        train(VARIED, settings, samples=4, processes=count, runtime={"dtype": "bfloat16"})[0] for count in (1, 2)
+    ]
+    gradient, their_gradient = (flat(output.optimizer(1), "exp_avg") for output in outputs)
+    assert (gradient - their_gradient).norm() < 0.05 * gradient.norm()
+
+
 def test_groups_with_nothing_to_teach_cost_no_pass(train, tiny_model):
     output, [step] = train(f"reward={USER_CODE}/rewards.py:flat", samples=4)
     assert (step["skipped_groups"], step["trained_tokens"]) == (4, 0)

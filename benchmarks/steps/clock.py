@@ -30,7 +30,10 @@ class Clock:
         step[phase] += self._since - before
         step["step"] += self._since - before
         peak = torch.cuda.max_memory_allocated() if self._on_gpu else resource.getrusage(0).ru_maxrss * 1024
-        step["peak_gib"] = peak / 2**30
+        step["peak_gib"] = max(step["peak_gib"], peak / 2**30)
+        if self._on_gpu:
+            step[f"{phase}_added_gib"] = peak / 2**30 - step["resident_gib"]
+            torch.cuda.reset_peak_memory_stats()
 
     def count(self, tokens: int) -> None:
         self._steps[-1]["completion_tokens"] += tokens

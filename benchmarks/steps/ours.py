@@ -57,7 +57,6 @@ def _job(work: Work, setting: Setting) -> TrialJob:
         f"reward={Path(__file__).with_name('reward.py')}:alternating",
         f"prompt.max_completion_tokens={work.completion}",
         f"train.group_size={work.group}",
-        f"train.micro_batch_tokens={work.prompt + work.group * work.completion}",
     ]
     dtype, checkpoint = "bfloat16" if setting.on_gpu else "float32", Checkpoint(model=setting.model)
     return TrialJob(

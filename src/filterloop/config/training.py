@@ -116,7 +116,8 @@ class TrainConfig(Section):
     vllm_memory_share: Annotated[Share, UNKEYED] = 0.3
     """The share of each GPU that vLLM takes during training."""
     micro_batch_tokens: Annotated[PositiveInt, UNKEYED] = 8192
-    """Tokens in one forward pass. It trades memory for time and does not change the update."""
+    """Tokens in one forward pass, though a shared prompt's completions always get a quarter as many. It trades memory
+    for time and does not change the update."""
     gradient_checkpointing: Annotated[Literal["auto", True, False], UNKEYED] = "auto"
     """Recompute activations to save memory. `auto` is on for a GPU."""
     share_prompt: Annotated[bool, UNKEYED] = True

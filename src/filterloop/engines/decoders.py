@@ -71,7 +71,9 @@ class PlainDecoder:
         optional = {"position_ids": positions, "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
         inputs |= pixels | {self._cache_name: self._cache}
-        output = self._model(input_ids=tokens, attention_mask=self._mask, use_cache=True, **inputs)
+        # Mamba multiplies its new states by the mask, which must then be as long as they are.
+        mask = self._mask[:, -tokens.shape[1] :] if self._cache_name == "cache_params" else self._mask
+        output = self._model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
         self._cache = getattr(output, self._cache_name)
         logits: Tensor = output.logits[:, -1]
         return logits

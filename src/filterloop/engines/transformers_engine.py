@@ -131,15 +131,22 @@ def _is_worth_dropping_rows(decoder: Decoder, going: int, rows: int) -> bool:
 def _weights_in(dtype: str, model: Model) -> Iterator[None]:
     """A trainer's weights are float32, and would be read and cast again for every token.
 
-    The casts take the memory that gradients do during an update.
+    The casts take the memory that gradients do during an update. They stand in for whole parameters, since giving a
+    parameter data of another type would silently drop the hook by which DDP exchanges its gradient.
     """
-    wanted = getattr(torch, dtype)
     is_trained = any(weight.requires_grad for weight in model.parameters())
-    whole = [(weight, weight.data) for weight in model.parameters() if is_trained and weight.dtype == torch.float32]
+    whole = [weight for weight in model.parameters() if is_trained and weight.dtype == torch.float32]
+    casts = {weight: torch.nn.Parameter(weight.detach().to(getattr(torch, dtype)), False) for weight in whole}
+    places = [
+        (module, name, weight)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+        if weight in casts
+    ]
     try:
-        for weight, data in whole:
-            weight.data = data.to(wanted)
+        for module, name, weight in places:
+            setattr(module, name, casts[weight])
         yield
     finally:
-        for weight, data in whole:
-            weight.data = data
+        for module, name, weight in places:
+            setattr(module, name, weight)

@@ -51,8 +51,9 @@ class Learner:
 
     def learn(self, groups: list[Group], learning_rate: float) -> dict[str, float]:
         """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
-        if groups and not (self._is_checked or self.why_not_shared):
-            self.why_not_shared, self._is_checked = self._why_sharing_is_wrong(groups[0]), True
+        if not self._is_checked:
+            mine = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
+            self.why_not_shared, self._is_checked = next(filter(None, self._ranks.together([mine])), None), True
         updates, skipped = self._plan(groups)
         self._fix_logprobs(updates)
         sums: list[dict[str, float]] = []

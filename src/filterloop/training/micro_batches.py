@@ -1,6 +1,6 @@
 """Cutting an update's rollouts into forward passes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -55,17 +55,49 @@ class MicroBatch:
 
 
 def micro_batches(examples: Iterable[Example], max_tokens: int, *, shared: bool) -> list[MicroBatch]:
-    """Fill each pass up to `max_tokens`, counting a shared prompt once, and padding where prompts are not shared."""
-    batches: list[MicroBatch] = []
-    packed = longest = 0
+    """Passes of up to `max_tokens`, counting a shared prompt once, and padding where prompts are not shared."""
+    return [MicroBatch(held) for held in (_packed if shared else _padded)(examples, max_tokens)]
+
+
+def _packed(examples: Iterable[Example], max_tokens: int) -> list[list[Example]]:
+    """A group is cut only if it does not fit by itself, since each of its parts computes the prompt."""
+    passes: list[list[Example]] = []
+    tokens = 0
+    for prompt, group in groupby(examples, key=lambda example: example.whole_prompt):
+        prefix = len(prompt.tokens) - 1
+        # A prompt that fills the budget would otherwise be computed for each completion.
+        for part in _cut(group, max(max_tokens - prefix, max_tokens // 4)):
+            needed = prefix + sum(map(_length, part))
+            if not passes or tokens + needed > max_tokens:
+                passes.append([])
+                tokens = 0
+            passes[-1] += part
+            tokens += needed
+    return passes
+
+
+def _cut(group: Iterable[Example], room: int) -> Iterator[list[Example]]:
+    part: list[Example] = []
+    for example in group:
+        if part and sum(map(_length, [*part, example])) > room:
+            yield part
+            part = []
+        part.append(example)
+    yield part
+
+
+def _padded(examples: Iterable[Example], max_tokens: int) -> list[list[Example]]:
+    passes: list[list[Example]] = []
+    longest = 0
     for example in examples:
-        length = len(example.prompt) - 1 + len(example.completion.token_ids)
-        held = batches[-1].examples if batches else []
-        has_its_prompt = held and held[-1].whole_prompt == example.whole_prompt
-        packed += len(example.completion.token_ids) if has_its_prompt else length
+        length = len(example.prompt) - 1 + _length(example)
         longest = max(longest, length)
-        if not held or (packed if shared else longest * (len(held) + 1)) > max_tokens:
-            batches.append(MicroBatch())
-            packed = longest = length
-        batches[-1].examples.append(example)
-    return batches
+        if not passes or longest * (len(passes[-1]) + 1) > max_tokens:
+            passes.append([])
+            longest = length
+        passes[-1].append(example)
+    return passes
+
+
+def _length(example: Example) -> int:
+    return len(example.completion.token_ids)
