@@ -8,6 +8,7 @@ from prefect import flow
 
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.errors import Halted
+from filterloop.flows.backoff import shorten_first_pauses
 from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.tasks.baseline import baseline
 from filterloop.tasks.filter import filter_pool
@@ -50,6 +51,7 @@ def filter_loop(
 
 
 def run_loop(run: Run, has_round: Callable[[int, LoopState], bool]) -> None:
+    shorten_first_pauses()
     never_reuse_earlier_attempts(_round)
     data, fork = intake(run, starting_model(run)), run.record.summary.fork
     data = with_similarity(run, data) if needs_similarity(run.config) else data

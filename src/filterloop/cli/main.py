@@ -10,7 +10,7 @@ import click
 
 from filterloop.errors import BadInput, FilterloopError, did_you_mean, explain
 from filterloop.faults import is_disk_full
-from filterloop.imports import collect_seldom
+from filterloop.imports import collect_seldom, quick_imports
 from filterloop.privacy import turn_off_usage_reports
 from filterloop.recipes import RECIPES
 from filterloop.report.text import printable
@@ -90,8 +90,9 @@ def main() -> None:
 @_starting_options
 def run(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool) -> None:
     """Run the loop in this terminal. CONFIG defaults to demo."""
-    from filterloop.cli.run import start
-    from filterloop.tasks.request import Request
+    with quick_imports():
+        from filterloop.cli.run import start
+        from filterloop.tasks.request import Request
 
     start(Request(config, overrides, rerun=rerun), **how)
 
