@@ -29,6 +29,8 @@ def time_ours(work: Work, setting: Setting) -> Figures:
     job, clock = _job(work, setting), Clock(setting.on_gpu)
     with Grader(job.config.reward, job.config.grading) as grader:
         stepper = Stepper(job, Ranks(job.runtime, job.output), grader)
+        if work.engine == "vllm":
+            stepper.codec.end_tokens.clear()  # it refuses the one here, which lies beyond the vocabulary
         optimizer_step = stepper.learner.optimizer.step
 
         def timed_optimizer_step(learning_rate: float) -> float:

@@ -101,6 +101,8 @@ def _options(work: Work, setting: Setting) -> dict[str, Any]:
         "gradient_checkpointing": setting.on_gpu,
         "use_vllm": work.engine == "vllm",
         "vllm_mode": "colocate",
+        # vLLM refuses the end token, which lies beyond the vocabulary.
+        "generation_kwargs": {"stop_token_ids": [], "ignore_eos": True} if work.engine == "vllm" else None,
         "vllm_max_model_length": work.prompt + work.completion,
         "save_strategy": "no",
         "report_to": [],
