@@ -10,7 +10,8 @@ token, and the completion without its own last). So each branch position predict
 A token sees its own run up to itself, and in a branch also its group's prefix. No mask is ever built for that.
 """
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -108,19 +109,41 @@ def shared_prompt_attention(
     query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, way: Way | None = None
 ) -> Tensor:
     """Query [tokens, heads, width], key and value [tokens, key heads, width]; returns [tokens, heads, width]."""
-    attention = row.attention(way or _fastest(query.device, query.dtype, query.shape[-1]))
+    attention = row.attention(way or _fastest(query.device, query.dtype, query.shape[1], *key.shape[1:]))
     output: Tensor = _SharedPromptAttention.apply(query, key, value, attention, scale)
     return output
 
 
 @cache
-def _fastest(device: torch.device, dtype: torch.dtype, width: int) -> Way:
+def _fastest(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> Way:
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     if is_hopper and dtype == torch.bfloat16 and width <= 128 and find_spec("triton"):
         from filterloop.kernels.triton_shared_prompt import TritonAttention
 
-        return TritonAttention
+        # It is compiled for this shape by whichever Triton is installed, and no other check looks at gradients.
+        if agrees_with_two_calls(TritonAttention, device, dtype, heads, key_heads, width):
+            return TritonAttention
+        warnings.warn("The Triton attention kernel gives other results than torch's, and is not used.", stacklevel=1)
     return TwoCalls
+
+
+def agrees_with_two_calls(
+    way: Way, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
+) -> bool:
+    """In output and gradients, on a row that spans several tiles."""
+    prefixes, branches, scale = [200, 3], [[150, 1, 20], [10]], width**-0.5
+    tokens, generator = sum(prefixes) + sum(map(sum, branches)), torch.Generator().manual_seed(0)
+    gradient, *inputs = (
+        torch.randn(tokens, count, width, generator=generator).to(device, dtype)
+        for count in (heads, heads, key_heads, key_heads)
+    )
+
+    def results(attention: RowAttention) -> Iterator[Tensor]:
+        output, sums = attention.forward(tuple(inputs), scale)
+        return map(Tensor.float, (output, *attention.backward(gradient, tuple(inputs), output, sums, scale)))
+
+    pairs = zip(*(results(one(prefixes, branches, device)) for one in (way, TwoCalls)), strict=True)
+    return all((found - expected).norm() < 0.02 * expected.norm() for found, expected in pairs)
 
 
 class _SharedPromptAttention(torch.autograd.Function):

@@ -28,9 +28,9 @@ class Tiling:
     stages: int
 
 
-FORWARD = Tiling(128, 64, 8, 3)
-QUERY_GRADIENT = Tiling(128, 64, 8, 3)
-KEY_GRADIENT = Tiling(128, 64, 8, 3)
+FORWARD = Tiling(64, 64, 4, 3)
+QUERY_GRADIENT = Tiling(128, 64, 8, 4)
+KEY_GRADIENT = Tiling(64, 32, 4, 3)
 
 
 class TritonAttention:
@@ -63,12 +63,12 @@ class TritonAttention:
         self, gradient: Tensor, inputs: tuple[Tensor, ...], output: Tensor, sums: Tensor, scale: float
     ) -> tuple[Tensor, ...]:
         query, key, value = (tensor.contiguous() for tensor in inputs)
-        to_query, by_head = torch.empty_like(query), query.new_empty(2, *query.shape)
+        to_query, *by_head = (torch.empty_like(query) for _ in inputs)
         # The first kernel fills in the last of these.
         given = (scale, query, key, value, gradient, sums, torch.empty_like(sums))
         _launch(_query_gradient, QUERY_GRADIENT, self._query_tiles, self._run_first, *given, output, to_query)
         _launch(_key_gradients, KEY_GRADIENT, self._key_tiles, self._run_last, *given, *by_head)
-        return to_query, *by_head.unflatten(2, (key.shape[1], -1)).sum(3)
+        return to_query, *(shares.unflatten(1, (key.shape[1], -1)).sum(2) for shares in by_head)
 
 
 def _cut(segment: range, size: int) -> Iterator[tuple[int, int]]:

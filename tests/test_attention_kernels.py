@@ -9,7 +9,7 @@ import torch
 
 from devices import each_device, on_a_gpu
 from filterloop.kernels.torch_group_cache import GroupCache
-from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls, shared_prompt_attention
+from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls, agrees_with_two_calls, shared_prompt_attention
 
 SCALE = 0.2
 ROWS = {"ragged": [(300, [40, 1, 270]), (1, [2, 3]), (2, [1]), (129, [5] * 8)], "no-prefix": [(1, [3, 1])]}
@@ -58,8 +58,24 @@ def test_two_calls_and_their_gradients(device, dtype, heads, key_heads, width, l
 @each_shape
 @each_row
 @on_a_gpu
-def test_the_fastest_way_and_its_gradients(device, heads, key_heads, width, lengths):
-    check_row(None, device, torch.bfloat16, heads, key_heads, width, lengths)
+def test_the_triton_kernel_and_its_gradients(device, heads, key_heads, width, lengths):
+    from filterloop.kernels.triton_shared_prompt import TritonAttention
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    check_row(TritonAttention, device, torch.bfloat16, heads, key_heads, width, lengths)
+    assert agrees_with_two_calls(TritonAttention, device, torch.bfloat16, heads, key_heads, width)
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1, True), (1.05, False), (torch.nan, False)])
+def test_a_kernel_with_a_wrong_gradient_is_found_out(factor, agrees):
+    class Suspect(TwoCalls):
+        def backward(self, *arguments):
+            to_query, to_key, to_value = super().backward(*arguments)
+            return to_query, factor * to_key, to_value
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert agrees_with_two_calls(Suspect, torch.device("cpu"), torch.bfloat16, 4, 2, 16) == agrees
 
 
 def check_cache(kind, device, dtype, heads, key_heads, width, steps):
@@ -108,7 +124,8 @@ def test_the_triton_kernels_in_tritons_interpreter():
         "from filterloop.kernels.triton_group_cache import TritonGroupCache\n"
         "from filterloop.kernels.triton_shared_prompt import TritonAttention\n"
         "tests.check_cache(TritonGroupCache, 'cpu', torch.float32, 14, 2, 24, steps=4)\n"
-        "for lengths in tests.ROWS.values(): tests.check_row(TritonAttention, 'cpu', torch.float32, 4, 2, 24, lengths)"
+        "for row in tests.ROWS.values(): tests.check_row(TritonAttention, 'cpu', torch.float32, 4, 2, 24, row)\n"
+        "assert tests.agrees_with_two_calls(TritonAttention, 'cpu', torch.float32, 2, 1, 16)"
     )
     variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)
