@@ -60,7 +60,7 @@ def _job(work: Work, setting: Setting) -> TrialJob:
         f"prompt.max_completion_tokens={work.completion}",
         f"train.group_size={work.group}",
     ]
-    dtype, checkpoint = "bfloat16" if setting.on_gpu else "float32", Checkpoint(model=setting.model)
+    dtype, checkpoint = "bfloat16" if setting.is_half(work) else "float32", Checkpoint(model=setting.model)
     return TrialJob(
         config=load_config("smoke", overrides),
         runtime=Runtime(device=setting.device, dtype=dtype, engine=work.engine or "transformers"),

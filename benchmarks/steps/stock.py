@@ -97,7 +97,7 @@ def _options(work: Work, setting: Setting) -> dict[str, Any]:
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "use_cpu": not setting.on_gpu,
-        "bf16": setting.on_gpu,
+        "bf16": setting.is_half(work),
         "gradient_checkpointing": setting.on_gpu,
         "use_vllm": work.engine == "vllm",
         "vllm_mode": "colocate",

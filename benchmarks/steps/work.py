@@ -68,6 +68,10 @@ class Setting:
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
+    def is_half(self, work: Work) -> bool:
+        """TRL's vLLM samples in bfloat16 on a CPU too, and has no setting for that."""
+        return self.on_gpu or work.engine == "vllm"
+
 
 def write_model(name: str, device: str, folder: Path) -> None:
     """Its tokenizer makes a token of each letter. Its end token is never drawn, so every completion is full length."""
