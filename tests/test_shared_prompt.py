@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
 
 from devices import each_device, on_a_gpu
 from filterloop.engines.fused_layers import fuse_layers
@@ -144,6 +145,15 @@ def test_last_bits_that_move_with_a_neighbour_are_no_leak():
     prepare_for_logprobs(model, 1)
     model.lm_head.register_forward_hook(lambda head, states, logits: logits + 1e-6 * states[0].detach().mean())
     assert why_prompts_cannot_be_shared(model, 20, CPU) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_published_model_shares_prompts_in_bfloat16(dtype):
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
+    prepare_for_logprobs(model, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert why_prompts_cannot_be_shared(model, 20, CPU) is None
 
 
 def test_the_first_batch_finds_what_the_probe_missed_and_the_log_says_so(tiny_model, tmp_path, launcher):

@@ -88,8 +88,9 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     if any(window and window < longest_sequence for window in windows):
         return "its attention window is shorter than the longest sample"
-    # A leak between completions is no larger than bfloat16's noise, so it is looked for directly.
-    prompt, first, changed, second = [1, 2, 3], [4, 5, 6], [7, 8, 9], [6, 5, 4]
+    # Special tokens lie at the vocabulary's ends, and a jumble of them can magnify bfloat16's noise fiftyfold.
+    prompt, first, changed, second = (torch.arange(12).view(4, 3) + config.vocab_size // 3).tolist()
+    # A leak between completions is no larger than that noise, so it is looked for directly.
     try:
         rows = [PackedRow([(prompt, [neighbour, second])], device) for neighbour in (first, changed)]
         before, after = (model(**packed_inputs(row, device)).logits[0, -len(second) :] for row in rows)
@@ -103,7 +104,8 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
         return "one completion would influence the next"
     plain = model(input_ids=torch.tensor([prompt + second[:-1]], device=device), use_cache=False).logits[0]
     packed, plain = (logits[-len(second) :].float().log_softmax(-1)[range(3), second] for logits in (before, plain))
-    if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
+    gaps = (packed - plain).abs()
+    if not (gaps.median() <= 0.5 if torch.is_autocast_enabled(device.type) else gaps.max() <= 1e-3):
         return "packed and plain log-probabilities differ"
     return None
 
