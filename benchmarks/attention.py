@@ -1,6 +1,6 @@
 """Ways to attend over a packed row, forward and backward, on a GPU: python benchmarks/attention.py [--json]
 
-One layer shaped like Qwen2.5-3B's, in bfloat16. Compiling FlexAttention takes minutes.
+One layer shaped like Qwen2.5-3B's, in bfloat16.
 """
 
 import argparse

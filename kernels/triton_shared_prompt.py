@@ -49,9 +49,10 @@ class TritonAttention:
             by_work = sorted(tiles, key=lambda tile: sum(tile[2::2]) - sum(tile[3::2]))
             return torch.tensor(by_work, dtype=torch.int32, device=device)
 
-        self._forward_tiles = table(_query_tiles(groups, runs[0].tolist(), FORWARD.tile))
-        self._query_tiles = table(_query_tiles(groups, runs[0].tolist(), QUERY_GRADIENT.tile))
-        self._key_tiles = table(_key_tiles(groups, runs[1].tolist(), KEY_GRADIENT.tile))
+        run_first, run_last = runs.tolist()
+        self._forward_tiles = table(_query_tiles(groups, run_first, FORWARD.tile))
+        self._query_tiles = table(_query_tiles(groups, run_first, QUERY_GRADIENT.tile))
+        self._key_tiles = table(_key_tiles(groups, run_last, KEY_GRADIENT.tile))
 
     def forward(self, inputs: tuple[Tensor, ...], scale: float) -> tuple[Tensor, Tensor]:
         query, key, value = (tensor.contiguous() for tensor in inputs)

@@ -39,7 +39,8 @@ def render() -> str:
         lines += [f"## {name or 'Top level'}", "", "| key | default | meaning |", "|---|---|---|"]
         for key in members:
             field = FIELDS[key]
-            lines.append(f"| `{key}` | {_default(field)} | {field.description}{_choices(field)} |")
+            on_one_line = " ".join((field.description or "").split())
+            lines.append(f"| `{key}` | {_default(field)} | {on_one_line}{_choices(field)} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -104,8 +104,7 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
         return "one completion would influence the next"
     plain = model(input_ids=torch.tensor([prompt + second[:-1]], device=device), use_cache=False).logits[0]
     packed, plain = (logits[-len(second) :].float().log_softmax(-1)[range(3), second] for logits in (before, plain))
-    gaps = (packed - plain).abs()
-    if not (gaps.median() <= 0.5 if torch.is_autocast_enabled(device.type) else gaps.max() <= 1e-3):
+    if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
         return "packed and plain log-probabilities differ"
     return None
 
