@@ -3,6 +3,8 @@ import json
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from filterloop.config.task import DataConfig
 from filterloop.data.splits import SplitReader
@@ -133,6 +135,18 @@ def test_held_out_samples_leave_training_and_ignore_order_and_limit(tmp_path):
     assert all(len(members) == 3 and members <= sets[name] for name, members in answers(numbered(40), limit=3).items())
     with pytest.raises(BadInput, match="leaves none"):
         read(train=write_jsonl(tmp_path / "f", numbered(3)), validation=3)
+
+
+@given(st.lists(st.integers(0, 99), min_size=12, unique=True), st.integers(1, 5), st.integers(1, 5), st.integers(1, 99))
+def test_no_held_out_sample_is_among_those_that_pools_are_drawn_from(
+    tmp_path_factory, numbers, validation, test, limit
+):
+    file = write_jsonl(tmp_path_factory.mktemp("rows") / "f", [numbered(100)[number] for number in numbers])
+    splits, _ = read(train=file, validation=validation, test=test, limit=limit)
+    assert all(splits[name] for name in ("train", "validation", "test"))
+    for trait in ("id", "answer"):
+        values = [getattr(sample, trait) for samples in splits.values() for sample in samples]
+        assert len(set(values)) == len(values)
 
 
 def test_prompts_shared_between_splits_are_reported(tmp_path):
