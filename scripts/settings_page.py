@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from filterloop.config.fields import FIELDS
+from filterloop.config.section import Section
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 _HEADING = """# Settings
@@ -14,11 +15,14 @@ _HEADING = """# Settings
 Every key of a config. [Configuration](configuration.md) says how files and overrides combine.
 `scripts/settings_page.py` writes this page from the schema.
 """
+_REPEATED = ("compute.intake.", "compute.train.", "compute.infer.")
 
 
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
+    if isinstance(field.default, Section):
+        return "`{}`"
     return "unset" if field.default is None else f"`{json.dumps(field.default)}`"
 
 
@@ -33,7 +37,8 @@ def render() -> str:
     def block(key: str) -> str:
         return key.partition(".")[0] if "." in key else ""
 
-    keys = sorted((key for key, field in FIELDS.items() if field.description), key=lambda key: "." in key)
+    described = (key for key, field in FIELDS.items() if field.description and not key.startswith(_REPEATED))
+    keys = sorted(described, key=lambda key: "." in key)
     lines = [_HEADING]
     for name, members in groupby(keys, block):
         lines += [f"## {name or 'Top level'}", "", "| key | default | meaning |", "|---|---|---|"]

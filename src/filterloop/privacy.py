@@ -38,6 +38,10 @@ def turn_off_usage_reports() -> None:
         os.environ.setdefault(name, value)
 
 
+def is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not Path(value).is_absolute() and len(value) >= _SHORTEST_SECRET
+
+
 def redact(text: str) -> str:
     """`text` without the secrets that the environment holds, and without passwords in addresses."""
     for secret, name in _secrets(tuple(os.environ.items())):
@@ -56,7 +60,7 @@ def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
     found = [
         (secret, name)
         for name, value in environment
-        if _SECRET_NAME.search(name) and not Path(value).is_absolute()
+        if is_secret(name, value)
         for secret in value.splitlines()
         if len(secret) >= _SHORTEST_SECRET
     ]

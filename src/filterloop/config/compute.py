@@ -1,44 +1,97 @@
-"""Settings that say where and with what the work is done."""
+"""Settings that say where and with what the work is done. Only the device type and the dtype enter cache keys."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import Section
+from filterloop.config.task import as_list
+from filterloop.privacy import is_secret
 
 Count = Literal["auto"] | PositiveInt
+StageKind = Literal["intake", "train", "infer"]
 
 
-class InferConfig(Section):
-    engine: Annotated[str, UNKEYED] = "auto"
-    """`auto` (vLLM where it can run), `vllm`, `transformers`, or your own class."""
-    shards: Annotated[Count, UNKEYED] = "auto"
-    """Inference workers. `auto` is one per GPU, or one on a CPU."""
-    chunk_size: Annotated[PositiveInt, UNKEYED] = 16
-    """Samples in a chunk, the unit that a shard claims and publishes."""
-    batch_size: Annotated[PositiveInt, UNKEYED] = 64
-    """Completions that the transformers engine decodes at once, in training too."""
-    vllm: Annotated[dict[str, Any], UNKEYED] = Field({})
-    """Arguments for vLLM's `LLM`, in training too."""
-    python: Annotated[str | None, UNKEYED] = None
-    """The interpreter for inference. Unset: this one."""
+def _as_text(value: object) -> object:
+    """YAML reads `1` as a number and `true` as a boolean."""
+    return str(value).lower() if isinstance(value, bool | int | float) else value
 
 
-class ComputeConfig(Section):
-    launcher: Literal["local"] = "local"
-    """Where workers run."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` if a GPU is visible."""
+def _checked_variables(variables: dict[str, str | None]) -> dict[str, str | None]:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"{name!r} cannot be the name of a variable")
+        if value is not None and is_secret(name, value):
+            raise ValueError(f"a config is stored, and {name} looks like a secret. Export it, and write `{name}: null`")
+    return variables
+
+
+def _checked_options(options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:
+    for name, value in options.items():
+        if not re.fullmatch(r"[a-z][a-z\-_]+", name):
+            raise ValueError(f"{name!r} is not the long name of an sbatch option, such as cpus-per-task")
+        if re.search(r"[\r\n]", str(value)):
+            raise ValueError(f"the value of {name} has a line break")
+    return {name.replace("_", "-"): value for name, value in options.items()}
+
+
+class StageCompute(Section):
+    env: Annotated[dict[str, Annotated[str | None, BeforeValidator(_as_text)]], AfterValidator(_checked_variables)] = (
+        Field({})
+    )
+    """Environment variables. `null` passes your own value on to other machines without storing it."""
+    setup: Annotated[list[str], BeforeValidator(as_list)] = Field([])
+    """Bash commands that run before each worker, such as `module load cuda`."""
+    sbatch: Annotated[dict[str, str | int | bool], AfterValidator(_checked_options)] = Field({})
+    """Options of `sbatch`, by their long names."""
+    collective_timeout_minutes: PositiveFloat | None = None
+    """How long a process waits for the others. Unset: until `recovery.stall_minutes` ends the job."""
+
+
+class ComputeConfig(StageCompute):
+    launcher: str = "local"
+    """Where workers run: `local`, `hostfile`, `ray`, `slurm`, or your own class."""
+    hostfile: str | None = None
+    """For `hostfile`: a file of lines such as `node1 slots=8`."""
+    ssh: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)] = Field(["ssh"])
+    """For `hostfile`: the ssh command and its options."""
+    ray_address: str = "auto"
+    """For `ray`: the cluster's `host:port`. `auto` is the cluster that this machine is a node of."""
+    slurm_allocation: Literal["auto", "inside", "submit"] = "auto"
+    """For `slurm`: work `inside` the current allocation, or `submit` jobs. `auto` is inside, if there is one."""
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    """`auto` is the kind of accelerator that the workers' machines have, or else `cpu`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type that models compute in. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The type that models compute in. `auto` is bfloat16 on an accelerator and float32 on a CPU."""
     processes: Count = "auto"
-    """Training processes. `auto` is one per GPU, or one on a CPU."""
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How processes share the training."""
+    """Training processes. `auto` is one per device, or one on a CPU."""
+    strategy: Literal["auto", "ddp", "zero2", "zero3", "fsdp2"] = "auto"
+    """How processes share the training. `auto` is `ddp`, or the ZeRO stage of `compute.deepspeed`."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What ZeRO and FSDP2 keep in the host's memory: Adam's state, or the weights too."""
+    deepspeed: str | None = None
+    """A DeepSpeed JSON file of your own."""
+    tensor_parallel: PositiveInt = 1
+    """The devices of each vLLM shard in inference."""
+    intake: StageCompute = StageCompute()
+    """The `env`, `setup`, `sbatch` and `collective_timeout_minutes` of intake, added to those above."""
+    train: StageCompute = StageCompute()
+    """The same for training."""
+    infer: StageCompute = StageCompute()
+    """The same for inference, the baseline and the test."""
 
-    @field_validator("strategy", mode="before")
-    @classmethod
-    def _is_available(cls, strategy: object) -> object:
-        if strategy in ("zero2", "zero3", "fsdp2"):
-            raise ValueError(f"{strategy} is not available yet; use ddp, with train.lora if the model does not fit")
-        return strategy
+    @model_validator(mode="after")
+    def _has_a_hostfile(self) -> Self:
+        if self.launcher == "hostfile" and not self.hostfile:
+            raise ValueError("the launcher `hostfile` needs compute.hostfile")
+        return self
+
+    def of_stage(self, kind: StageKind) -> StageCompute:
+        own: StageCompute = getattr(self, kind)
+        return StageCompute(
+            env=self.env | own.env,
+            setup=self.setup + own.setup,
+            sbatch=self.sbatch | own.sbatch,
+            collective_timeout_minutes=own.collective_timeout_minutes or self.collective_timeout_minutes,
+        )

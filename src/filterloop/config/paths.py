@@ -7,7 +7,16 @@ from typing import Any
 from filterloop import plugins
 from filterloop.config.task import GENERATED
 
-_PATHS = ("data.train", "data.validation", "data.test", "data.media_root", "reward.files", "store.shared_folder")
+_PATHS = (
+    "data.train",
+    "data.validation",
+    "data.test",
+    "data.media_root",
+    "reward.files",
+    "store.shared_folder",
+    "compute.hostfile",
+    "compute.deepspeed",
+)
 
 
 def anchored(key: str, value: Any, folder: Path) -> Any:
@@ -26,6 +35,7 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         "filter.policy",
         "filter.similar.embedding",
         "infer.engine",
+        "compute.launcher",
         "data.format",
         "notify",
     ):

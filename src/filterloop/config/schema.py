@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from filterloop.config.compute import ComputeConfig, InferConfig
+from filterloop.config.compute import ComputeConfig
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
+from filterloop.config.inference import InferConfig
 from filterloop.config.media import MediaConfig
 from filterloop.config.operation import RecoveryConfig, StoreConfig
 from filterloop.config.section import Section
@@ -46,3 +47,11 @@ class Config(Section):
     compute: ComputeConfig = ComputeConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     store: StoreConfig = StoreConfig()
+
+    @property
+    def tensor_parallel(self) -> int:
+        return int(self.infer.vllm.get("tensor_parallel_size", self.compute.tensor_parallel))
+
+    @property
+    def devices_per_vllm_shard(self) -> int:
+        return self.tensor_parallel * int(self.infer.vllm.get("pipeline_parallel_size", 1))

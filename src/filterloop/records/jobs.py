@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from filterloop.config.schema import Config
+from filterloop.devices import DeviceType
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.history import History
 from filterloop.records.media import MediaAccess
@@ -14,7 +15,7 @@ from filterloop.records.stored import Document, Record
 
 
 class Runtime(Record):
-    device: Literal["cpu", "cuda"]
+    device: DeviceType
     dtype: Literal["float32", "bfloat16"]
     engine: str
 

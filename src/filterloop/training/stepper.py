@@ -1,12 +1,11 @@
 """One step of training in its two halves: sampling graded groups, and learning from them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from filterloop.data.prompts import PromptCodec
-from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
@@ -17,6 +16,7 @@ from filterloop.rewards.grader import Grader
 from filterloop.training.learner import Learner
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
+from filterloop.training.samplers import start_sampler
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,9 @@ class Stepper:
         self.codec = PromptCodec.for_job(job)
         self.policy = Policy(job, ranks.device, self.codec.vision)
         self.learner = Learner(job, self.policy, ranks, self.codec.vision)
-        self._engine, self._send_weights = self._start_engine()
+        self._engine, self._send_weights = start_sampler(job, self.codec, self.policy, ranks)
         self._weights_sent_after: int | None = None
         self._maker = RolloutMaker(self._engine, self.codec, grader, job.checkpoint_digest)
-
-    def _start_engine(self) -> tuple[Engine, Callable[[], None]]:
-        """The engine, and what brings it up to date with the policy."""
-        if self._job.runtime.engine == "transformers":
-            return TransformersEngine(self._job, self.codec, self.policy.model), lambda: None
-        from filterloop.engines.vllm_engine import VllmEngine
-
-        engine = VllmEngine(self._job, self.codec)
-        return engine, lambda: engine.load_weights(self.policy.merged_weights())
 
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
         config = self._job.config
