@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    def __init__(self, runtime: Runtime, rendezvous: Path) -> None:
+    def __init__(self, runtime: Runtime, rendezvous: Path, timeout_minutes: float | None = None) -> None:
         self.rank = int(os.environ.get("RANK", "0"))
         self.count = int(os.environ.get("WORLD_SIZE", "1"))
         on_cpu = runtime.device == "cpu"
@@ -26,9 +26,9 @@ class Ranks:
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
             torch.distributed.init_process_group(
                 "gloo" if on_cpu else "nccl",
-                rendezvous.absolute().as_uri(),
+                os.environ.get("FILTERLOOP_RENDEZVOUS") or rendezvous.absolute().as_uri(),
                 # A rank may wait long for another to generate or save. Hangs are for recovery.stall_minutes to end.
-                timeout=timedelta(days=7),
+                timeout=timedelta(minutes=timeout_minutes) if timeout_minutes else timedelta(days=7),
                 rank=self.rank,
                 world_size=self.count,
             )

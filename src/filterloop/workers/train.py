@@ -11,7 +11,7 @@ from filterloop.training.trainer import Trainer
 
 
 def run(job: TrainJob, folder: JobFolder) -> None:
-    ranks = Ranks(job.runtime, folder.rendezvous)
+    ranks = Ranks(job.runtime, folder.rendezvous, job.config.compute.of_stage("train").collective_timeout_minutes)
     try:
         with Grader(job.config.reward, job.config.grading) as grader:
             Trainer(job, ranks, grader, EventLog(folder.events)).train()

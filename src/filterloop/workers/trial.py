@@ -21,7 +21,8 @@ _ORDINARY_STEPS = 3
 
 
 def run(job: TrialJob, folder: JobFolder) -> None:
-    ranks, config = Ranks(job.runtime, folder.rendezvous), job.config
+    config = job.config
+    ranks = Ranks(job.runtime, folder.rendezvous, config.compute.of_stage("train").collective_timeout_minutes)
     pool = read_samples(job.samples, read_ids(job.pool))
     settings = config.train.model_copy(update={"steps": _ORDINARY_STEPS})
     with Grader(config.reward, config.grading) as grader:
