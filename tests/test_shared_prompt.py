@@ -12,13 +12,14 @@ from devices import each_device, on_a_gpu
 from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.protocol import Completion
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.errors import BadInput
 from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, Runtime
 from filterloop.training.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from random_models import random_model
-from support import USER_CODE, run_worker, train_job
+from support import USER_CODE, run_worker, train_job, weights_of
 
 CPU = torch.device("cpu")
 GROUPS = [([3, 4, 5, 6, 7, 8], [[9, 10, 11], [12], [13, 14, 15, 16, 17]]), ([18], [[19, 20], [21]]), ([22, 23], [[24]])]
@@ -138,6 +139,38 @@ def test_architectures_that_cannot_share_are_noticed_and_stay_right(family, reas
     prepare_for_logprobs(model, 1)
     assert reason in why_prompts_cannot_be_shared(model, 20, CPU)
     torch.testing.assert_close(completion_logprobs(model, GROUPS, CPU, shared=False), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize("scales_by_place", [True, False], ids=["plain", "shared"])
+def test_llama4_whose_base_model_is_not_its_backbone_matches_the_definition(scales_by_place, lora):
+    stock, model = (random_model("llama4_text", attn_temperature_tuning=scales_by_place) for _ in range(2))
+    prepare_for_logprobs(model, temperature=0.7)
+    if lora:
+        adapter = {"target_modules": ["q_proj", "k_proj"], "init_lora_weights": False}
+        stock, model = (get_peft_model(one, LoraConfig(**adapter)).eval() for one in (stock, model))
+        model.load_state_dict(stock.state_dict())
+    reason = why_prompts_cannot_be_shared(model, 20, CPU)
+    assert reason == ("it scales queries by their place in the row" if scales_by_place else None)
+    with_checkpointing(model)
+    found = with_gradient(model, completion_logprobs(model, GROUPS, CPU, shared=not reason))
+    torch.testing.assert_close(found, with_gradient(stock, by_definition(stock, 0.7)), atol=1e-4, rtol=1e-4)
+
+
+def test_llama4_is_saved_under_the_names_that_it_had(tmp_path):
+    stock, model = random_model("llama4_text"), random_model("llama4_text")
+    prepare_for_logprobs(model, 1)
+    stock.save_pretrained(tmp_path / "stock")
+    model.save_pretrained(tmp_path / "prepared")
+    assert weights_of(tmp_path / "prepared") == weights_of(tmp_path / "stock")
+
+
+def test_a_model_without_a_backbone_is_refused():
+    flat = random_model("llama")
+    flat.embed_tokens = flat.model.embed_tokens
+    del flat.model
+    with pytest.raises(BadInput, match="LlamaForCausalLM cannot be trained: it has no backbone"):
+        prepare_for_logprobs(flat, 1)
 
 
 def test_last_bits_that_move_with_a_neighbour_are_no_leak():

@@ -88,6 +88,9 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     if any(window and window < longest_sequence for window in windows):
         return "its attention window is shorter than the longest sample"
+    # Llama 4 does so only thousands of tokens into a row, which no probe reaches.
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales queries by their place in the row"
     # Special tokens lie at the vocabulary's ends, and a jumble of them can magnify bfloat16's noise fiftyfold.
     prompt, first, changed, second = (torch.arange(12).view(4, 3) + config.vocab_size // 3).tolist()
     # A leak between completions is no larger than that noise, so it is looked for directly.

@@ -11,6 +11,7 @@ from trl.trainer.utils import add_fused_lm_head
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model
 from filterloop.engines.sharing import allow_own_attention, packed_inputs
+from filterloop.errors import BadInput
 from filterloop.kernels.torch_kept_results import checkpoint_contexts
 from filterloop.kernels.torch_shared_prompt import PackedRow, TokenGroup
 
@@ -19,6 +20,9 @@ _NO_LABEL = -100
 
 def prepare_for_logprobs(model: Model, temperature: float) -> None:
     """Call once on a plain model, before PEFT or DDP wraps it. It still generates as before."""
+    if model.base_model is model:
+        # The fused head runs `base_model`. Llama 4's text model, for one, names a part that it does not have.
+        model.base_model_prefix = _name_of_backbone(model)
     add_fused_lm_head(model, temperature=temperature)
     allow_own_attention(model)
     model.base_model.register_forward_hook(_drop_unlabelled_states, with_kwargs=True)
@@ -27,6 +31,14 @@ def prepare_for_logprobs(model: Model, temperature: float) -> None:
 def checkpoint_layers(model: Model) -> None:
     """The backward pass then computes each layer again, except for its attention over a packed row."""
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
+
+
+def _name_of_backbone(model: Model) -> str:
+    embeddings = model.get_input_embeddings()
+    for name, part in model.named_children():
+        if part is not embeddings and embeddings in part.modules():
+            return str(name)
+    raise BadInput(f"{type(model).__name__} cannot be trained: it has no backbone that runs without its output layer.")
 
 
 def _drop_unlabelled_states(backbone: Model, arguments: object, options: dict[str, Any], output: Any) -> None:
