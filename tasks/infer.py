@@ -1,8 +1,8 @@
 """Infer: a checkpoint's graded rollouts on validation, and on the samples that the filter will choose from."""
 
+from itertools import chain
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from filterloop.curriculum.evaluation import measure, overall_score
@@ -10,16 +10,16 @@ from filterloop.curriculum.waves import budget, scoring_plan
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.compute import Compute
 from filterloop.records.history import History
-from filterloop.records.rollouts import plan_groups
-from filterloop.records.samples import read_ids, read_samples
-from filterloop.records.stored import Document, write_table
+from filterloop.records.rollouts import ROLLOUT_SCHEMA, plan_groups
+from filterloop.records.samples import read_ids, stream_samples
+from filterloop.records.stored import Document, read_table, writing_table
 from filterloop.store.cache import Workspace
 from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
 from filterloop.tasks.stage import Stage, read_once, stage
 from filterloop.tasks.state import Data, Inference, Pool
-from filterloop.tasks.waves import adaptive_inputs, adaptive_rollouts
+from filterloop.tasks.waves import adaptive_inputs, score_adaptively
 
 _REPORT = "report.json"
 
@@ -53,22 +53,26 @@ def describe_inference(
     def compute(workspace: Workspace) -> None:
         max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
         requests = plan_groups(
-            read_samples(splits.file("validation")), "validation", config.select, max_tokens, occasion
+            stream_samples(splits.file("validation")), "validation", config.select, max_tokens, occasion
         )
         if plan == "fixed":
-            samples = read_samples(splits.file("train"), read_ids(ids))
-            requests += plan_groups(samples, "train", config.score, max_tokens, occasion)
+            samples = stream_samples(splits.file("train"), read_table(ids, ["id"])["id"])
+            requests = chain(requests, plan_groups(samples, "train", config.score, max_tokens, occasion))
         on_second_try = read_ids(pool.to_score)[pool.size :] if pool.to_score else []
-        with Shards(run, data, checkpoint, workspace, on_second_try) as shards:
-            waves = [shards.wave(requests, more_to_come=most_rollouts * (plan == "adaptive"))]
+        with (
+            writing_table(workspace.output / "train.parquet", ROLLOUT_SCHEMA) as keep_scored,
+            writing_table(workspace.output / "validation.parquet", ROLLOUT_SCHEMA) as keep_validation,
+            Shards(run, data, checkpoint, workspace, on_second_try) as shards,
+        ):
+            for rollouts in shards.wave(requests, more_to_come=most_rollouts * (plan == "adaptive")):
+                is_scored = pc.equal(rollouts["split"], "train")
+                keep_scored(rollouts.filter(is_scored))
+                keep_validation(rollouts.filter(pc.invert(is_scored)))
             if history and plan == "adaptive":
-                waves += adaptive_rollouts(run, data, history, most_rollouts, shards)
-        rollouts = pa.concat_tables(waves)
-        for split in ("train", "validation"):
-            write_table(workspace.output / f"{split}.parquet", rollouts.filter(pc.field("split") == split))
+                score_adaptively(run, data, history, most_rollouts, shards, keep_scored)
         _Report(scoring=shards.scoring).write(workspace.output / _REPORT)
         metrics = measured(workspace.output).metrics("validation")
-        run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": len(rollouts)} | dict(shards.scoring))
+        run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": shards.rollouts} | dict(shards.scoring))
 
     def spent(folder: Path) -> Compute | None:
         return _Report.read(folder / _REPORT).scoring if (folder / _REPORT).exists() else None if plan else Compute()

@@ -4,9 +4,6 @@ from pathlib import Path
 
 from filterloop.config.task import GENERATED, HeldOut, Sources
 from filterloop.data.generated import generated_version
-from filterloop.files import remove_partial
-from filterloop.launch.local import Resources
-from filterloop.launch.workers import Worker
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
@@ -20,11 +17,12 @@ from filterloop.tasks.keys import media_inputs, reward_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
+from filterloop.tasks.workers import run_worker
 
 
 @stage("intake")
 def intake(run: Run, start: Checkpoint) -> Stage[Data]:
-    config, data = run.config, run.config.data
+    config, data, placement = run.config, run.config.data, run.placer.intake(run.config)
     if family_of(start.model):
         run.placer.require_media_libraries(config)
 
@@ -37,12 +35,9 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
         ]
 
     def compute(workspace: Workspace) -> None:
-        remove_partial(workspace.output)
         media = MediaAccess(cache=run.home.media_cache)
         job = IntakeJob(config=config, tokenizer=start.model, output=workspace.output, media=media)
-        Worker("Intake", job, workspace.job("intake"), Resources(config.train.python), run.launcher).wait(
-            on_poll=run.halt_if_due
-        )
+        run_worker(run, workspace, "Intake", "intake", job, placement.together())
         report = Splits(workspace.output).report
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
         run.tracking.log_metrics(workspace.mlflow_run, counts | report.left_out)
@@ -67,8 +62,8 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
         "prompt": config.prompt.keyed(),
         "training_completion_tokens": config.train.max_completion_tokens,
         "reward": reward_inputs(run),
-        "libraries": run.placer.interpreter(config.train.python).minor_versions("transformers", "tokenizers"),
-        **media_inputs(run, start.model, config.train.python),
+        "libraries": placement.interpreter.minor_versions("transformers", "tokenizers"),
+        **media_inputs(run, start.model, placement),
     }
     return Stage(2, inputs, compute, read, lambda folder: _changed_medium(run, Splits(folder)))
 

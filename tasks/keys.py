@@ -63,15 +63,15 @@ def rollout_inputs(run: Run, placement: Placement, checkpoint: Checkpoint, token
         "libraries": placement.libraries,
         "seed": config.seed,
         "round": run.round,
-        **media_inputs(run, tokenizer, placement.python),
+        **media_inputs(run, tokenizer, placement),
     }
 
 
-def media_inputs(run: Run, model: Path, python: str | None) -> dict[str, Any]:
+def media_inputs(run: Run, model: Path, placement: Placement) -> dict[str, Any]:
     """How media are shown. What they hold is in the samples, as digests."""
     if not family_of(model):
         return {}
-    libraries = run.placer.interpreter(python).minor_versions(*LIBRARIES)
+    libraries = placement.interpreter.minor_versions(*LIBRARIES)
     return {"media": run.config.media.keyed(), "media libraries": {"filterloop": VERSION, **libraries}}
 
 

@@ -53,6 +53,8 @@ def open_run(request: Request) -> Iterator[Run]:
             watch_user_code(run)
             _start_tracking(run)
             run.placer.require_all_rounds(config)
+            if config.compute.launcher != "local":
+                run.display.say(run.placer.describe(config))
             yield run
         except Halted as halt:
             record.update(state="stopped", reason=str(halt))
@@ -82,7 +84,7 @@ def _close(record: RunRecord, run: Run | None) -> None:
     # Whatever fails here is left to a later run, which closes this one.
     with suppress(FilterloopError, OSError):
         if run:
-            run.launcher.close()
+            run.placer.close()
             if summary.mlflow_run:
                 run.tracking.end_loop(summary.mlflow_run, "FAILED" if summary.state == "failed" else "FINISHED")
         # After a failure, Prefect has yet to hear of it, and the process may be killed before it does.

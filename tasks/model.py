@@ -4,14 +4,13 @@ from pathlib import Path
 
 from filterloop.config.loading import save_config
 from filterloop.data import clips, timeline
-from filterloop.launch.local import Resources
-from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import TinyModelJob
 from filterloop.store.cache import Workspace
 from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.workers import run_worker
 
 
 def starting_model(run: Run) -> Checkpoint:
@@ -28,12 +27,12 @@ def starting_model(run: Run) -> Checkpoint:
 
 @stage("model")
 def tiny_model(run: Run) -> Stage[Checkpoint]:
-    python, sees_video = run.config.train.python, run.config.model == TINY_VIDEO_MODEL
+    placement, sees_video = run.placer.intake(run.config), run.config.model == TINY_VIDEO_MODEL
 
     def compute(workspace: Workspace) -> None:
         job = TinyModelJob(output=workspace.output / "model", sees_video=sees_video)
-        Worker("Building the model", job, workspace.job("model"), Resources(python), run.launcher).wait()
+        run_worker(run, workspace, "Building the model", "model", job, placement.together())
 
-    libraries = run.placer.interpreter(python).minor_versions("torch", "transformers", "tokenizers")
+    libraries = placement.interpreter.minor_versions("torch", "transformers", "tokenizers")
     inputs = {"libraries": libraries} | ({"clips": clips.VERSION} if sees_video else {"questions": timeline.VERSION})
     return Stage(1, inputs, compute, lambda folder: Checkpoint(model=folder / "model"))

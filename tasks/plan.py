@@ -42,7 +42,7 @@ class _Unknown:
 def plan_run(order: Order, home: Home) -> list[PlannedStage]:
     record = RunRecord(home, RunSummary(run="dry-run", config=order.config_name, started=""))
     run = Run(order.config, home, record, order.reruns, log=lambda message: None)
-    with closing(run.launcher):
+    with closing(run.placer):
         run.placer.require_all_rounds(order.config)
         planner = _Planner()
         planner.walk(run, order.fork)

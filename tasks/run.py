@@ -7,8 +7,8 @@ from collections.abc import Callable
 from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.config.schema import Config
 from filterloop.errors import Halted
-from filterloop.launch.local import LocalLauncher
 from filterloop.launch.placement import Placer
+from filterloop.launch.protocol import Launcher
 from filterloop.records.compute import Compute
 from filterloop.report.progress import Display
 from filterloop.store.cache import StageCache
@@ -34,8 +34,7 @@ class Run:
         """Whether it is an arm of a comparison."""
         self.display = Display(log)
         self.digests = Digests(home)
-        self.launcher = LocalLauncher(home.subfolder("links"))
-        self.placer = Placer(self.launcher)
+        self.placer = Placer(home.subfolder("links"))
         self.tracking = Tracking(home)
         self.cache = StageCache(home, config.store, self.tracking, self.digests, self.display.say)
         self._started = time.monotonic()
@@ -44,6 +43,10 @@ class Run:
     def mlflow_run(self) -> str:
         assert self.record.summary.mlflow_run
         return self.record.summary.mlflow_run
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.placer.launchers.get(self.config.compute)
 
     def in_round(self, number: int) -> "Run":
         """The same run, with that round's settings."""

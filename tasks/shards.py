@@ -1,40 +1,30 @@
-"""Inference in waves, over shards that stay up between them. Each shard is a Prefect task."""
+"""Inference in waves, over shards that stay up between them. Only one chunk at a time is in memory here."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
-from prefect.futures import PrefectFuture
-from prefect.states import Completed
 
 from filterloop.errors import StageFailed
 from filterloop.launch.processes import log_tail
 from filterloop.launch.workers import POLL_SECONDS, Worker
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.chunks import ChunkQueue
+from filterloop.records.chunks import ChunkQueue, rest_after_looking
 from filterloop.records.compute import Compute
 from filterloop.records.jobs import InferJob
-from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest
+from filterloop.records.rollouts import GroupRequest
 from filterloop.rewards.health import require_enough_grades
 from filterloop.store.cache import Workspace
 from filterloop.tasks.run import Run
+from filterloop.tasks.shard_team import ShardTeam
 from filterloop.tasks.state import Data
+from filterloop.tasks.workers import find_worker
 
-
-@task(name="shard", cache_policy=NO_CACHE, persist_result=False)
-def _follow_shard(worker: Worker) -> State[None] | None:
-    try:
-        worker.wait()
-    except StageFailed:
-        if not worker.was_cancelled:
-            raise
-        return Completed(name="Interrupted")
-    return None
+_MOST_LOGS_SHOWN = 4
 
 
 class Shards:
@@ -42,107 +32,104 @@ class Shards:
         self, run: Run, data: Data, checkpoint: Checkpoint, workspace: Workspace, excused: Collection[str] = ()
     ) -> None:
         """`excused` are training samples that could not be graded before. The grader is not blamed for them."""
-        self._excused = excused
+        self._excused = frozenset(excused)
         self._run = run
-        self._data = data
-        self._checkpoint = checkpoint
         self._workspace = workspace
         self._queue = ChunkQueue(workspace.folder / "queue")
-        self._workers: list[Worker] = []
-        self._tasks: list[PrefectFuture[Any]] = []
+        self._placement = run.placer.inference(run.config)
+        self._job = InferJob(
+            config=run.config,
+            runtime=self._placement.runtime,
+            checkpoint=checkpoint,
+            checkpoint_digest=run.digests.weights(checkpoint),
+            tokenizer=data.start.model,
+            longest_prompt_tokens=data.report.longest_prompt_tokens,
+            media=data.splits.media_access(run.home.media_cache),
+            queue=self._queue.folder,
+            shard=0,
+        )
+        self._team = ShardTeam(run)
+        self._has_started = False
         self._spare_chunks = 0
-        self._errors: list[str | None] = []
+        self._errors: Counter[str | None] = Counter()
+        self.rollouts = 0
         self.scoring = Compute()
         """What the rollouts of training samples have taken."""
 
     def __enter__(self) -> Self:
-        self._queue.open()
+        with ExitStack() as held:
+            held.enter_context(self._queue.ownership())
+            held.callback(self._team.end)
+            for shard, resources in enumerate(self._placement.apart(self._placement.workers)):
+                names = f"Shard {shard}", f"shard-{shard}"
+                if worker := find_worker(self._run, self._workspace, *names, self._job, resources):
+                    self._team.add(shard, worker)
+            self._queue.open(is_in_use=bool(self._team.workers))
+            self._held = held.pop_all()
         return self
 
     def __exit__(self, exception_type: object, *details: object) -> None:
-        try:
+        with self._held:
             if exception_type is None:
                 self._queue.close()
-                while not self._have_all_finished():
+                # One that still waits for its devices is no longer needed.
+                while not all(worker.is_waiting for worker in self._team.unfinished()):
                     time.sleep(POLL_SECONDS)
-        finally:
-            for worker in self._workers:
-                worker.cancel()
-            for future in self._tasks:
-                future.wait()
 
-    def wave(self, requests: Sequence[GroupRequest], more_to_come: int = 0, judged_from: int = 0) -> pa.Table:
-        """Every requested rollout, exactly once, in the order of the requests.
+    def wave(self, requests: Iterable[GroupRequest], more_to_come: int = 0, judged_from: int = 0) -> Iterator[pa.Table]:
+        """Every requested rollout, exactly once, in the order of the requests, chunk by chunk.
 
         `more_to_come` is the most rollouts that later waves will ask for, so that enough shards are started.
         With fewer than `judged_from` rollouts so far, those that could not be graded fail nothing.
         """
         chunks = self._queue.post(requests, self._run.config.infer.chunk_size)
         self._spare_chunks = max(self._spare_chunks, more_to_come // self._run.config.infer.batch_size)
-        if unfinished := chunks.keys() - self._queue.finished():
+        self._wait_for(chunks)
+        yield from map(self._read, chunks)
+        # Over all waves: a small one may hold little else than the samples that cannot be graded.
+        if self._errors.total() >= judged_from:
+            require_enough_grades(self._errors, self._run.config.grading)
+
+    def _wait_for(self, chunks: Mapping[str, int]) -> None:
+        total, unfinished = sum(chunks.values()), chunks.keys() - self._queue.finished()
+        if unfinished and not self._has_started:
             self._start(len(unfinished) + self._spare_chunks)
         while unfinished:
+            began = time.monotonic()
             self._run.halt_if_due()
-            all_exited = self._have_all_finished()
+            all_exited = not self._team.unfinished()
             unfinished -= self._queue.finished()
-            left = sum(len(chunks[name]) for name in unfinished)
-            self._run.display.advance(len(requests) - left, len(requests), "samples")
+            left = sum(chunks[name] for name in unfinished)
+            self._run.display.advance(total - left, total, "samples")
             if unfinished and all_exited:
-                raise self._failure(
-                    min(unfinished), f"The shards exited with {left} of {len(requests)} samples not done."
-                )
-            time.sleep(POLL_SECONDS)
-        rollouts = self._merge(chunks)
-        # Over all waves: a small one may hold little else than the samples that cannot be graded.
-        is_excused = (pc.field("split") == "train") & pc.field("sample_id").isin(pa.array(self._excused, pa.string()))
-        self._errors += rollouts.select(["split", "sample_id", "error"]).filter(~is_excused)["error"].to_pylist()
-        if len(self._errors) >= judged_from:
-            require_enough_grades(self._errors, self._run.config.grading)
-        return rollouts
-
-    def _have_all_finished(self) -> bool:
-        """Raises if any shard has failed, so every one is asked."""
-        return sum(worker.has_finished() for worker in self._workers) == len(self._workers)
+                raise self._failure(min(unfinished), f"The shards exited with {left} of {total} samples not done.")
+            rest_after_looking(began)
 
     def _start(self, chunk_count: int) -> None:
-        if self._workers:
-            return
-        self._run.halt_if_due()
-        run, placement = self._run, self._run.placer.inference(self._run.config)
-        count = min(placement.workers, chunk_count)
-        media = self._data.splits.media_access(run.home.media_cache)
-        for shard, resources in enumerate(placement.apart(count)):
-            job = InferJob(
-                config=run.config,
-                runtime=placement.runtime,
-                checkpoint=self._checkpoint,
-                checkpoint_digest=run.digests.weights(self._checkpoint),
-                tokenizer=self._data.start.model,
-                longest_prompt_tokens=self._data.report.longest_prompt_tokens,
-                media=media,
-                queue=self._queue.folder,
-                shard=shard,
-                shards=count,
-            )
-            self._workers.append(
-                Worker(f"Shard {shard}", job, self._workspace.job(f"shard-{shard}"), resources, run.launcher)
-            )
-            name = f"{run.record.summary.stages[-1].title} shard {shard}"
-            self._tasks.append(_follow_shard.with_options(task_run_name=name).submit(self._workers[-1]))
+        self._has_started = True
+        count, found = min(self._placement.workers, chunk_count), self._team.workers
+        for shard, resources in enumerate(self._placement.apart(count)):
+            self._run.halt_if_due()
+            if shard not in found:
+                job, folder = self._job.model_copy(update={"shard": shard, "shards": count}), f"shard-{shard}"
+                worker = Worker(f"Shard {shard}", job, self._workspace.job(folder), resources, self._run.launcher)
+                self._team.add(shard, worker)
 
-    def _merge(self, chunks: Mapping[str, Sequence[GroupRequest]]) -> pa.Table:
-        tables = [ROLLOUT_SCHEMA.empty_table()]
-        for name, requests in chunks.items():
-            try:
-                tables.append(self._queue.read_result(name, requests))
-            except ValueError as error:
-                raise self._failure(name, f"Chunk {name} {error}.") from None
-            tokens = pc.sum(tables[-1].filter(pc.field("split") == "train")["completion_tokens"], min_count=0).as_py()
-            share = tokens / pc.sum(tables[-1]["completion_tokens"]).as_py()
-            self.scoring += Compute(generated_tokens=tokens, device_seconds=share * self._queue.seconds(name))
-        return pa.concat_tables(tables)
+    def _read(self, chunk: str) -> pa.Table:
+        try:
+            table = self._queue.read_result(chunk)
+        except ValueError as error:
+            raise self._failure(chunk, f"Chunk {chunk} {error}.") from None
+        rows = table.select(["split", "sample_id", "error", "completion_tokens"]).to_pylist()
+        trained_on = [row for row in rows if row["split"] == "train"]
+        self._errors.update(r["error"] for r in rows if r["split"] != "train" or r["sample_id"] not in self._excused)
+        tokens = sum(row["completion_tokens"] for row in trained_on)
+        share = tokens / pc.sum(table["completion_tokens"]).as_py()
+        self.scoring += Compute(generated_tokens=tokens, device_seconds=share * self._queue.seconds(chunk))
+        self.rollouts += len(table)
+        return table
 
     def _failure(self, chunk: str, message: str) -> StageFailed:
-        maker = self._queue.maker(chunk)
-        suspects = self._workers if maker is None else [self._workers[maker]]
+        workers, maker = self._team.workers, self._queue.maker(chunk)
+        suspects = [workers[maker]] if maker in workers else list(workers.values())[:_MOST_LOGS_SHOWN]
         return StageFailed("\n".join([message, *(f"{w.title}: {log_tail(w.folder.log)}" for w in suspects)]))

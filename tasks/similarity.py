@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from filterloop.launch.local import Resources
-from filterloop.launch.workers import Worker
 from filterloop.records.jobs import SimilarityJob
 from filterloop.store.cache import Workspace
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
+from filterloop.tasks.workers import run_worker
 
 _FILE = "similarity.parquet"
 
@@ -20,9 +19,8 @@ def with_similarity(run: Run, data: Data) -> Stage[Data]:
 
     def compute(workspace: Workspace) -> None:
         job = SimilarityJob(config=config, samples=samples, output=workspace.output / _FILE)
-        resources = Resources(config.train.python, gpus=run.placer.training(config).gpus[:1])
-        worker = Worker("Comparing the samples", job, workspace.job("similarity"), resources, run.launcher)
-        worker.wait(on_poll=run.halt_if_due)
+        placement = run.placer.intake(config, with_device=bool(config.filter.similar.embedding))
+        run_worker(run, workspace, "Comparing the samples", "similarity", job, placement.together())
 
     settings = config.filter.similar
     embedding = settings.embedding and fingerprint(settings.embedding, run.digests)

@@ -14,6 +14,7 @@ from prefect.runtime import task_run
 from prefect.states import Completed
 
 from filterloop.errors import Halted, MayPass
+from filterloop.launch.leftovers import cancel_left_jobs
 from filterloop.records.summary import StageSummary
 from filterloop.report.text import duration_text
 from filterloop.store.cache import Key, Published, Workspace
@@ -138,6 +139,8 @@ def _find_or_compute(
             run.record.update_stage(path=str(workspace.output))
             try:
                 described.compute(workspace)
+                # Such as the shards of an earlier run, which would write into what is about to be published.
+                cancel_left_jobs(workspace.output, run.launcher, run.config.recovery.grace_seconds)
             finally:
                 describe()  # raises if an input has been edited in the meantime
 

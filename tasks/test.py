@@ -4,9 +4,9 @@ from pathlib import Path
 
 from filterloop.curriculum.evaluation import measure
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.rollouts import plan_groups
-from filterloop.records.samples import read_samples
-from filterloop.records.stored import write_table
+from filterloop.records.rollouts import ROLLOUT_SCHEMA, plan_groups
+from filterloop.records.samples import stream_samples
+from filterloop.records.stored import writing_table
 from filterloop.records.summary import Evaluation, TestScores
 from filterloop.store.cache import Workspace
 from filterloop.tasks.keys import rollout_inputs, sampling_inputs
@@ -35,9 +35,11 @@ def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]
 
     def compute(workspace: Workspace) -> None:
         max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
-        with Shards(run, data, checkpoint, workspace) as shards:
-            rollouts = shards.wave(plan_groups(read_samples(samples), "test", config.select, max_tokens, occasion))
-        write_table(workspace.output / "test.parquet", rollouts)
+        requests = plan_groups(stream_samples(samples), "test", config.select, max_tokens, occasion)
+        file = workspace.output / "test.parquet"
+        with writing_table(file, ROLLOUT_SCHEMA) as keep, Shards(run, data, checkpoint, workspace) as shards:
+            for rollouts in shards.wave(requests):
+                keep(rollouts)
         run.tracking.log_metrics(workspace.mlflow_run, read(workspace.output).metrics("test"))
 
     @read_once

@@ -5,7 +5,6 @@ from pathlib import Path
 from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.ordering import easiest_first
 from filterloop.errors import BadInput
-from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.events import Event
 from filterloop.records.history import History
@@ -19,6 +18,7 @@ from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_input
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data, Pool
+from filterloop.tasks.workers import start_worker
 
 
 @stage("train")
@@ -66,7 +66,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             resume_points=workspace.folder / "resume",
             steering=steering,
         )
-        worker = Worker("Training", job, workspace.job("train"), placement.together(), run.launcher)
+        worker = start_worker(run, workspace, "Training", "train", job, placement.together())
         worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
 
     def read(folder: Path) -> Checkpoint:

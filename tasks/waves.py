@@ -1,5 +1,6 @@
 """The adaptive plan's waves, on shards that stay up."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,27 +14,32 @@ from filterloop.kernels.evidence import Evidence
 from filterloop.kernels.traits import Ints
 from filterloop.records.history import History
 from filterloop.records.rollouts import derive_seed, plan_training_groups
-from filterloop.records.samples import places_of, read_samples
+from filterloop.records.samples import stream_samples
 from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
 from filterloop.tasks.state import Data
 
 
-def adaptive_rollouts(run: Run, data: Data, history: History, most_rollouts: int, shards: Shards) -> list[pa.Table]:
+def score_adaptively(
+    run: Run, data: Data, history: History, most_rollouts: int, shards: Shards, keep: Callable[[pa.Table], None]
+) -> None:
     """Each wave follows from those before it, so a second attempt asks for the same chunks, and finds them."""
     assert history.similarity
     config, similarity = run.config, Similarity.read(history.similarity)
-    waves, made = [], np.zeros(len(similarity.ids), np.int32)
+    made = np.zeros(len(similarity.ids), np.int32)
 
     def ask(rows: Ints, rollouts: int, wave: int) -> Evidence:
-        samples = read_samples(data.splits.file("train"), similarity.ids.take(rows).to_pylist())
+        samples = stream_samples(data.splits.file("train"), similarity.ids.take(rows))
         requests = plan_training_groups(samples, rollouts, config, (config.seed, run.round, "wave", wave))
-        table = shards.wave(requests, judged_from=ROLLOUTS_BEFORE_JUDGING_THE_GRADER)
-        indices = table["index"].to_numpy() + made[places_of(table["sample_id"], similarity.ids)]
-        waves.append(table.set_column(table.column_names.index("index"), "index", pa.array(indices)))
+        made_before, tallied, start = made[rows].repeat(rollouts), [], 0
+        for table in shards.wave(requests, judged_from=ROLLOUTS_BEFORE_JUDGING_THE_GRADER):
+            indices = table["index"].to_numpy() + made_before[start : start + len(table)]
+            keep(table.set_column(table.column_names.index("index"), "index", pa.array(indices)))
+            tallied.append(table.select(["sample_id", "score"]))
+            start += len(table)
         made[rows] += rollouts
-        return scoring_evidence(table, history.step, similarity)
+        return scoring_evidence(pa.concat_tables(tallied), history.step, similarity)
 
     trained = training_evidence(history, similarity)
     beliefs, ungradable = (
@@ -42,7 +48,6 @@ def adaptive_rollouts(run: Run, data: Data, history: History, most_rollouts: int
     )
     rng = np.random.default_rng(derive_seed(config.seed, run.round, "waves"))
     score_in_waves(beliefs, config, most_rollouts, ask, rng, ungradable.tolist())
-    return waves
 
 
 def adaptive_inputs(config: Config, most_rollouts: int) -> dict[str, Any]:

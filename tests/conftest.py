@@ -28,6 +28,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def device_locks_of_our_own(tmp_path_factory):
+    """Parallel tests can then share a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FILTERLOOP_DEVICE_LOCKS", str(tmp_path_factory.mktemp("device-locks")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from filterloop.workers.tiny_model import build_tiny_model

@@ -9,7 +9,8 @@ import pytest
 from filterloop.config.loading import load_config
 from filterloop.data.formats import to_sample
 from filterloop.data.timeline import timeline_rows
-from filterloop.launch.local import LocalLauncher, Resources
+from filterloop.launch.local import LocalLauncher
+from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.chunks import ChunkQueue
@@ -100,12 +101,12 @@ def run_worker(job, folder, resources=None, launcher=None):
     return [event.metrics for event in events if event.kind == "progress"]
 
 
-def infer(folder, model, launcher, *overrides, python=None, gpus=(), **changes):
+def infer(folder, model, launcher, *overrides, python=None, device="cpu", **changes):
     """The rollouts that a real worker makes of eight samples, as the config's `score` block plans them."""
     job = infer_job(folder, model, *overrides, **changes)
     queue = ChunkQueue(job.queue)
     queue.open()
     chunks = queue.post(plan_groups(timeline_samples(8), "train", job.config.score, 8, (0,)), chunk_size=3)
     queue.close()
-    run_worker(job, folder, Resources(python, gpus=gpus), launcher)
-    return [row for name, requests in chunks.items() for row in queue.read_result(name, requests).to_pylist()]
+    run_worker(job, folder, Resources(python, device=device), launcher)
+    return [row for name in chunks for row in queue.read_result(name).to_pylist()]

@@ -60,7 +60,9 @@ def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_mode
     monkeypatch.setattr(shared_decoder, "_TOKENS_IN_A_PREFILL", 5)
     model = random_model(family, device)
     engine, codec = engine_for(tiny_model, model=model)
-    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (family in ("mistral", "lfm2", "mamba"))
+    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (
+        family in ("mistral", "lfm2", "mamba", "llama4_text")
+    )
     stock, ends = random_model(family), list(codec.end_tokens)
     for prompt, completions in zip(PROMPTS, generate(engine, PROMPTS, [1, 2], GREEDY), strict=True):
         alone = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends)
@@ -151,7 +153,7 @@ def grader():
 
 def requests_for(count, rollouts=2):
     plan = config_with(f"score={{rollouts: {rollouts}, temperature: 1}}").score
-    return plan_groups(timeline_samples(count), "train", plan, 8, (0,))
+    return list(plan_groups(timeline_samples(count), "train", plan, 8, (0,)))
 
 
 @pytest.mark.parametrize(("stop", "ending"), [("[]", ""), ("[' to']", " to")])
@@ -186,4 +188,4 @@ def test_an_engine_fed_across_chunks_may_answer_in_any_order(tiny_model, grader,
     queue.open()
     chunks = queue.post(requests_for(7), chunk_size=3)
     work_through(queue.claims(0), RolloutMaker(Scripted(reversed), engine_for(tiny_model)[1], grader, "digest"), queue)
-    assert [len(queue.read_result(name, requests)) for name, requests in chunks.items()] == [6, 6, 2]
+    assert [len(queue.read_result(name)) for name in chunks] == [6, 6, 2]

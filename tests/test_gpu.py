@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from devices import NEEDS_A_GPU
-from filterloop.launch.local import Resources
-from filterloop.launch.placement import Placer
+from filterloop.config.compute import StageCompute
+from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder
 from support import USER_CODE, infer, run_worker, train_job
@@ -19,38 +19,33 @@ VARIED = f"reward={USER_CODE}/rewards.py:varied"
 
 @pytest.fixture(params=["transformers", "vllm"])
 def runtime(request, launcher):
-    if request.param == "vllm" and Placer(launcher).interpreter(None).why_vllm_cannot_run("cuda"):
+    if request.param == "vllm" and launcher.survey(None, StageCompute()).interpreter.why_vllm_cannot_run("cuda"):
         pytest.skip(f"needs vLLM in {sys.executable}")
     return {"device": "cuda", "dtype": "bfloat16", "engine": request.param}
 
 
-@pytest.fixture
-def gpus(launcher):
-    return Placer(launcher).interpreter(None).gpus[:1]
-
-
 @pytest.mark.parametrize("lora", ["null", "{}"])
-def test_training_moves_the_weights_that_are_sampled_from(tiny_model, tmp_path, runtime, gpus, lora):
+def test_training_moves_the_weights_that_are_sampled_from(tiny_model, tmp_path, runtime, lora):
     settings = "train={steps: 3, learning_rate: 0.02, loss: {kl_weight: 0.001, kl: abs}}"
     job = train_job(tmp_path, tiny_model, VARIED, settings, f"train.lora={lora}", runtime=runtime)
-    *_, last = run_worker(job, tmp_path, Resources(gpus=gpus))
+    *_, last = run_worker(job, tmp_path, Resources(device="cuda"))
     assert TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
     assert last["kl"] > max(0.05, 3 * last.get("engine_gap", 0))
 
 
-def test_greedy_rollouts_agree_with_a_cpus(tiny_model, tmp_path, launcher, runtime, gpus):
+def test_greedy_rollouts_agree_with_a_cpus(tiny_model, tmp_path, launcher, runtime):
     on_cpu = infer(tmp_path / "cpu", tiny_model, launcher)
-    on_gpu = infer(tmp_path / "gpu", tiny_model, launcher, gpus=gpus, runtime=runtime | {"dtype": "float32"})
+    on_gpu = infer(tmp_path / "gpu", tiny_model, launcher, device="cuda", runtime=runtime | {"dtype": "float32"})
     assert on_gpu == on_cpu
 
 
 @pytest.mark.parametrize("way", ["{}", "{freeze_vision: true}", "{lora: {}}"], ids=["all", "frozen", "lora"])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_a_vision_model_trains_on_a_shared_prompt(mixed_media, tmp_path, launcher, gpus, family, way):
+def test_a_vision_model_trains_on_a_shared_prompt(mixed_media, tmp_path, launcher, family, way):
     settings = "train={steps: 2, learning_rate: 0.003, loss: {kl_weight: 0.001, kl: abs}}"
     runtime = {"device": "cuda", "dtype": "bfloat16"}
     job = mixed_media(family).train_job(tmp_path, VARIED, settings, f"train={way}", runtime=runtime)
-    first, second = run_worker(job, tmp_path, Resources(gpus=gpus), launcher)
+    first, second = run_worker(job, tmp_path, Resources(device="cuda"), launcher)
     assert TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
     assert first["kl"] < 0.02 < second["kl"]
     assert "not replayed" not in JobFolder(tmp_path / "job").log.read_text()

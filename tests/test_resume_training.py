@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from filterloop.errors import MayPass
-from filterloop.launch.local import LocalLauncher, Resources
+from filterloop.launch.local import LocalLauncher
+from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import EventLog

@@ -15,8 +15,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import autocast
 from filterloop.engines.towers import Tower
-from filterloop.launch.local import Resources
-from filterloop.launch.placement import Placer
+from filterloop.launch.protocol import Resources
 from filterloop.media.library import Library
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.chunks import ChunkQueue
@@ -225,6 +224,5 @@ def test_one_run_of_the_tower_serves_training_and_the_next_worker(
     queue.open()
     chunks = queue.post(plan_groups(taken.samples, "train", job.config.score, 2, (0,)), chunk_size=2)
     queue.close()
-    gpus = Placer(launcher).interpreter(None).gpus[:1] if device == "cuda" else ()
-    run_worker(job, tmp_path, Resources(gpus=gpus), launcher)
+    run_worker(job, tmp_path, Resources(device=device), launcher)
     assert queue.finished() == set(chunks)

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from filterloop.config.training import ScheduleConfig
 from filterloop.errors import BadInput, StageFailed
-from filterloop.launch.local import Resources
+from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.samples import write_samples
 from filterloop.training.policy import Policy

@@ -14,7 +14,7 @@ from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.errors import BadInput
-from filterloop.launch.local import Resources
+from filterloop.launch.protocol import Resources
 from filterloop.media.vision import video_metadata
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.rollouts import Sampling

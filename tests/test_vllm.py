@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from filterloop.launch.local import Resources
+from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from support import USER_CODE, infer, run_worker, train_job
 

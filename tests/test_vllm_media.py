@@ -2,7 +2,7 @@
 
 import pytest
 
-from filterloop.launch.local import Resources
+from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.chunks import ChunkQueue
 from filterloop.records.rollouts import plan_groups
@@ -25,10 +25,10 @@ def greedy_rollouts(taken, folder, launcher, python=None, **changes):
     job = infer_job(folder, taken.model, *taken.overrides, **taken.job_fields, **changes)
     queue = ChunkQueue(job.queue)
     queue.open()
-    [(name, requests)] = queue.post(plan_groups(taken.samples, "train", job.config.score, 6, (0,)), 99).items()
+    [name] = queue.post(plan_groups(taken.samples, "train", job.config.score, 6, (0,)), 99)
     queue.close()
     run_worker(job, folder, Resources(python), launcher)
-    return queue.read_result(name, requests).to_pylist()
+    return queue.read_result(name).to_pylist()
 
 
 @pytest.mark.parametrize("family", families("qwen2_5_vl"))

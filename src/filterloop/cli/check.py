@@ -8,17 +8,17 @@ from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.preflight import require_runnable
-from filterloop.config.loading import for_round, load_config
+from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
 from filterloop.errors import BadInput
-from filterloop.launch.local import LocalLauncher, Resources
 from filterloop.launch.placement import Placement, Placer
+from filterloop.launch.protocol import Launcher, Resources
 from filterloop.launch.workers import Worker
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import IntakeJob, JobFolder, SimilarityJob, TinyModelJob, TrialJob
+from filterloop.records.jobs import IntakeJob, Job, JobFolder, SimilarityJob, TinyModelJob, TrialJob
 from filterloop.records.media import MediaAccess
 from filterloop.records.samples import IntakeReport, Splits
 from filterloop.records.trial import TrialReport
@@ -30,26 +30,26 @@ from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model
 
 
 def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
+    config = load_config(name, overrides)
     with (
         redirect_stdout(sys.stderr),
-        tempfile.TemporaryDirectory() as scratch,
-        closing(LocalLauncher(Path(scratch))) as launcher,
+        tempfile.TemporaryDirectory(dir=_folder_for_scratch(config)) as scratch,
+        closing(Placer(Path(scratch))) as placer,
     ):
-        config = load_config(name, overrides)
         require_runnable(config)
-        placer = Placer(launcher)
         placer.require_all_rounds(config)
-        start = _starting_model(config, launcher, Path(scratch), weights=trial)
+        start = _starting_model(config, placer, Path(scratch), weights=trial)
         if family_of(start.model):
             placer.require_media_libraries(config)
-        splits = _intake(config, start, launcher, Path(scratch))
+        splits = _intake(config, start, placer, Path(scratch))
         report = splits.report
         if report.train < config.filter.min_samples:
             raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
         first = for_round(config, 0)
         training, inference = placer.training(first), placer.inference(first)
         lines = [*describe_intake(report), *_describe_round(first, report, training, inference)]
-        lines += [_describe_similarity(config, splits, launcher)] if needs_similarity(config) else []
+        lines += [_describe_similarity(config, splits, placer)] if needs_similarity(config) else []
+        launcher = placer.launchers.get(first.compute)
         projection = project(config, report, _trial(first, start, splits, training, launcher)) if trial else None
     if as_json:
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
@@ -67,34 +67,44 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
     )
 
 
-def _starting_model(config: Config, launcher: LocalLauncher, scratch: Path, *, weights: bool) -> Checkpoint:
+def _folder_for_scratch(config: Config) -> Path | None:
+    """Other machines see the store, but not our temporary folder."""
+    is_local = all(settings.compute.launcher == "local" for settings in every_round(config))
+    return None if is_local else Home.locate().subfolder("links")
+
+
+def _run_here(title: str, job: Job, folder: JobFolder, config: Config, placer: Placer) -> None:
+    """A check should not wait in a cluster's queue."""
+    here = placer.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
+    Worker(title, job, folder, Resources(config.train.python, stage=config.compute.of_stage("intake")), here).wait()
+
+
+def _starting_model(config: Config, placer: Placer, scratch: Path, *, weights: bool) -> Checkpoint:
     if config.model not in TINY_MODELS:
         return find_model(config, weights=weights)
     job = TinyModelJob(output=scratch / "model", sees_video=config.model == TINY_VIDEO_MODEL)
-    Worker("Building the model", job, JobFolder(scratch / "build"), Resources(config.train.python), launcher).wait()
+    _run_here("Building the model", job, JobFolder(scratch / "build"), config, placer)
     return Checkpoint(model=job.output)
 
 
-def _intake(config: Config, start: Checkpoint, launcher: LocalLauncher, scratch: Path) -> Splits:
+def _intake(config: Config, start: Checkpoint, placer: Placer, scratch: Path) -> Splits:
     # The run then need not read and decode every video again.
     media = MediaAccess(cache=Home.locate().media_cache)
     job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits", media=media)
-    Worker("Intake", job, JobFolder(scratch / "intake"), Resources(config.train.python), launcher).wait()
+    _run_here("Intake", job, JobFolder(scratch / "intake"), config, placer)
     return Splits(job.output)
 
 
-def _describe_similarity(config: Config, splits: Splits, launcher: LocalLauncher) -> str:
+def _describe_similarity(config: Config, splits: Splits, placer: Placer) -> str:
     folder = JobFolder(splits.folder.with_name("similarity"))
     job = SimilarityJob(config=config, samples=splits.file("train"), output=folder.folder / "similarity.parquet")
-    Worker("Comparing the samples", job, folder, Resources(config.train.python), launcher).wait()
+    _run_here("Comparing the samples", job, folder, config, placer)
     if traits := Similarity.read(job.output).traits():
         return f"Samples share evidence by: {', '.join(traits)}."
     return "The samples differ in no source, length or column. filter.similar.embedding lets them share evidence."
 
 
-def _trial(
-    config: Config, start: Checkpoint, splits: Splits, placement: Placement, launcher: LocalLauncher
-) -> TrialReport:
+def _trial(config: Config, start: Checkpoint, splits: Splits, placement: Placement, launcher: Launcher) -> TrialReport:
     folder = JobFolder(splits.folder.with_name("trial"))
     job = TrialJob(
         config=config,
@@ -111,7 +121,9 @@ def _trial(
         output=folder.folder / "report.json",
     )
     print("Taking a few training steps.")
-    Worker("The trial", job, folder, placement.together(), launcher).wait()
+    Worker("The trial", job, folder, placement.together(), launcher).wait(
+        lambda event: print(event.message) if event.kind == "notice" else None
+    )
     return TrialReport.read(job.output)
 
 

@@ -2,10 +2,15 @@
 
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
+from filterloop.config.loading import for_round, load_config
 from filterloop.errors import BadInput
+from filterloop.launch.launchers import Launchers
+from filterloop.launch.leftovers import cancel_left_jobs
 from filterloop.report.text import printable
+from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder
 
 _POLL_SECONDS = 0.2
@@ -16,7 +21,9 @@ def show_logs(run: RunFolder, *, follow: bool, workers: bool) -> None:
     while True:
         is_last_look = not (follow and run.is_alive())
         for log in _worker_logs(run) if workers else [run.log]:
-            _show_new_lines(log, shown, f"{log.parent.name}: " if workers else "")
+            _show_new_lines(
+                log, shown, f"{log.parent.name}{''.join(log.suffixes[:-1]).replace('.', ' part ')}: " if workers else ""
+            )
         if is_last_look:
             return
         time.sleep(_POLL_SECONDS)
@@ -24,7 +31,7 @@ def show_logs(run: RunFolder, *, follow: bool, workers: bool) -> None:
 
 def _worker_logs(run: RunFolder) -> list[Path]:
     """Those of the latest stage that has any."""
-    found = (sorted(Path(s.path).glob("jobs/*/worker.log")) for s in reversed(run.summary().stages) if s.path)
+    found = (sorted(Path(s.path).glob("jobs/*/worker*.log")) for s in reversed(run.summary().stages) if s.path)
     return next(filter(None, found), [])
 
 
@@ -42,8 +49,23 @@ def _show_new_lines(log: Path, shown: dict[object, int], prefix: str) -> None:
         print(prefix + printable(line.decode(errors="replace").rstrip("\r\n")), flush=True)
 
 
+def _cancel_jobs_left_by(run: RunFolder) -> int:
+    """Unless another run has taken them over."""
+    stage, home = next(reversed(run.summary().stages), None), Home.locate()
+    if not (stage and stage.path and stage.state == "failed") or home.is_locked(Path(stage.path).parent.name):
+        return 0
+    config = for_round(load_config(str(run.config)), stage.round)
+    if config.compute.launcher in ("local", "hostfile", "ray"):
+        return 0
+    with closing(Launchers(home.subfolder("links"))) as launchers:
+        return cancel_left_jobs(Path(stage.path), launchers.get(config.compute), config.recovery.grace_seconds)
+
+
 def stop_run(run: RunFolder) -> None:
     if (state := run.summary().state) != "running":
+        if count := _cancel_jobs_left_by(run):
+            print(f"Run {run.name} had ended, but {count} of its jobs had not. They have now.", file=sys.stderr)
+            return
         raise BadInput(f"Run {run.name} is not running: its state is {state}.")
     run.stop_request.touch()
     print(f"Waiting for run {run.name} to keep its progress and stop.", file=sys.stderr)

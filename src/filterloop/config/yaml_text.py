@@ -1,4 +1,4 @@
-"""YAML as people write it: `1e-6` is a number, and a repeated key is a mistake."""
+"""YAML as people write it: `1e-6` is a number, `12:00:00` is not, and a repeated key is a mistake."""
 
 import re
 from collections.abc import Hashable
@@ -17,6 +17,10 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_int_or_time(self, node: yaml.ScalarNode) -> int | str:
+        """YAML reads a time limit of 12:00:00 as 43200, which sbatch would take for minutes."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
 
 class _Dumper(yaml.SafeDumper):
     pass
@@ -27,6 +31,7 @@ _Loader.add_implicit_resolver(*_EXPONENT)
 _Dumper.add_implicit_resolver(*_EXPONENT)
 # Dates stay text, since settings travel as JSON.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
 
 
 def yaml_text(value: object) -> str:

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from filterloop.launch.protocol import worst_status
 from filterloop.records.jobs import JobFolder
 
 
@@ -41,6 +42,23 @@ class ForkedProcess:
         self.ask_to_end()
         while self.poll(timeout_seconds=0.1) is None:
             pass
+
+
+class ForkedJob:
+    def __init__(self, processes: list[ForkedProcess]) -> None:
+        self._processes = processes
+
+    def poll(self) -> int | None:
+        return worst_status([process.poll() for process in self._processes])
+
+    def waiting_for(self) -> None:
+        return None
+
+    def cancel(self) -> None:
+        for process in self._processes:
+            process.ask_to_end()
+        for process in self._processes:
+            process.end()
 
 
 class ForkServer:

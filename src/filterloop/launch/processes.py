@@ -13,7 +13,14 @@ _TAIL_LINES = 25
 
 
 class Process:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path, grace_seconds: float) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        grace_seconds: float,
+        directory: Path | None = None,
+    ) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._popen = subprocess.Popen(
@@ -22,6 +29,7 @@ class Process:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env=environment,
+                cwd=directory,
                 start_new_session=True,
             )
 

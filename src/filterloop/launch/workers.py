@@ -7,24 +7,41 @@ from collections.abc import Callable
 from filterloop.config.operation import RecoveryConfig
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, DISK_FULL_STATUS, memory_advice
-from filterloop.launch.local import LocalLauncher, Resources
 from filterloop.launch.processes import describe_exit, ending_signal, log_tail
+from filterloop.launch.protocol import Handle, Launcher, Resources
+from filterloop.launch.shares import Control
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import Job, JobFolder, TinyModelJob
 
 POLL_SECONDS = 0.1
+_UNREMARKABLE_WAIT_SECONDS = 5
+
+
+def recovery_of(job: Job) -> RecoveryConfig:
+    return RecoveryConfig() if isinstance(job, TinyModelJob) else job.config.recovery
 
 
 class Worker:
-    def __init__(self, title: str, job: Job, folder: JobFolder, resources: Resources, launcher: LocalLauncher) -> None:
+    def __init__(
+        self,
+        title: str,
+        job: Job,
+        folder: JobFolder,
+        resources: Resources,
+        launcher: Launcher,
+        running: Handle | None = None,
+    ) -> None:
+        """Submits the job, unless it is `running` already."""
         self.title = title
         self.folder = folder
         self._kind = job.kind
-        self._recovery = RecoveryConfig() if isinstance(job, TinyModelJob) else job.config.recovery
-        self.was_cancelled = False
+        self._recovery = recovery_of(job)
         self._last_beat, self._last_beat_seen = 0, time.monotonic()
-        job.write(folder.job)
-        self._handle = launcher.submit(folder, resources, self._recovery.grace_seconds)
+        if not running:
+            job.write(folder.job)
+        self._handle = running or launcher.submit(folder, resources, self._recovery.grace_seconds)
+        self._told_of_waiting: str | None = None
+        self._waits_since = time.monotonic()
 
     def has_finished(self) -> bool:
         """Raises if it has failed."""
@@ -51,19 +68,33 @@ class Worker:
                 finally:
                     for event in events.read_new():
                         on_event(event)
+                if news := self.news_of_waiting():
+                    on_event(Event(kind="notice", message=news))
                 on_poll()
                 time.sleep(POLL_SECONDS)
         finally:
             self._handle.cancel()
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._handle.waiting_for() is not None
+
+    def news_of_waiting(self) -> str | None:
+        """Once for each cause, and only for a wait that a person would notice."""
+        if (cause := self._handle.waiting_for()) is None:
+            self._waits_since = time.monotonic()
+        elif cause != self._told_of_waiting and time.monotonic() - self._waits_since > _UNREMARKABLE_WAIT_SECONDS:
+            self._told_of_waiting = cause
+            return f"{self.title} waits for {cause}."
+        return None
+
     def cancel(self) -> None:
-        self.was_cancelled = self._handle.poll() is None
         self._handle.cancel()
 
     def _has_stalled(self) -> bool:
         """By our clock, since the worker's file system may have another."""
         beat = self.folder.heartbeat.stat().st_mtime_ns if self.folder.heartbeat.exists() else 0
-        if beat != self._last_beat or self._handle.poll() == 0:
+        if beat != self._last_beat or self.is_waiting or self._handle.poll() == 0:
             self._last_beat, self._last_beat_seen = beat, time.monotonic()
         limit = self._recovery.stall_minutes
         return limit is not None and time.monotonic() - self._last_beat_seen > 60 * limit
@@ -84,4 +115,4 @@ class Worker:
         return StageFailed(self._with_log(f"{describe_exit(status)}."))
 
     def _with_log(self, cause: str) -> str:
-        return f"{self.title} {cause}\n{log_tail(self.folder.log)}"
+        return f"{self.title} {cause}\n{log_tail(Control(self.folder).telling_log())}"

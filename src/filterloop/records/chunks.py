@@ -6,9 +6,13 @@ attempt finds those that the first one finished.
 """
 
 import hashlib
+import os
 import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,6 +21,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 from filterloop.files import write_text
 from filterloop.records.rollouts import GroupRequest, Rollout, write_rollouts
 from filterloop.records.stored import Document, read_table
+
+_LEAST_REST_SECONDS = 0.1
+_LONGEST_REST_SECONDS = 5
 
 
 class Chunk(Document):
@@ -37,23 +44,36 @@ class ChunkQueue:
         self._done = folder / "done"
         self._posted = 0
 
-    def open(self) -> None:
-        """Forget an earlier attempt's plan, but not its results."""
-        shutil.rmtree(self._planned, ignore_errors=True)
-        self._planned.mkdir(parents=True)
+    def ownership(self) -> BaseFileLock:
+        """The orchestrator holds it, which is how a shard tells a pause between waves from having been left."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "owner.lock")
+
+    @property
+    def is_abandoned(self) -> bool:
+        # With a wait, since another shard may be asking too.
+        with suppress(Timeout), self.ownership().acquire(timeout=0.2):
+            return True
+        return False
+
+    def open(self, *, is_in_use: bool = False) -> None:
+        """Forget an earlier attempt's plan, unless its shards are still at it. Its results stay."""
+        if not is_in_use:
+            shutil.rmtree(self._planned, ignore_errors=True)
+        self._planned.mkdir(parents=True, exist_ok=True)
+        (self._planned / "closed").unlink(missing_ok=True)
         self._done.mkdir(exist_ok=True)
 
-    def post(self, requests: Sequence[GroupRequest], chunk_size: int) -> dict[str, Sequence[GroupRequest]]:
-        """Cut a wave into chunks, and return them by name."""
-        chunks = {}
-        for start in range(0, len(requests), chunk_size):
-            part = requests[start : start + chunk_size]
-            text = Chunk(requests=list(part)).model_dump_json()
+    def post(self, requests: Iterable[GroupRequest], chunk_size: int) -> dict[str, int]:
+        """Cut a wave into chunks, and return how many samples each has."""
+        chunks, waiting = {}, iter(requests)
+        while part := list(islice(waiting, chunk_size)):
+            text = Chunk(requests=part).model_dump_json()
             name = f"{self._posted:07d}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-            if not self._is_reusable(name, part):
-                self.result(name).unlink(missing_ok=True)
             write_text(self._planned / f"{name}.json", text)
-            chunks[name] = part
+            if self.result(name).exists() and not self._is_reusable(name):
+                self.result(name).unlink()
+            chunks[name] = len(part)
             self._posted += 1
         return chunks
 
@@ -66,20 +86,21 @@ class ChunkQueue:
         return (self._planned / "closed").exists()
 
     def finished(self) -> set[str]:
-        return {file.stem for file in self._done.glob("*.parquet")}
+        return _stems(self._done, ".parquet")
 
     def unfinished(self) -> list[str]:
-        return sorted({file.stem for file in self._planned.glob("*.json")} - self.finished())
+        return sorted(_stems(self._planned, ".json") - self.finished())
 
     def result(self, name: str) -> Path:
         return self._done / f"{name}.parquet"
 
-    def read_result(self, name: str, requests: Sequence[GroupRequest]) -> pa.Table:
+    def read_result(self, name: str) -> pa.Table:
         """Raises ValueError unless the chunk holds every planned rollout exactly once, in order."""
         try:
             table = read_table(self.result(name))
         except (OSError, pa.ArrowInvalid) as error:
             raise ValueError(f"cannot be read ({error})") from None
+        requests = self.requests(name)
         planned = [(r.split, r.sample.set, r.sample.id, index) for r in requests for index in range(r.rollouts)]
         found = list(
             zip(*(table[column].to_pylist() for column in ("split", "set", "sample_id", "index")), strict=True)
@@ -89,10 +110,10 @@ class ChunkQueue:
             raise ValueError(f"lacks {missing} of its {len(planned)} planned rollouts, and holds {len(found)}")
         return table
 
-    def _is_reusable(self, name: str, requests: Sequence[GroupRequest]) -> bool:
+    def _is_reusable(self, name: str) -> bool:
         """Ungraded rollouts are made again, since the grader may have been what failed."""
         try:
-            return bool(self.read_result(name, requests)["score"].null_count == 0)
+            return bool(self.read_result(name)["score"].null_count == 0)
         except ValueError:
             return False
 
@@ -104,6 +125,8 @@ class ChunkQueue:
     def claims(self, shard: int) -> Iterator[Claim]:
         """Claim free chunks one by one, as the caller asks for them."""
         for name in self.unfinished():
+            if self.result(name).exists():
+                continue
             lease = FileLock(self._planned / f"{name}.lease")
             try:
                 lease.acquire(blocking=False)
@@ -130,3 +153,12 @@ class ChunkQueue:
     def publish(self, claim: Claim, rollouts: Sequence[Rollout]) -> None:
         write_rollouts(self.result(claim.name), rollouts)
         claim.lease.release()
+
+
+def rest_after_looking(began: float, lookers: int = 1) -> None:
+    """A queue of many chunks takes long to list, and is then listed less often. `began` is by time.monotonic."""
+    time.sleep(min(max(_LEAST_REST_SECONDS, 4 * lookers * (time.monotonic() - began)), _LONGEST_REST_SECONDS))
+
+
+def _stems(folder: Path, suffix: str) -> set[str]:
+    return {name.removesuffix(suffix) for name in os.listdir(folder) if name.endswith(suffix)}  # noqa: PTH208

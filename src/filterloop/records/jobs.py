@@ -103,6 +103,10 @@ class JobFolder:
     def log(self) -> Path:
         return self.folder / "worker.log"
 
+    def log_of(self, share: int) -> Path:
+        """Appending to one file from several hosts loses lines."""
+        return self.folder / f"worker.{share}.log" if share else self.log
+
     @property
     def heartbeat(self) -> Path:
         return self.folder / "heartbeat"

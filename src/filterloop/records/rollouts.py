@@ -1,7 +1,7 @@
 """Graded completions, and the requests that they answer."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -42,10 +42,10 @@ class GroupRequest(Record):
 
 def plan_groups(
     samples: Iterable[Sample], split: Split, plan: RolloutPlan, max_tokens: int, occasion: tuple[object, ...]
-) -> list[GroupRequest]:
+) -> Iterator[GroupRequest]:
     """One request per sample. `occasion` holds the run's seed and whatever else tells these rollouts from others."""
     sampling = Sampling(temperature=plan.temperature, top_p=plan.top_p, top_k=plan.top_k, max_tokens=max_tokens)
-    return [
+    return (
         GroupRequest(
             sample=sample,
             split=split,
@@ -54,12 +54,12 @@ def plan_groups(
             seed=derive_seed(*occasion, split, sample.set, sample.id),
         )
         for sample in samples
-    ]
+    )
 
 
 def plan_training_groups(
     samples: Iterable[Sample], rollouts: int, config: Config, occasion: tuple[object, ...]
-) -> list[GroupRequest]:
+) -> Iterator[GroupRequest]:
     train = config.train
     # Constructed unchecked: a group that can only repeat itself is refused when the config is loaded.
     plan = RolloutPlan.model_construct(

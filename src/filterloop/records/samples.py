@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
 from filterloop.records.media import MediaAccess, Medium
-from filterloop.records.stored import Document, Record, read_table, write_rows, write_table
+from filterloop.records.stored import Document, Record, read_batches, read_table, write_rows, write_table
 
 Message = dict[str, Any]
 Ids = Any
@@ -65,12 +65,25 @@ def write_samples(path: Path, samples: Iterable[Sample]) -> None:
 
 def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
     """All samples of a split, or those with the given ids in that order."""
-    table = read_table(path)
-    if ids is not None:
-        if ((rows := places_of(ids, table["id"])) < 0).any():
-            raise KeyError(ids[int(rows.argmin())])
-        table = table.take(rows)
-    return [_stored_sample(row) for row in table.to_pylist()]
+    return list(stream_samples(path, ids))
+
+
+def stream_samples(path: Path, ids: Ids | None = None) -> Iterator[Sample]:
+    """As `read_samples`. It holds only the rows that come earlier in the file than in `ids`."""
+    stored = read_table(path, ["id"])["id"]
+    rows = np.arange(len(stored)) if ids is None else places_of(ids, stored)
+    if ids is not None and (rows < 0).any():
+        raise KeyError(id_array(ids)[int(rows.argmin())].as_py())
+    uses = np.bincount(rows, minlength=len(stored))
+    early: dict[int, Sample] = {}
+    start = turn = 0
+    for batch in read_batches(path):
+        wanted = np.flatnonzero(uses[start : start + len(batch)])
+        early.update(zip((wanted + start).tolist(), map(_stored_sample, batch.take(wanted).to_pylist()), strict=True))
+        start += len(batch)
+        while turn < len(rows) and (row := int(rows[turn])) in early:
+            turn, uses[row] = turn + 1, uses[row] - 1
+            yield early[row] if uses[row] else early.pop(row)
 
 
 def _stored_sample(row: dict[str, Any]) -> Sample:

@@ -1,6 +1,7 @@
 """Records on disk. Each file carries a format version, and none is pickled."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from filterloop.files import replacing, write_text
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"filterloop.format_version"
+_ROWS_AT_ONCE = 2048
 
 
 def _require_known(version: int) -> int:
@@ -53,6 +55,28 @@ def write_table(path: Path, table: pa.Table, *, values_repeat: bool = True) -> N
         pq.write_table(stamped, temporary, use_dictionary=values_repeat)
 
 
+@contextmanager
+def writing_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+    """For a table that comes in parts, and need never be in memory whole. The file does not depend on their sizes."""
+    held = [schema.empty_table()]
+    stamped = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+    with replacing(path) as temporary, pq.ParquetWriter(temporary, stamped) as writer:
+
+        def write(least_rows: int) -> None:
+            while sum(map(len, held)) >= least_rows:
+                table = pa.concat_tables(held)
+                writer.write_table(table[:_ROWS_AT_ONCE].combine_chunks())
+                held[:] = [table[_ROWS_AT_ONCE:]]
+
+        def append(part: pa.Table) -> None:
+            if len(part):
+                held.append(part)
+                write(_ROWS_AT_ONCE)
+
+        yield append
+        write(1)
+
+
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:
     write_table(path, pa.Table.from_pylist(list(rows), schema))
 
@@ -61,3 +85,9 @@ def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
     with pq.ParquetFile(path) as file:
         _require_known(int(file.schema_arrow.metadata[_VERSION_KEY]))
         return file.read(columns)
+
+
+def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        _require_known(int(file.schema_arrow.metadata[_VERSION_KEY]))
+        yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)

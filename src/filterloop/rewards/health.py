@@ -1,7 +1,7 @@
 """A grader that keeps failing must fail the stage, or training would quietly learn nothing."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from filterloop.config.task import GradingConfig
 from filterloop.errors import StageFailed
@@ -10,16 +10,17 @@ from filterloop.errors import StageFailed
 ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
 
 
-def has_enough_grades(errors: Sequence[str | None], settings: GradingConfig) -> bool:
-    """`errors` has one entry per rollout: None if it was graded."""
-    return sum(error is not None for error in errors) <= settings.max_failed_share * len(errors)
+def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> bool:
+    """`errors` has one entry per rollout, None if it was graded; or it is a Counter of those."""
+    counts = Counter(errors)
+    return counts.total() - counts[None] <= settings.max_failed_share * counts.total()
 
 
 def require_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> None:
-    errors = list(errors)
-    if not has_enough_grades(errors, settings):
-        counts = Counter(error for error in errors if error is not None)
+    if not has_enough_grades(everything := Counter(errors), settings):
+        counts = Counter({error: count for error, count in everything.items() if error is not None})
         raise StageFailed(
-            f"{counts.total()} of {len(errors)} rollouts could not be graded, more than grading.max_failed_share "
-            f"({settings.max_failed_share:g}) allows. The most common cause: {counts.most_common(1)[0][0]}"
+            f"{counts.total()} of {everything.total()} rollouts could not be graded, more than "
+            f"grading.max_failed_share ({settings.max_failed_share:g}) allows. "
+            f"The most common cause: {counts.most_common(1)[0][0]}"
         )

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +55,13 @@ class Workspace:
 
     def job(self, name: str) -> JobFolder:
         """A new folder, so that the logs of earlier attempts are kept."""
-        folders = (self.output / "jobs" / (f"{name}.{attempt}" if attempt > 1 else name) for attempt in count(1))
-        return JobFolder(next(folder for folder in folders if not folder.exists()))
+        return next(job for job in self._attempts(name) if not job.folder.exists())
+
+    def latest_job(self, name: str) -> JobFolder | None:
+        return next(reversed(list(takewhile(lambda job: job.folder.exists(), self._attempts(name)))), None)
+
+    def _attempts(self, name: str) -> Iterator[JobFolder]:
+        return (JobFolder(self.output / "jobs" / (f"{name}.{n}" if n > 1 else name)) for n in count(1))
 
     def discard_files_since(self, moment: float) -> None:
         """Logs stay."""

@@ -42,7 +42,7 @@ class Stepper:
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
         config = self._job.config
         occasion = (config.seed, self._job.round, "step", steps_done)
-        return plan_training_groups(samples, config.train.group_size, config, occasion)
+        return list(plan_training_groups(samples, config.train.group_size, config, occasion))
 
     def sample(self, requests: list[GroupRequest], steps_done: int, following: Sequence[Sample] = ()) -> Batch:
         """`following` is the next step's samples, where they are known."""

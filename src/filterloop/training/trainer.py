@@ -127,7 +127,7 @@ class Trainer:
         if job.validation:
             samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
             requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
-            validation = self._stepper.sample(requests, step).rollouts
+            validation = self._stepper.sample(list(requests), step).rollouts
             require_enough_grades((rollout.error for rollout in validation), config.grading)
             if self._ranks.is_first:
                 write_rollouts(self._output.validation(step), validation)

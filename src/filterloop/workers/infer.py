@@ -18,7 +18,7 @@ from filterloop.engines.rollouts import RolloutMaker
 from filterloop.engines.towers import Tower
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
-from filterloop.records.chunks import ChunkQueue, Claim
+from filterloop.records.chunks import ChunkQueue, Claim, rest_after_looking
 from filterloop.records.jobs import InferJob, JobFolder
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
@@ -27,7 +27,8 @@ from filterloop.rewards.grader import Grader
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
 
-_POLL_SECONDS = 0.1
+# A job under a scheduler outlives its run, and holds its devices for this long in case the run is resumed.
+_PATIENCE_SECONDS = 600
 
 
 def run(job: InferJob, folder: JobFolder) -> None:
@@ -37,19 +38,21 @@ def run(job: InferJob, folder: JobFolder) -> None:
     with Grader(config.reward, config.grading) as grader:
         engine, tower = _start_engine(job, codec)
         maker = RolloutMaker(engine, codec, grader, job.checkpoint_digest)
+        last_needed = time.monotonic()
         while True:
             # Read first: a wave posted just before the queue closes is then still seen.
-            is_last_look = queue.closed
+            is_last_look, began = queue.closed, time.monotonic()
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
             # A GPU's engine is fed across chunks, but with no more than its share: it could swallow a small wave whole.
             share = 1 if job.runtime.device == "cpu" else max(1, math.ceil(len(queue.unfinished()) / job.shards))
             claims = claims_read_ahead(job, queue, codec.vision, tower) if codec.vision else queue.claims(job.shard)
             for first in claims:
                 work_through(chain([first], islice(claims, share - 1)), maker, queue)
-            if is_last_look:
+                began = last_needed = time.monotonic()
+            if is_last_look or (began - last_needed > _PATIENCE_SECONDS and queue.is_abandoned):
                 return
             heartbeat.beat()  # waiting for work is no stall
-            time.sleep(_POLL_SECONDS)
+            rest_after_looking(began, job.shards)
 
 
 def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:

@@ -8,6 +8,7 @@ from filterloop.config.schema import Config
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput, Unusable
+from filterloop.files import remove
 from filterloop.media.cache import MediaCache
 from filterloop.records.jobs import IntakeJob, JobFolder
 from filterloop.records.media import Shown, write_media_files
@@ -18,6 +19,8 @@ from filterloop.rewards.grader import Grader
 
 def run(job: IntakeJob, folder: JobFolder) -> None:
     config, splits = job.config, Splits(job.output)
+    for left in job.output.glob(".*.partial"):  # by a killed attempt, perhaps with gigabytes of downloads
+        remove(left)
     with Grader(config.reward, config.grading):
         pass  # A reward that does not load should fail now, not after the first rollouts.
     codec = PromptCodec.for_job(job)

@@ -1,0 +1,64 @@
+"""From `compute.launcher` to a launcher."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from filterloop import plugins
+from filterloop.config.compute import ComputeConfig
+from filterloop.errors import BadInput, did_you_mean
+from filterloop.launch.hostfile import HostfileLauncher
+from filterloop.launch.local import LocalLauncher
+from filterloop.launch.protocol import Launcher
+from filterloop.launch.slurm_allocation import AllocationLauncher, is_in_allocation
+
+_BUILT_IN = ("local", "hostfile", "ray", "slurm")
+_SETTINGS_OF_A_LAUNCHER = {"launcher", "hostfile", "ssh", "ray_address", "slurm_allocation", "device"}
+
+
+class Launchers:
+    """Rounds may differ in where they run."""
+
+    def __init__(self, links: Path) -> None:
+        self._links = links
+        self._open: dict[str, Launcher] = {}
+
+    def get(self, settings: ComputeConfig) -> Launcher:
+        if (key := settings.model_dump_json(include=_SETTINGS_OF_A_LAUNCHER)) not in self._open:
+            self._open[key] = _open(self._links, settings)
+        return self._open[key]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+
+def _open(links: Path, settings: ComputeConfig) -> Launcher:
+    match settings.launcher:
+        case "local":
+            return LocalLauncher(links, settings)
+        case "hostfile":
+            return HostfileLauncher(links, settings)
+        case "ray":
+            _require_extra("ray", "prefect_ray")
+            from filterloop.launch.ray_cluster import RayLauncher
+
+            return RayLauncher(links, settings)
+        case "slurm" if settings.slurm_allocation == "inside" or (
+            settings.slurm_allocation == "auto" and is_in_allocation()
+        ):
+            return AllocationLauncher(links, settings)
+        case "slurm":
+            _require_extra("slurm", "submitit")
+            from filterloop.launch.slurm_jobs import SlurmLauncher
+
+            return SlurmLauncher(links, settings)
+        case name if plugins.is_reference(name):
+            launcher: Launcher = plugins.load(name)(links, settings)
+            return launcher
+        case name:
+            raise BadInput(f"compute.launcher: there is no launcher {name!r}. {did_you_mean(name, _BUILT_IN)}")
+
+
+def _require_extra(extra: str, module: str) -> None:
+    if not find_spec(module):
+        raise BadInput(f"compute.launcher is {extra}, which needs filterloop's `{extra}` extra: {module} is missing.")

@@ -1,0 +1,99 @@
+"""Finding out what an interpreter has, here or on other machines."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from filterloop.config.compute import ComputeConfig, StageCompute
+from filterloop.devices import ACCELERATORS, DeviceType
+from filterloop.errors import BadInput
+from filterloop.launch.invocation import Invoker, passed_on, worker_environment
+from filterloop.launch.shares import Control, Share
+from filterloop.records.jobs import JobFolder
+from filterloop.records.machines import Interpreter
+
+_PROBE = "filterloop.workers.probe"
+_KEYED_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "trl", "vllm")
+_MOST_AT_ONCE = 32
+
+
+class Prober:
+    """It asks once for each interpreter and set-up."""
+
+    def __init__(self, invoker: Invoker, scratch: Path) -> None:
+        self._invoker = invoker
+        self._scratch = scratch
+        self._known: dict[object, Interpreter] = {}
+
+    def here(self, python: str | None, stage: StageCompute) -> Interpreter:
+        if (question := _question(None, python, stage)) not in self._known:
+            command, variables = self._invoker.in_stage(stage, python, _PROBE)
+            try:
+                done = subprocess.run(command, env=worker_environment(variables), capture_output=True, text=True)
+                printed = done.stdout + done.stderr
+            except OSError as error:
+                printed = str(error)
+            self._known[question] = _read(printed, python or sys.executable)
+        return self._known[question]
+
+    def on_nodes(
+        self, nodes: Sequence[str], python: str | None, stage: StageCompute, run: Callable[[str, Share], object]
+    ) -> dict[str, Interpreter]:
+        """`run` takes a share to its end on a node. The answer comes through the store, which must be shared."""
+        command, variables = self._invoker.in_stage(stage, python, _PROBE)
+
+        def ask(node: str) -> Interpreter:
+            if (question := _question(node, python, stage)) not in self._known:
+                with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+                    job = JobFolder(Path(folder))
+                    Control(job).folder.mkdir()
+                    job.log.touch()
+                    run(node, Share(folder=job.folder, command=command, variables=variables | passed_on(stage)))
+                    printed = job.log.read_text(errors="replace")
+                self._known[question] = _read(printed, f"{python or sys.executable} on {node}")
+            return self._known[question]
+
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+            found = dict(zip(nodes, pool.map(ask, nodes), strict=True))
+        _require_same_libraries(found)
+        return found
+
+
+def choose_device(settings: ComputeConfig, present: Sequence[DeviceType], lack: str) -> DeviceType:
+    """`lack` says, with {} for the kind of device, why there is none."""
+    if settings.device == "auto":
+        return next((kind for kind in ACCELERATORS if kind in present), "cpu")
+    if settings.device != "cpu" and settings.device not in present:
+        raise BadInput(f"compute.device is {settings.device}, but {lack.format(ACCELERATORS[settings.device].noun)}.")
+    return settings.device
+
+
+def _question(node: str | None, python: str | None, stage: StageCompute) -> object:
+    return node, python, stage.model_dump_json(include={"env", "setup"})
+
+
+def _read(printed: str, subject: str) -> Interpreter:
+    for line in reversed(printed.splitlines()):
+        with suppress(ValidationError):
+            found = Interpreter.model_validate_json(line)
+            if missing := sorted({"torch", "transformers"} - found.versions.keys()):
+                raise BadInput(f"{subject} cannot run a worker: it lacks {' and '.join(missing)}.")
+            return found
+    raise BadInput(f"Cannot run {subject}, which must be Python 3.11 or later: {printed.strip()[-2000:]}")
+
+
+def _require_same_libraries(found: Mapping[str, Interpreter]) -> None:
+    (first, expected), *others = ((node, one.minor_versions(*_KEYED_LIBRARIES)) for node, one in found.items())
+    for node, versions in others:
+        for name in sorted(name for name in {*expected, *versions} if expected.get(name) != versions.get(name)):
+            raise BadInput(
+                f"{name} is {expected.get(name, 'missing')} on {first} and {versions.get(name, 'missing')} on {node}. "
+                "A result must not depend on the node that made it."
+            )

@@ -1,0 +1,85 @@
+"""What a launcher is asked for, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from filterloop.config.compute import StageCompute
+from filterloop.devices import DeviceType
+from filterloop.records.jobs import JobFolder
+from filterloop.records.machines import Device, Interpreter
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cores: int
+    slots: int | None
+    """Its devices, or else the processes that it takes. None: any number."""
+    devices: Sequence[Device] = ()
+    """Empty where a scheduler hands them out."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a stage's workers will find."""
+
+    interpreter: Interpreter
+    device: DeviceType
+    """What they compute on."""
+    reserved: DeviceType
+    """What a slot is. A cluster may declare devices that torch does not see."""
+    nodes: Sequence[Node]
+    usual_slots: int
+    """What `auto` takes."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    python: str | None = None
+    processes: int = 1
+    device: DeviceType = "cpu"
+    devices_each: int = 1
+    threads: int | None = None
+    """Per process."""
+    stage: StageCompute = field(default_factory=StageCompute)
+    nodes: Sequence[tuple[Node, int]] = ()
+    """Where the processes would fit, and how many on each. A scheduler may know better."""
+
+
+class Handle(Protocol):
+    def poll(self) -> int | None:
+        """None while the job waits or runs; then 0, or the status of a process that failed.
+
+        Raises FilterloopError for a fault that no status tells, such as a lost node.
+        """
+        ...
+
+    def waiting_for(self) -> str | None:
+        """Why the job has not begun, in words that follow "waits for"."""
+        ...
+
+    def cancel(self) -> None:
+        """End the job, with time to keep its progress. Returns once nothing of it runs."""
+        ...
+
+
+class Launcher(Protocol):
+    def survey(self, python: str | None, stage: StageCompute) -> Survey: ...
+
+    def require(self, resources: Resources) -> None:
+        """Raises BadInput if these can never be had, although the survey has room for them."""
+        ...
+
+    def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle: ...
+
+    def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle | None:
+        """The job, if it has outlived the orchestrator that submitted it. Its folder is all that has to be stored."""
+        ...
+
+    def close(self) -> None: ...
+
+
+def worst_status(statuses: Sequence[int | None]) -> int | None:
+    """The highest is a signal or a full disk, if there was one. The other ranks then only failed for want of it."""
+    return max(filter(None, statuses), key=abs, default=None if None in statuses else 0)

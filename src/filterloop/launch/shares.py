@@ -1,0 +1,138 @@
+"""A share is the part of a job that one supervisor runs on one machine. Launchers differ in how they start those."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from filterloop.devices import DeviceType
+from filterloop.files import write_text
+from filterloop.launch.invocation import Invoker
+from filterloop.launch.protocol import Resources
+from filterloop.records.jobs import JobFolder
+from filterloop.records.machines import Device
+from filterloop.records.stored import Record
+
+
+class Share(Record):
+    folder: Path
+    command: list[str]
+    variables: dict[str, str]
+    directory: Path = Field(default_factory=Path.cwd)
+    grace_seconds: float = 0
+    threads: int | None = None
+
+    index: int = 0
+    shares: int = 1
+    hosts: int = 1
+    attempt: int = 0
+    """A scheduler may start the same job again."""
+    address: str | None = None
+    """At which the other hosts reach the first. Unset: its host name."""
+
+    world: int = 1
+    first_rank: int = 0
+    processes: int = 1
+    first_local_rank: int = 0
+    local_world: int = 1
+
+    device: DeviceType | None = None
+    """None leaves all devices visible, and `cpu` none."""
+    devices_needed: int = 0
+    candidates: list[Device] = Field([])
+    """Those to take free ones from. With none, a scheduler has made the right ones visible."""
+
+
+@dataclass(frozen=True)
+class Control:
+    """The files through which a job's supervisors hear from the orchestrator and from each other."""
+
+    job: JobFolder
+
+    @property
+    def folder(self) -> Path:
+        # Such names are left out when a stage is published.
+        return self.job.folder / ".control.partial"
+
+    @property
+    def waiting(self) -> Path:
+        return self.folder / "waiting"
+
+    def of_attempt(self, attempt: int, name: str) -> Path:
+        return self.folder / f"{name}.{attempt}"
+
+    def status_file(self, share: int) -> Path:
+        return self.folder / f"status.{share}"
+
+    def ask_to_end(self) -> None:
+        with suppress(OSError):
+            (self.folder / "end").touch()
+
+    def is_asked_to_end(self, attempt: int) -> bool:
+        """Listing the folder makes NFS look again. If it is gone, so is the stage."""
+        try:
+            return not {"end", f"failed.{attempt}"}.isdisjoint(file.name for file in self.folder.iterdir())
+        except OSError:
+            return True
+
+    def note_status(self, share: int, attempt: int, status: int) -> None:
+        with suppress(OSError):  # the disk may be full, or the stage gone
+            if self.folder.is_dir():
+                write_text(self.status_file(share), str(status))
+                if status and not (first := self.of_attempt(attempt, "failed")).exists():
+                    write_text(first, str(share))
+
+    def statuses(self) -> list[int]:
+        return [int(text) for file in self.folder.glob("status.*") if (text := read_if_there(file))]
+
+    def telling_log(self) -> Path:
+        """That of the share which failed first, since the others then fail too."""
+        failures = sorted(self.folder.glob("failed.*"), key=lambda file: int(file.suffix[1:]))
+        return self.job.log_of(int(read_if_there(failures[-1]) or 0) if failures else 0)
+
+
+def read_if_there(file: Path) -> str | None:
+    try:
+        return file.read_text("utf-8")
+    except FileNotFoundError:
+        return None
+
+
+def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> Share:
+    """As one share. It also makes the control folder."""
+    Control(job).folder.mkdir(parents=True, exist_ok=True)
+    command, variables = invoker.in_stage(resources.stage, resources.python, "filterloop.workers", os.fspath(job.job))
+    return Share(
+        folder=job.folder,
+        command=command,
+        variables=variables,
+        grace_seconds=grace_seconds,
+        threads=resources.threads,
+        world=resources.processes,
+        processes=resources.processes,
+        local_world=resources.processes,
+        device=resources.device,
+        devices_needed=resources.processes * resources.devices_each * (resources.device != "cpu"),
+    )
+
+
+def by_node(whole: Share, resources: Resources) -> list[Share]:
+    """One share for each of the resources' nodes."""
+    counts = [count for _, count in resources.nodes]
+    return [
+        whole.model_copy(
+            update={
+                "index": index,
+                "shares": len(counts),
+                "hosts": len(counts),
+                "first_rank": sum(counts[:index]),
+                "processes": count,
+                "local_world": count,
+                "devices_needed": whole.devices_needed // whole.world * count,
+                "candidates": list(node.devices),
+            }
+        )
+        for index, (node, count) in enumerate(resources.nodes)
+    ]

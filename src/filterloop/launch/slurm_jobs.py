@@ -1,0 +1,86 @@
+"""Running each job as a SLURM job of its own, through submitit. Such a job outlives a killed orchestrator."""
+
+import os
+import shlex
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError, JobPaths
+
+from filterloop.config.compute import ComputeConfig, StageCompute
+from filterloop.launch.invocation import Invoker
+from filterloop.launch.probing import Prober, choose_device
+from filterloop.launch.protocol import Handle, Node, Resources, Survey
+from filterloop.launch.shares import Control, whole_job
+from filterloop.launch.slurm_commands import Queue, ask_slurm, refusal
+from filterloop.launch.slurm_handle import SlurmJob, submitit_folder
+from filterloop.launch.slurm_requests import SlurmNode, as_arguments, nodes_of, sbatch_options, srun_options
+from filterloop.launch.slurm_task import run_task
+from filterloop.records.jobs import JobFolder
+
+
+class SlurmLauncher(Invoker):
+    def __init__(self, links: Path, settings: ComputeConfig) -> None:
+        super().__init__(links)
+        self._settings = settings
+        self._prober = Prober(self, links)
+        self._queue = Queue()
+        self._partitions: dict[object, list[SlurmNode]] = {}
+        self._accepted: set[tuple[str, ...]] = set()
+
+    def survey(self, python: str | None, stage: StageCompute) -> Survey:
+        """The libraries are read here, so that a cached run does not wait in the queue."""
+        partition = stage.sbatch.get("partition") or os.environ.get("SBATCH_PARTITION")
+        if partition not in self._partitions:
+            self._partitions[partition] = nodes_of(partition)
+        found = self._partitions[partition]
+        device = choose_device(self._settings, [kind for n in found for kind in n.devices], "the partition has no {}")
+        nodes = [Node(n.name, n.cores, n.cores if device == "cpu" else n.devices.get(device, 0)) for n in found]
+        usual = 1 if device == "cpu" else max(node.slots or 0 for node in nodes)
+        return Survey(self._prober.here(python, stage), device, device, nodes, usual)
+
+    def require(self, resources: Resources) -> None:
+        if (arguments := tuple(as_arguments(sbatch_options(resources, 0)))) not in self._accepted:
+            ask_slurm("sbatch", "--test-only", *arguments, "--wrap=true")
+            self._accepted.add(arguments)
+
+    def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
+        if left := self.attach(job, resources, grace_seconds):  # by a run whose work was discarded, with its folder
+            left.cancel()
+        sbatch = partial(self._sbatch, job, resources, grace_seconds)
+        return SlurmJob(sbatch(), job, self._queue, sbatch, grace_seconds)
+
+    def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle | None:
+        """By the path of its script, which SLURM knows from the moment that it takes the job."""
+        sbatch = partial(self._sbatch, job, resources, grace_seconds)
+        for queued in self._queue.jobs(at_most_seconds_old=1).values():
+            if not queued.has_ended and queued.script.parent == submitit_folder(job):
+                found = SlurmJob(queued.id, job, self._queue, sbatch, grace_seconds)
+                if JobPaths(submitit_folder(job), queued.id).submitted_pickle.exists():
+                    return found
+                found.cancel()  # its submitter died before it had told the job what to do
+        return None
+
+    def close(self) -> None:
+        pass
+
+    def _sbatch(self, job: JobFolder, resources: Resources, grace_seconds: float) -> str:
+        options = {"job-name": f"filterloop-{job.folder.name}", **sbatch_options(resources, grace_seconds)}
+        # A job that is submitted anew counts its attempts from 0 again.
+        shutil.rmtree(Control(job).folder, ignore_errors=True)
+        share = whole_job(self, job, resources, grace_seconds)
+        executor = submitit.SlurmExecutor(submitit_folder(job), python=shlex.join([sys.executable, "-P"]))
+        # Without `time`, submitit would ask for five minutes.
+        executor.update_parameters(
+            time=None, wckey=None, stderr_to_stdout=True, additional_parameters=options, srun_args=srun_options(options)
+        )
+        try:
+            with submitit.helpers.clean_env():
+                job_id: str = executor.submit(run_task, share.model_dump_json()).job_id
+        except FailedJobError as error:
+            raise refusal("sbatch", str(error)) from None
+        self._queue.note_submitted(job_id, submitit_folder(job) / "script")
+        return job_id

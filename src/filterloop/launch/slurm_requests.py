@@ -1,0 +1,90 @@
+"""What a partition has, and the sbatch options that ask for a part of it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from filterloop.devices import ACCELERATORS, DeviceType
+from filterloop.errors import BadInput
+from filterloop.launch.protocol import Resources
+from filterloop.launch.slurm_commands import ask_slurm
+
+Options = dict[str, str | int | bool]
+
+_OURS = {
+    "array": "each shard is a job",
+    "ntasks": "set compute.processes",
+    "no-requeue": "set `requeue: false`",
+    "signal": "set recovery.grace_seconds",
+    "wait": "the loop waits for its jobs",
+    "wrap": "set compute.setup",
+}
+_SECONDS_TO_REQUEUE = 30
+
+
+@dataclass(frozen=True)
+class SlurmNode:
+    name: str
+    cores: int
+    devices: Mapping[DeviceType, int]
+
+
+def nodes_of(partition: object) -> list[SlurmNode]:
+    """Of the partitions named, or else of the default one."""
+    nodes = {}
+    for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G").splitlines():
+        name, cores, its_partition, gres = line.split("|")
+        if its_partition.rstrip("*") in str(partition).split(",") if partition else its_partition.endswith("*"):
+            nodes[name] = SlurmNode(name, int(cores), count_devices(gres))
+    if not nodes:
+        problem = f"has no partition {partition!r}" if partition else "has no default partition"
+        raise BadInput(f"SLURM {problem}. `sinfo` lists those that compute.sbatch.partition can name.")
+    return list(nodes.values())
+
+
+def count_devices(gres: str) -> dict[DeviceType, int]:
+    """From such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
+    entries = [entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(",")]
+    counts = {
+        device: sum(int(entry[-1]) if entry[-1].isdecimal() else 1 for entry in entries if entry[0] == kind.slurm_gres)
+        for device, kind in ACCELERATORS.items()
+    }
+    return {device: count for device, count in counts.items() if count}
+
+
+def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
+    """Ours give way to the user's."""
+    own = resources.stage.sbatch
+    for name in own.keys() & _OURS.keys():
+        raise BadInput(f"compute.sbatch: {name} cannot be set here; {_OURS[name]}.")
+    options: Options = {
+        "ntasks": resources.processes,
+        "nodes": f"1-{resources.processes}",
+        "requeue": True,
+        # The warning of the time limit.
+        "signal": f"USR2@{round(grace_seconds) + _SECONDS_TO_REQUEUE}",
+    }
+    if resources.device != "cpu":
+        if not any(name.startswith(("gpus", "gres", "tres-per")) and name != "gres-flags" for name in own):
+            gres, each = ACCELERATORS[resources.device].slurm_gres, resources.devices_each
+            options |= {"gpus-per-task": each} if gres == "gpu" else {"tres-per-task": f"gres/{gres}:{each}"}
+        if resources.threads and "cpus-per-gpu" not in own:
+            options["cpus-per-task"] = resources.threads
+    options |= own
+    if options["requeue"] is False:
+        options["no-requeue"] = True
+    return {name: value for name, value in options.items() if value is not False}
+
+
+def srun_options(options: Options) -> list[str]:
+    # A task that ends must not have the others killed while they keep their progress.
+    arguments = ["--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
+    if "cpus-per-task" in options:  # srun does not inherit it in every version
+        arguments.append(f"--cpus-per-task={options['cpus-per-task']}")
+    if options["ntasks"] != 1 and any(name.startswith("gpus") for name in options):
+        arguments.append("--gpu-bind=none")  # NCCL needs to see the GPUs of a node's other ranks
+    return arguments
+
+
+def as_arguments(options: Options) -> list[str]:
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]

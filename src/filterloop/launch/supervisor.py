@@ -1,0 +1,150 @@
+"""Runs one share of a job on this machine: python -m filterloop.launch.supervisor
+
+The share comes as a line on standard input, so that no secret is in a command or a file. It ends when that closes.
+"""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from filterloop.devices import ACCELERATORS
+from filterloop.files import write_text
+from filterloop.launch.device_locks import take_free
+from filterloop.launch.invocation import NO_DEVICES, RENDEZVOUS, rank_variables, thread_limit, worker_environment
+from filterloop.launch.processes import Process
+from filterloop.launch.protocol import worst_status
+from filterloop.launch.shares import Control, Share, read_if_there
+from filterloop.records.jobs import JobFolder
+
+T = TypeVar("T")
+
+ENDED = 128 + signal.SIGTERM
+_POLL_SECONDS = 0.2
+
+
+class _Ended(Exception):
+    pass
+
+
+class Supervisor:
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._job = JobFolder(share.folder)
+        self._control = Control(self._job)
+        self._is_asked_to_end = False
+
+    def ask_to_end(self, *cause: object) -> None:
+        """Safe as a signal handler."""
+        self._is_asked_to_end = True
+
+    def run(self) -> int:
+        """Returns the worst status of its processes."""
+        share = self._share
+        if not self._control.folder.is_dir():
+            print(f"{socket.gethostname()} does not see {share.folder}. All hosts must share it.", file=sys.stderr)
+            return 1
+        self._control.status_file(share.index).unlink(missing_ok=True)
+        status = ENDED
+        with suppress(_Ended), ExitStack() as held:
+            status = self._run_processes(self._take_devices(held) | self._meet_the_others())
+        self._control.note_status(share.index, share.attempt, status)
+        return status
+
+    def _take_devices(self, held: ExitStack) -> dict[str, str]:
+        share = self._share
+        if share.device == "cpu":
+            return dict(NO_DEVICES)
+        if not (share.device and share.candidates):
+            return {}
+        # One host after another, so that two jobs never hold one each and wait for the other.
+        if share.index:
+            self._hear(f"devices-{share.index - 1}")
+        kind = ACCELERATORS[share.device]
+        if not (taken := take_free(share.candidates, share.devices_needed, held)):
+            needed = f"{share.devices_needed} free {kind.noun}{'s' * (share.devices_needed > 1)}"
+            write_text(self._control.waiting, f"{needed} on {socket.gethostname()}, where another run has them")
+            taken = self._wait_for(lambda: take_free(share.candidates, share.devices_needed, held))
+            self._control.waiting.unlink()
+        self._tell(f"devices-{share.index}", "taken")
+        if share.index == 0:
+            self._hear(f"devices-{share.shares - 1}")
+        return {kind.visibility: ",".join(device.name for device in taken)}
+
+    def _meet_the_others(self) -> dict[str, str]:
+        share = self._share
+        if share.index:
+            return {RENDEZVOUS: self._hear("meeting")}
+        if share.hosts == 1:
+            place = self._control.of_attempt(share.attempt, "rendezvous").absolute().as_uri()
+        else:
+            address = share.variables.get("MASTER_ADDR") or share.address or socket.gethostname()
+            place = f"tcp://{f'[{address}]' if ':' in address else address}:{_free_port()}"
+        self._tell("meeting", place)
+        return {RENDEZVOUS: place}
+
+    def _run_processes(self, variables: dict[str, str]) -> int:
+        share = self._share
+        self._raise_if_asked_to_end()
+        environment = worker_environment(share.variables | variables, on_one_host=share.hosts == 1)
+        environment |= thread_limit(share.threads, environment)
+        directory = share.directory if share.directory.is_dir() else None
+        processes: list[Process] = []
+        try:
+            for n in range(share.processes):
+                rank = rank_variables(share.first_rank + n, share.first_local_rank + n, share.world, share.local_world)
+                log = self._job.log_of(share.index)
+                processes.append(Process(share.command, environment | rank, log, share.grace_seconds, directory))
+            with suppress(_Ended):
+                self._wait_for(lambda: worst_status([process.poll() for process in processes]) is not None)
+            first = worst_status([process.poll() for process in processes])
+        finally:
+            for process in processes:
+                process.ask_to_end()
+            for process in processes:
+                process.end()
+        return first or worst_status([process.poll() for process in processes]) or 0
+
+    def _tell(self, name: str, text: str) -> None:
+        self._raise_if_asked_to_end()
+        write_text(self._control.of_attempt(self._share.attempt, name), text)
+
+    def _hear(self, name: str) -> str:
+        return self._wait_for(lambda: read_if_there(self._control.of_attempt(self._share.attempt, name)))
+
+    def _wait_for(self, find: Callable[[], T | None]) -> T:
+        while not (found := find()):
+            self._raise_if_asked_to_end()
+            time.sleep(_POLL_SECONDS)
+        return found
+
+    def _raise_if_asked_to_end(self) -> None:
+        if self._is_asked_to_end or self._control.is_asked_to_end(self._share.attempt):
+            raise _Ended
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+def main() -> None:
+    supervisor = Supervisor(Share.model_validate_json(sys.stdin.readline()))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, supervisor.ask_to_end)
+    threading.Thread(target=lambda: supervisor.ask_to_end(sys.stdin.read()), daemon=True).start()
+    status = supervisor.run()
+    sys.stderr.flush()
+    # Python's own exit would wait for the thread that reads standard input.
+    os._exit(status if status >= 0 else 128 - status)
+
+
+if __name__ == "__main__":
+    main()
