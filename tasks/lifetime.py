@@ -13,6 +13,7 @@ from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import FilterloopError, Halted, explain
 from filterloop.records.summary import RunSummary
 from filterloop.report.notify import notify
+from filterloop.store.file_systems import new_warnings
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunRecord, run_name
 from filterloop.tasks.dead_runs import close_dead_runs
@@ -50,6 +51,8 @@ def open_run(request: Request) -> Iterator[Run]:
             save_config(config, record.files.config)
             require_feasible(config)
             run = Run(config, home, record, order.reruns, log)
+            for warning in new_warnings(home, config.store.shared_folder):
+                run.display.say(warning)
             watch_user_code(run)
             _start_tracking(run)
             run.placer.require_all_rounds(config)

@@ -153,9 +153,9 @@ def prefect_states(shell, flow_run):
 
 
 @contextmanager
-def serving(shell):
+def serving(shell, *options):
     """`filterloop up`, ready for runs."""
-    up = shell.start("up", "--port", Address.free().port, "--mlflow-port", Address.free().port)
+    up = shell.start("up", "--port", Address.free().port, "--mlflow-port", Address.free().port, *options)
     try:
         wait_for(lambda: "Ready." in shell.output() or up.poll() is not None, seconds=400)
         assert up.poll() is None, shell.output()

@@ -1,7 +1,6 @@
 """A store that is moved, collected or shared, and secrets that stay out of it."""
 
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,9 @@ import torch
 from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM
 
-from filterloop.launch.servers import Address, Service
+from filterloop.launch.servers import Address
 from shell import Shell, wait_for
+from store_servers import mlflow_server
 from support import USER_CODE, rows_of, timeline_rows, write_jsonl
 from traps import Traps
 
@@ -70,15 +70,6 @@ def test_gc_leaves_a_running_loop_alone(cold_shell, tmp_path):
     assert cold_shell("gc", "--keep", 0, "--yes", "--json").json["garbage"] == []
     traps.release()
     assert run.wait(120) == 0
-
-
-@contextmanager
-def mlflow_server(folder, address):
-    arguments = ["mlflow", "server", "--port", str(address.port), "--workers", "1"]
-    arguments += [f"--backend-store-uri=sqlite:///{folder}/db", f"--artifacts-destination={folder}/artifacts"]
-    with Service("MLflow", arguments, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, folder / "log") as server:
-        server.wait_until_healthy(address.url)
-        yield
 
 
 @pytest.mark.slow

@@ -25,3 +25,24 @@ def test_a_password_in_an_address_is_taken_out():
 @pytest.mark.parametrize("place", ["host/a.png", "host:8000/a.png"])
 def test_a_url_is_shown_without_its_password_and_query(user, place):
     assert without_credentials(f"https://{user}{place}?signature=hush") == f"https://{place}"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("MLFLOW_TRACKING_URI", "postgresql+psycopg://me:made%2Fup-value@host/db"),
+        ("MLFLOW_TRACKING_URI", "postgresql://me:made/up-value@host/db"),
+        ("MLFLOW_TRACKING_URI", "postgresql://me@host/db?password=made/up-value&sslmode=require"),
+        ("PREFECT_API_AUTH_STRING", "me:made/up-value"),
+        ("PGPASSWORD", "made/up-value"),
+    ],
+)
+def test_a_password_within_a_variable_is_taken_out_wherever_it_stands(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert redact("password=made/up-value") == f"password=[{name}]"
+    assert "up-value" not in redact(value)
+
+
+def test_a_password_that_is_also_the_users_name_leaves_that_readable(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://postgres:postgres@host/db")
+    assert redact("postgresql://postgres:postgres@host/db") == "postgresql://postgres:[password]@host/db"

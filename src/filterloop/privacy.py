@@ -5,6 +5,7 @@ import re
 import sys
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import unquote
 
 NO_USAGE_REPORTS = {
     "DO_NOT_TRACK": "1",
@@ -24,12 +25,13 @@ LOOPBACK_ONLY = {
 }
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?)(_|$)", re.IGNORECASE
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PGPASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?)(_|$)", re.IGNORECASE
 )
 _SHORTEST_SECRET = 8
 # A colon that no port follows starts a password, which may hold any character.
 _USER_IN_ADDRESS = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d+(?:[/?#]|$)).*|[^/?#]*)@")
 _PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
+_PASSWORD_IN_SETTING = re.compile(r"^[\w+]+://[^/:@]*:(.+)@|^[\w+]+://.*[?&]password=([^&]+)")
 
 
 def turn_off_usage_reports() -> None:
@@ -60,8 +62,19 @@ def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
     found = [
         (secret, name)
         for name, value in environment
-        if is_secret(name, value)
-        for secret in value.splitlines()
+        for secret in _secrets_in(name, value)
         if len(secret) >= _SHORTEST_SECRET
     ]
     return sorted(found, key=lambda entry: -len(entry[0]))
+
+
+def _secrets_in(name: str, value: str) -> list[str]:
+    secrets = value.splitlines() if is_secret(name, value) else []
+    if name.endswith("AUTH_STRING"):
+        secrets.append(value.partition(":")[2])
+    if found := _PASSWORD_IN_SETTING.match(value):
+        password = found[1] or found[2]
+        # A password such as `postgres` may also be the scheme or the user, which must stay readable.
+        if value.count(password) == 1:
+            secrets += [password, unquote(password)]
+    return secrets

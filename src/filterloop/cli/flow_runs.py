@@ -5,12 +5,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 
-from filelock import FileLock
-
+from filterloop.cli.prefect_server import CLIENT_PASSWORD, SERVER_PASSWORD, own_prefect, require_admission
 from filterloop.cli.up import running_api_url
-from filterloop.launch.servers import Address, prefect_environment, start_prefect
+from filterloop.launch.servers import Address, prefect_environment
 from filterloop.store.home import Home
 
 
@@ -35,25 +34,15 @@ def running_flows(home: Home) -> Iterator[Callable[[], None]]:
 def _prefect_server(home: Home) -> Iterator[Callable[[], None]]:
     """The user's server, or that of `filterloop up`, or one for this run alone, which starts while we import."""
     if os.environ.get("PREFECT_API_URL"):
-        yield lambda: None
-        return
-    folder = home.subfolder("prefect")
-    if api_url := running_api_url(home):
-        os.environ.update(prefect_environment(folder, api_url))
-        yield lambda: None
-        return
-    address = Address.free()
-    os.environ.update(prefect_environment(folder, f"{address.url}/api"))
-    with ExitStack() as starting:
-        # Two servers must not create or migrate the database at once.
-        starting.enter_context(FileLock(home.lock("prefect")))
-        with start_prefect(folder, address, home.subfolder("logs") / "prefect.log", for_people=False) as server:
-
-            def wait_for_server() -> None:
-                server.wait_until_healthy(f"{address.url}/api")
-                starting.close()
-
-            yield wait_for_server
+        yield require_admission
+    elif api_url := running_api_url(home):
+        os.environ.update(prefect_environment(home.subfolder("prefect"), api_url))
+        if password := os.environ.get(SERVER_PASSWORD):
+            os.environ.setdefault(CLIENT_PASSWORD, password)
+        yield require_admission
+    else:
+        with own_prefect(home, Address.free(), for_people=False) as server:
+            yield server.wait_until_ready
 
 
 def _leave_the_terminal_to_us() -> None:

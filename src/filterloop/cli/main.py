@@ -117,15 +117,21 @@ def resume(
 
 
 @main.command()
-@click.option("--host", default="127.0.0.1", show_default=True, help="Listen here. The servers ask for no password.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="Listen here. Set a password in PREFECT_SERVER_API_AUTH_STRING.",
+)
 @click.option("--port", type=click.IntRange(1, 65535), help="Prefect's port.  [default: 4200, or any free one]")
 @click.option("--mlflow-port", type=click.IntRange(1, 65535), help="MLflow's port.  [default: 5000, or any free one]")
+@click.option("--runs", type=click.IntRange(1), default=1, show_default=True, help="Runs that go on at once.")
 @_traceback_option
-def up(host: str, port: int | None, mlflow_port: int | None) -> None:
+def up(host: str, port: int | None, mlflow_port: int | None, runs: int) -> None:
     """Serve the Prefect UI, a worker and the MLflow UI until Ctrl-C."""
     from filterloop.cli.up import serve
 
-    serve(host, port, mlflow_port)
+    serve(host, port, mlflow_port, runs)
 
 
 @main.command(epilog=f"Recipes: {', '.join(RECIPES)}.")

@@ -2,19 +2,23 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import httpx
 from filelock import FileLock, Timeout
 
 import filterloop
+from filterloop.cli.prefect_server import CLIENT_PASSWORD, SERVER_PASSWORD, own_prefect
 from filterloop.errors import BadInput, StageFailed
 from filterloop.files import write_text
-from filterloop.launch.servers import Address, Service, is_healthy, prefect_environment, start_mlflow, start_prefect
+from filterloop.launch.servers import LOOPBACK, Address, Service, is_healthy, start_mlflow
+from filterloop.store.file_systems import new_warnings
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
 
@@ -29,10 +33,14 @@ def running_api_url(home: Home) -> str | None:
             return None
     except Timeout:
         note = home.subfolder("prefect") / "api-url"
-        return note.read_text() if note.exists() and is_healthy(note.read_text()) else None
+        api_url, _, its_host = (note.read_text() if note.exists() else "").partition("\n")
+    # With a shared home it may run on another host, and that port of this one may be a stranger's.
+    if not api_url or (its_host not in ("", socket.gethostname()) and _is_loopback(httpx.URL(api_url).host)):
+        return None
+    return api_url if is_healthy(api_url) else None
 
 
-def serve(host: str, port: int | None, mlflow_port: int | None) -> None:
+def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> None:
     home = open_home(create=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -41,32 +49,31 @@ def serve(host: str, port: int | None, mlflow_port: int | None) -> None:
         except Timeout:
             raise BadInput(f"`filterloop up` is already serving {home.folder}.") from None
         print("Starting Prefect and MLflow.", file=sys.stderr)
-        prefect = Address.free(host, port, usual_port=4200)
-        api_url = f"{prefect.url}/api"
-        folder, logs = home.subfolder("prefect"), home.subfolder("logs")
-        with FileLock(home.lock("prefect")):
-            services = [stack.enter_context(start_prefect(folder, prefect, logs / "prefect.log", for_people=True))]
-            mlflow_url = _mlflow_ui(home, host, mlflow_port, stack, services)
-            services[0].wait_until_healthy(api_url)
-        environment = prefect_environment(folder, api_url) | {
-            "FILTERLOOP_HOME": str(home.folder),
-            "PWD": str(Path.cwd()),
-        }
-        _deploy(environment)
+        address = Address.free(host, port, usual_port=4200)
+        os.environ.update(FILTERLOOP_HOME=str(home.folder), PWD=str(Path.cwd()))
+        prefect = stack.enter_context(own_prefect(home, address, for_people=True))
+        services = [prefect.service]
+        has_password = bool(os.environ.get(SERVER_PASSWORD))
+        # MLflow's UI has no password, and must not be a way round Prefect's.
+        mlflow_url = _mlflow_ui(home, LOOPBACK if has_password else host, mlflow_port, stack, services)
+        prefect.wait_until_ready()
+        for warning in new_warnings(home):
+            print(warning, file=sys.stderr)
+        if not (has_password or _is_loopback(host)):
+            print(f"Warning: whoever reaches {host} can run code as you. Set {SERVER_PASSWORD}.", file=sys.stderr)
+        _deploy()
         # Imported late, because Prefect reads its settings from the environment once.
         from filterloop.tasks.dead_runs import close_dead_runs
 
         close_dead_runs(home)
-        # One loop at a time, since each takes all visible GPUs.
-        arguments = ["prefect", "worker", "start", "--pool", _WORK_POOL, "--limit", "1"]
-        environment["PREFECT_WORKER_QUERY_SECONDS"] = "2"
-        services.append(stack.enter_context(Service("The Prefect worker", arguments, environment, logs / "worker.log")))
-        write_text(folder / "api-url", api_url)
-        is_found_here = stack.enter_context(_pointing_prefect_at(api_url))
+        services.append(stack.enter_context(_start_worker(home, runs)))
+        write_text(home.subfolder("prefect") / "api-url", f"{prefect.api_url}\n{socket.gethostname()}")
+        is_found_here = stack.enter_context(_pointing_prefect_at(prefect.api_url))
+        password_hint = f"`prefect` needs the password in {CLIENT_PASSWORD}.\n" if has_password else ""
         print(
-            f"Prefect UI: {prefect.url}\nMLflow UI:  {mlflow_url}\n\n"
+            f"Prefect UI: {address.url}\nMLflow UI:  {mlflow_url}\n\n"
             f"{'In another folder, first' if is_found_here else 'In another terminal, first'}:\n"
-            f"  export PREFECT_API_URL={api_url}\n"
+            f"  export PREFECT_API_URL={prefect.api_url}\n{password_hint}"
             "Start a run:\n  prefect deployment run filter-loop/filter-loop -p config=smoke --watch\n\n"
             "Ready. Ctrl-C stops everything.",
             flush=True,
@@ -79,9 +86,19 @@ def serve(host: str, port: int | None, mlflow_port: int | None) -> None:
             time.sleep(1)
 
 
+def _is_loopback(host: str) -> bool:
+    return host == "localhost" or host.startswith("127.")
+
+
+def _start_worker(home: Home, runs: int) -> Service:
+    arguments = ["prefect", "worker", "start", "--pool", _WORK_POOL, "--limit", str(runs)]
+    environment = {"PREFECT_WORKER_QUERY_SECONDS": "2"}
+    return Service("The Prefect worker", arguments, environment, home.subfolder("logs") / "worker.log")
+
+
 def _mlflow_ui(home: Home, host: str, port: int | None, stack: ExitStack, services: list[Service]) -> str:
     """Starts it, unless runs are tracked by a server that has its own."""
-    if home.tracking_uri.startswith(("http", "databricks")):
+    if home.is_tracked_by_server:
         return "the server in MLFLOW_TRACKING_URI"
     from filterloop.store.tracking import Tracking
 
@@ -94,8 +111,7 @@ def _mlflow_ui(home: Home, host: str, port: int | None, stack: ExitStack, servic
     return address.url
 
 
-def _deploy(environment: Mapping[str, str]) -> None:
-    os.environ.update(environment)
+def _deploy() -> None:
     from prefect import get_client
     from prefect.client.schemas.actions import WorkPoolCreate
     from prefect.workers.process import ProcessWorker

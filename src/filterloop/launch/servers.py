@@ -76,7 +76,8 @@ def is_healthy(url: str) -> bool:
 
 def prefect_environment(folder: Path, api_url: str) -> dict[str, str]:
     """Keeps Prefect's database and settings in `folder`, apart from any that the user has."""
-    bypassed = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
+    hosts = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
+    bypassed = ",".join(filter(None, dict.fromkeys([*hosts, LOOPBACK, httpx.URL(api_url).host])))
     return {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api_url, "no_proxy": bypassed, "NO_PROXY": bypassed}
 
 

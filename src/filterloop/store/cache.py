@@ -18,6 +18,7 @@ from filterloop.records.jobs import JobFolder
 from filterloop.records.stored import FORMAT_VERSION
 from filterloop.store.artifacts import Artifacts
 from filterloop.store.digests import Digests
+from filterloop.store.file_systems import require_locks
 from filterloop.store.home import Home
 from filterloop.store.manifest import find_damage, write_manifest
 from filterloop.store.tracking import Tracking
@@ -81,6 +82,8 @@ class StageCache:
     def __init__(
         self, home: Home, settings: StoreConfig, tracking: Tracking, digests: Digests, say: Callable[[str], None]
     ) -> None:
+        if settings.shared_folder:
+            require_locks(Path(settings.shared_folder), "store.shared_folder")
         self._home = home
         self._settings = settings
         self._tracking = tracking

@@ -1,5 +1,6 @@
 """The list of a stage's files, written last, by which a damaged output is told from a whole one."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from filterloop.records.stored import Document, Record
 from filterloop.store.digests import Digests
 
 _NAME = "manifest.json"
+# What NFS makes of a file that is removed while it is open. It goes by itself.
+_NFS_REMNANT = re.compile(r"\.nfs[0-9a-f]+")
 
 
 class Entry(Record):
@@ -28,7 +31,7 @@ def write_manifest(folder: Path, digests: Digests) -> None:
     files = {
         file.relative_to(folder).as_posix(): Entry(size=file.stat().st_size, sha256=digests.file(file))
         for file in sorted(folder.rglob("*"))
-        if file.is_file() and file != folder / _NAME
+        if file.is_file() and file != folder / _NAME and not _NFS_REMNANT.fullmatch(file.name)
     }
     Manifest(files=files).write(folder / _NAME)
 

@@ -12,11 +12,13 @@ from filelock import FileLock
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.files import write_text
 from filterloop.store.adapters import ADAPTER_CONFIG, base_of, set_base
+from filterloop.store.file_systems import require_locks
 from filterloop.store.home import Home
 
 
 def open_home(*, create: bool = False) -> Home:
     home = Home.locate()
+    require_locks(home.folder, "FILTERLOOP_HOME")
     if create:
         home.subfolder("runs")
     note = home.folder / "location"

@@ -14,11 +14,14 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import resolve_uri_if_local
 from requests import RequestException
 
-from filterloop.errors import MayPass, StageFailed
+from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, is_disk_full
 from filterloop.files import canonical_json, flatten
+from filterloop.store.buckets import bucket_fault, require_bucket
+from filterloop.store.databases import is_postgres, require_mlflow_database
 from filterloop.store.home import Home
 
 Ending = Literal["FINISHED", "FAILED", "KILLED"]
@@ -27,7 +30,11 @@ _KEY_TAG = "filterloop.key"
 _PARENT_TAG = "mlflow.parentRunId"
 _LONGEST_NAME = 250
 _LONGEST_PARAMETER = 6000
-_OUTAGE = re.compile(r"API request to \S+ failed with (timeout )?exception|database is locked")
+_ARTIFACT_ROOT = "MLFLOW_DEFAULT_ARTIFACT_ROOT"
+_OUTAGE = re.compile(
+    r"API request to \S+ failed with (timeout )?exception|database is locked"
+    r"|psycopg2?\.(OperationalError|errors\.(AdminShutdown|CannotConnectNow))"
+)
 
 
 @contextmanager
@@ -35,7 +42,13 @@ def _explaining_faults() -> Iterator[None]:
     """MLflow's client has already waited and retried for some minutes when it raises."""
     try:
         yield
-    except (MlflowException, RequestException) as error:
+    except FilterloopError:
+        raise
+    except Exception as error:
+        if fault := bucket_fault(error):
+            raise fault from None
+        if not isinstance(error, MlflowException | RequestException):
+            raise
         if is_disk_full(error):
             raise StageFailed(DISK_FULL) from None
         kind = MayPass if isinstance(error, RequestException) or _OUTAGE.search(str(error)) else StageFailed
@@ -50,17 +63,32 @@ class Tracking:
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop"
-        artifacts = str(home.artifacts) if home.tracking_uri == home.own_tracking_uri else None
+        if is_postgres(home.tracking_uri):
+            require_mlflow_database(home.tracking_uri)
         # Processes that create one SQLite database at the same time all fail.
         with FileLock(home.lock("mlflow")):
             self._client = MlflowClient(home.tracking_uri)
-            experiment = self._client.get_experiment_by_name(name)
-            if experiment and experiment.lifecycle_stage == "deleted":
-                self._client.restore_experiment(experiment.experiment_id)
-            self._experiment = (
-                experiment.experiment_id if experiment else self._client.create_experiment(name, artifacts)
+            self._experiment = self._open_experiment(home, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop")
+
+    def _open_experiment(self, home: Home, name: str) -> str:
+        root = None if home.is_tracked_by_server else os.environ.get(_ARTIFACT_ROOT)
+        if root:
+            # First, because an experiment keeps its root for ever, even a mistyped one.
+            require_bucket(root)
+        if not (experiment := self._client.get_experiment_by_name(name)):
+            own = str(home.artifacts) if home.tracking_uri == home.own_tracking_uri else None
+            experiment = self._client.get_experiment(self._client.create_experiment(name, root or own))
+        elif experiment.lifecycle_stage == "deleted":
+            self._client.restore_experiment(experiment.experiment_id)
+        location = experiment.artifact_location
+        if not root:
+            require_bucket(location)
+        elif not f"{location}/".startswith(f"{resolve_uri_if_local(root).rstrip('/')}/"):
+            raise BadInput(
+                f"{_ARTIFACT_ROOT} is {root}, but the experiment {name!r} keeps its artifacts in {location}, which "
+                "cannot change. Unset it, or start another experiment with MLFLOW_EXPERIMENT_NAME."
             )
+        return str(experiment.experiment_id)
 
     @_explaining_faults()
     def start(self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str]) -> str:
@@ -103,7 +131,7 @@ class Tracking:
 
     @_explaining_faults()
     def local_artifacts(self, run_id: str) -> Path | None:
-        """The run's artifact folder, unless a server keeps it."""
+        """The run's artifact folder, unless a server or a bucket keeps it."""
         uri = self._client.get_run(run_id).info.artifact_uri
         return Path(local_file_uri_to_path(uri)) if uri.startswith(("/", "file:")) else None
 

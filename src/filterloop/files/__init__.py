@@ -4,11 +4,14 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filterloop.files.mounts import mount_of, mount_of_device
 
 
 @contextmanager
@@ -71,8 +74,15 @@ def file_digest(path: Path, notes: Path | None = None, remember_from_bytes: int 
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     # By inode, not path, so that a rename does not make us read the file again.
-    note = notes / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+    note = notes / f"{_file_system_name(status.st_dev, notes)}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
     return remembered(note, lambda: file_digest(path))
+
+
+def _file_system_name(device: int, notes: Path) -> str:
+    """The same for all who read these notes. A device's number is not: each host gives out its own."""
+    if (mount := mount_of_device(device)).has_shared_inodes:
+        return digest_of(mount.source)[:16]
+    return f"{socket.gethostname()}-{device}" if mount_of(notes).is_network else str(device)
 
 
 def remembered(note: Path, find_out: Callable[[], str]) -> str:

@@ -1,0 +1,75 @@
+"""The Prefect server that `up` or a run starts for a home, and getting in to any Prefect server."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
+
+import httpx
+from filelock import FileLock
+
+from filterloop.errors import BadInput, StageFailed
+from filterloop.launch.servers import Address, Service, prefect_environment, start_prefect
+from filterloop.privacy import without_credentials
+from filterloop.store.databases import is_postgres, require_prefect_database, require_separate_databases, sqlite_file
+from filterloop.store.home import Home
+
+SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
+CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"
+
+
+class OwnPrefect:
+    def __init__(self, home: Home, api_url: str, service: Service, starting: ExitStack) -> None:
+        self.api_url = api_url
+        self.service = service
+        self._home = home
+        self._starting = starting
+
+    def wait_until_ready(self) -> None:
+        # Imported late, because Prefect reads its settings from the environment once.
+        from prefect.settings import get_current_settings
+
+        hidden = get_current_settings().server.database.connection_url
+        database = hidden.get_secret_value() if hidden else ""
+        try:
+            self.service.wait_until_healthy(self.api_url)
+        except StageFailed:
+            # Only now, since the server may have ways to connect that we lack, such as certificates.
+            if is_postgres(database):
+                require_prefect_database(database)
+            raise
+        self._home.note_prefect_sqlite_file(sqlite_file(database))
+        self._starting.close()
+
+
+@contextmanager
+def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[OwnPrefect]:
+    """Starts it in the background, and points this process and its children at it."""
+    require_separate_databases(home.tracking_uri)
+    folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
+    os.environ.update(prefect_environment(folder, api_url))
+    if password := os.environ.get(SERVER_PASSWORD):
+        os.environ[CLIENT_PASSWORD] = password
+    with ExitStack() as starting:
+        # Two servers must not create or migrate the database at once.
+        starting.enter_context(FileLock(home.lock("prefect")))
+        with start_prefect(folder, address, home.subfolder("logs") / "prefect.log", for_people=for_people) as service:
+            yield OwnPrefect(home, api_url, service, starting)
+
+
+def require_admission() -> None:
+    """Any other fault is left for the flow to meet."""
+    from prefect import get_client
+
+    try:
+        with get_client(sync_client=True) as client:
+            client.hello()
+    except httpx.HTTPStatusError as error:
+        if error.response.status_code == HTTPStatus.UNAUTHORIZED:
+            server = without_credentials(os.environ["PREFECT_API_URL"])
+            raise BadInput(
+                f"The Prefect server {server} refuses this run. Set {CLIENT_PASSWORD} to its USER:PASSWORD, or for "
+                "Prefect Cloud, PREFECT_API_KEY."
+            ) from None
+    except httpx.TransportError:
+        pass
