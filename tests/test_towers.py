@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from transformers import AutoModelForImageTextToText
 
 from devices import NEEDS_A_GPU
@@ -35,10 +34,7 @@ each_family = pytest.mark.parametrize("family", VISION_FAMILIES)
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)])
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    # accelerate keeps to the first device that a process uses.
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield request.param
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return request.param
 
 
 @pytest.fixture
@@ -212,7 +208,7 @@ def test_one_run_of_the_tower_serves_training_and_the_next_worker(
         for step in range(2):
             assert stepper.learn(stepper.sample(stepper.requests(taken.samples, step), step), 1e-3)["grad_norm"] > 0
     assert len(tower_calls) == len(distinct_media(taken.prompts))
-    stepper.policy.save(saved := tmp_path / "saved", stepper.codec)
+    stepper.policy.save(stepper.policy.weights_to_save(), saved := tmp_path / "saved", stepper.codec)
 
     # With every picture gone, the worker can only answer from the features.
     frames = [file for file in (tmp_path / "cache/frames").iterdir() if "features" not in np.load(file)]

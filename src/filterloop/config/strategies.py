@@ -91,6 +91,8 @@ def _why_unsupported(zero: dict[str, Any]) -> str | None:
             return f"{name} must be a block whose device is cpu or none"
         if block.get("ratio", 1) != 1 or block.get("super_offload"):
             return f"{name} cannot have a ratio or super_offload"
+    if zero.get("compute_grad_norm") is False:
+        return "compute_grad_norm cannot be off"
     used = [name for name in _UNSUPPORTED if zero.get(name)]
     used += [name for name in _GROUP_SIZES if zero.get(name, 1) not in (-1, 0, 1)]
     return f"{used[0]} is not supported" if used else None

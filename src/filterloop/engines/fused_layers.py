@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from filterloop.engines.models import Model, autocast
+from filterloop.engines.models import Model, autocast, standing_in
 from filterloop.media.models import FAMILIES
 from filterloop.records.jobs import Runtime
 
@@ -23,14 +23,14 @@ _GATED = ("gate_proj", "up_proj", "down_proj")
 
 
 def fuse_layers(model: Model, runtime: Runtime) -> None:
-    """Call when the model is on its device. Only one that computes in bfloat16 on a GPU is changed."""
+    """Only a model that computes in bfloat16 on a GPU is changed. It need not be there yet."""
     if (runtime.device, runtime.dtype) == ("cuda", "bfloat16") and find_spec("liger_kernel"):
         with torch.no_grad(), autocast(runtime):
-            _fuse(model)
+            _fuse(model, torch.device("cuda", torch.cuda.current_device()))
 
 
-def _fuse(model: Model) -> None:
-    random = partial(torch.randn, device=model.device, dtype=torch.bfloat16, generator=torch.Generator(model.device))
+def _fuse(model: Model, device: torch.device) -> None:
+    random = partial(torch.randn, device=device, dtype=torch.bfloat16, generator=torch.Generator(device))
     # From float32 weights, all between the matrix products would stay in float32.
     if model.config.model_type in FAMILIES:
         # Only after the media's features have been put among the embeddings.
@@ -50,8 +50,9 @@ def _fuse(model: Model) -> None:
         takes_only_states = len(inspect.signature(module.forward).parameters) == 1
         # Some gates are clamped, which only large inputs show.
         probes = (scale * random(1, _PROBE_TOKENS, width) for scale in (1, 100))
-        if takes_only_states and all(_agree(module.forward, forward, probe) for probe in probes):
-            module.forward = forward
+        with standing_in(module, {weight: weight.to(device) for weight in module.parameters()}):
+            if takes_only_states and all(_agree(module.forward, forward, probe) for probe in probes):
+                module.forward = forward
 
 
 def _halve_embeddings(decoder: Model, arguments: object, options: dict[str, Any]) -> tuple[object, dict[str, Any]]:

@@ -120,11 +120,10 @@ class Tower:
         weights = dict(self._module.named_parameters())
         with ThreadPoolExecutor(torch.get_num_threads()) as hashers:
             digests = dict(zip(weights, hashers.map(self._weight_digest, weights.values()), strict=True))
-        is_gpu = self._device.type == "cuda"
         return [
             VERSION,
             {name: version(name) for name in _LIBRARIES},
-            torch.cuda.get_device_name(self._device) if is_gpu else torch.backends.cpu.get_cpu_capability(),
+            _hardware(self._device),
             str(self._dtype),
             [processor.image_processor.to_json_string(), processor.video_processor.to_json_string()],
             {name: value for name, value in config.to_dict().items() if name not in _INCIDENTAL_SETTINGS},
@@ -135,3 +134,9 @@ class Tower:
     def _weight_digest(self, weight: Tensor) -> str:
         as_bytes = weight.detach().to("cpu", self._dtype).flatten().view(torch.uint8)
         return hashlib.sha256(as_bytes.numpy().data).hexdigest()
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability()
+    return str(torch.get_device_module(device).get_device_name(device))

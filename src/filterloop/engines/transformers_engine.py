@@ -5,7 +5,7 @@ completion, and takes whatever it is not told from the checkpoint's generation c
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from itertools import islice
 
@@ -18,7 +18,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.batching import batches, by_length
 from filterloop.engines.decoders import Decoder, PlainDecoder
 from filterloop.engines.media_inputs import MediaInputs
-from filterloop.engines.models import Model, autocast, load_merged
+from filterloop.engines.models import Model, autocast, device_of, load_merged, standing_in
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.replay import Replayer
 from filterloop.engines.shared_decoder import SharedDecoder
@@ -39,7 +39,7 @@ class TransformersEngine:
     def __init__(self, job: RolloutJob, codec: PromptCodec, model: Model | None = None) -> None:
         """The trainer passes the model that it is training; otherwise the job's checkpoint is loaded."""
         if model is None:
-            model = load_merged(job, job.checkpoint, job.runtime.dtype).to(job.runtime.device)
+            model = load_merged(job, job.checkpoint, job.runtime.dtype).to(device_of(job.runtime))
         self._model = model
         self._job = job
         self._codec = codec
@@ -127,26 +127,11 @@ def _is_worth_dropping_rows(decoder: Decoder, going: int, rows: int) -> bool:
     return rows > _ROWS_THAT_COST_NOTHING and going <= rows // 2 if decoder.is_replayed else going < rows
 
 
-@contextmanager
-def _weights_in(dtype: str, model: Model) -> Iterator[None]:
+def _weights_in(dtype: str, model: Model) -> AbstractContextManager[None]:
     """A trainer's weights are float32, and would be read and cast again for every token.
 
-    The casts take the memory that gradients do during an update. They stand in for whole parameters, since giving a
-    parameter data of another type would silently drop the hook by which DDP exchanges its gradient.
+    The casts take the memory that gradients do during an update.
     """
     is_trained = any(weight.requires_grad for weight in model.parameters())
     whole = [weight for weight in model.parameters() if is_trained and weight.dtype == torch.float32]
-    casts = {weight: torch.nn.Parameter(weight.detach().to(getattr(torch, dtype)), False) for weight in whole}
-    places = [
-        (module, name, weight)
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
-        if weight in casts
-    ]
-    try:
-        for module, name, weight in places:
-            setattr(module, name, casts[weight])
-        yield
-    finally:
-        for module, name, weight in places:
-            setattr(module, name, weight)
+    return standing_in(model, {weight: weight.detach().to(getattr(torch, dtype)) for weight in whole})

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,7 +26,6 @@ from filterloop.training.ranks import Ranks
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
 
-# A rank with nothing to learn still has to join the exchange of gradients, which happens in a backward pass.
 _PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, weight=0.0)
 _MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
 
@@ -43,16 +41,16 @@ class Learner:
         self._is_checked = False
         self.why_not_shared: str | None = "train.share_prompt is off"
         if self._settings.share_prompt:
-            with autocast(job.runtime):
+            with policy.whole(), autocast(job.runtime):
                 longest = job.longest_prompt_tokens + self.max_completion_tokens
                 self.why_not_shared = why_prompts_cannot_be_shared(policy.model, longest, ranks.device)
-        self._wrapped = ranks.wrap(policy.model)
-        self.optimizer = Optimizer(policy.trained, self._settings)
+        self.optimizer = Optimizer(policy.strategy, policy.trained.keys())
 
     def learn(self, groups: list[Group], learning_rate: float) -> dict[str, float]:
         """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
         if not self._is_checked:
-            mine = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
+            with self._policy.whole():
+                mine = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
             self.why_not_shared, self._is_checked = next(filter(None, self._ranks.together([mine])), None), True
         updates, skipped = self._plan(groups)
         self._fix_logprobs(updates)
@@ -104,7 +102,19 @@ class Learner:
             skipped += lessons.count([])
             examples = (example for lesson in lessons for example in lesson)
             updates.append(micro_batches(examples, settings.micro_batch_tokens, shared=not self.why_not_shared))
-        return updates, skipped
+        return self._with_placeholders(updates), skipped
+
+    def _with_placeholders(self, updates: list[list[MicroBatch]]) -> list[list[MicroBatch]]:
+        """Ranks exchange gradients in an update's last pass, or under a sharded strategy in every pass."""
+        if self._policy.strategy.is_sharded:
+            everyones = self._ranks.together([[len(update) for update in updates]])
+            wanted = [max(1, *counts) for counts in zip(*everyones, strict=True)]
+        else:
+            wanted = [1 if self._ranks.count > 1 else 0] * len(updates)
+        return [
+            update + [MicroBatch([_PLACEHOLDER]) for _ in range(passes - len(update))]
+            for update, passes in zip(updates, wanted, strict=True)
+        ]
 
     @torch.no_grad()
     def _fix_logprobs(self, updates: list[list[MicroBatch]]) -> None:
@@ -112,25 +122,23 @@ class Learner:
         # In a first update that is never repeated, the current log-probabilities are the old ones.
         for update in updates[1 if self._settings.passes == 1 else 0 :]:
             for batch in update:
-                batch.old_logp = self._logprobs(self._policy.model, batch)
+                batch.old_logp = self._logprobs(self._policy.strategy.forward, batch)
         if self._settings.loss.kl_weight:
             with self._policy.reference() as reference:
                 for batch in (batch for update in updates for batch in update):
                     batch.reference_logp = self._logprobs(reference, batch)
 
     def accumulate_gradients(self, update: list[MicroBatch]) -> list[dict[str, float]]:
-        accelerator = self._ranks.accelerator
-        batches = update or ([MicroBatch([_PLACEHOLDER])] if self._ranks.count > 1 else [])
-        sums = []
-        self._wrapped.train()
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else accelerator.no_sync(self._wrapped):
-                loss, batch_sums = grpo_loss(self._logprobs(self._wrapped, batch), batch, self._settings.loss)
-                # DDP averages over ranks, but the weights already hold the whole update's denominator.
-                accelerator.backward(loss * self._ranks.count)
-            sums.append(batch_sums)
-        self._wrapped.eval()
-        return sums if update else []
+        strategy, sums = self._policy.strategy, []
+        with self._policy.training() as model:
+            for batch in update:
+                with strategy.accumulating(is_last=batch is update[-1]):
+                    loss, batch_sums = grpo_loss(self._logprobs(model, batch), batch, self._settings.loss)
+                    # Gradients are averaged over ranks, but the weights already hold the whole update's denominator.
+                    strategy.backward(loss * self._ranks.count)
+                if batch.examples[0] is not _PLACEHOLDER:
+                    sums.append(batch_sums)
+        return sums
 
     def _logprobs(self, model: Model, batch: MicroBatch, *, shared: bool = True) -> Tensor:
         heartbeat.beat()

@@ -1,8 +1,13 @@
 """SIGTERM as an exception, raised only where the weights are those of a whole step."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from filterloop.training.ranks import Ranks
+
+T = TypeVar("T")
 
 
 class Preempted(BaseException):
@@ -10,9 +15,11 @@ class Preempted(BaseException):
 
 
 class Preemption:
-    def __init__(self) -> None:
+    """For a rank that can keep the progress by itself. It is interrupted anywhere, unless that is deferred."""
+
+    def __init__(self, *, is_deferred: bool = False) -> None:
         self._was_asked = False
-        self._is_deferred = False
+        self._is_deferred = is_deferred
         signal.signal(signal.SIGTERM, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -29,6 +36,39 @@ class Preemption:
         if self._was_asked:
             raise Preempted
 
+    def droppable(self, work: Callable[[], T]) -> T:
+        """`work` is this rank's alone, and not worth finishing."""
+        return work()
+
     def ignore(self) -> None:
         """For a worker that is on its way out."""
         self._is_deferred = True
+
+
+class JointPreemption(Preemption):
+    """For ranks that need each other to keep the progress. If any gets the signal, all raise at the same place.
+
+    All must therefore make the same calls. If one has died, the others fail in the exchange, or are ended in it.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        super().__init__(is_deferred=True)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        yield
+        self._stop_if_any_was_asked()
+
+    def droppable(self, work: Callable[[], T]) -> T:
+        with suppress(Preempted):
+            self._is_deferred = False
+            if not self._was_asked:
+                result = work()
+            self._is_deferred = True
+        self._stop_if_any_was_asked()
+        return result
+
+    def _stop_if_any_was_asked(self) -> None:
+        if any(self._ranks.together([self._was_asked])):
+            raise Preempted

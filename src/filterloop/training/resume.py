@@ -10,11 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
+from torch import Tensor
 
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.rollouts import Rollout, read_rollouts, write_rollouts
 from filterloop.records.stored import Document
-from filterloop.training.optimizer import Optimizer
+from filterloop.training.optimizer import Optimizer, save_tensors
 
 _INDEX = "index.json"
 _WEIGHTS = "weights.safetensors"
@@ -73,7 +74,7 @@ class ResumePoints:
         index = _Index.read(point / _INDEX)
         return Progress(index.metrics, index.saved_steps, read_rollouts(point / _ROLLOUTS))
 
-    def write(self, progress: Progress, optimizer: Optimizer) -> None:
+    def write(self, progress: Progress, weights: dict[str, Tensor], adam_state: dict[str, Tensor]) -> None:
         """The point before stays, in case this one does not come out whole."""
         point = self._folder / f"step-{progress.steps:06d}"
         with self._writing():
@@ -83,8 +84,8 @@ class ResumePoints:
             for stale in set(self._newest_first()) - set(whole[:1]):
                 shutil.rmtree(stale)
             try:
-                optimizer.save_weights(point / _WEIGHTS)
-                optimizer.save(point / _OPTIMIZER)
+                save_tensors(weights, point / _WEIGHTS)
+                save_tensors(adam_state, point / _OPTIMIZER)
                 write_rollouts(point / _ROLLOUTS, progress.unsaved)
                 saved = [file for step in progress.saved_steps for file in TrainFolder(self._output).files(step)]
                 _Index(

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 from filterloop.data.prompts import PromptCodec
@@ -15,6 +17,7 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.training.learner import Learner
 from filterloop.training.policy import Policy
+from filterloop.training.preemption import Preemption
 from filterloop.training.ranks import Ranks
 from filterloop.training.samplers import start_sampler
 
@@ -35,7 +38,8 @@ class Stepper:
         self.codec = PromptCodec.for_job(job)
         self.policy = Policy(job, ranks.device, self.codec.vision)
         self.learner = Learner(job, self.policy, ranks, self.codec.vision)
-        self._engine, self._send_weights = start_sampler(job, self.codec, self.policy, ranks)
+        with self._weights_for_the_engine():
+            self._engine, self._send_weights = start_sampler(job, self.codec, self.policy, ranks)
         self._weights_sent_after: int | None = None
         self._maker = RolloutMaker(self._engine, self.codec, grader, job.checkpoint_digest)
 
@@ -44,16 +48,28 @@ class Stepper:
         occasion = (config.seed, self._job.round, "step", steps_done)
         return list(plan_training_groups(samples, config.train.group_size, config, occasion))
 
-    def sample(self, requests: list[GroupRequest], steps_done: int, following: Sequence[Sample] = ()) -> Batch:
+    def sample(
+        self,
+        requests: list[GroupRequest],
+        steps_done: int,
+        following: Sequence[Sample] = (),
+        preemption: Preemption | None = None,
+    ) -> Batch:
         """`following` is the next step's samples, where they are known."""
         started = time.perf_counter()
         self._read_ahead([request.sample for request in requests], list(following))
         if self._weights_sent_after != self.learner.optimizer.updates:
             self._send_weights()
             self._weights_sent_after = self.learner.optimizer.updates
-        groups = self._maker.make(self._ranks.mine(requests), steps_done)
+        make = partial(self._maker.make, self._ranks.mine(requests), steps_done)
+        with self._weights_for_the_engine():
+            groups = preemption.droppable(make) if preemption else make()
         everyone = self._ranks.together([group.rollouts for group in groups])
         return Batch(groups, [rollout for group in everyone for rollout in group], time.perf_counter() - started)
+
+    def _weights_for_the_engine(self) -> AbstractContextManager[None]:
+        """vLLM has weights of its own."""
+        return self.policy.whole() if self._job.runtime.engine == "transformers" else nullcontext()
 
     def _read_ahead(self, *steps: list[Sample]) -> None:
         if self.codec.vision:

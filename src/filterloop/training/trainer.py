@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, islice, pairwise
 from statistics import fmean
 
+from filterloop.config.strategies import read_deepspeed_file
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
 from filterloop.records.events import Event, EventLog
@@ -14,7 +15,8 @@ from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, wri
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
-from filterloop.training.preemption import Preemption
+from filterloop.training.optimizer import save_tensors
+from filterloop.training.preemption import JointPreemption, Preempted, Preemption
 from filterloop.training.ranks import Ranks
 from filterloop.training.resume import Progress, ResumePoints
 from filterloop.training.schedule import learning_rate_factor, step_batches
@@ -43,10 +45,12 @@ class Trainer:
         self._updates_after_last_step = self._optimizer.updates
         self._unjudged_errors: list[str | None] = []
         self._kept_at = time.monotonic()
-        self._preemption = Preemption()
+        self._is_sharded = self._stepper.policy.strategy.is_sharded
+        self._preemption = JointPreemption(ranks) if self._is_sharded else Preemption()
         self._why_not_shared: str | None = None
 
     def train(self) -> None:
+        self._say_what_is_ignored()
         self._say_if_prompts_are_not_shared()
         if self._progress.steps:
             self._notice(f"Training continues after step {self._progress.steps} of {self._saves[-1]}.")
@@ -54,8 +58,10 @@ class Trainer:
             self._report(step)
         try:
             self._take_remaining_steps()
-        except BaseException:
-            self._keep_what_can_be_kept()
+        except BaseException as error:
+            # Sharded state takes all ranks to gather, and only preemption stops them all at one place.
+            if isinstance(error, Preempted) or not self._is_sharded:
+                self._keep_what_can_be_kept()
             raise
         if self._ranks.is_first:
             last_steps = self._progress.metrics[-_STEPS_IN_THROUGHPUT:]
@@ -82,10 +88,14 @@ class Trainer:
             if steered:
                 steered.observe(rollouts)
             has_saved = self._save_if_due()
-            is_overdue = time.monotonic() - self._kept_at >= 60 * config.recovery.checkpoint_minutes
-            if (has_saved or is_overdue) and self._ranks.is_first and self._progress.steps < self._saves[-1]:
+            if self._progress.steps < self._saves[-1] and self._should_keep_progress(has_saved):
                 with self._preemption.deferred():
                     self._keep_progress()
+
+    def _should_keep_progress(self, has_saved: bool) -> bool:
+        """The first rank's clock decides. Other ranks take part only if they hold some of the state."""
+        is_due = has_saved or time.monotonic() - self._kept_at >= 60 * self._job.config.recovery.checkpoint_minutes
+        return self._ranks.together([is_due])[0] if self._is_sharded else is_due and self._ranks.is_first
 
     def _steered_pool(self) -> SteeredPool | None:
         """Only the first rank has one: on another, a rounding error could choose differently."""
@@ -99,7 +109,8 @@ class Trainer:
 
     def _step(self, samples: list[Sample], following: list[Sample]) -> list[Rollout]:
         job, settings, before = self._job, self._job.config.train, self._progress
-        batch = self._stepper.sample(self._stepper.requests(samples, before.steps), before.steps, following)
+        requests = self._stepper.requests(samples, before.steps)
+        batch = self._stepper.sample(requests, before.steps, following, self._preemption)
         self._unjudged_errors += [rollout.error for rollout in batch.rollouts]
         if len(self._unjudged_errors) >= ROLLOUTS_BEFORE_JUDGING_THE_GRADER or before.steps + 1 in self._saves:
             require_enough_grades(self._unjudged_errors, job.config.grading)
@@ -114,6 +125,10 @@ class Trainer:
         self._say_if_prompts_are_not_shared()
         return batch.rollouts
 
+    def _say_what_is_ignored(self) -> None:
+        if (path := self._job.config.compute.deepspeed) and (ignored := read_deepspeed_file(path).ignored):
+            self._notice(f"The train settings decide the update, so these are ignored in {path}: {', '.join(ignored)}.")
+
     def _say_if_prompts_are_not_shared(self) -> None:
         if (why := self._stepper.learner.why_not_shared) != self._why_not_shared:
             self._why_not_shared = why
@@ -127,15 +142,17 @@ class Trainer:
         if job.validation:
             samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
             requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
-            validation = self._stepper.sample(list(requests), step).rollouts
+            validation = self._stepper.sample(list(requests), step, preemption=self._preemption).rollouts
             require_enough_grades((rollout.error for rollout in validation), config.grading)
             if self._ranks.is_first:
                 write_rollouts(self._output.validation(step), validation)
+        adam_state = self._optimizer.state() if config.train.carry.optimizer else None
+        weights = self._stepper.policy.weights_to_save()
         if self._ranks.is_first:
             write_rollouts(self._output.rollouts(step), progress.unsaved)
-            if config.train.carry.optimizer:
-                self._optimizer.save(self._output.optimizer(step))
-            self._stepper.policy.save(self._output.weights(step), self._stepper.codec)
+            if adam_state:
+                save_tensors(adam_state, self._output.optimizer(step))
+            self._stepper.policy.save(weights, self._output.weights(step), self._stepper.codec)
         self._ranks.together([step])  # no rank may count the save as done before it is
         self._progress = replace(progress, saved_steps=[*progress.saved_steps, step], unsaved=[])
         return True
@@ -143,11 +160,15 @@ class Trainer:
     def _keep_progress(self) -> None:
         # Steps that were taken while the grader was down taught nothing, and should be taken again.
         if has_enough_grades(self._unjudged_errors, self._job.config.grading):
-            self._points.write(self._progress, self._optimizer)
+            weights, adam_state = self._optimizer.weights(), self._optimizer.state()
+            if weights:
+                self._points.write(self._progress, weights, adam_state)
+            if self._is_sharded:
+                self._ranks.together([None])  # a rank that exits would have the job ended while the first still writes
             self._kept_at = time.monotonic()
 
     def _keep_what_can_be_kept(self) -> None:
-        """Any rank does this, since the first may be stuck waiting for the one that failed."""
+        """Any rank that has the whole state does this, since the first may be stuck waiting for the one that failed."""
         self._preemption.ignore()
         if self._progress.steps and self._optimizer.updates == self._updates_after_last_step:
             try:

@@ -7,12 +7,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-import torch
-
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.fused_layers import fuse_layers
-from filterloop.engines.models import load_merged
+from filterloop.engines.models import device_of, load_merged
 from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import RolloutMaker
 from filterloop.engines.towers import Tower
@@ -57,7 +55,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
 
 def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:
     if job.runtime.engine == "transformers":
-        device = torch.device(job.runtime.device)
+        device = device_of(job.runtime)
         model = load_merged(job, job.checkpoint, job.runtime.dtype).requires_grad_(False)
         tower = Tower(job, codec.vision, model, device) if codec.vision else None
         fuse_layers(model.to(device), job.runtime)

@@ -43,7 +43,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
             truncated_share=fmean(rollout.finish_reason == "length" for rollout in rollouts),
             generation_seconds=sum(step["generation_seconds"] for step in warm) / sum(s["rollouts"] for s in warm),
             update_seconds=sum(step["update_seconds"] for step in warm) / sum(s["rollouts"] for s in warm),
-            trained_bytes=sum(weight.nbytes for weight in stepper.policy.trained.values()),
+            trained_bytes=stepper.policy.trained_bytes,
         ).write(job.output)
 
 
@@ -62,6 +62,6 @@ def _take_the_longest_step(job: TrialJob, stepper: Stepper, pool: list[Sample]) 
 
 
 def _peak_memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
+    if device.type != "cpu":
+        return int(torch.get_device_module(device).max_memory_reserved(device))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
