@@ -67,9 +67,12 @@ KEEPING_NOTHING = {
 }
 
 
-def case(strategy, *more, slow=False, name=None):
+def case(strategy, *more, slow=False):
     marks = [NEEDS_DEEPSPEED] * strategy.startswith("zero") + [pytest.mark.slow] * slow
-    return pytest.param(strategy, *more, marks=marks, id=name or "-".join(map(str, (strategy, *more))))
+    return pytest.param(strategy, *more, marks=marks, id="-".join(map(str, (strategy, *more))))
+
+
+each_sharded = pytest.mark.parametrize("strategy", [case(strategy, slow=True) for strategy in SHARDED])
 
 
 def deepspeed_file(folder, content):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 from collections import Counter
 from contextlib import closing
@@ -14,17 +15,19 @@ from filterloop.errors import MayPass
 from filterloop.launch.local import LocalLauncher
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
-from filterloop.records.checkpoints import TrainFolder
+from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder
 from filterloop.training import learner
 from filterloop.workers.main import run_job
-from shell import wait_for
-from support import USER_CODE, rows_of, train_job
+from shell import are_gone, listening_addresses, wait_for
+from strategies import SHARDED, assert_same_update, case, each_sharded
+from support import USER_CODE, infer, rows_of, train_job
 from traps import Traps
 
 EIGHT_IN_FOURS_TWICE = "train={epochs: 2, prompts_per_step: 4, learning_rate: 0.001, schedule: {kind: linear}}"
 AFTER_EVERY_STEP = "recovery.checkpoint_minutes=0"
+COMPARABLE = "train={group_size: 4, learning_rate: 0.0001, carry: {optimizer: true}}"
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +40,16 @@ def trapped(tmp_path_factory):
 
 
 class Training:
-    def __init__(self, folder, model, trapped, overrides, processes):
+    def __init__(self, folder, model, trapped, overrides, processes, changes):
         self.folder, self.model, self.overrides, self.processes = folder, model, overrides, processes
+        self.changes = changes
         self.traps, self.launcher = trapped
         self.output = TrainFolder(folder / "output")
         self.attempts = count()
 
     def job(self, *more):
         reward = f"reward={{name: '{USER_CODE}/rewards.py:logged', options: {{log: {self.folder}/graded}}}}"
-        return train_job(self.folder, self.model, EIGHT_IN_FOURS_TWICE, reward, *self.overrides, *more)
+        return train_job(self.folder, self.model, EIGHT_IN_FOURS_TWICE, reward, *self.overrides, *more, **self.changes)
 
     def start(self, *more):
         (self.folder / "graded").write_text("")
@@ -78,8 +82,8 @@ class Training:
 
 @pytest.fixture(scope="module")
 def training(tmp_path_factory, tiny_model, trapped):
-    def new(*overrides, processes=1):
-        return Training(tmp_path_factory.mktemp("training"), tiny_model, trapped, overrides, processes)
+    def new(*overrides, processes=1, **changes):
+        return Training(tmp_path_factory.mktemp("training"), tiny_model, trapped, overrides, processes, changes)
 
     return new
 
@@ -183,3 +187,87 @@ def test_running_out_of_memory_names_the_setting_and_lowering_it_loses_no_step(t
     assert run_job(folder.job) == 1
     assert "ran out of memory. Lower train.micro_batch_tokens" in EventLog(folder.events).read_new()[-1].message
     assert broken.finish("train.micro_batch_tokens=100").graded == unbroken.graded[12:]
+
+
+@pytest.fixture(scope="module")
+def one_rank(training):
+    return training(COMPARABLE).finish()
+
+
+def assert_ends_like(found, expected):
+    assert found.rollouts == expected.rollouts
+    assert_same_update(found.output, expected.output, 4)
+
+
+@pytest.mark.parametrize("strategy", [case(strategy, slow=strategy == "zero2") for strategy in SHARDED])
+def test_train_kill_resume_and_infer_as_one_rank_does(training, one_rank, launcher, tmp_path, strategy):
+    broken = training(COMPARABLE, f"compute.strategy={strategy}", processes=2)
+    broken.interrupt(signal.SIGKILL, "report", skip=2)
+    assert_ends_like(broken.finish(), one_rank)
+    assert "continues after step 2 of 4" in broken.notices
+    found, expected = (
+        infer(tmp_path / run.folder.name, run.model, launcher, checkpoint=Checkpoint(model=run.output.weights(4)))
+        for run in (broken, one_rank)
+    )
+    assert found == expected
+
+
+@each_sharded
+@pytest.mark.parametrize(("lora", "dtype"), [("null", "float32"), ("null", "bfloat16"), ("{}", "bfloat16")])
+def test_resuming_changes_no_bit(training, strategy, lora, dtype):
+    settings = (COMPARABLE, f"compute.strategy={strategy}", f"train={{lora: {lora}, loss: {{kl_weight: 0.1}}}}")
+    unbroken, broken = (training(*settings, processes=2, runtime={"dtype": dtype}) for _ in range(2))
+    broken.interrupt(signal.SIGKILL, "report", skip=2)
+    broken.finish().assert_ends_as(unbroken.finish())
+
+
+@pytest.mark.parametrize(
+    ("strategy", "then", "processes"),
+    [case("zero3", "fsdp2", 3, slow=True), case("fsdp2", "ddp", 1), case("zero2", "zero3", 3, slow=True)],
+)
+def test_sigterm_to_one_rank_keeps_the_step_for_any_strategy(training, one_rank, strategy, then, processes):
+    broken = training(COMPARABLE, f"compute.strategy={strategy}", processes=2)
+    broken.interrupt(signal.SIGTERM, "report")
+    broken.processes = processes
+    assert_ends_like(broken.finish(f"compute.strategy={then}"), one_rank)
+    assert "continues after step 1 of 4" in broken.notices
+
+
+@each_sharded
+def test_a_point_that_one_rank_wrote_is_divided(training, one_rank, strategy):
+    broken = training(COMPARABLE, AFTER_EVERY_STEP)
+    broken.interrupt(signal.SIGKILL, "report", skip=3)
+    broken.processes = 2
+    assert_ends_like(broken.finish(f"compute.strategy={strategy}"), one_rank)
+    assert "continues after step 3 of 4" in broken.notices
+
+
+@each_sharded
+def test_cancelling_drops_generation_that_would_not_end_and_keeps_the_steps_before(training, one_rank, strategy):
+    broken = training(COMPARABLE, f"compute.strategy={strategy}", processes=2)
+    stalls = f"reward={{name: '{USER_CODE}/rewards.py:stalls', options: {{log: {broken.folder}/graded, after: 12}}}}"
+    worker = broken.start(stalls)
+    wait_for(lambda: len((broken.folder / "graded").read_text().split()) > 12)
+    worker.cancel()
+    assert_ends_like(broken.finish(), one_rank)
+    assert "continues after step 3 of 4" in broken.notices
+
+
+@each_sharded
+def test_ranks_listen_only_on_loopback_and_do_not_outlive_one_that_dies(training, one_rank, strategy):
+    broken = training(COMPARABLE, f"compute.strategy={strategy}", processes=2)
+    broken.traps.arm("report", skip=2)
+    worker = broken.start()
+    first = broken.traps.held(worker.has_finished)
+    addresses = listening_addresses(first.pid)
+    assert {address.ip for address in addresses} == {"127.0.0.1"}
+    [second] = {int(pid) for pid in re.findall(r"Process (\d+) runs", worker.folder.log.read_text())} - {first.pid}
+    os.kill(second, signal.SIGKILL)
+    first.terminate()
+    broken.traps.release()
+    # It is about to ask the second whether to keep step 3. Nothing ends it before the worker is polled.
+    wait_for(lambda: are_gone([first]), seconds=30)
+    with pytest.raises(MayPass, match="SIGKILL"):
+        worker.wait()
+    assert_ends_like(broken.finish(), one_rank)
+    assert "continues after step 2 of 4" in broken.notices

@@ -26,6 +26,7 @@ from strategies import (
     assert_same_update,
     case,
     deepspeed_file,
+    each_sharded,
     settings_of,
 )
 from support import USER_CODE, rows_of, run_worker, timeline_samples, train_job
@@ -43,7 +44,6 @@ WAYS = {
     "lora": ("train={lora: {rank: 3}, gradient_checkpointing: true, loss: {kl_weight: 0.1}}",),
     "idle": (f"reward={USER_CODE}/rewards.py:flat_on_odd_samples", "train.prompts_per_update=1"),
 }
-each_sharded = pytest.mark.parametrize("strategy", [case(strategy, slow=True) for strategy in SHARDED])
 
 
 class Run:
@@ -64,7 +64,9 @@ class Run:
 def train(tiny_model, launcher, tmp_path_factory):
     def run(*overrides, processes=2, model=tiny_model, gpus=(), **changes):
         folder = tmp_path_factory.mktemp("train")
-        return Run(train_job(folder, model, *COMMON, *overrides, samples=4, **changes), folder, launcher, processes, gpus)
+        return Run(
+            train_job(folder, model, *COMMON, *overrides, samples=4, **changes), folder, launcher, processes, gpus
+        )
 
     return run
 
@@ -98,7 +100,9 @@ def test_offloading_changes_no_update(train, one_rank, strategy, offload):
 
 @NEEDS_DEEPSPEED
 @pytest.mark.slow
-@pytest.mark.parametrize(("content", "ignored"), [(WITH_AUTOS, ": optimizer."), (WITH_NUMBERS, "gradient_clipping, fp16.")])
+@pytest.mark.parametrize(
+    ("content", "ignored"), [(WITH_AUTOS, ": optimizer."), (WITH_NUMBERS, "gradient_clipping, fp16.")]
+)
 def test_a_deepspeed_file_changes_no_update_and_is_told_so(train, one_rank, tmp_path, content, ignored):
     run = train(*WAYS["kl"], deepspeed_file(tmp_path, content))
     run.assert_equals(one_rank("kl"))
@@ -185,7 +189,9 @@ def test_a_round_carries_on_the_optimizer_and_the_reference_of_another_strategy(
 def test_a_tower_that_was_frozen_starts_its_own_count_of_steps(mixed_media, launcher, tmp_path, strategy):
     def run(name, *settings, processes=1, **changes):
         (folder := tmp_path / name).mkdir()
-        return Run(mixed_media("qwen2_vl").train_job(folder, *COMMON, *settings, **changes), folder, launcher, processes)
+        return Run(
+            mixed_media("qwen2_vl").train_job(folder, *COMMON, *settings, **changes), folder, launcher, processes
+        )
 
     first = run("first", "train.freeze_vision=true").output
     start = Checkpoint(model=first.weights(2), optimizer=first.optimizer(2))
@@ -197,7 +203,9 @@ def test_a_tower_that_was_frozen_starts_its_own_count_of_steps(mixed_media, laun
 @each_sharded
 @pytest.mark.parametrize("lora", ["null", "{}"])
 def test_in_bfloat16_the_gradient_is_one_ranks_and_small_updates_are_kept(train, tmp_path, strategy, lora):
-    settings = [f"train={{steps: 1, learning_rate: 1e-6, micro_batch_tokens: 60, lora: {lora}, loss: {{kl_weight: 0.1}}}}"]
+    settings = [
+        f"train={{steps: 1, learning_rate: 1e-6, micro_batch_tokens: 60, lora: {lora}, loss: {{kl_weight: 0.1}}}}"
+    ]
     expected = train(*settings, processes=1, runtime={"dtype": "bfloat16"})
     found = train(*settings, *settings_of(strategy, tmp_path), runtime={"dtype": "bfloat16"})
     assert TrainReport.read(found.output.report_file).shared_prompt
@@ -258,4 +266,6 @@ def test_a_whole_loop_keeps_the_samples_that_one_rank_does(cold_shell, smoke, st
     result = cold_shell.run("smoke", f"compute.strategy={strategy}", "compute.processes=2")
     assert result.json["state"] == "completed"
     assert result.json["rounds"] == [pytest.approx(expected) for expected in smoke.json["rounds"]]
-    assert AutoModelForCausalLM.from_pretrained(result.json["best"]["path"])(torch.tensor([[1]])).logits.isfinite().all()
+    assert (
+        AutoModelForCausalLM.from_pretrained(result.json["best"]["path"])(torch.tensor([[1]])).logits.isfinite().all()
+    )

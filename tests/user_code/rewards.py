@@ -53,6 +53,14 @@ def logged(completions, id, log, **columns):
     return varied(completions)
 
 
+def stalls(completions, id, log, after, **columns):
+    """Hangs once that many samples have been graded."""
+    rewards = logged(completions, id, log)
+    if len(Path(log).read_text().split()) > after:
+        time.sleep(600)
+    return rewards
+
+
 def leaves_a_sandbox(completions, **columns):
     """As graders of code do, in a session of its own."""
     if not hasattr(leaves_a_sandbox, "sandbox"):

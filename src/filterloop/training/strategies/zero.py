@@ -52,7 +52,9 @@ class Zero(ABC):
         self._weights: dict[str, Any] = dict(model.named_parameters())
         trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         # DeepSpeed rounds all weights to the compute type, and makes its float32 ones from those.
-        self._unrounded: dict[str, Tensor] = {name: weight.data for name, weight in self._weights.items() if weight.dtype != self._dtype}
+        self._unrounded: dict[str, Tensor] = {
+            name: weight.data for name, weight in self._weights.items() if weight.dtype != self._dtype
+        }
         # A group has one count of steps, and a tower that was frozen in earlier rounds has taken fewer.
         tower = [name for name in trained if re.fullmatch(VISION_TOWER, name)]
         self._groups = [names for names in ([name for name in trained if name not in tower], tower) if names]
