@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from devices import NEEDS_A_GPU
 from filterloop.errors import BadInput, StageFailed
-from filterloop.launch.local import Resources
-from filterloop.launch.placement import Placer
+from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import write_samples
@@ -47,8 +46,10 @@ WAYS = {
 
 
 class Run:
-    def __init__(self, job, folder, launcher, processes=1, gpus=()):
-        self.steps = run_worker(job, folder, Resources(processes=processes, threads=1, gpus=gpus), launcher)
+    def __init__(self, job, folder, launcher, processes=1):
+        self.steps = run_worker(
+            job, folder, Resources(processes=processes, threads=1, device=job.runtime.device), launcher
+        )
         self.output, self.log = TrainFolder(job.output), JobFolder(folder / "job").log.read_text()
 
     def assert_equals(self, other, tolerance=1e-4):
@@ -62,11 +63,9 @@ class Run:
 
 @pytest.fixture(scope="module")
 def train(tiny_model, launcher, tmp_path_factory):
-    def run(*overrides, processes=2, model=tiny_model, gpus=(), **changes):
+    def run(*overrides, processes=2, model=tiny_model, **changes):
         folder = tmp_path_factory.mktemp("train")
-        return Run(
-            train_job(folder, model, *COMMON, *overrides, samples=4, **changes), folder, launcher, processes, gpus
-        )
+        return Run(train_job(folder, model, *COMMON, *overrides, samples=4, **changes), folder, launcher, processes)
 
     return run
 
@@ -250,13 +249,12 @@ def test_a_trial_counts_the_whole_model(tiny_model, launcher, tmp_path, strategy
     + [case(strategy, "all") for strategy in ("zero3", "fsdp2")],
 )
 @pytest.mark.parametrize("lora", [pytest.param(lora, marks=NEEDS_A_GPU) for lora in ("null", "{}")])
-def test_up_to_two_gpus_give_the_gradient_of_one(train, launcher, strategy, offload, lora):
-    gpus = Placer(launcher).interpreter(None).gpus[:2]
+def test_up_to_two_gpus_give_the_gradient_of_one(train, strategy, offload, lora):
     settings = f"train={{steps: 1, lora: {lora}, micro_batch_tokens: 60, loss: {{kl_weight: 0.1}}}}"
     runtime = {"device": "cuda", "dtype": "bfloat16"}
-    expected = train(settings, processes=1, gpus=gpus[:1], runtime=runtime)
+    expected = train(settings, processes=1, runtime=runtime)
     compute = f"compute={{strategy: {strategy}, offload: {offload}}}"
-    found = train(settings, compute, processes=len(gpus), gpus=gpus, runtime=runtime)
+    found = train(settings, compute, processes=min(2, torch.cuda.device_count()), runtime=runtime)
     assert_same_update(found.output, expected.output, 1, tolerance=0.05)
 
 
