@@ -6,6 +6,7 @@ from typing import Any
 from filterloop import plugins
 from filterloop.beliefs.history import BELIEFS_VERSION
 from filterloop.config.curriculum import RolloutPlan
+from filterloop.config.inference import VLLM_PARALLELISM
 from filterloop.config.loading import every_round
 from filterloop.launch.placement import Placement
 from filterloop.media.models import LIBRARIES, VERSION, family_of
@@ -47,12 +48,16 @@ def reward_inputs(run: Run) -> list[dict[str, Any]]:
     return parts
 
 
-def rollout_inputs(run: Run, placement: Placement, checkpoint: Checkpoint, tokenizer: Path) -> dict[str, Any]:
+def rollout_inputs(
+    run: Run, placement: Placement, checkpoint: Checkpoint, tokenizer: Path, *, trains: bool = False
+) -> dict[str, Any]:
     """What generating and grading depend on, apart from the samples and how they are sampled."""
     config, runtime = run.config, placement.runtime
-    vllm = {name: value for name, value in config.infer.vllm.items() if name not in _VLLM_MEMORY_FOR_TIME}
+    given = config.infer.vllm_in_training if trains else config.infer.vllm
+    vllm = {name: value for name, value in given.items() if name not in _VLLM_MEMORY_FOR_TIME | VLLM_PARALLELISM}
+    is_served = runtime.engine == "openai"
     return {
-        "weights": run.digests.weights(checkpoint),
+        "weights": config.infer.server.keyed() if is_served else run.digests.weights(checkpoint),
         "tokenizer": run.digests.model(tokenizer),
         "trust_remote_code": config.trust_remote_code,
         "prompt": config.prompt.keyed(),

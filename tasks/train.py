@@ -82,7 +82,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             steps=start.steps + step,
         )
 
-    inputs = rollout_inputs(run, placement, start, data.start.model) | {
+    inputs = rollout_inputs(run, placement, start, data.start.model, trains=True) | {
         "train": settings.keyed(),
         "samples": digests.file(data.splits.file("train")),
         "pool": digests.file(pool.file),

@@ -6,11 +6,24 @@ from pydantic import Field, PositiveInt
 
 from filterloop.config.compute import Count
 from filterloop.config.section import UNKEYED, Section
+from filterloop.config.servers import InferenceServerConfig
+
+VLLM_PARALLELISM = {
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "disable_custom_all_reduce",
+    "distributed_executor_backend",
+    "enable_expert_parallel",
+    "mm_encoder_tp_mode",
+    "pipeline_parallel_size",
+    "tensor_parallel_size",
+}
+_VLLM_QUANTIZATION = {"quantization", "quantization_config"}
 
 
 class InferConfig(Section):
     engine: Annotated[str, UNKEYED] = "auto"
-    """`auto` (vLLM where it can run), `vllm`, `transformers`, or your own class."""
+    """`auto` (vLLM where it can run), `vllm`, `transformers`, `openai` (not for the loop), or your own class."""
     shards: Annotated[Count, UNKEYED] = "auto"
     """Inference workers. `auto` is one per GPU, or one on a CPU."""
     chunk_size: Annotated[PositiveInt, UNKEYED] = 16
@@ -18,6 +31,15 @@ class InferConfig(Section):
     batch_size: Annotated[PositiveInt, UNKEYED] = 64
     """Completions that the transformers engine decodes at once, in training too."""
     vllm: Annotated[dict[str, Any], UNKEYED] = Field({})
-    """Arguments for vLLM's `LLM`, in training too."""
+    """Arguments for vLLM's `LLM`. Training uses them too, except those of parallelism and quantization."""
+    server: Annotated[InferenceServerConfig, UNKEYED] = InferenceServerConfig()
     python: Annotated[str | None, UNKEYED] = None
     """The interpreter for inference. Unset: this one."""
+
+    @property
+    def vllm_in_training(self) -> dict[str, Any]:
+        """Beside each rank vLLM has one device, and weights are copied into it as they are."""
+        left_out = VLLM_PARALLELISM | _VLLM_QUANTIZATION
+        if self.vllm.keys() & _VLLM_QUANTIZATION:
+            left_out |= {"load_format"}
+        return {name: value for name, value in self.vllm.items() if name not in left_out}

@@ -14,6 +14,7 @@ _PATHS = (
     "data.media_root",
     "reward.files",
     "store.shared_folder",
+    "train.server.weights_folder",
     "compute.hostfile",
     "compute.deepspeed",
 )

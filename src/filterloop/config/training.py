@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from filterloop.config.section import UNKEYED, Section
+from filterloop.config.servers import TrainingServerConfig
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -111,8 +112,9 @@ class TrainConfig(Section):
     """Save a checkpoint every this many steps, and at the end. Unset: after each of `epochs`, or after all `steps`."""
     checkpoint: Annotated[Literal["earliest", "latest", "best"], UNKEYED] = "latest"
     """Which checkpoint is the round's candidate. `best` scores each of them on validation."""
-    engine: Annotated[Literal["auto", "vllm", "transformers"], UNKEYED] = "auto"
+    engine: Annotated[Literal["auto", "vllm", "vllm-server", "transformers"], UNKEYED] = "auto"
     """Samples the rollouts. `auto` is vLLM where it can run, unless `infer.engine` is `transformers`."""
+    server: Annotated[TrainingServerConfig, UNKEYED] = TrainingServerConfig()
     vllm_memory_share: Annotated[Share, UNKEYED] = 0.3
     """The share of each GPU that vLLM takes during training."""
     micro_batch_tokens: Annotated[PositiveInt, UNKEYED] = 8192

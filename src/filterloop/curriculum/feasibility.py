@@ -12,7 +12,7 @@ from filterloop.curriculum.waves import scoring_plan
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 
-_ENGINES = ("auto", "vllm", "transformers")
+_ENGINES = ("auto", "vllm", "transformers", "openai")
 
 
 def require_feasible(config: Config) -> None:
@@ -61,14 +61,30 @@ def _check_round(config: Config) -> None:
         raise BadInput("train.checkpoint: `best` needs data.validation to compare checkpoints on.")
     if config.train.top_k == 1:
         raise BadInput("train.top_k: at 1 all rollouts of a group are the same, and teach nothing.")
-    if config.infer.engine not in _ENGINES and not plugins.is_reference(config.infer.engine):
+    if config.train.engine == "vllm-server" and not config.train.server.url:
+        raise BadInput("train.engine: `vllm-server` needs train.server.url.")
+    if config.infer.engine == "openai":
         raise BadInput(
-            f"infer.engine: there is no {config.infer.engine!r}. {did_you_mean(config.infer.engine, _ENGINES)}"
+            "infer.engine: the loop cannot use `openai`, since the server does not have each round's checkpoint. "
+            "It is for `filterloop score`. Use `auto`; to train with a server, set train.engine to vllm-server."
         )
-    for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
-        if config.infer.vllm.get(name, 1) != 1:
-            raise BadInput(f"infer.vllm.{name}: each shard has one GPU. Raise infer.shards to use more.")
+    _check_inference(config)
     _check_filter(config)
+
+
+def _check_inference(config: Config) -> None:
+    engine, server, vllm = config.infer.engine, config.infer.server, config.infer.vllm
+    if engine not in _ENGINES and not plugins.is_reference(engine):
+        raise BadInput(f"infer.engine: there is no {engine!r}. {did_you_mean(engine, _ENGINES)}")
+    if engine == "openai" and not (server.url and server.model):
+        raise BadInput("infer.engine: `openai` needs infer.server.url and infer.server.model.")
+    if vllm.get("data_parallel_size", 1) != 1:
+        raise BadInput("infer.vllm.data_parallel_size: shards divide the samples. Raise infer.shards instead.")
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if type(size := vllm.get(name, 1)) is not int or size < 1:
+            raise BadInput(f"infer.vllm.{name}: should be a whole number above 0, not {size!r}.")
+    if config.compute.tensor_parallel not in (1, config.tensor_parallel):
+        raise BadInput("compute.tensor_parallel and infer.vllm.tensor_parallel_size differ. Set only one of them.")
 
 
 def _is_right_or_wrong(config: Config) -> bool:

@@ -36,7 +36,7 @@ class PromptCodec:
         has_template = bool(self._chat_template or self.tokenizer.chat_template)
         if settings.chat is True and not has_template:
             raise BadInput("prompt.chat is true, but the model has no chat template. Give prompt.chat_template.")
-        self._uses_template = has_template and settings.chat is not False
+        self.uses_template = has_template and settings.chat is not False
         config = _read_json(model / "config.json")
         config = config | (config.get("text_config") or {})
         self.context_tokens: int | None = config.get("max_position_embeddings") or config.get("n_positions")
@@ -61,7 +61,7 @@ class PromptCodec:
     def render(self, sample: Sample) -> str:
         """Raises ValueError, with the reason, for a sample that does not fit the templates."""
         messages = templated_messages(sample, self._settings)
-        if not self._uses_template:
+        if not self.uses_template:
             if sample.media:
                 raise ValueError("without a chat template its media have no place; give prompt.chat_template")
             return "\n\n".join(message["content"] for message in messages)
@@ -79,7 +79,7 @@ class PromptCodec:
     def prompt(self, sample: Sample) -> Prompt:
         """Raises ValueError, as `render` does. No medium is opened."""
         # A chat template writes its own beginning-of-sequence token.
-        tokens = self.tokenizer.encode(self.render(sample), add_special_tokens=not self._uses_template)
+        tokens = self.tokenizer.encode(self.render(sample), add_special_tokens=not self.uses_template)
         return self._cut(Prompt(*self.vision.expand(tokens, sample.media)) if self.vision else Prompt(tokens))
 
     def encode(self, sample: Sample) -> list[int]:
@@ -100,7 +100,9 @@ class PromptCodec:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """A completion's text, up to the end of its first stop string."""
-        text = self._text(token_ids[:-1] if token_ids[-1] in self.end_tokens else token_ids)
+        return self.cut_at_stop(self._text(token_ids[:-1] if token_ids[-1] in self.end_tokens else token_ids))
+
+    def cut_at_stop(self, text: str) -> str:
         return text[: min((text.index(stop) + len(stop) for stop in self.stop_strings if stop in text), default=None)]
 
     def _text(self, token_ids: Sequence[int]) -> str:

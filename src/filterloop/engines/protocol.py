@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from filterloop.records.media import Shown
 from filterloop.records.rollouts import Sampling
+from filterloop.records.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,19 @@ class Request:
     sampling: Sampling
     media: tuple[Shown, ...] = ()
     """Their tokens are in the prompt, and `codec.vision` gives their pixels."""
+    sample: Sample | None = None
+    """For an engine that is given messages instead of tokens."""
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A completion as a server told of it, where its tokens are not known."""
+
+    text: str
+    finish_reason: Literal["stop", "length"]
+    tokens: int
+    error: str | None = None
+    """Why it must not be graded."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,8 @@ class Completion:
     """Up to and including the token that ended it."""
     logprobs: list[float] | None = None
     """Given where they may differ from the trainer's, which then corrects for it."""
+    reported: Reported | None = None
+    """If given, it holds, and `token_ids` are only our tokenizer's reading of its text."""
 
 
 class Engine(Protocol):

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from filterloop.data.prompts import PromptCodec
-from filterloop.engines.protocol import Completion, Engine, Request
+from filterloop.engines.protocol import Completion, Engine, Reported, Request
 from filterloop.errors import StageFailed
 from filterloop.records.media import Shown
 from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
+from filterloop.rewards.grades import Grade
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,13 @@ class RolloutMaker:
                 prompt = self.codec.prompt(request.sample)
                 pending[position] = request, prompt
                 seeds = [derive_seed(request.seed, index) for index in range(request.rollouts)]
-                yield Request(position, prompt.tokens, seeds, request.sampling, prompt.media)
+                yield Request(position, prompt.tokens, seeds, request.sampling, prompt.media, request.sample)
 
         for position, completions in self.engine.generate(encoded()):
             if position not in pending:
                 raise StageFailed(f"The engine answered request {position} twice, or without being asked.")
             request, prompt = pending.pop(position)
-            if (returned := sum(bool(completion.token_ids) for completion in completions)) != request.rollouts:
+            if (returned := sum(bool(done.token_ids or done.reported) for done in completions)) != request.rollouts:
                 raise StageFailed(
                     f"The engine returned {returned} of {request.rollouts} completions for sample {request.sample.id}."
                 )
@@ -60,7 +61,8 @@ class RolloutMaker:
 
     def _grade(self, request: GroupRequest, prompt: Prompt, completions: list[Completion], step: int) -> Group:
         sample = request.sample
-        attempts = [Attempt(self.codec.decode(done.token_ids), done.token_ids) for done in completions]
+        reports = [done.reported or self._read(done.token_ids) for done in completions]
+        attempts = [Attempt(report.text, done.token_ids) for report, done in zip(reports, completions, strict=True)]
         rollouts = [
             Rollout(
                 sample_id=sample.id,
@@ -70,12 +72,16 @@ class RolloutMaker:
                 index=index,
                 checkpoint=self.checkpoint_digest,
                 step=step,
-                text=attempt.text,
-                finish_reason="stop" if self.codec.has_ended(attempt.token_ids) else "length",
+                text=report.text,
+                finish_reason=report.finish_reason,
                 prompt_tokens=len(prompt.tokens),
-                completion_tokens=len(attempt.token_ids),
-                **vars(grade),
+                completion_tokens=report.tokens,
+                **vars(Grade(dict.fromkeys(grade.parts), None, None, report.error) if report.error else grade),
             )
-            for index, (attempt, grade) in enumerate(zip(attempts, self.grader.grade(sample, attempts), strict=True))
+            for index, (report, grade) in enumerate(zip(reports, self.grader.grade(sample, attempts), strict=True))
         ]
         return Group(prompt.tokens, completions, rollouts, prompt.media)
+
+    def _read(self, token_ids: list[int]) -> Reported:
+        has_ended = self.codec.has_ended(token_ids)
+        return Reported(self.codec.decode(token_ids), "stop" if has_ended else "length", len(token_ids))

@@ -1,6 +1,7 @@
 """Generation with vLLM, inside the worker's own process."""
 
 import dataclasses
+import inspect
 import json
 import os
 import re
@@ -15,12 +16,15 @@ from safetensors import safe_open
 from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Request
-from filterloop.errors import BadInput, StageFailed, did_you_mean
-from filterloop.media.models import VISION_SIDE, family_of
+from filterloop.engines.vllm_arguments import engine_arguments, sampling_arguments
+from filterloop.errors import BadInput, StageFailed
+from filterloop.media.models import VISION_SIDE
 from filterloop.records.jobs import LearningJob, RolloutJob
 
 # In-process, new weights can be copied straight in, and vLLM opens no port.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+# The processes of a parallel shard must not be forked from one that has threads.
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
@@ -38,7 +42,7 @@ class VllmEngine:
         # The trainer sends weights with its adapter merged in, so only inference loads one.
         adapter = None if isinstance(job, LearningJob) else job.checkpoint.adapter
         self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
-        arguments = _arguments(job)
+        arguments = engine_arguments(job, _known_arguments())
         if adapter:
             _require_language_adapter(adapter)
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
@@ -90,24 +94,8 @@ class VllmEngine:
         return processed
 
     def _parameters(self, request: Request) -> Any:
-        return SamplingParams(
-            # vLLM refuses several greedy completions, which would be the same.
-            n=len(request.seeds) if request.sampling.temperature else 1,
-            # It counts up from here. Seeds are hashes, so no other request's is near.
-            seed=request.seeds[0],
-            temperature=request.sampling.temperature,
-            top_p=request.sampling.top_p,
-            top_k=request.sampling.top_k,
-            max_tokens=request.sampling.max_tokens,
-            min_p=0.0,
-            repetition_penalty=1.0,
-            ignore_eos=True,
-            stop_token_ids=sorted(self._codec.end_tokens),
-            stop=self._codec.stop_strings,
-            detokenize=bool(self._codec.stop_strings),
-            logprobs=0 if self._wants_logprobs else None,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
+        arguments = sampling_arguments(request, self._codec, logprobs=self._wants_logprobs)
+        return SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 def _require_language_adapter(adapter: Path) -> None:
@@ -128,36 +116,6 @@ def _completion(output: Any) -> Completion:
     return Completion(tokens, [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)])
 
 
-def _arguments(job: RolloutJob) -> dict[str, Any]:
-    config = job.config
-    known = {field.name for field in dataclasses.fields(EngineArgs)}
-    for name in config.infer.vllm.keys() - known:
-        raise BadInput(f"infer.vllm: vLLM has no argument {name!r}. {did_you_mean(name, known)}")
-    longest_completion = max(config.prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
-    arguments = {
-        "max_model_len": job.longest_prompt_tokens + longest_completion,
-        "enable_prefix_caching": True,
-        "enforce_eager": job.runtime.device == "cpu",
-        "distributed_executor_backend": "uni",
-        **config.infer.vllm,
-        "model": str(job.checkpoint.model),
-        "tokenizer": str(job.tokenizer),
-        "dtype": job.runtime.dtype,
-        "trust_remote_code": config.trust_remote_code,
-        "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",
-    }
-    if family_of(job.tokenizer):
-        arguments["limit_mm_per_prompt"] = {"image": 0, "video": 0} | job.media.most
-        # Its cache of processed media would take gigabytes, and would hand us nothing to check.
-        arguments["mm_processor_cache_gb"] = 0
-        # On the device it normalises a video by the image processor's figures, which the trainer does not.
-        arguments["mm_device_do_normalize"] = False
-    if isinstance(job, LearningJob):
-        arguments["gpu_memory_utilization"] = config.train.vllm_memory_share
-        if torch.distributed.is_initialized():
-            arguments["distributed_executor_backend"] = "external_launcher"
-        if "enable_extensible_kv_cache" in known:
-            # It would cap the allocator that the trainer shares.
-            arguments["enable_extensible_kv_cache"] = False
-    return arguments
+def _known_arguments() -> set[str]:
+    own = inspect.signature(LLM).parameters.keys() - {"kwargs"}
+    return own | {field.name for field in dataclasses.fields(EngineArgs)}

@@ -110,7 +110,7 @@ class Qwen2(Vision):
         else:
             yield pixels, {**video_metadata(shown.medium, shown.view), "do_sample_frames": False}
 
-    def _processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
         return {"do_resize": False, "do_sample_frames": False}
 
 

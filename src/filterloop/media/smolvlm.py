@@ -30,7 +30,7 @@ class SmolVlm(Vision):
     def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
         arguments = {"input_data_format": "channels_last", "return_tensors": "pt"}
         made = [
-            self.processor.image_processor([list(self._pixels(one))], **self._processor_arguments([one]), **arguments)
+            self.processor.image_processor([list(self._pixels(one))], **self.processor_arguments([one]), **arguments)
             for one in media
         ]
         # The model takes tiles in order, whichever row they are filed under.
@@ -91,5 +91,5 @@ class SmolVlm(Vision):
     def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]:
         yield from pixels
 
-    def _processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
         return {"size": {"longest_edge": max(media[0].view.height, media[0].view.width)}}

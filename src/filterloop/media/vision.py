@@ -93,18 +93,22 @@ class Vision(ABC):
 
     def vllm_prompt(self, tokens: Sequence[int], media: Sequence[Shown]) -> dict[str, Any]:
         """What vLLM expands to the same tokens and pixels."""
-        collapsed = list(tokens)
-        for shown in reversed(media):
-            for span in reversed(shown.spans):
-                collapsed[span.start : span.stop] = self._vllm_placeholder(shown.medium.kind)
         data: dict[str, list[Any]] = {}
         for shown in media:
             data.setdefault(self.vllm_kind(shown), []).extend(self._vllm_items(shown, self._pixels(shown)))
         return {
-            "prompt_token_ids": collapsed,
+            "prompt_token_ids": self.collapsed(tokens, media),
             "multi_modal_data": data,
-            "mm_processor_kwargs": self._processor_arguments(media),
+            "mm_processor_kwargs": self.processor_arguments(media),
         }
+
+    def collapsed(self, tokens: Sequence[int], media: Sequence[Shown]) -> list[int]:
+        """With vLLM's placeholder for each picture's tokens."""
+        collapsed = list(tokens)
+        for shown in reversed(media):
+            for span in reversed(shown.spans):
+                collapsed[span.start : span.stop] = self._vllm_placeholder(shown.medium.kind)
+        return collapsed
 
     def vllm_kind(self, shown: Shown) -> Kind:
         return shown.medium.kind
@@ -138,7 +142,7 @@ class Vision(ABC):
     def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]: ...
 
     @abstractmethod
-    def _processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
         """Those that keep the processor from choosing frames or sizes of its own."""
 
 

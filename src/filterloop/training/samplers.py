@@ -16,6 +16,11 @@ def start_sampler(
     """The engine, and what brings it up to date with the policy. All ranks must call both."""
     if job.runtime.engine == "transformers":
         return TransformersEngine(job, codec, policy.model), lambda: None
+    if job.runtime.engine == "vllm-server":
+        from filterloop.training.server_sampler import ServerSampler
+
+        sampler = ServerSampler(job, codec, policy, ranks)
+        return sampler.engine, sampler.send_weights
     from filterloop.engines.vllm_engine import VllmEngine
 
     engine = VllmEngine(job, codec)

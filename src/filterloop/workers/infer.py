@@ -33,6 +33,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
     config = job.config
     queue = ChunkQueue(job.queue)
     codec = PromptCodec.for_job(job)
+    batches_on_cpu = job.runtime.device == "cpu" and job.runtime.engine != "openai"
     with Grader(config.reward, config.grading) as grader:
         engine, tower = _start_engine(job, codec)
         maker = RolloutMaker(engine, codec, grader, job.checkpoint_digest)
@@ -42,7 +43,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
             is_last_look, began = queue.closed, time.monotonic()
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
             # A GPU's engine is fed across chunks, but with no more than its share: it could swallow a small wave whole.
-            share = 1 if job.runtime.device == "cpu" else max(1, math.ceil(len(queue.unfinished()) / job.shards))
+            share = 1 if batches_on_cpu else max(1, math.ceil(len(queue.unfinished()) / job.shards))
             claims = claims_read_ahead(job, queue, codec.vision, tower) if codec.vision else queue.claims(job.shard)
             for first in claims:
                 work_through(chain([first], islice(claims, share - 1)), maker, queue)
@@ -64,6 +65,10 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | No
         from filterloop.engines.vllm_engine import VllmEngine
 
         return VllmEngine(job, codec), None
+    if job.runtime.engine == "openai":
+        from filterloop.engines.openai_engine import OpenAiEngine
+
+        return OpenAiEngine(job, codec), None
     engine: Engine = plugins.load(job.runtime.engine)(job, codec)
     return engine, None
 

@@ -1,0 +1,126 @@
+"""Asking an HTTP server many things at once, with patience when it is busy or away."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from http import HTTPStatus
+from itertools import count, islice
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+
+from filterloop import heartbeat
+from filterloop.config.servers import KEY_VARIABLE, ServerConfig
+from filterloop.errors import BadInput, MayPass
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 60
+_QUOTED_CHARACTERS = 400
+_BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+
+
+class Refused(BadInput):
+    """The server would give the same answer again."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Away(Exception):
+    def __init__(self, cause: str, asked_pause: str = "") -> None:
+        super().__init__(cause)
+        self.asked_pause = int(asked_pause) if asked_pause.isdecimal() else 0
+
+
+class ServerClient:
+    def __init__(self, url: str, settings: ServerConfig) -> None:
+        self.url = url
+        self._settings = settings
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise BadInput(f"{KEY_VARIABLE} holds a character that cannot be part of a key.")
+        self._session = requests.Session()
+        self._session.mount(url, HTTPAdapter(pool_maxsize=settings.concurrency))
+        self._session.trust_env = urlsplit(url).hostname not in _THIS_MACHINE
+        # As `auth`, not as a header, which a .netrc file would replace.
+        self._session.auth = self._authorize
+
+    def get(self, path: str) -> Any:
+        return self._ask("GET", path, None, self._settings.retries)
+
+    def post(self, path: str, body: dict[str, Any] | None = None, *, once: bool = False) -> Any:
+        return self._ask("POST", path, body, 0 if once else self._settings.retries)
+
+    def concurrently(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
+        """The results as they come. Calls are taken in this thread, and only as there is room for them."""
+        waiting, room = iter(calls), self._settings.concurrency
+        running: set[Future[T]] = set()
+        threads = ThreadPoolExecutor(room)
+        try:
+            while running := running | set(map(threads.submit, islice(waiting, room - len(running)))):
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+        finally:
+            threads.shutdown(wait=False)
+
+    def _ask(self, method: str, path: str, body: dict[str, Any] | None, retries: int) -> Any:
+        attempts = count(1)
+        while True:
+            try:
+                return self._ask_once(method, path, body)
+            except _Away as away:
+                if (attempt := next(attempts)) > retries:
+                    raise MayPass(f"{self.url}{path} {away} (attempts: {attempt}).") from None
+                # Spread out, so that the requests that were turned away together do not return together.
+                pause = _FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 16) * random.uniform(1, 1.25)
+                pause = min(max(pause, away.asked_pause), _LONGEST_PAUSE_SECONDS)
+                print(f"{self.url}{path} {away}. It is asked again in {pause:.1f} s.")
+                time.sleep(pause)
+
+    def _ask_once(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
+        seconds = self._settings.timeout_seconds
+        try:
+            response = self._session.request(
+                method, self.url + path, json=body, timeout=(_CONNECT_SECONDS, seconds), allow_redirects=False
+            )
+        except requests.ReadTimeout:
+            raise _Away(f"gave no answer within timeout_seconds ({seconds:g})") from None
+        except requests.RequestException as error:
+            raise _Away(f"cannot be reached: {self._quoted(str(_root_cause(error)))}") from None
+        status = response.status_code
+        if status == HTTPStatus.OK:
+            heartbeat.beat()
+            try:
+                return response.json()
+            except ValueError:
+                raise BadInput(f"{self.url}{path} did not answer in JSON: {self._quoted(response.text)}") from None
+        cause = f"answered {status}: {self._quoted(response.text)}"
+        if status in _BUSY or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise _Away(cause, response.headers.get("Retry-After", ""))
+        is_about_key = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        raise Refused(f"{self.url}{path} {cause}" + f"\nThe key is read from {KEY_VARIABLE}." * is_about_key, status)
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+        return request
+
+    def _quoted(self, text: str) -> str:
+        """Some servers repeat the key in their errors."""
+        text = text.replace(self._key, f"[{KEY_VARIABLE}]") if self._key else text
+        return " ".join(text.split())[:_QUOTED_CHARACTERS]
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return error
