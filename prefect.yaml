@@ -25,3 +25,10 @@ deployments:
       config: demo
       overrides: []
     work_pool: *here
+  - name: score
+    description: Score a config's model on its training samples, without training. Finished stages are skipped.
+    entrypoint: filterloop.flows.score.score_samples
+    parameters:
+      config: demo
+      overrides: []
+    work_pool: *here

@@ -9,7 +9,7 @@ from prefect import get_run_logger
 from prefect.runtime import flow_run
 
 from filterloop.config.loading import save_config
-from filterloop.curriculum.feasibility import require_feasible
+from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, Halted, explain
 from filterloop.records.summary import RunSummary
 from filterloop.report.notify import notify
@@ -33,6 +33,7 @@ def open_run(request: Request) -> Iterator[Run]:
         flow_run=flow_run.id,
         attempt=flow_run.run_count,
         pid=os.getpid(),
+        only_scores=request.only_scores,
     )
     record = RunRecord(home, summary)
     earlier_attempt = record.files.set_attempt_aside()
@@ -49,15 +50,18 @@ def open_run(request: Request) -> Iterator[Run]:
             record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
             record.update(reruns=order.reruns.asked_at)
             save_config(config, record.files.config)
-            require_feasible(config)
+            (require_scorable if request.only_scores else require_feasible)(config)
             run = Run(config, home, record, order.reruns, log)
             for warning in new_warnings(home, config.store.shared_folder):
                 run.display.say(warning)
             watch_user_code(run)
             _start_tracking(run)
-            run.placer.require_all_rounds(config)
-            if config.compute.launcher != "local":
-                run.display.say(run.placer.describe(config))
+            if request.only_scores:
+                run.placer.require_scoring(config)
+            else:
+                run.placer.require_all_rounds(config)
+                if config.compute.launcher != "local":
+                    run.display.say(run.placer.describe(config))
             yield run
         except Halted as halt:
             record.update(state="stopped", reason=str(halt))

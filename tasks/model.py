@@ -17,7 +17,7 @@ def starting_model(run: Run) -> Checkpoint:
     if run.config.model in TINY_MODELS:
         return tiny_model(run)
     with run.display.working_on("finding the model"):
-        start = find_model(run.config)
+        start = find_model(run.config, weights=run.config.infer.engine != "openai")
     run.record.update(starting_model=[str(folder) for folder in (start.model, start.adapter) if folder])
     if not Path(run.config.model).is_dir():
         # The Hub's folder is named by its commit. With that noted, a resume is not upset by a push to the model.

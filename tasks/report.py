@@ -9,7 +9,7 @@ from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
 from filterloop.tasks.run import Run
-from filterloop.tasks.state import Inference, LoopState, Pool
+from filterloop.tasks.state import Inference, LoopState, Pool, Scores
 
 
 def report_standing(run: Run, state: LoopState) -> None:
@@ -58,6 +58,11 @@ def report_round(
     if validation.ungraded_samples:
         line += f" {validation.ungraded_samples} validation samples could not be graded and do not count."
     run.display.say(line if row.accepted else f"{line} Its checkpoint and pool are refused.")
+
+
+def report_scores(run: Run, scores: Scores) -> None:
+    run.record.update(state="completed", scores=str(scores.files.scores))
+    run.display.say(f"The scores are in {scores.files.scores}")
 
 
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from filterloop.config.loading import load_config
 from filterloop.config.schema import Config
@@ -13,6 +14,8 @@ from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
 
 _STAGES = ("model", "intake", "baseline", "train", "infer", "score", "filter", "select", "test")
+# With these the baseline scores every training sample by the `score` block, whatever the config's own policy reads.
+_SCORING_ALONE = ("filter.policy=band", "score.plan=fixed", "baseline={enabled: true, score_pool: true}")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class Request:
     resume: str | None = None
     from_round: int | None = None
     rerun: Sequence[str] = ()
+    only_scores: bool = False
+
+    @classmethod
+    def to_score(cls, config: str, overrides: Sequence[str], *, rerun: bool = False) -> Self:
+        return cls(config, [*overrides, *_SCORING_ALONE], rerun=["baseline"] if rerun else [], only_scores=True)
 
     def resolve(self, home: Home, earlier_attempt: RunSummary | None = None) -> Order:
         if self.resume is not None:
@@ -69,6 +77,11 @@ class Request:
         summary = earlier.summary()
         if summary.state == "running":
             raise BadInput(f"Run {earlier.name} is still running. `filterloop stop` stops it.")
+        if summary.only_scores:
+            raise BadInput(
+                f"Run {earlier.name} only scores, and goes on when `filterloop score` is repeated. To resume a loop, "
+                "give its name."
+            )
         if not earlier.config.exists():
             raise BadInput(f"Run {earlier.name} failed before its settings were read. Start it with `filterloop run`.")
         before, config = load_config(str(earlier.config)), load_config(str(earlier.config), self.overrides)

@@ -266,6 +266,20 @@ def inspect(file: Path, format_name: str, media: bool, media_root: Path | None, 
     inspect_file(file, format_name, opens_media=media, media_root=media_root, as_json=as_json)
 
 
+@main.command()
+@click.argument("config")
+@_set_option
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Gets the scores, as .jsonl or .parquet.")
+@click.option("--rerun", is_flag=True, help="Generate the rollouts again although they are cached.")
+@_json_option
+@_traceback_option
+def score(**options: Any) -> None:
+    """Score a config's model on its training samples."""
+    from filterloop.cli.score import score_config
+
+    score_config(**options)
+
+
 @main.command("filter")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--policy", required=True, metavar="NAME", help="A built-in policy, such as time-r1, or file.py:name.")

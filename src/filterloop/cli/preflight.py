@@ -10,6 +10,10 @@ from filterloop.errors import BadInput
 
 def require_runnable(config: Config) -> None:
     require_feasible(config)
+    require_data_files(config)
+
+
+def require_data_files(config: Config) -> None:
     hint = "Paths are relative to the config that holds them."
     for split, source in config.data.sources():
         if not source.startswith(GENERATED) and not Path(source).is_file():

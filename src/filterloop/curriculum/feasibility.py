@@ -18,15 +18,27 @@ _ENGINES = ("auto", "vllm", "transformers", "openai")
 def require_feasible(config: Config) -> None:
     _check_reward(config)
     _check_selection(config)
-    if config.notify:
-        if not plugins.is_reference(config.notify):
-            raise BadInput("notify: name a function of yours, as file.py:function.")
-        plugins.load(config.notify)
+    _check_notify(config)
     for number in (None, *config.per_round):
         try:
             _check_round(for_round(config, number))
         except BadInput as error:
             raise error if number is None else BadInput(f"In round {number}, {error}") from None
+
+
+def require_scorable(config: Config) -> None:
+    """For a run that neither trains nor filters."""
+    _check_reward(config)
+    _check_selection(config)
+    _check_notify(config)
+    _check_inference(config)
+
+
+def _check_notify(config: Config) -> None:
+    if config.notify:
+        if not plugins.is_reference(config.notify):
+            raise BadInput("notify: name a function of yours, as file.py:function.")
+        plugins.load(config.notify)
 
 
 def _check_reward(config: Config) -> None:

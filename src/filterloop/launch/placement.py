@@ -102,6 +102,10 @@ class Placer:
             for resources in (*jobs, *self.inference(settings).apart(1)):
                 self.launchers.get(settings.compute).require(resources)
 
+    def require_scoring(self, config: Config) -> None:
+        for resources in (self.intake(config).together(), *self.inference(config).apart(1)):
+            self.launchers.get(config.compute).require(resources)
+
     def require_media_libraries(self, config: Config) -> None:
         for settings in every_round(config):
             for placement in (self.intake(settings), self.training(settings), self.inference(settings)):

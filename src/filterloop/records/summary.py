@@ -115,6 +115,10 @@ class RunSummary(Document):
     rounds: list[RoundSummary] = Field([])
     best: Best | None = None
     test: TestScores | None = None
+    only_scores: bool = False
+    """It is a run of `filterloop score`."""
+    scores: str | None = None
+    """The file with such a run's result."""
     stages: list[StageSummary] = Field([])
     overrides: list[str] = Field([])
     reruns: dict[str, float] = Field({})

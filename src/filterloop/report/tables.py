@@ -84,6 +84,8 @@ def _closing_lines(summary: RunSummary) -> list[str]:
         if summary.test.best_metrics:
             lines.append(_figures("Test at the start", summary.test.start_metrics))
             lines.append(_figures("Test of the best model", summary.test.best_metrics))
+    if summary.scores:
+        lines.append(f"Scores: {summary.scores}")
     if summary.best:
         origin = "the starting model" if summary.best.round is None else f"round {summary.best.round}"
         lines.append(f"Best model ({origin}): {summary.best.path}")

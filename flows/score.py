@@ -1,0 +1,30 @@
+"""Scoring alone, for use beside any trainer."""
+
+from typing import Any
+
+from prefect import flow
+
+from filterloop.tasks.baseline import baseline
+from filterloop.tasks.intake import intake
+from filterloop.tasks.lifetime import open_run
+from filterloop.tasks.model import starting_model
+from filterloop.tasks.report import report_baseline, report_scores
+from filterloop.tasks.request import Request
+from filterloop.tasks.score import score
+
+
+@flow(name="score", persist_result=False)
+def score_samples(config: str = "demo", overrides: list[str] | None = None, rerun: bool = False) -> dict[str, Any]:
+    """Score a config's model on its training samples, and return the run's summary.
+
+    Args:
+        config: A recipe's name, or the path of a YAML file on the worker's machine.
+        overrides: Settings to change, each as key=value, such as score.rollouts=4.
+        rerun: Generate the rollouts again although they are cached.
+    """
+    with open_run(Request.to_score(config, overrides or (), rerun=rerun)) as run:
+        data = intake(run, starting_model(run))
+        inference = baseline(run, data)
+        report_baseline(run, inference)
+        report_scores(run, score(run, data, inference))
+    return run.record.summary.model_dump(mode="json")
