@@ -1,12 +1,16 @@
 """Real vLLM, in the interpreter that the `vllm` fixture names."""
 
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from filterloop.errors import StageFailed
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
+from shell import listening_addresses, wait_for
 from support import USER_CODE, infer, run_worker, train_job
 
 pytestmark = pytest.mark.vllm
@@ -71,3 +75,35 @@ def test_auto_chooses_vllm_for_a_whole_loop(warm_shell, smoke, vllm):
     for stage in ("train", "infer"):
         assert json.loads((result.folder(0, stage) / "key.json").read_text())["inputs"]["runtime"]["engine"] == "vllm"
     assert result.json["baseline"] == pytest.approx(smoke.json["baseline"])
+
+
+@pytest.mark.slow
+def test_engine_arguments_arrive(tiny_model, tmp_path, launcher, vllm):
+    batches = "enable_chunked_prefill: true, max_num_batched_tokens: 16, max_num_seqs: 4"
+    given = f"infer.vllm={{{batches}, gpu_memory_utilization: 0.4}}"
+    theirs = infer(tmp_path, tiny_model, vllm.launcher, given, python=vllm.python, runtime=VLLM)
+    log = (tmp_path / "job" / "worker.log").read_text()
+    assert "Chunked prefill is enabled with max_num_batched_tokens=16" in log
+    assert "'gpu_memory_utilization': 0.4" in log
+    assert theirs == infer(tmp_path / "transformers", tiny_model, launcher)
+    unknown = "infer.vllm={quantization: no-such-method}"
+    with pytest.raises(StageFailed, match="no-such-method"):
+        infer(tmp_path / "quantized", tiny_model, vllm.launcher, unknown, python=vllm.python, runtime=VLLM)
+
+
+@pytest.mark.slow
+def test_two_tensor_parallel_shards_share_a_host(tiny_model, tmp_path, launcher, vllm):
+    def shard(name):
+        parallel = "compute.tensor_parallel=2"
+        return infer(tmp_path / name, tiny_model, vllm.launcher, parallel, python=vllm.python, runtime=VLLM)
+
+    addresses = set()
+    with ThreadPoolExecutor() as threads:
+        shards = [threads.submit(shard, "first")]
+        wait_for((tmp_path / "first" / "job" / "heartbeat").exists, seconds=600)
+        shards.append(threads.submit(shard, "second"))
+        while wait(shards, timeout=0.5).not_done:
+            addresses |= listening_addresses(os.getpid())
+    assert shards[0].result() == shards[1].result() == infer(tmp_path / "transformers", tiny_model, launcher)
+    assert "Worker_TP1" in (tmp_path / "first" / "job" / "worker.log").read_text()
+    assert {address.ip for address in addresses} == {"127.0.0.1"}

@@ -80,7 +80,7 @@ class ServedWeights:
         except MayPass as fault:
             raise MayPass(
                 f"The server did not load the weights. It must serve the architecture of `model`, and see "
-                f"{self._folder} (train.server.weights_folder). {fault}"
+                f"{self._folder} (train.server.weights_folder). After a load that failed midway, restart it. {fault}"
             ) from None
         if self._current_label() != label:
             # Our weights may have replaced those of the other label, so nobody may trust that one either.
