@@ -26,8 +26,8 @@ def engine_arguments(job: RolloutJob, known: Set[str]) -> dict[str, Any]:
     for name, value in config.infer.vllm.items():
         if name not in known:
             raise BadInput(f"infer.vllm: vLLM has no argument {name!r}. {did_you_mean(name, known)}")
-        if value not in (required.get(name, value), "auto"):
-            if name in _SET_ELSEWHERE:
+        if value != required.get(name, value):
+            if name in _SET_ELSEWHERE and value != "auto":
                 raise BadInput(f"infer.vllm.{name} cannot be {value!r}. {_SET_ELSEWHERE[name]}")
             print(f"infer.vllm.{name} has no effect: vLLM must run with {required[name]!r}.")
     defaults = {

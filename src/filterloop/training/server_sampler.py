@@ -62,7 +62,7 @@ class ServerSampler:
             ours = completion_logprobs(self._policy.model, groups, self._ranks.device, shared=False)
         theirs = torch.tensor([logp for completion in completions for logp in completion.logprobs or ()])
         gap = (ours.float().cpu() - theirs).abs().mean().item()
-        print(f"The server's log-probabilities are within {gap:.2g} of the trainer's, on average.")
+        print(f"The server's log-probabilities differ from the trainer's by {gap:.2g} on average.")
         if not gap <= _MOST_GAP[self._job.runtime.dtype]:
             raise BadInput(
                 f"train.server: with the trainer's weights, {self.engine.client.url} gives log-probabilities that are "
