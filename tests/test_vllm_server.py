@@ -1,6 +1,7 @@
 """Training and scoring against a real vLLM server. The trainer's interpreter has no vLLM."""
 
 import json
+import shlex
 import shutil
 
 import httpx
@@ -12,6 +13,7 @@ from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import TrainFolder
 from media_files import Intake, mixed_rows
 from mock_servers import Reply, mock_server
+from strategies import SHARDED, case, settings_of
 from support import USER_CODE, infer, rows_of, run_worker, train_job
 from test_vllm_media import MOVING, greedy_rollouts
 from vllm_servers import vllm_server
@@ -61,14 +63,13 @@ def test_sampled_scoring_is_seeded(tiny_model, tmp_path, launcher, server):
 
 
 @pytest.mark.parametrize(
-    ("setting", "processes"),
-    [("train.lora=null", 1), ("train.lora={}", 1), ("compute.strategy=ddp", 2)],
-    ids=["whole", "lora", "ddp"],
+    ("strategy", "lora", "ranks"),
+    [case("ddp", "null", 1), case("ddp", "{}", 1), *(case(name, "null", 2) for name in ("ddp", *SHARDED))],
 )
-def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, launcher, server, setting, processes):
+def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, launcher, server, strategy, lora, ranks):
     """After the first case, each starts on a server that has the last one's weights, as a round does."""
-    job = served_job(tmp_path, tiny_model, server.url, setting)
-    assert_sampled_from_the_updated_weights(run_worker(job, tmp_path, Resources(None, processes, threads=1), launcher))
+    job = served_job(tmp_path, tiny_model, server.url, f"train.lora={lora}", *settings_of(strategy, tmp_path))
+    assert_sampled_from_the_updated_weights(run_worker(job, tmp_path, Resources(None, ranks, threads=1), launcher))
     assert not list(tmp_path.glob("served-weights-*"))
 
 
@@ -133,3 +134,20 @@ def test_images_are_scored_and_trained_on(vision_model, tmp_path, launcher, fami
     # The second step shows the same pictures to another tower, so stale embeddings would open a gap too.
     assert second["kl"] > 0.05
     assert max(first["engine_gap"], second["engine_gap"]) < 1e-4
+
+
+def test_a_server_that_resizes_images_again_is_told_how_not_to(vision_model, tmp_path, launcher):
+    rows = [row for row in mixed_rows(tmp_path) if "images" in row]
+    taken = Intake(tmp_path, vision_model("qwen2_5_vl"), rows, "media={min_image_pixels: 784, max_image_pixels: 1568}")
+
+    def train(name, *options):
+        with vllm_server(
+            taken.model, tmp_path, "--limit-mm-per-prompt", '{"image": 2, "video": 0}', *options
+        ) as server:
+            job = taken.train_job(tmp_path, VARIED, MOVING, f"train.server.url={server.url}", runtime=SERVER)
+            return run_worker(job, tmp_path / name, launcher=launcher)
+
+    with pytest.raises(BadInput, match="makes other tokens") as refusal:
+        train("plain")
+    advised = shlex.split(str(refusal.value).partition("Start it with ")[2].removesuffix("."))
+    assert max(step["engine_gap"] for step in train("advised", *advised)) < 1e-4

@@ -59,7 +59,7 @@ class ServerSampler:
         completions = self._ranks.together([mine])[0]
         groups = [(prompt, [completion.token_ids for completion in completions])]
         with torch.no_grad(), autocast(self._job.runtime):
-            ours = completion_logprobs(self._policy.model, groups, self._ranks.device, shared=False)
+            ours = completion_logprobs(self._policy.strategy.forward, groups, self._ranks.device, shared=False)
         theirs = torch.tensor([logp for completion in completions for logp in completion.logprobs or ()])
         gap = (ours.float().cpu() - theirs).abs().mean().item()
         print(f"The server's log-probabilities differ from the trainer's by {gap:.2g} on average.")
