@@ -17,9 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from filterloop.errors import FilterloopError, MayPass, StageFailed
-from filterloop.launch.protocol import worst_status
-from filterloop.launch.shares import Control
-from filterloop.launch.supervisor import ENDED
+from filterloop.launch.shares import ENDED, Control
 from filterloop.records.jobs import JobFolder
 
 _SPARE_SECONDS = 15
@@ -54,7 +52,7 @@ class RayJob:
             raise self._fault
         if self.waiting_for() and not self._still_fits():
             raise MayPass("The Ray cluster has lost the nodes that this job was waiting for.")
-        return worst_status(self._statuses)
+        return Control(self._job).verdict(self._statuses)
 
     def waiting_for(self) -> str | None:
         return "room on the Ray cluster" if None in self._statuses and not self._has_begun(0) else None

@@ -1,6 +1,8 @@
 """A share is the part of a job that one supervisor runs on one machine. Launchers differ in how they start those."""
 
 import os
+import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +12,12 @@ from pydantic import Field
 from filterloop.devices import DeviceType
 from filterloop.files import write_text
 from filterloop.launch.invocation import Invoker
-from filterloop.launch.protocol import Resources
+from filterloop.launch.protocol import Resources, worst_status
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Device
 from filterloop.records.stored import Record
+
+ENDED = 128 + signal.SIGTERM
 
 
 class Share(Record):
@@ -87,10 +91,20 @@ class Control:
     def statuses(self) -> list[int]:
         return [int(text) for file in self.folder.glob("status.*") if (text := read_if_there(file))]
 
+    def verdict(self, statuses: Sequence[int | None]) -> int | None:
+        """As `worst_status`, without the shares that were only ended because another had failed."""
+        if not any(statuses):
+            return worst_status(statuses)
+        first = int(read_if_there(self.status_file(self._first_to_fail())) or 0)
+        return worst_status([first, *(status for status in statuses if status != ENDED)]) or ENDED
+
     def telling_log(self) -> Path:
-        """That of the share which failed first, since the others then fail too."""
+        return self.job.log_of(self._first_to_fail())
+
+    def _first_to_fail(self) -> int:
+        """The others then fail too."""
         failures = sorted(self.folder.glob("failed.*"), key=lambda file: int(file.suffix[1:]))
-        return self.job.log_of(int(read_if_there(failures[-1]) or 0) if failures else 0)
+        return int(read_if_there(failures[-1]) or 0) if failures else 0
 
 
 def read_if_there(file: Path) -> str | None:

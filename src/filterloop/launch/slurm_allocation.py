@@ -1,41 +1,55 @@
 """Running jobs as steps of the SLURM allocation that we are in."""
 
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from filterloop.config.compute import ComputeConfig
+from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.launch.hosts import HostsLauncher
 from filterloop.launch.shares import Share
 from filterloop.launch.slurm_commands import ask_slurm, without_our_allocation
+from filterloop.launch.slurm_requests import count_devices
 from filterloop.launch.supervised import SUPERVISOR, SupervisedJob
+
+# Each step sees all that the job has on its node. The supervisors share that out.
+_STEP = ["--nodes=1", "--ntasks=1", "--overlap", "--whole", "--export=ALL", "--quiet", "--job-name=filterloop"]
 
 
 def is_in_allocation() -> bool:
-    return bool(os.environ.get("SLURM_JOB_ID") and os.environ.get("SLURM_JOB_NODELIST"))
+    return bool(os.environ.get("SLURM_JOB_ID"))
 
 
 class AllocationLauncher(HostsLauncher):
     def __init__(self, links: Path, settings: ComputeConfig) -> None:
         if not is_in_allocation():
             raise BadInput("compute.slurm_allocation is `inside`, but this is not run by sbatch or salloc.")
-        self._job_of = _jobs_by_host()
-        super().__init__(links, settings, dict.fromkeys(self._job_of))
+        self._step_options = dict(_step_options(job := os.environ["SLURM_JOB_ID"]))
+        if not self._step_options:
+            raise BadInput(f"SLURM_JOB_ID is {job}, but that job has no nodes. Unset it to submit jobs.")
+        super().__init__(links, settings, dict.fromkeys(self._step_options))
 
     def start(self, shares: list[tuple[str, Share]]) -> SupervisedJob:
-        def step(host: str) -> list[str]:
-            # Each step sees all that the job has on its node. The supervisors share that out.
-            where = [f"--jobid={self._job_of[host]}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"]
-            return ["srun", *where, "--overlap", "--export=ALL", "--quiet", "--job-name=filterloop", *SUPERVISOR]
-
-        return SupervisedJob([(step(host), share) for host, share in shares], without_our_allocation())
+        starts = [(["srun", *self._step_options[host], *_STEP, *SUPERVISOR], share) for host, share in shares]
+        return SupervisedJob(starts, without_our_allocation())
 
 
-def _jobs_by_host() -> dict[str, str]:
-    """The parts of a heterogeneous job each have an id of their own."""
-    parts = [f"_HET_GROUP_{part}" for part in range(int(os.environ.get("SLURM_HET_SIZE", "0")))] or [""]
-    return {
-        host: os.environ[f"SLURM_JOB_ID{part}"]
-        for part in parts
-        for host in ask_slurm("scontrol", "show", "hostnames", os.environ[f"SLURM_JOB_NODELIST{part}"]).split()
-    }
+def _step_options(job: str) -> Iterator[tuple[str, list[str]]]:
+    """For each host. A step must name its devices: what it would inherit depends on how the job asked for them."""
+    for part in ask_slurm("scontrol", "--details", "show", "job", job).strip().split("\n\n"):
+        group = [f"--het-group={offset}" for offset in re.findall(r"\bHetJobOffset=(\d+)", part)]
+        gres_of = {
+            host: gres
+            for hosts, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", part, re.MULTILINE)
+            for host in ask_slurm("scontrol", "show", "hostnames", hosts).split()
+        }
+        for host, gres in gres_of.items():
+            devices = [
+                f"--gpus={count}" if device == "cuda" else f"--gres={ACCELERATORS[device].slurm_gres}:{count}"
+                for device, count in count_devices(gres).items()
+            ]
+            # With --nodelist, SLURM 22.05 gives a step no more GPUs than the job's first node has.
+            others = ",".join(other for other in gres_of if other != host)
+            yield host, [f"--jobid={job}", *group, *[f"--exclude={others}"] * bool(others), *devices]

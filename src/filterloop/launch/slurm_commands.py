@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def without_our_allocation() -> dict[str, str]:
     """SLURM's commands take their defaults from the variables of the job that they are run in."""
     ours = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SINFO_")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours) or name == "SLURM_CONF"}
+
+
+@contextmanager
+def outside_our_allocation() -> Iterator[None]:
+    """For a library that runs those commands. submitit's own way also drops SLURM_CONF."""
+    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - without_our_allocation().keys()}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def ask_slurm(*command: str) -> str:

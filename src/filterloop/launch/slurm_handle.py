@@ -11,7 +11,6 @@ from submitit.core.utils import JobPaths
 
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.launch.processes import log_tail
-from filterloop.launch.protocol import worst_status
 from filterloop.launch.shares import Control
 from filterloop.launch.slurm_commands import Queue, QueuedJob, ask_slurm
 from filterloop.records.jobs import JobFolder
@@ -53,7 +52,7 @@ class SlurmJob:
             return None
         statuses = self._control.statuses()
         if (state == "FAILED" and any(statuses)) or (state is None and statuses):
-            return worst_status(statuses)
+            return self._control.verdict(statuses)
         raise self._failure(state)
 
     def waiting_for(self) -> str | None:

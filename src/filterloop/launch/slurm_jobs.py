@@ -15,9 +15,16 @@ from filterloop.launch.invocation import Invoker
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.shares import Control, whole_job
-from filterloop.launch.slurm_commands import Queue, ask_slurm, refusal
+from filterloop.launch.slurm_commands import Queue, ask_slurm, outside_our_allocation, refusal
 from filterloop.launch.slurm_handle import SlurmJob, submitit_folder
-from filterloop.launch.slurm_requests import SlurmNode, as_arguments, nodes_of, sbatch_options, srun_options
+from filterloop.launch.slurm_requests import (
+    UNBIND_GPUS,
+    SlurmNode,
+    as_arguments,
+    nodes_of,
+    sbatch_options,
+    srun_options,
+)
 from filterloop.launch.slurm_task import run_task
 from filterloop.records.jobs import JobFolder
 
@@ -75,10 +82,15 @@ class SlurmLauncher(Invoker):
         executor = submitit.SlurmExecutor(submitit_folder(job), python=shlex.join([sys.executable, "-P"]))
         # Without `time`, submitit would ask for five minutes.
         executor.update_parameters(
-            time=None, wckey=None, stderr_to_stdout=True, additional_parameters=options, srun_args=srun_options(options)
+            time=None,
+            wckey=None,
+            setup=[UNBIND_GPUS] * ("gpus-per-task" in options),
+            stderr_to_stdout=True,
+            additional_parameters=options,
+            srun_args=srun_options(options),
         )
         try:
-            with submitit.helpers.clean_env():
+            with outside_our_allocation():
                 job_id: str = executor.submit(run_task, share.model_dump_json()).job_id
         except FailedJobError as error:
             raise refusal("sbatch", str(error)) from None

@@ -20,6 +20,9 @@ _OURS = {
     "wrap": "set compute.setup",
 }
 _SECONDS_TO_REQUEUE = 30
+# The job asks for GPUs by task, so that each node gets as many as it has tasks. Its step asks for their sum, since
+# NCCL must see the GPUs of a node's other ranks. With --gpu-bind=none, SLURM 22.05 would not say which those are.
+UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,8 @@ def srun_options(options: Options) -> list[str]:
     arguments = ["--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
     if "cpus-per-task" in options:  # srun does not inherit it in every version
         arguments.append(f"--cpus-per-task={options['cpus-per-task']}")
-    if options["ntasks"] != 1 and any(name.startswith("gpus") for name in options):
-        arguments.append("--gpu-bind=none")  # NCCL needs to see the GPUs of a node's other ranks
+    if each := str(options.get("gpus-per-task", "")).rpartition(":")[2]:
+        arguments.append(f"--gpus={int(each) * int(options['ntasks'])}")
     return arguments
 
 

@@ -3,12 +3,17 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 
-from filterloop.launch.shares import Share
+from filterloop.devices import ACCELERATORS
+from filterloop.errors import BadInput
+from filterloop.launch.shares import Control, Share
 from filterloop.launch.supervisor import Supervisor
+from filterloop.records.events import Event, EventLog
+from filterloop.records.jobs import JobFolder
 
 # A time limit that leaves no time for progress would otherwise requeue the job for ever.
 MOST_REQUEUES = 50
@@ -16,6 +21,7 @@ MOST_REQUEUES = 50
 
 def run_task(whole_job: str) -> None:
     share = _own_share(Share.model_validate_json(whole_job))
+    _require_a_gpu_for_each_rank(share)
     supervisor, warnings = Supervisor(share), []
 
     def on_time_limit(number: int, frame: object) -> None:
@@ -31,6 +37,19 @@ def run_task(whole_job: str) -> None:
             subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]])
     if status:
         sys.exit(status)
+
+
+def _require_a_gpu_for_each_rank(share: Share) -> None:
+    """The user's own sbatch options may have placed them otherwise."""
+    visible = os.environ.get(ACCELERATORS["cuda"].visibility)
+    if share.device == "cuda" and visible is not None and (count := len(visible.split(","))) < share.local_world:
+        problem = f"SLURM put {share.local_world} ranks on {socket.gethostname()}, where each sees {count} GPUs."
+        event = Event(
+            kind="bad_input", message=f"{problem} Set compute.sbatch.ntasks-per-node, or leave the GPUs to filterloop."
+        )
+        EventLog(JobFolder(share.folder).events).append(event)
+        Control(JobFolder(share.folder)).note_status(share.index, share.attempt, BadInput.exit_status)
+        sys.exit(problem)
 
 
 def _own_share(whole: Share) -> Share:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from filterloop.launch.protocol import worst_status
 from filterloop.launch.shares import Control, Share, read_if_there
 from filterloop.records.jobs import JobFolder
 
@@ -23,7 +22,7 @@ class SupervisedJob:
         self._commands = [_start(command, share, environment) for command, share in starts]
 
     def poll(self) -> int | None:
-        return worst_status(self.statuses())
+        return self._control.verdict(self.statuses())
 
     def statuses(self) -> list[int | None]:
         statuses = [command.poll() for command in self._commands]

@@ -19,12 +19,11 @@ from filterloop.launch.device_locks import take_free
 from filterloop.launch.invocation import NO_DEVICES, RENDEZVOUS, rank_variables, thread_limit, worker_environment
 from filterloop.launch.processes import Process
 from filterloop.launch.protocol import worst_status
-from filterloop.launch.shares import Control, Share, read_if_there
+from filterloop.launch.shares import ENDED, Control, Share, read_if_there
 from filterloop.records.jobs import JobFolder
 
 T = TypeVar("T")
 
-ENDED = 128 + signal.SIGTERM
 _POLL_SECONDS = 0.2
 
 

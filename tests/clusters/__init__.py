@@ -1,0 +1,1 @@
+"""Real sshd, SLURM and Ray, on hosts that are Linux namespaces of this machine."""
