@@ -8,7 +8,7 @@ import pytest
 
 from clusters.jobs import PYTHON, StandIn, placement_on, stage_with
 from clusters.network import Network
-from clusters.ray_nodes import start_ray
+from clusters.ray_nodes import VARIABLES, start_ray
 from clusters.slurm import Slurm
 from clusters.ssh import start_ssh
 from filterloop.config.compute import ComputeConfig
@@ -58,6 +58,8 @@ def cluster(request, tmp_path_factory):
         if kind == "hostfile":
             settings = start_ssh(network, slots=(3, 5))
         elif kind == "ray":
+            for name, value in VARIABLES.items():
+                patch.setenv(name, value)
             settings = start_ray(network, stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
         elif kind != "local":
             settings, slurm = {"launcher": "slurm"}, Slurm(network)

@@ -14,7 +14,7 @@ PYTHON = str(USER_CODE / "stand_in_worker.sh")
 
 
 def stage_with(**settings):
-    env = {"REAL_PYTHON": sys.executable} | settings.pop("env", {})
+    env = {"REAL_PYTHON": sys.executable, "FILTERLOOP_DEVICE_LOCKS": None} | settings.pop("env", {})
     return ComputeConfig(env=env, **settings).of_stage("train")
 
 

@@ -1,5 +1,6 @@
 """A Ray head that declares 3 GPUs, and a node that declares 5. Neither has one."""
 
+import secrets
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from filterloop.privacy import NO_USAGE_REPORTS
 from shell import wait_for
 
 ADDRESS = f"{ADDRESSES['head']}:6379"
+VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(), **NO_USAGE_REPORTS}
+"""For the nodes and for whoever connects."""
 _RAY = Path(sys.executable).with_name("ray")
 _QUICK_TO_MISS_A_NODE = '{"health_check_period_ms": 1000, "health_check_failure_threshold": 5}'
 
@@ -28,6 +31,7 @@ def start_ray(network, temporary):
 def _start(network, name, gpus, *options):
     resources = [f"--num-gpus={gpus}", "--num-cpus=1", "--object-store-memory=100000000"]
     command = [_RAY, "start", "--block", f"--node-ip-address={ADDRESSES[name]}", *resources, *options]
-    network.start(name, *command, PYTHONUNBUFFERED="1", **NO_USAGE_REPORTS)
+    node = network.start(name, *command, PYTHONUNBUFFERED="1", **VARIABLES)
     log = network.folder / f"{name}-ray.log"
-    wait_for(lambda: "block forever" in log.read_text(), seconds=300)
+    wait_for(lambda: "block forever" in log.read_text() or node.poll() is not None, seconds=300)
+    assert node.poll() is None, log.read_text()

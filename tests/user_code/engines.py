@@ -2,6 +2,9 @@
 
 import os
 import signal
+import socket
+import time
+from pathlib import Path
 
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.records.chunks import ChunkQueue
@@ -29,3 +32,17 @@ class Faulty(TransformersEngine):
             publish = ChunkQueue.publish
             ChunkQueue.publish = lambda queue, claim, rollouts: publish(queue, claim, rollouts[:-1])
         yield from answers
+
+
+class HeldOnOneHost(TransformersEngine):
+    """With $HOLD set, node-b claims a chunk and never finishes it. The other hosts wait until it has."""
+
+    def generate(self, requests):
+        requests = list(requests)
+        if hold := os.environ.get("HOLD"):
+            if socket.gethostname() == "node-b":
+                Path(hold).touch()
+                time.sleep(3000)
+            while not Path(hold).exists():
+                time.sleep(0.1)
+        yield from super().generate(requests)

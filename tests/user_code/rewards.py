@@ -82,3 +82,12 @@ def by_level(completions, level, fails_on=None, **columns):
     if level[0] == fails_on:
         return [None] * len(completions)
     return [{"solved": 1, "open": round(value), "hopeless": 0}[level[0]] for value in varied(completions)]
+
+
+def held(completions, id, gate, after, **columns):
+    """While the folder `gate` exists, training waits once it has graded that many samples."""
+    if Path(gate).exists() and id[0].startswith("train") and "RANK" in os.environ:
+        logged(completions, id, graded := Path(gate, "graded"))
+        while graded.exists() and len(graded.read_text().split()) > after:
+            time.sleep(0.1)
+    return varied(completions)

@@ -1,0 +1,96 @@
+"""What only submitted jobs go through, on a real SLURM."""
+
+from contextlib import closing
+
+import pytest
+
+from clusters.jobs import StandIn, placement_on
+from clusters.network import Network
+from clusters.slurm import Slurm
+from filterloop.config.compute import ComputeConfig
+from filterloop.errors import BadInput, StageFailed
+from filterloop.launch.leftovers import cancel_left_jobs
+from filterloop.launch.placement import Placer
+from filterloop.launch.slurm_jobs import SlurmLauncher
+from filterloop.records.jobs import JobFolder
+from shell import wait_for
+from support import config_with
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    with closing(Network(tmp_path_factory.mktemp("slurm"))) as network, pytest.MonkeyPatch.context() as patch:
+        slurm = Slurm(network)
+        patch.setenv("SLURM_CONF", slurm.variables["SLURM_CONF"])
+        with network.from_the_head():
+            yield slurm
+
+
+@pytest.fixture
+def submit(slurm, tmp_path):
+    """Gives a running job, and its id."""
+
+    def submit_with(**sbatch):
+        launcher = SlurmLauncher(tmp_path, ComputeConfig())
+        job = StandIn(tmp_path / "jobs/train", placement_on(launcher, 2, sbatch=sbatch).together(), launcher)
+        return job, job.environments()[0]["SLURM_JOB_ID"]
+
+    return submit_with
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("compute.processes=9", "GPUs visible: 8, on 2 nodes with up to 5 each"),
+        ("compute={processes: 6, train: {sbatch: {nodes: 1}}}", "SLURM refused `sbatch`.*not available"),
+        ("compute.infer.sbatch.time=3:00:00", "SLURM refused `sbatch`.*time limit"),
+        ("compute.sbatch.partition=mian", "no partition 'mian'"),
+        ("compute.intake.sbatch.acount=ours", "unrecognized option '--acount"),
+        ("compute.device=npu", "the partition has no NPU"),
+    ],
+)
+def test_what_can_never_run_is_refused_before_anything_is_submitted(slurm, tmp_path, setting, message):
+    before = slurm.jobs().keys()
+    with pytest.raises(BadInput, match=f"(?s){message}"):
+        Placer(tmp_path).require_all_rounds(config_with("compute.launcher=slurm", setting))
+    assert slurm.jobs().keys() == before
+
+
+def test_another_orchestrator_finds_the_job_whatever_its_name(slurm, submit, tmp_path):
+    job, job_id = submit(**{"job-name": "my job", "comment": "it's mine"})
+    described = slurm("scontrol", "show", "job", job_id)
+    assert all(text in described for text in ("JobName=my job", "Comment=it's mine", "TimeLimit=02:00:00"))
+    restarted = SlurmLauncher(tmp_path, ComputeConfig())
+    assert restarted.attach(JobFolder(tmp_path / "jobs/train.2"), None, 10) is None
+    assert cancel_left_jobs(tmp_path, restarted, grace_seconds=10) == 1
+    assert job.kept() == 2
+    assert job_id not in slurm.jobs(states="pending,running")
+
+
+def test_a_job_that_someone_cancels_is_not_submitted_again(slurm, submit):
+    job, job_id = submit()
+    slurm("scancel", job_id)
+    with pytest.raises(StageFailed, match=f"SLURM job {job_id} ended as CANCELLED") as failure:
+        job.wait()
+    assert type(failure.value) is StageFailed
+    assert job.kept() == 2
+
+
+def test_a_preempted_job_continues(slurm, submit):
+    job, job_id = submit()
+    slurm("srun", "--partition=urgent", "--nodes=2", "--gpus=8", "--exclusive", "true")
+    assert (slurm.jobs()[job_id], job.kept()) == ("PREEMPTED", 2)
+    wait_for(lambda: job.environments()[0]["SLURM_JOB_ID"] != job_id or job.has_finished())
+    job.finish()
+
+
+@pytest.mark.parametrize("cause", ["scontrol requeue", pytest.param("scancel --signal=USR2", id="time limit")])
+def test_a_requeued_job_keeps_its_progress_and_its_ranks_meet_anew(slurm, submit, cause):
+    job, job_id = submit()
+    slurm(*cause.split(), job_id)
+    slurm.release_requeued(job_id)
+    assert job.kept() == 2
+    before, after = job.environments()[0], job.environments(attempt=1)[0]
+    assert after["SLURM_JOB_ID"] == job_id
+    assert after["FILTERLOOP_RENDEZVOUS"] != before["FILTERLOOP_RENDEZVOUS"]
+    job.finish()
