@@ -1,5 +1,6 @@
 """How `auto` resolves, for interpreters and hardware described to the placer."""
 
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from filterloop.launch.hostfile import read_hostfile
 from filterloop.launch.placement import Placer
 from filterloop.launch.probing import Prober
 from filterloop.launch.protocol import Node, Resources, Survey
-from filterloop.launch.slurm_requests import count_devices, sbatch_options
+from filterloop.launch.slurm_requests import count_devices, minutes, sbatch_options
 from filterloop.launch.slurm_task import tasks_per_node
 from filterloop.launch.spreading import gather, scatter
 from filterloop.records.machines import Interpreter
@@ -148,6 +149,8 @@ def test_slurms_ways_of_counting():
     assert tasks_per_node("3,5(x2),1") == [3, 5, 5, 1]
     assert count_devices("gpu:a100:4(S:0-1,3),gpu:h100:2,shard:16,npu:8") == {"cuda": 6, "npu": 8}
     assert count_devices("(null)") == {}
+    times = (90, "1:30", "2:00:30", "1-2", "1-2:03", "infinite", 0)
+    assert list(map(minutes, times)) == [90, 1.5, 120.5, 1560, 1563, math.inf, math.inf]
 
 
 def test_the_users_sbatch_options_replace_ours():

@@ -43,7 +43,7 @@ def submit(slurm, tmp_path):
     [
         ("compute.processes=9", "GPUs visible: 8, on 2 nodes with up to 5 each"),
         ("compute={processes: 6, train: {sbatch: {nodes: 1}}}", "SLURM refused `sbatch`.*not available"),
-        ("compute.infer.sbatch.time=3:00:00", "SLURM refused `sbatch`.*time limit"),
+        ("compute.infer.sbatch.time=3:00:00", "the partition allows 120 minutes"),
         ("compute.sbatch.partition=mian", "no partition 'mian'"),
         ("compute.intake.sbatch.acount=ours", "unrecognized option '--acount"),
         ("compute.device=npu", "the partition has no NPU"),
@@ -59,7 +59,8 @@ def test_what_can_never_run_is_refused_before_anything_is_submitted(slurm, tmp_p
 def test_another_orchestrator_finds_the_job_whatever_its_name(slurm, submit, tmp_path):
     job, job_id = submit(**{"job-name": "my job", "comment": "it's mine"})
     described = slurm("scontrol", "show", "job", job_id)
-    assert all(text in described for text in ("JobName=my job", "Comment=it's mine", "TimeLimit=02:00:00"))
+    for text in ("JobName=my job", "Comment=it's mine", "TimeLimit=02:00:00"):
+        assert text in described
     restarted = SlurmLauncher(tmp_path, ComputeConfig())
     assert restarted.attach(JobFolder(tmp_path / "jobs/train.2"), None, 10) is None
     assert cancel_left_jobs(tmp_path, restarted, grace_seconds=10) == 1

@@ -114,4 +114,6 @@ def _execute(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    # SLURM's warning of the time limit is for our owner, but goes to every process. The command inherits this.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     sys.exit(run_tethered(lambda: _execute(sys.argv[2:]), lifeline=0, grace_seconds=float(sys.argv[1])))

@@ -22,6 +22,7 @@ from filterloop.launch.slurm_requests import (
     SlurmNode,
     as_arguments,
     nodes_of,
+    require_usable_time,
     sbatch_options,
     srun_options,
 )
@@ -36,23 +37,19 @@ class SlurmLauncher(Invoker):
         self._prober = Prober(self, links)
         self._queue = Queue()
         self._partitions: dict[object, list[SlurmNode]] = {}
-        self._accepted: set[tuple[str, ...]] = set()
 
     def survey(self, python: str | None, stage: StageCompute) -> Survey:
         """The libraries are read here, so that a cached run does not wait in the queue."""
-        partition = stage.sbatch.get("partition") or os.environ.get("SBATCH_PARTITION")
-        if partition not in self._partitions:
-            self._partitions[partition] = nodes_of(partition)
-        found = self._partitions[partition]
+        found = self._nodes(stage)
         device = choose_device(self._settings, [kind for n in found for kind in n.devices], "the partition has no {}")
         nodes = [Node(n.name, n.cores, n.cores if device == "cpu" else n.devices.get(device, 0)) for n in found]
         usual = 1 if device == "cpu" else max(node.slots or 0 for node in nodes)
         return Survey(self._prober.here(python, stage), device, device, nodes, usual)
 
     def require(self, resources: Resources) -> None:
-        if (arguments := tuple(as_arguments(sbatch_options(resources, 0)))) not in self._accepted:
-            ask_slurm("sbatch", "--test-only", *arguments, "--wrap=true")
-            self._accepted.add(arguments)
+        options = sbatch_options(resources, 0)
+        require_usable_time(options, self._nodes(resources.stage))
+        ask_slurm("sbatch", "--test-only", *as_arguments(options), "--wrap=true")
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
         if left := self.attach(job, resources, grace_seconds):  # by a run whose work was discarded, with its folder
@@ -74,6 +71,12 @@ class SlurmLauncher(Invoker):
     def close(self) -> None:
         pass
 
+    def _nodes(self, stage: StageCompute) -> list[SlurmNode]:
+        partition = stage.sbatch.get("partition") or os.environ.get("SBATCH_PARTITION")
+        if partition not in self._partitions:
+            self._partitions[partition] = nodes_of(partition)
+        return self._partitions[partition]
+
     def _sbatch(self, job: JobFolder, resources: Resources, grace_seconds: float) -> str:
         options = {"job-name": f"filterloop-{job.folder.name}", **sbatch_options(resources, grace_seconds)}
         # A job that is submitted anew counts its attempts from 0 again.
@@ -86,7 +89,7 @@ class SlurmLauncher(Invoker):
             wckey=None,
             setup=[UNBIND_GPUS] * ("gpus-per-task" in options),
             stderr_to_stdout=True,
-            additional_parameters=options,
+            additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
             srun_args=srun_options(options),
         )
         try:

@@ -1,5 +1,6 @@
 """What a partition has, and the sbatch options that ask for a part of it."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,15 +31,17 @@ class SlurmNode:
     name: str
     cores: int
     devices: Mapping[DeviceType, int]
+    most_minutes: float
 
 
 def nodes_of(partition: object) -> list[SlurmNode]:
     """Of the partitions named, or else of the default one."""
-    nodes = {}
-    for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G").splitlines():
-        name, cores, its_partition, gres = line.split("|")
+    nodes: dict[str, SlurmNode] = {}
+    for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G|%l").splitlines():
+        name, cores, its_partition, gres, limit = line.split("|")
         if its_partition.rstrip("*") in str(partition).split(",") if partition else its_partition.endswith("*"):
-            nodes[name] = SlurmNode(name, int(cores), count_devices(gres))
+            longest = max(minutes(limit), nodes[name].most_minutes if name in nodes else 0)
+            nodes[name] = SlurmNode(name, int(cores), count_devices(gres), longest)
     if not nodes:
         problem = f"has no partition {partition!r}" if partition else "has no default partition"
         raise BadInput(f"SLURM {problem}. `sinfo` lists those that compute.sbatch.partition can name.")
@@ -53,6 +56,22 @@ def count_devices(gres: str) -> dict[DeviceType, int]:
         for device, kind in ACCELERATORS.items()
     }
     return {device: count for device, count in counts.items() if count}
+
+
+def minutes(time: object) -> float:
+    """From [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))):
+        return math.inf
+    parts = [int(part) for part in match[2].split(":")]
+    units = (60, 1, 1 / 60) if match[1] or len(parts) == 3 else (1, 1 / 60)
+    return 1440 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False)) or math.inf
+
+
+def require_usable_time(options: Options, nodes: list[SlurmNode]) -> None:
+    """sbatch takes a job that is too long for its partition, and leaves it pending."""
+    asked, most = minutes(options.get("time")), max(node.most_minutes for node in nodes)
+    if most < asked < math.inf and not options.keys() & {"qos", "time-min"}:
+        raise BadInput(f"compute.sbatch.time is {options['time']}, but the partition allows {most:g} minutes.")
 
 
 def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
