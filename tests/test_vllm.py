@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -17,6 +18,12 @@ pytestmark = pytest.mark.vllm
 
 VARIED = f"reward={USER_CODE}/rewards.py:varied"
 VLLM = {"engine": "vllm"}
+TELLING = "infer.vllm.worker_cls=telling_worker.TellingWorker"
+
+
+def told(folder):
+    """The settings that reached each of vLLM's workers."""
+    return list(map(json.loads, re.findall(r"Told: (.*)", (folder / "job" / "worker.log").read_text())))
 
 
 def texts(rollouts):
@@ -79,12 +86,12 @@ def test_auto_chooses_vllm_for_a_whole_loop(warm_shell, smoke, vllm):
 
 @pytest.mark.slow
 def test_engine_arguments_arrive(tiny_model, tmp_path, launcher, vllm):
-    batches = "enable_chunked_prefill: true, max_num_batched_tokens: 16, max_num_seqs: 4"
-    given = f"infer.vllm={{{batches}, gpu_memory_utilization: 0.4}}"
-    theirs = infer(tmp_path, tiny_model, vllm.launcher, given, python=vllm.python, runtime=VLLM)
-    log = (tmp_path / "job" / "worker.log").read_text()
-    assert "Chunked prefill is enabled with max_num_batched_tokens=16" in log
-    assert "'gpu_memory_utilization': 0.4" in log
+    given = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16, "max_num_seqs": 4}
+    given |= {"gpu_memory_utilization": 0.4}
+    theirs = infer(
+        tmp_path, tiny_model, vllm.launcher, f"infer.vllm={given}", TELLING, python=vllm.python, runtime=VLLM
+    )
+    assert told(tmp_path) == [given | {"rank": 0, "tensor_parallel_size": 1}]
     assert theirs == infer(tmp_path / "transformers", tiny_model, launcher)
     unknown = "infer.vllm={quantization: no-such-method}"
     with pytest.raises(StageFailed, match="no-such-method"):
@@ -95,7 +102,7 @@ def test_engine_arguments_arrive(tiny_model, tmp_path, launcher, vllm):
 def test_two_tensor_parallel_shards_share_a_host(tiny_model, tmp_path, launcher, vllm):
     def shard(name):
         parallel = "compute.tensor_parallel=2"
-        return infer(tmp_path / name, tiny_model, vllm.launcher, parallel, python=vllm.python, runtime=VLLM)
+        return infer(tmp_path / name, tiny_model, vllm.launcher, parallel, TELLING, python=vllm.python, runtime=VLLM)
 
     addresses = set()
     with ThreadPoolExecutor() as threads:
@@ -105,5 +112,5 @@ def test_two_tensor_parallel_shards_share_a_host(tiny_model, tmp_path, launcher,
         while wait(shards, timeout=0.5).not_done:
             addresses |= listening_addresses(os.getpid())
     assert shards[0].result() == shards[1].result() == infer(tmp_path / "transformers", tiny_model, launcher)
-    assert "Worker_TP1" in (tmp_path / "first" / "job" / "worker.log").read_text()
+    assert {(worker["rank"], worker["tensor_parallel_size"]) for worker in told(tmp_path / "first")} == {(0, 2), (1, 2)}
     assert {address.ip for address in addresses} == {"127.0.0.1"}
