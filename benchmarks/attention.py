@@ -1,6 +1,6 @@
 """Ways to attend over a packed row, forward and backward, on a GPU: python benchmarks/attention.py [--json]
 
-One layer shaped like Qwen2.5-3B's, in bfloat16.
+One layer shaped like Qwen2.5-3B's, in bfloat16. FlexAttention is compiled for each length, so allow ten minutes.
 """
 
 import argparse
@@ -69,17 +69,14 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
-    found = {
-        f"{prompt:,} + {group} x {length:,}": measure(
-            PackedRow([([0] * prompt, [[0] * length] * group)], torch.device("cuda"))
-        )
-        for prompt, group, length in _WORKS
-    }
+    found = {}
+    for prompt, group, length in _WORKS:
+        work = f"{prompt:,} + {group} x {length:,}"
+        found[work] = measure(PackedRow([([0] * prompt, [[0] * length] * group)], torch.device("cuda")))
+        times = ", ".join(f"{name} {milliseconds:.2f} ms" for name, milliseconds in found[work].items())
+        print(f"{work}: {times}", file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(found))
-        return
-    for work, times in found.items():
-        print(f"{work}:", ", ".join(f"{name} {milliseconds:.2f} ms" for name, milliseconds in times.items()))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ def _read(printed: str, subject: str) -> Interpreter:
             if missing := sorted({"torch", "transformers"} - found.versions.keys()):
                 raise BadInput(f"{subject} cannot run a worker: it lacks {' and '.join(missing)}.")
             return found
-    raise BadInput(f"Cannot run {subject}, which must be Python 3.11 or later: {printed.strip()[-2000:]}")
+    advice = ", which must be Python 3.11 or later" * ("Traceback" in printed or "Unknown option" in printed)
+    raise BadInput(f"Cannot run {subject}{advice}: {printed.strip()[-2000:] or 'it printed nothing.'}")
 
 
 def _require_same_libraries(found: Mapping[str, Interpreter]) -> None:

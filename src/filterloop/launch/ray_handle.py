@@ -17,7 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from filterloop.errors import FilterloopError, MayPass, StageFailed
-from filterloop.launch.shares import ENDED, Control
+from filterloop.launch.shares import ENDED, Control, read_if_there
 from filterloop.records.jobs import JobFolder
 
 _SPARE_SECONDS = 15
@@ -81,7 +81,7 @@ class RayJob:
             if ray.wait([self._tasks[index].reference], timeout=0)[0]:
                 try:
                     outcome = ray.get(self._tasks[index].reference)
-                    self._statuses[index] = outcome.result() if isinstance(outcome, State) else outcome
+                    self._statuses[index] = self._status(index, outcome)
                 except Exception as error:
                     is_lost = isinstance(error, RayError) and not isinstance(error, RayTaskError)
                     self._fault = self._fault or (
@@ -92,6 +92,15 @@ class RayJob:
                     self._close(index, str(self._fault))
         if not self._unfinished():
             self._release()
+
+    def _status(self, index: int, outcome: int | State[None]) -> int:
+        if isinstance(outcome, int):
+            return outcome
+        if noted := read_if_there(Control(self._job).status_file(index)):
+            return int(noted)
+        if not outcome.is_completed():
+            raise StageFailed(str(outcome.message))
+        return 0 if outcome.name == "Completed" else ENDED
 
     def _close(self, index: int, cause: str) -> None:
         """A task whose process is gone would stay Running in Prefect."""

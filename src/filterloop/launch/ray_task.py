@@ -4,9 +4,12 @@ import os
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.states import Completed, Failed
 
 from filterloop.launch.invocation import NO_DEVICES
-from filterloop.launch.shares import Share
+from filterloop.launch.processes import describe_exit
+from filterloop.launch.shares import ENDED, Share
 from filterloop.launch.supervisor import Supervisor
 
 
@@ -21,8 +24,11 @@ def supervise(share: str) -> int:
 
 
 @task(name="worker", cache_policy=NO_CACHE, persist_result=False)
-def worker_task(share: str) -> int:
-    return supervise(share)
+def worker_task(share: str) -> State[None] | None:
+    """The orchestrator reads the status from the job's folder. This is for Prefect's UI."""
+    if (status := supervise(share)) == ENDED:
+        return Completed(name="Interrupted")
+    return Failed(message=f"A worker {describe_exit(status)}.") if status else None
 
 
 @flow(name="filter-loop", persist_result=False)
