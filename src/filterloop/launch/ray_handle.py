@@ -55,7 +55,7 @@ class RayJob:
         return Control(self._job).verdict(self._statuses)
 
     def waiting_for(self) -> str | None:
-        return "room on the Ray cluster" if None in self._statuses and not self._has_begun(0) else None
+        return "Ray to find room and start it" if None in self._statuses and not self._has_begun(0) else None
 
     def cancel(self) -> None:
         self._collect()
