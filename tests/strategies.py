@@ -2,10 +2,13 @@
 
 import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+
+from filterloop.launch.local import LocalLauncher
 
 NEEDS_DEEPSPEED = pytest.mark.skipif(not find_spec("deepspeed"), reason="run scripts/setup deepspeed")
 SHARDED = ("zero2", "zero3", "fsdp2")
@@ -65,6 +68,14 @@ KEEPING_NOTHING = {
         "sub_group_size": 50_000,
     }
 }
+
+
+class DeepSpeedLauncher(LocalLauncher):
+    def invocation(self, python, module):
+        command, environment = super().invocation(python, module)
+        if module == "filterloop.workers.fork_server":
+            command = [*command[:-2], str(Path(__file__).with_name("fork_server_with_deepspeed.py"))]
+        return command, environment
 
 
 def case(strategy, *more, slow=False):

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from filterloop.errors import MayPass
-from filterloop.launch.local import LocalLauncher
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
@@ -21,7 +20,7 @@ from filterloop.records.jobs import JobFolder
 from filterloop.training import learner
 from filterloop.workers.main import run_job
 from shell import are_gone, listening_addresses, wait_for
-from strategies import SHARDED, assert_same_update, case, each_sharded
+from strategies import SHARDED, DeepSpeedLauncher, assert_same_update, case, each_sharded
 from support import USER_CODE, infer, rows_of, train_job
 from traps import Traps
 
@@ -33,7 +32,7 @@ COMPARABLE = "train={group_size: 4, learning_rate: 0.0001, carry: {optimizer: tr
 @pytest.fixture(scope="module")
 def trapped(tmp_path_factory):
     traps = Traps(tmp_path_factory.mktemp("traps"))
-    with pytest.MonkeyPatch.context() as patch, closing(LocalLauncher(traps.folder)) as launcher:
+    with pytest.MonkeyPatch.context() as patch, closing(DeepSpeedLauncher(traps.folder)) as launcher:
         for name, value in traps.variables.items():
             patch.setenv(name, value)
         yield traps, launcher

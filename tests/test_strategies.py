@@ -1,6 +1,7 @@
 """Every strategy gives the update of one rank."""
 
 import shutil
+from contextlib import closing
 from functools import cache
 
 import pytest
@@ -22,6 +23,7 @@ from strategies import (
     SHARDED,
     WITH_AUTOS,
     WITH_NUMBERS,
+    DeepSpeedLauncher,
     assert_same_update,
     case,
     deepspeed_file,
@@ -59,6 +61,12 @@ class Run:
         for step, expected in zip(self.steps, other.steps, strict=True):
             for name in {"grad_norm", "kl", "loss", "trained_tokens", "skipped_groups"} & expected.keys():
                 assert step[name] == pytest.approx(expected[name], rel=10 * tolerance, abs=tolerance / 10), name
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    with closing(DeepSpeedLauncher(tmp_path_factory.mktemp("links"))) as own:
+        yield own
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ from filterloop.training.logprobs import checkpoint_layers, prepare_for_logprobs
 from filterloop.training.optimizer import gathered_weights
 from filterloop.training.strategies.choice import start_strategy
 from filterloop.training.strategies.protocol import Forward
+from filterloop.training.strategies.units import recomputes_layers
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -49,7 +50,7 @@ class Policy:
             model.load_adapter(job.reference.adapter, _REFERENCE, torch_device="cpu")
             self._mark_trained_weights()
         self.tower = self._prepare(model)
-        if settings.gradient_checkpointing is True or (settings.gradient_checkpointing and device.type != "cpu"):
+        if recomputes_layers(job):
             checkpoint_layers(model)
             if family_of(job.checkpoint.model):
                 # That also asks for the inputs' gradients, which would take the backward pass through a frozen tower.

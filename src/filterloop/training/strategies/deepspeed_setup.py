@@ -10,6 +10,7 @@ from filterloop.config.strategies import DeepSpeedFile, read_deepspeed_file
 from filterloop.devices import collectives_of
 from filterloop.errors import BadInput, StageFailed
 from filterloop.records.jobs import LearningJob, Runtime
+from filterloop.training.strategies.units import recomputes_layers
 
 
 def start_deepspeed(runtime: Runtime) -> None:
@@ -29,15 +30,15 @@ def start_deepspeed(runtime: Runtime) -> None:
     deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
 
 
-def deepspeed_config(job: LearningJob, stage: int, width: int, *, recomputes: bool) -> dict[str, Any]:
-    """`width` is the model's, and `recomputes` whether its layers are checkpointed."""
+def deepspeed_config(job: LearningJob, stage: int, width: int) -> dict[str, Any]:
+    """`width` is that of the model's embeddings."""
     compute = job.config.compute
     own = read_deepspeed_file(compute.deepspeed) if compute.deepspeed else DeepSpeedFile()
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": width**2}
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": int(0.9 * width**2), "stage3_param_persistence_threshold": 10 * width}
         # It replaces torch's linear function for the whole process, sampling included, to save what recomputing does.
-        zero["memory_efficient_linear"] = not recomputes
+        zero["memory_efficient_linear"] = not recomputes_layers(job)
     on_the_host = {"device": "cpu", "pin_memory": job.runtime.device != "cpu"}
     if compute.offload != "none":
         zero["offload_optimizer"] = on_the_host

@@ -14,6 +14,12 @@ from torch.nn import Module, ModuleList
 from filterloop.engines.models import Model
 from filterloop.errors import BadInput
 from filterloop.media.models import VISION_SIDE
+from filterloop.records.jobs import LearningJob
+
+
+def recomputes_layers(job: LearningJob) -> bool:
+    setting = job.config.train.gradient_checkpointing
+    return job.runtime.device != "cpu" if setting == "auto" else setting
 
 
 def decoder_layers(model: Model) -> list[Module]:
@@ -41,24 +47,30 @@ def always_reach_the_vision_side(model: Model) -> None:
     names = [
         name for name, weight in model.named_parameters() if weight.requires_grad and re.fullmatch(VISION_SIDE, name)
     ]
+    zeros: list[Tensor] = []
 
-    def tie(module: Module, tokens: object, embeddings: Tensor) -> Tensor:
+    def make_zero(module: Module, inputs: object) -> None:
         # By name, since FSDP puts other parameters in their places during a pass.
-        tied: Tensor = _WithZeroGradients.apply(embeddings, *map(model.get_parameter, names))
-        return tied
+        zeros[:] = [_ZeroOf.apply(*map(model.get_parameter, names))]
+
+    def add_zero(module: Module, tokens: object, embeddings: Tensor) -> Tensor:
+        return embeddings + zeros.pop() if zeros else embeddings
 
     if names:
-        # Tokens are embedded before any picture is seen, so this is the last place that a backward pass reaches.
-        model.get_input_embeddings().register_forward_hook(tie)
+        # What is computed first is reached last by the backward pass, and a gradient is whole only then.
+        backbone = (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+        backbone.register_forward_pre_hook(make_zero, prepend=True)
+        model.get_input_embeddings().register_forward_hook(add_zero)
 
 
-class _WithZeroGradients(torch.autograd.Function):
+class _ZeroOf(torch.autograd.Function):
+    """A zero that depends on these weights without reading them."""
+
     @staticmethod
-    def forward(context: Any, embeddings: Tensor, *weights: Tensor) -> Tensor:
+    def forward(context: Any, *weights: Tensor) -> Tensor:
         context.layouts = [(weight.shape, weight.dtype) for weight in weights]
-        return embeddings.clone()
+        return weights[0].new_zeros(())
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        [gradient] = gradients
-        return gradient, *(gradient.new_zeros((), dtype=dtype).expand(shape) for shape, dtype in context.layouts)
+        return tuple(gradients[0].new_zeros((), dtype=dtype).expand(shape) for shape, dtype in context.layouts)

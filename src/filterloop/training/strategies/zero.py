@@ -48,7 +48,7 @@ class Zero(ABC):
         self._device = device
         self._dtype: torch.dtype = getattr(torch, job.runtime.dtype)
         width = model.get_input_embeddings().weight.shape[1]
-        self._config = deepspeed_config(job, self.stage, width, recomputes=model.is_gradient_checkpointing)
+        self._config = deepspeed_config(job, self.stage, width)
         self._weights: dict[str, Any] = dict(model.named_parameters())
         trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         # DeepSpeed rounds all weights to the compute type, and makes its float32 ones from those.
