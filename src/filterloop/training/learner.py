@@ -44,7 +44,7 @@ class Learner:
             with policy.whole(), autocast(job.runtime):
                 longest = job.longest_prompt_tokens + self.max_completion_tokens
                 self.why_not_shared = why_prompts_cannot_be_shared(policy.model, longest, ranks.device)
-        self.optimizer = Optimizer(policy.strategy, policy.trained.keys())
+        self.optimizer = Optimizer(policy.strategy, list(policy.trained))
 
     def learn(self, groups: list[Group], learning_rate: float) -> dict[str, float]:
         """`groups` is this rank's share of the step. Returns the metrics of the whole step."""

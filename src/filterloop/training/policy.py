@@ -44,7 +44,8 @@ class Policy:
         self._vision = vision
         settings = job.config.train
         model = self._trained_model = self._with_adapter() if settings.lora else self._without_adapter()
-        self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        # Not the weights: FSDP moves each to the device before it replaces it, and there it would stay, whole.
+        self._trained_names = {name for name, weight in model.named_parameters() if weight.requires_grad}
         self.trained_bytes = sum(weight.nbytes for weight in self.trained.values())
         if settings.loss.kl_weight and settings.lora and job.reference.adapter:
             model.load_adapter(job.reference.adapter, _REFERENCE, torch_device="cpu")
@@ -63,6 +64,11 @@ class Policy:
             reference = self._load(job.reference, job.runtime.dtype).requires_grad_(False)
             self._prepare(reference)
             self._reference = self.strategy.place_frozen(reference)
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """As the strategy holds them, which may be in part."""
+        return {name: weight for name, weight in self._trained_model.named_parameters() if name in self._trained_names}
 
     def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
         model = load_merged(self._job, checkpoint, dtype)
@@ -146,7 +152,7 @@ class Policy:
     def _mark_trained_weights(self) -> None:
         """PEFT changes the marks with the adapter, and FSDP goes by those that it finds in its first pass."""
         for name, weight in self._trained_model.named_parameters():
-            weight.requires_grad_(name in self.trained)
+            weight.requires_grad_(name in self._trained_names)
 
     def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights of the equivalent plain model. Adapters are merged into copies, one at a time."""
@@ -159,7 +165,7 @@ class Policy:
             whole = self.strategy.working_weight(names[weight])
             layer = plain.get_submodule(owner) if base_layer else None
             if isinstance(layer, LoraLayer) and kind == "weight":
-                adapter = [part for part in layer.parameters() if names[part] in self.trained]
+                adapter = [part for part in layer.parameters() if names[part] in self._trained_names]
                 with standing_in(layer, {part: self.strategy.read(names[part], "weight") for part in adapter}):
                     whole = (whole + layer.get_delta_weight(_TRAINED)).to(whole.dtype)
             yield name.replace(".base_layer.", "."), whole
@@ -171,7 +177,11 @@ class Policy:
             return gathered_weights(self.strategy, weights)
         # PEFT saves these two with an adapter that is on them.
         ends = [*self.model.get_input_embeddings().parameters(), *self.model.get_output_embeddings().parameters()]
-        names = [name for name, weight in weights.items() if name in self.trained or any(weight is end for end in ends)]
+        names = [
+            name
+            for name, weight in weights.items()
+            if name in self._trained_names or any(weight is end for end in ends)
+        ]
         return gathered_weights(self.strategy, names)
 
     def save(self, weights: dict[str, Tensor], folder: Path, codec: PromptCodec) -> None:
