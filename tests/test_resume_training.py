@@ -244,8 +244,8 @@ def test_a_point_that_one_rank_wrote_is_divided(training, one_rank, strategy):
 @each_sharded
 def test_cancelling_drops_generation_that_would_not_end_and_keeps_the_steps_before(training, one_rank, strategy):
     broken = training(COMPARABLE, f"compute.strategy={strategy}", processes=2)
-    stalls = f"reward={{name: '{USER_CODE}/rewards.py:stalls', options: {{log: {broken.folder}/graded, after: 12}}}}"
-    worker = broken.start(stalls)
+    options = f"{{log: {broken.folder}/graded, stalls_after: 12}}"
+    worker = broken.start(f"reward={{name: '{USER_CODE}/rewards.py:logged', options: {options}}}")
     wait_for(lambda: len((broken.folder / "graded").read_text().split()) > 12)
     worker.cancel()
     assert_ends_like(broken.finish(), one_rank)

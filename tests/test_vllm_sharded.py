@@ -23,18 +23,19 @@ def assert_sampled_from_the_updated_weights(steps):
 
 @pytest.mark.slow
 def test_under_zero3_vllm_samples_from_the_updated_weights_also_after_a_resume(tiny_model, tmp_path, vllm):
-    def job(reward):
+    def job(stalls_after):
+        options = f"{{log: {tmp_path}/graded, stalls_after: {stalls_after}}}"
+        reward = f"reward={{name: '{USER_CODE}/rewards.py:logged', options: {options}}}"
         return train_job(tmp_path, tiny_model, reward, MOVING, "compute.strategy=zero3", runtime={"engine": "vllm"})
 
     resources, graded = Resources(vllm.python, processes=2, threads=1), tmp_path / "graded"
     graded.touch()
-    stalling = job(f"reward={{name: '{USER_CODE}/rewards.py:stalls', options: {{log: {graded}, after: 8}}}}")
-    worker = Worker("Training", stalling, JobFolder(tmp_path / "first"), resources, vllm.launcher)
+    worker = Worker("Training", job(8), JobFolder(tmp_path / "first"), resources, vllm.launcher)
     try:
         wait_for(lambda: worker.has_finished() or len(graded.read_text().split()) > 8, seconds=600)
     finally:
         worker.cancel()
-    steps = run_worker(job(f"reward={USER_CODE}/rewards.py:varied"), tmp_path, resources, vllm.launcher)
+    steps = run_worker(job("null"), tmp_path, resources, vllm.launcher)
     assert "continues after step 2 of 3" in JobFolder(tmp_path / "job").log.read_text()
     assert_sampled_from_the_updated_weights(steps)
 

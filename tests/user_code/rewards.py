@@ -46,19 +46,13 @@ async def judged_slowly(completions, **columns):
     return [0.25] * len(completions)
 
 
-def logged(completions, id, log, **columns):
-    """Notes each sample that is graded."""
+def logged(completions, id, log, stalls_after=None, **columns):
+    """Notes each sample that is graded, and can hang once it has noted enough."""
     with Path(log).open("a") as file:
         file.write(f"{id[0]}\n")
-    return varied(completions)
-
-
-def stalls(completions, id, log, after, **columns):
-    """Hangs once that many samples have been graded."""
-    rewards = logged(completions, id, log)
-    if len(Path(log).read_text().split()) > after:
+    if stalls_after and len(Path(log).read_text().split()) > stalls_after:
         time.sleep(600)
-    return rewards
+    return varied(completions)
 
 
 def leaves_a_sandbox(completions, **columns):
