@@ -46,12 +46,17 @@ def test_training_gets_neither_parallelism_nor_quantization(tmp_path):
         ("model: other", "its own checkpoint"),
         ("tokenizer: other", "that of `model`"),
         ("generation_config: folder", "Sampling is set"),
-        ("quantisation: fp8", "Did you mean 'quantization'"),
     ],
 )
-def test_an_argument_that_cannot_be_followed_is_refused(tmp_path, argument, cause):
-    with pytest.raises(BadInput, match=cause):
-        engine_arguments(infer_job(tmp_path, tmp_path, f"infer.vllm={{{argument}}}"), KNOWN)
+def test_an_argument_that_is_set_elsewhere_is_overruled_with_advice(tmp_path, capsys, argument, cause):
+    plain = engine_arguments(infer_job(tmp_path, tmp_path), KNOWN)
+    assert engine_arguments(infer_job(tmp_path, tmp_path, f"infer.vllm={{{argument}}}"), KNOWN) == plain
+    assert cause in capsys.readouterr().out
+
+
+def test_an_unknown_argument_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="Did you mean 'quantization'"):
+        engine_arguments(infer_job(tmp_path, tmp_path, "infer.vllm.quantisation=fp8"), KNOWN)
 
 
 def test_one_that_changes_no_rollout_is_overruled_aloud(tmp_path, capsys):

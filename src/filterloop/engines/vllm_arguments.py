@@ -11,7 +11,6 @@ from filterloop.errors import BadInput, did_you_mean
 from filterloop.media.models import family_of
 from filterloop.records.jobs import LearningJob, RolloutJob
 
-# Overruling one of these would give other rollouts than those that were asked for.
 _SET_ELSEWHERE = {
     "model": "Each stage loads its own checkpoint; set `model`.",
     "tokenizer": "The tokenizer is always that of `model`.",
@@ -27,9 +26,8 @@ def engine_arguments(job: RolloutJob, known: Set[str]) -> dict[str, Any]:
         if name not in known:
             raise BadInput(f"infer.vllm: vLLM has no argument {name!r}. {did_you_mean(name, known)}")
         if value != required.get(name, value):
-            if name in _SET_ELSEWHERE and value != "auto":
-                raise BadInput(f"infer.vllm.{name} cannot be {value!r}. {_SET_ELSEWHERE[name]}")
-            print(f"infer.vllm.{name} has no effect: vLLM must run with {required[name]!r}.")
+            advice = _SET_ELSEWHERE.get(name, "")
+            print(f"infer.vllm.{name} has no effect: vLLM must run with {required[name]!r}. {advice}".strip())
     defaults = {
         "max_model_len": longest_sequence(job),
         "enable_prefix_caching": True,
