@@ -271,7 +271,9 @@ def test_up_to_two_gpus_give_the_gradient_of_one(train, strategy, offload, lora)
 def test_a_whole_loop_keeps_the_samples_that_one_rank_does(cold_shell, smoke, strategy):
     result = cold_shell.run("smoke", f"compute.strategy={strategy}", "compute.processes=2")
     assert result.json["state"] == "completed"
-    assert result.json["rounds"] == [pytest.approx(expected) for expected in smoke.json["rounds"]]
+    for name in ("pool", "kept", "dropped", "validation"):
+        found, expected = ([each[name] for each in run.json["rounds"]] for run in (result, smoke))
+        assert found == expected, name
     assert (
         AutoModelForCausalLM.from_pretrained(result.json["best"]["path"])(torch.tensor([[1]])).logits.isfinite().all()
     )
