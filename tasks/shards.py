@@ -25,6 +25,7 @@ from filterloop.tasks.state import Data
 from filterloop.tasks.workers import find_worker
 
 _MOST_LOGS_SHOWN = 4
+_REQUESTS_BETWEEN_CHECKS = 4096
 
 
 class Shards:
@@ -82,13 +83,20 @@ class Shards:
         `more_to_come` is the most rollouts that later waves will ask for, so that enough shards are started.
         With fewer than `judged_from` rollouts so far, those that could not be graded fail nothing.
         """
-        chunks = self._queue.post(requests, self._run.config.infer.chunk_size)
+        chunks = self._queue.post(self._unless_halted(requests), self._run.config.infer.chunk_size)
         self._spare_chunks = max(self._spare_chunks, more_to_come // self._run.config.infer.batch_size)
         self._wait_for(chunks)
         yield from map(self._read, chunks)
         # Over all waves: a small one may hold little else than the samples that cannot be graded.
         if self._errors.total() >= judged_from:
             require_enough_grades(self._errors, self._run.config.grading)
+
+    def _unless_halted(self, requests: Iterable[GroupRequest]) -> Iterator[GroupRequest]:
+        """Posting millions of them takes minutes."""
+        for number, request in enumerate(requests, 1):
+            if number % _REQUESTS_BETWEEN_CHECKS == 0:
+                self._run.halt_if_due()
+            yield request
 
     def _wait_for(self, chunks: Mapping[str, int]) -> None:
         total, unfinished = sum(chunks.values()), chunks.keys() - self._queue.finished()

@@ -101,7 +101,7 @@ def test_a_failure_shows_the_log_of_its_host_and_the_others_keep_their_progress(
 
 
 def test_shards_have_devices_of_their_own_and_a_job_with_none_left_waits(cluster, tmp_path):
-    placement = placement_on(cluster, devices_each=3)
+    placement = placement_on(cluster, devices_each=3, env={"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"})
     shards = [StandIn(tmp_path / str(n), one, cluster) for n, one in enumerate(placement.apart(2))]
     given = [shard.environments()[0] for shard in shards]
     assert len({(one["HOST"], name) for one in given for name in one["CUDA_VISIBLE_DEVICES"].split(",")}) == 6

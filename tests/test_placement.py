@@ -117,6 +117,12 @@ def test_what_cannot_be_placed_is_refused_at_the_start(placer_for, count, settin
         placer_for(count, vllm="0.35.0").require_all_rounds(config_with("infer.engine=transformers", setting))
 
 
+def test_intake_needs_no_device_and_variables_are_text(placer_for):
+    config = config_with("compute.device=cuda", "compute.intake.env.A=OFF", "compute.env={B: 1}")
+    resources = placer_for(0).intake(config).together()
+    assert (resources.device, resources.stage.env) == ("cpu", {"A": "OFF", "B": "1"})
+
+
 def test_a_gpu_is_the_same_by_its_index_and_by_its_uuid():
     by_index, by_uuid = name_devices("2, 5,nonsense", ["aa", "bb"]), name_devices("GPU-bb", ["bb"])
     assert by_index == [{"name": "2", "identity": "aa"}, {"name": "5", "identity": "bb"}]
@@ -159,11 +165,13 @@ def test_the_users_sbatch_options_replace_ours():
         return sbatch_options(Resources(processes=8, device="cuda", threads=4, stage=stage), 60)
 
     ours = {"ntasks": 8, "nodes": "1-8", "requeue": True, "signal": "USR2@90", "gpus-per-task": 1, "cpus-per-task": 4}
+    ours |= {"use-min-nodes": True}
     assert options("{}") == ours
     theirs = options("{gres: 'gpu:h100:8', cpus_per_gpu: 2, nodes: 1, requeue: false, time: 12:00:00}")
     assert theirs == {"ntasks": 8, "nodes": 1, "no-requeue": True, "signal": "USR2@90"} | {
         "gres": "gpu:h100:8",
         "cpus-per-gpu": 2,
+        "use-min-nodes": True,
         "time": "12:00:00",
     }
     with pytest.raises(BadInput, match=r"ntasks cannot be set here; set compute\.processes"):

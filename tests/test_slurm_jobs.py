@@ -7,7 +7,6 @@ import pytest
 from clusters.jobs import StandIn, placement_on
 from clusters.network import Network
 from clusters.slurm import Slurm
-from filterloop.config.compute import ComputeConfig
 from filterloop.errors import BadInput, StageFailed
 from filterloop.launch.leftovers import cancel_left_jobs
 from filterloop.launch.placement import Placer
@@ -31,7 +30,7 @@ def submit(slurm, tmp_path):
     """Gives a running job, and its id."""
 
     def submit_with(**sbatch):
-        launcher = SlurmLauncher(tmp_path, ComputeConfig())
+        launcher = SlurmLauncher(tmp_path)
         job = StandIn(tmp_path / "jobs/train", placement_on(launcher, 2, sbatch=sbatch).together(), launcher)
         return job, job.environments()[0]["SLURM_JOB_ID"]
 
@@ -56,12 +55,13 @@ def test_what_can_never_run_is_refused_before_anything_is_submitted(slurm, tmp_p
     assert slurm.jobs().keys() == before
 
 
-def test_another_orchestrator_finds_the_job_whatever_its_name(slurm, submit, tmp_path):
-    job, job_id = submit(**{"job-name": "my job", "comment": "it's mine"})
+def test_another_orchestrator_finds_the_job_whatever_its_options(slurm, submit, tmp_path, monkeypatch):
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "10")
+    job, job_id = submit(**{"job-name": "my job", "comment": "it's mine", "time": 90})
     described = slurm("scontrol", "show", "job", job_id)
-    for text in ("JobName=my job", "Comment=it's mine", "TimeLimit=02:00:00"):
+    for text in ("JobName=my job", "Comment=it's mine", "TimeLimit=01:30:00", "NumNodes=1 "):
         assert text in described
-    restarted = SlurmLauncher(tmp_path, ComputeConfig())
+    restarted = SlurmLauncher(tmp_path)
     assert restarted.attach(JobFolder(tmp_path / "jobs/train.2"), None, 10) is None
     assert cancel_left_jobs(tmp_path, restarted, grace_seconds=10) == 1
     assert job.kept() == 2

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DeviceType = Literal["cpu", "cuda", "npu"]
+DeviceChoice = Literal["auto", DeviceType]
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,10 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not Path(value).is_absolute() and len(value) >= _SHORTEST_SECRET
 
 
+def holds_a_password(value: str) -> bool:
+    return bool(_PASSWORD_IN_ADDRESS.search(value) or _PASSWORD_IN_SETTING.search(value))
+
+
 def redact(text: str) -> str:
     """`text` without the secrets that the environment holds, and without passwords in addresses."""
     for secret, name in _secrets(tuple(os.environ.items())):

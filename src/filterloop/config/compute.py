@@ -1,28 +1,53 @@
 """Settings that say where and with what the work is done. Only the device type and the dtype enter cache keys."""
 
 import re
+import shlex
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from filterloop.config.section import Section
 from filterloop.config.task import as_list
-from filterloop.privacy import is_secret
+from filterloop.devices import DeviceChoice
+from filterloop.privacy import holds_a_password, is_secret
 
 Count = Literal["auto"] | PositiveInt
 StageKind = Literal["intake", "train", "infer"]
 
 
 def _as_text(value: object) -> object:
-    """YAML reads `1` as a number and `true` as a boolean."""
-    return str(value).lower() if isinstance(value, bool | int | float) else value
+    if isinstance(value, bool | float):
+        raise ValueError("put this value in quotes, since YAML reads such as OFF and 12.10 as other things")
+    return str(value) if isinstance(value, int) else value
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("a NUL character cannot be passed to a program")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+
+
+def _without_secrets(command: str) -> str:
+    assigned = re.findall(r"(\w+)=[\"']?([^\s$`\"']+)", command)
+    if holds_a_password(command) or any(is_secret(*assignment) for assignment in assigned):
+        raise ValueError("a config is stored, and this holds a secret. Export it, and name it under `env` as null")
+    return command
+
+
+def _splits_into_words(command: str) -> str:
+    if not shlex.split(command):
+        raise ValueError("should be a command, such as `ssh -p 2222`")
+    return command
 
 
 def _checked_variables(variables: dict[str, str | None]) -> dict[str, str | None]:
     for name, value in variables.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ValueError(f"{name!r} cannot be the name of a variable")
-        if value is not None and is_secret(name, value):
+        if value is not None and (is_secret(name, value) or holds_a_password(value)):
             raise ValueError(f"a config is stored, and {name} looks like a secret. Export it, and write `{name}: null`")
     return variables
 
@@ -37,11 +62,11 @@ def _checked_options(options: dict[str, str | int | bool]) -> dict[str, str | in
 
 
 class StageCompute(Section):
-    env: Annotated[dict[str, Annotated[str | None, BeforeValidator(_as_text)]], AfterValidator(_checked_variables)] = (
+    env: Annotated[dict[str, Annotated[Text | None, BeforeValidator(_as_text)]], AfterValidator(_checked_variables)] = (
         Field({})
     )
     """Environment variables. `null` passes your own value on to other machines without storing it."""
-    setup: Annotated[list[str], BeforeValidator(as_list)] = Field([])
+    setup: Annotated[list[Annotated[Text, AfterValidator(_without_secrets)]], BeforeValidator(as_list)] = Field([])
     """Bash commands that run before each worker, such as `module load cuda`."""
     sbatch: Annotated[dict[str, str | int | bool], AfterValidator(_checked_options)] = Field({})
     """Options of `sbatch`, by their long names."""
@@ -54,13 +79,13 @@ class ComputeConfig(StageCompute):
     """Where workers run: `local`, `hostfile`, `ray`, `slurm`, or your own class."""
     hostfile: str | None = None
     """For `hostfile`: a file of lines such as `node1 slots=8`."""
-    ssh: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)] = Field(["ssh"])
+    ssh: Annotated[Text, AfterValidator(_splits_into_words)] = "ssh"
     """For `hostfile`: the ssh command and its options."""
     ray_address: str = "auto"
     """For `ray`: the cluster's `host:port`. `auto` is the cluster that this machine is a node of."""
     slurm_allocation: Literal["auto", "inside", "submit"] = "auto"
     """For `slurm`: work `inside` the current allocation, or `submit` jobs. `auto` is inside, if there is one."""
-    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    device: DeviceChoice = "auto"
     """`auto` is the kind of accelerator that the workers' machines have, or else `cpu`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type that models compute in. `auto` is bfloat16 on an accelerator and float32 on a CPU."""

@@ -1,5 +1,6 @@
 """Looking up dotted keys in the schema."""
 
+import re
 from collections.abc import Iterator
 from typing import get_args, get_origin
 
@@ -31,4 +32,5 @@ def is_block(key: str) -> bool:
 
 
 def is_text(key: str) -> bool:
-    return key in FIELDS and FIELDS[key].annotation in (str, str | None)
+    is_variable = re.search(r"\bcompute\.(\w+\.)?env\.", key) is not None
+    return is_variable or (key in FIELDS and FIELDS[key].annotation in (str, str | None))

@@ -42,8 +42,8 @@ def read_hostfile(file: Path) -> dict[str, int | None]:
 class HostfileLauncher(HostsLauncher):
     def __init__(self, links: Path, settings: ComputeConfig) -> None:
         assert settings.hostfile
-        super().__init__(links, settings, read_hostfile(Path(settings.hostfile)))
-        self._ssh = [*(word for part in settings.ssh for word in shlex.split(part)), *_SSH_OPTIONS]
+        super().__init__(links, read_hostfile(Path(settings.hostfile)))
+        self._ssh = [*shlex.split(settings.ssh), *_SSH_OPTIONS]
         if not shutil.which(self._ssh[0]):
             raise BadInput(f"compute.ssh: there is no program {self._ssh[0]!r}.")
 

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
-from filterloop.config.compute import ComputeConfig, StageCompute
+from filterloop.config.compute import StageCompute
+from filterloop.devices import DeviceChoice
 from filterloop.launch.invocation import Invoker, passed_on
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
@@ -14,10 +15,9 @@ from filterloop.records.jobs import JobFolder
 
 
 class HostsLauncher(Invoker, ABC):
-    def __init__(self, links: Path, settings: ComputeConfig, slots: Mapping[str, int | None]) -> None:
+    def __init__(self, links: Path, slots: Mapping[str, int | None]) -> None:
         """A host with no number of slots offers all its devices."""
         super().__init__(links)
-        self._settings = settings
         self._slots = slots
         self._prober = Prober(self, links)
 
@@ -25,10 +25,10 @@ class HostsLauncher(Invoker, ABC):
     def start(self, shares: list[tuple[str, Share]]) -> SupervisedJob:
         """Start a supervisor for each share on its host."""
 
-    def survey(self, python: str | None, stage: StageCompute) -> Survey:
+    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
         found = self._prober.on_nodes(list(self._slots), python, stage, self._run_to_its_end)
         present = [kind for interpreter in found.values() for kind in interpreter.devices]
-        device = choose_device(self._settings, present, "torch sees no {} on any host")
+        device = choose_device(wanted, present, "torch sees no {} on any host")
         nodes = []
         for name, interpreter in found.items():
             devices = interpreter.devices.get(device, [])[: self._slots[name]]

@@ -12,7 +12,7 @@ from filterloop.launch.protocol import Launcher
 from filterloop.launch.slurm_allocation import AllocationLauncher, is_in_allocation
 
 _BUILT_IN = ("local", "hostfile", "ray", "slurm")
-_SETTINGS_OF_A_LAUNCHER = {"launcher", "hostfile", "ssh", "ray_address", "slurm_allocation", "device"}
+_SETTINGS_OF_A_LAUNCHER = {"launcher", "hostfile", "ssh", "ray_address", "slurm_allocation"}
 
 
 class Launchers:
@@ -35,7 +35,7 @@ class Launchers:
 def _open(links: Path, settings: ComputeConfig) -> Launcher:
     match settings.launcher:
         case "local":
-            return LocalLauncher(links, settings)
+            return LocalLauncher(links)
         case "hostfile":
             return HostfileLauncher(links, settings)
         case "ray":
@@ -46,12 +46,12 @@ def _open(links: Path, settings: ComputeConfig) -> Launcher:
         case "slurm" if settings.slurm_allocation == "inside" or (
             settings.slurm_allocation == "auto" and is_in_allocation()
         ):
-            return AllocationLauncher(links, settings)
+            return AllocationLauncher(links)
         case "slurm":
             _require_extra("slurm", "submitit")
             from filterloop.launch.slurm_jobs import SlurmLauncher
 
-            return SlurmLauncher(links, settings)
+            return SlurmLauncher(links)
         case name if plugins.is_reference(name):
             launcher: Launcher = plugins.load(name)(links, settings)
             return launcher

@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from filterloop.config.compute import ComputeConfig, StageCompute
+from filterloop.config.compute import StageCompute
+from filterloop.devices import DeviceChoice
 from filterloop.launch.forking import ForkedJob, ForkServer
 from filterloop.launch.invocation import NO_DEVICES, Invoker, rank_variables, thread_limit, worker_environment
 from filterloop.launch.probing import Prober, choose_device
@@ -14,15 +15,14 @@ from filterloop.records.jobs import JobFolder
 
 
 class LocalLauncher(Invoker):
-    def __init__(self, links: Path, settings: ComputeConfig | None = None) -> None:
+    def __init__(self, links: Path) -> None:
         super().__init__(links)
-        self._settings = settings or ComputeConfig()
         self._prober = Prober(self, links)
         self._fork_servers: dict[object, ForkServer] = {}
 
-    def survey(self, python: str | None, stage: StageCompute) -> Survey:
+    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
         found = self._prober.here(python, stage)
-        device = choose_device(self._settings, list(found.devices), "torch sees no {}")
+        device = choose_device(wanted, list(found.devices), "torch sees no {}")
         devices = found.devices.get(device, [])
         node = Node("this machine", found.cores, len(devices) or None, devices)
         return Survey(found, device, device, [node], usual_slots=len(devices) or 1)

@@ -115,7 +115,9 @@ class Placer:
 
     def _place(self, config: Config, kind: StageKind, python: str | None, engine: str) -> tuple[Placement, Survey]:
         launcher, stage = self.launchers.get(config.compute), config.compute.of_stage(kind)
-        survey = launcher.survey(python, stage)
+        # Intake can do without a device, and may have a partition that has none.
+        wanted = "auto" if kind == "intake" and config.compute.device != "cpu" else config.compute.device
+        survey = launcher.survey(python, stage, wanted)
         obstacle = survey.interpreter.why_vllm_cannot_run(survey.device)
         if engine == "vllm" and obstacle:
             raise BadInput(

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from filterloop.config.compute import ComputeConfig, StageCompute
-from filterloop.devices import ACCELERATORS, DeviceType
+from filterloop.config.compute import StageCompute
+from filterloop.devices import ACCELERATORS, DeviceChoice, DeviceType
 from filterloop.errors import BadInput
 from filterloop.launch.invocation import Invoker, passed_on, worker_environment
 from filterloop.launch.shares import Control, Share
@@ -66,13 +66,13 @@ class Prober:
         return found
 
 
-def choose_device(settings: ComputeConfig, present: Sequence[DeviceType], lack: str) -> DeviceType:
+def choose_device(wanted: DeviceChoice, present: Sequence[DeviceType], lack: str) -> DeviceType:
     """`lack` says, with {} for the kind of device, why there is none."""
-    if settings.device == "auto":
+    if wanted == "auto":
         return next((kind for kind in ACCELERATORS if kind in present), "cpu")
-    if settings.device != "cpu" and settings.device not in present:
-        raise BadInput(f"compute.device is {settings.device}, but {lack.format(ACCELERATORS[settings.device].noun)}.")
-    return settings.device
+    if wanted != "cpu" and wanted not in present:
+        raise BadInput(f"compute.device is {wanted}, but {lack.format(ACCELERATORS[wanted].noun)}.")
+    return wanted
 
 
 def _question(node: str | None, python: str | None, stage: StageCompute) -> object:

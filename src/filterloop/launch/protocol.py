@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from filterloop.config.compute import StageCompute
-from filterloop.devices import DeviceType
+from filterloop.devices import DeviceChoice, DeviceType
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Device, Interpreter
 
@@ -65,7 +65,7 @@ class Handle(Protocol):
 
 
 class Launcher(Protocol):
-    def survey(self, python: str | None, stage: StageCompute) -> Survey: ...
+    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey: ...
 
     def require(self, resources: Resources) -> None:
         """Raises BadInput if these can never be had, although the survey has room for them."""

@@ -21,7 +21,7 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from filterloop.config.compute import ComputeConfig, StageCompute
-from filterloop.devices import ACCELERATORS, DeviceType
+from filterloop.devices import ACCELERATORS, DeviceChoice, DeviceType
 from filterloop.errors import BadInput, MayPass
 from filterloop.launch.invocation import Invoker, passed_on
 from filterloop.launch.probing import Prober, choose_device
@@ -37,7 +37,6 @@ _SECONDS_BETWEEN_LISTING_NODES = 2
 class RayLauncher(Invoker):
     def __init__(self, links: Path, settings: ComputeConfig) -> None:
         super().__init__(links)
-        self._settings = settings
         self._prober = Prober(self, links)
         self._open = ExitStack()
         if not ray.is_initialized():
@@ -46,17 +45,17 @@ class RayLauncher(Invoker):
         self._runner: RayTaskRunner = self._open.enter_context(RayTaskRunner())
         self._listed: tuple[float, dict[str, dict[str, Any]]] = -float("inf"), {}
 
-    def survey(self, python: str | None, stage: StageCompute) -> Survey:
+    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
         living = self._living_nodes()
         declared = [device for device in ACCELERATORS if any(_slots(node, device) for node in living.values())]
-        reserved = choose_device(self._settings, declared, "no Ray node declares a {}")
+        reserved = choose_device(wanted, declared, "no Ray node declares a {}")
         nodes = [Node(name, _slots(node, "cpu"), _slots(node, reserved)) for name, node in living.items()]
         if not (nodes := [node for node in nodes if node.slots]):
             raise BadInput("No Ray node declares a CPU.")
         self._require_prefect_within_reach(nodes)
         found = self._prober.on_nodes([node.name for node in nodes], python, stage, self._run_to_its_end)
         present = [reserved for interpreter in found.values() if reserved in interpreter.devices]
-        device = choose_device(self._settings, present, "torch sees no {} on any Ray node")
+        device = choose_device(wanted, present, "torch sees no {} on any Ray node")
         usual = len(nodes) if reserved == "cpu" else sum(node.slots or 0 for node in nodes)
         return Survey(found[nodes[0].name], device, reserved, nodes, usual)
 

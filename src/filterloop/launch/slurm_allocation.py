@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from filterloop.config.compute import ComputeConfig
 from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.launch.hosts import HostsLauncher
@@ -23,13 +22,13 @@ def is_in_allocation() -> bool:
 
 
 class AllocationLauncher(HostsLauncher):
-    def __init__(self, links: Path, settings: ComputeConfig) -> None:
+    def __init__(self, links: Path) -> None:
         if not is_in_allocation():
             raise BadInput("compute.slurm_allocation is `inside`, but this is not run by sbatch or salloc.")
         self._step_options = dict(_step_options(job := os.environ["SLURM_JOB_ID"]))
         if not self._step_options:
             raise BadInput(f"SLURM_JOB_ID is {job}, but that job has no nodes. Unset it to submit jobs.")
-        super().__init__(links, settings, dict.fromkeys(self._step_options))
+        super().__init__(links, dict.fromkeys(self._step_options))
 
     def start(self, shares: list[tuple[str, Share]]) -> SupervisedJob:
         starts = [(["srun", *self._step_options[host], *_STEP, *SUPERVISOR], share) for host, share in shares]

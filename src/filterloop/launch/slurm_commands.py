@@ -35,9 +35,10 @@ def without_our_allocation() -> dict[str, str]:
 
 
 @contextmanager
-def outside_our_allocation() -> Iterator[None]:
+def outside_our_allocation(also_without: set[str]) -> Iterator[None]:
     """For a library that runs those commands. submitit's own way also drops SLURM_CONF."""
-    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - without_our_allocation().keys()}
+    kept = without_our_allocation().keys() - also_without
+    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
         yield
     finally:

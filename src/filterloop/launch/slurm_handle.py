@@ -17,7 +17,9 @@ from filterloop.records.jobs import JobFolder
 
 _SECONDS_BETWEEN_ASKING = 10
 _SPARE_SECONDS = 15
-_NEVER_RUNS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid|NeverSatisfied|PerJob")
+_NEVER_RUNS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|Invalid|NeverSatisfied|PerJob")
+# A controller that has just started, or is being configured, may give such a reason for a while.
+_SECONDS_UNTIL_BELIEVED = 120
 
 
 def submitit_folder(job: JobFolder) -> Path:
@@ -35,11 +37,14 @@ class SlurmJob:
         self._submit_again = submit_again
         self._grace_seconds = grace_seconds
         self._is_cancelled = False
+        self._last_hopeful = time.monotonic()
         self._seen: QueuedJob | None = None
 
     def poll(self) -> int | None:
         if (queued := self._look()) and not queued.has_ended:
-            if queued.state == "PENDING" and _NEVER_RUNS.search(queued.reason):
+            if not (queued.state == "PENDING" and _NEVER_RUNS.search(queued.reason)):
+                self._last_hopeful = time.monotonic()
+            elif time.monotonic() - self._last_hopeful > _SECONDS_UNTIL_BELIEVED:
                 raise BadInput(f"SLURM will never start job {self._id}: {queued.reason}. Check compute.sbatch.")
             return None
         state = queued.state if queued else None

@@ -10,7 +10,8 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
-from filterloop.config.compute import ComputeConfig, StageCompute
+from filterloop.config.compute import StageCompute
+from filterloop.devices import DeviceChoice
 from filterloop.launch.invocation import Invoker
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
@@ -22,6 +23,7 @@ from filterloop.launch.slurm_requests import (
     SlurmNode,
     as_arguments,
     nodes_of,
+    overriding_variables,
     require_usable_time,
     sbatch_options,
     srun_options,
@@ -31,17 +33,16 @@ from filterloop.records.jobs import JobFolder
 
 
 class SlurmLauncher(Invoker):
-    def __init__(self, links: Path, settings: ComputeConfig) -> None:
+    def __init__(self, links: Path) -> None:
         super().__init__(links)
-        self._settings = settings
         self._prober = Prober(self, links)
         self._queue = Queue()
         self._partitions: dict[object, list[SlurmNode]] = {}
 
-    def survey(self, python: str | None, stage: StageCompute) -> Survey:
+    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
         """The libraries are read here, so that a cached run does not wait in the queue."""
         found = self._nodes(stage)
-        device = choose_device(self._settings, [kind for n in found for kind in n.devices], "the partition has no {}")
+        device = choose_device(wanted, [kind for n in found for kind in n.devices], "the partition has no {}")
         nodes = [Node(n.name, n.cores, n.cores if device == "cpu" else n.devices.get(device, 0)) for n in found]
         usual = 1 if device == "cpu" else max(node.slots or 0 for node in nodes)
         return Survey(self._prober.here(python, stage), device, device, nodes, usual)
@@ -93,7 +94,7 @@ class SlurmLauncher(Invoker):
             srun_args=srun_options(options),
         )
         try:
-            with outside_our_allocation():
+            with outside_our_allocation(also_without=overriding_variables(options)):
                 job_id: str = executor.submit(run_task, share.model_dump_json()).job_id
         except FailedJobError as error:
             raise refusal("sbatch", str(error)) from None

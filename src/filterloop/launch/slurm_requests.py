@@ -82,6 +82,7 @@ def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
     options: Options = {
         "ntasks": resources.processes,
         "nodes": f"1-{resources.processes}",
+        "use-min-nodes": True,
         "requeue": True,
         # The warning of the time limit.
         "signal": f"USR2@{round(grace_seconds) + _SECONDS_TO_REQUEUE}",
@@ -106,6 +107,12 @@ def srun_options(options: Options) -> list[str]:
     if each := str(options.get("gpus-per-task", "")).rpartition(":")[2]:
         arguments.append(f"--gpus={int(each) * int(options['ntasks'])}")
     return arguments
+
+
+def overriding_variables(options: Options) -> set[str]:
+    """sbatch lets these beat the options in a script, which is where submitit puts ours."""
+    irregular = {"time": "timelimit", "mem": "mem-per-node"}
+    return {f"SBATCH_{irregular.get(name, name)}".upper().replace("-", "_") for name in options}
 
 
 def as_arguments(options: Options) -> list[str]:

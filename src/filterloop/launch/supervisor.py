@@ -59,12 +59,14 @@ class Supervisor:
         share = self._share
         if share.device == "cpu":
             return dict(NO_DEVICES)
-        if not (share.device and share.candidates):
+        if not share.device:
             return {}
+        kind = ACCELERATORS[share.device]
+        if not share.candidates:  # a scheduler's choice, which compute.env must not replace
+            return {name: value for name, value in os.environ.items() if name == kind.visibility}
         # One host after another, so that two jobs never hold one each and wait for the other.
         if share.index:
             self._hear(f"devices-{share.index - 1}")
-        kind = ACCELERATORS[share.device]
         if not (taken := take_free(share.candidates, share.devices_needed, held)):
             needed = f"{share.devices_needed} free {kind.noun}{'s' * (share.devices_needed > 1)}"
             write_text(self._control.waiting, f"{needed} on {socket.gethostname()}, where another run has them")

@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from filterloop.config.operation import RecoveryConfig
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
@@ -100,6 +101,8 @@ class Worker:
         return limit is not None and time.monotonic() - self._last_beat_seen > 60 * limit
 
     def _failure(self, status: int) -> FilterloopError:
+        with suppress(OSError):
+            list(self.folder.folder.iterdir())  # NFS may otherwise remember that there were no events
         said = {event.kind: event.message for event in reversed(EventLog(self.folder.events).read_new())}
         if "bad_input" in said:
             return BadInput(said["bad_input"])
