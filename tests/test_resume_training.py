@@ -34,7 +34,7 @@ def trapped(tmp_path_factory):
     traps = Traps(tmp_path_factory.mktemp("traps"))
     with pytest.MonkeyPatch.context() as patch, closing(DeepSpeedLauncher(traps.folder)) as launcher:
         for name, value in traps.variables.items():
-            patch.setenv(name, value)
+            patch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
         yield traps, launcher
 
 

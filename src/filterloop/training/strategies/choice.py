@@ -22,8 +22,8 @@ def start_strategy(job: LearningJob, model: Model, device: torch.device) -> Stra
     require_experts_in_one_module(model)
     always_reach_the_vision_side(model)
     if not torch.distributed.is_initialized():
-        # The libraries need a group even for one rank.
-        os.environ.update(LOOPBACK_ONLY)
+        # The libraries need a group even for one rank. DeepSpeed and vLLM then look for its variables.
+        os.environ.update(LOOPBACK_ONLY, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         backend, store = collectives_of(job.runtime.device), torch.distributed.HashStore()  # type: ignore[attr-defined]
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     if name == "fsdp2":

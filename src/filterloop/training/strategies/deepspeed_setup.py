@@ -16,7 +16,6 @@ from filterloop.training.strategies.units import recomputes_layers
 def start_deepspeed(runtime: Runtime) -> None:
     """Call when the ranks have met, and before anything else imports DeepSpeed."""
     os.environ["DS_ACCELERATOR"] = runtime.device
-    os.environ.setdefault("LOCAL_RANK", "0")
     # mpirun may have started the orchestrator, and DeepSpeed would take its rank for ours.
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
     import deepspeed
