@@ -2,7 +2,7 @@
 
 It runs `filterloop score smoke` on the CPU against a real Prefect server, on a tenth of the samples and on all of them,
 with real shards and the tiny model. While inference runs, it reads the orchestrator's memory, and times the requests
-from which Prefect's UI draws a flow run's page. With 64 shards it needs about 16 GB.
+from which Prefect's UI draws a flow run's page. With 64 shards it needs about 8 GB.
 """
 
 import argparse
