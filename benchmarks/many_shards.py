@@ -7,7 +7,6 @@ from which Prefect's UI draws a flow run's page. With 64 shards it needs about 8
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -20,12 +19,11 @@ from typing import Any
 import httpx
 import psutil
 
-from filterloop.launch.servers import Address, prefect_environment, start_prefect
-from filterloop.privacy import turn_off_usage_reports
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RunSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import all_runs
+from own_prefect import own_prefect
 
 _SECONDS_BETWEEN_PAGES = 10
 
@@ -89,23 +87,16 @@ def main() -> None:
     parser.add_argument("--shards", type=int, default=64)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    turn_off_usage_reports()
-    for name in [name for name in os.environ if name.startswith(("MLFLOW_TRACKING_", "PREFECT_API_"))]:
-        del os.environ[name]  # a user's own servers must not get these runs
-    with tempfile.TemporaryDirectory() as name:
-        scratch, address = Path(name).resolve(), Address.free()
-        api_url = f"{address.url}/api"
-        with (
-            start_prefect(scratch / "prefect", address, scratch / "server.log", for_people=True) as server,
-            httpx.Client(base_url=api_url, trust_env=False, timeout=120) as api,
-        ):
-            server.wait_until_healthy(api_url)
-            print(f"Prefect UI: {address.url}", file=sys.stderr, flush=True)
-            environment = os.environ | prefect_environment(scratch / "prefect", api_url)
-            few, many = (
-                measure(count, options.shards, Home(scratch / str(count)), environment, api)
-                for count in (options.samples // 10, options.samples)
-            )
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        own_prefect(Path(scratch, "prefect")) as environment,
+        httpx.Client(base_url=environment["PREFECT_API_URL"], trust_env=False, timeout=120) as api,
+    ):
+        print(f"Prefect UI: {environment['PREFECT_API_URL'].removesuffix('/api')}", file=sys.stderr, flush=True)
+        few, many = (
+            measure(count, options.shards, Home(Path(scratch, str(count)).resolve()), environment, api)
+            for count in (options.samples // 10, options.samples)
+        )
     growth = many["megabytes_at_peak"] / few["megabytes_at_peak"]
     if options.json:
         print(json.dumps({"memory_growth": growth, "runs": [few, many]}))

@@ -11,7 +11,6 @@ worker imports it in each stage, and that time is given apart.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,11 +20,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from filterloop.launch.servers import Address, prefect_environment, start_prefect
-from filterloop.privacy import turn_off_usage_reports
 from filterloop.records.summary import RunSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
+from own_prefect import own_prefect
 
 _ROUNDS = 5
 _RUN = ["-m", "filterloop", "run", "smoke", f"--set=rounds={_ROUNDS}", "--set=compute.device=cpu"]
@@ -84,16 +82,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="of all but the computed run")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    turn_off_usage_reports()
-    for name in [name for name in os.environ if name.startswith(("MLFLOW_TRACKING_", "PREFECT_API_"))]:
-        del os.environ[name]  # a user's own servers must not get these runs
     with tempfile.TemporaryDirectory() as scratch:
-        home, address = Home(Path(scratch).resolve()), Address.free()
-        folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
-        with start_prefect(folder, address, folder / "server.log", for_people=True) as server:
-            server.wait_until_healthy(api_url)
-            environment = os.environ | prefect_environment(folder, api_url) | {"FILTERLOOP_HOME": str(home.folder)}
-            found = measure(home, environment, options.repeats)
+        home = Home(Path(scratch).resolve())
+        with own_prefect(home.subfolder("prefect")) as environment:
+            found = measure(home, environment | {"FILTERLOOP_HOME": str(home.folder)}, options.repeats)
     if options.json:
         print(json.dumps(found))
         return

@@ -4,8 +4,10 @@ import json
 import shutil
 import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from clusters.network import ADDRESSES, Network
 from clusters.ray_nodes import VARIABLES, start_ray
@@ -92,6 +94,21 @@ def test_a_hostfile_launch_survives_the_loss_of_a_host(network, shell, tmp_path)
         assert text in shell.output()
     assert "shard-2: Process" in shell("logs", "--workers").stdout
     assert_same_as_alone(result, shell, *settings, "compute.processes=3")
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
+def test_a_sharded_model_trains_across_uneven_hosts(network, shell, strategy):
+    settings = [*SHORT, "rounds=1", "train.steps=3", "filter.policy=none", f"reward={USER_CODE}/rewards.py:varied"]
+    cluster = f"compute={json.dumps(start_ssh(network, slots=(1, 2)))}", f"compute.strategy={strategy}"
+    result = shell.run("smoke", *settings, *cluster)
+    assert "training has 1 + 2 processes" in result.stderr
+    alone = shell.with_variables(FILTERLOOP_HOME=str(shell.folder / "alone")).run("smoke", *settings)
+    start, ours, theirs = (
+        load_file(Path(folder, "model.safetensors"))
+        for folder in (result.folder(None, "model") / "model", *(r.json["rounds"][0]["path"] for r in (result, alone)))
+    )
+    moved, apart = (sum(abs(theirs[name] - other[name]).sum() for name in theirs) for other in (start, ours))
+    assert apart < 1e-3 * moved
 
 
 def test_ray_gives_the_pools_of_a_local_run_with_a_node_killed_during_inference(network, shell, tmp_path):

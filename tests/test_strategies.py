@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from devices import NEEDS_A_GPU
-from filterloop.errors import BadInput, StageFailed
+from filterloop.errors import BadInput, MayPass, StageFailed
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, TrialJob
@@ -277,3 +277,11 @@ def test_a_whole_loop_keeps_the_samples_that_one_rank_does(cold_shell, smoke, st
     assert (
         AutoModelForCausalLM.from_pretrained(result.json["best"]["path"])(torch.tensor([[1]])).logits.isfinite().all()
     )
+
+
+@pytest.mark.slow
+def test_a_rank_waits_no_longer_than_the_collective_timeout(tiny_model, tmp_path, launcher):
+    settings = "grading.timeout_seconds=600", "compute.train.collective_timeout_minutes=0.2", "recovery.grace_seconds=2"
+    job = train_job(tmp_path, tiny_model, f"reward={USER_CODE}/rewards.py:stalls_on_the_second_rank", *settings)
+    with pytest.raises(MayPass, match=r"12000 ?ms"):
+        Run(job, tmp_path, launcher, processes=2)

@@ -45,7 +45,11 @@ def may_pass(error: BaseException) -> bool:
 def memory_advice(job_kind: str) -> str:
     settings = _SETTINGS_THAT_TAKE_MEMORY.get("train" if job_kind == "trial" else job_kind)
     sharding = ", or see compute.strategy and compute.offload" * (job_kind in ("train", "trial"))
-    return f" Lower {settings}{sharding}. `filterloop resume --set KEY=VALUE` then keeps the work done." if settings else ""
+    return (
+        f" Lower {settings}{sharding}. `filterloop resume --set KEY=VALUE` then keeps the work done."
+        if settings
+        else ""
+    )
 
 
 def _shows(error: BaseException, signs: tuple[str, ...]) -> bool:

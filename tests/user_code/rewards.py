@@ -85,3 +85,8 @@ def held(completions, id, gate, after, **columns):
         while graded.exists() and len(graded.read_text().split()) > after:
             time.sleep(0.1)
     return varied(completions)
+
+
+def stalls_on_the_second_rank(completions, **columns):
+    time.sleep(600 * (os.environ["RANK"] == "1"))
+    return varied(completions)
