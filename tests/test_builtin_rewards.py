@@ -1,4 +1,7 @@
 import json
+import math
+import time
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -85,7 +88,32 @@ def test_spans_are_read_as_a_person_would(text, span):
         ("so 10-4", 4),
         ("The answer is 1,234.", 1234),
         ("<think>it is 5</think>no idea", None),
-        ("9" * 5000, None),
+        pytest.param("9" * 5000, None, id="5000 digits"),
+        ("#### 1. Add\n3 + 4\n#### 2. Double\nThat makes 14", 14),
+        ("#### 1. Add\nIt is \\boxed{7}.\n#### Check\n7 - 4 = 3", 7),
+        ("#### 72. That is all.\nIt took 3 steps.", 72),
+        ("#### 1. That is all.", 1),
+        ("#### Final answer: 12 eggs\nIt took 3 steps.", 12),
+        ("#### 42 is the answer: 6 times 7", 42),
+        ("####\n**42**", 42),
+        ("\\boxed{3}, no:\n#### 4", 4),
+        ("The answer is 18 dollars. It took 3 steps.", 18),
+        ("Answer: 5 people have 3 each.\nSo there are 15.", 15),
+        ("#### 3 + 4 = 7", 7),
+        ("#### 3 1/2", Fraction(7, 2)),
+        ("\\boxed{1\\frac{1}{2}}", Fraction(3, 2)),
+        ("\\boxed {-\\frac12}", Fraction(-1, 2)),
+        ("#### 1.5e3", 1500),
+        ("#### 1 000", 1000),
+        ("#### $-5", -5),
+        ("\\boxed{48 \\text{ cm}^2}", 48),
+        ("It covers 48 m^2", 48),
+        ("\\boxed{25\\%}", 25),
+        ("\\boxed{90^\\circ}", 90),
+        *((f"\\boxed{{{box}}}", None) for box in ("\\sqrt{2}", "2\\pi", "2x", "2!", "x > 2", "2 \\text{ or more}", "")),
+        *((f"#### {line}", None) for line in ("2^5", "2 or 3", "2, 3", "2-3", "2 * 3", "2:30", "2/0", "2\\sqrt{3}")),
+        ("so it is \\sqrt{2}", None),
+        ("The answer is not 2", None),
     ],
 )
 def test_numbers_are_read_as_a_person_would(text, number):
@@ -94,7 +122,16 @@ def test_numbers_are_read_as_a_person_would(text, number):
 
 @pytest.mark.parametrize(
     ("name", "answer"),
-    [("gsm8k", ""), ("gsm8k", None), ("gsm8k", [1, 2]), ("gsm8k", True), ("iou", "18"), ("iou", [5, 5]), ("iou", [1])],
+    [
+        ("gsm8k", ""),
+        ("gsm8k", None),
+        ("gsm8k", [1, 2]),
+        ("gsm8k", True),
+        ("gsm8k", "\\sqrt{2}"),
+        ("iou", "18"),
+        ("iou", [5, 5]),
+        ("iou", [1]),
+    ],
 )
 def test_an_unusable_answer_is_not_graded_as_wrong(name, answer):
     with pytest.raises(ValueError, match="answer"):
@@ -105,7 +142,8 @@ def test_an_unusable_answer_is_not_graded_as_wrong(name, answer):
 def test_any_text_gets_a_score_from_0_to_1(text):
     for name, reward in BUILTIN_REWARDS.items():
         for mode in reward.modes:
-            assert 0 <= grade(name, text, "7" if name in ("gsm8k", "geo3k") else [2, 6], mode, duration=15) <= 1
+            answer = [2, 6] if name.startswith("iou") else 0 if mode == "index" else "7"
+            assert 0 <= grade(name, text, answer, mode, duration=15, options=["7", "8"]) <= 1
 
 
 @given(
@@ -116,10 +154,84 @@ def test_a_span_that_is_written_is_read(start, length, form):
     assert grade("iou", form.format(*span), span) == 1
 
 
+PROSE = st.lists(st.sampled_from(["We", "add", "7", "and", "3.5", "then.", "\n", "1 to 2", "eggs,"])).map(" ".join)
+
+
+def clock(hundredths):
+    minutes, rest = divmod(hundredths, 6000)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest / 100:05.2f}" if minutes >= 60 else f"{minutes}:{rest / 100:05.2f}"
+
+
+TIMES = [clock, lambda t: f"{t / 100}", lambda t: f"{t / 100} seconds", lambda t: f"{t // 6000} min {t % 6000 / 100} s"]
+
+
+@given(st.integers(0, 10**6), st.integers(0, 10**6), st.sampled_from(TIMES), st.sampled_from([" to ", "-"]), PROSE)
+def test_a_span_is_read_in_any_notation_whatever_surrounds_it(start, end, written, join, prose):
+    text = f"<think>{prose}</think>{prose}<answer>{written(start)}{join}{written(end)}</answer>{prose}"
+    assert read_span(text) == pytest.approx((start / 100, end / 100))
+    if start > end:
+        assert grade("iou", text, [end / 100, start / 100]) == 0
+
+
+@given(
+    st.integers(-(10**11), 10**11),
+    st.sampled_from(["{:.2f}", "{:,.2f}", "${:,.2f}", "{:.4f}", "{:.2f} dollars"]),
+    st.sampled_from(["\n#### {}\n", "\n#### {}.\n", " \\boxed{{{}}} ", "<answer>{}</answer>", " The answer is {}.\n"]),
+    PROSE,
+)
+def test_a_number_is_read_in_any_notation_whatever_surrounds_it(cents, notation, frame, prose):
+    number = Decimal(cents) / 100
+    text = prose + frame.format(notation.format(number)) + prose
+    assert read_number(text) == Fraction(cents, 100)
+    for name in ("gsm8k", "math"):
+        assert (grade(name, text, str(number)), grade(name, text, str(number + Decimal("0.01")))) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+@pytest.mark.parametrize(
+    ("text", "answer", "score"),
+    [
+        ("#### 42\n" + "Then 7 more words. " * 22, 42, 1),
+        ("#### 42 " + "and then 7 more words " * 19, "42", 1),
+        ("#### 72.", 72, 1),
+        ("#### 72.0", "72", 1),
+        ("#### $72", 72.0, 1),
+        ("\\boxed{8,000}", 8000, 1),
+        ("\\boxed{5}", "6", 0),
+        ("\\boxed{6}", "So \\boxed{6}, in 2 steps.", 1),
+        ("\\boxed{9^{9^{9^9}}}", 1, 0),
+        ("\\boxed{9^{9^{9^9}}}", 9, 0),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_numbers_get_the_same_grade_from_either_reward(name, text, answer, score):
+    assert grade(name, text, answer) == score
+
+
+@pytest.mark.parametrize("name", sorted(BUILTIN_REWARDS.keys() - {"format"}))
+@pytest.mark.parametrize("answer", ["", " ", None, [], math.nan])
+def test_an_empty_answer_cannot_be_graded(name, answer):
+    for mode in BUILTIN_REWARDS[name].modes:
+        with pytest.raises(ValueError, match="answer"):
+            grade(name, "", answer, mode, duration=15)
+
+
+def test_a_span_far_past_the_end_is_not_negative():
+    assert grade("iou_v2", "<answer>1 to 90</answer>", [2, 6], duration=15) == 0
+
+
+@pytest.mark.parametrize("piece", ["#### ", "answer: ", "1", "1,", " ", "\\(", "$", "\\text{", "A. ", "1=", "*", "1 "])
+def test_a_completion_that_repeats_itself_is_graded_quickly(piece):
+    started = time.process_time()
+    for name in ("gsm8k", "math", "exact_match", "multiple_choice"):
+        assert grade(name, piece * (20_000 // len(piece)), "78", options=["77", "78"]) == 0
+    assert time.process_time() - started < 5
+
+
 def test_every_gsm8k_solution_grades_itself_right():
     lines = [
         line for split in ("train", "test") for line in shared(f"data/gsm8k/{split}.jsonl").read_bytes().splitlines()
     ]
     solutions = [json.loads(line)["answer"] for line in lines]
-    for mode in ("default", "verl"):
-        assert sum(grade("gsm8k", solution, solution, mode) for solution in solutions) == 8792
+    for name, mode in (("gsm8k", "default"), ("gsm8k", "verl"), ("math", "default")):
+        assert sum(grade(name, solution, solution, mode) for solution in solutions) == 8792

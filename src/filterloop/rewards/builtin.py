@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from string import ascii_uppercase
 
 from filterloop.config.task import RewardPart
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.plugins import is_reference
 from filterloop.records.samples import Sample
-from filterloop.rewards import formulas, numbers, spans, tags
+from filterloop.rewards import choices, formulas, mathematics, numbers, options, spans, tags, texts
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,36 @@ def _geo3k(text: str, sample: Sample, mode: str) -> float:
     return 0.9 * (box is not None and matches(box.strip(), truth)) + 0.1 * tags.is_think_then_box(shaped)
 
 
+def _math(text: str, sample: Sample, mode: str) -> float:
+    return float(mathematics.is_solved(text, mathematics.true_mathematics(sample.answer)))
+
+
+def _exact_match(text: str, sample: Sample, mode: str) -> float:
+    truths = texts.true_texts(sample.answer)
+    if mode == "strict":
+        return float(text.strip() in [str(truth).strip() for truth in truths])
+    return float(texts.is_one_of(text, truths))
+
+
+def _multiple_choice(text: str, sample: Sample, mode: str) -> float:
+    offered = options.options_of(sample)
+    truth = options.true_letter(sample.answer, offered, mode)
+    letters = "".join(offered) or ascii_uppercase
+    return float(choices.read_choice(text, offered or options.option_in_answer(sample.answer), letters) == truth)
+
+
 BUILTIN_REWARDS = {
     "iou": BuiltinReward(_iou, version=1, modes=tuple(spans.SPAN_READERS)),
     "iou_v2": BuiltinReward(_iou_v2, version=1, modes=tuple(spans.SPAN_READERS)),
     "format": BuiltinReward(_format, version=1, right_or_wrong=True, shaping=True),
-    "gsm8k": BuiltinReward(_gsm8k, version=1, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
+    "gsm8k": BuiltinReward(_gsm8k, version=2, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
     "geo3k": BuiltinReward(
-        _geo3k, version=1, modes=("default", "verl"), right_or_wrong=True, task_value=lambda value: float(value > 0.5)
+        _geo3k, version=2, modes=("default", "verl"), right_or_wrong=True, task_value=lambda value: float(value > 0.5)
+    ),
+    "math": BuiltinReward(_math, version=1, right_or_wrong=True),
+    "exact_match": BuiltinReward(_exact_match, version=1, modes=("default", "strict"), right_or_wrong=True),
+    "multiple_choice": BuiltinReward(
+        _multiple_choice, version=1, modes=("default", "text", "index"), right_or_wrong=True
     ),
 }
 

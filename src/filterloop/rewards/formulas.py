@@ -1,5 +1,6 @@
 """Whether a boxed answer, such as 2\\sqrt{3} or 48^\\circ, is the true one."""
 
+import math
 import re
 from unittest import mock
 
@@ -37,7 +38,8 @@ _SUBJECT = re.compile(r"[a-z\\{}_\s\u2220]+(?:_\{?\d+\}?\s*)?=")
 
 def true_formula(answer: object) -> str:
     """A sample's answer as text. Raises ValueError if it has none."""
-    if type(answer) not in (str, int, float) or not str(answer).strip():
+    is_missing = math.isnan(answer) if isinstance(answer, float) else not str(answer).strip()
+    if type(answer) not in (str, int, float) or is_missing:
         raise ValueError("the answer is not a number or a formula")
     return str(answer)
 

@@ -1,0 +1,1 @@
+"""Single steps, to be called from Python."""

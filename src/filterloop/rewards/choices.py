@@ -1,0 +1,68 @@
+"""Which option of a multiple-choice question a completion picks."""
+
+import re
+
+from filterloop.rewards.options import Options
+from filterloop.rewards.statements import first_sentence, statements, without_text_commands
+from filterloop.rewards.tags import answer_text
+from filterloop.rewards.texts import plain_text
+
+_ALONE = re.compile(r"(?:option |choice )?[(\[]?([a-z])[)\]]?")
+_OPENING = re.compile(r"^\W{0,4}([A-Z](?=[.):,]|$| - | because\b| since\b)|[a-z](?=\)|\. ))", re.MULTILINE)
+_LETTER = re.compile(r"(?<![\w'\u2019-])(?<!\w\.)[A-Z](?![\w'\u2019-]|\.\w)|(?<=\()[a-z](?=\))")
+# The article and the pronoun: "A dog barks", but not "A is right".
+_A_WORD = re.compile(r"(?:(?:^|(?<=[.!?:] )|(?<=\n))A|I) (?!(?:is|was|or|and|because|since|seems|fits)\b)[a-z]")
+_DENIED_BEFORE = re.compile(
+    r"(?:\bnot|n't|\bnor|\bneither|\bthan|\binstead of)(?: be)?(?: option| an?| the)? \(?$", re.I
+)
+_DENIED_AFTER = re.compile(r"\)? (?:is|are|was|seems) ?(?:not\b|n't|wrong|incorrect|false)", re.IGNORECASE)
+_LONGEST_DENIAL = 30
+_REASON = re.compile(r"\b(?:because|since)\b")
+_MARKUP = re.compile(r"[*`$]")
+
+
+def read_choice(completion: str, options: Options, letters: str) -> str | None:
+    """None unless it picks just one of `letters`. `options` has the texts that are known."""
+    for statement in statements(completion):
+        if picked := _picked(statement.text, options, letters):
+            return picked.pop() if len(picked) == 1 else None
+    picked = _picked(answer_text(completion), options, letters)
+    return picked.pop() if len(picked) == 1 else None
+
+
+def _picked(text: str, options: Options, letters: str) -> set[str]:
+    plain = plain_text(text)
+    if (alone := _ALONE.fullmatch(plain)) and alone[1].upper() in letters:
+        return {alone[1].upper()}
+    if whole := {letter for letter, option in options.items() if option == plain}:
+        return whole
+    text = _MARKUP.sub("", without_text_commands(text)).strip()
+    openings = [label for label in _OPENING.finditer(text) if label[1].upper() in letters]
+    if len({label[1].upper() for label in openings}) == 1 and openings[0].start() == 0:
+        # It leads with its choice, so the reasons that follow may name other options.
+        rest = first_sentence(text[openings[0].end() :].partition("\n")[0].lstrip(".):, "))
+        return {openings[0][1].upper()} | _named(_REASON.split(rest)[0], options, letters)
+    return _named(_REASON.split(text)[0], options, letters) or _named(text, options, letters)
+
+
+def _named(text: str, options: Options, letters: str) -> set[str]:
+    """The options that it names and does not deny."""
+    named = set()
+    unread = text
+    # Longest first, and blanked once found: "red car" does not also name "car", nor "vitamin C" option C.
+    for letter, option in sorted(options.items(), key=lambda entry: -len(entry[1])):
+        if option and not (len(option) == 1 and option.isalpha()):
+            words = r"\s+".join(map(re.escape, option.split()))
+            pattern = re.compile(rf"(?<![\w-])(?<!\d[.,]){words}(?!\w|[.,]\d)", re.IGNORECASE)
+            if any(not _is_denied(text, mention) for mention in pattern.finditer(unread)):
+                named.add(letter)
+            unread = pattern.sub(lambda mention: " " * len(mention[0]), unread)
+    for mention in _LETTER.finditer(unread):
+        if mention[0].upper() in letters and not _A_WORD.match(text, mention.start()) and not _is_denied(text, mention):
+            named.add(mention[0].upper())
+    return named
+
+
+def _is_denied(text: str, mention: re.Match[str]) -> bool:
+    start, end = mention.span()
+    return bool(_DENIED_BEFORE.search(text, max(0, start - _LONGEST_DENIAL), start) or _DENIED_AFTER.match(text, end))

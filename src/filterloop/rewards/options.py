@@ -1,0 +1,89 @@
+"""The options of a multiple-choice question, and which of them is the true one."""
+
+import json
+import re
+from contextlib import suppress
+from itertools import count, takewhile
+from string import ascii_uppercase
+
+from filterloop.records.samples import Sample, message_text
+from filterloop.rewards.texts import plain_text
+
+Options = dict[str, str]
+"""Each option's plain text, by its capital letter."""
+
+_LABEL = re.compile(r"(?<!\S)\(?([A-Z])[.):]\s")
+_LABELLED = re.compile(r"\(?([A-Za-z])(?:[.):]|[.):]\s+(.+))?", re.DOTALL)
+
+
+def options_of(sample: Sample) -> Options:
+    """From its columns, or else from its prompt. Empty if it has none."""
+    columns = {name.strip().lower(): value for name, value in sample.columns.items() if value not in (None, "")}
+    listed = columns.get("options", columns.get("choices"))
+    if isinstance(listed, str):
+        with suppress(ValueError):
+            listed = json.loads(listed)
+    if isinstance(listed, dict):
+        by_label = {str(label).upper(): text for label, text in listed.items()}
+        listed = by_label.get("TEXT") or [by_label[key] for key in takewhile(by_label.__contains__, ascii_uppercase)]
+    if isinstance(listed, list) and listed:
+        return _lettered(listed)
+    for names in ((f"a{index}" for index in count()), ascii_uppercase.lower()):
+        if len(found := list(takewhile(columns.__contains__, names))) > 1:
+            return _lettered([columns[name] for name in found])
+    asked = [message_text(message) for message in sample.messages if message.get("role") == "user"]
+    return _listed_in(listed if isinstance(listed, str) else "".join(asked[-1:]))
+
+
+def true_letter(answer: object, options: Options, mode: str) -> str:
+    """The answer is a letter, an option's text, both, or an index from 0. Raises ValueError if it names no option."""
+    if isinstance(answer, float) and answer.is_integer():
+        answer = int(answer)
+    written = str(answer).strip() if isinstance(answer, str | int | float) else ""
+    by_text = [letter for letter, text in options.items() if written and text == plain_text(written)]
+    by_index = [letter for index, letter in enumerate(options) if written == str(index)]
+    labelled = _LABELLED.fullmatch(written)
+    if mode != "default":
+        letters = by_index if mode == "index" else by_text
+    elif labelled and (not options or labelled[1].upper() in options) and not (labelled[2] and by_text):
+        letters = [labelled[1].upper()]
+    elif by_text and by_index and by_text != by_index:
+        raise ValueError("the answer is one option's text and another's index, so `mode: text` or `index` must choose")
+    else:
+        letters = by_text or by_index
+    if len(letters) != 1:
+        raise ValueError("the answer is not the letter, text or index of one option")
+    return letters[0]
+
+
+def option_in_answer(answer: object) -> Options:
+    """For a question whose options are unknown: the one that an answer such as "B. a dog" spells out."""
+    labelled = _LABELLED.fullmatch(str(answer).strip())
+    return {labelled[1].upper(): plain_text(labelled[2])} if labelled and labelled[2] else {}
+
+
+def _lettered(texts: list[object]) -> Options:
+    options = dict(zip(ascii_uppercase, (str(text).strip() for text in texts), strict=False))
+    labels = {letter: _LABEL.match(text) for letter, text in options.items()}
+    ends = {letter: label.end() for letter, label in labels.items() if label and label[1] == letter}
+    return {
+        letter: plain_text(text[ends[letter] :] if len(ends) == len(options) else text)
+        for letter, text in options.items()
+    }
+
+
+def _listed_in(text: str) -> Options:
+    """The last run of labels from A upwards. An option ends at the next label, or with its line."""
+    run: list[re.Match[str]] = []
+    last_run = run
+    for label in _LABEL.finditer(text):
+        if label[1] == "A":
+            run = [label]
+        elif run and ord(label[1]) == ord(run[-1][1]) + 1:
+            run.append(label)
+            last_run = run
+    ends = [label.start() for label in last_run[1:]] + [len(text)]
+    return {
+        label[1]: plain_text(text[label.end() : end].strip().partition("\n")[0].rstrip(",;"))
+        for label, end in zip(last_run, ends, strict=False)
+    }

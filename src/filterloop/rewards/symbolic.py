@@ -1,0 +1,113 @@
+"""math-verify's verdict on two formulas, with no text run as code and a limit on its time.
+
+Left alone, it hands pieces of its input to `eval` through SymPy, rounds to six decimals, and reports a comparison
+that ran out of time as a wrong answer. Signals and patches make this module one for a process's main thread, which is
+where a Grader calls it.
+"""
+
+import logging
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import math_verify
+import sympy
+from latex2sympy2_extended import NormalizationConfig
+from sympy.parsing import sympy_parser
+
+# Of the processor, not of the clock, so that a busy machine gives the same grades.
+CPU_SECONDS = 5.0
+_AGREEING_DIGITS = 60
+_MOST_DIGITS = 100_000
+_DECIMAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,4})?", re.ASCII)
+# Its list of units has single letters, by which 2s would equal 2t.
+_LATEX = math_verify.LatexExtractionConfig(
+    normalization_config=NormalizationConfig(
+        basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all", equations=False
+    )
+)
+# It warns that its own time limit is off.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, since math-verify would take that for a wrong answer."""
+
+
+def are_equivalent(given: str, truth: str) -> bool:
+    """Raises TimeoutError if it cannot tell in time."""
+    with _without_eval(), _time_limit():
+        givens, truths = _parsed(given), _parsed(truth)
+        if not (givens and truths) or (_is_astronomical(givens[0]) and not _is_astronomical(truths[0])):
+            return False
+        # math-verify takes any two tiny numbers for equal.
+        if (one := _as_rational(givens[0])) is not None and (other := _as_rational(truths[0])) is not None:
+            return bool(one == other)
+        return bool(math_verify.verify(truths, givens, numeric_precision=_AGREEING_DIGITS, timeout_seconds=None))
+
+
+def _parsed(formula: str) -> list[Any]:
+    """Its expression if it has one, then its tidied text."""
+    return list(math_verify.parse(f"\\boxed{{{formula}}}", [_LATEX], parsing_timeout=None))
+
+
+def _as_rational(expression: Any) -> Any:
+    """None for a percentage too, which may stand for either of two values."""
+    nodes = sympy.preorder_traversal(expression)
+    if not all(isinstance(node, sympy.Rational | sympy.Add | sympy.Mul | sympy.Pow) for node in nodes):
+        return None
+    value = expression.doit()
+    return value if value.is_Rational else None
+
+
+def _is_astronomical(expression: Any) -> bool:
+    """From the inside out, so that nothing is evaluated before its parts are known to be small."""
+    for node in sympy.postorder_traversal(expression):
+        if isinstance(node, sympy.Pow) and node.is_number:
+            digits = (node.exp.evalf() * sympy.log(abs(node.base.evalf()), 10)).evalf()
+        elif isinstance(node, sympy.factorial) and node.is_number:
+            digits = node.args[0].evalf()
+        else:
+            continue
+        if digits.is_Float and abs(digits) > _MOST_DIGITS:
+            return True
+    return False
+
+
+@contextmanager
+def _without_eval() -> Iterator[None]:
+    with (
+        mock.patch.object(sympy_parser, "parse_expr", _number_or_name),
+        # Modules that imported parse_expr by name still end up here.
+        mock.patch.object(sympy_parser, "eval_expr", side_effect=ValueError("text is never run as code")),
+    ):
+        yield
+
+
+def _number_or_name(text: str, *_: object, **__: object) -> Any:
+    """In place of SymPy's parser. A decimal becomes a fraction, which is never rounded."""
+    if _DECIMAL.fullmatch(text):
+        return sympy.Rational(text)
+    if text.isidentifier():
+        return sympy.Symbol(text)
+    raise ValueError("neither a number nor a name")
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    before = signal.signal(signal.SIGPROF, interrupt)
+    try:
+        # It repeats, in case a bare `except` swallows it.
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS, 0.5)
+        yield
+    except _OutOfTime:
+        raise TimeoutError(f"comparing the formulas took more than {CPU_SECONDS:g} seconds") from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)

@@ -1,0 +1,53 @@
+"""Whether a short answer is, word for word, one of the true ones."""
+
+import math
+import unicodedata
+from typing import Any
+
+from filterloop.rewards.numbers import bare_number, true_number
+from filterloop.rewards.statements import first_sentence, statements, without_text_commands
+from filterloop.rewards.tags import answer_text
+
+_WRAPPERS = ("**", "__", '""', "''", "``", "$$", "\u201c\u201d", "\u2018\u2019")
+
+Truth = str | int | float
+
+
+def true_texts(answer: object) -> list[Truth]:
+    """A sample's answer, or each of a list of them. Raises ValueError if it has none."""
+    answers: list[Any] = answer if isinstance(answer, list) else [answer]
+    if not answers or not all(map(_is_usable, answers)):
+        raise ValueError("the answer is not a text, a number or a list of them")
+    return [str(one) if isinstance(one, bool) else one for one in answers]
+
+
+def is_one_of(completion: str, truths: list[Truth]) -> bool:
+    """A truth that is text is compared as text, so "007" is not 7."""
+    readings = [answer_text(completion)]
+    if statement := next(statements(completion), None):
+        readings += [statement.text] if statement.kind == "box" else [statement.text, first_sentence(statement.text)]
+    return any(
+        said == plain_text(truth) if isinstance(truth, str) else bare_number(said) == true_number(truth)
+        for said in map(plain_text, readings)
+        for truth in truths
+    )
+
+
+def plain_text(text: str) -> str:
+    """Without case, repeated spaces, a closing full stop, and quotes or emphasis around the whole."""
+    text = " ".join(unicodedata.normalize("NFC", without_text_commands(text)).casefold().split())
+    start, end = 0, len(text)
+    while end - start > 1:
+        if text[end - 1] == ".":
+            end -= 1
+        elif end - start > 2 and text[start] + text[end - 1] in _WRAPPERS:
+            start, end = start + 1, end - 1
+        else:
+            break
+    return text[start:end].strip()
+
+
+def _is_usable(answer: object) -> bool:
+    if isinstance(answer, str):
+        return bool(answer.strip())
+    return isinstance(answer, int | float) and abs(answer) < math.inf
