@@ -1,8 +1,17 @@
+import time
+import zlib
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from filterloop.config.task import GradingConfig, RewardPart
+from filterloop.engines.protocol import Completion, Reported
+from filterloop.engines.rollouts import RolloutMaker
 from filterloop.errors import BadInput, StageFailed
 from filterloop.kernels.advantages import group_advantages
+from filterloop.records.prompts import Prompt
+from filterloop.records.rollouts import GroupRequest, Sampling
 from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt, load_reward
 from filterloop.rewards.grader import Grader
@@ -84,3 +93,58 @@ def test_too_many_ungraded_rollouts_fail_the_stage():
     require_enough_grades([None, "down"], GradingConfig())
     with pytest.raises(StageFailed, match=r"3 of 4 rollouts could not be graded.*cause: down"):
         require_enough_grades([None, "down", "odd", "down"], GradingConfig())
+
+
+def test_calls_run_at_once_and_grades_keep_their_order(tmp_path):
+    part = mine("meets_others", options={"folder": str(tmp_path), "expected": 3})
+    groups = [(SAMPLE, attempts(str(tenths / 10), "1")) for tenths in range(7)]
+    with Grader([part, RewardPart(name="format")], GradingConfig(concurrency=3)) as grader:
+        scores = [[grade.score for grade in grades] for grades in grader.grade_all(groups)]
+    assert scores == [[tenths / 10, 1] for tenths in range(7)]
+    assert len(list(tmp_path.iterdir())) == 3
+    assert GradingConfig(concurrency=3).keyed() == {}
+
+
+def test_a_call_that_fails_does_not_disturb_those_beside_it():
+    groups = [(SAMPLE, attempts(text)) for text in ("hang", "0", "crash", "1")]
+    with Grader([mine("obeys")], GradingConfig(concurrency=2, timeout_seconds=1)) as grader:
+        grades = [grade for [grade] in grader.grade_all(groups)]
+    assert [grade.score for grade in grades] == [None, 0, None, 1]
+    assert "took longer" in grades[0].error
+    assert "process died" in grades[2].error
+
+
+def test_leaving_a_grader_ends_the_calls_under_way():
+    before, started = psutil.Process().children(), time.monotonic()
+    with Grader([mine("obeys")], GradingConfig(concurrency=2, timeout_seconds=100)) as grader:
+        [first] = next(grader.grade_all((SAMPLE, attempts(text)) for text in ("1", "hang", "hang", "hang")))
+    assert first.score == 1
+    assert time.monotonic() - started < 50
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_async_calls_share_one_event_loop():
+    reward = load_reward(mine("keeps_a_client"))
+    assert [reward(SAMPLE, attempts("a")) for _ in range(2)] == [[1], [1]]
+
+
+def test_rollouts_are_the_same_at_any_concurrency():
+    def generate(requests):
+        for request in reversed(list(requests)):
+            yield request.id, [Completion([1], reported=Reported(str(seed), "stop", 1)) for seed in request.seeds]
+
+    engine, codec = SimpleNamespace(generate=generate), SimpleNamespace(prompt=lambda sample: Prompt([1]))
+    samples = [Sample(str(index), "?", "1", source="ab"[index % 2]) for index in range(40)]
+    sampling = Sampling(temperature=1, top_p=1, top_k=0, max_tokens=1)
+    requests = [GroupRequest(sample=s, split="train", rollouts=3, sampling=sampling, seed=int(s.id)) for s in samples]
+    parts = [mine("varied", sources="a"), RewardPart(name="exact_match", sources="b")]
+    made = []
+    for concurrency in (1, 2):
+        with Grader(parts, GradingConfig(concurrency=concurrency)) as grader:
+            made.append(list(RolloutMaker(engine, codec, grader, "digest").stream(requests)))
+    assert made[0] == made[1]
+    assert [position for position, _ in made[1]] == list(reversed(range(40)))
+    for position, group in made[1]:
+        for rollout in group.rollouts:
+            by_a = zlib.crc32(rollout.text.encode()) % 100 / 100
+            assert list(rollout.parts.values()) == ([None, 0] if position % 2 else [by_a, None])

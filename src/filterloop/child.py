@@ -1,15 +1,29 @@
 """Calls that run in a process of their own, which is killed when one hangs and replaced when one crashes."""
 
-import multiprocessing
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import Connection, Pipe
 from typing import Generic, TypeVar
 
 from filterloop.errors import BadInput, MayPass
 
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")
+
+# Not a fork: the worker has threads, and perhaps a CUDA context. Nor multiprocessing's spawn, which runs the
+# parent's main script again, and that may be a user's. The standard library comes first, since the parent's path
+# may start with a folder that holds a user's math.py.
+_PROGRAM = """
+import os, sys
+standard = [path for path in sys.path if path.startswith(os.path.dirname(os.__file__)) and "-packages" not in path]
+descriptor, sys.path[:], sys.argv[1:] = int(sys.argv[1]), standard + sys.argv[2:], []
+from filterloop.child import serve
+serve(descriptor)
+"""
+_STDERR = 2
 
 
 class ChildDied(Exception):
@@ -21,11 +35,15 @@ class ChildTimedOut(Exception):
 
 
 class Child(Generic[Question, Answer]):
+    """For one thread at a time, apart from `cancel`. What it prints goes to stderr."""
+
     def __init__(self, title: str, prepare: Callable[[], Callable[[Question], Answer]]) -> None:
         """`prepare` is pickled, and gives the child the function that answers. It may raise BadInput."""
         self._title = title
         self._prepare = prepare
-        self._process: BaseProcess | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_cancelled = False
+        self._starting = threading.Lock()
 
     def ask(self, question: Question, timeout_seconds: float) -> Answer:
         try:
@@ -35,24 +53,39 @@ class Child(Generic[Question, Answer]):
             return self._ask_once(question, timeout_seconds)
 
     def start(self) -> None:
-        # Not fork: the worker has threads, and perhaps a CUDA context.
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self._prepare, theirs))
-        self._process.start()
-        theirs.close()
+        with self._starting:
+            if self._is_cancelled:
+                raise ChildDied
+            self._connection, theirs = Pipe()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=_STDERR,
+                    pass_fds=[theirs.fileno()],
+                )
         try:
+            self._connection.send(self._prepare)
             error = self._connection.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             error = MayPass(f"{self._title} died as it started.")
+        except BaseException as interruption:
+            error = interruption
         if error:
             self.stop()
             raise error
 
+    def cancel(self) -> None:
+        """Make the question that another thread is asking fail at once, and every later one."""
+        with self._starting:
+            self._is_cancelled = True
+            if process := self._process:
+                process.kill()
+
     def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
-            self._process.join()
+            self._process.wait()
             self._connection.close()
             self._process = None
 
@@ -64,16 +97,23 @@ class Child(Generic[Question, Answer]):
             if self._connection.poll(timeout_seconds):
                 answer: Answer = self._connection.recv()
                 return answer
-            problem: Exception = ChildTimedOut()
+            problem: BaseException = ChildTimedOut()
         except (EOFError, ConnectionError):
             problem = ChildDied()
+        except BaseException as interruption:
+            # Left running, it would give this answer to the next question.
+            problem = interruption
         self.stop()
         raise problem
 
 
-def _serve(prepare: Callable[[], Callable[[Question], Answer]], connection: Connection) -> None:
+def serve(descriptor: int) -> None:
+    """The child's side."""
+    # If a program that it starts held this open, its death would go unnoticed.
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
     try:
-        answer = prepare()
+        answer = connection.recv()()
     except BadInput as error:
         connection.send(error)
         return

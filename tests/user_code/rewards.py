@@ -1,5 +1,6 @@
 """Reward functions as users write them, some with faults."""
 
+import asyncio
 import os
 import subprocess
 import time
@@ -90,3 +91,23 @@ def held(completions, id, gate, after, **columns):
 def stalls_on_the_second_rank(completions, **columns):
     time.sleep(600 * (os.environ["RANK"] == "1"))
     return varied(completions)
+
+
+async def meets_others(completions, folder, expected, **columns):
+    """Returns only once that many processes have been in it, and the earliest completions last."""
+    Path(folder, str(os.getpid())).touch()
+    while len(list(Path(folder).iterdir())) < expected:
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.1 * (1 - float(completions[0])))
+    return obeys(completions)
+
+
+async def keeps_a_client(completions, **columns):
+    """Like a client of a judge, it works only in the event loop in which it was first used."""
+    loop = vars(keeps_a_client).setdefault("loop", asyncio.get_running_loop())
+    return [float(loop is asyncio.get_running_loop())] * len(completions)
+
+
+def prints(completions, answer, bonus=0):
+    print("thinking")
+    return [len(text) + truth + bonus for text, truth in zip(completions, answer, strict=True)]

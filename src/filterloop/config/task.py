@@ -106,7 +106,7 @@ class PromptConfig(Section):
 
 class RewardPart(Section):
     name: Annotated[str, UNKEYED]
-    """`iou`, `iou_v2`, `format`, `gsm8k`, `geo3k`, or your own function."""
+    """`iou`, `iou_v2`, `format`, `gsm8k`, `math`, `geo3k`, `exact_match`, `multiple_choice`, or your own function."""
     weight: float = 1.0
     """Its weight in the reward, and in the task score."""
     shaping: bool | None = None
@@ -142,3 +142,5 @@ class GradingConfig(Section):
     """A reward function that takes longer over one call is killed, and the rollout is left ungraded."""
     max_failed_share: Annotated[float, Field(ge=0, le=1), UNKEYED] = 0.5
     """A stage fails when more than this share of its rollouts cannot be graded."""
+    concurrency: Annotated[PositiveInt, UNKEYED] = 1
+    """The most calls of reward functions that a worker has under way at once, each in a process of its own."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import tee
 
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Engine, Reported, Request
@@ -10,7 +11,7 @@ from filterloop.records.media import Shown
 from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
 from filterloop.rewards.functions import Attempt
-from filterloop.rewards.grader import Grader
+from filterloop.rewards.grader import Grader, Work
 from filterloop.rewards.grades import Grade
 
 
@@ -23,6 +24,19 @@ class Group:
 
 
 @dataclass(frozen=True)
+class _Ungraded:
+    position: int
+    request: GroupRequest
+    prompt: Prompt
+    completions: list[Completion]
+    reports: list[Reported]
+
+    def to_grade(self) -> Work:
+        pairs = zip(self.reports, self.completions, strict=True)
+        return self.request.sample, [Attempt(report.text, done.token_ids) for report, done in pairs]
+
+
+@dataclass(frozen=True)
 class RolloutMaker:
     engine: Engine
     codec: PromptCodec
@@ -30,7 +44,17 @@ class RolloutMaker:
     checkpoint_digest: str
 
     def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
-        """Yield each request's position with its group, as the engine finishes it."""
+        """Yield each request's position with its group, in the order in which the engine finishes them."""
+        generated, again = tee(self._generate(requests))
+        for grades, group in zip(self.grader.grade_all(group.to_grade() for group in generated), again, strict=True):
+            yield group.position, self._graded(group, grades, step)
+
+    def make(self, requests: Iterable[GroupRequest], step: int = 0) -> list[Group]:
+        """The groups in the order of their requests."""
+        groups = dict(self.stream(requests, step))
+        return [groups[position] for position in range(len(groups))]
+
+    def _generate(self, requests: Iterable[GroupRequest]) -> Iterator[_Ungraded]:
         source = enumerate(requests)
         pending: dict[int, tuple[GroupRequest, Prompt]] = {}
 
@@ -49,20 +73,14 @@ class RolloutMaker:
                 raise StageFailed(
                     f"The engine returned {returned} of {request.rollouts} completions for sample {request.sample.id}."
                 )
-            yield position, self._grade(request, prompt, completions, step)
+            reports = [done.reported or self._read(done.token_ids) for done in completions]
+            yield _Ungraded(position, request, prompt, completions, reports)
         lost = [request for request, _ in pending.values()] or [request for _, request in source]
         if lost:
             raise StageFailed(f"The engine returned nothing for {len(lost)} samples, such as {lost[0].sample.id}.")
 
-    def make(self, requests: Iterable[GroupRequest], step: int = 0) -> list[Group]:
-        """The groups in the order of their requests."""
-        groups = dict(self.stream(requests, step))
-        return [groups[position] for position in range(len(groups))]
-
-    def _grade(self, request: GroupRequest, prompt: Prompt, completions: list[Completion], step: int) -> Group:
-        sample = request.sample
-        reports = [done.reported or self._read(done.token_ids) for done in completions]
-        attempts = [Attempt(report.text, done.token_ids) for report, done in zip(reports, completions, strict=True)]
+    def _graded(self, group: _Ungraded, grades: list[Grade], step: int) -> Group:
+        request, sample, prompt = group.request, group.request.sample, group.prompt
         rollouts = [
             Rollout(
                 sample_id=sample.id,
@@ -78,9 +96,9 @@ class RolloutMaker:
                 completion_tokens=report.tokens,
                 **vars(Grade(dict.fromkeys(grade.parts), None, None, report.error) if report.error else grade),
             )
-            for index, (report, grade) in enumerate(zip(reports, self.grader.grade(sample, attempts), strict=True))
+            for index, (report, grade) in enumerate(zip(group.reports, grades, strict=True))
         ]
-        return Group(prompt.tokens, completions, rollouts, prompt.media)
+        return Group(prompt.tokens, group.completions, rollouts, prompt.media)
 
     def _read(self, token_ids: list[int]) -> Reported:
         has_ended = self.codec.has_ended(token_ids)

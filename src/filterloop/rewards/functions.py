@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,13 +32,16 @@ def load_reward(part: RewardPart) -> RewardFunction:
     parameters = inspect.signature(function).parameters
     takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
+    # One loop for all calls, since a client that the function keeps is bound to the loop that it first ran in.
+    runner = asyncio.Runner()
+
     def call(sample: Sample, attempts: Sequence[Attempt]) -> list[float | None]:
         offered = _trl_arguments(sample, attempts)
         wanted = offered if takes_anything else {name: offered[name] for name in parameters if name in offered}
         values = function(**wanted | part.options)
         if inspect.iscoroutine(values):
-            values = asyncio.run(values)
-        if not hasattr(values, "__len__") or len(values) != len(attempts):
+            values = runner.run(values)
+        if isinstance(values, Mapping) or not hasattr(values, "__len__") or len(values) != len(attempts):
             raise TypeError(f"it should return a list with one value for each of the {len(attempts)} completions")
         return [None if value is None or not math.isfinite(value) else float(value) for value in values]
 
