@@ -267,6 +267,22 @@ def inspect(file: Path, format_name: str, media: bool, media_root: Path | None, 
 
 
 @main.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--reward", required=True, metavar="NAME", help="A built-in reward, such as math, or file.py:function.")
+@click.option("--mode", metavar="NAME", help="A built-in reward's mode, such as verl.")
+@click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="A keyword argument for the reward.")
+@click.option("--concurrency", type=click.IntRange(1), default=1, show_default=True, help="Rows graded at once.")
+@click.option("--timeout", type=float, default=60, show_default=True, metavar="SECONDS", help="The limit for one row.")
+@_json_option
+@_traceback_option
+def grade(**options: Any) -> None:
+    """Grade rows that each have a completion and an answer."""
+    from filterloop.cli.grade import grade_file
+
+    grade_file(**options)
+
+
+@main.command()
 @click.argument("config")
 @_set_option
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Gets the scores, as .jsonl or .parquet.")

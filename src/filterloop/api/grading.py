@@ -1,0 +1,115 @@
+"""Grading completions that were made elsewhere."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from filterloop import plugins
+from filterloop.config.task import GradingConfig, RewardPart
+from filterloop.data.fields import Fields, find_key, get_field
+from filterloop.data.jsonl import Row, read_rows
+from filterloop.data.parquet import is_parquet, read_parquet_rows
+from filterloop.errors import BadInput
+from filterloop.records.samples import Sample, message_text
+from filterloop.rewards.builtin import builtin_reward
+from filterloop.rewards.functions import Attempt
+from filterloop.rewards.grader import Grader, Work
+
+
+@dataclass(frozen=True)
+class Graded:
+    row: int
+    """Counted from 1. In a file with a row on each line, it is the line."""
+    score: float | None
+    """The reward's value, or None if the row cannot be graded."""
+    error: str | None = None
+    """Why it cannot."""
+
+
+def grade(
+    rows: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    reward: str,
+    *,
+    options: Mapping[str, Any] | None = None,
+    concurrency: int = 1,
+    timeout_seconds: float = 60.0,
+) -> list[Graded]:
+    """A result for each row, in order. A row has a `completion` and whatever the reward needs, such as an `answer`.
+
+    `rows` may be a data file, and `reward` is a built-in's name or `file.py:function`. Raises BadInput if the file,
+    the reward or a setting cannot be used. Any thread may call it.
+    """
+    try:
+        part = RewardPart(name=plugins.anchor(reward, Path.cwd()), options=dict(options or {}))
+        settings = GradingConfig(timeout_seconds=timeout_seconds, concurrency=concurrency)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInput(f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}.") from None
+    builtin_reward(part)  # A misspelt name or mode should fail before a process starts.
+    source = _file_rows(Path(rows)) if isinstance(rows, str | os.PathLike) else _given_rows(rows)
+    results: list[Graded] = []
+    waiting: deque[int] = deque()
+
+    def readable() -> Iterator[Work]:
+        for row in source:
+            try:
+                work = _work(row)
+            except ValueError as error:
+                results.append(Graded(row.number, None, str(error)))
+                continue
+            waiting.append(len(results))
+            results.append(Graded(row.number, None))
+            yield work
+
+    is_any_readable = False
+    with Grader([part], settings) as grader:
+        for [[value]] in grader.values_of_all(readable()):
+            place, is_any_readable = waiting.popleft(), True
+            why = (value.error or "the reward returned no value") if value.number is None else None
+            results[place] = Graded(results[place].row, value.number, why)
+    if results and not is_any_readable:
+        raise BadInput(f"No row can be read. Row {results[0].row}: {results[0].error}.")
+    return results
+
+
+def _file_rows(path: Path) -> Iterator[Row]:
+    return read_parquet_rows(path) if is_parquet(path) else read_rows(path)
+
+
+def _given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        yield Row(number, dict(row)) if isinstance(row, Mapping) else Row(number, {}, "it is not a mapping")
+
+
+def _work(row: Row) -> Work:
+    """Raises ValueError, with the reason, for a row without a completion."""
+    if row.problem:
+        raise ValueError(row.problem)
+    fields = row.fields
+    if (key := find_key(fields, ("completion",))) is None:
+        raise ValueError(f"it has no completion (its keys: {', '.join(fields) or 'none'})")
+    completion = fields[key]
+    is_chat = isinstance(completion, list) and bool(completion) and isinstance(completion[-1], dict)
+    if not (is_chat or type(completion) in (str, int, float)):
+        raise ValueError("its completion is neither text nor a list of messages")
+    prompt = get_field(fields, ("messages", "prompt", "question"))
+    columns = {name: value for name, value in fields.items() if name not in (key, "prompt", "messages")}
+    if (duration := get_field(fields, ("duration",))) is not None:
+        columns["duration"] = duration
+    sample = Sample(
+        id=str(row.number),
+        prompt=prompt if isinstance(prompt, str | list) else [] if is_chat else "",
+        answer=_answer(fields),
+        columns=columns,
+    )
+    return sample, [Attempt(message_text(completion[-1]) if is_chat else str(completion), [])]
+
+
+def _answer(fields: Fields) -> Any:
+    answer, verl = get_field(fields, ("answer", "ground_truth", "solution")), get_field(fields, ("reward_model",))
+    return verl.get("ground_truth") if answer is None and isinstance(verl, dict) else answer

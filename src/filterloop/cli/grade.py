@@ -1,0 +1,52 @@
+"""`filterloop grade`: one reward's values for a file of completions, with no model and no config."""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from filterloop.api.grading import Graded, grade
+from filterloop.config.yaml_text import parse_yaml
+from filterloop.errors import BadInput
+from filterloop.report.text import printable, score_text
+
+_REASONS_SHOWN = 5
+
+
+def grade_file(
+    file: Path, reward: str, mode: str | None, options: tuple[str, ...], concurrency: int, timeout: float, as_json: bool
+) -> None:
+    arguments = dict(map(_option, options)) | ({} if mode is None else {"mode": mode})
+    results = grade(file, reward, options=arguments, concurrency=concurrency, timeout_seconds=timeout)
+    if not results:
+        raise BadInput(f"{file} has no rows.")
+    if as_json:
+        ungraded = [{"row": result.row, "reason": result.error} for result in results if result.score is None]
+        print(json.dumps({"scores": [result.score for result in results], "ungraded": ungraded}))
+    else:
+        print("\n".join(f"{result.row}\t{score_text(result.score)}" for result in results))
+    print(printable("\n".join(_summary(results))), file=sys.stderr)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise BadInput(f"--option {text}: write it as KEY=VALUE.")
+    try:
+        return name, parse_yaml(value)
+    except ValueError as error:
+        raise BadInput(f"--option {text}: its value is not valid YAML: {error}") from None
+
+
+def _summary(results: list[Graded]) -> Iterator[str]:
+    scores = [result.score for result in results if result.score is not None]
+    yield f"Graded {len(scores)} of {len(results)} rows" + (f", with a mean of {fmean(scores):.3f}." if scores else ".")
+    rows_by_reason = defaultdict(list)
+    for result in results:
+        if result.error:
+            rows_by_reason[result.error].append(result.row)
+    for reason, rows in sorted(rows_by_reason.items(), key=lambda entry: -len(entry[1]))[:_REASONS_SHOWN]:
+        yield f"  {len(rows)} could not be graded, such as row {rows[0]}: {reason}"
