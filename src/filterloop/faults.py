@@ -39,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def may_pass(error: BaseException) -> bool:
     """Whether a network, another rank or a device is at fault."""
     by_type = any(kind.__name__ in _PASSING_TYPES for cause in _causes(error) for kind in type(cause).__mro__)
-    return by_type or _shows(error, ("connection closed by peer", "connection reset by peer"))
+    return by_type or _shows(error, ("connection closed by peer", "connection reset by peer", "timed out waiting"))
 
 
 def memory_advice(job_kind: str) -> str:
