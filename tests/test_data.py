@@ -65,7 +65,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
             b'{"text": "a"}\n{"text": "b"}\n',
             "2 set aside (first: file, row 1): no messages, prompt or question (its keys: text)",
         ),
-        (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}\n', "line 2: this is not UTF-8"),
+        (b'{"prompt": "caf\xc3\xa9"}\n{"prompt": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         (b'[{"prompt": "a"},\n{"prompt": ]', "line 2: this JSON list is malformed"),
         (b"PAR1\x00\x01", "not a text file"),
         (gzip.compress(b"x" * 99, mtime=0)[:-9], "Cannot read"),
@@ -181,7 +181,7 @@ def test_a_text_row_that_resembles_another_systems_is_still_itself(tmp_path, row
 
 
 def test_a_fault_deep_in_a_long_file_is_found_at_its_line(tmp_path):
-    (tmp_path / "f").write_bytes(b'{"prompt": "fine"}\n' * 5000 + b'{"prompt": "caf\xe9"}\n')
+    (tmp_path / "f").write_bytes(b'{"prompt": "caf\xc3\xa9"}\n' * 5000 + b'{"prompt": "caf\xe9"}\n')
     with pytest.raises(BadInput, match="line 5001: this is not UTF-8"):
         read(train=tmp_path / "f")
 

@@ -13,6 +13,9 @@ PLACEHOLDER = re.compile(r"\{(prompt|row\.[^{}]+)\}")
 
 Sources = list[str]
 HeldOut = int | float
+Role = Literal[
+    "prompt", "answer", "id", "source", "image", "video", "video_start", "video_end", "duration", "prior_score"
+]
 
 
 def as_list(value: object) -> object:
@@ -50,7 +53,9 @@ class DataConfig(Section):
     limit: PositiveInt | None = None
     """Use at most this many samples of each split and validation set, counted from the top."""
     format: Annotated[str, UNKEYED] = "auto"
-    """`auto`, `chat`, `gsm8k`, `time-r1`, `verl`, or your own function from a row to a chat row."""
+    """`auto`, `chat`, `gsm8k`, `nextqa`, `time-r1`, `verl`, or your own function from a row to a chat row."""
+    columns: dict[Role, Annotated[str, Field(min_length=1)] | None] = Field({})
+    """Which column holds what, such as `{prompt: problem, answer: result.value}`. `id: null` ignores an id column."""
     media_root: Annotated[str | None, UNKEYED] = None
     """The folder at which the rows' media paths start. Unset: that of each data file."""
     already_cut: Literal["auto", True, False] = "auto"

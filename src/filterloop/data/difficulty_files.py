@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from filterloop.data.data_files import DataFile
 from filterloop.data.fields import get_field
-from filterloop.data.jsonl import read_rows, read_text
 from filterloop.data.time_r1 import score_of
 from filterloop.errors import BadInput
 from filterloop.files import replacing
@@ -22,13 +22,16 @@ class DifficultyFile:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        rows = list(read_rows(path))
+        file = DataFile(path)
+        if file.kind not in ("json", "jsonl"):
+            raise BadInput(f"{path} is not JSON or JSON Lines, as Time-R1's difficulty files are.")
+        rows = list(file.rows())
         # The output takes this file's place in someone's loop, so a row that cannot be read must not just vanish.
         if unreadable := next((row for row in rows if row.problem), None):
             raise BadInput(f"{path}, row {unreadable.number}: {unreadable.problem}.")
         if not any(get_field(row.fields, ("difficulty",)) is not None for row in rows):
             raise BadInput(f"{path} has no row with a `difficulty`, so it is not one of Time-R1's difficulty files.")
-        return cls([row.fields for row in rows], is_list=read_text(path).lstrip().startswith("["))
+        return cls([row.fields for row in rows], is_list=file.kind == "json")
 
     @property
     def scores(self) -> list[float]:

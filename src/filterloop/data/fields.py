@@ -1,9 +1,20 @@
 """A row's columns, which are found whatever their case and padding."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 Fields = dict[str, Any]
+
+PROMPT_KEYS = ("messages", "prompt", "question")
+ANSWER_KEYS = ("answer", "ground_truth", "solution")
+ID_KEYS = ("id", "qid")
+SOURCE_KEYS = ("data_source", "source")
+
+
+def column_name(heading: str) -> str:
+    """`Ground Truth` is `ground_truth`."""
+    return re.sub(r"[\s-]+", "_", heading.strip().lower())
 
 
 def find_key(row: Fields, names: tuple[str, ...]) -> str | None:

@@ -6,20 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 from filterloop import plugins
-from filterloop.data.fields import Fields, find_key, get_field, is_plain, map_leaves
+from filterloop.data.fields import (
+    ANSWER_KEYS,
+    ID_KEYS,
+    PROMPT_KEYS,
+    SOURCE_KEYS,
+    Fields,
+    find_key,
+    get_field,
+    is_plain,
+    map_leaves,
+)
 from filterloop.data.messages import read_prompt, without_media
+from filterloop.data.nextqa import is_nextqa, nextqa_row
+from filterloop.data.rows import LONGEST_PROMPT
 from filterloop.data.time_r1 import is_time_r1, time_r1_row
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import canonical_json
-from filterloop.records.samples import Sample
+from filterloop.records.samples import Sample, message_text
 
 Format = Callable[[Fields], Fields]
 """Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
-
-_PROMPT_KEYS = ("messages", "prompt", "question")
-_ANSWER_KEYS = ("answer", "ground_truth", "solution")
-_ID_KEYS = ("id", "qid")
-_SOURCE_KEYS = ("data_source", "source")
 
 
 def _is_gsm8k(row: Fields) -> bool:
@@ -40,7 +47,7 @@ def _has_verl_truth(row: Fields) -> bool:
 
 
 def _is_verl(row: Fields) -> bool:
-    return _has_verl_truth(row) and find_key(row, ("prompt",)) is not None and not find_key(row, _ANSWER_KEYS)
+    return _has_verl_truth(row) and find_key(row, ("prompt",)) is not None and not find_key(row, ANSWER_KEYS)
 
 
 def _verl(row: Fields) -> Fields:
@@ -51,14 +58,17 @@ def _verl(row: Fields) -> Fields:
 
 def format_of(row: Fields, *, takes_media: bool) -> str:
     # To a text model, a row with a question of its own is that question, whatever video it is about.
-    if is_time_r1(row) and (takes_media or not find_key(row, _PROMPT_KEYS)):
+    if is_time_r1(row) and (takes_media or not find_key(row, PROMPT_KEYS)):
         return "time-r1"
+    if is_nextqa(row):
+        return "nextqa"
     return "verl" if _is_verl(row) else "gsm8k" if _is_gsm8k(row) else "chat"
 
 
 _FORMATS: dict[str, Format] = {
     "chat": lambda row: row,
     "gsm8k": _gsm8k,
+    "nextqa": nextqa_row,
     "time-r1": time_r1_row,
     "verl": _verl,
 }
@@ -89,19 +99,19 @@ def _require_plain(leaf: Any) -> Any:
 
 
 def has_own_id(row: Fields) -> bool:
-    return get_field(row, _ID_KEYS) not in (None, "")
+    return get_field(row, ID_KEYS) not in (None, "")
 
 
 def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
     """Raises ValueError, with the reason, for a row that cannot be used."""
-    prompt_key = find_key(row, _PROMPT_KEYS)
+    prompt_key = find_key(row, PROMPT_KEYS)
     if prompt_key is None:
-        raise ValueError(f"no messages, prompt or question (its keys: {', '.join(row) or 'none'})")
+        raise ValueError(f"no messages, prompt or question (its keys: {', '.join(row) or 'none'}); see data.columns")
     if not isinstance(row[prompt_key], str | list):
         raise ValueError(f"{prompt_key} is neither text nor a list of messages")
     prompt, media = read_prompt(row[prompt_key], row, takes_media=takes_media)
     columns = without_media({key: value for key, value in row.items() if key not in ("prompt", "messages")}, media)
-    answer = get_field(columns, _ANSWER_KEYS)
+    answer = get_field(columns, ANSWER_KEYS)
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
         if not isinstance(reply := prompt.pop()["content"], str):
             raise ValueError("its closing assistant message holds an image or a video")
@@ -109,6 +119,8 @@ def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sampl
     said = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
     if not any(isinstance(content, list) or content.strip() for content in said):
         raise ValueError("the prompt has no text from the user")
+    if (len(prompt) if isinstance(prompt, str) else sum(len(message_text(turn)) for turn in prompt)) > LONGEST_PROMPT:
+        raise ValueError(f"the prompt has more than {LONGEST_PROMPT:,} characters")
     identity = [prompt, answer, *(medium.identity for medium in media)]
     try:
         json.dumps([identity, columns], ensure_ascii=False).encode()
@@ -117,9 +129,9 @@ def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sampl
     except TypeError:
         raise ValueError("a message holds bytes that are no image or video") from None
     content_id = hashlib.sha256(canonical_json(identity).encode()).hexdigest()[:16]
-    source = get_field(row, _SOURCE_KEYS)
+    source = get_field(row, SOURCE_KEYS)
     return Sample(
-        id=str(get_field(row, _ID_KEYS)) if has_own_id(row) else content_id,
+        id=str(get_field(row, ID_KEYS)) if has_own_id(row) else content_id,
         prompt=prompt,
         answer=answer,
         set=set_name,

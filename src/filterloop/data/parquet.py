@@ -1,13 +1,19 @@
 """Reading parquet files, a few rows at a time, since each may hold images."""
 
+import gzip
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from filterloop.data.fields import is_plain, map_leaves
-from filterloop.data.jsonl import Row
+from filterloop.data.fields import Fields, is_plain, map_leaves
+from filterloop.data.rows import LARGEST_ROW, TOO_LARGE, Row
+from filterloop.data.text_files import open_unzipped
 from filterloop.errors import BadInput
 
 _ROWS_AT_ONCE = 32
@@ -15,19 +21,42 @@ _READ_BYTES = 1 << 20
 
 
 def is_parquet(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"PAR1"
-    except OSError:
-        return False
+    with open_unzipped(path) as file:
+        return file.read(4) == b"PAR1"
 
 
 def read_parquet_rows(path: Path) -> Iterator[Row]:
-    try:
-        with pq.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                # Dates and decimals become text.
-                yield Row(number, map_leaves(row, lambda leaf: leaf if is_plain(leaf) else str(leaf)))
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise BadInput(f"{path} is not a text file, and as parquet it is cut short or damaged: {error}") from None
+    with _seekable(path) as source:
+        try:
+            with pq.ParquetFile(source, buffer_size=_READ_BYTES, pre_buffer=False) as file:
+                rows = (row for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False) for row in _rows(batch))
+                for number, row in enumerate(rows, 1):
+                    yield Row(number, {}, TOO_LARGE) if row is None else Row(number, map_leaves(row, _plain))
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise BadInput(f"{path} is not a text file, and as parquet it is cut short or damaged: {error}") from None
+
+
+def _rows(batch: pa.RecordBatch) -> Iterator[Fields | None]:
+    """None stands for a row that is too large."""
+    if batch.nbytes <= LARGEST_ROW:
+        yield from batch.to_pylist()
+        return
+    single = (batch.slice(place, 1) for place in range(len(batch)))
+    yield from (row.to_pylist()[0] if row.nbytes <= LARGEST_ROW else None for row in single)
+
+
+def _plain(leaf: object) -> object:
+    """Dates and decimals become text."""
+    return leaf if is_plain(leaf) else str(leaf)
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[Path | IO[bytes]]:
+    """Parquet is read out of order, and gzip starts over for each step back."""
+    with open_unzipped(path) as file:
+        if not isinstance(file, gzip.GzipFile):
+            yield path
+            return
+        with tempfile.TemporaryFile() as unzipped:
+            shutil.copyfileobj(file, unzipped)
+            yield unzipped

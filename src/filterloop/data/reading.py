@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filterloop.config.task import GENERATED, DataConfig, Sources
+from filterloop.data.cells import read_cells
+from filterloop.data.data_files import DataFile
+from filterloop.data.fields import column_name
 from filterloop.data.formats import format_of, has_own_id, load_format, to_sample
 from filterloop.data.generated import generated_rows
-from filterloop.data.jsonl import Row, read_rows
+from filterloop.data.mapping import map_columns
 from filterloop.data.messages import has_media_columns
-from filterloop.data.parquet import is_parquet, read_parquet_rows
+from filterloop.data.rows import TOO_DEEP, Row, require_shallow
 from filterloop.data.time_r1 import is_time_r1
-from filterloop.errors import BadInput, Broken
+from filterloop.errors import BadInput, Broken, Unusable
 from filterloop.records.samples import Sample, SetAside
 
 if TYPE_CHECKING:
@@ -54,7 +57,7 @@ class SampleReader:
             try:
                 sample, is_named, remarks = finish()
                 if uses[sample.id] and is_named:
-                    raise ValueError("its id was used by an earlier row")
+                    raise Unusable("its id was used by an earlier row", f"id {sample.id}")
                 self.remarks.update(filter(None, [*remarks, *_remarks_on_times(sample), self._vet(sample)]))
             except ValueError as error:
                 self.set_aside.append(
@@ -78,11 +81,28 @@ class SampleReader:
         begun: deque[_Begun] = deque()
         for source in sources:
             place = self._settings.sources().index((split, source))
-            for row in _rows(source, name if name == split else f"{split}-{name}"):
+            for row in self._rows(source, name if name == split else f"{split}-{name}"):
                 begun.append((source, row.number, self._begin(row, name, source, place)))
                 if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
                     yield begun.popleft()
         yield from begun
+
+    def _rows(self, source: str, seed: str) -> Iterator[Row]:
+        if source.startswith(GENERATED):
+            yield from (Row(number, fields) for number, fields in enumerate(generated_rows(source, seed), 1))
+            return
+        columns = self._settings.columns
+        roles = {column_name(column): str(role) for role, column in columns.items() if column}
+        file = DataFile(Path(source), roles)
+        for row in file.rows(self.remarks):
+            try:
+                if row.problem:
+                    raise ValueError(row.problem)
+                fields = read_cells(row.fields, roles) if file.kind == "table" else row.fields
+                require_shallow(fields)
+                yield Row(row.number, map_columns(fields, columns) if columns else fields)
+            except ValueError as error:
+                yield Row(row.number, {}, str(error))
 
     def _begin(self, row: Row, name: str, source: str, place: int) -> Callable[[], tuple[Sample, bool, list[str]]]:
         try:
@@ -93,7 +113,7 @@ class SampleReader:
             fields = row.fields if source.startswith(GENERATED) else self._format(row.fields)
             sample = to_sample(fields, name, takes_media=self._takes_media)
         except (ValueError, RecursionError) as error:
-            return _raising(error if isinstance(error, ValueError) else ValueError("it is nested too deeply"))
+            return _raising(error if isinstance(error, ValueError) else ValueError(TOO_DEEP))
         remarks = [_MEDIA_UNUSED] * (not self._takes_media and (has_media_columns(fields) or is_time_r1(fields)))
         is_named = has_own_id(fields)
         if self._prober:
@@ -108,12 +128,6 @@ def _raising(error: ValueError) -> Callable[[], tuple[Sample, bool, list[str]]]:
         raise error
 
     return finish
-
-
-def _rows(source: str, seed: str) -> Iterator[Row]:
-    if source.startswith(GENERATED):
-        return (Row(number, fields) for number, fields in enumerate(generated_rows(source, seed), 1))
-    return read_parquet_rows(Path(source)) if is_parquet(Path(source)) else read_rows(Path(source))
 
 
 def _remarks_on_times(sample: Sample) -> Iterator[str]:

@@ -4,6 +4,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from filterloop.config.task import PLACEHOLDER, PromptConfig
+from filterloop.data.fields import column_name
 from filterloop.records.samples import Message, Sample
 
 
@@ -34,11 +35,16 @@ def _filled(template: str, parts: list[Message], sample: Sample) -> list[Message
         elif piece == "prompt":
             filled += parts
             parts = list(filter(_is_text, parts))
-        elif (value := sample.columns.get(column := piece.removeprefix("row."))) is None:
+        elif (value := _column(sample, column := piece.removeprefix("row."))) is None:
             raise ValueError(f"prompt.template uses the column {column!r}, which the row lacks")
         else:
             filled.append(_text(value))
     return filled
+
+
+def _column(sample: Sample, name: str) -> Any:
+    """A table's column is found by its heading too."""
+    return sample.columns.get(name if name in sample.columns else column_name(name))
 
 
 def _joined(parts: list[Message]) -> list[Message]:

@@ -23,6 +23,8 @@ _ONLY_THIS_FILE = {
 _BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
 _CUT_SHORT = "the video is cut short or damaged"
 _MISSING_SECONDS_ALLOWED = 0.5
+_LONGEST_HOURS = 12
+_MOST_FRAME_PIXELS = 8192 * 8192
 _USUAL_RATE = 25
 _USUAL_DELAY_SECONDS = 0.1
 
@@ -30,6 +32,9 @@ _USUAL_DELAY_SECONDS = 0.1
 def scan(file: IO[bytes]) -> Timeline:
     """Reads every packet's time, and decodes only the first frame."""
     with _opened(file) as (container, stream):
+        stated = (container.duration or 0) / av.time_base
+        if stream.codec_context:
+            _require_within_limits(stream, stated)
         ticks, key_ticks, last, first_frame = [], [], (0, 0), None
         reached, has_stamps, ends_damaged = 0.0, container.format.name != "avi", False
         for packet in container.demux():
@@ -49,7 +54,7 @@ def scan(file: IO[bytes]) -> Timeline:
             raise Broken(_CUT_SHORT, "no frame can be decoded")
         times, tick_seconds = np.unique(ticks), float(stream.time_base)
         gaps = np.diff(times) * tick_seconds
-        stated = (container.duration or 0) / av.time_base
+        _require_within_limits(first_frame, float(gaps.sum()))  # a file need not state its length or size
         if ends_damaged or stated - reached > max(_MISSING_SECONDS_ALLOWED, 2 * gaps.max(initial=0)):
             raise Broken(_CUT_SHORT, f"it ends after {float(reached):.1f} of {stated:.1f} s")
         rate = float(stream.average_rate or 0)
@@ -65,6 +70,14 @@ def scan(file: IO[bytes]) -> Timeline:
             rate,
             *(size[::-1] if _Turn(first_frame).swaps_sides else size),
         )
+
+
+def _require_within_limits(picture: Any, seconds: float) -> None:
+    if seconds > _LONGEST_HOURS * 3600:
+        raise Broken(f"the video is longer than {_LONGEST_HOURS} hours", f"{seconds / 3600:.1f} hours")
+    if picture.width * picture.height > _MOST_FRAME_PIXELS:
+        size = f"{picture.width} x {picture.height}"
+        raise Broken(f"the video's frames have more than {_MOST_FRAME_PIXELS:,} pixels", size)
 
 
 def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:

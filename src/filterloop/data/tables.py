@@ -1,0 +1,123 @@
+"""Reading CSV and TSV files: finding the separator and the header, and cutting the rest into rows of text."""
+
+import csv
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from filterloop.data.fields import column_name
+from filterloop.data.rows import LARGEST_ROW, TOO_LARGE, Row
+from filterloop.data.text_files import TextFile
+from filterloop.errors import BadInput
+
+_SEPARATORS = ",\t;|"
+_RECORDS_SEARCHED = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    separator: str
+    line: int
+    """Where it starts, from 1."""
+    cells: list[str]
+    """As the file spells them."""
+
+
+def find_header(file: TextFile, head: list[str], prompt_columns: Collection[str]) -> Header | None:
+    """The first full row that names a prompt's column, or else the first full row. A title fills fewer cells."""
+    csv.field_size_limit(max(LARGEST_ROW, csv.field_size_limit()))
+    # With one column nothing tells the separator, and the file's name decides.
+    separators = "\t" + _SEPARATORS if ".tsv" in file.path.name.lower() else _SEPARATORS
+    candidates = []
+    for separator in separators:
+        records = _first_records(head, separator)
+        widths = Counter(len(record.cells) for record in records)
+        for record in records:
+            names = [column_name(cell) for cell in record.cells if cell.strip()]
+            names_a_prompt = any(name in prompt_columns for name in names)
+            agreeing = widths[len(record.cells)] if len(names) > 1 else 0
+            # A row is fuller than its header by one cell where pandas has written its index.
+            fullness = len(names) + (not record.cells[0].strip())
+            candidates.append(((names_a_prompt, agreeing, fullness), record))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _first_records(head: list[str], separator: str) -> list[Header]:
+    reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
+    records, line = [], 1
+    with suppress(csv.Error):
+        for cells in islice(reader, _RECORDS_SEARCHED):
+            if any(map(str.strip, cells)):
+                records.append(Header(separator, line, cells))
+            line = reader.line_num + 1
+    return records
+
+
+def read_table_rows(file: TextFile, header: Header) -> Iterator[Row]:
+    """Each has the line at which it starts for its number, and text or None in each column."""
+    names = _column_names(file, header)
+    records = _records(file, header)
+    next(records)
+    for number, cells in records:
+        if cells is None:
+            yield Row(number, {}, 'text follows a closing quote; a quote within a quoted cell is written ""')
+        elif not any(map(str.strip, cells)) or _repeats(header, cells):
+            continue
+        elif any(map(str.strip, cells[len(names) :])):
+            yield Row(
+                number, {}, f"it has more cells than the header; put those that hold {header.separator!r} in quotes"
+            )
+        elif len(cells) < len(names):
+            yield Row(number, {}, "it has fewer cells than the header")
+        else:
+            yield Row(number, {name: cell if cell.strip() else None for name, cell in zip(names, cells, strict=False)})
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Files that were joined together have a header at each joint."""
+    return cells[1:] == header.cells[1:] and cells[0].removeprefix("\ufeff").strip('"') == header.cells[0]
+
+
+def _column_names(file: TextFile, header: Header) -> list[str]:
+    names = [column_name(cell) for cell in header.cells]
+    while not names[-1]:
+        names.pop()
+    names = [name or f"column_{place}" for place, name in enumerate(names, 1)]
+    if repeated := next((name for name, uses in Counter(names).items() if uses > 1), None):
+        raise BadInput(f"{file.path}, line {header.line}: two columns are named {repeated!r}. Rename one.")
+    return names
+
+
+def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | None]]:
+    """From the header on. None stands for a line whose quotes are wrong."""
+    number, taken, lines = header.line, list[str](), file.lines()
+    if titles := sum(bool(line and line.strip(f" \n{header.separator}")) for line in islice(lines, number - 1)):
+        file.remarks[f"lines above the header of {file.path.name} were skipped"] += titles
+
+    def noted_lines() -> Iterator[str]:
+        size = 0
+        for line in lines:
+            size = len(line or "") + (size if taken else 0)
+            if line is None or size > LARGEST_ROW:
+                raise BadInput(f"{file.path}, line {number}: {TOO_LARGE}, or a quote in it is never closed.")
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(noted_lines(), delimiter=header.separator, skipinitialspace=True, strict=True)
+    while True:
+        try:
+            yield number, next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            if len(taken) > 1:  # other rows may have been swallowed
+                raise BadInput(
+                    f"{file.path}, line {number}: a quote that opens in this row is not closed at the end of a "
+                    'cell. A quote within a quoted cell is written "".'
+                ) from None
+            # Many programs write TSV with no quoting at all.
+            yield number, taken[0].removesuffix("\n").split("\t") if header.separator == "\t" else None
+        number += len(taken)
+        taken.clear()
