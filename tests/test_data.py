@@ -1,7 +1,10 @@
 import gzip
 import json
 import re
+import tempfile
+from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +12,8 @@ from hypothesis import strategies as st
 from filterloop.config.task import DataConfig
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
-from filterloop.records.samples import read_samples, write_samples
+from filterloop.records.samples import Splits, read_samples, sample_table, write_samples
+from filterloop.records.stored import write_table
 from support import shared, write_jsonl
 
 ROWS = [
@@ -21,7 +25,9 @@ ROWS = [
 def read(**settings):
     files = {key: str(value) if hasattr(value, "exists") else value for key, value in settings.items()}
     reader = SplitReader(DataConfig(**files), vet=lambda sample: None)
-    return reader.read(), reader
+    with tempfile.TemporaryDirectory() as folder:
+        reader.write(splits := Splits(Path(folder)))
+        return {name: read_samples(splits.file(name)) for name in ("train", "validation", "test")}, reader
 
 
 def numbered(count):
@@ -200,6 +206,20 @@ def test_samples_come_back_as_they_were_stored(tmp_path):
     write_samples(tmp_path / "stored", samples)
     assert read_samples(tmp_path / "stored") == samples
     assert read_samples(tmp_path / "stored", ["5"]) == samples[1:]
+
+
+def test_a_streamed_split_has_the_bytes_of_one_written_whole_and_the_same_rows_in_several_groups(tmp_path, monkeypatch):
+    settings = DataConfig(train=str(write_jsonl(tmp_path / "f", numbered(3000))), validation={"a": 300, "b": 5})
+    whole, grouped = Splits(tmp_path / "whole"), Splits(tmp_path / "grouped")
+    SplitReader(settings, vet=lambda sample: None).write(whole)
+    monkeypatch.setattr("filterloop.records.stored._ROW_GROUP_BYTES", 20_000)
+    SplitReader(settings, vet=lambda sample: None).write(grouped)
+    for split in ("train", "validation", "test"):
+        samples = read_samples(whole.file(split))
+        write_table(tmp_path / "expected", sample_table(samples).drop_columns("media"))
+        assert whole.file(split).read_bytes() == (tmp_path / "expected").read_bytes()
+        assert read_samples(grouped.file(split)) == samples
+    assert pq.read_metadata(grouped.file("train")).num_row_groups > 1
 
 
 def test_all_of_gsm8k_reads():

@@ -1,43 +1,59 @@
 """The train, validation and test splits."""
 
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
+from typing import IO
+
+import numpy as np
 
 from filterloop.config.task import HeldOut, Sources
 from filterloop.data.reading import SampleReader
+from filterloop.data.spool import SpooledSet
 from filterloop.errors import BadInput
-from filterloop.files import canonical_json
-from filterloop.records.rollouts import derive_seed
-from filterloop.records.samples import Sample, describe_set_aside
+from filterloop.records.samples import Splits, describe_set_aside, write_sample_tables
 
 
 class SplitReader(SampleReader):
-    def read(self) -> dict[str, list[Sample]]:
-        """Samples by split."""
+    def write(self, splits: Splits) -> Counter[tuple[str, str]]:
+        """Writes each split's file, and counts the samples by split and set."""
+        splits.folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as spools:
+            dealt = self._deal(splits, spools)
+            for split, sets in dealt.items():
+                tables = (table for members in sets for table in members.tables())
+                write_sample_tables(splits.file(split), tables, has_media=any(s.has_media.any() for s in sets))
+        for one, other in (("train", "validation"), ("train", "test"), ("validation", "test")):
+            if shared := _count_shared_prompts(dealt[one], dealt[other]):
+                self.remarks[f"prompts are in both {one} and {other}, so {other} scores will flatter"] = shared
+        return Counter({(split, members.name): len(members) for split, sets in dealt.items() for members in sets})
+
+    def _deal(self, splits: Splits, spools: ExitStack) -> dict[str, list[SpooledSet]]:
+        def spool() -> IO[bytes]:
+            # Beside the output, since the system's temporary folder may be in memory.
+            return spools.enter_context(tempfile.TemporaryFile(prefix=".", suffix=".partial", dir=splits.folder))
+
         settings = self._settings
         wanted = [("test", "test", settings.test)] if settings.test is not None else []
         wanted += [("validation", name, spec) for name, spec in settings.validation.items()]
         # With a hold-out the limit comes afterwards, so that it never changes which samples are held out.
         holds_out = any(not isinstance(spec, list) for _, _, spec in wanted)
-        train = self._read_set("train", "train", settings.train, None if holds_out else settings.limit)
+        train = self._read_set(spool(), "train", "train", settings.train, None if holds_out else settings.limit)
         total = len(train)
-        splits: dict[str, list[Sample]] = {"validation": [], "test": []}
+        dealt: dict[str, list[SpooledSet]] = {"validation": [], "test": []}
         for split, name, spec in wanted:
             if isinstance(spec, list):
-                splits[split] += self._read_set(split, name, spec, settings.limit)
+                dealt[split].append(self._read_set(spool(), split, name, spec, settings.limit))
             else:
                 held_out, train = _hold_out(train, spec, total, split)
-                splits[split] += [replace(sample, set=name) for sample in held_out[: settings.limit]]
-        splits["train"] = train[: settings.limit]
-        prompts = {split: {_prompt_key(sample) for sample in samples} for split, samples in splits.items()}
-        for one, other in (("train", "validation"), ("train", "test"), ("validation", "test")):
-            if shared := len(prompts[one] & prompts[other]):
-                self.remarks[f"prompts are in both {one} and {other}, so {other} scores will flatter"] = shared
-        return splits
+                dealt[split].append(replace(held_out[: settings.limit], name=name))
+        return dealt | {"train": [train[: settings.limit]]}
 
-    def _read_set(self, split: str, name: str, sources: Sources, limit: int | None) -> list[Sample]:
+    def _read_set(self, spool: IO[bytes], split: str, name: str, sources: Sources, limit: int | None) -> SpooledSet:
         earlier = len(self.set_aside)
-        samples = list(islice(self.samples(split, name, sources), limit))
+        samples = SpooledSet.write(spool, name, islice(self.samples(split, name, sources), limit))
         set_aside, files = self.set_aside[earlier:], ", ".join(sources)
         if not samples:
             raise BadInput(
@@ -54,16 +70,17 @@ class SplitReader(SampleReader):
         return samples
 
 
-def _prompt_key(sample: Sample) -> str:
-    return canonical_json([*sample.messages, *(medium.identity for medium in sample.media)])
+def _count_shared_prompts(one: list[SpooledSet], other: list[SpooledSet]) -> int:
+    if not one or not other:
+        return 0
+    ours, theirs = (np.concatenate([members.prompt_hashes for members in sets]) for sets in (one, other))
+    return len(np.intersect1d(ours, theirs))
 
 
-def _hold_out(train: list[Sample], size: HeldOut, total: int, split: str) -> tuple[list[Sample], list[Sample]]:
+def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple[SpooledSet, SpooledSet]:
     """Split by a hash of the prompt, so that repeats stay together and neither row order nor the seed matters."""
     count = size if isinstance(size, int) else max(1, round(size * total))
-    ranks = [derive_seed(_prompt_key(sample)) for sample in train]
-    threshold = sorted(ranks)[min(count, len(ranks)) - 1]
-    if threshold == max(ranks):
+    is_held_out = train.prompt_hashes <= np.sort(train.prompt_hashes)[min(count, len(train)) - 1]
+    if is_held_out.all():
         raise BadInput(f"data.{split} holds out {count} samples, which leaves none of the {len(train)} for training.")
-    ranked = list(zip(train, ranks, strict=True))
-    return [s for s, rank in ranked if rank <= threshold], [s for s, rank in ranked if rank > threshold]
+    return train[is_held_out], train[~is_held_out]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
 from filterloop.records.media import MediaAccess, Medium
-from filterloop.records.stored import Document, Record, read_batches, read_table, write_rows, write_table
+from filterloop.records.stored import Document, Record, read_batches, read_table, write_parts, write_table
 
 Message = dict[str, Any]
 Ids = Any
@@ -49,18 +49,28 @@ def message_text(message: Message, medium: str = "") -> str:
 
 _JSON_FIELDS = ("prompt", "answer", "columns")
 _MEDIA = TypeAdapter(tuple[Medium, ...])
-_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source", *_JSON_FIELDS)])
+SAMPLE_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source", *_JSON_FIELDS, "media")])
 
 
-def write_samples(path: Path, samples: Iterable[Sample]) -> None:
+def sample_table(samples: Iterable[Sample]) -> pa.Table:
     rows = [
         vars(sample)
         | {name: json.dumps(getattr(sample, name)) for name in _JSON_FIELDS}
         | {"media": _MEDIA.dump_json(sample.media).decode() if sample.media else None}
         for sample in samples
     ]
+    return pa.Table.from_pylist(rows, SAMPLE_SCHEMA)
+
+
+def write_samples(path: Path, samples: Iterable[Sample]) -> None:
+    table = sample_table(samples)
+    write_sample_tables(path, [table], has_media=table["media"].null_count < len(table))
+
+
+def write_sample_tables(path: Path, tables: Iterable[pa.Table], *, has_media: bool) -> None:
     # A split of text has no such column. Its digest is in cache keys, and so must not change.
-    write_rows(path, rows, _SCHEMA.append(pa.field("media", pa.string())) if any(r["media"] for r in rows) else _SCHEMA)
+    schema = SAMPLE_SCHEMA if has_media else SAMPLE_SCHEMA.remove(SAMPLE_SCHEMA.get_field_index("media"))
+    write_parts(path, (table.select(schema.names) for table in tables), schema)
 
 
 def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
@@ -116,7 +126,7 @@ def read_ids(path: Path) -> list[str]:
 class SetAside(Record):
     file: str
     row: int
-    """Its line in a JSON Lines file, or its place in a JSON list or a table, from 1."""
+    """Its line in JSON Lines, CSV or TSV, or its place in a JSON list or in parquet, from 1."""
     reason: str
     status: Literal["unusable", "broken"] = "unusable"
     """`broken`: one of its media is missing or cannot be read."""

@@ -15,6 +15,7 @@ from filterloop.files import replacing, write_text
 FORMAT_VERSION = 1
 _VERSION_KEY = b"filterloop.format_version"
 _ROWS_AT_ONCE = 2048
+_ROW_GROUP_BYTES = 128 << 20
 
 
 def _require_known(version: int) -> int:
@@ -75,6 +76,20 @@ def writing_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table]
 
         yield append
         write(1)
+
+
+def write_parts(path: Path, parts: Iterable[pa.Table], schema: pa.Schema) -> None:
+    """Holds one row group at a time. A table that fits in one gives the same file as with `write_table`."""
+    held, size = [schema.empty_table()], 0
+    stamped = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+    with replacing(path) as temporary, pq.ParquetWriter(temporary, stamped) as writer:
+        for part in parts:
+            if size >= _ROW_GROUP_BYTES and len(part):
+                writer.write_table(pa.concat_tables(held).combine_chunks())
+                held, size = [], 0
+            held.append(part)
+            size += part.nbytes
+        writer.write_table(pa.concat_tables(held).combine_chunks())
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:

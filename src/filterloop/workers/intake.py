@@ -12,7 +12,8 @@ from filterloop.files import remove
 from filterloop.media.cache import MediaCache
 from filterloop.records.jobs import IntakeJob, JobFolder
 from filterloop.records.media import Shown, write_media_files
-from filterloop.records.samples import IntakeReport, Sample, Splits, write_pool, write_samples
+from filterloop.records.samples import IntakeReport, Sample, Splits, stream_samples, write_pool
+from filterloop.records.stored import read_table
 from filterloop.rewards.builtin import why_ungradable
 from filterloop.rewards.grader import Grader
 
@@ -34,23 +35,20 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
             cache = MediaCache.of(config, job.media)
             prober = stack.enter_context(Prober(config.data, codec.vision.budget, cache, splits.media_bundle))
         reader = SplitReader(config.data, vet, takes_media=prober is not None, prober=prober)
-        samples = reader.read()
+        counts = reader.write(splits)
     if prober:
         write_media_files(splits.media_files, prober.files)
-    for split, members in samples.items():
-        write_samples(splits.file(split), members)
-    write_pool(splits.first_pool, [sample.id for sample in samples["train"]])
+    write_pool(splits.first_pool, read_table(splits.file("train"), ["id"])["id"])
+    example = next(stream_samples(splits.file("train")))
     IntakeReport(
-        train=len(samples["train"]),
-        validation={
-            name: sum(sample.set == name for sample in samples["validation"]) for name in config.data.validation
-        },
-        test=len(samples["test"]),
+        train=counts["train", "train"],
+        validation={name: counts["validation", name] for name in config.data.validation},
+        test=counts["test", "test"],
         set_aside=reader.set_aside,
         warnings=reader.warnings,
         longest_prompt_tokens=vet.longest,
-        example_prompt=codec.render(samples["train"][0]),
-        example_media=[_describe(shown) for shown in codec.prompt(samples["train"][0]).media],
+        example_prompt=codec.render(example),
+        example_media=[_describe(shown) for shown in codec.prompt(example).media],
         most_media=vet.most_media,
     ).write(splits.report_file)
 
