@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from filterloop.config.task import DataConfig, PromptConfig
+from filterloop.config.yaml_text import parse_yaml
 from filterloop.data import json_files, parquet, tables, text_files
 from filterloop.data.data_files import DataFile
 from filterloop.data.reading import SampleReader
@@ -21,7 +22,7 @@ from filterloop.errors import BadInput, Broken
 from filterloop.media.images import read_image
 from filterloop.media.video import scan
 from media_files import blotches, png, write_parquet, write_video
-from support import write_jsonl
+from support import config_with, write_jsonl
 
 ROWS = [
     {"id": "01", "prompt": 'Café, "tea"; or\nwater?', "answer": "007", "data_source": "menu", "duration": 15},
@@ -94,6 +95,18 @@ def test_what_was_assumed_is_said(read):
     assert read(SAVED["blank-lines.csv"])[1].warnings == []
 
 
+@pytest.mark.parametrize("typed", ["1500.5", "1500,5", "1,500.5", "1.500,5", "1\xa0500,5", " 1.5005e3 "])
+def test_a_duration_is_a_number_however_it_was_typed(read, typed):
+    assert read(f"prompt;duration\nq;{typed}\n")[0][0].columns["duration"] == 1500.5
+
+
+def test_a_config_may_quote_a_hold_out_and_is_told_of_a_no_break_space():
+    data = config_with('data={validation: "0.1", test: "20"}').data
+    assert (data.validation, data.test) == ({"validation": 0.1}, 20)
+    with pytest.raises(ValueError, match="Line 1 has a no-break space"):
+        parse_yaml("model:\xa0a\nrounds: 2\n")
+
+
 def test_gzipped_parquet(read, tmp_path):
     content = write_parquet(tmp_path / "plain", ROWS[:2]).read_bytes()
     assert essence(read(gzip.compress(content), "rows.parquet.gz")[0]) == essence(read(ROWS[:2], "clean")[0])
@@ -117,7 +130,7 @@ def test_each_unclear_row_of_a_table_is_set_aside_at_its_line(read):
         '3,"Hello" she said,a,1': "text follows a closing quote",
         '4,q,a,"1,234"': "may mark decimals or thousands",
         '5,"[{""role"": ""user""",a,1': "not valid JSON",
-        "6,,a,1": "no messages, prompt or question",
+        "6,,a,1": "its prompt is empty",
         "1,again,a,1": "its id was used",
     }
     samples, reader = read("\n".join(["id,prompt,answer,duration", '1,"two\nlines",a,1', *lines]))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from filterloop import plugins
-from filterloop.config.task import GENERATED
+from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT
 
 _PATHS = (
     "data.train",
@@ -41,6 +41,8 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         "notify",
     ):
         return plugins.anchor(value, folder)
+    if key.startswith(("data.validation", "data.test")) and HELD_OUT_AS_TEXT.fullmatch(value):
+        return value if not (folder / value).is_file() else _absolute(value, folder)
     if key in _PATHS or key.startswith("data.validation."):
         return _absolute(value, folder)
     if key in ("train.python", "infer.python"):

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 from filterloop.config.section import UNKEYED, Section
 
 GENERATED = "generated:"
+HELD_OUT_AS_TEXT = re.compile(r"[0-9]+|0?\.[0-9]+")
 PLACEHOLDER = re.compile(r"\{(prompt|row\.[^{}]+)\}")
 
 Sources = list[str]
@@ -30,6 +31,8 @@ def _files(value: object) -> Sources:
 
 
 def _files_or_held_out(value: object) -> Sources | HeldOut | None:
+    if isinstance(value, str) and HELD_OUT_AS_TEXT.fullmatch(value):
+        value = int(value) if value.isdigit() else float(value)
     if value is None or (type(value) is int and value > 0) or (type(value) is float and 0 < value < 1):
         return value
     if isinstance(value, int | float):

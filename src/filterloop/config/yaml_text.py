@@ -45,6 +45,15 @@ def parse_yaml(text: str | bytes) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{line}{error.problem}") from error
+        raise ValueError(f"{line}{error.problem}{_hint(text)}") from error
     except yaml.YAMLError as error:
         raise ValueError("this is not UTF-8 or UTF-16 text") from error
+
+
+def _hint(text: str | bytes) -> str:
+    """Text pasted from a web page has spaces that look right and are not."""
+    readable = text if isinstance(text, str) else text.decode(errors="replace")
+    if not (found := re.search(r"(^ *|:)\xa0", readable, re.MULTILINE)):
+        return ""
+    line = readable.count("\n", 0, found.end()) + 1
+    return f". Line {line} has a no-break space where YAML needs a plain one."

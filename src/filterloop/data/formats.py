@@ -14,6 +14,7 @@ from filterloop.data.fields import (
     Fields,
     find_key,
     get_field,
+    has_column,
     is_plain,
     map_leaves,
 )
@@ -105,6 +106,8 @@ def has_own_id(row: Fields) -> bool:
 def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
     """Raises ValueError, with the reason, for a row that cannot be used."""
     prompt_key = find_key(row, PROMPT_KEYS)
+    if prompt_key is None and has_column(row, PROMPT_KEYS):
+        raise ValueError("its prompt is empty")
     if prompt_key is None:
         raise ValueError(f"no messages, prompt or question (its keys: {', '.join(row) or 'none'}); see data.columns")
     if not isinstance(row[prompt_key], str | list):
