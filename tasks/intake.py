@@ -4,6 +4,7 @@ from pathlib import Path
 
 from filterloop.config.task import GENERATED, HeldOut, Sources
 from filterloop.data.generated import generated_version
+from filterloop.data.sources import find_files
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
@@ -26,17 +27,23 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
     if family_of(start.model):
         run.placer.require_media_libraries(config)
 
+    new_sources = [source for _, source in data.sources() if source not in run.data_files]
+    run.data_files.update(find_files(new_sources, run.home.downloads))
+
+    def digest(source: str) -> object:
+        digests = [run.digests.file(file) for file in run.data_files[source]]
+        return digests[0] if len(digests) == 1 else digests
+
     def content(spec: Sources | HeldOut | None) -> object:
         if not isinstance(spec, list):
             return spec
-        return [
-            [name, generated_version(name)] if name.startswith(GENERATED) else run.digests.file(Path(name))
-            for name in spec
-        ]
+        return [[name, generated_version(name)] if name.startswith(GENERATED) else digest(name) for name in spec]
 
     def compute(workspace: Workspace) -> None:
         media = MediaAccess(cache=run.home.media_cache)
-        job = IntakeJob(config=config, tokenizer=start.model, output=workspace.output, media=media)
+        job = IntakeJob(
+            config=config, tokenizer=start.model, output=workspace.output, media=media, files=run.data_files
+        )
         run_worker(run, workspace, "Intake", "intake", job, placement.together())
         report = Splits(workspace.output).report
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}

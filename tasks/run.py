@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.config.schema import Config
@@ -34,6 +35,8 @@ class Run:
         """Whether it is an arm of a comparison."""
         self.display = Display(log)
         self.digests = Digests(home)
+        self.data_files: dict[str, list[Path]] = {}
+        """Of each source. They are found once, so that a run downloads nothing twice."""
         self.placer = Placer(home.subfolder("links"))
         self.tracking = Tracking(home)
         self.cache = StageCache(home, config.store, self.tracking, self.digests, self.display.say)

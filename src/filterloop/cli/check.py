@@ -12,6 +12,7 @@ from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
+from filterloop.data.sources import find_files
 from filterloop.errors import BadInput
 from filterloop.launch.placement import Placement, Placer
 from filterloop.launch.protocol import Launcher, Resources
@@ -90,7 +91,8 @@ def _starting_model(config: Config, placer: Placer, scratch: Path, *, weights: b
 def _intake(config: Config, start: Checkpoint, placer: Placer, scratch: Path) -> Splits:
     # The run then need not read and decode every video again.
     media = MediaAccess(cache=Home.locate().media_cache)
-    job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits", media=media)
+    files = find_files((source for _, source in config.data.sources()), Home.locate().downloads)
+    job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits", media=media, files=files)
     _run_here("Intake", job, JobFolder(scratch / "intake"), config, placer)
     return Splits(job.output)
 

@@ -1,56 +1,51 @@
-"""`filterloop inspect`: how one data file is read, with no model and no config."""
+"""`filterloop inspect`: how data files are read, with no model and no config."""
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from filterloop import plugins
-from filterloop.config.media import MediaConfig
-from filterloop.config.task import DataConfig
-from filterloop.data.reading import PAST_THE_END, SampleReader
+from filterloop.api.inspecting import inspect
 from filterloop.errors import BadInput
 from filterloop.records.media import Medium
 from filterloop.records.samples import Sample, describe_set_aside
 from filterloop.report.text import printable
 
 
-def inspect_file(file: Path, format_name: str, *, opens_media: bool, media_root: Path | None, as_json: bool) -> None:
-    settings = DataConfig(
-        train=[str(file.absolute())],
-        format=plugins.anchor(format_name, Path.cwd()),
-        media_root=media_root and str(media_root),
-    )
-    with redirect_stdout(sys.stderr), ExitStack() as stack:
-        prober = None
-        if opens_media:
-            from filterloop.media.budget import Budget
-            from filterloop.media.cache import MediaCache
-            from filterloop.media.prober import Prober
-
-            prober = stack.enter_context(Prober(settings, Budget(MediaConfig()), MediaCache(None), bundle=None))
-        reader = SampleReader(settings, lambda sample: None, takes_media=True, prober=prober)
-        samples = list(reader.samples("train", "train", settings.train))
-    format_found = next((name for name, _ in reader.formats.most_common(1)), format_name)
+def inspect_files(
+    files: Sequence[str], format_name: str, columns: Sequence[str], media: bool, media_root: Path | None, as_json: bool
+) -> None:
+    mapping = dict(map(_role_and_column, columns))
+    with redirect_stdout(sys.stderr):
+        found = inspect(*files, format=format_name, columns=mapping, open_media=media, media_root=media_root)
+    samples, names = found.samples, ", ".join(files)
     if as_json:
-        found = {
-            "format": format_found,
+        document = {
+            "format": found.format,
             "samples": [_described(sample) for sample in samples],
-            "set_aside": [row.model_dump(exclude={"file"}) for row in reader.set_aside],
-            "spans_past_the_end": reader.remarks[PAST_THE_END],
+            "set_aside": [row.model_dump() for row in found.set_aside],
+            "warnings": found.warnings,
+            "spans_past_the_end": found.spans_past_the_end,
         }
-        print(json.dumps(found, indent=1))
+        print(json.dumps(document, indent=1))
     if not samples:
-        raise BadInput("\n  ".join([f"{file} has no usable rows.", *describe_set_aside(reader.set_aside)]))
+        raise BadInput("\n  ".join([f"{names} has no usable rows.", *describe_set_aside(found.set_aside)]))
     if not as_json:
-        lines = [f"{file}: {len(samples)} samples, read as {format_found}.", *describe_set_aside(reader.set_aside)]
-        lines += reader.warnings
-        if not opens_media and (count := sum(len(sample.media) for sample in samples)):
+        lines = [f"{names}: {len(samples)} samples, read as {found.format}.", *describe_set_aside(found.set_aside)]
+        lines += found.warnings
+        if not media and (count := sum(len(sample.media) for sample in samples)):
             lines.append(f"Its {count} images and videos were not opened. Add --media to check them.")
         first = json.dumps(_described(samples[0]), indent=1, ensure_ascii=False)
         print(printable("\n".join([*lines, "", "The first sample:", first])))
+
+
+def _role_and_column(option: str) -> tuple[str, str | None]:
+    role, equals, column = option.partition("=")
+    if not equals:
+        raise BadInput(f"--column {option!r} should look like prompt=problem.")
+    return role.strip(), None if column in ("", "null") else column
 
 
 def _described(sample: Sample) -> dict[str, Any]:

@@ -249,8 +249,9 @@ def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> N
 
 
 @main.command()
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]")
+@click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="As data.columns, one at a time.")
 @click.option("--media", is_flag=True, help="Also open every image and video.")
 @click.option(
     "--media-root",
@@ -259,11 +260,11 @@ def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> N
 )
 @_json_option
 @_traceback_option
-def inspect(file: Path, format_name: str, media: bool, media_root: Path | None, as_json: bool) -> None:
-    """Show how a data file is read, and what is set aside."""
-    from filterloop.cli.inspect import inspect_file
+def inspect(**options: Any) -> None:
+    """Show how data files are read, and what is set aside."""
+    from filterloop.cli.inspect import inspect_files
 
-    inspect_file(file, format_name, opens_media=media, media_root=media_root, as_json=as_json)
+    inspect_files(**options)
 
 
 @main.command()

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from filterloop.config.schema import Config
-from filterloop.config.task import GENERATED
+from filterloop.config.task import GENERATED, is_url
 from filterloop.curriculum.feasibility import require_feasible
+from filterloop.data.sources import local_files
 from filterloop.errors import BadInput
 
 
@@ -16,7 +17,7 @@ def require_runnable(config: Config) -> None:
 def require_data_files(config: Config) -> None:
     hint = "Paths are relative to the config that holds them."
     for split, source in config.data.sources():
-        if not source.startswith(GENERATED) and not Path(source).is_file():
+        if not source.startswith(GENERATED) and not is_url(source) and not local_files(source):
             raise BadInput(f"data.{split}: there is no file {source}. {hint}")
     if config.data.media_root and not Path(config.data.media_root).is_dir():
         raise BadInput(f"data.media_root: there is no folder {config.data.media_root}. {hint}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from filterloop import plugins
-from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT
+from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
 
 _PATHS = (
     "data.train",
@@ -41,6 +41,8 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         "notify",
     ):
         return plugins.anchor(value, folder)
+    if key.startswith(("data.train", "data.validation", "data.test")) and is_url(value):
+        return value
     if key.startswith(("data.validation", "data.test")) and HELD_OUT_AS_TEXT.fullmatch(value):
         return value if not (folder / value).is_file() else _absolute(value, folder)
     if key in _PATHS or key.startswith("data.validation."):

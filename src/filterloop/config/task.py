@@ -12,6 +12,9 @@ GENERATED = "generated:"
 HELD_OUT_AS_TEXT = re.compile(r"[0-9]+|0?\.[0-9]+")
 PLACEHOLDER = re.compile(r"\{(prompt|row\.[^{}]+)\}")
 
+_URL = re.compile(r"(\w+::)*[a-z][\w+.-]*://", re.IGNORECASE)
+_MAY_HOLD_A_SECRET = re.compile(r"://[^@]*:[^/@]*@|https?://[^/]*@|\?", re.IGNORECASE)
+
 Sources = list[str]
 HeldOut = int | float
 Role = Literal[
@@ -23,10 +26,18 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str | dict) else value
 
 
+def is_url(source: str) -> bool:
+    return bool(_URL.match(source))
+
+
 def _files(value: object) -> Sources:
     files = as_list(value)
     if not isinstance(files, list) or not files or not all(isinstance(file, str) and file for file in files):
         raise ValueError("give a file or a list of files")
+    if any(is_url(file) and _MAY_HOLD_A_SECRET.search(file) for file in files):
+        raise ValueError(
+            "a URL is stored with the run, so it may have no login or query; set credentials in the environment"
+        )
     return files
 
 
@@ -48,7 +59,7 @@ def _named_sets(value: object) -> object:
 
 class DataConfig(Section):
     train: Annotated[Sources, BeforeValidator(_files), UNKEYED]
-    """A file, a list of files, `generated:timeline:N` or `generated:clips:N`."""
+    """A file, a pattern, a URL, `hf://datasets/…`, a list of those, `generated:timeline:N` or `generated:clips:N`."""
     validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED] = Field({})
     """As `train`; or a count or share to hold out of `train`; or a mapping from set names to either."""
     test: Annotated[Sources | HeldOut | None, BeforeValidator(_files_or_held_out), UNKEYED] = None

@@ -1,7 +1,7 @@
 """From files to samples. Every row that is read becomes a sample or is set aside."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,12 +34,19 @@ _Begun = tuple[str, int, Callable[[], tuple[Sample, bool, list[str]]]]
 
 class SampleReader:
     def __init__(
-        self, settings: DataConfig, vet: Vet, *, takes_media: bool = False, prober: "Prober | None" = None
+        self,
+        settings: DataConfig,
+        vet: Vet,
+        *,
+        takes_media: bool = False,
+        prober: "Prober | None" = None,
+        files: Mapping[str, list[Path]] | None = None,
     ) -> None:
-        """Without a prober, media are named but never opened."""
+        """Without a prober, media are named but never opened. `files` has what patterns and URLs stand for."""
         self._settings = settings
         self._format = load_format(settings.format, takes_media=takes_media)
         self._vet = vet
+        self._files = files or {}
         self._takes_media = takes_media
         self._prober = prober
         self.set_aside: list[SetAside] = []
@@ -81,10 +88,11 @@ class SampleReader:
         begun: deque[_Begun] = deque()
         for source in sources:
             place = self._settings.sources().index((split, source))
-            for row in self._rows(source, name if name == split else f"{split}-{name}"):
-                begun.append((source, row.number, self._begin(row, name, source, place)))
-                if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
-                    yield begun.popleft()
+            for file in map(str, self._files.get(source, [Path(source)])):
+                for row in self._rows(file, name if name == split else f"{split}-{name}"):
+                    begun.append((file, row.number, self._begin(row, name, file, place)))
+                    if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
+                        yield begun.popleft()
         yield from begun
 
     def _rows(self, source: str, seed: str) -> Iterator[Row]:

@@ -32,6 +32,8 @@ class IntakeJob(Document):
     tokenizer: Path
     output: Path
     media: MediaAccess = MediaAccess()
+    files: dict[str, list[Path]] = Field({})
+    """What each of the config's sources stands for. One that is not here is itself a file."""
 
 
 class SimilarityJob(Document):

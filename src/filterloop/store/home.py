@@ -46,6 +46,10 @@ class Home:
         return self.folder / "media"
 
     @property
+    def downloads(self) -> Path:
+        return self.folder / "downloads"
+
+    @property
     def database(self) -> Path:
         return self.folder / "mlflow" / "mlflow.db"
 

@@ -34,7 +34,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
             job.output.mkdir(parents=True, exist_ok=True)
             cache = MediaCache.of(config, job.media)
             prober = stack.enter_context(Prober(config.data, codec.vision.budget, cache, splits.media_bundle))
-        reader = SplitReader(config.data, vet, takes_media=prober is not None, prober=prober)
+        reader = SplitReader(config.data, vet, takes_media=prober is not None, prober=prober, files=job.files)
         counts = reader.write(splits)
     if prober:
         write_media_files(splits.media_files, prober.files)

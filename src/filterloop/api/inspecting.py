@@ -1,0 +1,63 @@
+"""How data files are read, with no model and no config."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from filterloop import plugins
+from filterloop.config.media import MediaConfig
+from filterloop.config.paths import anchored
+from filterloop.config.task import DataConfig
+from filterloop.data.reading import PAST_THE_END, SampleReader
+from filterloop.data.sources import find_files
+from filterloop.errors import BadInput
+from filterloop.records.samples import Sample, SetAside
+from filterloop.store.home import Home
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    """That of most rows."""
+    samples: list[Sample]
+    set_aside: list[SetAside]
+    warnings: list[str]
+    spans_past_the_end: int
+
+
+def inspect(
+    *sources: str | Path,
+    format: str = "auto",
+    columns: Mapping[str, str | None] | None = None,
+    open_media: bool = False,
+    media_root: str | Path | None = None,
+) -> Inspection:
+    """Reads the sources as one split. The options are those under `data`. Raises BadInput for an unreadable file."""
+    given = {
+        "train": anchored("data.train", list(map(str, sources)), Path.cwd()),
+        "format": plugins.anchor(format, Path.cwd()),
+        "columns": dict(columns or {}),
+        "media_root": media_root and str(media_root),
+    }
+    try:
+        settings = DataConfig.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = "columns" if problem["loc"][0] == "columns" else "files"
+        raise BadInput(f"{name}: {problem['msg'].removeprefix('Value error, ')}.") from None
+    files = find_files(settings.train, Home.locate().downloads)
+    with ExitStack() as stack:
+        prober = None
+        if open_media:
+            from filterloop.media.budget import Budget
+            from filterloop.media.cache import MediaCache
+            from filterloop.media.prober import Prober
+
+            prober = stack.enter_context(Prober(settings, Budget(MediaConfig()), MediaCache(None), bundle=None))
+        reader = SampleReader(settings, lambda sample: None, takes_media=True, prober=prober, files=files)
+        samples = list(reader.samples("train", "train", settings.train))
+    found = next((name for name, _ in reader.formats.most_common(1)), format)
+    return Inspection(found, samples, reader.set_aside, reader.warnings, reader.remarks[PAST_THE_END])

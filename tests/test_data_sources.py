@@ -1,0 +1,113 @@
+"""Patterns, URLs and Hub data sets. The web server and the Hub are stand-ins on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import fsspec
+import pytest
+from click.testing import CliRunner
+
+from filterloop.api.inspecting import inspect
+from filterloop.cli.main import main
+from filterloop.errors import BadInput
+from shell import Shell
+from support import config_with, write_jsonl
+
+COMMIT = "c" * 40
+TOKEN = "made-up-for-this-test"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("FILTERLOOP_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def server():
+    state = SimpleNamespace(pages={}, has_versions=True, downloads=0, logins=set())
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            state.logins.add(self.headers.get("Authorization"))
+            content = state.pages.get(self.path.partition("?")[0], "").encode()
+            self.send_response(200 if content else 404)
+            self.send_header("Content-Length", str(len(content)))
+            self.send_header("X-Repo-Commit", COMMIT)
+            if state.has_versions:
+                self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+            self.end_headers()
+            if self.command == "GET":
+                state.downloads += 1
+                self.wfile.write(content)
+
+        do_GET = do_HEAD = answer
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        state.url = f"http://127.0.0.1:{http.server_port}"
+        yield state
+        http.shutdown()
+
+
+def prompts(*sources):
+    return [sample.prompt for sample in inspect(*sources).samples]
+
+
+def test_several_files_and_patterns_are_one_split(tmp_path):
+    for name in ("b", "a", "[a]"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"id": name, "task": name}])
+    (tmp_path / "c.csv").write_text("id,task\na,again\nc,c\n")
+    files = [str(tmp_path / name) for name in ("?.jsonl", "[a].jsonl", "c.csv")]
+    found = json.loads(CliRunner().invoke(main, ["inspect", *files, "--column", "prompt=task", "--json"]).stdout)
+    assert [sample["id"] for sample in found["samples"]] == ["a", "b", "[a]", "c"]
+    assert [(row["file"], row["row"], row["detail"]) for row in found["set_aside"]] == [("c.csv", 2, "id a")]
+    with pytest.raises(BadInput, match="There is no file"):
+        inspect(tmp_path / "*.parquet")
+    with pytest.raises(BadInput, match="columns: Input should be 'prompt'"):
+        inspect(files[2], columns={"promt": "task"})
+
+
+def test_a_pattern_on_another_file_system():
+    fsspec.filesystem("memory").pipe({"/parts/2.csv": b"prompt\ntwo", "/parts/1.jsonl": b'{"prompt": "one"}'})
+    assert prompts("memory://parts/*") == ["one", "two"]
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+def test_a_url_is_fetched_again_unless_it_is_known_to_be_unchanged(server, has_versions):
+    server.has_versions = has_versions
+    for text in ("old", "old", "new"):
+        server.pages["/rows.csv"] = f"prompt\n{text}"
+        assert prompts(f"{server.url}/rows.csv") == [text]
+    assert server.downloads == (2 if has_versions else 3)
+    with pytest.raises(BadInput, match=r"Cannot fetch .*404"):
+        inspect(f"{server.url}/other.csv")
+
+
+@pytest.mark.parametrize("url", ["http://ann:hunter2@127.0.0.1/a.csv", "http://127.0.0.1/a.csv?signature=hunter2"])
+def test_a_config_takes_no_url_that_may_hold_a_secret(url):
+    with pytest.raises(BadInput, match="no login or query") as raised:
+        config_with(f"data.train={url}")
+    assert "hunter2" not in str(raised.value)
+    assert config_with("data.train=hf://datasets/a/b@v1/c").data.train == ["hf://datasets/a/b@v1/c"]
+
+
+def test_a_hub_data_set_comes_from_one_commit_and_its_token_is_not_stored(server, tmp_path):
+    names = ["data/train-1.csv", "data/train-0.csv", "data/test-0.csv"]
+    listing = json.dumps({"id": "ann/sums", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]})
+    server.pages = {f"/datasets/ann/sums/resolve/{COMMIT}/{name}": f"prompt\n{name}" for name in names}
+    server.pages["/api/datasets/ann/sums/revision/v1"] = listing
+    # The library reads its address on import, so it needs a process of its own.
+    variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "0"}
+    shell = Shell(tmp_path, variables).behind_a_watched_proxy()
+    found = shell("inspect", "hf://datasets/ann/sums@v1/data/train-*", "--json").json
+    assert [sample["messages"][0]["content"] for sample in found["samples"]] == sorted(names[:2])
+    assert f"Bearer {TOKEN}" in server.logins
+    assert not shell.proxied_requests
+    assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert "The data files: data/test-0.csv" in shell("inspect", "hf://datasets/ann/sums@v1", status=2).stderr
