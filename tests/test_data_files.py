@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from filterloop.api.grading import grade
 from filterloop.config.task import DataConfig, PromptConfig
 from filterloop.config.yaml_text import parse_yaml
 from filterloop.data import json_files, parquet, tables, text_files
@@ -105,6 +106,12 @@ def test_a_config_may_quote_a_hold_out_and_is_told_of_a_no_break_space():
     assert (data.validation, data.test) == ({"validation": 0.1}, 20)
     with pytest.raises(ValueError, match="Line 1 has a no-break space"):
         parse_yaml("model:\xa0a\nrounds: 2\n")
+
+
+def test_a_table_is_graded_and_a_pair_is_a_span_only_for_rewards_that_may_want_one(tmp_path):
+    (file := tmp_path / "rows.csv").write_text("Completion;Answer\n3;[3, 14]\n[3, 14];[3, 14]\n;007\n3 to 14;[3, 14]\n")
+    assert [row.score for row in grade(file, "exact_match")] == [0, 1, 0, 0]
+    assert grade(file, "iou")[-1].score == 1
 
 
 def test_gzipped_parquet(read, tmp_path):

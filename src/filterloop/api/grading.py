@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from filterloop import plugins
 from filterloop.config.task import GradingConfig, RewardPart
+from filterloop.data.cells import may_grade_spans, read_cells
+from filterloop.data.data_files import DataFile
 from filterloop.data.fields import Fields, find_key, get_field
-from filterloop.data.jsonl import Row, read_rows
-from filterloop.data.parquet import is_parquet, read_parquet_rows
+from filterloop.data.rows import Row
 from filterloop.errors import BadInput
 from filterloop.records.samples import Sample, message_text
 from filterloop.rewards.builtin import builtin_reward
@@ -51,7 +52,7 @@ def grade(
         problem = error.errors()[0]
         raise BadInput(f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}.") from None
     builtin_reward(part)  # A misspelt name or mode should fail before a process starts.
-    source = _file_rows(Path(rows)) if isinstance(rows, str | os.PathLike) else _given_rows(rows)
+    source = _file_rows(Path(rows), part) if isinstance(rows, str | os.PathLike) else _given_rows(rows)
     results: list[Graded] = []
     waiting: deque[int] = deque()
 
@@ -77,8 +78,19 @@ def grade(
     return results
 
 
-def _file_rows(path: Path) -> Iterator[Row]:
-    return read_parquet_rows(path) if is_parquet(path) else read_rows(path)
+def _file_rows(path: Path, part: RewardPart) -> Iterator[Row]:
+    file = DataFile(path, ["completion"])
+    return (_table_row(row, part) for row in file.rows()) if file.kind == "table" else file.rows()
+
+
+def _table_row(row: Row, part: RewardPart) -> Row:
+    try:
+        fields = read_cells(row.fields, {}, reads_spans=may_grade_spans([part]))
+    except ValueError as error:
+        return Row(row.number, {}, str(error))
+    if "completion" in fields:
+        fields["completion"] = fields["completion"] or ""  # a model that said nothing is wrong
+    return Row(row.number, fields, row.problem)
 
 
 def _given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:

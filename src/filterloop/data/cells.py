@@ -4,10 +4,13 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from filterloop.config.task import RewardPart
 from filterloop.data.fields import ANSWER_KEYS, ID_KEYS, SOURCE_KEYS, Fields
+from filterloop.plugins import is_reference
 
 _NUMBER_COLUMNS = ("duration", "video_start", "video_end", "start", "end", "prior_score", "difficulty")
 _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
@@ -18,13 +21,18 @@ _OPTION = re.compile(r"a\d")
 _LONGEST_LITERAL = 1 << 20
 
 
-def read_cells(cells: Fields, roles: dict[str, str]) -> Fields:
+def may_grade_spans(parts: Iterable[RewardPart]) -> bool:
+    """To the other built-in rewards, `[2, 5]` in a cell is text, such as an interval."""
+    return any(is_reference(part.name) or part.name.startswith("iou") for part in parts)
+
+
+def read_cells(cells: Fields, roles: dict[str, str], *, reads_spans: bool) -> Fields:
     """`roles` has the usual name of each column that `data.columns` maps. Raises ValueError for an unclear cell."""
-    return {name: text and _value(roles.get(name, name), text) for name, text in cells.items()}
+    return {name: text and _value(roles.get(name, name), text, reads_spans) for name, text in cells.items()}
 
 
-def _value(column: str, text: str) -> Any:
-    if column in ("messages", "prompt", "question"):
+def _value(column: str, text: str, reads_spans: bool) -> Any:
+    if column in ("messages", "prompt", "question", "completion"):
         if not (_STARTS_AS_MESSAGES.match(text) or (column == "messages" and text.lstrip().startswith("["))):
             return text
         if (messages := _structure(text)) is None:
@@ -38,7 +46,7 @@ def _value(column: str, text: str) -> Any:
     if column in (*ID_KEYS, *SOURCE_KEYS, "sentence") or _OPTION.fullmatch(column):
         return text
     value = _structure(text)
-    return text if value is None or (column in ANSWER_KEYS and not _is_span(value)) else value
+    return text if value is None or (column in ANSWER_KEYS and not (reads_spans and _is_span(value))) else value
 
 
 def _number(column: str, text: str) -> int | float:

@@ -41,11 +41,13 @@ class SampleReader:
         takes_media: bool = False,
         prober: "Prober | None" = None,
         files: Mapping[str, list[Path]] | None = None,
+        reads_spans: bool = True,
     ) -> None:
         """Without a prober, media are named but never opened. `files` has what patterns and URLs stand for."""
         self._settings = settings
         self._format = load_format(settings.format, takes_media=takes_media)
         self._vet = vet
+        self._reads_spans = reads_spans
         self._files = files or {}
         self._takes_media = takes_media
         self._prober = prober
@@ -106,7 +108,9 @@ class SampleReader:
             try:
                 if row.problem:
                     raise ValueError(row.problem)
-                fields = read_cells(row.fields, roles) if file.kind == "table" else row.fields
+                fields = row.fields
+                if file.kind == "table":
+                    fields = read_cells(fields, roles, reads_spans=self._reads_spans)
                 require_shallow(fields)
                 yield Row(row.number, map_columns(fields, columns) if columns else fields)
             except ValueError as error:

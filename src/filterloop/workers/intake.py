@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from filterloop import heartbeat
 from filterloop.config.schema import Config
+from filterloop.data.cells import may_grade_spans
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput, Unusable
@@ -34,7 +35,14 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
             job.output.mkdir(parents=True, exist_ok=True)
             cache = MediaCache.of(config, job.media)
             prober = stack.enter_context(Prober(config.data, codec.vision.budget, cache, splits.media_bundle))
-        reader = SplitReader(config.data, vet, takes_media=prober is not None, prober=prober, files=job.files)
+        reader = SplitReader(
+            config.data,
+            vet,
+            takes_media=prober is not None,
+            prober=prober,
+            files=job.files,
+            reads_spans=may_grade_spans(config.reward),
+        )
         counts = reader.write(splits)
     if prober:
         write_media_files(splits.media_files, prober.files)
