@@ -54,9 +54,9 @@ class Slurm:
         return dict(line.split("=", 1) for line in file.read_text().splitlines() if line.startswith("SLURM"))
 
     def release_requeued(self, job):
-        """SLURM holds a requeued job back until its credential has run out."""
+        """SLURM would hold it back for long. A credential made in the second of the requeue still counts as revoked."""
         wait_for(lambda: self.jobs()[job] == "PENDING")
-        self("scontrol", "update", f"job={job}", "StartTime=now")
+        self("scontrol", "update", f"job={job}", "StartTime=now+3")
 
 
 def _config(folder):
