@@ -17,7 +17,7 @@ from filterloop.launch.servers import Address, prefect_environment, start_prefec
 from shell import Shell, prefect_states, wait_for
 from support import USER_CODE, rows_of, weights_of
 
-pytestmark = [pytest.mark.loop, pytest.mark.slow]
+pytestmark = pytest.mark.loop
 
 SHORT = ["baseline.enabled=false", "test.enabled=false", "recovery.retry_seconds=1", "infer.chunk_size=2"]
 LONG_ENOUGH = 1500
@@ -78,6 +78,7 @@ def assert_same_as_alone(result, shell, *overrides):
             assert made == expected != []
 
 
+@pytest.mark.slow
 def test_a_hostfile_launch_survives_the_loss_of_a_host(network, shell, tmp_path):
     settings, gate = [*held_training(tmp_path / "gate"), "infer.shards=3"], tmp_path / "gate"
     cluster = f"compute={json.dumps(start_ssh(network, slots=(1, 2)))}"
@@ -97,6 +98,7 @@ def test_a_hostfile_launch_survives_the_loss_of_a_host(network, shell, tmp_path)
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
+@pytest.mark.slow
 def test_a_sharded_model_trains_across_uneven_hosts(network, shell, strategy):
     settings = [*SHORT, "rounds=1", "train.steps=3", "filter.policy=none", f"reward={USER_CODE}/rewards.py:varied"]
     cluster = f"compute={json.dumps(start_ssh(network, slots=(1, 2)))}", f"compute.strategy={strategy}"
@@ -111,6 +113,18 @@ def test_a_sharded_model_trains_across_uneven_hosts(network, shell, strategy):
     assert apart < 1e-3 * moved
 
 
+def test_a_worker_that_fails_on_ray_is_a_failed_task_with_its_cause(network, shell):
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as temporary:
+        cluster = f"compute={json.dumps(start_ray(network, temporary))}"
+        refused = shell.with_variables(**VARIABLES).run("smoke", cluster, "prompt.max_tokens=1", status=2)
+    assert "longer than 1 tokens" in refused.stderr
+    assert "model: computed" in refused.stderr
+    flow_run = shell("status", "--json").json["flow_run"]
+    # The flow, and for each of the two stages its task and its worker's.
+    wait_for(lambda: sorted(prefect_states(shell, flow_run)) == ["Completed"] * 2 + ["Failed"] * 3, seconds=30)
+
+
+@pytest.mark.slow
 def test_ray_gives_the_pools_of_a_local_run_with_a_node_killed_during_inference(network, shell, tmp_path):
     settings = [*SHORT, f"infer.engine={USER_CODE}/engines.py:HeldOnOneHost", "train.engine=transformers"]
     hold, shell = tmp_path / "hold", shell.with_variables(**VARIABLES)
@@ -130,6 +144,7 @@ def test_ray_gives_the_pools_of_a_local_run_with_a_node_killed_during_inference(
     assert_same_as_alone(result, shell, *settings, "compute.processes=8")
 
 
+@pytest.mark.slow
 def test_slurm_training_is_cancelled_found_again_and_requeued(network, shell, tmp_path):
     slurm, gate = Slurm(network), tmp_path / "gate"
     settings, shell = [*held_training(gate), "compute.processes=2"], shell.with_variables(**slurm.variables)
@@ -164,6 +179,7 @@ def test_slurm_training_is_cancelled_found_again_and_requeued(network, shell, tm
     assert_same_as_alone(result, shell, *settings)
 
 
+@pytest.mark.slow
 def test_slurm_shards_are_found_again_or_stopped(network, shell, tmp_path):
     slurm, hold = Slurm(network), tmp_path / "hold"
     settings = [*SHORT, "rounds=1", "compute.device=cpu", "infer.shards=2", "train.engine=transformers"]
@@ -190,6 +206,7 @@ def test_slurm_shards_are_found_again_or_stopped(network, shell, tmp_path):
     assert_same_as_alone(result, shell, *settings)
 
 
+@pytest.mark.slow
 def test_a_loop_runs_inside_an_allocation_of_two_nodes(network, shell):
     slurm, settings = Slurm(network), [*SHORT, "rounds=1", "infer.shards=2"]
     inside = shell.with_variables(**slurm.allocate("--nodes=2", "--gpus=8"))

@@ -23,8 +23,9 @@ def supervise(share: str) -> int:
     return Supervisor(given).run()
 
 
+# The annotation is text, because Ray pickles it, and a generic of pydantic's cannot be unpickled elsewhere.
 @task(name="worker", cache_policy=NO_CACHE, persist_result=False)
-def worker_task(share: str) -> State[None] | None:
+def worker_task(share: str) -> "State[None] | None":
     """The orchestrator reads the status from the job's folder. This is for Prefect's UI."""
     if (status := supervise(share)) == ENDED:
         return Completed(name="Interrupted")
