@@ -1,5 +1,6 @@
 """Keeping things private: usage reports off, ports on loopback, and secrets out of what is written."""
 
+import ipaddress
 import os
 import re
 import sys
@@ -38,6 +39,13 @@ def turn_off_usage_reports() -> None:
     """Call before importing the libraries. A variable that the user has set is left alone."""
     for name, value in NO_USAGE_REPORTS.items():
         os.environ.setdefault(name, value)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_secret(name: str, value: str) -> bool:

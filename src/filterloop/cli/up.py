@@ -18,6 +18,7 @@ from filterloop.cli.prefect_server import CLIENT_PASSWORD, SERVER_PASSWORD, own_
 from filterloop.errors import BadInput, StageFailed
 from filterloop.files import write_text
 from filterloop.launch.servers import LOOPBACK, Address, Service, is_healthy, start_mlflow
+from filterloop.privacy import is_loopback
 from filterloop.store.file_systems import new_warnings
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
@@ -35,7 +36,7 @@ def running_api_url(home: Home) -> str | None:
         note = home.subfolder("prefect") / "api-url"
         api_url, _, its_host = (note.read_text() if note.exists() else "").partition("\n")
     # With a shared home it may run on another host, and that port of this one may be a stranger's.
-    if not api_url or (its_host not in ("", socket.gethostname()) and _is_loopback(httpx.URL(api_url).host)):
+    if not api_url or (its_host not in ("", socket.gethostname()) and is_loopback(httpx.URL(api_url).host)):
         return None
     return api_url if is_healthy(api_url) else None
 
@@ -59,7 +60,7 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
         prefect.wait_until_ready()
         for warning in new_warnings(home):
             print(warning, file=sys.stderr)
-        if not (has_password or _is_loopback(host)):
+        if not (has_password or is_loopback(host)):
             print(f"Warning: whoever reaches {host} can run code as you. Set {SERVER_PASSWORD}.", file=sys.stderr)
         _deploy()
         # Imported late, because Prefect reads its settings from the environment once.
@@ -84,10 +85,6 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
             # Prefect refuses to retry a run that it takes to be Running.
             close_dead_runs(home, only_killed=True)
             time.sleep(1)
-
-
-def _is_loopback(host: str) -> bool:
-    return host == "localhost" or host.startswith("127.")
 
 
 def _start_worker(home: Home, runs: int) -> Service:

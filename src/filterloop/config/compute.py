@@ -73,6 +73,11 @@ class StageCompute(Section):
     collective_timeout_minutes: PositiveFloat | None = None
     """How long a process waits for the others. Unset: until `recovery.stall_minutes` ends the job."""
 
+    @property
+    def surroundings(self) -> str:
+        """Equal for stages whose workers start alike."""
+        return self.model_dump_json(include={"env", "setup"})
+
 
 class ComputeConfig(StageCompute):
     launcher: str = "local"

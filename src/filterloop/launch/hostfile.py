@@ -12,6 +12,7 @@ from filterloop.launch.hosts import HostsLauncher
 from filterloop.launch.processes import log_tail
 from filterloop.launch.shares import Share
 from filterloop.launch.supervised import SupervisedJob
+from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
 
 _LINE = re.compile(r"(?P<host>\w[\w.:@%-]*)(?:\s+slots\s*=\s*(?P<slots>\d+))?", re.ASCII)
@@ -57,7 +58,7 @@ class HostfileLauncher(HostsLauncher):
         """A hostfile may hold aliases that only our ssh knows."""
         printed = subprocess.run([*self._ssh, "-G", host], capture_output=True, text=True).stdout
         address = next(iter(re.findall(r"^hostname (\S+)", printed, re.MULTILINE)), host.rpartition("@")[2])
-        return None if re.fullmatch(r"localhost|127\..*|::1", address) else str(address)
+        return None if is_loopback(address) else str(address)
 
 
 class _SshJob(SupervisedJob):

@@ -47,7 +47,7 @@ class LocalLauncher(Invoker):
     def _fork(self, job: JobFolder, resources: Resources, grace_seconds: float) -> ForkedJob:
         command, variables = self.in_stage(resources.stage, resources.python, "filterloop.workers.fork_server")
         environment = worker_environment(variables | NO_DEVICES)
-        key = resources.python, resources.stage.model_dump_json(include={"env", "setup"})
+        key = resources.python, resources.stage.surroundings
         server = self._fork_servers.get(key)
         if server is None or not server.is_alive:
             server = self._fork_servers[key] = ForkServer(command, environment, job.log)

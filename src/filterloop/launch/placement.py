@@ -98,9 +98,8 @@ class Placer:
     def require_all_rounds(self, config: Config) -> None:
         """Refuse now what could not be placed on day three."""
         for settings in every_round(config):
-            jobs = self.intake(settings).together(), self.training(settings).together()
-            for resources in (*jobs, *self.inference(settings).apart(1)):
-                self.launchers.get(settings.compute).require(resources)
+            self.launchers.get(settings.compute).require(self.training(settings).together())
+            self.require_scoring(settings)
 
     def require_scoring(self, config: Config) -> None:
         for resources in (self.intake(config).together(), *self.inference(config).apart(1)):

@@ -32,7 +32,7 @@ class Prober:
         self._known: dict[object, Interpreter] = {}
 
     def here(self, python: str | None, stage: StageCompute) -> Interpreter:
-        if (question := _question(None, python, stage)) not in self._known:
+        if (question := (None, python, stage.surroundings)) not in self._known:
             command, variables = self._invoker.in_stage(stage, python, _PROBE)
             try:
                 done = subprocess.run(command, env=worker_environment(variables), capture_output=True, text=True)
@@ -49,7 +49,7 @@ class Prober:
         command, variables = self._invoker.in_stage(stage, python, _PROBE)
 
         def ask(node: str) -> Interpreter:
-            if (question := _question(node, python, stage)) not in self._known:
+            if (question := (node, python, stage.surroundings)) not in self._known:
                 with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
                     job = JobFolder(Path(folder))
                     Control(job).folder.mkdir()
@@ -73,10 +73,6 @@ def choose_device(wanted: DeviceChoice, present: Sequence[DeviceType], lack: str
     if wanted != "cpu" and wanted not in present:
         raise BadInput(f"compute.device is {wanted}, but {lack.format(ACCELERATORS[wanted].noun)}.")
     return wanted
-
-
-def _question(node: str | None, python: str | None, stage: StageCompute) -> object:
-    return node, python, stage.model_dump_json(include={"env", "setup"})
 
 
 def _read(printed: str, subject: str) -> Interpreter:

@@ -1,7 +1,6 @@
 """Running each share of a job as a Prefect task on a Ray cluster, with the resources that it needs."""
 
 import contextvars
-import ipaddress
 import logging
 import signal
 import socket
@@ -29,6 +28,7 @@ from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.ray_handle import RayJob, RayTask
 from filterloop.launch.ray_task import stand_in_flow, supervise, worker_task
 from filterloop.launch.shares import Share, by_node, whole_job
+from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
 
 _SECONDS_BETWEEN_LISTING_NODES = 2
@@ -140,7 +140,7 @@ class RayLauncher(Invoker):
     def _require_prefect_within_reach(self, nodes: list[Node]) -> None:
         host = urlsplit(get_current_settings().api.url or "").hostname
         others = {self._address_of(node.name) for node in nodes} - {ray.util.get_node_ip_address()}
-        if FlowRunContext.get() and others and _is_loopback(host):
+        if FlowRunContext.get() and others and (not host or is_loopback(host)):
             raise BadInput(
                 f"The Ray node {min(others)} cannot report to a Prefect server on this machine's loopback. Start "
                 "`filterloop up --host ADDRESS` with an address that it reaches, or set PREFECT_API_URL."
@@ -161,13 +161,6 @@ def _connect(address: str) -> None:
     finally:
         if on_main_thread:  # Ray's own handler would hide a Cancel from Prefect
             signal.signal(signal.SIGTERM, handler)
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return ipaddress.ip_address(host or "127.0.0.1").is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _resource(device: DeviceType) -> str:

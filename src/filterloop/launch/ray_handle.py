@@ -17,10 +17,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from filterloop.errors import FilterloopError, MayPass, StageFailed
-from filterloop.launch.shares import ENDED, Control, read_if_there
+from filterloop.launch.shares import ENDED, SPARE_SECONDS, Control, read_if_there
 from filterloop.records.jobs import JobFolder
-
-_SPARE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class RayJob:
         self._collect()
         if None in self._statuses:
             Control(self._job).ask_to_end()
-        deadline = time.monotonic() + self._grace_seconds + _SPARE_SECONDS
+        deadline = time.monotonic() + self._grace_seconds + SPARE_SECONDS
         while time.monotonic() < deadline and any(map(self._has_begun, self._unfinished())):
             time.sleep(0.1)
             self._collect()

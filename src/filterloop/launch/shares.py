@@ -18,6 +18,8 @@ from filterloop.records.machines import Device
 from filterloop.records.stored import Record
 
 ENDED = 128 + signal.SIGTERM
+SPARE_SECONDS = 15
+"""Beyond its grace, for a share to hear that it should end and to say that it has."""
 
 
 class Share(Record):

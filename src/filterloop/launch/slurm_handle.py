@@ -11,12 +11,11 @@ from submitit.core.utils import JobPaths
 
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.launch.processes import log_tail
-from filterloop.launch.shares import Control
+from filterloop.launch.shares import SPARE_SECONDS, Control
 from filterloop.launch.slurm_commands import Queue, QueuedJob, ask_slurm
 from filterloop.records.jobs import JobFolder
 
 _SECONDS_BETWEEN_ASKING = 10
-_SPARE_SECONDS = 15
 _NEVER_RUNS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|Invalid|NeverSatisfied|PerJob")
 # A controller that has just started, or is being configured, may give such a reason for a while.
 _SECONDS_UNTIL_BELIEVED = 120
@@ -91,7 +90,7 @@ class SlurmJob:
         return not (queued := self._look()) or queued.has_ended
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + self._grace_seconds + _SPARE_SECONDS
+        deadline = time.monotonic() + self._grace_seconds + SPARE_SECONDS
         while not condition() and time.monotonic() < deadline:
             time.sleep(0.2)
 

@@ -6,11 +6,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from filterloop.launch.shares import Control, Share, read_if_there
+from filterloop.launch.shares import SPARE_SECONDS, Control, Share, read_if_there
 from filterloop.records.jobs import JobFolder
 
 SUPERVISOR = [sys.executable, "-P", "-m", "filterloop.launch.supervisor"]
-_SPARE_SECONDS = 15
 
 
 class SupervisedJob:
@@ -44,7 +43,7 @@ class SupervisedJob:
             return
         # By the file too, which reaches a supervisor whose connection has broken.
         self._control.ask_to_end()
-        deadline = time.monotonic() + self._grace_seconds + _SPARE_SECONDS
+        deadline = time.monotonic() + self._grace_seconds + SPARE_SECONDS
         for command in self._commands:
             assert command.stdin is not None
             with suppress(OSError):
