@@ -1,0 +1,47 @@
+"""Options and arguments that several commands share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from filterloop.store.runs import RunFolder
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+WANTS_TRACEBACK = "filterloop.traceback"
+
+
+def traceback_option(command: Command) -> Command:
+    return click.option(
+        "--traceback",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda context, _, value: context.meta.update({WANTS_TRACEBACK: value}),
+        help="Show where an error was raised.",
+    )(command)
+
+
+set_option = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a setting.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document to stdout.")
+
+
+def starting_options(command: Command) -> Command:
+    options = (
+        set_option,
+        click.option("--rerun", multiple=True, metavar="STAGE[:ROUND]", help="Compute a stage although it is cached."),
+        click.option("--dry-run", is_flag=True, help="List what would be computed, and why."),
+        click.option("--detach", is_flag=True, help="Run in the background, and print the run's name."),
+        json_option,
+        traceback_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def named_run(name: str | None) -> "RunFolder":
+    from filterloop.store.relocation import open_home
+    from filterloop.store.runs import find_run
+
+    return find_run(open_home(), name)

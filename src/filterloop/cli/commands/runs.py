@@ -1,0 +1,70 @@
+"""Commands that look at runs, stop them and clear them away."""
+
+import click
+
+from filterloop.cli.commands.options import json_option, named_run, traceback_option
+
+family = click.Group()
+
+
+@family.command()
+@click.argument("run", required=False)
+@json_option
+@traceback_option
+def status(run: str | None, as_json: bool) -> None:
+    """Show a run's rounds and stages."""
+    from filterloop.report.tables import print_summary
+
+    print_summary(named_run(run).summary(), as_json=as_json)
+
+
+@family.command()
+@click.argument("sample_id")
+@click.argument("run", required=False)
+@json_option
+@traceback_option
+def why(sample_id: str, run: str | None, as_json: bool) -> None:
+    """Show a sample, each round's evidence on it, and each decision."""
+    from filterloop.cli.why import explain_sample
+
+    explain_sample(named_run(run), sample_id, as_json=as_json)
+
+
+@family.command()
+@click.argument("run", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--workers", is_flag=True, help="Show what the latest stage's workers print instead.")
+@traceback_option
+def logs(run: str | None, follow: bool, workers: bool) -> None:
+    """Show a run's log."""
+    from filterloop.cli.control import show_logs
+
+    show_logs(named_run(run), follow=follow, workers=workers)
+
+
+@family.command()
+@click.argument("run", required=False)
+@json_option
+@traceback_option
+def stop(run: str | None, as_json: bool) -> None:
+    """Stop a run so that it can be resumed."""
+    from filterloop.cli.control import stop_run
+    from filterloop.report.tables import print_summary
+
+    running = named_run(run)
+    stop_run(running)
+    print_summary(running.summary(), as_json=as_json)
+
+
+@family.command()
+@click.option("--forget", multiple=True, metavar="RUN", help="Keep nothing of this run but its best model.")
+@click.option("--keep", type=click.IntRange(0), metavar="N", help="Forget all but the latest N runs.")
+@click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
+@json_option
+@traceback_option
+def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> None:
+    """Show what no kept run needs, and free it."""
+    from filterloop.cli.gc import collect
+    from filterloop.store.relocation import open_home
+
+    collect(open_home(), forget, keep, yes=yes, as_json=as_json)

@@ -1,0 +1,78 @@
+"""Single steps, for use beside any trainer."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from filterloop.cli.commands.options import json_option, set_option, traceback_option
+
+family = click.Group()
+
+
+@family.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]")
+@click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="As data.columns, one at a time.")
+@click.option("--media", is_flag=True, help="Also open every image and video.")
+@click.option(
+    "--media-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where media paths start.  [default: FILE's folder]",
+)
+@json_option
+@traceback_option
+def inspect(**options: Any) -> None:
+    """Show how data files are read, and what is set aside."""
+    from filterloop.cli.inspect import inspect_files
+
+    inspect_files(**options)
+
+
+@family.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--reward", required=True, metavar="NAME", help="A built-in reward, such as math, or file.py:function.")
+@click.option("--mode", metavar="NAME", help="A built-in reward's mode, such as verl.")
+@click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="A keyword argument for the reward.")
+@click.option("--concurrency", type=click.IntRange(1), default=1, show_default=True, help="Rows graded at once.")
+@click.option("--timeout", type=float, default=60, show_default=True, metavar="SECONDS", help="The limit for one row.")
+@json_option
+@traceback_option
+def grade(**options: Any) -> None:
+    """Grade rows that each have a completion and an answer."""
+    from filterloop.cli.grade import grade_file
+
+    grade_file(**options)
+
+
+@family.command()
+@click.argument("config")
+@set_option
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Gets the scores, as .jsonl or .parquet.")
+@click.option("--rerun", is_flag=True, help="Generate the rollouts again although they are cached.")
+@json_option
+@traceback_option
+def score(**options: Any) -> None:
+    """Score a config's model on its training samples."""
+    from filterloop.cli.score import score_config
+
+    score_config(**options)
+
+
+@family.command("filter")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--policy", required=True, metavar="NAME", help="A built-in policy, such as time-r1, or file.py:name.")
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="Gets the kept rows, in FILE's format.")
+@click.option("--max-samples", type=int, help="Keep at most this many.")
+@click.option("--low", type=float, help="band keeps scores (difficulty / 100) above this.  [default: 0]")
+@click.option("--high", type=float, help="band keeps scores below this.  [default: 1]")
+@click.option("--mean", type=float, help="The score that gaussian favours.  [default: 0.3]")
+@click.option("--std", type=float, help="The width of gaussian's weights.  [default: 0.2]")
+@click.option("--seed", type=click.IntRange(0), default=42, show_default=True, help="For random draws.")
+@json_option
+@traceback_option
+def filter_(file: Path, policy: str, out: Path, seed: int, as_json: bool, **options: float | None) -> None:
+    """Filter one of Time-R1's difficulty files."""
+    from filterloop.cli.filter import filter_file
+
+    filter_file(file, out, policy, seed, options, as_json=as_json)
