@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,21 +21,47 @@ Model = Any
 
 def load_base(job: RolloutJob, checkpoint: Checkpoint, dtype: str) -> Model:
     """The checkpoint's model, without its adapter."""
-    kind = AutoModelForImageTextToText if family_of(checkpoint.model) else AutoModelForCausalLM
+    folder = checkpoint.model
+    model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code)
+    require_weights(folder, missing)
+    return model
+
+
+def language_model_class(folder: Path) -> Any:
+    return AutoModelForImageTextToText if family_of(folder) else AutoModelForCausalLM
+
+
+def load_weights(kind: Any, folder: Path, dtype: str, trust_remote_code: bool) -> tuple[Model, set[str]]:
+    """Also returns the names of the weights that the folder lacks, which are random."""
     try:
         model, loading = kind.from_pretrained(
-            checkpoint.model,
+            folder,
             dtype=getattr(torch, dtype),
-            trust_remote_code=job.config.trust_remote_code,
+            trust_remote_code=trust_remote_code,
             output_loading_info=True,
             # Otherwise each switch between training and sampling would replace layers by code from the Hub.
             use_kernels=False,
         )
     except ValueError as error:
-        raise BadInput(f"Cannot load {checkpoint.model} as a language model: {error}") from error
-    if missing := sorted(loading["missing_keys"]):
-        raise BadInput(f"{checkpoint.model} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
-    return model.eval()
+        raise BadInput(f"Cannot load {folder} as a language model: {error}") from error
+    return model.eval(), set(loading["missing_keys"])
+
+
+def require_weights(folder: Path, missing: set[str]) -> None:
+    if missing:
+        raise BadInput(f"{folder} lacks {len(missing)} of its model's weights, such as {min(missing)}.")
+
+
+def name_backbone(model: Model) -> None:
+    """Makes `base_model` the model without its output layer. Llama 4's text model names a part that it lacks."""
+    if model.base_model is not model:
+        return
+    embeddings = model.get_input_embeddings()
+    for name, part in model.named_children():
+        if part is not embeddings and embeddings in part.modules():
+            model.base_model_prefix = name
+            return
+    raise BadInput(f"{type(model).__name__} cannot be trained: it has no backbone that runs without its output layer.")
 
 
 def load_merged(job: RolloutJob, checkpoint: Checkpoint, dtype: str) -> Model:

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import Model
-from filterloop.kernels.torch_shared_prompt import PackedRow, Run, shared_prompt_attention
+from filterloop.kernels.torch_shared_prompt import PackedRow, Run, TokenGroup, shared_prompt_attention
 from filterloop.media.models import FAMILIES
 
 Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Takes a layer's queries, keys and values, each [tokens, heads, width], and its scale."""
 
+NO_LABEL = -100
 _NAME = "filterloop_shared_prompt"
 _UNHANDLED = ("softcap", "position_bias", "s_aux")
 
@@ -74,6 +76,25 @@ def packed_inputs(row: PackedRow, device: torch.device, media: MediaInputs | Non
     return own_inputs(torch.tensor([row.tokens], device=device), positions_of(row.runs, media).to(device), attention)
 
 
+def padded_inputs(
+    groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None = None
+) -> tuple[dict[str, Any], Tensor]:
+    """A row for each completion, with its pixels; and the completion token that each position predicts, if any."""
+
+    def padded(values: list[list[int]], padding: int) -> Tensor:
+        return pad_sequence([torch.tensor(row) for row in values], batch_first=True, padding_value=padding).to(device)
+
+    pairs = [(prompt, completion) for prompt, completions in groups for completion in completions]
+    rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
+    labels = padded([[NO_LABEL] * (len(prompt) - 1) + [*completion] for prompt, completion in pairs], NO_LABEL)
+    inputs = {"input_ids": padded(rows, 0), "attention_mask": padded([[1] * len(row) for row in rows], 0)}
+    if media:
+        owners = [owner for owner, (_, completions) in enumerate(groups) for _ in completions]
+        places = torch.arange(labels.shape[1]).expand(len(rows), -1)
+        inputs |= {"position_ids": media.positions(owners, places), **media.pixels(owners)}
+    return inputs, labels
+
+
 def positions_of(runs: Sequence[Run], media: MediaInputs | None) -> Tensor:
     """The position ids of one row that holds these runs."""
     places = [(run.group, torch.arange(run.places.start, run.places.stop)[None]) for run in runs if run.places]
@@ -96,7 +117,7 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     # A leak between completions is no larger than that noise, so it is looked for directly.
     try:
         rows = [PackedRow([(prompt, [neighbour, second])], device) for neighbour in (first, changed)]
-        before, after = (model(**packed_inputs(row, device)).logits[0, -len(second) :] for row in rows)
+        before, after = (_outputs(model, packed_inputs(row, device))[-len(second) :] for row in rows)
         # Where tokens are routed to experts, a neighbour moves the last bits by changing the products' shapes.
         leaks = not torch.equal(before.nan_to_num(), after.nan_to_num()) and _has_gradient_across(
             model, rows[0], device
@@ -105,11 +126,20 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
         return f"it does not take packed input ({error})"
     if leaks:
         return "one completion would influence the next"
-    plain = model(input_ids=torch.tensor([prompt + second[:-1]], device=device), use_cache=False).logits[0]
-    packed, plain = (logits[-len(second) :].float().log_softmax(-1)[range(3), second] for logits in (before, plain))
+    plain = _outputs(model, {"input_ids": torch.tensor([prompt + second[:-1]], device=device), "use_cache": False})
+    packed, plain = before.float(), plain[-len(second) :].float()
+    if plain.dim() == 2:
+        packed, plain = (logits.log_softmax(-1)[range(3), second] for logits in (packed, plain))
     if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
         return "packed and plain log-probabilities differ"
     return None
+
+
+def _outputs(model: Model, inputs: dict[str, Any]) -> Tensor:
+    """For each token of one row, a language model's logits or a score model's value."""
+    output = model(**inputs)
+    rows: Tensor = output.token_values if "token_values" in output else output.logits
+    return rows[0]
 
 
 @torch.enable_grad()
@@ -123,6 +153,6 @@ def _has_gradient_across(model: Model, row: PackedRow, device: torch.device) -> 
 
     last = len(row.runs[-1].places)
     with model.get_input_embeddings().register_forward_hook(watch):
-        logits = model(**packed_inputs(row, device)).logits[0, -last:]
+        logits = _outputs(model, packed_inputs(row, device))[-last:]
     [gradient] = torch.autograd.grad(logits.float().square().sum(), embedded[0])
     return bool(gradient[0, row.prefix_tokens : -last].any())
