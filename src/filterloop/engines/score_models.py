@@ -86,15 +86,14 @@ def completion_values(
     model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
 ) -> Tensor:
     """The value of all that comes before each completion token, laid out as `completion_logprobs` lays out its own."""
-    values: Tensor
     if shared:
         row = PackedRow(groups, device)
         pixels = media.pixels(range(len(groups))) if media else {}
-        values = model(**packed_inputs(row, device, media), **pixels).token_values[0, row.prefix_tokens :]
-    else:
-        inputs, labels = padded_inputs(groups, device, media)
-        values = model(**inputs).token_values[labels != NO_LABEL]
-    return values
+        values: Tensor = model(**packed_inputs(row, device, media), **pixels).token_values
+        return values[0, row.prefix_tokens :]
+    inputs, labels = padded_inputs(groups, device, media)
+    values = model(**inputs).token_values
+    return values[labels != NO_LABEL]
 
 
 def completion_scores(
