@@ -92,8 +92,8 @@ def completion_values(
         values: Tensor = model(**packed_inputs(row, device, media), **pixels).token_values
         return values[0, row.prefix_tokens :]
     inputs, labels = padded_inputs(groups, device, media)
-    values = model(**inputs).token_values
-    return values[labels != NO_LABEL]
+    predicting: Tensor = model(**inputs).token_values[labels != NO_LABEL]
+    return predicting
 
 
 def completion_scores(
