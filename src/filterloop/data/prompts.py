@@ -58,9 +58,11 @@ class PromptCodec:
             vision = load_vision(job.tokenizer, job.config, job.media)
         return cls(job.tokenizer, job.config.prompt, trust_remote_code=job.config.trust_remote_code, vision=vision)
 
-    def render(self, sample: Sample) -> str:
+    def render(self, sample: Sample, reply: str | None = None) -> str:
         """Raises ValueError, with the reason, for a sample that does not fit the templates."""
         messages = templated_messages(sample, self._settings)
+        if reply is not None:
+            messages.append({"role": "assistant", "content": reply})
         if not self.uses_template:
             if sample.media:
                 raise ValueError("without a chat template its media have no place; give prompt.chat_template")
@@ -68,6 +70,8 @@ class PromptCodec:
         if self.vision:
             messages = self.vision.messages(messages, sample.media)
         arguments = {"add_generation_prompt": True, **self._settings.chat_template_args}
+        if reply is not None:
+            arguments["add_generation_prompt"] = False
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages, chat_template=self._chat_template, tokenize=False, **arguments
