@@ -72,7 +72,7 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
         "libraries": placement.interpreter.minor_versions("transformers", "tokenizers"),
         **media_inputs(run, start.model, placement),
     }
-    return Stage(2, inputs, compute, read, lambda folder: _changed_medium(run, Splits(folder)))
+    return Stage(3, inputs, compute, read, lambda folder: _changed_medium(run, Splits(folder)))
 
 
 def _changed_medium(run: Run, splits: Splits) -> str | None:

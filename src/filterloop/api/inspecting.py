@@ -5,15 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from filterloop import plugins
+from filterloop.api.data_options import data_settings
 from filterloop.config.media import MediaConfig
-from filterloop.config.paths import anchored
-from filterloop.config.task import DataConfig
 from filterloop.data.reading import PAST_THE_END, SampleReader
 from filterloop.data.sources import find_files
-from filterloop.errors import BadInput
 from filterloop.records.samples import Sample, SetAside
 from filterloop.store.home import Home
 
@@ -36,18 +31,7 @@ def inspect(
     media_root: str | Path | None = None,
 ) -> Inspection:
     """Reads the sources as one split. The options are those under `data`. Raises BadInput for an unreadable file."""
-    given = {
-        "train": anchored("data.train", list(map(str, sources)), Path.cwd()),
-        "format": plugins.anchor(format, Path.cwd()),
-        "columns": dict(columns or {}),
-        "media_root": media_root and str(media_root),
-    }
-    try:
-        settings = DataConfig.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = "columns" if problem["loc"][0] == "columns" else "files"
-        raise BadInput(f"{name}: {problem['msg'].removeprefix('Value error, ')}.") from None
+    settings = data_settings(sources, format, columns, media_root)
     files = find_files(settings.train, Home.locate().downloads)
     with ExitStack() as stack:
         prober = None

@@ -17,7 +17,7 @@ from filterloop.report.text import printable
 def inspect_files(
     files: Sequence[str], format_name: str, columns: Sequence[str], media: bool, media_root: Path | None, as_json: bool
 ) -> None:
-    mapping = dict(map(_role_and_column, columns))
+    mapping = column_mapping(columns)
     with redirect_stdout(sys.stderr):
         found = inspect(*files, format=format_name, columns=mapping, open_media=media, media_root=media_root)
     samples, names = found.samples, ", ".join(files)
@@ -39,6 +39,10 @@ def inspect_files(
             lines.append(f"Its {count} images and videos were not opened. Add --media to check them.")
         first = json.dumps(_described(samples[0]), indent=1, ensure_ascii=False)
         print(printable("\n".join([*lines, "", "The first sample:", first])))
+
+
+def column_mapping(options: Sequence[str]) -> dict[str, str | None]:
+    return dict(map(_role_and_column, options))
 
 
 def _role_and_column(option: str) -> tuple[str, str | None]:

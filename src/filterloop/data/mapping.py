@@ -19,7 +19,7 @@ _KEYS: dict[Role, tuple[str, ...]] = {
 
 def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
     """The columns that were mapped stay too. Raises ValueError for a row that lacks one."""
-    mapped = {role: _find(row, column) for role, column in columns.items() if column is not None}
+    mapped = {role: find_column(row, column) for role, column in columns.items() if column is not None}
     # A column that is looked for first, or in place of an empty cell, must not win over the one that was named.
     rivals = {key for role in columns for key in _KEYS.get(role, (role,))}
     if mapped.get("prompt") is not None:
@@ -31,12 +31,12 @@ def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
     }
 
 
-def _find(row: Fields, column: str) -> Any:
+def find_column(row: Fields, column: str) -> Any:
     """A dot leads into a column that holds a mapping."""
     keys = {column_name(key): key for key in row}
     if (key := column if column in row else keys.get(column_name(column))) is not None:
         return row[key]
     outer, dot, inner = column.partition(".")
     if dot and isinstance(nested := row.get(keys.get(column_name(outer), outer)), dict):
-        return _find(nested, inner)
+        return find_column(nested, inner)
     raise ValueError(f"it has no column {column!r}, which data.columns names. {did_you_mean(column, row)}")

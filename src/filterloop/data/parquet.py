@@ -26,23 +26,47 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet_rows(path: Path) -> Iterator[Row]:
-    with _seekable(path) as source:
-        try:
-            with pq.ParquetFile(source, buffer_size=_READ_BYTES, pre_buffer=False) as file:
-                rows = (row for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False) for row in _rows(batch))
-                for number, row in enumerate(rows, 1):
-                    yield Row(number, {}, TOO_LARGE) if row is None else Row(number, map_leaves(row, _plain))
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise BadInput(f"{path} is not a text file, and as parquet it is cut short or damaged: {error}") from None
+    rows = (row for batch in parquet_batches(path) for row in _rows(path, batch))
+    for number, row in enumerate(rows, 1):
+        yield Row(number, {}, TOO_LARGE) if row is None else Row(number, map_leaves(row, _plain))
 
 
-def _rows(batch: pa.RecordBatch) -> Iterator[Fields | None]:
+def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with _opened(path) as file:
+        yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+
+
+def parquet_schema(path: Path) -> pa.Schema:
+    with _opened(path) as file:
+        return file.schema_arrow
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    with (
+        _seekable(path) as source,
+        _explaining_damage(path),
+        pq.ParquetFile(source, buffer_size=_READ_BYTES, pre_buffer=False) as file,
+    ):
+        yield file
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise BadInput(f"{path} is not a text file, and as parquet it is cut short or damaged: {error}") from None
+
+
+def _rows(path: Path, batch: pa.RecordBatch) -> Iterator[Fields | None]:
     """None stands for a row that is too large."""
-    if batch.nbytes <= LARGEST_ROW:
-        yield from batch.to_pylist()
-        return
-    single = (batch.slice(place, 1) for place in range(len(batch)))
-    yield from (row.to_pylist()[0] if row.nbytes <= LARGEST_ROW else None for row in single)
+    with _explaining_damage(path):
+        if batch.nbytes <= LARGEST_ROW:
+            yield from batch.to_pylist()
+            return
+        single = (batch.slice(place, 1) for place in range(len(batch)))
+        yield from (row.to_pylist()[0] if row.nbytes <= LARGEST_ROW else None for row in single)
 
 
 def _plain(leaf: object) -> object:

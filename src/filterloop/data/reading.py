@@ -14,7 +14,7 @@ from filterloop.data.formats import format_of, has_own_id, load_format, to_sampl
 from filterloop.data.generated import generated_rows
 from filterloop.data.mapping import map_columns
 from filterloop.data.messages import has_media_columns
-from filterloop.data.rows import TOO_DEEP, Row, require_shallow
+from filterloop.data.rows import TOO_DEEP, Pick, Row, require_shallow
 from filterloop.data.time_r1 import is_time_r1
 from filterloop.errors import BadInput, Broken, Unusable
 from filterloop.records.samples import Sample, SetAside
@@ -29,7 +29,7 @@ _OTHER_LENGTH = "videos differ in length from their row's duration by over 2 s a
 Vet = Callable[[Sample], str | None]
 """Raises ValueError, with the reason, for a sample that cannot be used. It may return a remark to be counted."""
 
-_Begun = tuple[str, int, Callable[[], tuple[Sample, bool, list[str]]]]
+_Begun = tuple[str, Pick, Callable[[], tuple[Sample, bool, list[str]]]]
 
 
 class SampleReader:
@@ -61,8 +61,12 @@ class SampleReader:
         return [f"{count} {remark}." for remark, count in self.remarks.items()]
 
     def samples(self, split: str, name: str, sources: Sources) -> Iterator[Sample]:
+        return (sample for sample, _ in self.samples_with_origins(split, name, sources))
+
+    def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, Pick]]:
+        """An origin's file is counted through all the sources."""
         uses: Counter[str] = Counter()
-        for source, number, finish in self._begun_ahead(split, name, sources):
+        for source, origin, finish in self._begun_ahead(split, name, sources):
             try:
                 sample, is_named, remarks = finish()
                 if uses[sample.id] and is_named:
@@ -72,7 +76,7 @@ class SampleReader:
                 self.set_aside.append(
                     SetAside(
                         file=Path(source).name,
-                        row=number,
+                        row=origin.row,
                         reason=str(error),
                         status="broken" if isinstance(error, Broken) else "unusable",
                         detail=getattr(error, "detail", None),
@@ -80,21 +84,21 @@ class SampleReader:
                 )
                 continue
             except BadInput as error:
-                raise BadInput(f"{source}, row {number}: {error}") from None
+                raise BadInput(f"{source}, row {origin.row}: {error}") from None
             # A row without an id may be repeated on purpose, to give it more weight.
             uses[sample.id] += 1
-            yield sample if uses[sample.id] == 1 else replace(sample, id=f"{sample.id}-{uses[sample.id]}")
+            yield (sample if uses[sample.id] == 1 else replace(sample, id=f"{sample.id}-{uses[sample.id]}")), origin
 
     def _begun_ahead(self, split: str, name: str, sources: Sources) -> Iterator[_Begun]:
         """The media of the next few rows are probed while this one is waited for."""
         begun: deque[_Begun] = deque()
-        for source in sources:
+        files = [(source, str(file)) for source in sources for file in self._files.get(source, [Path(source)])]
+        for file_number, (source, file) in enumerate(files):
             place = self._settings.sources().index((split, source))
-            for file in map(str, self._files.get(source, [Path(source)])):
-                for row in self._rows(file, name if name == split else f"{split}-{name}"):
-                    begun.append((file, row.number, self._begin(row, name, file, place)))
-                    if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
-                        yield begun.popleft()
+            for row in self._rows(file, name if name == split else f"{split}-{name}"):
+                begun.append((file, Pick(file_number, row.number), self._begin(row, name, file, place)))
+                if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
+                    yield begun.popleft()
         yield from begun
 
     def _rows(self, source: str, seed: str) -> Iterator[Row]:

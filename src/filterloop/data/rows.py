@@ -1,8 +1,12 @@
 """A row as any kind of file gives it, and the limits on one."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from filterloop.data.fields import Fields
+from filterloop.errors import BadInput
 
 LARGEST_ROW = 256 << 20
 """In characters of a text file, or bytes of parquet. A row may have a video in it."""
@@ -20,6 +24,24 @@ class Row:
     fields: Fields
     problem: str | None = None
     """Why it cannot be read. Such a row is still given, so that it is not lost silently."""
+
+
+class Pick(NamedTuple):
+    """A row to be copied, once."""
+
+    file: int
+    """Its place in a list of files."""
+    row: int
+    score: float | None = None
+    """Brings the `difficulty` of a Time-R1 row up to date."""
+
+
+def turns_by_row(picks: Sequence[Pick], file: int) -> dict[int, int]:
+    return {pick.row: turn for turn, pick in enumerate(picks) if pick.file == file}
+
+
+def missing_row(path: Path, numbers: Iterable[int]) -> BadInput:
+    return BadInput(f"{path} has no row {min(numbers)} any more. It has changed since it was read.")
 
 
 def require_shallow(fields: Fields) -> None:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
@@ -10,10 +11,12 @@ from typing import IO
 import numpy as np
 
 from filterloop.config.task import HeldOut, Sources
+from filterloop.data.origins import Origins
 from filterloop.data.reading import SampleReader
 from filterloop.data.spool import SpooledSet
 from filterloop.errors import BadInput
-from filterloop.records.samples import Splits, describe_set_aside, write_sample_tables
+from filterloop.records.samples import Sample, Splits, describe_set_aside, write_sample_tables
+from filterloop.records.stored import write_table
 
 
 class SplitReader(SampleReader):
@@ -40,20 +43,28 @@ class SplitReader(SampleReader):
         wanted += [("validation", name, spec) for name, spec in settings.validation.items()]
         # With a hold-out the limit comes afterwards, so that it never changes which samples are held out.
         holds_out = any(not isinstance(spec, list) for _, _, spec in wanted)
-        train = self._read_set(spool(), "train", "train", settings.train, None if holds_out else settings.limit)
+        origins = Origins()
+        rows = origins.noting(self.samples_with_origins("train", "train", settings.train))
+        train = self._read_set(
+            spool(), "train", "train", settings.train, islice(rows, None if holds_out else settings.limit)
+        )
+        write_table(splits.origins, origins.table(), values_repeat=False)
         total = len(train)
         dealt: dict[str, list[SpooledSet]] = {"validation": [], "test": []}
         for split, name, spec in wanted:
             if isinstance(spec, list):
-                dealt[split].append(self._read_set(spool(), split, name, spec, settings.limit))
+                limited = islice(self.samples(split, name, spec), settings.limit)
+                dealt[split].append(self._read_set(spool(), split, name, spec, limited))
             else:
                 held_out, train = _hold_out(train, spec, total, split)
                 dealt[split].append(replace(held_out[: settings.limit], name=name))
         return dealt | {"train": [train[: settings.limit]]}
 
-    def _read_set(self, spool: IO[bytes], split: str, name: str, sources: Sources, limit: int | None) -> SpooledSet:
+    def _read_set(
+        self, spool: IO[bytes], split: str, name: str, sources: Sources, unread: Iterator[Sample]
+    ) -> SpooledSet:
         earlier = len(self.set_aside)
-        samples = SpooledSet.write(spool, name, islice(self.samples(split, name, sources), limit))
+        samples = SpooledSet.write(spool, name, unread)
         set_aside, files = self.set_aside[earlier:], ", ".join(sources)
         if not samples:
             raise BadInput(

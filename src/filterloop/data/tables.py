@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from filterloop.data.fields import column_name
+from filterloop.data.formula_guard import unguarded
 from filterloop.data.rows import LARGEST_ROW, TOO_LARGE, Row
 from filterloop.data.text_files import TextFile
 from filterloop.errors import BadInput
@@ -24,6 +25,18 @@ class Header:
     cells: list[str]
     """As the file spells them."""
 
+    @property
+    def headings(self) -> list[str]:
+        """Without the empty cells that a spreadsheet leaves at the end."""
+        headings = list(map(unguarded, self.cells))
+        while not headings[-1].strip():
+            headings.pop()
+        return headings
+
+    @property
+    def names(self) -> list[str]:
+        return [column_name(heading) or f"column_{place}" for place, heading in enumerate(self.headings, 1)]
+
 
 def find_header(file: TextFile, head: list[str], prompt_columns: Collection[str]) -> Header | None:
     """The first full row that names a prompt's column, or else the first full row. A title fills fewer cells."""
@@ -35,7 +48,7 @@ def find_header(file: TextFile, head: list[str], prompt_columns: Collection[str]
         records = _first_records(head, separator)
         widths = Counter(len(record.cells) for record in records)
         for record in records:
-            names = [column_name(cell) for cell in record.cells if cell.strip()]
+            names = [column_name(unguarded(cell)) for cell in record.cells if cell.strip()]
             names_a_prompt = any(name in prompt_columns for name in names)
             agreeing = widths[len(record.cells)] if len(names) > 1 else 0
             # A row is fuller than its header by one cell where pandas has written its index.
@@ -72,7 +85,8 @@ def read_table_rows(file: TextFile, header: Header) -> Iterator[Row]:
         elif len(cells) < len(names):
             yield Row(number, {}, "it has fewer cells than the header")
         else:
-            yield Row(number, {name: cell if cell.strip() else None for name, cell in zip(names, cells, strict=False)})
+            texts = (unguarded(cell) if cell.strip() else None for cell in cells)
+            yield Row(number, dict(zip(names, texts, strict=False)))
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:
@@ -81,10 +95,7 @@ def _repeats(header: Header, cells: list[str]) -> bool:
 
 
 def _column_names(file: TextFile, header: Header) -> list[str]:
-    names = [column_name(cell) for cell in header.cells]
-    while not names[-1]:
-        names.pop()
-    names = [name or f"column_{place}" for place, name in enumerate(names, 1)]
+    names = header.names
     if repeated := next((name for name, uses in Counter(names).items() if uses > 1), None):
         raise BadInput(f"{file.path}, line {header.line}: two columns are named {repeated!r}. Rename one.")
     return names

@@ -46,18 +46,25 @@ def time_r1_row(row: Fields) -> Fields:
         {"type": "text", "text": query},
     ]
     others = {key: value for key, value in row.items() if key.strip().lower() != "answer"}
-    if (duration := _number(get_field(row, ("duration",)))) > 0:
+    if (duration := number_of(get_field(row, ("duration",)))) > 0:
         extra["duration"] = duration
     return others | extra | {"messages": [{"role": "user", "content": content}], "answer": _span(span)}
 
 
 def score_of(difficulty: Any) -> float:
     """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
-    score = _number(difficulty) / 100
+    score = number_of(difficulty) / 100
     return score if 0 <= score <= 1 else math.nan
 
 
-def _number(value: Any) -> float:
+def with_difficulty(row: Fields, score: float | None) -> Fields:
+    """Only an annotation that has this column gets the new value, so that a file keeps its schema."""
+    if score is None or math.isnan(score) or not _is_annotation(row):
+        return row
+    return row | {key: round(100 * score, 10) for key in row if key.strip().lower() == "difficulty"}
+
+
+def number_of(value: Any) -> float:
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -66,7 +73,7 @@ def _number(value: Any) -> float:
 
 def _span(value: Any) -> list[float]:
     ends = match.groups() if isinstance(value, str) and (match := _RANGE.fullmatch(value)) else value
-    span = [_number(end) for end in ends] if isinstance(ends, list | tuple) else []
+    span = [number_of(end) for end in ends] if isinstance(ends, list | tuple) else []
     if len(span) != 2 or not math.isfinite(span[1] - span[0]):
         raise ValueError("its span is not a start and an end in seconds")
     if span[0] >= span[1]:

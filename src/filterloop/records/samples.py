@@ -180,6 +180,11 @@ class Splits:
         return self.folder / "pool.parquet"
 
     @property
+    def origins(self) -> Path:
+        """The file and row of each sample that was read from `data.train`."""
+        return self.folder / "origins.parquet"
+
+    @property
     def media_bundle(self) -> Path:
         """The media that were inside the rows or behind URLs, each under its digest."""
         return self.folder / "media.zip"

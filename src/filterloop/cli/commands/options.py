@@ -24,6 +24,13 @@ def traceback_option(command: Command) -> Command:
 
 set_option = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a setting.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document to stdout.")
+guard_option = click.option(
+    "--no-formula-guard",
+    "guard_formulas",
+    is_flag=True,
+    callback=lambda context, option, is_given: not is_given,
+    help="In CSV and TSV, put no apostrophe before text such as =A1.",
+)
 
 
 def starting_options(command: Command) -> Command:

@@ -5,15 +5,22 @@ from typing import Any
 
 import click
 
-from filterloop.cli.commands.options import json_option, set_option, traceback_option
+from filterloop.cli.commands.options import guard_option, json_option, set_option, traceback_option
 
 family = click.Group()
+
+_format_option = click.option(
+    "--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]"
+)
+_column_option = click.option(
+    "--column", "columns", multiple=True, metavar="ROLE=NAME", help="As data.columns, one at a time."
+)
 
 
 @family.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@click.option("--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]")
-@click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="As data.columns, one at a time.")
+@_format_option
+@_column_option
 @click.option("--media", is_flag=True, help="Also open every image and video.")
 @click.option(
     "--media-root",
@@ -63,16 +70,21 @@ def score(**options: Any) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--policy", required=True, metavar="NAME", help="A built-in policy, such as time-r1, or file.py:name.")
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="Gets the kept rows, in FILE's format.")
+@click.option("--scores", type=click.Path(path_type=Path), help="What `filterloop score --out` wrote for FILE.")
+@click.option("--score-column", metavar="NAME", help="Or FILE's own scores.  [default: difficulty / 100, prior_score]")
+@_format_option
+@_column_option
 @click.option("--max-samples", type=int, help="Keep at most this many.")
-@click.option("--low", type=float, help="band keeps scores (difficulty / 100) above this.  [default: 0]")
+@click.option("--low", type=float, help="band keeps scores above this.  [default: 0]")
 @click.option("--high", type=float, help="band keeps scores below this.  [default: 1]")
 @click.option("--mean", type=float, help="The score that gaussian favours.  [default: 0.3]")
 @click.option("--std", type=float, help="The width of gaussian's weights.  [default: 0.2]")
 @click.option("--seed", type=click.IntRange(0), default=42, show_default=True, help="For random draws.")
+@guard_option
 @json_option
 @traceback_option
-def filter_(file: Path, policy: str, out: Path, seed: int, as_json: bool, **options: float | None) -> None:
-    """Filter one of Time-R1's difficulty files."""
+def filter_(**options: Any) -> None:
+    """Keep the rows of a data file that a policy chooses."""
     from filterloop.cli.filter import filter_file
 
-    filter_file(file, out, policy, seed, options, as_json=as_json)
+    filter_file(**options)

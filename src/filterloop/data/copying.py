@@ -1,0 +1,89 @@
+"""Writing some of the rows of data files, in any order, in the format and schema that they have."""
+
+import gzip
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, cast
+
+from filterloop.data.data_files import DataFile
+from filterloop.data.parquet import parquet_schema
+from filterloop.data.parquet_copies import common_schema, copy_parquet_rows
+from filterloop.data.rows import Pick
+from filterloop.data.text_copies import copy_json_rows, copy_table_rows
+from filterloop.errors import BadInput
+from filterloop.faults import is_disk_full
+from filterloop.files import replacing
+
+_FORMATS = {".parquet": "parquet", ".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "CSV", ".tsv": "TSV"}
+
+
+def copy_rows(files: Sequence[DataFile], picks: Sequence[Pick], out: Path, *, guard_formulas: bool) -> int:
+    """Returns the number of cells that needed a guard. `out` is gzipped if its name says so."""
+    if difference := why_not_one_file(files):
+        raise BadInput(f"{difference}, so their rows cannot be written to one file.")
+    require_output(out, files)
+    try:
+        # Rows wait for their turn on disk, and beside the output, since the system's temporary folder may be in memory.
+        with replacing(out) as temporary, TemporaryFile(dir=out.parent) as spool, _opened(temporary, out) as target:
+            if files[0].kind == "table":
+                return copy_table_rows(files, picks, spool, target, guard_formulas)
+            (copy_parquet_rows if files[0].kind == "parquet" else copy_json_rows)(files, picks, spool, target)
+            return 0
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise BadInput(f"Cannot write {out}: {error.strerror or error}.") from None
+
+
+def usual_suffix(file: DataFile) -> str:
+    if file.header:
+        return ".tsv" if file.header.separator == "\t" else ".csv"
+    return f".{file.kind}"
+
+
+def why_not_one_file(files: Sequence[DataFile]) -> str | None:
+    first = files[0]
+    for file in files[1:]:
+        if first.kind != file.kind and {first.kind, file.kind} != {"json", "jsonl"}:
+            return f"{first.path} and {file.path} differ in format"
+        if first.header and file.header and set(first.header.names) != set(file.header.names):
+            return f"{first.path} and {file.path} differ in their columns"
+    if first.kind == "parquet" and common_schema([parquet_schema(file.path) for file in files]) is None:
+        return f"{', '.join(str(file.path) for file in files)} differ in the type of a column"
+    return None
+
+
+def require_output(out: Path, files: Sequence[DataFile]) -> None:
+    require_replaceable(out, [file.path for file in files])
+    # Under another format's name a file is misread, and a spreadsheet would cut it into cells that have no guard.
+    suffix, usual = _suffix(out), usual_suffix(files[0])
+    if suffix != _suffix(files[0].path) and _FORMATS.get(suffix, _FORMATS[usual]) != _FORMATS[usual]:
+        raise BadInput(
+            f"{out} gets the format of {files[0].path}, which is {_FORMATS[usual]}. End its name in {usual}."
+        )
+
+
+def require_replaceable(out: Path, inputs: Sequence[Path]) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise BadInput(f"Cannot write {out}: it is {'a folder' if out.is_dir() else 'not an ordinary file'}.")
+    if any(file.exists() and out.samefile(file) for file in inputs):
+        raise BadInput(f"{out} is a file that is read, and its rows would be lost. Name another.")
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def _opened(temporary: Path, out: Path) -> Iterator[IO[bytes]]:
+    with temporary.open("wb") as file:
+        if out.suffix.lower() != ".gz":
+            yield file
+            return
+        # Without a name and a time, equal rows give equal files.
+        with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as zipped:
+            yield cast(IO[bytes], zipped)

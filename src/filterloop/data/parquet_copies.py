@@ -1,0 +1,63 @@
+"""Writing chosen rows of parquet files. They never leave Arrow, so each column keeps its type."""
+
+import mmap
+from collections.abc import Sequence
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from filterloop.data.data_files import DataFile
+from filterloop.data.parquet import parquet_batches, parquet_schema
+from filterloop.data.rows import Pick, missing_row, turns_by_row
+
+_ROW_GROUP_BYTES = 64 << 20
+_ROW_GROUP_ROWS = 16_384
+
+
+def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
+    """A file may lack columns, as verl's text files lack `images`. None if a column's types differ."""
+    widest = max(schemas, key=len)
+    if all(schema == widest for schema in schemas):
+        return widest
+    try:
+        # The first gives the metadata, by which `datasets` tells an image from other bytes.
+        return pa.unify_schemas([widest, *schemas])
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+
+
+def copy_parquet_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+    schema = common_schema([parquet_schema(file.path) for file in files])
+    places = _spool_rows(files, picks, schema, spool)
+    spool.flush()
+    batches = list(pa.ipc.open_stream(pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))))
+    at_once = max(1, min(_ROW_GROUP_ROWS, _ROW_GROUP_BYTES * len(picks) // spool.tell()))
+    with pq.ParquetWriter(target, schema) as writer:
+        for start in range(0, len(places), at_once):
+            # Arrow's `take` would first join all batches in memory.
+            rows = [batches[batch].slice(row, 1) for batch, row in places[start : start + at_once]]
+            writer.write_table(pa.Table.from_batches(rows, schema).combine_chunks())
+
+
+def _spool_rows(
+    files: Sequence[DataFile], picks: Sequence[Pick], schema: pa.Schema, spool: IO[bytes]
+) -> list[tuple[int, int]]:
+    """For each pick, its batch in the spool and its row in that."""
+    places, spooled = [(0, 0)] * len(picks), 0
+    with pa.ipc.new_stream(spool, schema) as writer:
+        for place, file in enumerate(files):
+            turns, first = turns_by_row(picks, place), 1
+            for batch in parquet_batches(file.path):
+                if wanted := [row for row in range(len(batch)) if first + row in turns]:
+                    rows = pa.Table.from_batches([batch.slice(row, 1) for row in wanted])
+                    whole = pa.concat_tables([schema.empty_table(), rows], promote_options="default")
+                    [joined] = whole.combine_chunks().to_batches()
+                    writer.write_batch(joined)
+                    for kept, row in enumerate(wanted):
+                        places[turns.pop(first + row)] = spooled, kept
+                    spooled += 1
+                first += len(batch)
+            if turns:
+                raise missing_row(file.path, turns)
+    return places

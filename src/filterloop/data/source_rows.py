@@ -1,0 +1,70 @@
+"""Training samples back as the rows that they were read from, for a trainer that reads the files' own format."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from filterloop.config.task import GENERATED, DataConfig
+from filterloop.data.copying import copy_rows, usual_suffix
+from filterloop.data.data_files import DataFile
+from filterloop.data.fields import column_name
+from filterloop.data.generated import generated_rows
+from filterloop.data.rows import Pick
+from filterloop.errors import BadInput
+from filterloop.records.samples import Splits, places_of
+from filterloop.records.stored import read_table
+
+
+def write_source_rows(
+    ids: Sequence[str], splits: Splits, settings: DataConfig, files: Mapping[str, list[Path]], stem: Path
+) -> Path:
+    """Writes these samples' rows, in order, to `stem` with the suffix of their format, and returns that file.
+
+    `files` is what `find_files` gave to intake. Raises BadInput if the rows' files differ in format. The file is
+    for a program, to which a formula's guard would be part of the answer, so a table gets none.
+    """
+    with opened_sources(settings, files, stem.parent) as sources:
+        used, picks = narrowed(sources, picks_of(ids, read_table(splits.origins)))
+        copy_rows(used, picks, out := stem.with_name(stem.name + usual_suffix(used[0])), guard_formulas=False)
+    return out
+
+
+def picks_of(ids: Sequence[str], origins: pa.Table, scores: Mapping[str, float] | None = None) -> list[Pick]:
+    places = places_of(ids, origins["id"])
+    if (places < 0).any():
+        raise BadInput(f"The training data has no row for the sample {ids[int(places.argmin())]!r}.")
+    found, known = origins.take(places), scores or {}
+    return list(map(Pick, found["file"].to_pylist(), found["row"].to_pylist(), map(known.get, ids)))
+
+
+def narrowed(sources: Sequence[DataFile], picks: Sequence[Pick]) -> tuple[list[DataFile], list[Pick]]:
+    """To the files that have a row among the picks, since only those need be alike."""
+    used = {place: new for new, place in enumerate(sorted({pick.file for pick in picks}) or [0])}
+    return [sources[place] for place in used], [pick._replace(file=used[pick.file]) for pick in picks]
+
+
+@contextmanager
+def opened_sources(settings: DataConfig, files: Mapping[str, list[Path]], scratch: Path) -> Iterator[list[DataFile]]:
+    """The files of `data.train`, in the order of intake's origins. A generated set becomes a file for the while."""
+    mapped = [column_name(column) for column in settings.columns.values() if column]
+    scratch.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", suffix=".partial", dir=scratch) as folder:
+        paths: list[Path] = []
+        for source in settings.train:
+            is_generated = source.startswith(GENERATED)
+            paths += [_generate(source, Path(folder, source))] if is_generated else files.get(source, [Path(source)])
+        yield [DataFile(path, mapped) for path in paths]
+
+
+def _generate(source: str, path: Path) -> Path:
+    rows = list(generated_rows(source, "train"))
+    if "videos" in rows[0]:  # JSON cannot hold their bytes
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    else:
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
