@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from filterloop.api.grading import grade
+from filterloop.api.inspecting import inspect
 from filterloop.config.task import DataConfig, PromptConfig
 from filterloop.config.yaml_text import parse_yaml
 from filterloop.data import json_files, parquet, tables, text_files
@@ -250,3 +251,9 @@ def test_a_video_that_is_too_long_or_too_large_is_refused(tmp_path, monkeypatch)
     monkeypatch.setattr("filterloop.media.video._MOST_FRAME_PIXELS", 1000)
     with write_video(tmp_path / "a.mp4", blotches(0)).open("rb") as file, pytest.raises(Broken, match="1,000 pixels"):
         scan(file)
+
+
+@pytest.mark.parametrize("title", ['"Export"', "2026"])
+def test_a_title_that_happens_to_be_json_does_not_hide_a_table(tmp_path, title):
+    (tmp_path / "rows.csv").write_text(f"{title}\nprompt,answer\nWhy?,1\n")
+    assert [sample.prompt for sample in inspect(tmp_path / "rows.csv").samples] == ["Why?"]

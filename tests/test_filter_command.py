@@ -152,7 +152,7 @@ def test_new_scores_become_time_r1s_difficulty(tmp_path, run):
 @pytest.mark.parametrize(
     ("scores", "options", "message"),
     [
-        ([], ["--score-column", "pas_rate"], "Did you mean 'Pass Rate'"),
+        ([], ["--score-column", "pas_rate"], "Did you mean 'pass_rate'"),
         ([], ["--score-column", "Pass Rate"], "row 2: its Pass Rate is 50, but a score runs from 0 to 1"),
         ([], ["--scores", "s.jsonl"], "has no rows"),
         ([{"id": "a"}], ["--scores", "s.jsonl"], "row 1: it needs an id and a score"),

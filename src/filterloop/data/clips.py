@@ -18,6 +18,8 @@ SIDE = 56
 QUESTION = "When is the red square on screen?"
 _SQUARE = 28
 _GREY = 30
+# With AVX-512, x264 otherwise encodes the same frames differently now and then.
+_ENCODING = {"crf": "15", "threads": "1", "x264-params": "cpu-independent=1"}
 COLOURS = {"red": (250, 110, 110), "blue": (110, 110, 250)}
 
 
@@ -62,7 +64,7 @@ def _as_mp4(frames: NDArray[np.uint8]) -> bytes:
 
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", RATE, {"crf": "15", "threads": "1"}, width=SIDE, height=SIDE)
+        stream = container.add_stream("libx264", RATE, _ENCODING, width=SIDE, height=SIDE)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())

@@ -43,5 +43,7 @@ def _is_table(path: Path, head: list[str]) -> bool:
     if not lines or suffix in (".json", ".jsonl", ".ndjson"):
         return False
     if suffix in (".csv", ".tsv"):
-        return not (lines[0] == "[" or lines[0].startswith(('{"', '[{"')) or is_json(lines[0]))
+        # A title in quotes, or a year, is JSON too.
+        is_a_structure = lines[0].startswith(("{", "[")) and is_json(lines[0])
+        return not (lines[0] == "[" or lines[0].startswith(('{"', '[{"')) or is_a_structure)
     return not any(line.startswith(("{", "[")) for line in lines)

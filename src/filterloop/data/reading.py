@@ -33,6 +33,9 @@ _Begun = tuple[str, Pick, Callable[[], tuple[Sample, bool, list[str]]]]
 
 
 class SampleReader:
+    _text_columns: tuple[str, ...] = ()
+    """In a table, these too tell the header, and their cells are read as a completion is."""
+
     def __init__(
         self,
         settings: DataConfig,
@@ -107,6 +110,9 @@ class SampleReader:
             return
         columns = self._settings.columns
         roles = {column_name(column): str(role) for role, column in columns.items() if column}
+        roles |= {
+            name: "completion" for name in (*self._text_columns, *roles) if roles.get(name, name) in self._text_columns
+        }
         file = DataFile(Path(source), roles)
         for row in file.rows(self.remarks):
             try:

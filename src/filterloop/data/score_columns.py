@@ -31,7 +31,7 @@ def scores_in_column(file: DataFile, named: str | None) -> tuple[str | None, dic
     numbers, keys = [], set[str]()
     for row in whole_rows(file):
         numbers.append(row.number)
-        keys.update(row.fields)
+        keys.update(map(column_name, row.fields))
         for column, values in found.items():
             if (value := _value(row.fields, column)) is not None:
                 values[row.number] = value
