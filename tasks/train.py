@@ -1,5 +1,6 @@
 """Train: a round's checkpoints and training rollouts. A rule names one checkpoint as the candidate."""
 
+from functools import partial
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import evaluate
@@ -15,6 +16,7 @@ from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
 from filterloop.store.manifest import recorded_digest
 from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
+from filterloop.tasks.outside import describe_outside_training
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data, Pool
@@ -38,6 +40,9 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         samples = read_samples(data.splits.file("train"), read_ids(pool.file))
         write_pool(folder / "pool.parquet", easiest_first(samples, pool.scores))
         return folder / "pool.parquet"
+
+    if settings.outside.command:
+        return describe_outside_training(run, data, start, pool, ordered_pool, partial(_relay, run))
 
     def compute(workspace: Workspace) -> None:
         assert run.round is not None

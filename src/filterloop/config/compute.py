@@ -30,7 +30,7 @@ def _without_nul(text: str) -> str:
 Text = Annotated[str, AfterValidator(_without_nul)]
 
 
-def _without_secrets(command: str) -> str:
+def without_secrets(command: str) -> str:
     assigned = re.findall(r"(\w+)=[\"']?([^\s$`\"']+)", command)
     if holds_a_password(command) or any(is_secret(*assignment) for assignment in assigned):
         raise ValueError("a config is stored, and this holds a secret. Export it, and name it under `env` as null")
@@ -66,7 +66,7 @@ class StageCompute(Section):
         Field({})
     )
     """Environment variables. `null` passes your own value on to other machines without storing it."""
-    setup: Annotated[list[Annotated[Text, AfterValidator(_without_secrets)]], BeforeValidator(as_list)] = Field([])
+    setup: Annotated[list[Annotated[Text, AfterValidator(without_secrets)]], BeforeValidator(as_list)] = Field([])
     """Bash commands that run before each worker, such as `module load cuda`."""
     sbatch: Annotated[dict[str, str | int | bool], AfterValidator(_checked_options)] = Field({})
     """Options of `sbatch`, by their long names."""

@@ -114,6 +114,10 @@ def _assignments(settings: dict[Any, Any], folder: Path, prefix: str = "") -> It
             continue  # a heading whose settings are all commented out
         else:
             yield key, anchored(key, value, folder)
+            if key == "train.outside.command" and not {"folder", "outside.folder", "train.outside.folder"} & {
+                *settings
+            }:
+                yield "train.outside.folder", str(folder)
 
 
 def _round_assignments(key: str, value: Any, folder: Path) -> Iterator[Assignment]:

@@ -15,6 +15,8 @@ _PATHS = (
     "reward.files",
     "store.shared_folder",
     "train.server.weights_folder",
+    "train.outside.folder",
+    "train.outside.files",
     "compute.hostfile",
     "compute.deepspeed",
 )

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from filterloop.config.outside import OutsideConfig
 from filterloop.config.section import UNKEYED, Section
 from filterloop.config.servers import TrainingServerConfig
 
@@ -126,6 +127,7 @@ class TrainConfig(Section):
     """Compute a group's prompt once, in training and in the transformers engine, where the architecture allows."""
     python: Annotated[str | None, UNKEYED] = None
     """The interpreter for intake and training. Unset: this one."""
+    outside: Annotated[OutsideConfig, UNKEYED] = OutsideConfig()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filterloop import plugins
-from filterloop.config.loading import for_round, load_config
+from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
@@ -21,6 +21,8 @@ def control_arms(config_name: str, overrides: Sequence[str], names: Sequence[str
     config = load_config(config_name, overrides)
     if config.data.test is None or not config.test.enabled:
         raise BadInput("Arms are compared on the test split. Give data.test, and leave test.enabled on.")
+    if any(settings.train.outside.command for settings in every_round(config)):
+        raise BadInput("Arms get equal compute, and an outside trainer does not say what it has spent. Use ours.")
     if config.train.carry.schedule and config.train.schedule.kind != "constant":
         raise BadInput(
             "Arms take different numbers of steps, so a rate that falls to 0 at train.schedule.total_steps would waste "

@@ -7,6 +7,7 @@ from filterloop.beliefs.similarity import NGRAMS
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import keeps_beliefs
+from filterloop.curriculum.outside import require_usable
 from filterloop.curriculum.policies import POLICIES, load_policy
 from filterloop.curriculum.waves import scoring_plan
 from filterloop.errors import BadInput, did_you_mean
@@ -69,6 +70,8 @@ def _check_selection(config: Config) -> None:
 
 
 def _check_round(config: Config) -> None:
+    if config.train.outside.command:
+        require_usable(config)
     if config.train.checkpoint == "best" and not config.data.validation:
         raise BadInput("train.checkpoint: `best` needs data.validation to compare checkpoints on.")
     if config.train.top_k == 1:

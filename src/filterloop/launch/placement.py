@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filterloop.config.compute import StageKind
+from filterloop.config.compute import Count, StageKind
 from filterloop.config.loading import every_round
 from filterloop.config.schema import Config
 from filterloop.config.strategies import strategy_of
@@ -29,6 +29,12 @@ class Placement:
     each: Resources
     """Of one process."""
     workers: int = 1
+    started_by_it: int = 0
+
+    @property
+    def processes(self) -> int:
+        """Of a trainer, which may start them itself."""
+        return self.started_by_it or self.workers
 
     def together(self) -> Resources:
         """For one job whose processes cooperate."""
@@ -60,9 +66,12 @@ class Placer:
         return placement if with_device else _without_devices(placement)
 
     def training(self, config: Config) -> Placement:
+        outside = config.train.outside
         follows_inference = config.train.engine == "auto" and config.infer.engine == "transformers"
-        engine = "transformers" if follows_inference else config.train.engine
+        engine = "transformers" if follows_inference or outside.command else config.train.engine
         placement, survey = self._place(config, "train", config.train.python, engine)
+        if outside.command and outside.launch == "once":
+            return _on_one_host(placement, survey, config.compute.processes)
         if strategy_of(config.compute).startswith("zero") and "deepspeed" not in survey.interpreter.versions:
             raise BadInput("ZeRO needs DeepSpeed, which comes with filterloop's `deepspeed` extra.")
         wanted = config.compute.processes
@@ -89,7 +98,7 @@ class Placer:
 
     def describe(self, config: Config) -> str:
         training, inference = self.training(config), self.inference(config)
-        counts = " + ".join(str(count) for _, count in training.together().nodes)
+        counts = training.started_by_it or " + ".join(str(count) for _, count in training.together().nodes)
         return (
             f"Through {config.compute.launcher}, training has {counts} processes on {training.runtime.device}, "
             f"and inference up to {inference.workers} shards on {inference.runtime.device}."
@@ -133,6 +142,18 @@ class Placer:
         libraries = survey.interpreter.minor_versions(*names)
         each = Resources(python, device=survey.reserved, stage=stage)
         return Placement(runtime, survey.interpreter, libraries, survey.nodes, each), survey
+
+
+def _on_one_host(placement: Placement, survey: Survey, wanted: Count) -> Placement:
+    """One worker has the devices of all the processes."""
+    most = max(room(node, 1) for node in survey.nodes)
+    if (count := int(min(survey.usual_slots, most)) if wanted == "auto" else wanted) > most:
+        raise BadInput(
+            f"The outside trainer runs once, with {count} processes on one host, but {_describe_slots(survey)}. "
+            "Lower compute.processes, or see train.outside.launch."
+        )
+    each = replace(placement.each, devices_each=1 if survey.reserved == "cpu" else count)
+    return replace(placement, each=each, started_by_it=count)
 
 
 def _without_devices(placement: Placement) -> Placement:

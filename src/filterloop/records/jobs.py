@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
@@ -86,7 +86,19 @@ class TrialJob(LearningJob):
     kind: Literal["trial"] = "trial"
 
 
-Job = TinyModelJob | IntakeJob | SimilarityJob | InferJob | TrainJob | TrialJob
+class OutsideJob(RolloutJob):
+    kind: Literal["outside"] = "outside"
+    samples: Path
+    pool: Path
+    data: Path | None
+    """The pool in the format that came in, if the trainer is to get that."""
+    values: dict[str, Any]
+    """Of the command's placeholders, apart from the paths."""
+    folder: Path
+    output: Path
+
+
+Job = OutsideJob | TinyModelJob | IntakeJob | SimilarityJob | InferJob | TrainJob | TrialJob
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,17 @@
 import ast
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 
 from filterloop import plugins
+from filterloop.config.outside import OutsideConfig
 from filterloop.errors import BadInput
 from filterloop.store.digests import Digests
+
+_SCRIPTS_AND_CONFIGS = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".jinja")
 
 
 def fingerprint(name: str, digests: Digests) -> object:
@@ -27,6 +31,41 @@ def fingerprint(name: str, digests: Digests) -> object:
     own = digests.file(file)
     imported = sorted(digests.file(found) for found in _closure(file, root, package) - {file})
     return {"name": attribute, "source": own, "imports": imported, "versions": versions}
+
+
+def command_fingerprint(settings: OutsideConfig, words: Sequence[str], digests: Digests) -> object:
+    """An outside trainer's command, with the content of each script and config in place of its path."""
+    folder = Path(settings.folder or ".").absolute()
+    if not folder.is_dir():
+        raise BadInput(f"train.outside.folder: there is no folder {folder}.")
+
+    def described(before: str | None, word: str) -> object:
+        option, equals, name = word.rpartition("=")
+        file = folder / name
+        if before == "-m" and (module := _local_main(word, folder)):
+            file = module
+        elif not ((file.suffix in _SCRIPTS_AND_CONFIGS or (before is None and "/" in name)) and _is_file(file)):
+            return word
+        return [option + equals, fingerprint(f"{file}:", digests) if file.suffix == ".py" else digests.file(file)]
+
+    return {
+        "words": [described(before, word) for before, word in pairwise([None, *words]) if word is not None],
+        "files": [digests.file(Path(file)) for file in settings.files],
+    }
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # a word of text, too long for a name
+        return False
+
+
+def _local_main(module: str, folder: Path) -> Path | None:
+    is_a_name = all(part.isidentifier() for part in module.split("."))
+    return (
+        plugins.module_file(f"{module}.__main__", folder) or plugins.module_file(module, folder) if is_a_name else None
+    )
 
 
 def _installed_module(module: str, reference: str) -> tuple[Path, Path]:

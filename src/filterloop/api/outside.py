@@ -1,0 +1,111 @@
+"""For an outside trainer that is written in Python: the config's reward, and a way to report progress."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from math import isfinite
+from pathlib import Path
+from typing import Any, Self
+
+from filterloop.errors import BadInput
+from filterloop.records.events import Event, EventLog
+from filterloop.records.jobs import JobFolder, OutsideJob
+from filterloop.records.outside import JOB_VARIABLE, OutsideFolder, append_rollouts
+from filterloop.records.rollouts import Rollout
+from filterloop.records.samples import Message, Sample, message_text, read_ids, read_samples
+from filterloop.rewards.functions import Attempt
+from filterloop.rewards.grader import Grader
+from filterloop.rewards.grades import Grade
+from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, require_enough_grades
+
+
+class Round:
+    """The round that this process trains. Use it in a `with` block."""
+
+    def __init__(self) -> None:
+        if not (job_file := os.environ.get(JOB_VARIABLE)):
+            raise BadInput("There is no round: filterloop has not started this process as train.outside.command.")
+        self._job = job = OutsideJob.read(Path(job_file))
+        self._events = EventLog(JobFolder(Path(job_file).parent).events)
+        self._samples = {sample.id: sample for sample in read_samples(job.samples, read_ids(job.pool))}
+        self._file = OutsideFolder(job.folder).new_rollout_file()
+        self._errors: Counter[str | None] = Counter()
+        self._scores: list[float] = []
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._grader = self._held.enter_context(Grader(self._job.config.reward, self._job.config.grading))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.close()
+
+    def reward(
+        self,
+        completions: Sequence[str | list[Message]],
+        id: Sequence[str],
+        completion_ids: Sequence[Sequence[int]] | None = None,
+        trainer_state: Any = None,
+        **others: Any,
+    ) -> list[float | None]:
+        """The config's reward, as a reward function of TRL's. None: it cannot be graded.
+
+        `id` is that column of the data file. The rollouts become evidence for the filter, as our own trainer's do.
+        """
+        step = trainer_state.global_step if trainer_state else 0
+        tokens = completion_ids or [[] for _ in completions]
+        attempts = (Attempt(_last_reply(text), list(ids)) for text, ids in zip(completions, tokens, strict=True))
+        runs = groupby(zip(id, attempts, strict=True), lambda pair: pair[0])
+        groups = [(self._sample(sample_id), [attempt for _, attempt in run]) for sample_id, run in runs]
+        rollouts = [
+            self._rollout(sample, index, step, attempt, grade)
+            for (sample, group), grades in zip(groups, self._grader.grade_all(groups), strict=True)
+            for index, (attempt, grade) in enumerate(zip(group, grades, strict=True))
+        ]
+        self._errors.update(rollout.error for rollout in rollouts)
+        if self._errors.total() >= ROLLOUTS_BEFORE_JUDGING_THE_GRADER:
+            require_enough_grades(self._errors.elements(), self._job.config.grading)
+            self._errors.clear()
+        append_rollouts(self._file, rollouts)
+        self._scores += [rollout.score for rollout in rollouts if rollout.score is not None]
+        return [rollout.reward for rollout in rollouts]
+
+    def report(self, step: int, steps: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """Moves the progress bar, and adds the numbers among `metrics` to MLflow. Call it from one process."""
+        numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
+        numbers |= {"score": sum(self._scores) / len(self._scores)} if self._scores else {}
+        self._scores = []
+        finite = {name: float(value) for name, value in numbers.items() if isfinite(value)}
+        self._events.append(Event(kind="progress", done=step, total=steps, metrics=finite))
+
+    def _sample(self, sample_id: str) -> Sample:
+        if str(sample_id) not in self._samples:
+            raise BadInput(f"This round's pool has no sample with the id {sample_id!r}.")
+        return self._samples[str(sample_id)]
+
+    def _rollout(self, sample: Sample, index: int, step: int, attempt: Attempt, grade: Grade) -> Rollout:
+        config = self._job.config
+        limit = config.train.max_completion_tokens or config.prompt.max_completion_tokens
+        return Rollout(
+            sample_id=sample.id,
+            split="train",
+            set=sample.set,
+            source=sample.source,
+            index=index,
+            checkpoint=self._job.checkpoint_digest,
+            step=step,
+            text=attempt.text,
+            finish_reason="length" if len(attempt.token_ids) >= limit else "stop",
+            prompt_tokens=0,
+            completion_tokens=len(attempt.token_ids),
+            **vars(grade),
+        )
+
+
+def _last_reply(completion: str | list[Message]) -> str:
+    """With tools, a completion is several messages."""
+    if isinstance(completion, str):
+        return completion
+    return next((message_text(turn) for turn in reversed(completion) if turn.get("role") == "assistant"), "")

@@ -1,0 +1,66 @@
+"""What the trainer is given: one plain model, and the pool as TRL reads it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from filterloop import heartbeat
+from filterloop.data.prompts import PromptCodec
+from filterloop.data.templates import templated_messages
+from filterloop.engines.models import load_merged
+from filterloop.errors import BadInput
+from filterloop.files import replacing
+from filterloop.records.jobs import OutsideJob
+from filterloop.records.outside import OutsideFolder
+from filterloop.records.samples import Sample, read_ids, stream_samples
+from filterloop.training.outside.result import save_whole
+
+# GRPOTrainer would take such a column for the sample's media.
+_MEDIA_COLUMNS = ("image", "images", "video", "videos")
+
+
+def plain_model(job: OutsideJob, codec: PromptCodec) -> Path:
+    if not job.checkpoint.adapter:
+        return job.checkpoint.model
+    folder = OutsideFolder(job.folder).merged_start
+    if not folder.exists():
+        save_whole(load_merged(job, job.checkpoint, "float32"), codec, folder)
+    return folder
+
+
+def trl_file(job: OutsideJob, codec: PromptCodec) -> Path:
+    file = OutsideFolder(job.folder).data / "train.jsonl"
+    if not file.exists():
+        with replacing(file) as temporary, temporary.open("w") as lines:
+            for number, sample in enumerate(stream_samples(job.samples, read_ids(job.pool))):
+                row = {name: value for name, value in sample.columns.items() if name not in _MEDIA_COLUMNS}
+                row |= {"id": sample.id, "prompt": _prompt(job, codec, sample), "answer": sample.answer}
+                if job.media.most:
+                    row["images"] = _saved_images(codec, sample, file.with_name(str(number)))
+                lines.write(json.dumps(row) + "\n")
+                heartbeat.beat()
+    return file
+
+
+def _prompt(job: OutsideJob, codec: PromptCodec, sample: Sample) -> Any:
+    if not codec.uses_template:
+        return codec.render(sample)
+    messages = templated_messages(sample, job.config.prompt)
+    for message in messages if job.media.most else ():
+        if isinstance(message["content"], str):  # a column has one type
+            message["content"] = [{"type": "text", "text": message["content"]}]
+    return messages
+
+
+def _saved_images(codec: PromptCodec, sample: Sample, stem: Path) -> list[str]:
+    """At the size at which inference shows them."""
+    if any(medium.kind == "video" for medium in sample.media):
+        raise BadInput(f"train.outside.data: TRL takes no video, which sample {sample.id} has. Use `original`.")
+    files = []
+    for place, shown in enumerate(codec.prompt(sample).media):
+        assert codec.vision
+        files.append(f"{stem}-{place}.png")
+        Image.fromarray(codec.vision.library.pixels(shown.medium, shown.view)[0]).save(files[-1])
+    return files

@@ -1,0 +1,86 @@
+"""One process of a round's training by an outside trainer. The first prepares its inputs and takes its result."""
+
+import os
+import shlex
+import signal
+import socket
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from filterloop.config.outside import filled
+from filterloop.data.prompts import PromptCodec
+from filterloop.errors import StageFailed
+from filterloop.records.checkpoints import TrainFolder, TrainReport
+from filterloop.records.events import EventLog
+from filterloop.records.jobs import JobFolder, OutsideJob, Runtime
+from filterloop.records.outside import JOB_VARIABLE, OutsideFolder
+from filterloop.records.rollouts import write_rollouts
+from filterloop.rewards.health import require_enough_grades
+from filterloop.training.outside.handover import plain_model, trl_file
+from filterloop.training.outside.process import run_command
+from filterloop.training.outside.result import find_result, holds_models, load_result, save_whole
+from filterloop.training.preemption import Preempted
+from filterloop.training.ranks import Ranks
+
+# The devices are the trainer's alone.
+_ON_THE_HOST = Runtime(device="cpu", dtype="float32", engine="transformers")
+
+
+def run(job: OutsideJob, folder: JobFolder) -> None:
+    ranks, outside = Ranks(_ON_THE_HOST, folder.rendezvous), OutsideFolder(job.folder)
+    codec = PromptCodec.for_job(job)
+    [(words, variables)] = ranks.together([_prepare(job, codec)] if ranks.is_first else [])
+    if words:
+        print(f"$ {shlex.join(words)}", flush=True)
+        variables |= {JOB_VARIABLE: str(folder.job)}
+        try:
+            run_command(words, Path(job.config.train.outside.folder or "."), variables, outside.output)
+        except Preempted:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        ranks.together([None])
+    if ranks.is_first:
+        if holds_models(outside.output):
+            outside.finished_mark.touch()
+        _take_result(job, codec, EventLog(folder.events))
+
+
+def _prepare(job: OutsideJob, codec: PromptCodec) -> tuple[list[str], dict[str, str]]:
+    """The command and its variables. There is none if an earlier attempt has finished it."""
+    outside = OutsideFolder(job.folder)
+    if outside.finished_mark.exists():
+        return [], {}
+    outside.output.mkdir(parents=True, exist_ok=True)
+    outside.begin_attempt()
+    paths = {"model": plain_model(job, codec), "data": job.data or trl_file(job, codec), "output": outside.output}
+    words = filled(job.config.train.outside.command or [], job.values | paths | {"python": sys.executable})
+    return words, _meeting_place() if "WORLD_SIZE" in os.environ else {}
+
+
+def _meeting_place() -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port = probe.getsockname()[1]
+    host = urlsplit(os.environ.get("FILTERLOOP_RENDEZVOUS", "")).hostname
+    return {"MASTER_ADDR": host or "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+def _take_result(job: OutsideJob, codec: PromptCodec, events: EventLog) -> None:
+    outside, output = OutsideFolder(job.folder), TrainFolder(job.output)
+    rollouts = outside.rollouts()
+    try:
+        require_enough_grades((rollout.error for rollout in rollouts), job.config.grading)
+        found = find_result(outside.output, job.config.train.outside.result)
+        model = load_result(job, found, plain_model(job, codec))
+    except StageFailed as failure:
+        if not outside.finished_mark.exists():
+            raise
+        again = f"`filterloop resume --rerun train:{job.values['round']}` trains again"
+        raise StageFailed(f"{failure} Its output is kept in {outside.output}; {again}.") from None
+    if found != outside.output:
+        events.notice(f"The outside trainer's model is taken from {found.relative_to(outside.output)}.")
+    steps = rollouts[-1].step + 1 if rollouts else job.values["steps"]
+    save_whole(model, codec, output.weights(steps))
+    write_rollouts(output.rollouts(steps), rollouts)
+    TrainReport(steps=steps, saved_steps=[steps], skipped_groups=0, shared_prompt=False).write(output.report_file)

@@ -1,0 +1,89 @@
+"""Train by an outside trainer. Its stage has the outputs of ours, so no other stage knows the difference."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from filterloop.config.outside import filled
+from filterloop.curriculum.outside import describe_unheeded, passed_settings
+from filterloop.records.checkpoints import Checkpoint, TrainFolder
+from filterloop.records.events import Event
+from filterloop.records.jobs import OutsideJob
+from filterloop.records.rollouts import derive_seed
+from filterloop.records.stored import Document
+from filterloop.store.cache import Workspace
+from filterloop.store.user_code import command_fingerprint
+from filterloop.tasks.keys import rollout_inputs
+from filterloop.tasks.run import Run
+from filterloop.tasks.stage import Stage
+from filterloop.tasks.state import Data, Pool
+from filterloop.tasks.workers import start_worker
+
+_CHOICE = "outside.json"
+_SEEDS = 2**31
+
+
+class _Choice(Document):
+    """It is not in the key, so that naming another of an unfinished stage's models does not train again."""
+
+    result: str | None
+
+
+def describe_outside_training(
+    run: Run,
+    data: Data,
+    start: Checkpoint,
+    pool: Pool,
+    ordered_pool: Callable[[Path], Path],
+    relay: Callable[[Workspace, Event], None],
+) -> Stage[Checkpoint]:
+    config, settings, digests = run.config, run.config.train.outside, run.digests
+    placement = run.placer.training(config)
+    assert settings.command
+    assert run.round is not None
+    values = passed_settings(config) | {
+        "processes": placement.processes,
+        "round": run.round,
+        "seed": derive_seed(config.seed, run.round) % _SEEDS,
+        "steps": config.train.steps_in_round(pool.size),
+    }
+
+    def compute(workspace: Workspace) -> None:
+        if TrainFolder(workspace.output).report_file.exists():
+            return  # an earlier attempt ended between training and publishing
+        run.halt_if_due()
+        if warning := describe_unheeded(config):
+            run.display.say(warning)
+        _Choice(result=settings.result).write(workspace.output / _CHOICE)
+        job = OutsideJob(
+            config=config,
+            runtime=placement.runtime,
+            checkpoint=start,
+            checkpoint_digest=digests.weights(start),
+            tokenizer=data.start.model,
+            longest_prompt_tokens=data.report.longest_prompt_tokens,
+            media=data.splits.media_access(run.home.media_cache),
+            samples=data.splits.file("train"),
+            pool=ordered_pool(workspace.folder),
+            data=None,
+            values=values,
+            folder=workspace.folder / "outside",
+            output=workspace.output,
+        )
+        worker = start_worker(run, workspace, "Training", "train", job, placement.together())
+        worker.wait(lambda event: relay(workspace, event), run.halt_if_due)
+
+    def read(folder: Path) -> Checkpoint:
+        steps = TrainFolder(folder).report.steps
+        return Checkpoint(model=TrainFolder(folder).weights(steps), steps=start.steps + steps)
+
+    def outdated_by(folder: Path) -> str | None:
+        return None if _Choice.read(folder / _CHOICE).result == settings.result else "train.outside.result has changed"
+
+    inputs = rollout_inputs(run, placement, start, data.start.model, trains=True) | {
+        "command": command_fingerprint(settings, filled(settings.command, values), digests),
+        "data": settings.data,
+        "samples": digests.file(data.splits.file("train")),
+        "pool": digests.file(pool.file),
+        "order": digests.file(pool.scores) if config.train.order == "easiest-first" and pool.scores else None,
+    }
+    return Stage(1, inputs, compute, read, outdated_by)
