@@ -32,3 +32,10 @@ deployments:
       config: demo
       overrides: []
     work_pool: *here
+  - name: prepare
+    description: Write preference pairs as verl's sft, rm and rl files.
+    entrypoint: filterloop.flows.prepare.prepare
+    parameters:
+      source: Dahoas/full-hh-rlhf
+      out: full-hh-rlhf
+    work_pool: *here

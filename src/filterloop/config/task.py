@@ -30,11 +30,15 @@ def is_url(source: str) -> bool:
     return bool(_URL.match(source))
 
 
+def may_hold_a_secret(source: str) -> bool:
+    return is_url(source) and bool(_MAY_HOLD_A_SECRET.search(source))
+
+
 def _files(value: object) -> Sources:
     files = as_list(value)
     if not isinstance(files, list) or not files or not all(isinstance(file, str) and file for file in files):
         raise ValueError("give a file or a list of files")
-    if any(is_url(file) and _MAY_HOLD_A_SECRET.search(file) for file in files):
+    if any(map(may_hold_a_secret, files)):
         raise ValueError(
             "a URL is stored with the run, so it may have no login or query; set credentials in the environment"
         )
