@@ -5,10 +5,13 @@ from pathlib import Path
 
 from filterloop.config.outside import filled
 from filterloop.curriculum.outside import describe_unheeded, passed_settings
+from filterloop.data.source_rows import write_source_rows
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.events import Event
 from filterloop.records.jobs import OutsideJob
+from filterloop.records.outside import OutsideFolder
 from filterloop.records.rollouts import derive_seed
+from filterloop.records.samples import read_ids
 from filterloop.records.stored import Document
 from filterloop.store.cache import Workspace
 from filterloop.store.user_code import command_fingerprint
@@ -38,6 +41,7 @@ def describe_outside_training(
 ) -> Stage[Checkpoint]:
     config, settings, digests = run.config, run.config.train.outside, run.digests
     placement = run.placer.training(config)
+    is_original = settings.data == "original"
     assert settings.command
     assert run.round is not None
     values = passed_settings(config) | {
@@ -54,6 +58,7 @@ def describe_outside_training(
         if warning := describe_unheeded(config):
             run.display.say(warning)
         _Choice(result=settings.result).write(workspace.output / _CHOICE)
+        folder, in_order = OutsideFolder(workspace.folder / "outside"), ordered_pool(workspace.folder)
         job = OutsideJob(
             config=config,
             runtime=placement.runtime,
@@ -63,10 +68,10 @@ def describe_outside_training(
             longest_prompt_tokens=data.report.longest_prompt_tokens,
             media=data.splits.media_access(run.home.media_cache),
             samples=data.splits.file("train"),
-            pool=ordered_pool(workspace.folder),
-            data=None,
+            pool=in_order,
+            data=_original_rows(run, data, in_order, folder) if is_original else None,
             values=values,
-            folder=workspace.folder / "outside",
+            folder=folder.folder,
             output=workspace.output,
         )
         worker = start_worker(run, workspace, "Training", "train", job, placement.together())
@@ -79,11 +84,21 @@ def describe_outside_training(
     def outdated_by(folder: Path) -> str | None:
         return None if _Choice.read(folder / _CHOICE).result == settings.result else "train.outside.result has changed"
 
+    sources = [file for source in config.data.train for file in run.data_files.get(source, [])]
     inputs = rollout_inputs(run, placement, start, data.start.model, trains=True) | {
         "command": command_fingerprint(settings, filled(settings.command, values), digests),
-        "data": settings.data,
+        # Rows hold more than samples do.
+        "rows": [digests.file(file) for file in sources] if is_original else None,
         "samples": digests.file(data.splits.file("train")),
         "pool": digests.file(pool.file),
         "order": digests.file(pool.scores) if config.train.order == "easiest-first" and pool.scores else None,
     }
     return Stage(1, inputs, compute, read, outdated_by)
+
+
+def _original_rows(run: Run, data: Data, pool: Path, folder: OutsideFolder) -> Path:
+    """An earlier attempt's file is kept, since its job may still be reading it."""
+    written = next(folder.data.glob("train.*"), None)
+    return written or write_source_rows(
+        read_ids(pool), data.splits, run.config.data, run.data_files, folder.data / "train"
+    )

@@ -6,11 +6,13 @@ import shutil
 import signal
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from filterloop.records.checkpoints import TrainFolder
 from shell import wait_for
-from support import REPOSITORY, rows_of, weights_of
+from support import REPOSITORY, rows_of, timeline_samples, weights_of
 
 pytestmark = pytest.mark.loop
 
@@ -40,6 +42,25 @@ def test_stock_grpotrainer_trains_a_round_that_is_cached(warm_shell, smoke, tmp_
     shutil.copytree(EXAMPLE.parent, tmp_path / "moved")
     moved = tmp_path / "moved" / EXAMPLE.name
     assert warm_shell.run(moved, *SHORT, "train.loss.clip_high=0.3").stages("computed") == []
+
+
+def test_each_round_hands_over_its_pool_as_the_rows_that_came_in(warm_shell, smoke, tmp_path):
+    rows = [
+        {"prompt": sample.messages, "reward_model": {"style": "rule", "ground_truth": sample.answer}, "id": sample.id}
+        for sample in timeline_samples(16)
+    ]
+    pq.write_table(table := pa.Table.from_pylist(rows), tmp_path / "verl.parquet")
+    (tmp_path / "train.sh").write_text(f'cp -r "$1"/. "$3" && cp "$2" {tmp_path}/round-$4.parquet')
+    command = f"sh {tmp_path}/train.sh {{model}} {{data}} {{output}} {{round}}"
+    settings = ("filter.policy=random", "filter.max_samples=6", "filter.min_samples=2", "test.enabled=false")
+    result = warm_shell.run(
+        "smoke", f"data.train={tmp_path}/verl.parquet", f"train.outside.command={command}", *settings
+    )
+    assert pq.read_table(tmp_path / "round-0.parquet") == table
+    kept = [row["id"] for row in rows_of(result.folder(0, "filter") / "pool.parquet")]
+    assert len(kept) == 6
+    assert pq.read_table(tmp_path / "round-1.parquet") == table.take([table["id"].index(one).as_py() for one in kept])
+    assert "not given train.epochs, train.learning_rate" in result.stderr
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ PATHS = "{model} {data} {output}"
 
 
 def command(text):
-    return f"train.outside.command={json.dumps(text)}"
+    return f"train.outside.command={text}"
 
 
 def outside_job(folder, model, behaviour, *overrides):

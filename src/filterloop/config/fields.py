@@ -33,4 +33,6 @@ def is_block(key: str) -> bool:
 
 def is_text(key: str) -> bool:
     is_variable = re.search(r"\bcompute\.(\w+\.)?env\.", key) is not None
-    return is_variable or (key in FIELDS and FIELDS[key].annotation in (str, str | None))
+    return (
+        is_variable or key == "train.outside.command" or (key in FIELDS and FIELDS[key].annotation in (str, str | None))
+    )
