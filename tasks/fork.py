@@ -7,7 +7,6 @@ from filterloop.curriculum.selection import Standing
 from filterloop.errors import BadInput
 from filterloop.files import digest_of, link_or_copy
 from filterloop.records.samples import read_ids, write_pool
-from filterloop.records.stored import Document
 from filterloop.records.summary import Fork, StageSummary
 from filterloop.store.cache import Published
 from filterloop.store.runs import find_run
@@ -15,16 +14,11 @@ from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.keys import reward_inputs, sampling_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.select import shortage
-from filterloop.tasks.state import Data, LoopState, Pool
-
-
-class _SavedState(Document):
-    state: LoopState
-    yardstick: str
+from filterloop.tasks.state import Data, LoopState, Pool, SavedState
 
 
 def save_state(run: Run, data: Data, state: LoopState, before_round: int) -> None:
-    _SavedState(state=state, yardstick=_yardstick(run, data)).write(run.record.files.state_before(before_round))
+    SavedState(state=state, yardstick=_yardstick(run, data)).write(run.record.files.state_before(before_round))
 
 
 def inherit(run: Run, data: Data, fork: Fork) -> LoopState:
@@ -64,7 +58,7 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
                 f"The rounds of run {fork.run} cannot be kept: in {stage.title}, {damage}. "
                 f"Resume that run with --from-round {stage.round or 0}."
             )
-    saved = _SavedState.read(earlier.state_before(fork.round))
+    saved = SavedState.read(earlier.state_before(fork.round))
     pool = _still_in_the_data(run, data, saved.state.pool)
     state = replace(saved.state, pool=pool, stop_reason=shortage(run, pool))
     return state, saved.yardstick == _yardstick(run, data)

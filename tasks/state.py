@@ -9,6 +9,7 @@ from filterloop.records.compute import Compute
 from filterloop.records.history import History
 from filterloop.records.ledger import ScoreFolder
 from filterloop.records.samples import IntakeReport, Splits
+from filterloop.records.stored import Document
 from filterloop.records.summary import Evaluation
 
 
@@ -68,3 +69,10 @@ class LoopState:
     accepted: bool = True
     """Whether the round before was kept."""
     stop_reason: str | None = None
+
+
+class SavedState(Document):
+    """Kept before each round, for forks and for export."""
+
+    state: LoopState
+    yardstick: str

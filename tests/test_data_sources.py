@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from filterloop.api.inspecting import inspect
 from filterloop.cli.main import main
+from filterloop.data.hub_splits import files_of_split
 from filterloop.errors import BadInput
 from shell import Shell
 from support import config_with, write_jsonl
@@ -110,4 +111,33 @@ def test_a_hub_data_set_comes_from_one_commit_and_its_token_is_not_stored(server
     assert f"Bearer {TOKEN}" in server.logins
     assert not shell.proxied_requests
     assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert shell("inspect", "hf://datasets/ann/sums@v1/data#train", "--json").json == found
     assert "The data files: data/test-0.csv" in shell("inspect", "hf://datasets/ann/sums@v1", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("split", "wanted", "others"),
+    [
+        ("validation", ["dev.jsonl.gz"], ["train.jsonl.gz", "device.csv"]),
+        ("dev", ["data/validation-00000-of-00001-9f3c.parquet"], ["data/test-00000-of-00001-9f3c.parquet"]),
+        ("dev", ["dev.csv"], ["validation.csv"]),
+        ("train_sft", ["d/train_sft-0-of-2.parquet", "d/train_sft-1-of-2.parquet"], ["d/train_gen-0-of-1.parquet"]),
+        ("valid", ["main/val/0000.parquet", "main/val/more.parquet"], ["main/train/0000.parquet"]),
+        ("level_1", ["level_1.json"], ["level_2.json"]),
+    ],
+)
+def test_a_hub_split_is_found_by_its_name_or_another_word_for_it(split, wanted, others):
+    assert files_of_split("source", others + wanted, split) == wanted
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train_sft.csv", "train_gen.csv"], "no split 'train'. Did you mean"),
+        (["main/train.csv", "socratic/train.csv"], "Name one before the #: main, socratic"),
+        (["train.csv", "train.parquet"], "several formats"),
+    ],
+)
+def test_a_hub_split_is_not_guessed(names, message):
+    with pytest.raises(BadInput, match=message):
+        files_of_split("source", names, "train")

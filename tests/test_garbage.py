@@ -56,3 +56,12 @@ def test_what_a_run_has_claimed_since_the_list_was_shown_is_spared(home):
     record(home, "1", "stages/infer-b-1")
     assert remove_garbage(home, shown) == len("content")
     assert [folder.name for folder in home.folder.glob("stages/*")] == ["infer-b-1"]
+
+
+def test_downloads_go_unless_a_run_is_running(home):
+    (home.subfolder("downloads/abc") / "rows.csv").write_text("content")
+    shown = find_garbage(home)
+    with record(home, "1").alive():
+        assert (garbage(home), remove_garbage(home, shown)) == ([], 0)
+    assert remove_garbage(home, shown) == len("content")
+    assert not home.downloads.exists()

@@ -4,11 +4,15 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
+from filterloop.api.filtering import filter
+from filterloop.api.scoring import score
 from filterloop.cli.main import main
 from filterloop.config.servers import KEY_VARIABLE
+from filterloop.errors import BadInput
 from mock_servers import Reply, chat_answer, mock_server
 from shell import prefect_states
 from support import rows_of, write_jsonl
+from table_files import read_rows, write_rows
 
 KEY = "a-key-for-the-mock-server"
 
@@ -60,6 +64,22 @@ def test_a_server_scores_the_samples_once(warm_shell, questions, tmp_path):
     assert json.loads((first.folder(None, "baseline") / "key.json").read_text())["inputs"]["weights"] == {"model": "m"}
     assert not [file for file in shell.home.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
     assert "only scores" in shell("resume", first.json["run"], status=2).stderr
+
+
+@pytest.mark.loop
+def test_from_python_score_then_filter_on_a_table_without_ids(warm_shell, questions, tmp_path, monkeypatch):
+    for name, value in (warm_shell.variables | {"FILTERLOOP_HOME": warm_shell.home, KEY_VARIABLE: KEY}).items():
+        monkeypatch.setenv(name, str(value))
+    spans = {"easy": "[0, 10]", "half": "[0, 5]", "unusable": "", "withheld": "[0, 10]", "most": "[0, 7]"}
+    file = write_rows(tmp_path / "rows.csv", [{"Prompt": name, "Answer": span} for name, span in spans.items()])
+    with mock_server(answer) as server:
+        scored = score(questions, [f"data.train={file}", *served(server)[1::2]], out=tmp_path / "scores.jsonl")
+    assert [one.score for one in scored] == [1, 0.5, None, 0.7]
+    done = filter(file, "time-r1", tmp_path / "next.csv", scores=tmp_path / "scores.jsonl")
+    assert done.dropped == {"too_easy": 1, "broken": 1, "unscored": 1}
+    assert [row["Prompt"] for row in read_rows(done.path)] == ["most", "half"]
+    with pytest.raises(BadInput, match=r"^data\.train: there is no file"):
+        score(questions, ["data.train=gone.csv"])
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What `filterloop resume` says before it starts."""
+"""Which run `filterloop resume` takes, and what it says before it starts."""
 
 import sys
 from contextlib import suppress
@@ -7,7 +7,15 @@ from filterloop.config.loading import load_config
 from filterloop.errors import BadInput
 from filterloop.files import flatten
 from filterloop.report.text import printable
-from filterloop.store.runs import RunFolder
+from filterloop.store.relocation import open_home
+from filterloop.store.runs import RunFolder, find_run, latest_loop
+
+
+def run_to_resume(name: str | None) -> RunFolder:
+    """Someone whose scoring was interrupted means that, and must not be given an older loop."""
+    home = open_home()
+    run = find_run(home, name)
+    return latest_loop(home) if name is None and run.summary().has_reached_its_end else run
 
 
 def mention_edited_config(run: RunFolder) -> None:

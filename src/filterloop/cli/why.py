@@ -40,10 +40,7 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
 
 
 def _settings(run: RunFolder, number: int | None) -> Config:
-    """Those that the round ran with, which in a fork may be an earlier run's."""
-    while (fork := run.summary().fork) and (number is None or number < fork.round):
-        run = RunFolder(run.folder.with_name(fork.run))
-    return for_round(load_config(str(run.config)), number)
+    return for_round(load_config(str(run.owner_of_round(number).config)), number)
 
 
 def _describe(sample: Sample, run: str) -> list[str]:

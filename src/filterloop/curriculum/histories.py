@@ -19,7 +19,7 @@ _MOST_IDS_TO_SUGGEST_FROM = 20_000
 
 def find_sample(summary: RunSummary, sample_id: str) -> Sample:
     """A training sample before a held-out one, since ids are unique only within a set."""
-    if not (folder := _folder(summary, None, "intake")):
+    if not (folder := stage_folder(summary, None, "intake")):
         raise BadInput(f"Run {summary.run} has not taken in its data yet.")
     splits = Splits(folder)
     for split in ("train", "validation", "test"):
@@ -35,8 +35,8 @@ def rounds_of(summary: RunSummary, sample_id: str) -> Iterator[SampleRound]:
     refused = {row.round for row in summary.rounds if not row.accepted}
     was_in_pool = True
     for number in dict.fromkeys(stage.round for stage in summary.stages):
-        filtered, scored, trained = (_folder(summary, number, name) for name in ("filter", "score", "train"))
-        inferred = _folder(summary, number, "baseline" if number is None else "infer")
+        filtered, scored, trained = (stage_folder(summary, number, name) for name in ("filter", "score", "train"))
+        inferred = stage_folder(summary, number, "baseline" if number is None else "infer")
         if not (filtered and scored and inferred):
             continue
         training, scoring = TrainFolder(trained).all_rollouts() if trained else (), inferred / "train.parquet"
@@ -54,7 +54,7 @@ def _hint(sample_id: str, ids: Sequence[str]) -> str:
     return hint if hint.startswith("Did") else f"Its ids look like {ids[0]!r}; `filterloop inspect` lists a file's."
 
 
-def _folder(summary: RunSummary, number: int | None, name: str) -> Path | None:
+def stage_folder(summary: RunSummary, number: int | None, name: str) -> Path | None:
     """The first of its kind: a fork lists its own intake before the one that it inherits."""
     stages = [s for s in summary.stages if (s.round, s.name, s.subject) == (number, name, None) and s.path]
     if not (stage := next((s for s in stages if s.state in ("computed", "cached")), None)):

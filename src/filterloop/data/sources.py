@@ -9,10 +9,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from filterloop.config.task import GENERATED, is_url
+from filterloop.data.hub_splits import files_of_split
 from filterloop.errors import BadInput
 from filterloop.files import digest_of, replacing
 
-_HUB_ADDRESS = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<pattern>.*))?")
+_HUB_ADDRESS = re.compile(
+    r"hf://datasets/(?P<name>[^/@#]+/[^/@#]+)(@(?P<revision>[^/#]+))?(/(?P<pattern>.*?))?(#(?P<split>[\w-]+))?"
+)
 _DATA_SUFFIXES = {".parquet", ".json", ".jsonl", ".csv", ".tsv"}
 _VERSION_KEYS = ("etag", "generation", "md5hash", "mtime")
 _FILES_SHOWN = 12
@@ -56,15 +59,20 @@ def _from_hub(source: str) -> list[Path]:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not (address := _HUB_ADDRESS.fullmatch(source)):
-        raise BadInput(f"{source} should look like hf://datasets/OWNER/NAME[@REVISION]/FILES.")
+        raise BadInput(f"{source} should look like hf://datasets/OWNER/NAME[@REVISION]/FILES, or end in #SPLIT.")
     info = HfApi().dataset_info(address["name"], revision=address["revision"] and unquote(address["revision"]))
     names = sorted(file.rfilename for file in info.siblings or ())
     pattern = address["pattern"]
-    chosen = [name for name in names if pattern and PurePosixPath("/", name).match(f"/{pattern}")]
+    data = [name for name in names if _DATA_SUFFIXES & set(PurePosixPath(name).suffixes)]
+    if split := address["split"]:
+        chosen = files_of_split(
+            source, (name for name in data if PurePosixPath(name).is_relative_to(pattern or "")), split
+        )
+    else:
+        chosen = [name for name in names if pattern and PurePosixPath("/", name).match(f"/{pattern}")]
     if not chosen:
-        data = [name for name in names if _DATA_SUFFIXES & set(PurePosixPath(name).suffixes)]
         shown = ", ".join(data[:_FILES_SHOWN] + ["…"] * (len(data) > _FILES_SHOWN)) or "none"
-        raise BadInput(f"{source} names no file. End it with one split's path or pattern. The data files: {shown}.")
+        raise BadInput(f"{source} names no file. End it with #SPLIT, a path or a pattern. The data files: {shown}.")
     with disable_progress_bars():
         # All from one commit, even if the branch moves meanwhile.
         return [Path(hf_hub_download(address["name"], name, repo_type="dataset", revision=info.sha)) for name in chosen]

@@ -13,13 +13,13 @@ from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import RolloutJob, Runtime
+from filterloop.records.jobs import MergeJob, RolloutJob, Runtime
 
 Model = Any
 """A transformers model, or a PEFT model around one."""
 
 
-def load_base(job: RolloutJob, checkpoint: Checkpoint, dtype: str) -> Model:
+def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
     """The checkpoint's model, without its adapter."""
     folder = checkpoint.model
     model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code)
@@ -64,7 +64,7 @@ def name_backbone(model: Model) -> None:
     raise BadInput(f"{type(model).__name__} cannot be trained: it has no backbone that runs without its output layer.")
 
 
-def load_merged(job: RolloutJob, checkpoint: Checkpoint, dtype: str) -> Model:
+def load_merged(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
     """The checkpoint as one plain model."""
     model = load_base(job, checkpoint, dtype)
     if checkpoint.adapter is None:

@@ -27,6 +27,21 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Likewise an empty folder. Its name is fixed, so that what a killed attempt has left goes with the next."""
+    remove(temporary := path.with_name(f".{path.name}.partial"))
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for file in filter(Path.is_file, temporary.rglob("*")):
+            flush(file)
+        remove(path)
+        temporary.rename(path)
+    finally:
+        remove(temporary)
+
+
 def flush(file: Path) -> None:
     with file.open("rb") as written:
         os.fsync(written.fileno())

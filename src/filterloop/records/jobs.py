@@ -43,6 +43,13 @@ class SimilarityJob(Document):
     output: Path
 
 
+class MergeJob(Document):
+    kind: Literal["merge"] = "merge"
+    config: Config
+    checkpoint: Checkpoint
+    output: Path
+
+
 class RolloutJob(Document):
     """What it takes to generate and grade."""
 
@@ -98,7 +105,7 @@ class OutsideJob(RolloutJob):
     output: Path
 
 
-Job = OutsideJob | TinyModelJob | IntakeJob | SimilarityJob | InferJob | TrainJob | TrialJob
+Job = OutsideJob | TinyModelJob | IntakeJob | SimilarityJob | MergeJob | InferJob | TrainJob | TrialJob
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,6 @@ def base_of(folder: Path) -> str | None:
         return None
 
 
-def set_base(folder: Path, base: Path | str) -> None:
+def set_base(folder: Path, base: Path | str, **others: Any) -> None:
     settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    write_text(folder / ADAPTER_CONFIG, json.dumps(settings | {_BASE: str(base)}, indent=2))
+    write_text(folder / ADAPTER_CONFIG, json.dumps(settings | {_BASE: str(base)} | others, indent=2))

@@ -13,7 +13,7 @@ from filterloop.store.home import Home
 # Smaller files are always read, so that even an edit within one tick of the clock is seen.
 _REMEMBER_FROM_BYTES = 8 << 20
 _SECONDS_BETWEEN_LOOKS = 1
-_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
 class Digests:
@@ -54,7 +54,7 @@ class Digests:
                     self.file(path)
 
     def model(self, folder: Path) -> str:
-        files = [file for file in folder.iterdir() if file.suffix in _MODEL_SUFFIXES and file.is_file()]
+        files = [file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES and file.is_file()]
         return digest_of({file.name: self.file(file) for file in files})
 
     def weights(self, checkpoint: Checkpoint) -> str:

@@ -37,13 +37,18 @@ def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
     needs = _needs(home, forgetting)
     folders = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
     found = filter(None, (_garbage_in(folder, needs) for folder in folders))
-    return [garbage for garbage in found if not home.is_locked(_key_name(garbage.folder))]
+    return [*(garbage for garbage in found if not home.is_locked(_key_name(garbage.folder))), *_downloads(home)]
 
 
 def remove_garbage(home: Home, shown: list[Garbage]) -> int:
     """Returns the bytes freed. What a run has come to need since it was shown is spared."""
     freed = 0
     for garbage in shown:
+        if garbage.folder == home.downloads:
+            if garbage in _downloads(home):
+                shutil.rmtree(garbage.folder)
+                freed += garbage.size
+            continue
         with suppress(Timeout), FileLock(home.lock(_key_name(garbage.folder)), blocking=False):
             if not garbage.folder.exists() or _garbage_in(garbage.folder, _needs(home, ())) != garbage:
                 continue
@@ -57,6 +62,13 @@ def remove_garbage(home: Home, shown: list[Garbage]) -> int:
                     shutil.rmtree(copy)
             freed += garbage.size
     return freed
+
+
+def _downloads(home: Home) -> list[Garbage]:
+    """A run asks for its files anew when it starts, and may read them until it ends."""
+    if not home.downloads.is_dir() or any(run.is_alive() for run in all_runs(home)):
+        return []
+    return [Garbage(home.downloads, "data files that can be fetched again", _size(list(home.downloads.rglob("*"))))]
 
 
 def _needs(home: Home, forgetting: Collection[str]) -> _Needs:

@@ -54,6 +54,12 @@ class RunFolder:
     def state_before(self, round_number: int) -> Path:
         return self.folder / "states" / f"before-round-{round_number}.json"
 
+    def owner_of_round(self, number: int | None) -> "RunFolder":
+        """The run whose settings and data it had, which in a fork may be an earlier one."""
+        if (fork := self.summary().fork) and (number is None or number < fork.round):
+            return RunFolder(self.folder.with_name(fork.run)).owner_of_round(number)
+        return self
+
     def set_attempt_aside(self) -> RunSummary | None:
         """Prefect's Retry comes back under the same name, and may end before it has caught up."""
         if not self.summary_file.exists():
@@ -148,3 +154,9 @@ def find_run(home: Home, name: str | None = None) -> RunFolder:
     if run_name(name) not in runs:
         raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, runs)}")
     return runs[run_name(name)]
+
+
+def latest_loop(home: Home) -> RunFolder:
+    """A run that only scores counts only where there is no other."""
+    loops = (run for run in reversed(all_runs(home)) if not RunSummary.read(run.summary_file).only_scores)
+    return next(loops, None) or find_run(home)

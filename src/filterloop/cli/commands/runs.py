@@ -1,8 +1,11 @@
-"""Commands that look at runs, stop them and clear them away."""
+"""Commands that look at runs, stop them, take their results and clear them away."""
+
+from pathlib import Path
+from typing import Any
 
 import click
 
-from filterloop.cli.commands.options import json_option, named_run, traceback_option
+from filterloop.cli.commands.options import guard_option, json_option, named_run, traceback_option
 
 family = click.Group()
 
@@ -54,6 +57,28 @@ def stop(run: str | None, as_json: bool) -> None:
     running = named_run(run)
     stop_run(running)
     print_summary(running.summary(), as_json=as_json)
+
+
+@family.command()
+@click.argument("run", required=False)
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="The folder.  [default: export-RUN]")
+@click.option("--only", type=click.Choice(["model", "pool"]), help="Leave the other out.")
+@click.option(
+    "--round",
+    "round_number",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The pool for round N.  [default: the last kept]",
+)
+@click.option("--merge", is_flag=True, help="Fold a LoRA adapter into its base model.")
+@guard_option
+@json_option
+@traceback_option
+def export(**options: Any) -> None:
+    """Copy out the best model, and a pool in its data's format."""
+    from filterloop.cli.export import export_run
+
+    export_run(**options)
 
 
 @family.command()

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from filterloop.cli.commands.options import json_option, named_run, set_option, starting_options, traceback_option
+from filterloop.cli.commands.options import json_option, set_option, starting_options, traceback_option
 from filterloop.imports import quick_imports
 from filterloop.recipes import RECIPES
 
@@ -33,11 +33,11 @@ def resume(
     run: str | None, from_round: int | None, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool
 ) -> None:
     """Go on with a run, with the settings that it had."""
-    from filterloop.cli.resume import mention_edited_config
+    from filterloop.cli.resume import mention_edited_config, run_to_resume
     from filterloop.cli.run import start
     from filterloop.tasks.request import Request
 
-    earlier = named_run(run)
+    earlier = run_to_resume(run)
     mention_edited_config(earlier)
     start(Request(overrides=overrides, resume=earlier.name, from_round=from_round, rerun=rerun), **how)
 

@@ -1,0 +1,73 @@
+"""Scoring a config's model on its training samples, for use beside any trainer."""
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filterloop.errors import BadInput, StageFailed
+from filterloop.launch.processes import Process, describe_exit
+from filterloop.launch.workers import POLL_SECONDS
+from filterloop.records.stored import read_table
+from filterloop.report.scores import require_writable, write_scores
+from filterloop.store.home import Home
+from filterloop.tasks.request import Request
+
+_GRACE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Scored:
+    id: str
+    score: float | None
+    """From 0 to 1, or None if no rollout could be graded."""
+    low: float | None
+    high: float | None
+    """The ends of the score's interval."""
+    status: str
+    """`trainable`, `too_hard`, `too_easy` or `broken`."""
+    rollouts: int
+    graded: int
+    truncated_share: float | None
+
+
+def score(
+    config: str | Path, overrides: Sequence[str] = (), *, out: str | Path | None = None, rerun: bool = False
+) -> list[Scored]:
+    """A result for each training sample, in order. `out` gets them too, as `filter` reads them.
+
+    Raises BadInput or StageFailed. Progress goes to stderr. Any thread may call it, any number of times.
+    """
+    if out:
+        require_writable(Path(out), Request.to_score(str(config), overrides).resolve(Home.locate()).config)
+    with TemporaryDirectory() as scratch:
+        scores = Path(scratch, "scores.parquet")
+        options = [f"--out={scores}", *(f"--set={override}" for override in overrides), *["--rerun"] * rerun]
+        # Prefect reads its settings once in a process and takes over its signals. The caller's must be left alone.
+        _run_command(["score", *options, "--", str(config)], Path(scratch, "log"))
+        if not scores.exists():
+            raise StageFailed("Scoring was stopped. It goes on from where it was when it is called again.")
+        if out:
+            write_scores(scores, Path(out))
+        columns = [field.name for field in dataclasses.fields(Scored)]
+        return [Scored(**row) for row in read_table(scores, columns).to_pylist()]
+
+
+def _run_command(arguments: list[str], log: Path) -> None:
+    process = Process([sys.executable, "-P", "-m", "filterloop", *arguments], os.environ, log, _GRACE_SECONDS)
+    try:
+        with log.open(encoding="utf-8", errors="replace") as printed:
+            while (status := process.poll()) is None:
+                time.sleep(POLL_SECONDS)
+                sys.stderr.write(printed.read())
+            sys.stderr.write(printed.read())
+    finally:
+        process.end()
+    if status:
+        _, has_words, words = f"\n{log.read_text('utf-8', 'replace')}".partition("\nError: ")
+        cause = words.strip() if has_words else f"Scoring {describe_exit(status)}."
+        raise BadInput(cause) if status == BadInput.exit_status else StageFailed(cause)

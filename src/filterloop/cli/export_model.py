@@ -1,0 +1,87 @@
+"""The part of `filterloop export` that hands over the best model."""
+
+import uuid
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from filterloop.config.schema import Config
+from filterloop.errors import BadInput
+from filterloop.files import replacing_folder
+from filterloop.launch.local import LocalLauncher
+from filterloop.launch.protocol import Resources
+from filterloop.launch.workers import Worker
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.jobs import JobFolder, MergeJob
+from filterloop.records.summary import RunSummary
+from filterloop.store.adapters import base_of
+from filterloop.store.home import Home
+from filterloop.store.model_copies import add_tokenizer, copy_model, name_base, set_chat_template
+
+_FRAMING = {"system", "template", "chat", "chat_template_args", "stop"}
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    path: str
+    round: int | None
+    """None for the starting model."""
+    validation: float | None
+    base: str | None
+    """The model that it is an adapter of."""
+    notes: list[str]
+
+
+def best_checkpoint(summary: RunSummary, out: Path) -> Checkpoint:
+    """Raises BadInput if it is gone, or if `out` has no room for it."""
+    if not summary.best:
+        raise BadInput(f"Run {summary.run} has no best model yet.")
+    folder = Path(summary.best.path)
+    # A user's adapter may know its base by a name on the Hub.
+    base = summary.starting_model[0] if summary.starting_model[1:] == [str(folder)] else base_of(folder)
+    checkpoint = Checkpoint(model=Path(base), adapter=folder) if base else Checkpoint(model=folder)
+    for needed in {checkpoint.model, folder}:
+        if not (any(needed.glob("*.safetensors")) or any(needed.glob("*.bin"))):
+            raise BadInput(f"The best model of run {summary.run} needs the weights in {needed}, which are gone.")
+    if taken := [path for path in (out / "model", out / "base") if path.exists() or path.is_symlink()]:
+        raise BadInput(f"{taken[0]} is there already. Remove it, name another --out, or add --only pool.")
+    return checkpoint
+
+
+def export_model(home: Home, summary: RunSummary, config: Config, out: Path, *, merge: bool) -> ExportedModel:
+    best, base = best_checkpoint(summary, out), None
+    assert summary.best
+    with replacing_folder(out / "model") as target:
+        if best.adapter and merge:
+            _merge(home, config, best, target)
+        else:
+            copy_model(best.folder, target)
+        for folder in filter(Path.is_dir, (best.folder, best.model, *map(Path, summary.starting_model[:1]))):
+            if (folder / "tokenizer_config.json").exists():
+                add_tokenizer(folder, target)
+        if config.prompt.chat_template:
+            set_chat_template(target, config.prompt.chat_template)
+        if best.adapter and not merge:
+            base = name_base(target, _outside_the_store(home, best.model, out / "base"))
+    notes = [f"It is a LoRA adapter, and needs {base}. --merge gives one whole model."] if base else []
+    if framing := sorted(config.prompt.model_dump(include=_FRAMING, exclude_defaults=True)):
+        notes.append(f"Prompt it as the run did, with its {', '.join(f'prompt.{name}' for name in framing)}.")
+    return ExportedModel(str(out / "model"), summary.best.round, summary.best.validation, base, notes)
+
+
+def _outside_the_store(home: Home, model: Path, copy: Path) -> Path:
+    if not home.holds(model):
+        return model
+    with replacing_folder(copy) as target:
+        copy_model(model, target)
+    return copy
+
+
+def _merge(home: Home, config: Config, checkpoint: Checkpoint, target: Path) -> None:
+    """On this machine's CPU. Loading and saving give no sign of progress, so no stall is looked for."""
+    patient = config.model_copy(update={"recovery": config.recovery.model_copy(update={"stall_minutes": None})})
+    job = MergeJob(config=patient, checkpoint=checkpoint, output=target)
+    folder = JobFolder(home.subfolder("logs") / f"merge-{uuid.uuid4().hex[:8]}")
+    resources = Resources(config.train.python, stage=config.compute.of_stage("intake"))
+    with closing(LocalLauncher(home.subfolder("links"))) as launcher:
+        Worker("Merging the adapter", job, folder, resources, launcher).wait()
