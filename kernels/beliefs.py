@@ -9,13 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from filterloop.kernels.beta_binomial import Floats, chance_of_only_hits
-from filterloop.kernels.evidence import Evidence
+from filterloop.kernels.evidence import TRAINED_ALONE, Evidence
 from filterloop.kernels.rates import Rates
 from filterloop.kernels.traits import Ints, Trait
 
 EVERY_SAMPLE = slice(None)
 _ITERATIONS_FROM_SCRATCH = 5
 _MOST_TRIALS_IN_A_ROLLOUT = 8
+
+
+def compared_rollouts(group_size: int) -> int:
+    """PPO sets a lone rollout against its critic's estimate, which stands for a second one."""
+    return max(2, group_size)
 
 
 class Beliefs:
@@ -43,7 +48,8 @@ class Beliefs:
     def observe(self, evidence: Evidence) -> None:
         """Each sample's own belief follows at once, and those of similar samples at the next `fit`."""
         rows, steps, graded, total = evidence.rows, evidence.steps, evidence.graded, evidence.total
-        np.add.at(self.uses, rows, evidence.trained * ((evidence.dissent > 0) | (graded == 0)))
+        is_used = (evidence.dissent > 0) | (graded == 0) | (evidence.trained == TRAINED_ALONE)
+        np.add.at(self.uses, rows, (evidence.trained > 0) & is_used)
         self.has_scored[rows[total > 0]] = True
         of_the_means = float((total**2 / np.maximum(graded, 1)).sum())
         self._variance += float(evidence.squares.sum()) - of_the_means
@@ -68,6 +74,7 @@ class Beliefs:
         return self._deciding.shapes(rows, self.step)
 
     def chance_to_differ(self, group_size: int, rows: Ints | slice = EVERY_SAMPLE) -> Floats:
+        group_size = compared_rollouts(group_size)
         a, b = self.of_differing(rows)
         if self.has_partial_credit:
             return 1 - chance_of_only_hits(b, a, group_size - 1)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import betainc, betaincinv
 
-from filterloop.kernels.beliefs import Beliefs
+from filterloop.kernels.beliefs import Beliefs, compared_rollouts
 from filterloop.kernels.beta_binomial import Floats
 
 
@@ -20,6 +20,7 @@ def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
 
 def chance_of_being_trainable(beliefs: Beliefs, group_size: int, min_chance: float) -> Floats:
     """That the sample's true chance to differ is `min_chance` or more."""
+    group_size = compared_rollouts(group_size)
     a, b = beliefs.of_differing()
     if beliefs.has_partial_credit:
         return np.asarray(1 - betainc(a, b, 1 - (1 - min_chance) ** (1 / (group_size - 1))))

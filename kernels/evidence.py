@@ -8,6 +8,7 @@ import numpy as np
 from filterloop.kernels.beta_binomial import Floats
 from filterloop.kernels.traits import Ints
 
+TRAINED_ALONE = 2
 _DIGITS = 9
 
 
@@ -25,7 +26,7 @@ class Evidence:
     dissent: Ints
     """Rollouts whose score is not the group's most common."""
     trained: Ints
-    """1 for a group of training, 0 for one of scoring."""
+    """0 for a group of scoring, 1 for one of training, and TRAINED_ALONE for a lone rollout that PPO trained on."""
 
     @classmethod
     def of(cls, rows: Ints, steps: Ints, scores: Floats, *, trained: bool) -> Self:
@@ -40,7 +41,7 @@ class Evidence:
         commonest = np.maximum.reduceat(run_lengths, np.flatnonzero(opens_group[runs]))
         known, counts = np.nan_to_num(scores), np.add.reduceat(graded, firsts, dtype=np.int64)
         sums = np.add.reduceat(known, firsts), np.add.reduceat(known**2, firsts)
-        kinds = np.full(len(firsts), int(trained))
+        kinds = np.where(np.diff(firsts, append=len(scores)) == 1, TRAINED_ALONE, 1) * trained
         return cls(rows[order[firsts]], steps[order[firsts]], counts, *sums, counts - commonest, kinds)
 
     @classmethod

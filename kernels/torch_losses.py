@@ -1,4 +1,4 @@
-"""Per-token terms of the GRPO loss. All arguments broadcast; `logp` is the only one that carries a gradient."""
+"""Per-token terms of the losses. All arguments broadcast, and only the first carries a gradient."""
 
 import torch
 from torch import Tensor
@@ -43,6 +43,13 @@ def clipped_policy_loss(
     if dual is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual), loss)
     return loss, clipped > plain
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float) -> tuple[Tensor, Tensor]:
+    """Half the squared error of the value or of the clipped value, whichever is larger, and where the clip acted."""
+    plain = (values - returns).square()
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    return torch.maximum(plain, clipped) / 2, clipped > plain
 
 
 def importance_weights(old_logp: Tensor, engine_logp: Tensor, cap: float) -> Tensor:

@@ -1,12 +1,13 @@
 """Train: a round's checkpoints and training rollouts. A rule names one checkpoint as the candidate."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.ordering import easiest_first
 from filterloop.errors import BadInput
-from filterloop.records.checkpoints import Checkpoint, TrainFolder
+from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.events import Event
 from filterloop.records.history import History
 from filterloop.records.jobs import TrainJob
@@ -15,6 +16,7 @@ from filterloop.report.text import score_text
 from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
 from filterloop.store.manifest import recorded_digest
+from filterloop.tasks.critic import critic_for
 from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
 from filterloop.tasks.outside import describe_outside_training
 from filterloop.tasks.run import Run
@@ -29,6 +31,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     placement = run.placer.training(config)
     reference = data.start if settings.carry.reference else start
     optimizer = start.optimizer if settings.carry.optimizer else None
+    notices: list[str] = []
+    critic = critic_for(config, start, notices.append)
     validation = data.splits.file("validation") if settings.checkpoint == "best" else None
     is_sorted, steering = settings.order == "easiest-first", None
     if config.filter.policy == "adaptive" and config.filter.steer and settings.order == "shuffled":
@@ -54,10 +58,12 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
                 f"Round {run.round} starts from an optimizer state that `filterloop gc` has freed. `filterloop run` "
                 "with `--rerun train` makes it again; `--set train.carry.optimizer=false` goes on without it."
             )
+        for notice in notices:
+            run.display.say(notice)
         job = TrainJob(
             config=config,
             runtime=placement.runtime,
-            checkpoint=start.model_copy(update={"optimizer": optimizer}),
+            checkpoint=start.model_copy(update={"optimizer": optimizer, "critic": critic}),
             checkpoint_digest=digests.weights(start),
             tokenizer=data.start.model,
             longest_prompt_tokens=data.report.longest_prompt_tokens,
@@ -77,31 +83,45 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     def read(folder: Path) -> Checkpoint:
         output = TrainFolder(folder)
         step = _candidate_step(run, output)
-        for adapter in folder.glob("checkpoints/*") if settings.lora else ():
-            if not Path(base_of(adapter) or start.model).is_dir():
-                set_base(adapter, start.model)
+        if settings.lora:
+            _mend_bases(folder.glob("checkpoints/*"), start.model)
+            if critic:
+                _mend_bases(folder.glob("critics/*"), critic.model)
         return Checkpoint(
             model=start.model if settings.lora else output.weights(step),
             adapter=output.weights(step) if settings.lora else None,
             optimizer=output.optimizer(step) if settings.carry.optimizer else None,
+            critic=critic and trained_critic(critic, output.critic(step)),
             steps=start.steps + step,
         )
+
+    def trained_critic(before: Critic, saved: Path) -> Critic:
+        return before.model_copy(update={"adapter": saved}) if settings.lora else Critic(model=saved)
 
     inputs = rollout_inputs(run, placement, start, data.start.model, trains=True) | {
         "train": settings.keyed(),
         "samples": digests.file(data.splits.file("train")),
         "pool": digests.file(pool.file),
-        "reference": digests.weights(reference) if settings.loss.kl_weight else None,
+        "reference": digests.weights(reference) if settings.has_reference else None,
         "optimizer": recorded_digest(optimizer) if optimizer else None,
         "steps_before": start.steps if settings.carry.schedule else 0,
         "validation": {"samples": digests.file(validation), **sampling_inputs(config.select)} if validation else None,
     }
+    if critic:
+        inputs["critic"] = digests.weights(critic)
     if is_sorted and pool.scores:
         inputs["scores"] = digests.file(pool.scores)
     if steering:
         drawing = config.filter.model_dump(include={"explore", "keep_source_shares"})
         inputs["steering"] = history_inputs(run, steering) | drawing
     return Stage(2, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
+
+
+def _mend_bases(adapters: Iterable[Path], base: Path) -> None:
+    """An adapter from another machine names its base where it was there."""
+    for adapter in adapters:
+        if not Path(base_of(adapter) or base).is_dir():
+            set_base(adapter, base)
 
 
 def _relay(run: Run, workspace: Workspace, event: Event) -> None:

@@ -10,7 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group
 from filterloop.records.rollouts import Rollout
-from filterloop.training.learner import Learner
+from filterloop.training.grpo import GrpoLearner
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
 from support import train_job
@@ -30,7 +30,7 @@ def gradients_of(model):
 def our_gradients(job):
     policy = Policy(job, torch.device("cpu"))
     start = {name: weight.detach().clone() for name, weight in policy.trained.items()}
-    learner = Learner(job, policy, Ranks(job.runtime, job.output))
+    learner = GrpoLearner(job, policy, Ranks(job.runtime, job.output))
     step, found = learner.optimizer.step, []
     learner.optimizer.step = lambda rate: (found.append(gradients_of(policy.model)), step(rate))[1]
 

@@ -1,15 +1,17 @@
 """Settings of the train stage."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from filterloop.config.outside import OutsideConfig
+from filterloop.config.ppo import PpoConfig
 from filterloop.config.section import UNKEYED, Section
 from filterloop.config.servers import TrainingServerConfig
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+_GRPO_ONLY = ("scale_advantages", "advantage_epsilon", "kl_weight", "kl", "average")
 
 
 class LossConfig(Section):
@@ -47,6 +49,8 @@ class ScheduleConfig(Section):
     """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which it rises to `learning_rate`."""
+    warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The same as a share of the schedule's steps, rounded down."""
     total_steps: PositiveInt | None = None
     """The step at which it reaches 0. Unset: the round's last, times `stretch`."""
     stretch: PositiveInt = 1
@@ -72,6 +76,8 @@ class CarryConfig(Section):
 
 
 class TrainConfig(Section):
+    algorithm: Literal["grpo", "ppo"] = "grpo"
+    """`grpo` compares a rollout with the others of its group, and `ppo` with what a critic expects."""
     epochs: PositiveInt | None = None
     """Passes over the pool in a round; 1 if `steps` is unset too. Setting either unsets the other."""
     steps: PositiveInt | None = None
@@ -82,8 +88,8 @@ class TrainConfig(Section):
     """Groups in an optimizer update. Unset: the whole step's."""
     passes: PositiveInt = 1
     """How many times a step's rollouts are trained on."""
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Rollouts per prompt."""
+    group_size: PositiveInt = 8
+    """Rollouts per prompt. Only PPO can learn from 1."""
     order: Literal["shuffled", "pool", "easiest-first"] = "shuffled"
     """`pool` keeps the order of the file, and later that of the filter. `easiest-first` sorts by the latest score."""
     temperature: PositiveFloat = 1.0
@@ -104,6 +110,7 @@ class TrainConfig(Section):
     """Gradients are scaled down to this norm."""
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
+    ppo: PpoConfig = PpoConfig()
     lora: LoraConfig | None = None
     """Train adapters instead of all weights. `lora: {}` takes the defaults."""
     freeze_vision: bool = False
@@ -133,9 +140,30 @@ class TrainConfig(Section):
     def _is_consistent(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("set epochs or steps, not both")
+        if self.group_size < 2 and self.algorithm == "grpo":
+            raise ValueError("GRPO compares a prompt's rollouts, so group_size must be at least 2")
+        if self.schedule.warmup_steps and self.schedule.warmup_share:
+            raise ValueError("set schedule.warmup_steps or schedule.warmup_share, not both")
         if self.carry.schedule and self.schedule.kind != "constant" and not self.schedule.total_steps:
             raise ValueError("a falling schedule that is carried between rounds needs schedule.total_steps")
         return self
+
+    def keyed(self) -> dict[str, Any]:
+        return {name: value for name, value in super().keyed().items() if name != "ppo" or self.algorithm == "ppo"}
+
+    def unread_settings(self) -> list[str]:
+        """Those that were changed, but belong to the other algorithm."""
+        if self.algorithm == "grpo":
+            return ["train.ppo"] if self.ppo != PpoConfig() else []
+        return [f"train.loss.{name}" for name in self.loss.keyed() if name in _GRPO_ONLY]
+
+    @property
+    def has_reference(self) -> bool:
+        return bool((self.ppo if self.algorithm == "ppo" else self.loss).kl_weight)
+
+    @property
+    def average(self) -> str:
+        return self.ppo.average if self.algorithm == "ppo" else self.loss.average
 
     def steps_per_epoch(self, pool_size: int) -> int:
         return -(-pool_size // self.prompts_per_step)

@@ -11,6 +11,7 @@ from filterloop.curriculum.outside import require_usable
 from filterloop.curriculum.policies import POLICIES, load_policy
 from filterloop.curriculum.waves import scoring_plan
 from filterloop.errors import BadInput, did_you_mean
+from filterloop.kernels.beliefs import compared_rollouts
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 
 _ENGINES = ("auto", "vllm", "transformers", "openai")
@@ -71,6 +72,8 @@ def _check_selection(config: Config) -> None:
 
 def _check_round(config: Config) -> None:
     if config.train.outside.command:
+        if config.train.algorithm == "ppo":
+            raise BadInput("train.algorithm is for filterloop's own trainer. Unset it, or train.outside.command.")
         require_usable(config)
     if config.train.checkpoint == "best" and not config.data.validation:
         raise BadInput("train.checkpoint: `best` needs data.validation to compare checkpoints on.")
@@ -111,7 +114,7 @@ def _is_right_or_wrong(config: Config) -> bool:
 
 
 def _check_beliefs(config: Config) -> None:
-    embedding, size = config.filter.similar.embedding, config.train.group_size
+    embedding, size = config.filter.similar.embedding, compared_rollouts(config.train.group_size)
     if embedding and embedding != NGRAMS and not plugins.is_reference(embedding):
         raise BadInput(f"filter.similar.embedding: there is no {embedding!r}. Use {NGRAMS}, or file.py:function.")
     if _is_right_or_wrong(config) and config.filter.min_chance >= (highest := 1 - 2 * 0.5**size):

@@ -8,11 +8,19 @@ from filterloop.records.compute import Compute
 from filterloop.records.stored import Document, Record
 
 
+class Critic(Record):
+    model: Path
+    adapter: Path | None = None
+    is_language_model: bool = False
+    """Whether `model` has no score head. It then gets the adapter's, or a new one."""
+
+
 class Checkpoint(Record):
     model: Path
     adapter: Path | None = None
     optimizer: Path | None = None
-    """Adam's state, where it is carried between rounds."""
+    """Adam's state, where it is carried between rounds. The critic's is in the same file."""
+    critic: Critic | None = None
     steps: int = 0
     """Training steps since the start of the loop."""
 
@@ -49,6 +57,9 @@ class TrainFolder:
     def weights(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:06d}"
 
+    def critic(self, step: int) -> Path:
+        return self.folder / "critics" / f"step-{step:06d}"
+
     def optimizer(self, step: int) -> Path:
         return self.folder / "optimizers" / f"step-{step:06d}.safetensors"
 
@@ -65,7 +76,8 @@ class TrainFolder:
     def files(self, step: int) -> list[Path]:
         """All that was saved at a step."""
         others = (self.optimizer(step), self.validation(step), self.rollouts(step))
-        return [file for file in (*self.weights(step).rglob("*"), *others) if file.is_file()]
+        models = (*self.weights(step).rglob("*"), *self.critic(step).rglob("*"))
+        return [file for file in (*models, *others) if file.is_file()]
 
     @property
     def report_file(self) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filterloop.errors import BadInput, InputChanged
 from filterloop.files import digest_of, file_digest
-from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.store.adapters import ADAPTER_CONFIG, portable_settings
 from filterloop.store.home import Home
 
@@ -57,7 +57,7 @@ class Digests:
         files = [file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES and file.is_file()]
         return digest_of({file.name: self.file(file) for file in files})
 
-    def weights(self, checkpoint: Checkpoint) -> str:
+    def weights(self, checkpoint: Checkpoint | Critic) -> str:
         model = self.model(checkpoint.model)
         return digest_of([model, self.model(checkpoint.adapter)]) if checkpoint.adapter else model
 

@@ -37,7 +37,7 @@ def _follow(home: Home, old: Path) -> None:
         write_text(file, json.dumps(_moved(json.loads(file.read_bytes()), old, home.folder), indent=1))
     for file in home.folder.glob("runs/*/config.yaml"):
         write_text(file, yaml_text(_moved(parse_yaml(file.read_bytes()), old, home.folder)))
-    for file in home.folder.glob(f"stages/*/checkpoints/*/{ADAPTER_CONFIG}"):
+    for file in home.folder.glob(f"stages/*/*/step-*/{ADAPTER_CONFIG}"):
         if (base := base_of(file.parent)) != (moved := _moved(base, old, home.folder)):
             set_base(file.parent, moved)
     if home.database.exists():

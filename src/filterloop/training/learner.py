@@ -1,84 +1,111 @@
-"""Learning from one step's groups."""
+"""Learning from one step's groups: all of it that does not depend on the algorithm."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from filterloop import heartbeat
-from filterloop.engines.media_inputs import MediaInputs
-from filterloop.engines.models import Model, autocast
-from filterloop.engines.protocol import Completion
+from filterloop.engines.models import autocast
 from filterloop.engines.rollouts import Group
 from filterloop.engines.sharing import why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.advantages import rollout_weights
 from filterloop.records.jobs import LearningJob
-from filterloop.training.grpo import counted_tokens, examples_of, grpo_loss
 from filterloop.training.logprobs import completion_logprobs
 from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
 from filterloop.training.optimizer import Optimizer
+from filterloop.training.passes import Passes, Sums
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
+from filterloop.training.scorer import Scorer
+from filterloop.training.strategies.protocol import Forward
+from filterloop.training.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
 
-_PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, weight=0.0)
 _MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
 
 
-class Learner:
+class Learner(ABC):
+    critic: Scorer | None = None
+    _token_means: tuple[str, ...] = ("clipped", "kl", "engine_gap")
+    _update_means: tuple[str, ...] = ("loss",)
+    """Which of the sums become metrics, and as means over what."""
+
     def __init__(self, job: LearningJob, policy: Policy, ranks: Ranks, vision: "Vision | None" = None) -> None:
         self._job = job
-        self._vision = vision
         self._settings = job.config.train
         self._policy = policy
         self._ranks = ranks
+        self._passes = Passes(job.runtime, ranks, vision)
         self.max_completion_tokens = self._settings.max_completion_tokens or job.config.prompt.max_completion_tokens
         self._is_checked = False
         self.why_not_shared: str | None = "train.share_prompt is off"
         if self._settings.share_prompt:
-            with policy.whole(), autocast(job.runtime):
-                longest = job.longest_prompt_tokens + self.max_completion_tokens
-                self.why_not_shared = why_prompts_cannot_be_shared(policy.model, longest, ranks.device)
+            self.why_not_shared = self._why_it_cannot_share(policy)
         self.optimizer = Optimizer(policy.strategy, list(policy.trained))
 
-    def learn(self, groups: list[Group], learning_rate: float) -> dict[str, float]:
+    def learn(self, groups: list[Group], learning_rate: float, steps_done: int = 0) -> dict[str, float]:
         """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
         if not self._is_checked:
             with self._policy.whole():
                 mine = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
             self.why_not_shared, self._is_checked = next(filter(None, self._ranks.together([mine])), None), True
         updates, skipped = self._plan(groups)
-        self._fix_logprobs(updates)
-        sums: list[dict[str, float]] = []
-        norms = []
-        for update in updates * self._settings.passes:
-            sums += self.accumulate_gradients(update)
-            norms.append(self.optimizer.step(learning_rate))
-            if not math.isfinite(norms[-1]):
-                raise StageFailed("The gradient is not finite. Lower train.learning_rate, or check the reward's scale.")
+        with torch.no_grad():
+            self._note_before_updates(updates)
+        sums: list[Sums] = []
+        norms: defaultdict[str, list[float]] = defaultdict(list)
+        for number, update in enumerate(updates * self._settings.passes):
+            update_sums, update_norms = self._update(update, learning_rate, (steps_done, number))
+            sums += update_sums
+            for name, norm in update_norms.items():
+                norms[name].append(norm)
         total: defaultdict[str, float] = defaultdict(float)
         sums.append({"skipped_groups": skipped})
         for share in self._ranks.together([sums]):
             for name, value in (item for part in share for item in part.items()):
                 total[name] += value
         return {
-            "loss": total["loss"] / len(norms),
-            "grad_norm": sum(norms) / len(norms),
+            **{name: total[name] / len(norms["grad_norm"]) for name in self._update_means},
+            **{name: sum(each) / len(each) for name, each in norms.items()},
             "skipped_groups": total["skipped_groups"],
-            "trained_tokens": total["tokens"],
-            **{name: total[name] / total["tokens"] for name in ("clipped", "kl", "engine_gap") if name in total},
+            "trained_tokens": total["tokens"] + total["other_tokens"],
+            **{name: total[name] / total["tokens"] for name in self._token_means if name in total},
         }
+
+    @abstractmethod
+    def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
+        """The rollouts that have a gradient."""
+
+    @abstractmethod
+    def _update(
+        self, update: list[MicroBatch], learning_rate: float, occasion: tuple[int, int]
+    ) -> tuple[list[Sums], dict[str, float]]:
+        """Returns the sums, and the gradients' norms. `occasion` counts the steps done, and this step's updates."""
+
+    def _counted_tokens(self, group: Group) -> list[int]:
+        masks = self._settings.loss.mask_truncated
+        return [0 if masks and one.finish_reason == "length" else one.completion_tokens for one in group.rollouts]
+
+    def _why_it_cannot_share(self, trained: TrainedModel) -> str | None:
+        with trained.whole(), autocast(self._job.runtime):
+            return why_prompts_cannot_be_shared(trained.model, self._longest_sequence, self._ranks.device)
+
+    @property
+    def _longest_sequence(self) -> int:
+        return self._job.longest_prompt_tokens + self.max_completion_tokens
 
     @torch.no_grad()
     def _why_sharing_is_wrong(self, group: Group) -> str | None:
         """Real lengths and media can show what the probe at the start cannot."""
         examples = [Example(group.prompt, completion, 0, 0, group.media) for completion in group.completions[-2:]]
-        plain = self._logprobs(self._policy.model, MicroBatch(examples[-1:]), shared=False)
+        plain = self._passes.run(completion_logprobs, self._policy.model, MicroBatch(examples[-1:]), shared=False)
         shared = self._logprobs(self._policy.model, MicroBatch(examples))[-len(plain) :]
         gap = float((shared - plain).abs().mean())
         if gap > _MOST_NOISE[self._job.runtime.dtype] / min(1, self._settings.temperature):
@@ -87,64 +114,40 @@ class Learner:
 
     def _plan(self, groups: list[Group]) -> tuple[list[list[MicroBatch]], int]:
         """This rank's micro-batches for each update, and how many of its groups have nothing to teach."""
-        settings = self._settings
-        lengths = self._ranks.together([counted_tokens(group, settings.loss) for group in groups])
+        lengths = self._ranks.together([self._counted_tokens(group) for group in groups])
         mine = dict(zip(self._ranks.mine(list(range(len(lengths)))), groups, strict=True))
-        size = settings.prompts_per_update or len(lengths)
+        size = self._settings.prompts_per_update or len(lengths)
         updates, skipped = [], 0
         for start in range(0, len(lengths), size):
-            weights = rollout_weights(lengths[start : start + size], settings.loss.average, self.max_completion_tokens)
+            weights = rollout_weights(lengths[start : start + size], self._settings.average, self.max_completion_tokens)
             lessons = [
-                examples_of(mine[position], group_weights.tolist(), settings.loss)
+                self._examples_of(mine[position], group_weights.tolist())
                 for position, group_weights in enumerate(weights, start)
                 if position in mine
             ]
             skipped += lessons.count([])
-            examples = (example for lesson in lessons for example in lesson)
-            updates.append(micro_batches(examples, settings.micro_batch_tokens, shared=not self.why_not_shared))
-        return self._with_placeholders(updates), skipped
+            updates.append(self._micro_batches([example for lesson in lessons for example in lesson]))
+        return self._passes.with_placeholders(self._policy, updates), skipped
 
-    def _with_placeholders(self, updates: list[list[MicroBatch]]) -> list[list[MicroBatch]]:
-        """Ranks exchange gradients in an update's last pass, or under a sharded strategy in every pass."""
-        if self._policy.strategy.is_sharded:
-            everyones = self._ranks.together([[len(update) for update in updates]])
-            wanted = [max(1, *counts) for counts in zip(*everyones, strict=True)]
-        else:
-            wanted = [1 if self._ranks.count > 1 else 0] * len(updates)
-        return [
-            update + [MicroBatch([_PLACEHOLDER]) for _ in range(passes - len(update))]
-            for update, passes in zip(updates, wanted, strict=True)
-        ]
+    def _micro_batches(self, examples: list[Example]) -> list[MicroBatch]:
+        return micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared)
 
-    @torch.no_grad()
-    def _fix_logprobs(self, updates: list[list[MicroBatch]]) -> None:
-        """Note the log-probabilities that later updates compare against, while the weights are still the sampler's."""
+    def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
+        """Note what later updates compare against, while the weights are still the sampler's."""
         # In a first update that is never repeated, the current log-probabilities are the old ones.
         for update in updates[1 if self._settings.passes == 1 else 0 :]:
             for batch in update:
                 batch.old_logp = self._logprobs(self._policy.strategy.forward, batch)
-        if self._settings.loss.kl_weight:
+        if self._settings.has_reference:
             with self._policy.reference() as reference:
                 for batch in (batch for update in updates for batch in update):
                     batch.reference_logp = self._logprobs(reference, batch)
 
-    def accumulate_gradients(self, update: list[MicroBatch]) -> list[dict[str, float]]:
-        strategy, sums = self._policy.strategy, []
-        with self._policy.training() as model:
-            for batch in update:
-                with strategy.accumulating(is_last=batch is update[-1]):
-                    loss, batch_sums = grpo_loss(self._logprobs(model, batch), batch, self._settings.loss)
-                    # Gradients are averaged over ranks, but the weights already hold the whole update's denominator.
-                    strategy.backward(loss * self._ranks.count)
-                if batch.examples[0] is not _PLACEHOLDER:
-                    sums.append(batch_sums)
-        return sums
+    def _logprobs(self, model: Forward, batch: MicroBatch) -> Tensor:
+        return self._passes.run(completion_logprobs, model, batch, shared=not self.why_not_shared)
 
-    def _logprobs(self, model: Model, batch: MicroBatch, *, shared: bool = True) -> Tensor:
-        heartbeat.beat()
-        device, media = self._ranks.device, None
-        if self._vision and any(example.media for example in batch.examples):
-            media = MediaInputs(self._vision, batch.prompts(), device)
-        with autocast(self._job.runtime):
-            shared = shared and not self.why_not_shared
-            return completion_logprobs(model, batch.token_groups(), device, shared=shared, media=media)
+
+def finite(norm: float, whose: str = "The", setting: str = "train.learning_rate") -> float:
+    if not math.isfinite(norm):
+        raise StageFailed(f"{whose} gradient is not finite. Lower {setting}, or check the reward's scale.")
+    return norm

@@ -22,6 +22,8 @@ class Example:
     advantage: float
     weight: float
     media: tuple[Shown, ...] = ()
+    reward: float = 0.0
+    """For PPO, which works out an advantage for each token from it."""
 
     @property
     def whole_prompt(self) -> Prompt:
@@ -34,6 +36,13 @@ class MicroBatch:
     examples: list[Example] = field(default_factory=list)
     old_logp: Tensor | None = None
     reference_logp: Tensor | None = None
+    old_values: Tensor | None = None
+    advantages: Tensor | None = None
+    """These two are PPO's. Like the others, they have an entry for each completion token."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(_length, self.examples))
 
     def token_groups(self) -> list[TokenGroup]:
         return [
@@ -46,8 +55,11 @@ class MicroBatch:
         return [prompt for prompt, _ in groupby(example.whole_prompt for example in self.examples)]
 
     def per_token(self, value: Callable[[Example], float], like: Tensor) -> Tensor:
-        lengths = torch.tensor([len(example.completion.token_ids) for example in self.examples], device=like.device)
+        lengths = torch.tensor(self.lengths, device=like.device)
         return like.new_tensor([value(example) for example in self.examples]).repeat_interleave(lengths)
+
+    def weighted_sum(self, token_losses: Tensor) -> Tensor:
+        return (token_losses * self.per_token(lambda example: example.weight, token_losses)).sum()
 
     def engine_logp(self, like: Tensor) -> Tensor | None:
         known = [logp for example in self.examples for logp in example.completion.logprobs or ()]

@@ -1,7 +1,7 @@
 """The updates, and their state as it is stored: whole tensors by weight name, whatever strategy holds them."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -21,9 +21,13 @@ _ADAM: tuple[Part, ...] = ("step", "exp_avg", "exp_avg_sq")
 class Optimizer:
     def __init__(self, strategy: Strategy, trained: Collection[str]) -> None:
         self._strategy = strategy
-        self._trained = trained
+        self._stored = {name: (strategy, name) for name in trained}
         self.updates = 0
         """Begun in this process."""
+
+    def store_too(self, title: str, strategy: Strategy, trained: Collection[str]) -> None:
+        """Another model's weights and state are then read and loaded with these. It takes its own steps."""
+        self._stored |= {f"{title}:{name}": (strategy, name) for name in trained}
 
     def step(self, learning_rate: float) -> float:
         """Apply and clear the gradients. Returns their norm before clipping; if that is not finite, nothing moves."""
@@ -35,40 +39,41 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Adam's. See `gathered`."""
-        parts = {f"{name}/{part}": (name, part) for name in self._trained for part in _ADAM}
-        return dict(zip(parts, gathered(self._strategy, parts.values()), strict=False))
+        return gathered({f"{key}/{part}": (*weight, part) for key, weight in self._stored.items() for part in _ADAM})
 
     def weights(self) -> dict[str, Tensor]:
         """See `gathered`."""
-        return gathered_weights(self._strategy, self._trained)
+        return gathered({key: (*weight, "weight") for key, weight in self._stored.items()})
 
     def load(self, path: Path) -> None:
         for key, tensor in _read(path):
-            name, _, part = key.rpartition("/")
+            weight, _, part = key.rpartition("/")
             # A fork may have frozen it since.
-            if name in self._trained:
-                self._strategy.write(name, cast(Part, part), tensor)
+            if weight in self._stored:
+                strategy, name = self._stored[weight]
+                strategy.write(name, cast(Part, part), tensor)
 
     def load_weights(self, path: Path) -> None:
-        for name, tensor in _read(path):
-            self._strategy.write(name, "weight", tensor)
+        for key, tensor in _read(path):
+            strategy, name = self._stored[key]
+            strategy.write(name, "weight", tensor)
 
 
-def gathered(strategy: Strategy, parts: Iterable[tuple[str, Part]]) -> list[Tensor]:
+def gathered(parts: Mapping[str, tuple[Strategy, str, Part]]) -> dict[str, Tensor]:
     """If the strategy is sharded, all ranks must call it, and only the first gets anything, in the host's memory."""
-    tensors = []
-    for name, part in parts:
+    tensors = {}
+    for key, (strategy, name, part) in parts.items():
         heartbeat.beat()
         whole = strategy.read(name, part)
         if not strategy.is_sharded:
-            tensors.append(whole)
+            tensors[key] = whole
         elif torch.distributed.get_rank() == 0:
-            tensors.append(whole.cpu())
+            tensors[key] = whole.cpu()
     return tensors
 
 
 def gathered_weights(strategy: Strategy, names: Collection[str]) -> dict[str, Tensor]:
-    return dict(zip(names, gathered(strategy, ((name, "weight") for name in names)), strict=False))
+    return gathered({name: (strategy, name, "weight") for name in names})
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -26,11 +26,12 @@ def step_batches(pool: Sequence[T], settings: TrainConfig, seed: int, round_numb
 
 
 def learning_rate_factor(steps_done: int, steps_in_round: int, schedule: ScheduleConfig) -> float:
-    if steps_done < schedule.warmup_steps:
+    total_steps = schedule.total_steps or schedule.stretch * steps_in_round
+    warmup_steps = schedule.warmup_steps or int(round(schedule.warmup_share * total_steps, 9))
+    if steps_done < warmup_steps:
         # From 1 / warmup_steps rather than from 0, which would waste the first step's rollouts.
-        return (steps_done + 1) / schedule.warmup_steps
+        return (steps_done + 1) / warmup_steps
     if schedule.kind == "constant":
         return 1.0
-    falling_steps = max(1, (schedule.total_steps or schedule.stretch * steps_in_round) - schedule.warmup_steps)
-    progress = min(1.0, (steps_done - schedule.warmup_steps) / falling_steps)
+    progress = min(1.0, (steps_done - warmup_steps) / max(1, total_steps - warmup_steps))
     return 1 - progress if schedule.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2

@@ -15,8 +15,10 @@ from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
+from filterloop.training.grpo import GrpoLearner
 from filterloop.training.learner import Learner
 from filterloop.training.policy import Policy
+from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
 from filterloop.training.ranks import Ranks
 from filterloop.training.samplers import start_sampler
@@ -29,6 +31,7 @@ class Batch:
     rollouts: list[Rollout]
     """Those of all ranks."""
     seconds: float
+    steps_done: int = 0
 
 
 class Stepper:
@@ -37,7 +40,11 @@ class Stepper:
         self._ranks = ranks
         self.codec = PromptCodec.for_job(job)
         self.policy = Policy(job, ranks.device, self.codec.vision)
-        self.learner = Learner(job, self.policy, ranks, self.codec.vision)
+        self.learner: Learner
+        if job.config.train.algorithm == "ppo":
+            self.learner = PpoLearner(job, self.policy, ranks, self.codec)
+        else:
+            self.learner = GrpoLearner(job, self.policy, ranks, self.codec.vision)
         with self._weights_for_the_engine():
             self._engine, self._send_weights = start_sampler(job, self.codec, self.policy, ranks)
         self._weights_sent_after: int | None = None
@@ -65,7 +72,8 @@ class Stepper:
         with self._weights_for_the_engine():
             groups = preemption.droppable(make) if preemption else make()
         everyone = self._ranks.together([group.rollouts for group in groups])
-        return Batch(groups, [rollout for group in everyone for rollout in group], time.perf_counter() - started)
+        rollouts = [rollout for group in everyone for rollout in group]
+        return Batch(groups, rollouts, time.perf_counter() - started, steps_done)
 
     def _weights_for_the_engine(self) -> AbstractContextManager[None]:
         """vLLM has weights of its own."""
@@ -80,7 +88,7 @@ class Stepper:
     def learn(self, batch: Batch, learning_rate: float) -> dict[str, float]:
         """Returns the step's metrics."""
         started = time.perf_counter()
-        metrics = self.learner.learn(batch.groups, learning_rate) | _rollout_metrics(batch.rollouts)
+        metrics = self.learner.learn(batch.groups, learning_rate, batch.steps_done) | _rollout_metrics(batch.rollouts)
         if self.learner.why_not_shared and isinstance(self._engine, TransformersEngine):
             self._engine.why_not_shared = self.learner.why_not_shared
         seconds = time.perf_counter() - started

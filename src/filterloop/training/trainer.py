@@ -4,6 +4,7 @@ import time
 import traceback
 from dataclasses import replace
 from itertools import chain, islice, pairwise
+from pathlib import Path
 from statistics import fmean
 
 from filterloop.config.strategies import read_deepspeed_file
@@ -22,6 +23,7 @@ from filterloop.training.resume import Progress, ResumePoints
 from filterloop.training.schedule import learning_rate_factor, step_batches
 from filterloop.training.steering import SteeredPool
 from filterloop.training.stepper import Stepper
+from filterloop.training.trained_model import TrainedModel
 
 _STEPS_IN_THROUGHPUT = 5
 
@@ -126,6 +128,8 @@ class Trainer:
         return batch.rollouts
 
     def _say_what_is_ignored(self) -> None:
+        if unread := (settings := self._job.config.train).unread_settings():
+            self._notice(f"train.algorithm is {settings.algorithm}, which does not read {', '.join(unread)}.")
         if (path := self._job.config.compute.deepspeed) and (ignored := read_deepspeed_file(path).ignored):
             self._notice(f"The train settings decide the update, so these are ignored in {path}: {', '.join(ignored)}.")
 
@@ -147,15 +151,21 @@ class Trainer:
             if self._ranks.is_first:
                 write_rollouts(self._output.validation(step), validation)
         adam_state = self._optimizer.state() if config.train.carry.optimizer else None
-        weights = self._stepper.policy.weights_to_save()
         if self._ranks.is_first:
             write_rollouts(self._output.rollouts(step), progress.unsaved)
             if adam_state:
                 save_tensors(adam_state, self._output.optimizer(step))
-            self._stepper.policy.save(weights, self._output.weights(step), self._stepper.codec)
+        if critic := self._stepper.learner.critic:
+            self._save(critic, self._output.critic(step))
+        self._save(self._stepper.policy, self._output.weights(step))
         self._ranks.together([step])  # no rank may count the save as done before it is
         self._progress = replace(progress, saved_steps=[*progress.saved_steps, step], unsaved=[])
         return True
+
+    def _save(self, trained: TrainedModel, folder: Path) -> None:
+        weights = trained.weights_to_save()
+        if self._ranks.is_first:
+            trained.save(weights, folder, self._stepper.codec)
 
     def _keep_progress(self) -> None:
         # Steps that were taken while the grader was down taught nothing, and should be taken again.

@@ -43,7 +43,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
             truncated_share=fmean(rollout.finish_reason == "length" for rollout in rollouts),
             generation_seconds=sum(step["generation_seconds"] for step in warm) / sum(s["rollouts"] for s in warm),
             update_seconds=sum(step["update_seconds"] for step in warm) / sum(s["rollouts"] for s in warm),
-            trained_bytes=stepper.policy.trained_bytes,
+            trained_bytes=sum(model.trained_bytes for model in (stepper.policy, stepper.learner.critic) if model),
         ).write(job.output)
 
 

@@ -22,7 +22,7 @@ class Ddp:
         self._weights: dict[str, Tensor] = dict(model.named_parameters())
         self._trained = [weight for weight in self._weights.values() if weight.requires_grad]
         self._max_grad_norm = job.config.train.max_grad_norm or torch.inf
-        self._adam = new_adam(self._trained, job.config.train, device.type)
+        self.adam = new_adam(self._trained, job.config.train, device.type)
         self._exchanging: DistributedDataParallel | None = None
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             # Experts that no token was routed to get no gradient, and ranks run different numbers of forward passes.
@@ -55,9 +55,9 @@ class Ddp:
                 weight.grad = torch.zeros_like(weight)
         norm = torch.nn.utils.clip_grad_norm_(self._trained, self._max_grad_norm)
         if norm.isfinite():
-            set_learning_rate(self._adam, learning_rate)
-            self._adam.step()
-        self._adam.zero_grad()
+            set_learning_rate(self.adam, learning_rate)
+            self.adam.step()
+        self.adam.zero_grad()
         return float(norm)
 
     def working_weight(self, name: str) -> Tensor:
@@ -65,7 +65,7 @@ class Ddp:
 
     def read(self, name: str, part: Part) -> Tensor:
         weight = self._weights[name]
-        return weight.data if part == "weight" else state_of(self._adam, weight)[part]
+        return weight.data if part == "weight" else state_of(self.adam, weight)[part]
 
     def write(self, name: str, part: Part, whole: Tensor) -> None:
         self.read(name, part).copy_(whole)

@@ -1,0 +1,71 @@
+"""The PPO objective: a critic gives each token its advantage, and learns beside the actor."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from filterloop.data.prompts import PromptCodec
+from filterloop.engines.rollouts import Group
+from filterloop.engines.score_models import completion_values
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.jobs import LearningJob
+from filterloop.training.learner import Learner, finite
+from filterloop.training.micro_batches import Example, MicroBatch
+from filterloop.training.passes import Sums
+from filterloop.training.policy import Policy
+from filterloop.training.ppo_losses import actor_loss, critic_loss
+from filterloop.training.ranks import Ranks
+from filterloop.training.scorer import Scorer
+from filterloop.training.strategies.protocol import Forward
+
+
+class PpoLearner(Learner):
+    critic: Scorer
+    _token_means = (*Learner._token_means, "advantage", "value", "value_clipped")
+    _update_means: tuple[str, ...] = ("loss", "value_loss")
+
+    def __init__(self, job: LearningJob, policy: Policy, ranks: Ranks, codec: PromptCodec) -> None:
+        super().__init__(job, policy, ranks, codec.vision)
+        critic = job.checkpoint.critic
+        assert critic is not None
+        start = Checkpoint(model=critic.model, adapter=critic.adapter)
+        self.critic = Scorer(job, start, ranks.device, codec.vision, new_head=critic.is_language_model)
+        self.optimizer.store_too("critic", self.critic.strategy, list(self.critic.trained))
+        if not self.why_not_shared and (why := self._why_it_cannot_share(self.critic)):
+            self.why_not_shared = f"of the critic: {why}"
+
+    def _counted_tokens(self, group: Group) -> list[int]:
+        """Without a reward there is no return, so a rollout that was not graded counts nowhere."""
+        counts = super()._counted_tokens(group)
+        return [0 if rollout.reward is None else count for rollout, count in zip(group.rollouts, counts, strict=True)]
+
+    def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
+        return [
+            Example(group.prompt, completion, 0.0, weight, group.media, rollout.reward)
+            for completion, rollout, weight in zip(group.completions, group.rollouts, weights, strict=True)
+            if weight and rollout.reward is not None
+        ]
+
+    def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
+        super()._note_before_updates(updates)
+        for batch in (batch for update in updates for batch in update):
+            batch.old_values = self._values(self.critic.strategy.forward, batch)
+
+    def _update(
+        self, update: list[MicroBatch], learning_rate: float, occasion: tuple[int, int]
+    ) -> tuple[list[Sums], dict[str, float]]:
+        sums = self._passes.accumulate(self._policy, (update, self._actor_loss))
+        # The actor goes first, since its optimizer's count tells whether the weights are those of a whole step.
+        norms = {"grad_norm": finite(self.optimizer.step(learning_rate))}
+        sums += self._passes.accumulate(self.critic, (update, self._critic_loss))
+        norm = self.critic.strategy.step(self._settings.ppo.critic_learning_rate or self._settings.learning_rate)
+        return sums, norms | {"critic_grad_norm": finite(norm, "The critic's", "train.ppo.critic_learning_rate")}
+
+    def _actor_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
+        return actor_loss(self._logprobs(model, batch), batch, self._settings)
+
+    def _critic_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
+        return critic_loss(self._values(model, batch), batch, self._settings.ppo)
+
+    def _values(self, model: Forward, batch: MicroBatch) -> Tensor:
+        return self._passes.run(completion_values, model, batch, shared=not self.why_not_shared)
