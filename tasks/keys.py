@@ -7,13 +7,16 @@ from filterloop import plugins
 from filterloop.beliefs.history import BELIEFS_VERSION
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.inference import VLLM_PARALLELISM
-from filterloop.config.loading import every_round
+from filterloop.config.loading import every_round, save_config
+from filterloop.config.task import RewardPart
 from filterloop.launch.placement import Placement
 from filterloop.media.models import LIBRARIES, VERSION, family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.history import History
 from filterloop.rewards.builtin import builtin_reward
+from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.store.user_code import fingerprint
+from filterloop.tasks.reward_models import describe_reward_models, existing_models, reward_model_folder, with_commits
 from filterloop.tasks.run import Run
 
 _VLLM_MEMORY_FOR_TIME = {
@@ -30,7 +33,10 @@ _VLLM_MEMORY_FOR_TIME = {
 
 def watch_user_code(run: Run) -> None:
     """From here on an edit fails the run, so that no key names other code than that which ran."""
-    reward_inputs(run)
+    _settle_reward_models(run)
+    for part in run.config.reward:
+        if not part.model or part in existing_models(run.config):
+            _part_inputs(run, part)
     for config in every_round(run.config):
         fingerprint(config.filter.policy, run.digests)
         fingerprint(config.infer.engine, run.digests)
@@ -40,12 +46,28 @@ def watch_user_code(run: Run) -> None:
 
 
 def reward_inputs(run: Run) -> list[dict[str, Any]]:
-    parts = []
-    for part in run.config.reward:
-        builtin = builtin_reward(part)
-        function = {"name": part.name, "version": builtin.version} if builtin else fingerprint(part.name, run.digests)
-        parts.append({"function": function, "files": [run.digests.file(Path(f)) for f in part.files], **part.keyed()})
-    return parts
+    return [_part_inputs(run, part) for part in run.config.reward]
+
+
+def _part_inputs(run: Run, part: RewardPart) -> dict[str, Any]:
+    function: object
+    if part.model:
+        # The folder's digest covers its tokenizer and its calibration.
+        function = {"model": run.digests.model(reward_model_folder(part, run.config)), "version": MODELS_VERSION}
+    elif builtin := builtin_reward(part):
+        function = {"name": part.name, "version": builtin.version}
+    else:
+        function = fingerprint(part.name, run.digests)
+    return {"function": function, "files": [run.digests.file(Path(file)) for file in part.files], **part.keyed()}
+
+
+def _settle_reward_models(run: Run) -> None:
+    if existing_models(run.config):
+        with run.display.working_on("finding the reward model"):
+            run.config = with_commits(run.config)
+        save_config(run.config, run.record.files.config)
+    for line in describe_reward_models(run.config):
+        run.display.say(line)
 
 
 def rollout_inputs(

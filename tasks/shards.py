@@ -19,6 +19,7 @@ from filterloop.records.jobs import InferJob
 from filterloop.records.rollouts import GroupRequest
 from filterloop.rewards.health import require_enough_grades
 from filterloop.store.cache import Workspace
+from filterloop.tasks.reward_models import with_folders
 from filterloop.tasks.run import Run
 from filterloop.tasks.shard_team import ShardTeam
 from filterloop.tasks.state import Data
@@ -38,7 +39,7 @@ class Shards:
         self._workspace = workspace
         self._queue = ChunkQueue(workspace.folder / "queue")
         self._placement = run.placer.inference(run.config)
-        self._job = InferJob(
+        job = InferJob(
             config=run.config,
             runtime=self._placement.runtime,
             checkpoint=checkpoint,
@@ -49,6 +50,7 @@ class Shards:
             queue=self._queue.folder,
             shard=0,
         )
+        self._job = with_folders(job)
         self._team = ShardTeam(run)
         self._has_started = False
         self._spare_chunks = 0

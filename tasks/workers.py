@@ -10,6 +10,7 @@ from filterloop.launch.workers import Worker, recovery_of
 from filterloop.records.events import Event
 from filterloop.records.jobs import Job, JobFolder, TinyModelJob, read_job
 from filterloop.store.cache import Workspace
+from filterloop.tasks.reward_models import with_folders
 from filterloop.tasks.run import Run
 
 # The work folder is named by the stage's key. These are the settings that a worker heeds and a key leaves out.
@@ -31,6 +32,7 @@ def find_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job,
 
 
 def start_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job, resources: Resources) -> Worker:
+    job = with_folders(job)
     found = find_worker(run, workspace, title, name, job, resources)
     return found or Worker(title, job, workspace.job(name), resources, run.launcher)
 

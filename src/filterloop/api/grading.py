@@ -10,16 +10,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from filterloop import plugins
-from filterloop.config.task import GradingConfig, RewardPart
+from filterloop.api.model_grading import model_values
+from filterloop.config.paths import anchored
+from filterloop.config.task import MODEL_REWARD, GradingConfig, RewardPart
 from filterloop.data.cells import may_grade_spans, read_cells
 from filterloop.data.data_files import DataFile
 from filterloop.data.fields import Fields, find_key, get_field
 from filterloop.data.rows import Row
 from filterloop.errors import BadInput
 from filterloop.records.samples import Sample, message_text
-from filterloop.rewards.builtin import builtin_reward
-from filterloop.rewards.functions import Attempt
-from filterloop.rewards.grader import Grader, Work
+from filterloop.rewards.builtin import BUILTIN_REWARDS, builtin_reward
+from filterloop.rewards.functions import Attempt, Work
+from filterloop.rewards.grader import Grader
+from filterloop.rewards.grades import Value
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,11 @@ class Graded:
     row: int
     """Counted from 1. In a file with a row on each line, it is the line."""
     score: float | None
-    """The reward's value, or None if the row cannot be graded."""
+    """The reward's value, or None if the row cannot be graded. A reward model's is calibrated to 0-1."""
     error: str | None = None
     """Why it cannot."""
+    raw: float | None = None
+    """A reward model's value before its calibration."""
 
 
 def grade(
@@ -42,11 +47,11 @@ def grade(
 ) -> list[Graded]:
     """A result for each row, in order. A row has a `completion` and whatever the reward needs, such as an `answer`.
 
-    `rows` may be a data file, and `reward` is a built-in's name or `file.py:function`. Raises BadInput if the file,
-    the reward or a setting cannot be used. Any thread may call it.
+    `rows` may be a data file, and `reward` is a built-in's name, `file.py:function`, or a reward model's folder or
+    Hub name. Raises BadInput if the file, the reward or a setting cannot be used. Any thread may call it.
     """
     try:
-        part = RewardPart(name=plugins.anchor(reward, Path.cwd()), options=dict(options or {}))
+        part = RewardPart.model_validate(_named(reward) | {"options": dict(options or {})})
         settings = GradingConfig(timeout_seconds=timeout_seconds, concurrency=concurrency)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -68,14 +73,31 @@ def grade(
             yield work
 
     is_any_readable = False
-    with Grader([part], settings) as grader:
-        for [[value]] in grader.values_of_all(readable()):
-            place, is_any_readable = waiting.popleft(), True
-            why = (value.error or "the reward returned no value") if value.number is None else None
-            results[place] = Graded(results[place].row, value.number, why)
+    media_root = Path(rows).parent if isinstance(rows, str | os.PathLike) else Path.cwd()
+    values = model_values(part, readable(), media_root) if part.model else _values(part, settings, readable())
+    for value in values:
+        place, is_any_readable = waiting.popleft(), True
+        why = (value.error or "the reward returned no value") if value.number is None else None
+        score, raw = (value.score, value.number) if part.model else (value.number, None)
+        results[place] = Graded(results[place].row, score, why, raw)
     if results and not is_any_readable:
         raise BadInput(f"No row can be read. Row {results[0].row}: {results[0].error}.")
     return results
+
+
+def _named(reward: str) -> dict[str, str]:
+    """No built-in has a slash in its name."""
+    is_a_folder = reward and Path(reward).is_dir() and reward not in BUILTIN_REWARDS
+    if is_a_folder or ("/" in reward and not plugins.is_reference(reward) and not reward.endswith(".py")):
+        return {"model": anchored("model", reward, Path.cwd())}
+    if reward == MODEL_REWARD:
+        raise BadInput("reward: name a reward model by its folder, or as OWNER/NAME on the Hub.")
+    return {"name": plugins.anchor(reward, Path.cwd())}
+
+
+def _values(part: RewardPart, settings: GradingConfig, rows: Iterable[Work]) -> Iterator[Value]:
+    with Grader([part], settings) as grader:
+        yield from (value for [[value]] in grader.values_of_all(rows))
 
 
 def _file_rows(path: Path, part: RewardPart) -> Iterator[Row]:

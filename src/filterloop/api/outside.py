@@ -19,6 +19,7 @@ from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Grade
 from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, require_enough_grades
+from filterloop.rewards.models import ModelsInAChild
 
 
 class Round:
@@ -36,7 +37,8 @@ class Round:
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
-        self._grader = self._held.enter_context(Grader(self._job.config.reward, self._job.config.grading))
+        config = self._job.config
+        self._grader = self._held.enter_context(Grader(config.reward, config.grading, ModelsInAChild(self._job)))
         return self
 
     def __exit__(self, *exception: object) -> None:

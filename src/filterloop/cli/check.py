@@ -10,6 +10,7 @@ from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
+from filterloop.curriculum import outside
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
 from filterloop.data.sources import find_files
@@ -28,6 +29,7 @@ from filterloop.report.text import printable
 from filterloop.report.trial import project
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model
+from filterloop.tasks.reward_models import describe_reward_models, with_folders
 
 
 def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
@@ -38,6 +40,9 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         closing(Placer(Path(scratch))) as placer,
     ):
         require_runnable(config)
+        if trial and any(settings.train.outside.command for settings in every_round(config)):
+            raise BadInput("--trial measures filterloop's own trainer, and train.outside.command names another.")
+        reward_models = list(describe_reward_models(config))
         placer.require_all_rounds(config)
         start = _starting_model(config, placer, Path(scratch), weights=trial)
         if family_of(start.model):
@@ -48,7 +53,7 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
             raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
         first = for_round(config, 0)
         training, inference = placer.training(first), placer.inference(first)
-        lines = [*describe_intake(report), *_describe_round(first, report, training, inference)]
+        lines = [*describe_intake(report), *reward_models, *_describe_round(first, report, training, inference)]
         lines += [_describe_similarity(config, splits, placer)] if needs_similarity(config) else []
         launcher = placer.launchers.get(first.compute)
         projection = project(config, report, _trial(first, start, splits, training, launcher)) if trial else None
@@ -77,7 +82,8 @@ def _folder_for_scratch(config: Config) -> Path | None:
 def _run_here(title: str, job: Job, folder: JobFolder, config: Config, placer: Placer) -> None:
     """A check should not wait in a cluster's queue."""
     here = placer.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
-    Worker(title, job, folder, Resources(config.train.python, stage=config.compute.of_stage("intake")), here).wait()
+    resources = Resources(config.train.python, stage=config.compute.of_stage("intake"))
+    Worker(title, with_folders(job), folder, resources, here).wait()
 
 
 def _starting_model(config: Config, placer: Placer, scratch: Path, *, weights: bool) -> Checkpoint:
@@ -123,7 +129,7 @@ def _trial(config: Config, start: Checkpoint, splits: Splits, placement: Placeme
         output=folder.folder / "report.json",
     )
     print("Taking a few training steps.")
-    Worker("The trial", job, folder, placement.together(), launcher).wait(
+    Worker("The trial", with_folders(job), folder, placement.together(), launcher).wait(
         lambda event: print(event.message) if event.kind == "notice" else None
     )
     return TrialReport.read(job.output)
@@ -143,6 +149,8 @@ def _describe_round(config: Config, report: IntakeReport, training: Placement, i
         f"{train.group_size} rollouts ({where(training, 'processes')}).",
         f"It then makes {bound}{rollouts} rollouts to score and validate ({where(inference, 'shards')}).",
     ]
+    if train.outside.command:
+        lines[0] = outside.describe_round(config)
     if not report.validation:
         lines.append("Without data.validation, the last round's checkpoint counts as the best.")
     if config.filter.policy in ("random", "gaussian") and not config.filter.max_samples:

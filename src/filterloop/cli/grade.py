@@ -11,6 +11,7 @@ from typing import Any
 from filterloop.api.grading import Graded, grade
 from filterloop.config.yaml_text import parse_yaml
 from filterloop.errors import BadInput
+from filterloop.records.calibration import Calibration
 from filterloop.report.text import printable, score_text
 
 _REASONS_SHOWN = 5
@@ -25,7 +26,8 @@ def grade_file(
         raise BadInput(f"{file} has no rows.")
     if as_json:
         ungraded = [{"row": result.row, "reason": result.error} for result in results if result.score is None]
-        print(json.dumps({"scores": [result.score for result in results], "ungraded": ungraded}))
+        raw = {"raw": [result.raw for result in results]} if _raw_values(results) else {}
+        print(json.dumps({"scores": [result.score for result in results], "ungraded": ungraded} | raw))
     else:
         print("\n".join(f"{result.row}\t{score_text(result.score)}" for result in results))
     print(printable("\n".join(_summary(results))), file=sys.stderr)
@@ -41,9 +43,16 @@ def _option(text: str) -> tuple[str, Any]:
         raise BadInput(f"--option {text}: its value is not valid YAML: {error}") from None
 
 
+def _raw_values(results: list[Graded]) -> list[float]:
+    return [result.raw for result in results if result.raw is not None]
+
+
 def _summary(results: list[Graded]) -> Iterator[str]:
     scores = [result.score for result in results if result.score is not None]
     yield f"Graded {len(scores)} of {len(results)} rows" + (f", with a mean of {fmean(scores):.3f}." if scores else ".")
+    if len(set(raw := _raw_values(results))) > 1:
+        fit = Calibration.fit(raw)
+        yield f"To spread such replies over 0 to 1: options: {{center: {fit.center:.4g}, scale: {fit.scale:.4g}}}"
     rows_by_reason = defaultdict(list)
     for result in results:
         if result.error:

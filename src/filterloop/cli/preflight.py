@@ -7,11 +7,20 @@ from filterloop.config.task import GENERATED, is_url
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.data.sources import local_files
 from filterloop.errors import BadInput
+from filterloop.tasks.reward_models import existing_models, reward_model_folder
 
 
 def require_runnable(config: Config) -> None:
     require_feasible(config)
     require_data_files(config)
+    require_reward_models(config)
+
+
+def require_reward_models(config: Config) -> None:
+    """One on the Hub is looked at when the run has downloaded it."""
+    for part in existing_models(config):
+        if Path(str(part.model)).is_absolute():
+            reward_model_folder(part, config)
 
 
 def require_data_files(config: Config) -> None:

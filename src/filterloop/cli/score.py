@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from filterloop.cli.flow_runs import running_flows
-from filterloop.cli.preflight import require_data_files
+from filterloop.cli.preflight import require_data_files, require_reward_models
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.imports import quick_imports
 from filterloop.records.summary import RunSummary
@@ -21,6 +21,7 @@ def score_config(config: str, overrides: Sequence[str], out: Path | None, rerun:
         settings = Request.to_score(config, overrides).resolve(home).config
         require_scorable(settings)
         require_data_files(settings)
+        require_reward_models(settings)
     if out:
         require_writable(out, settings)
     with running_flows(home) as get_ready:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from filterloop import plugins
+from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
 
 _PATHS = (
@@ -51,7 +52,8 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         return _absolute(value, folder)
     if key in ("train.python", "infer.python"):
         return _absolute(value, folder) if "/" in value else shutil.which(value) or value
-    if key == "model" and (value.startswith((".", "~")) or (folder / value).is_dir()):
+    is_a_model = key in ("model", "reward.model") or (key == "train.ppo.critic" and value != NEW_CRITIC)
+    if is_a_model and (value.startswith((".", "~")) or (folder / value).is_dir()):
         return _absolute(value, folder)
     return value
 

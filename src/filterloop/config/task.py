@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 from filterloop.config.section import UNKEYED, Section
 
 GENERATED = "generated:"
+MODEL_REWARD = "model"
 HELD_OUT_AS_TEXT = re.compile(r"[0-9]+|0?\.[0-9]+")
 PLACEHOLDER = re.compile(r"\{(prompt|row\.[^{}]+)\}")
 
@@ -130,6 +131,8 @@ class PromptConfig(Section):
 class RewardPart(Section):
     name: Annotated[str, UNKEYED]
     """`iou`, `iou_v2`, `format`, `gsm8k`, `math`, `geo3k`, `exact_match`, `multiple_choice`, or your own function."""
+    model: Annotated[str | None, Field(min_length=1), UNKEYED] = None
+    """In place of `name`: a [reward model](rewards.md#a-reward-model)'s folder, or `OWNER/NAME[@REVISION]`."""
     weight: float = 1.0
     """Its weight in the reward, and in the task score."""
     shaping: bool | None = None
@@ -148,7 +151,17 @@ class RewardPart(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: object) -> object:
+        if isinstance(value, dict) and value.get("model") is not None:
+            return {"name": MODEL_REWARD} | value
         return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _is_a_function_or_a_model(self) -> Self:
+        if (self.name == MODEL_REWARD) != bool(self.model):
+            raise ValueError("give a function's name or a model, as in {model: FOLDER}, each in a part of its own")
+        if self.model and self.range != (0, 1):
+            raise ValueError("a model has no range; its options center and scale turn its values into scores")
+        return self
 
     @model_validator(mode="after")
     def _range_is_ordered(self) -> Self:

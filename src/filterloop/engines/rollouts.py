@@ -10,8 +10,8 @@ from filterloop.errors import StageFailed
 from filterloop.records.media import Shown
 from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
-from filterloop.rewards.functions import Attempt
-from filterloop.rewards.grader import Grader, Work
+from filterloop.rewards.functions import Attempt, Work
+from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Grade
 
 

@@ -97,8 +97,8 @@ BUILTIN_REWARDS = {
 
 
 def builtin_reward(part: RewardPart) -> BuiltinReward | None:
-    """None for a user's own function."""
-    if is_reference(part.name):
+    """None for a user's own function, and for a model."""
+    if part.model or is_reference(part.name):
         return None
     if part.name not in BUILTIN_REWARDS:
         hint = did_you_mean(part.name, BUILTIN_REWARDS)

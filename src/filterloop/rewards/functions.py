@@ -22,6 +22,9 @@ class Attempt:
     token_ids: list[int]
 
 
+Work = tuple[Sample, Sequence[Attempt]]
+"""One group to be graded."""
+
 RewardFunction = Callable[[Sample, Sequence[Attempt]], list[float | None]]
 
 

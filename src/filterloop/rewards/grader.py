@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import tee
 from queue import LifoQueue
 from typing import Self
 
@@ -13,11 +14,9 @@ from filterloop.child import Child, ChildDied, ChildTimedOut
 from filterloop.config.task import GradingConfig, RewardPart
 from filterloop.privacy import redact
 from filterloop.records.samples import Sample
-from filterloop.rewards.functions import Attempt, load_reward
+from filterloop.rewards.functions import Attempt, Work, load_reward
 from filterloop.rewards.grades import Grade, Value, combine
-
-Work = tuple[Sample, Sequence[Attempt]]
-"""One group to be graded."""
+from filterloop.rewards.models import Models
 
 _Question = tuple[int, Sample, Sequence[Attempt]]
 _Reply = list[float | None] | str
@@ -25,12 +24,15 @@ _Reply = list[float | None] | str
 
 # Enough that one slow group leaves no process idle, and few enough that grading keeps close behind the engine.
 _GROUPS_AHEAD_PER_PROCESS = 8
+_ROLLOUTS_FOR_A_MODEL = 32
 
 
 class Grader:
     """Any thread may use it. Each process makes one call at a time, so no function needs to be thread-safe."""
 
-    def __init__(self, parts: Sequence[RewardPart], settings: GradingConfig) -> None:
+    def __init__(self, parts: Sequence[RewardPart], settings: GradingConfig, models: Models | None = None) -> None:
+        """Parts that are models need `models` to be graded. They have no time limit, and take one thread at a time."""
+        self._models = models if any(part.model for part in parts) else None
         self._parts = parts
         self._settings = settings
         title, prepare = "The process that loads the reward functions", partial(_load_functions, parts)
@@ -42,7 +44,14 @@ class Grader:
         self._threads = ThreadPoolExecutor(settings.concurrency, "grader")
 
     def __enter__(self) -> Self:
-        self._children[0].start()
+        try:
+            if not all(part.model for part in self._parts):
+                self._children[0].start()
+            if self._models:
+                self._models.start()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -51,6 +60,8 @@ class Grader:
         self._threads.shutdown(cancel_futures=True)
         for child in self._children:
             child.stop()
+        if self._models:
+            self._models.stop()
 
     def grade(self, sample: Sample, attempts: Sequence[Attempt]) -> list[Grade]:
         [grades] = self.grade_all([(sample, attempts)])
@@ -62,6 +73,25 @@ class Grader:
 
     def values_of_all(self, groups: Iterable[Work]) -> Iterator[list[list[Value]]]:
         """As `grade_all`, but what each function returned, as values[part][rollout]."""
+        if not any(part.model for part in self._parts):
+            return self._function_values(groups)
+        groups, again = tee(groups)
+        both = zip(self._function_values(groups), self._model_values(again), strict=True)
+        return ([of_models.get(part, own) for part, own in enumerate(values)] for values, of_models in both)
+
+    def _model_values(self, groups: Iterable[Work]) -> Iterator[dict[int, list[Value]]]:
+        """For each group, by part. A part is left out where it does not apply."""
+        assert self._models, "a reward model needs a grader that was given the models"
+        for batch in _batches(groups):
+            found: list[dict[int, list[Value]]] = [{} for _ in batch]
+            for number, part in enumerate(self._parts):
+                places = [place for place, (sample, _) in enumerate(batch) if part.model and part.grades(sample.source)]
+                values = self._models.values(number, [batch[place] for place in places]) if places else []
+                for place, own in zip(places, values, strict=True):
+                    found[place][number] = own
+            yield from found
+
+    def _function_values(self, groups: Iterable[Work]) -> Iterator[list[list[Value]]]:
         parts = range(len(self._parts))
         if self._settings.concurrency == 1:
             yield from ([self._values(part, *group) for part in parts] for group in groups)
@@ -75,7 +105,7 @@ class Grader:
         yield from ([call.result() for call in calls] for calls in begun)
 
     def _values(self, part: int, sample: Sample, attempts: Sequence[Attempt]) -> list[Value]:
-        if not self._parts[part].grades(sample.source):
+        if self._parts[part].model or not self._parts[part].grades(sample.source):
             return [Value(None)] * len(attempts)
         reply = self._ask((part, sample, attempts))
         heartbeat.beat()
@@ -98,8 +128,19 @@ class Grader:
             self._idle.put(child)
 
 
+def _batches(groups: Iterable[Work]) -> Iterator[list[Work]]:
+    batch: list[Work] = []
+    for group in groups:
+        batch.append(group)
+        if sum(len(attempts) for _, attempts in batch) >= _ROLLOUTS_FOR_A_MODEL:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
 def _load_functions(parts: Sequence[RewardPart]) -> Callable[[_Question], _Reply]:
-    functions = [load_reward(part) for part in parts]
+    functions = {number: load_reward(part) for number, part in enumerate(parts) if not part.model}
 
     def answer(question: _Question) -> _Reply:
         part, sample, attempts = question

@@ -16,6 +16,8 @@ class Value:
 
     number: float | None
     error: str | None = None
+    score: float | None = None
+    """A model's number as its calibration maps it to 0-1."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +45,21 @@ def combine(parts: Sequence[RewardPart], values: Sequence[Sequence[Value]]) -> l
     for row in zip(*values, strict=True):
         numbers = {name: value.number for name, value in zip(names, row, strict=True)}
         used = [entry for entry, used in zip(zip(parts, names, row, strict=True), applies, strict=True) if used]
-        known = [(part, value.number) for part, _, value in used if value.number is not None]
-        task = [(part.weight, _as_score(part, number)) for part, number in known if not is_shaping(part)]
+        known = [(part, value.number, value.score) for part, _, value in used if value.number is not None]
+        task = [(part.weight, _as_score(part, number, own)) for part, number, own in known if not is_shaping(part)]
         gaps = [f"{name}: {value.error or 'it returned no value'}" for _, name, value in used if value.number is None]
         if gaps or not task:
             grades.append(Grade(numbers, None, None, gaps[0] if gaps else "no task reward returned a value"))
             continue
-        reward = sum(part.weight * number for part, number in known if not part.score_only)
+        reward = sum(part.weight * number for part, number, _ in known if not part.score_only)
         score = sum(weight * score for weight, score in task) / sum(weight for weight, _ in task)
         grades.append(Grade(numbers, reward, score, None))
     return grades
 
 
-def _as_score(part: RewardPart, number: float) -> float:
+def _as_score(part: RewardPart, number: float, calibrated: float | None) -> float:
+    if calibrated is not None:
+        return calibrated
     lowest, highest = part.range
     builtin = builtin_reward(part)
     score = ((builtin.task_value(number) if builtin else number) - lowest) / (highest - lowest)

@@ -1,6 +1,7 @@
 """Finding the starting model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from filterloop.config.schema import Config
@@ -15,17 +16,17 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 def find_model(config: Config, *, weights: bool = True) -> Checkpoint:
     """With `weights` off, only what a tokenizer needs is downloaded."""
-    patterns = [*_SMALL_FILES, *(["*.py"] if config.trust_remote_code else [])]
-    folder, adapter = _folder(config.model, config.revision, patterns, weights), None
+    find = partial(model_folder, trust_remote_code=config.trust_remote_code, weights=weights)
+    folder, adapter = find(config.model, config.revision), None
     if (folder / "adapter_config.json").is_file():
         base = json.loads((folder / "adapter_config.json").read_bytes())
-        folder, adapter = _folder(base["base_model_name_or_path"], base.get("revision"), patterns, weights), folder
+        folder, adapter = find(base["base_model_name_or_path"], base.get("revision")), folder
     if not (folder / "config.json").is_file():
         raise BadInput(f"model: {folder} holds no config.json, so it is not a transformers model.")
     return Checkpoint(model=folder, adapter=adapter)
 
 
-def _folder(name: str, revision: str | None, patterns: list[str], weights: bool) -> Path:
+def model_folder(name: str, revision: str | None, *, trust_remote_code: bool, weights: bool = True) -> Path:
     if Path(name).is_absolute() or Path(name).is_dir():
         if not Path(name).is_dir():
             raise BadInput(f"model: there is no folder {name}.")
@@ -34,6 +35,7 @@ def _folder(name: str, revision: str | None, patterns: list[str], weights: bool)
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    patterns = [*_SMALL_FILES, *(["*.py"] if trust_remote_code else [])]
     for kind in ("*.safetensors", "*.bin") if weights else (None,):
         try:
             wanted = [*patterns, kind] if kind else patterns

@@ -20,7 +20,7 @@ from filterloop.records.chunks import ChunkQueue, Claim, rest_after_looking
 from filterloop.records.jobs import InferJob, JobFolder
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
-from filterloop.rewards.grader import Grader
+from filterloop.workers.reward_models import grader_for
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -30,11 +30,10 @@ _PATIENCE_SECONDS = 600
 
 
 def run(job: InferJob, folder: JobFolder) -> None:
-    config = job.config
     queue = ChunkQueue(job.queue)
     codec = PromptCodec.for_job(job)
     batches_on_cpu = job.runtime.device == "cpu" and job.runtime.engine != "openai"
-    with Grader(config.reward, config.grading) as grader:
+    with grader_for(job) as grader:
         engine, tower = _start_engine(job, codec)
         maker = RolloutMaker(engine, codec, grader, job.checkpoint_digest)
         last_needed = time.monotonic()

@@ -7,12 +7,13 @@ from filterloop import heartbeat
 from filterloop.config.schema import Config
 from filterloop.data.cells import may_grade_spans
 from filterloop.data.prompts import PromptCodec
+from filterloop.data.scored_text import ScoredText
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput, Unusable
 from filterloop.files import remove
 from filterloop.media.cache import MediaCache
 from filterloop.records.jobs import IntakeJob, JobFolder
-from filterloop.records.media import Shown, write_media_files
+from filterloop.records.media import MediaAccess, Shown, write_media_files
 from filterloop.records.samples import IntakeReport, Sample, Splits, stream_samples, write_pool
 from filterloop.records.stored import read_table
 from filterloop.rewards.builtin import why_ungradable
@@ -26,7 +27,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
     with Grader(config.reward, config.grading):
         pass  # A reward that does not load should fail now, not after the first rollouts.
     codec = PromptCodec.for_job(job)
-    vet = _Vet(config, codec)
+    vet = _Vet(config, codec, job.media)
     with ExitStack() as stack:
         prober = None
         if codec.vision:
@@ -64,10 +65,11 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
 class _Vet:
     """Passes the samples that can be used, and notes the largest."""
 
-    def __init__(self, config: Config, codec: PromptCodec) -> None:
+    def __init__(self, config: Config, codec: PromptCodec, media: MediaAccess) -> None:
         self._config = config
         self._codec = codec
         self._limit, self._limit_name = _prompt_limit(config, codec)
+        self._scored = [(part, ScoredText(part, config, media)) for part in config.reward if part.model]
         self.longest = 0
         self.most_media: Counter[str] = Counter()
 
@@ -85,10 +87,17 @@ class _Vet:
             if self._config.prompt.truncation == "error":
                 raise BadInput(f"{reason}: {size}. Unset prompt.truncation to set such rows aside.")
             raise Unusable(reason, size)
+        completion = _completion_tokens(self._config)
+        remarks = [text.remark_on(sample, completion) for part, text in self._scored if part.grades(sample.source)]
         self.longest = max(self.longest, len(prompt.tokens))
         if vision := self._codec.vision:
             self.most_media |= Counter(vision.vllm_kind(shown) for shown in prompt.media for _ in shown.spans)
-        return f"prompts are cut to {len(prompt.tokens)} tokens (prompt.truncation)" if prompt.tokens_cut else None
+        cut = f"prompts are cut to {len(prompt.tokens)} tokens (prompt.truncation)" if prompt.tokens_cut else None
+        return cut or next(filter(None, remarks), None)
+
+
+def _completion_tokens(config: Config) -> int:
+    return max(config.prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
 
 
 def _prompt_limit(config: Config, codec: PromptCodec) -> tuple[int | None, str]:
@@ -96,7 +105,7 @@ def _prompt_limit(config: Config, codec: PromptCodec) -> tuple[int | None, str]:
     prompt = config.prompt
     if codec.context_tokens is None:
         return prompt.max_tokens, "prompt.max_tokens"
-    completion = max(prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
+    completion = _completion_tokens(config)
     room = codec.context_tokens - completion
     if room < 1:
         raise BadInput(

@@ -11,11 +11,11 @@ import torch
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.records.trial import TrialReport
-from filterloop.rewards.grader import Grader
 from filterloop.rewards.health import require_enough_grades
 from filterloop.training.ranks import Ranks
 from filterloop.training.schedule import step_batches
 from filterloop.training.stepper import Stepper
+from filterloop.workers.reward_models import grader_for
 
 _ORDINARY_STEPS = 3
 
@@ -25,7 +25,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
     ranks = Ranks(job.runtime, folder.rendezvous, config.compute.of_stage("train").collective_timeout_minutes)
     pool = read_samples(job.samples, read_ids(job.pool))
     settings = config.train.model_copy(update={"steps": _ORDINARY_STEPS})
-    with Grader(config.reward, config.grading) as grader:
+    with grader_for(job) as grader:
         stepper = Stepper(job, ranks, grader)
         steps, rollouts = [], []
         for done, samples in enumerate(step_batches(pool, settings, config.seed, job.round)):

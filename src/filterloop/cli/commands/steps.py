@@ -38,7 +38,7 @@ def inspect(**options: Any) -> None:
 
 @family.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--reward", required=True, metavar="NAME", help="A built-in reward, such as math, or file.py:function.")
+@click.option("--reward", required=True, metavar="NAME", help="Such as math, file.py:function, or a reward model.")
 @click.option("--mode", metavar="NAME", help="A built-in reward's mode, such as verl.")
 @click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="A keyword argument for the reward.")
 @click.option("--concurrency", type=click.IntRange(1), default=1, show_default=True, help="Rows graded at once.")

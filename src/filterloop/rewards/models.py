@@ -1,0 +1,65 @@
+"""Reward models, as far as they can be known without torch. `workers.reward_models` runs them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from filterloop import plugins
+from filterloop.child import Child, ChildDied
+from filterloop.config.reward_models import model_options
+from filterloop.config.task import RewardPart
+from filterloop.errors import MayPass
+from filterloop.records.calibration import Calibration
+from filterloop.records.jobs import RolloutJob
+from filterloop.rewards.functions import Work
+from filterloop.rewards.grades import Value
+
+VERSION = 1
+"""Part of cache keys: raise it whenever any model's value or score changes."""
+
+_NO_LIMIT_SECONDS = 7 * 24 * 3600
+
+
+class Models(Protocol):
+    """Those among a config's rewards, for one thread at a time."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def values(self, part: int, groups: Sequence[Work]) -> list[list[Value]]: ...
+
+
+def calibration_of(part: RewardPart, folder: Path) -> Calibration | None:
+    """The part's options come before the model's own file. None if neither says."""
+    given = model_options(part).model_dump(include={"center", "scale"}, exclude_none=True)
+    own = Calibration.beside(folder)
+    return (own or Calibration()).model_copy(update=given) if given else own
+
+
+class ModelsInAChild:
+    """For a process that must not import torch, or whose devices are another's to manage."""
+
+    def __init__(self, job: RolloutJob, *, finds_device: bool = False) -> None:
+        """With `finds_device`, the job's runtime gives way to the best on this machine."""
+        prepare = partial(_prepare, job.model_dump_json(include=set(RolloutJob.model_fields)), finds_device)
+        self._child: Child[tuple[int, Sequence[Work]], list[list[Value]]] = Child("The reward model's process", prepare)
+
+    def start(self) -> None:
+        self._child.start()
+
+    def stop(self) -> None:
+        self._child.stop()
+
+    def values(self, part: int, groups: Sequence[Work]) -> list[list[Value]]:
+        try:
+            return self._child.ask((part, groups), _NO_LIMIT_SECONDS)
+        except ChildDied:
+            raise MayPass("The reward model's process died, perhaps for lack of memory.") from None
+
+
+def _prepare(job: str, finds_device: bool) -> Callable[[Any], Any]:
+    serve = plugins.load("filterloop.workers.reward_models:serve")
+    answer: Callable[[Any], Any] = serve(RolloutJob.model_validate_json(job), finds_device)
+    return answer
