@@ -8,6 +8,8 @@ import struct
 import zlib
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -257,3 +259,26 @@ def test_a_video_that_is_too_long_or_too_large_is_refused(tmp_path, monkeypatch)
 def test_a_title_that_happens_to_be_json_does_not_hide_a_table(tmp_path, title):
     (tmp_path / "rows.csv").write_text(f"{title}\nprompt,answer\nWhy?,1\n")
     assert [sample.prompt for sample in inspect(tmp_path / "rows.csv").samples] == ["Why?"]
+
+
+def test_parquet_with_text_as_bytes_and_numbers_as_text_under_other_spellings(tmp_path):
+    row = {"Question": "Zoë?".encode(), "Answer": b"007", "Duration": 8, "Prior_Score": "0.25"}
+    [sample] = inspect(write_parquet(tmp_path / "rows.parquet", [row])).samples
+    assert (sample.prompt, sample.answer) == ("Zoë?", "007")
+    assert (sample.columns["duration"], sample.columns["prior_score"]) == (8, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "message"),
+    [("prompt", pa.array(["b"]), "two columns are named"), ("when", pa.array([2**50], pa.timestamp("ms")), "its unit")],
+)
+def test_parquet_that_is_refused_with_its_cause(tmp_path, name, column, message):
+    pq.write_table(pa.table({"prompt": ["a"]}).append_column(name, column), tmp_path / "rows.parquet")
+    with pytest.raises(BadInput, match=message):
+        inspect(tmp_path / "rows.parquet")
+
+
+def test_a_file_that_git_lfs_has_not_fetched_is_named_as_that(tmp_path):
+    (tmp_path / "rows.parquet").write_text("version https://git-lfs.example/spec/v1\noid sha256:ab\nsize 12\n")
+    with pytest.raises(BadInput, match="git lfs pull"):
+        inspect(tmp_path / "rows.parquet")

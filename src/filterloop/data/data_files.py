@@ -11,6 +11,7 @@ from filterloop.data.parquet import is_parquet, read_parquet_rows
 from filterloop.data.rows import Row
 from filterloop.data.tables import Header, find_header, read_table_rows
 from filterloop.data.text_files import TextFile
+from filterloop.errors import BadInput
 
 Kind = Literal["parquet", "json", "jsonl", "table"]
 
@@ -25,6 +26,8 @@ class DataFile:
         if is_parquet(path):
             return
         self._head = self._text.head()
+        if self._head and self._head[0].startswith("version https://git-lfs"):
+            raise BadInput(f"{path} only points to a file in Git LFS. Fetch that with `git lfs pull`.")
         if _is_table(path, self._head):
             self.header = find_header(self._text, self._head, {*PROMPT_KEYS, "sentence", *mapped_columns})
         self.kind = "table" if self.header else "json" if is_json_list(self._head) else "jsonl"

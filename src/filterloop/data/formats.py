@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +22,15 @@ from filterloop.data.fields import (
 from filterloop.data.messages import read_prompt, without_media
 from filterloop.data.nextqa import is_nextqa, nextqa_row
 from filterloop.data.rows import LONGEST_PROMPT
-from filterloop.data.time_r1 import is_time_r1, time_r1_row
+from filterloop.data.time_r1 import is_time_r1, number_of, time_r1_row
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import canonical_json
 from filterloop.records.samples import Sample, message_text
 
 Format = Callable[[Fields], Fields]
 """Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
+
+_NUMBER_KEYS = ("duration", "prior_score")
 
 
 def _is_gsm8k(row: Fields) -> bool:
@@ -99,6 +102,14 @@ def _require_plain(leaf: Any) -> Any:
     return leaf
 
 
+def _known_numbers(row: Fields) -> Fields:
+    """Under the names by which they are looked for, whatever their case. A score may have been saved as text."""
+    found = {name: row[key] for key in row if (name := key.strip().lower()) in _NUMBER_KEYS and name not in row}
+    if isinstance(score := found.get("prior_score", row.get("prior_score")), str):
+        found["prior_score"] = score if math.isnan(number := number_of(score)) else number
+    return found
+
+
 def has_own_id(row: Fields) -> bool:
     return get_field(row, ID_KEYS) not in (None, "")
 
@@ -114,6 +125,7 @@ def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sampl
         raise ValueError(f"{prompt_key} is neither text nor a list of messages")
     prompt, media = read_prompt(row[prompt_key], row, takes_media=takes_media)
     columns = without_media({key: value for key, value in row.items() if key not in ("prompt", "messages")}, media)
+    columns |= _known_numbers(columns)
     answer = get_field(columns, ANSWER_KEYS)
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
         if not isinstance(reply := prompt.pop()["content"], str):

@@ -3,15 +3,16 @@
 import gzip
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from filterloop.data.fields import Fields, is_plain, map_leaves
+from filterloop.data.fields import ANSWER_KEYS, PROMPT_KEYS, Fields, column_name, is_plain, map_leaves
 from filterloop.data.rows import LARGEST_ROW, TOO_LARGE, Row
 from filterloop.data.text_files import open_unzipped
 from filterloop.errors import BadInput
@@ -26,7 +27,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet_rows(path: Path) -> Iterator[Row]:
-    rows = (row for batch in parquet_batches(path) for row in _rows(path, batch))
+    rows = (row for batch in parquet_batches(path) for row in _rows(path, _with_text(batch)))
     for number, row in enumerate(rows, 1):
         yield Row(number, {}, TOO_LARGE) if row is None else Row(number, map_leaves(row, _plain))
 
@@ -48,6 +49,8 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         _explaining_damage(path),
         pq.ParquetFile(source, buffer_size=_READ_BYTES, pre_buffer=False) as file,
     ):
+        if repeated := [name for name, uses in Counter(file.schema_arrow.names).items() if uses > 1]:
+            raise BadInput(f"{path}: two columns are named {repeated[0]!r}. Rename one.")
         yield file
 
 
@@ -55,8 +58,19 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
+    except OverflowError as error:
+        raise BadInput(f"{path} has a date or time that cannot be read ({error}). Check its unit.") from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise BadInput(f"{path} is not a text file, and as parquet it is cut short or damaged: {error}") from None
+
+
+def _with_text(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Some programs store text as bytes."""
+    for place, field in enumerate(batch.schema):
+        if field.type in (pa.binary(), pa.large_binary()) and column_name(field.name) in (*PROMPT_KEYS, *ANSWER_KEYS):
+            with suppress(pa.ArrowInvalid):
+                batch = batch.set_column(place, field.name, batch[place].cast(pa.large_string()))
+    return batch
 
 
 def _rows(path: Path, batch: pa.RecordBatch) -> Iterator[Fields | None]:
