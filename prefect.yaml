@@ -39,3 +39,10 @@ deployments:
       source: Dahoas/full-hh-rlhf
       out: full-hh-rlhf
     work_pool: *here
+  - name: align
+    description: Run SFT, a reward model and the filter loop against it. Finished stages are skipped.
+    entrypoint: filterloop.flows.align.align
+    parameters:
+      config: demo-align
+      overrides: []
+    work_pool: *here

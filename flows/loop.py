@@ -10,6 +10,7 @@ from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.errors import Halted
 from filterloop.flows.backoff import shorten_first_pauses
 from filterloop.flows.subflows import never_reuse_earlier_attempts
+from filterloop.records.checkpoints import Checkpoint
 from filterloop.tasks.baseline import baseline
 from filterloop.tasks.filter import filter_pool
 from filterloop.tasks.fork import inherit, save_state
@@ -50,10 +51,10 @@ def filter_loop(
     return run.record.summary.model_dump(mode="json")
 
 
-def run_loop(run: Run, has_round: Callable[[int, LoopState], bool]) -> None:
+def run_loop(run: Run, has_round: Callable[[int, LoopState], bool], start: Checkpoint | None = None) -> None:
     shorten_first_pauses()
     never_reuse_earlier_attempts(_round)
-    data, fork = intake(run, starting_model(run)), run.record.summary.fork
+    data, fork = intake(run, start or starting_model(run)), run.record.summary.fork
     data = with_similarity(run, data) if needs_similarity(run.config) else data
     state, number = (inherit(run, data, fork), fork.round) if fork else (_before_training(run, data), 0)
     save_state(run, data, state, before_round=number)

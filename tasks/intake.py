@@ -1,14 +1,17 @@
 """Intake: samples with stable ids, in three splits, and the rows that were set aside."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from filterloop.config.task import GENERATED, HeldOut, Sources
+from filterloop.config.schema import Config
+from filterloop.config.task import GENERATED, DataConfig, HeldOut, Sources
 from filterloop.data.generated import generated_version
 from filterloop.data.sources import find_files
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import IntakeJob
+from filterloop.records.jobs import IntakeJob, Replies
 from filterloop.records.media import MediaAccess, read_media_files
 from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_intake
@@ -20,10 +23,26 @@ from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
 from filterloop.tasks.workers import run_worker
 
+T = TypeVar("T")
+
 
 @stage("intake")
 def intake(run: Run, start: Checkpoint) -> Stage[Data]:
-    config, data, placement = run.config, run.config.data, run.placer.intake(run.config)
+    def read(folder: Path) -> Data:
+        report = Splits(folder).report
+        run.record.update(**report.left_out)
+        for line in describe_intake(report):
+            run.display.say(line)
+        return Data(Splits(folder), report, start)
+
+    return describe_reading(run, run.config, start, read)
+
+
+def describe_reading(
+    run: Run, config: Config, start: Checkpoint, read: Callable[[Path], T], replies: Replies | None = None
+) -> Stage[T]:
+    """Of the files in `config.data`."""
+    data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):
         run.placer.require_media_libraries(config)
 
@@ -42,19 +61,18 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
     def compute(workspace: Workspace) -> None:
         media = MediaAccess(cache=run.home.media_cache)
         job = IntakeJob(
-            config=config, tokenizer=start.model, output=workspace.output, media=media, files=run.data_files
+            config=config,
+            tokenizer=start.model,
+            output=workspace.output,
+            media=media,
+            files=run.data_files,
+            replies=replies,
+            pairs=run.pairs and run.pairs.folder,
         )
         run_worker(run, workspace, "Intake", "intake", job, placement.together())
         report = Splits(workspace.output).report
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
         run.tracking.log_metrics(workspace.mlflow_run, counts | report.left_out)
-
-    def read(folder: Path) -> Data:
-        report = Splits(folder).report
-        run.record.update(**report.left_out)
-        for line in describe_intake(report):
-            run.display.say(line)
-        return Data(Splits(folder), report, start)
 
     inputs = {
         "data": {
@@ -67,18 +85,30 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
         "tokenizer": run.digests.model(start.model),
         "trust_remote_code": config.trust_remote_code,
         "prompt": config.prompt.keyed(),
-        "training_completion_tokens": config.train.max_completion_tokens,
-        "reward": reward_inputs(run),
         "libraries": placement.interpreter.minor_versions("transformers", "tokenizers"),
         **media_inputs(run, start.model, placement),
     }
-    return Stage(3, inputs, compute, read, lambda folder: _changed_medium(run, Splits(folder)))
+    if replies:
+        inputs |= {"replies": replies.model_dump(exclude={"setting"}), "prompt": given_prompt_inputs(config)}
+    else:
+        inputs |= {"training_completion_tokens": config.train.max_completion_tokens, "reward": reward_inputs(run)}
+    if run.pairs and config.align:
+        inputs["pairs"] = [run.digests.file(run.pairs.file(split)) for split in ("train", "test")]
+        inputs["evaluated prompts"] = None if replies else config.align.evaluated_prompts
+    return Stage(3, inputs, compute, read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 
-def _changed_medium(run: Run, splits: Splits) -> str | None:
+def given_prompt_inputs(config: Config) -> dict[str, object]:
+    """For a stage that generates nothing."""
+    return {
+        name: value for name, value in config.prompt.keyed().items() if name not in ("max_completion_tokens", "stop")
+    }
+
+
+def _changed_medium(run: Run, data: DataConfig, splits: Splits) -> str | None:
     if not splits.media_files.exists():
         return None
-    cache, folders = MediaCache(run.home.media_cache), run.config.data.media_folders()
+    cache, folders = MediaCache(run.home.media_cache), data.media_folders()
     for (source, location), before in read_media_files(splits.media_files).items():
         run.halt_if_due()
         if (now := cache.digest(file := folders[source] / location)) != before:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from prefect import get_run_logger
 from prefect.runtime import flow_run
 
+from filterloop.config.align_defaults import require_its_command
 from filterloop.config.loading import save_config
 from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, Halted, explain
@@ -50,6 +51,7 @@ def open_run(request: Request) -> Iterator[Run]:
             record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
             record.update(reruns=order.reruns.asked_at)
             save_config(config, record.files.config)
+            require_its_command(config, aligns=request.aligns)
             (require_scorable if request.only_scores else require_feasible)(config)
             run = Run(config, home, record, order.reruns, log)
             for warning in new_warnings(home, config.store.shared_folder):

@@ -5,7 +5,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from filterloop.config.align_defaults import sft_data, trains_reward_model
 from filterloop.curriculum.adaptive import needs_similarity
+from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Fork, PlannedStage, RunSummary
 from filterloop.store.cache import Key
 from filterloop.store.home import Home
@@ -14,10 +16,12 @@ from filterloop.store.key_changes import explain_miss
 from filterloop.store.runs import RunRecord
 from filterloop.tasks.baseline import baseline, revalidate_best, revalidate_current
 from filterloop.tasks.filter import filter_pool
+from filterloop.tasks.fit import reward_model, sft
 from filterloop.tasks.fork import inherited_state
 from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.model import tiny_model
+from filterloop.tasks.replies import examples, preferences
 from filterloop.tasks.request import Order
 from filterloop.tasks.run import Run
 from filterloop.tasks.score import score
@@ -55,7 +59,9 @@ class _Planner:
 
     def walk(self, run: Run, fork: Fork | None) -> None:
         config, visit = run.config, self._visit
-        data = visit(intake, run, visit(tiny_model, run) if config.model in TINY_MODELS else find_model(config))
+        start = visit(tiny_model, run) if config.model in TINY_MODELS else find_model(config)
+        run, start = self._align(run, start)
+        data = visit(intake, run, start)
         data = visit(with_similarity, run, data) if needs_similarity(config) else data
         state, checkpoint, pool = self._inherit(run, data, fork) if fork else self._begin(run, data)
         for number in range(fork.round if fork else 0, config.rounds):
@@ -73,6 +79,22 @@ class _Planner:
             visit(test_start, run, data, data.start)
             if _is_unknown(state) or state.best != data.start:
                 visit(test_best, run, data, state.best)
+
+    def _align(self, run: Run, start: Any) -> tuple[Run, Any]:
+        """The loop's run, and its starting model, which stands for all that is not known of either."""
+        if not (settings := run.config.align):
+            return run, start
+        visit = self._visit
+        pairs = visit(preferences, run, start) if settings.preferences else None
+        run, start = (run, pairs) if _is_unknown(pairs) else (run.with_pairs(pairs) if pairs else run, start)
+        if settings.sft.enabled:
+            own = sft_data(run.config)
+            tuned = visit(sft, run, start, visit(examples, run, start, own, "align.sft.data") if own else pairs)
+            start = _derive(lambda folder: Checkpoint(model=folder), tuned.model)
+        if trains_reward_model(run.config):
+            judge = visit(reward_model, run, start, pairs)
+            return (run, judge) if _is_unknown(judge) else (run.with_reward_model(judge.model), start)
+        return run, start
 
     def _begin(self, run: Run, data: Any) -> tuple[Any, Any, Any]:
         """The first state; and its checkpoint and pool, which may be known where it is not."""

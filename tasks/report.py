@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.errors import MayPass
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
-from filterloop.records.summary import Best, Evaluation, RoundSummary, TestScores
+from filterloop.records.fitting import FitFolder
+from filterloop.records.samples import Splits
+from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import Inference, LoopState, Pool, Scores
@@ -14,6 +16,33 @@ from filterloop.tasks.state import Inference, LoopState, Pool, Scores
 
 def report_standing(run: Run, state: LoopState) -> None:
     run.record.update(**_standing(state))
+
+
+def report_pairs(run: Run, pairs: Splits) -> None:
+    report = pairs.report
+    _note_alignment(run, pairs=report.train, held_out_pairs=report.test, set_aside_pairs=len(report.set_aside))
+
+
+def report_sft(run: Run, tuned: FitFolder) -> None:
+    loss = tuned.report.held_out.get("loss")
+    _note_alignment(run, sft_model=str(tuned.model), sft_loss=loss)
+    if loss is not None:
+        with _unless_mlflow_is_away(run):
+            run.tracking.log_metrics(run.mlflow_run, {"sft/loss": loss})
+        run.display.say(f"SFT: loss {loss:.3f} on the held-out pairs' chosen replies.")
+
+
+def report_reward_model(run: Run, trained: FitFolder) -> None:
+    accuracy = trained.report.held_out["accuracy"]
+    _note_alignment(run, reward_model=str(trained.model), reward_accuracy=accuracy)
+    with _unless_mlflow_is_away(run):
+        run.tracking.log_metrics(run.mlflow_run, {"reward_model/accuracy": accuracy})
+    warning = " That is no better than chance, so the loop has little to learn from it." * (accuracy <= 0.5)
+    run.display.say(f"The reward model ranks {accuracy:.1%} of the held-out pairs rightly.{warning}")
+
+
+def _note_alignment(run: Run, **found: object) -> None:
+    run.record.update(alignment=(run.record.summary.alignment or Alignment()).model_copy(update=found))
 
 
 def report_baseline(run: Run, inference: Inference) -> None:

@@ -13,7 +13,8 @@ from filterloop.records.summary import Fork, RunSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
 
-_STAGES = ("model", "intake", "baseline", "train", "infer", "score", "filter", "select", "test")
+_IN_ROUNDS = ("train", "infer", "score", "filter", "select")
+_STAGES = ("model", "preferences", "examples", "sft", "reward_model", "intake", "baseline", *_IN_ROUNDS, "test")
 # With these the baseline scores every training sample by the `score` block, whatever the config's own policy reads.
 _SCORING_ALONE = ("filter.policy=band", "score.plan=fixed", "baseline={enabled: true, score_pool: true}")
 
@@ -54,6 +55,7 @@ class Request:
     from_round: int | None = None
     rerun: Sequence[str] = ()
     only_scores: bool = False
+    aligns: bool = False
 
     @classmethod
     def to_score(cls, config: str, overrides: Sequence[str], *, rerun: bool = False) -> Self:
@@ -107,7 +109,7 @@ def _checked_stage(name: str, rounds: range) -> str:
         return stage
     if not number.isdecimal():
         raise BadInput(f"--rerun: write {stage} for every round, or {stage}:N for round N.")
-    if int(number) not in rounds or stage in ("model", "intake", "baseline", "test"):
+    if int(number) not in rounds or stage not in _IN_ROUNDS:
         raise BadInput(f"--rerun: this run computes no {stage} stage in a round {number}.")
     return f"{stage}:{int(number)}"
 

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from filterloop.config.align_defaults import with_trained_model
 from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.config.schema import Config
 from filterloop.errors import Halted
 from filterloop.launch.placement import Placer
 from filterloop.launch.protocol import Launcher
 from filterloop.records.compute import Compute
+from filterloop.records.samples import Splits
 from filterloop.report.progress import Display
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
@@ -37,6 +39,8 @@ class Run:
         self.digests = Digests(home)
         self.data_files: dict[str, list[Path]] = {}
         """Of each source. They are found once, so that a run downloads nothing twice."""
+        self.pairs: Splits | None = None
+        """Those of a run that aligns, once they have been taken in."""
         self.placer = Placer(home.subfolder("links"))
         self.tracking = Tracking(home)
         self.cache = StageCache(home, config.store, self.tracking, self.digests, self.display.say)
@@ -55,6 +59,18 @@ class Run:
         """The same run, with that round's settings."""
         view = copy.copy(self)
         view.config, view.round = for_round(self.config, number), number
+        return view
+
+    def with_pairs(self, pairs: Splits) -> "Run":
+        """The same run, in which no later intake lets a held-out pair's prompt into training."""
+        view = copy.copy(self)
+        view.pairs = pairs
+        return view
+
+    def with_reward_model(self, folder: Path) -> "Run":
+        """The same run, with the reward model that it has trained in the config."""
+        view = copy.copy(self)
+        view.config = with_trained_model(self.config, folder)
         return view
 
     def amend(self, overrides: list[str]) -> None:

@@ -23,6 +23,7 @@ _MEMORY_SIGNS = (
 _PASSING_TYPES = {"ConnectionError", "TimeoutError", "DistError", "AcceleratorError"}
 _SETTINGS_THAT_TAKE_MEMORY = {
     "train": "train.micro_batch_tokens (in the update), infer.batch_size or train.vllm_memory_share (in generation)",
+    "fit": "train.micro_batch_tokens",
     "infer": "infer.batch_size (transformers), infer.vllm.max_num_seqs or infer.vllm.gpu_memory_utilization (vLLM), "
     "or on a CPU infer.shards",
 }
@@ -44,7 +45,7 @@ def may_pass(error: BaseException) -> bool:
 
 def memory_advice(job_kind: str) -> str:
     settings = _SETTINGS_THAT_TAKE_MEMORY.get("train" if job_kind == "trial" else job_kind)
-    sharding = ", or see compute.strategy and compute.offload" * (job_kind in ("train", "trial"))
+    sharding = ", or see compute.strategy and compute.offload" * (job_kind in ("train", "trial", "fit"))
     return (
         f" Lower {settings}{sharding}. `filterloop resume --set KEY=VALUE` then keeps the work done."
         if settings

@@ -4,10 +4,13 @@ import json
 import sys
 import tempfile
 from contextlib import closing, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
+from filterloop.cli.check_alignment import check_alignment
 from filterloop.cli.preflight import require_runnable
+from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum import outside
@@ -20,7 +23,7 @@ from filterloop.launch.protocol import Launcher, Resources
 from filterloop.launch.workers import Worker
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import IntakeJob, Job, JobFolder, SimilarityJob, TinyModelJob, TrialJob
+from filterloop.records.jobs import IntakeJob, Job, JobFolder, Replies, SimilarityJob, TinyModelJob, TrialJob
 from filterloop.records.media import MediaAccess
 from filterloop.records.samples import IntakeReport, Splits
 from filterloop.records.trial import TrialReport
@@ -42,24 +45,30 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         require_runnable(config)
         if trial and any(settings.train.outside.command for settings in every_round(config)):
             raise BadInput("--trial measures filterloop's own trainer, and train.outside.command names another.")
+        if trial and trains_reward_model(config):
+            raise BadInput("--trial needs the reward model, which is yet to be trained. Name one in reward.model.")
         reward_models = list(describe_reward_models(config))
         placer.require_all_rounds(config)
         start = _starting_model(config, placer, Path(scratch), weights=trial)
         if family_of(start.model):
             placer.require_media_libraries(config)
-        splits = _intake(config, start, placer, Path(scratch))
-        report = splits.report
+        take_in = partial(_intake, start, placer, Path(scratch))
+        pairs, before_the_loop = check_alignment(config, take_in)
+        splits = take_in(config, None, pairs)
+        report, pairs_report = splits.report, pairs.report if pairs else None
         if report.train < config.filter.min_samples:
             raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
         first = for_round(config, 0)
         training, inference = placer.training(first), placer.inference(first)
-        lines = [*describe_intake(report), *reward_models, *_describe_round(first, report, training, inference)]
+        lines = [*before_the_loop, *describe_intake(report), *reward_models]
+        lines += _describe_round(first, report, training, inference)
         lines += [_describe_similarity(config, splits, placer)] if needs_similarity(config) else []
         launcher = placer.launchers.get(first.compute)
         projection = project(config, report, _trial(first, start, splits, training, launcher)) if trial else None
     if as_json:
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
         found = {"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}
+        found |= {"pairs": pairs_report.model_dump()} if pairs_report else {}
         print(json.dumps(found | {"trial": projection and projection.model_dump()}, indent=1))
         return
     lines += projection.describe() if projection else []
@@ -94,12 +103,23 @@ def _starting_model(config: Config, placer: Placer, scratch: Path, *, weights: b
     return Checkpoint(model=job.output)
 
 
-def _intake(config: Config, start: Checkpoint, placer: Placer, scratch: Path) -> Splits:
+def _intake(
+    start: Checkpoint, placer: Placer, scratch: Path, config: Config, replies: Replies | None, pairs: Splits | None
+) -> Splits:
     # The run then need not read and decode every video again.
     media = MediaAccess(cache=Home.locate().media_cache)
     files = find_files((source for _, source in config.data.sources()), Home.locate().downloads)
-    job = IntakeJob(config=config, tokenizer=start.model, output=scratch / "splits", media=media, files=files)
-    _run_here("Intake", job, JobFolder(scratch / "intake"), config, placer)
+    name = replies.kind if replies else "splits"
+    job = IntakeJob(
+        config=config,
+        tokenizer=start.model,
+        output=scratch / name,
+        media=media,
+        files=files,
+        replies=replies,
+        pairs=pairs.folder if pairs else None,
+    )
+    _run_here("Intake", job, JobFolder(scratch / f"{name}-intake"), config, placer)
     return Splits(job.output)
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from filterloop.config.align_defaults import require_its_command
 from filterloop.config.schema import Config
 from filterloop.config.task import GENERATED, is_url
 from filterloop.curriculum.feasibility import require_feasible
@@ -11,6 +12,7 @@ from filterloop.tasks.reward_models import existing_models, reward_model_folder
 
 
 def require_runnable(config: Config) -> None:
+    require_its_command(config, aligns=config.align is not None)
     require_feasible(config)
     require_data_files(config)
     require_reward_models(config)
@@ -25,8 +27,9 @@ def require_reward_models(config: Config) -> None:
 
 def require_data_files(config: Config) -> None:
     hint = "Paths are relative to the config that holds them."
-    for split, source in config.data.sources():
+    own = config.align.sources() if config.align else []
+    for setting, source in [*own, *((f"data.{split}", source) for split, source in config.data.sources())]:
         if not source.startswith(GENERATED) and not is_url(source) and not local_files(source):
-            raise BadInput(f"data.{split}: there is no file {source}. {hint}")
+            raise BadInput(f"{setting}: there is no file {source}. {hint}")
     if config.data.media_root and not Path(config.data.media_root).is_dir():
         raise BadInput(f"data.media_root: there is no folder {config.data.media_root}. {hint}")

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from filterloop.config.align_defaults import with_implied, without_implied
 from filterloop.config.curriculum import RolloutPlan
-from filterloop.config.fields import is_block, is_text
+from filterloop.config.fields import FIELDS, is_block, is_text
 from filterloop.config.paths import anchored
 from filterloop.config.problems import validate
 from filterloop.config.schema import Config
@@ -19,7 +20,15 @@ Assignment = tuple[str, Any]
 _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 # Anything else would make one round's scores, samples or weights unusable in the next.
 _PER_ROUND_BLOCKS = ("train", "score", "filter", "infer", "compute")
-_WHOLE_LOOP_ONLY = ("train.lora", "train.freeze_vision", "train.carry", "train.max_completion_tokens", "filter.similar")
+_WHOLE_LOOP_ONLY = (
+    "train.lora",
+    "train.freeze_vision",
+    "train.carry",
+    "train.max_completion_tokens",
+    "filter.similar",
+    "train.ppo.critic",
+    *(f"train.ppo.ptx.{name}" for name in ("data", "limit", "media_root")),
+)
 
 _BAND_SETTINGS = {"filter.low", "filter.high", "score.over", *(f"score.{name}" for name in RolloutPlan.model_fields)}
 
@@ -36,6 +45,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         _apply(document, layer)
     for override in overrides:
         _apply(document, _assignments(dict([_parse_override(override)]), Path.cwd()))
+    document = with_implied(document)
     config = validate(document, name)
     if _asks_for_band(config):
         _assign(document, "filter.policy", "band")
@@ -47,7 +57,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
 
 def save_config(config: Config, file: Path) -> None:
     """`load_config` reads it back, from any directory."""
-    write_text(file, yaml_text(config.model_dump(mode="json")))
+    write_text(file, yaml_text(without_implied(config)))
 
 
 def for_round(config: Config, number: int | None) -> Config:
@@ -110,7 +120,7 @@ def _assignments(settings: dict[Any, Any], folder: Path, prefix: str = "") -> It
             yield from _round_assignments(key, value, folder)
         elif is_block(key) and isinstance(value, dict) and value:
             yield from _assignments(value, folder, f"{key}.")
-        elif is_block(key) and value is None and key != "train.lora":
+        elif is_block(key) and value is None and FIELDS[key].default is not None:
             continue  # a heading whose settings are all commented out
         else:
             yield key, anchored(key, value, folder)

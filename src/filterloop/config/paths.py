@@ -8,11 +8,13 @@ from filterloop import plugins
 from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
 
+_ALIGN_FILES = ("align.preferences", "align.held_out", "align.sft.data")
 _PATHS = (
     "data.train",
     "data.validation",
     "data.test",
     "data.media_root",
+    *_ALIGN_FILES,
     "reward.files",
     "store.shared_folder",
     "train.server.weights_folder",
@@ -44,9 +46,9 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         "notify",
     ):
         return plugins.anchor(value, folder)
-    if key.startswith(("data.train", "data.validation", "data.test")) and is_url(value):
+    if key.startswith(("data.train", "data.validation", "data.test", *_ALIGN_FILES)) and is_url(value):
         return value
-    if key.startswith(("data.validation", "data.test")) and HELD_OUT_AS_TEXT.fullmatch(value):
+    if key.startswith(("data.validation", "data.test", "align.held_out")) and HELD_OUT_AS_TEXT.fullmatch(value):
         return value if not (folder / value).is_file() else _absolute(value, folder)
     if key in _PATHS or key.startswith("data.validation."):
         return _absolute(value, folder)

@@ -42,6 +42,8 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
 def _suggest(names: list[str]) -> str:
     *parents, name = names
     if elsewhere := [key for key in FIELDS if key.rpartition(".")[2] == name]:
+        # `align` repeats many of the loop's names.
+        elsewhere = [key for key in elsewhere if key.startswith("align.") == ("align" in parents)] or elsewhere
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
     section = section_of(FIELDS[".".join(parents)]) if parents else None
     return did_you_mean(name, (section or Config).model_fields)

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from filterloop.config.align import AlignConfig
 from filterloop.config.compute import ComputeConfig
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
 from filterloop.config.inference import InferConfig
@@ -34,6 +35,7 @@ class Config(Section):
     notify: str | None = None
     """A function of yours, as `file.py:name`, that is called with the run's summary when it ends or fails."""
     data: DataConfig
+    align: AlignConfig | None = None
     prompt: PromptConfig = PromptConfig()
     media: MediaConfig = MediaConfig()
     grading: GradingConfig = GradingConfig()

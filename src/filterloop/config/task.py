@@ -35,7 +35,7 @@ def may_hold_a_secret(source: str) -> bool:
     return is_url(source) and bool(_MAY_HOLD_A_SECRET.search(source))
 
 
-def _files(value: object) -> Sources:
+def as_files(value: object) -> Sources:
     files = as_list(value)
     if not isinstance(files, list) or not files or not all(isinstance(file, str) and file for file in files):
         raise ValueError("give a file or a list of files")
@@ -46,28 +46,28 @@ def _files(value: object) -> Sources:
     return files
 
 
-def _files_or_held_out(value: object) -> Sources | HeldOut | None:
+def as_files_or_held_out(value: object) -> Sources | HeldOut | None:
     if isinstance(value, str) and HELD_OUT_AS_TEXT.fullmatch(value):
         value = int(value) if value.isdigit() else float(value)
     if value is None or (type(value) is int and value > 0) or (type(value) is float and 0 < value < 1):
         return value
     if isinstance(value, int | float):
         raise ValueError("to hold samples out of data.train, give a whole number above 0 or a share between 0 and 1")
-    return _files(value)
+    return as_files(value)
 
 
 def _named_sets(value: object) -> object:
     if isinstance(value, dict):
-        return {str(name): _files_or_held_out(files) for name, files in value.items() if files is not None}
-    return {} if value is None else {"validation": _files_or_held_out(value)}
+        return {str(name): as_files_or_held_out(files) for name, files in value.items() if files is not None}
+    return {} if value is None else {"validation": as_files_or_held_out(value)}
 
 
 class DataConfig(Section):
-    train: Annotated[Sources, BeforeValidator(_files), UNKEYED]
+    train: Annotated[Sources, BeforeValidator(as_files), UNKEYED]
     """A file, a pattern, a URL, `hf://datasets/…`, a list of those, `generated:timeline:N` or `generated:clips:N`."""
     validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED] = Field({})
     """As `train`; or a count or share to hold out of `train`; or a mapping from set names to either."""
-    test: Annotated[Sources | HeldOut | None, BeforeValidator(_files_or_held_out), UNKEYED] = None
+    test: Annotated[Sources | HeldOut | None, BeforeValidator(as_files_or_held_out), UNKEYED] = None
     """As `train`, or a count or share to hold out of it. Only the test stage reads it."""
     limit: PositiveInt | None = None
     """Use at most this many samples of each split and validation set, counted from the top."""

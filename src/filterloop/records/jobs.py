@@ -26,6 +26,15 @@ class TinyModelJob(Document):
     output: Path
 
 
+class Replies(Record):
+    """Says that the rows to take in come with replies."""
+
+    kind: Literal["pairs", "examples"]
+    setting: str
+    """That which names the files."""
+    max_tokens: int | None = None
+
+
 class IntakeJob(Document):
     kind: Literal["intake"] = "intake"
     config: Config
@@ -34,6 +43,9 @@ class IntakeJob(Document):
     media: MediaAccess = MediaAccess()
     files: dict[str, list[Path]] = Field({})
     """What each of the config's sources stands for. One that is not here is itself a file."""
+    replies: Replies | None = None
+    pairs: Path | None = None
+    """What intake made of an aligning run's pairs. No training sample may have a held-out one's prompt."""
 
 
 class SimilarityJob(Document):
@@ -89,6 +101,15 @@ class TrainJob(LearningJob):
     """If given, each step draws its samples by the beliefs."""
 
 
+class FitJob(LearningJob):
+    """Its config has the stage's own settings under `train` and `data`. Its longest prompt includes the reply."""
+
+    kind: Literal["fit"] = "fit"
+    objective: Literal["sft", "reward_model"]
+    held_out: Path | None
+    resume_points: Path
+
+
 class TrialJob(LearningJob):
     kind: Literal["trial"] = "trial"
 
@@ -105,7 +126,7 @@ class OutsideJob(RolloutJob):
     output: Path
 
 
-Job = OutsideJob | TinyModelJob | IntakeJob | SimilarityJob | MergeJob | InferJob | TrainJob | TrialJob
+Job = OutsideJob | TinyModelJob | IntakeJob | SimilarityJob | MergeJob | InferJob | TrainJob | FitJob | TrialJob
 
 
 @dataclass(frozen=True)

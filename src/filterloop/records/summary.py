@@ -101,6 +101,20 @@ class TestScores(Record):
     best_metrics: dict[str, float] = Field({})
 
 
+class Alignment(Record):
+    """What came before the loop. A stage that was skipped, or is yet to come, leaves its fields unset."""
+
+    pairs: int | None = None
+    held_out_pairs: int | None = None
+    set_aside_pairs: int | None = None
+    sft_model: str | None = None
+    sft_loss: float | None = None
+    """For each token of the held-out pairs' chosen replies."""
+    reward_model: str | None = None
+    reward_accuracy: float | None = None
+    """On the held-out pairs."""
+
+
 class RunSummary(Document):
     run: str
     config: str
@@ -109,6 +123,7 @@ class RunSummary(Document):
     """Why it stopped or failed."""
     set_aside: int = 0
     broken: int = 0
+    alignment: Alignment | None = None
     baseline: float | None = None
     baseline_metrics: Metrics = Field({})
     baseline_scoring: Compute | None = None

@@ -72,6 +72,12 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.set_aside:
         broken = f", {summary.broken} of them for broken media" if summary.broken else ""
         lines.append(f"Rows set aside at intake: {summary.set_aside}{broken}. `filterloop check` says why.")
+    if (aligned := summary.alignment) and aligned.set_aside_pairs:
+        lines.append(f"Pairs set aside: {aligned.set_aside_pairs}. `filterloop check` says why.")
+    if aligned and aligned.sft_model:
+        lines.append(f"SFT model: {aligned.sft_model}")
+    if aligned and aligned.reward_model:
+        lines.append(f"Reward model ({aligned.reward_accuracy:.1%} of held-out pairs right): {aligned.reward_model}")
     if summary.rounds:
         last = summary.rounds[-1]
         lines += [_figures(f"Round {last.round} on {name}", values) for name, values in last.validation_metrics.items()]
@@ -87,6 +93,7 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.scores:
         lines.append(f"Scores: {summary.scores}")
     if summary.best:
-        origin = "the starting model" if summary.best.round is None else f"round {summary.best.round}"
+        start = "the SFT model" if aligned and aligned.sft_model else "the starting model"
+        origin = start if summary.best.round is None else f"round {summary.best.round}"
         lines.append(f"Best model ({origin}): {summary.best.path}")
     return lines

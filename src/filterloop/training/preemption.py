@@ -14,6 +14,16 @@ class Preempted(BaseException):
     """Not an Exception, so that no library's handler swallows it."""
 
 
+@contextmanager
+def ending_by_the_signal() -> Iterator[None]:
+    """Surrounds a worker's training, so that its status tells of the preemption."""
+    try:
+        yield
+    except Preempted:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
 class Preemption:
     """For a rank that can keep the progress by itself. It is interrupted anywhere, unless that is deferred."""
 

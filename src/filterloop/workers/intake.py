@@ -4,11 +4,13 @@ from collections import Counter
 from contextlib import ExitStack
 
 from filterloop import heartbeat
+from filterloop.config.align import TRAINED_REWARD_MODEL
 from filterloop.config.schema import Config
 from filterloop.data.cells import may_grade_spans
 from filterloop.data.prompts import PromptCodec
+from filterloop.data.readers import naming_the_setting, reader_for
+from filterloop.data.reply_vet import ReplyVet
 from filterloop.data.scored_text import ScoredText
-from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput, Unusable
 from filterloop.files import remove
 from filterloop.media.cache import MediaCache
@@ -24,10 +26,11 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
     config, splits = job.config, Splits(job.output)
     for left in job.output.glob(".*.partial"):  # by a killed attempt, perhaps with gigabytes of downloads
         remove(left)
-    with Grader(config.reward, config.grading):
-        pass  # A reward that does not load should fail now, not after the first rollouts.
+    if not job.replies:
+        with Grader(config.reward, config.grading):
+            pass  # A reward that does not load should fail now, not after the first rollouts.
     codec = PromptCodec.for_job(job)
-    vet = _Vet(config, codec, job.media)
+    vet = ReplyVet(job.replies, codec) if job.replies else _Vet(config, codec, job.media)
     with ExitStack() as stack:
         prober = None
         if codec.vision:
@@ -36,15 +39,16 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
             job.output.mkdir(parents=True, exist_ok=True)
             cache = MediaCache.of(config, job.media)
             prober = stack.enter_context(Prober(config.data, codec.vision.budget, cache, splits.media_bundle))
-        reader = SplitReader(
-            config.data,
+        reader = reader_for(
+            job,
             vet,
             takes_media=prober is not None,
             prober=prober,
             files=job.files,
-            reads_spans=may_grade_spans(config.reward),
+            reads_spans=not job.replies and may_grade_spans(config.reward),
         )
-        counts = reader.write(splits)
+        with naming_the_setting(job):
+            counts = reader.write(splits)
     if prober:
         write_media_files(splits.media_files, prober.files)
     write_pool(splits.first_pool, read_table(splits.file("train"), ["id"])["id"])
@@ -69,7 +73,8 @@ class _Vet:
         self._config = config
         self._codec = codec
         self._limit, self._limit_name = _prompt_limit(config, codec)
-        self._scored = [(part, ScoredText(part, config, media)) for part in config.reward if part.model]
+        models = [part for part in config.reward if part.model and part.model != TRAINED_REWARD_MODEL]
+        self._scored = [(part, ScoredText(part, config, media)) for part in models]
         self.longest = 0
         self.most_media: Counter[str] = Counter()
 

@@ -1,0 +1,59 @@
+"""From preference data to an aligned model."""
+
+from typing import Any
+
+from prefect import flow
+
+from filterloop.config.align_defaults import sft_data, trains_reward_model
+from filterloop.flows.loop import run_loop
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.tasks.critic import critic_for
+from filterloop.tasks.fit import reward_model, sft
+from filterloop.tasks.lifetime import open_run
+from filterloop.tasks.model import starting_model
+from filterloop.tasks.replies import examples, preferences
+from filterloop.tasks.report import report_pairs, report_reward_model, report_sft
+from filterloop.tasks.request import Request
+from filterloop.tasks.run import Run
+
+
+@flow(name="align", persist_result=False)
+def align(
+    config: str = "demo-align",
+    overrides: list[str] | None = None,
+    resume: str | None = None,
+    from_round: int | None = None,
+    rerun: list[str] | None = None,
+) -> dict[str, Any]:
+    """SFT, a reward model, and the filter loop against it. Returns the run's summary.
+
+    Args:
+        config: A recipe's name, or the path of a YAML file on the worker's machine.
+        overrides: Settings to change, each as key=value, such as align.sft.enabled=false.
+        resume: The name of an earlier run, whose settings are used in place of `config`.
+        from_round: With `resume`: keep that run's rounds before this one, whatever has changed.
+        rerun: Stages to compute although they are cached, each as reward_model or as train:2.
+    """
+    with open_run(Request(config, overrides or (), resume, from_round, rerun or (), aligns=True)) as run:
+        loop, policy = _before_the_loop(run)
+        run_loop(loop, lambda number, state: number < run.config.rounds, start=policy)
+    return run.record.summary.model_dump(mode="json")
+
+
+def _before_the_loop(run: Run) -> tuple[Run, Checkpoint]:
+    settings, policy = run.config.align, starting_model(run)
+    assert settings
+    critic_for(run.config, policy, say=lambda message: None)  # one that is named and unfit should fail before SFT
+    if settings.preferences:
+        run = run.with_pairs(pairs := preferences(run, policy))
+        report_pairs(run, pairs)
+    if settings.sft.enabled:
+        own = sft_data(run.config)
+        tuned = sft(run, policy, examples(run, policy, own, "align.sft.data") if own else pairs)
+        report_sft(run, tuned)
+        policy = Checkpoint(model=tuned.model)
+    if trains_reward_model(run.config):
+        judge = reward_model(run, policy, pairs)
+        report_reward_model(run, judge)
+        run = run.with_reward_model(judge.model)
+    return run, policy

@@ -1,0 +1,92 @@
+"""What an `align` block implies for the loop's settings."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from filterloop.config.align import TRAINED_REWARD_MODEL, AlignConfig
+from filterloop.config.schema import Config
+from filterloop.config.task import DataConfig
+from filterloop.errors import BadInput
+
+HELD_OUT_SET = "held-out"
+
+
+def with_implied(document: dict[str, Any]) -> dict[str, Any]:
+    """Values of the wrong shape are left for validation to explain."""
+    data, train = document.get("data") or {}, document.get("train") or {}
+    if document.get("align") is None or not (isinstance(data, dict) and isinstance(train, dict)):
+        return document
+    try:
+        implied = _implied_data(AlignConfig.model_validate(document["align"]))
+    except ValidationError:
+        implied = {"train": "unknown"}  # so that the block's own fault is the only one that is reported
+    return document | {
+        "reward": document.get("reward") or {"model": TRAINED_REWARD_MODEL},
+        "data": data | {name: data.get(name) or value for name, value in implied.items()},
+        "train": {"algorithm": "ppo"} | train,
+    }
+
+
+def without_implied(config: Config) -> dict[str, Any]:
+    """For saving, so that the loop's prompts still follow the pairs when a resume names others."""
+    document = config.model_dump(mode="json")
+    for name, value in _implied_data(config.align).items() if config.align else ():
+        if document["data"][name] == value:
+            del document["data"][name]
+    return document
+
+
+def trains_reward_model(config: Config) -> bool:
+    return any(part.model == TRAINED_REWARD_MODEL for part in config.reward)
+
+
+def with_trained_model(config: Config, folder: Path) -> Config:
+    # It must be shown prompts as it was in training, and a reward model's own chat template is otherwise applied.
+    options = {"prompt": {"chat": False}} if config.prompt.chat is False else {}
+    parts = [
+        part.model_copy(update={"model": str(folder), "options": options | part.options})
+        if part.model == TRAINED_REWARD_MODEL
+        else part
+        for part in config.reward
+    ]
+    return config.model_copy(update={"reward": parts})
+
+
+def pairs_data(config: Config) -> DataConfig:
+    """The pairs are read with the settings under `data`. Those held out are the test split."""
+    assert config.align
+    own = {"train": config.align.preferences, "test": config.align.held_out, "limit": config.align.limit}
+    return config.data.model_copy(update=own | {"validation": {}})
+
+
+def sft_data(config: Config) -> DataConfig | None:
+    """None if SFT has no files of its own."""
+    if not (config.align and config.align.sft.data):
+        return None
+    return config.data.model_copy(
+        update={"train": config.align.sft.data, "validation": {}, "test": None, "limit": None}
+    )
+
+
+def require_its_command(config: Config, *, aligns: bool) -> None:
+    if aligns and not config.align:
+        raise BadInput(
+            "There is nothing to do before the loop. Give align.preferences, or start it with `filterloop run`. "
+            "`filterloop init demo-align` prints an example."
+        )
+    if config.align and not aligns:
+        raise BadInput("A config with an `align` block is for `filterloop align`, or the deployment align/align.")
+    if trains_reward_model(config) and not (config.align and config.align.preferences):
+        raise BadInput("reward: give align.preferences to train a reward model on, or name one in reward.model.")
+
+
+def _implied_data(align: AlignConfig) -> dict[str, Any]:
+    if not align.preferences:
+        return {}
+    return {
+        "train": align.preferences,
+        "validation": {HELD_OUT_SET: align.held_out_sources},
+        "test": align.held_out_sources,
+    }

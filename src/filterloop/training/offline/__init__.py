@@ -1,0 +1,1 @@
+"""Training on replies that are given, and not sampled: SFT and reward models."""

@@ -1,0 +1,86 @@
+"""SFT and the reward model: each a model that is fitted to given replies."""
+
+from typing import Literal
+
+from filterloop.config.align_defaults import pairs_data, sft_data
+from filterloop.config.task import DataConfig
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.events import Event
+from filterloop.records.fitting import FitFolder
+from filterloop.records.jobs import FitJob
+from filterloop.records.samples import Splits
+from filterloop.store.cache import Workspace
+from filterloop.tasks.intake import given_prompt_inputs
+from filterloop.tasks.keys import media_inputs
+from filterloop.tasks.run import Run
+from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.workers import start_worker
+
+
+@stage("sft")
+def sft(run: Run, start: Checkpoint, replies: Splits) -> Stage[FitFolder]:
+    return _describe(run, "sft", start, replies, sft_data(run.config) or pairs_data(run.config))
+
+
+@stage("reward_model")
+def reward_model(run: Run, start: Checkpoint, pairs: Splits) -> Stage[FitFolder]:
+    return _describe(run, "reward_model", start, pairs, pairs_data(run.config))
+
+
+def _describe(
+    run: Run, objective: Literal["sft", "reward_model"], start: Checkpoint, replies: Splits, data: DataConfig
+) -> Stage[FitFolder]:
+    assert run.config.align
+    settings = run.config.align.sft if objective == "sft" else run.config.align.reward_model
+    config = run.config.model_copy(update={"train": settings.as_train(run.config.train), "data": data})
+    placement, digests, report = run.placer.training(config), run.digests, replies.report
+    samples, held_out = replies.file("train"), replies.file("test") if report.test else None
+
+    def compute(workspace: Workspace) -> None:
+        output = FitFolder(workspace.output)
+        if not output.report_file.exists():  # else an earlier attempt ended between training and publishing
+            run.halt_if_due()
+            job = FitJob(
+                objective=objective,
+                config=config,
+                runtime=placement.runtime,
+                checkpoint=start,
+                checkpoint_digest=digests.weights(start),
+                tokenizer=start.model,
+                longest_prompt_tokens=report.longest_prompt_tokens,
+                media=replies.media_access(run.home.media_cache),
+                round=0,
+                reference=start,
+                samples=samples,
+                pool=samples,
+                held_out=held_out,
+                output=output.folder,
+                resume_points=workspace.folder / "resume",
+            )
+            title = "SFT" if objective == "sft" else "Training the reward model"
+            worker = start_worker(run, workspace, title, "fit", job, placement.together())
+            worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
+        metrics = {f"held_out/{name}": value for name, value in output.report.held_out.items()}
+        run.tracking.log_metrics(workspace.mlflow_run, metrics)
+
+    inputs = {
+        "weights": digests.weights(start),
+        "trust_remote_code": config.trust_remote_code,
+        "samples": digests.file(samples),
+        "held out": held_out and digests.file(held_out),
+        objective: settings.keyed(),
+        "prompt": given_prompt_inputs(config),
+        "runtime": placement.runtime.model_dump(),
+        "libraries": placement.libraries,
+        "seed": config.seed,
+        **media_inputs(run, start.model, placement),
+    }
+    return Stage(1, inputs, compute, FitFolder)
+
+
+def _relay(run: Run, workspace: Workspace, event: Event) -> None:
+    if event.kind == "notice":
+        run.display.say(event.message)
+    elif event.kind == "progress":
+        run.tracking.log_metrics(workspace.mlflow_run, event.metrics, event.done)
+        run.display.advance(event.done, event.total, "steps", f", loss {event.metrics['loss']:.3f}")

@@ -1,0 +1,39 @@
+"""Intake of given replies: preference pairs, and examples to imitate."""
+
+from pathlib import Path
+from typing import Literal
+
+from filterloop.config.align_defaults import pairs_data
+from filterloop.config.task import DataConfig
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.jobs import Replies
+from filterloop.records.samples import Splits
+from filterloop.report.intake import describe_replies
+from filterloop.tasks.intake import describe_reading
+from filterloop.tasks.run import Run
+from filterloop.tasks.stage import Stage, stage
+
+
+@stage("preferences")
+def preferences(run: Run, start: Checkpoint) -> Stage[Splits]:
+    """The held-out pairs are its test split."""
+    return _describe(run, start, pairs_data(run.config), "pairs", "align.preferences")
+
+
+@stage("examples")
+def examples(run: Run, start: Checkpoint, data: DataConfig, setting: str) -> Stage[Splits]:
+    """`setting` is that which names `data.train`."""
+    return _describe(run, start, data, "examples", setting)
+
+
+def _describe(
+    run: Run, start: Checkpoint, data: DataConfig, kind: Literal["pairs", "examples"], setting: str
+) -> Stage[Splits]:
+    replies = Replies(kind=kind, setting=setting, max_tokens=run.config.align.max_tokens if run.config.align else None)
+
+    def read(folder: Path) -> Splits:
+        for line in describe_replies(Splits(folder).report, kind):
+            run.display.say(line)
+        return Splits(folder)
+
+    return describe_reading(run, run.config.model_copy(update={"data": data}), start, read, replies)
