@@ -18,6 +18,7 @@ from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.lifetime import open_run
 from filterloop.tasks.model import starting_model
+from filterloop.tasks.ptx import needs_ptx, with_ptx
 from filterloop.tasks.report import report_baseline, report_end, report_round, report_standing
 from filterloop.tasks.request import Request
 from filterloop.tasks.run import Run
@@ -55,6 +56,7 @@ def run_loop(run: Run, has_round: Callable[[int, LoopState], bool], start: Check
     shorten_first_pauses()
     never_reuse_earlier_attempts(_round)
     data, fork = intake(run, start or starting_model(run)), run.record.summary.fork
+    data = with_ptx(run, data) if needs_ptx(run.config) else data
     data = with_similarity(run, data) if needs_similarity(run.config) else data
     state, number = (inherit(run, data, fork), fork.round) if fork else (_before_training(run, data), 0)
     save_state(run, data, state, before_round=number)

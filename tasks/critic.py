@@ -8,8 +8,8 @@ from filterloop.config.schema import Config
 from filterloop.engines.score_files import find_head
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic
-from filterloop.store.hub import find_model
 from filterloop.store.vocabularies import why_inputs_differ
+from filterloop.tasks.reward_models import existing_models, find_score_model, reward_model_folder
 
 _NEW_HEAD = "The critic starts as the policy's model with a new head"
 
@@ -20,21 +20,34 @@ def critic_for(config: Config, start: Checkpoint, say: Callable[[str], None]) ->
         return None
     if start.critic:
         return start.critic
-    named, new = config.train.ppo.critic, Critic(model=start.model, is_language_model=True)
-    if named == NEW_CRITIC:
-        return new
-    if named:
-        return Critic(model=_named_critic(config, named, start.model))
-    say(f"{_NEW_HEAD}, since there is neither a reward model nor train.ppo.critic.")
-    return new
+    folder = None
+    if (name := config.train.ppo.critic) is None:
+        folder = _reward_model(config, start.model, say)
+    elif name != NEW_CRITIC:
+        folder = _named_critic(config, name, start.model)
+    return Critic(model=folder) if folder else Critic(model=start.model, is_language_model=True)
+
+
+def _reward_model(config: Config, policy: Path, say: Callable[[str], None]) -> Path | None:
+    """The first that is trained on and can serve."""
+    obstacles = []
+    for part in existing_models(config):
+        if part.weight > 0 and not part.score_only:
+            folder = reward_model_folder(part, config)
+            why = why_inputs_differ(folder, policy) if find_head(folder).reads_each_token else "it is an encoder"
+            if not why:
+                say(f"The critic starts as the reward model {part.model}.")
+                return folder
+            obstacles.append(f"The reward model {part.model} cannot give a value for each token, because {why}.")
+    if obstacles:
+        say(" ".join([*obstacles, f"{_NEW_HEAD}."]))
+    else:
+        say(f"{_NEW_HEAD}, since no reward model is trained on and train.ppo.critic is unset.")
+    return None
 
 
 def _named_critic(config: Config, name: str, policy: Path) -> Path:
-    try:
-        folder = find_model(config.model_copy(update={"model": name, "revision": None})).folder
-        find_head(folder, for_critic=True)
-    except BadInput as error:
-        raise BadInput(f"train.ppo.critic: {str(error).removeprefix('model: ')}") from None
+    folder = find_score_model(name, "train.ppo.critic", trust_remote_code=config.trust_remote_code, for_critic=True)
     if why := why_inputs_differ(folder, policy):
         raise BadInput(
             f"train.ppo.critic: {name} cannot give a value for each of the policy's tokens, because {why}. Name a "

@@ -21,6 +21,7 @@ from filterloop.tasks.fork import inherited_state
 from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.model import tiny_model
+from filterloop.tasks.ptx import needs_ptx, with_ptx
 from filterloop.tasks.replies import examples, preferences
 from filterloop.tasks.request import Order
 from filterloop.tasks.run import Run
@@ -62,6 +63,7 @@ class _Planner:
         start = visit(tiny_model, run) if config.model in TINY_MODELS else find_model(config)
         run, start = self._align(run, start)
         data = visit(intake, run, start)
+        data = visit(with_ptx, run, data) if needs_ptx(config) else data
         data = visit(with_similarity, run, data) if needs_similarity(config) else data
         state, checkpoint, pool = self._inherit(run, data, fork) if fork else self._begin(run, data)
         for number in range(fork.round if fork else 0, config.rounds):

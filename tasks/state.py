@@ -21,6 +21,7 @@ class Data:
     report: IntakeReport
     start: Checkpoint
     similarity: Path | None = None
+    ptx: Splits | None = None
 
     @property
     def whole_pool(self) -> "Pool":

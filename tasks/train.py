@@ -33,6 +33,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     optimizer = start.optimizer if settings.carry.optimizer else None
     notices: list[str] = []
     critic = critic_for(config, start, notices.append)
+    ptx = data.ptx if settings.mixes_in_ptx else None
     validation = data.splits.file("validation") if settings.checkpoint == "best" else None
     is_sorted, steering = settings.order == "easiest-first", None
     if config.filter.policy == "adaptive" and config.filter.steer and settings.order == "shuffled":
@@ -76,6 +77,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             output=workspace.output,
             resume_points=workspace.folder / "resume",
             steering=steering,
+            ptx=ptx.folder if ptx else None,
         )
         worker = start_worker(run, workspace, "Training", "train", job, placement.together())
         worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
@@ -109,6 +111,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     }
     if critic:
         inputs["critic"] = digests.weights(critic)
+    if ptx:
+        inputs["ptx"] = {"examples": digests.file(ptx.file("train")), "steps_before": start.steps}
     if is_sorted and pool.scores:
         inputs["scores"] = digests.file(pool.scores)
     if steering:

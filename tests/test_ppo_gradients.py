@@ -6,15 +6,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from filterloop.config.task import PromptConfig
 from filterloop.data.prompts import PromptCodec
+from filterloop.data.replies import taught_tokens
 from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.rollouts import Rollout
+from filterloop.records.samples import Splits, read_samples
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.ranks import Ranks
-from ppo_support import PPO, save_score_model, save_shaken_model, with_critic
+from ppo_support import PPO, ptx_of, save_score_model, save_shaken_model, with_critic
 from support import train_job
 
 KL, REWARD_CLIP, GAMMA, LAMBDA, VALUE_CLIP, TEMPERATURE = 0.3, 2, 0.9, 0.8, 0.05, 0.7
@@ -155,6 +158,32 @@ def test_losses_and_gradients_are_those_of_the_definition_however_rows_are_padde
         assert metrics[name] == pytest.approx(expected[plain.mask > 0].mean().item(), abs=1e-4)
     passes, models_trained = 2, 2
     assert (metrics["skipped_groups"], metrics["trained_tokens"]) == (1, passes * models_trained * plain.mask.sum())
+
+
+@pytest.mark.parametrize("longest_prompt", [6, 200], ids=["padded", "packed"])
+def test_with_ptx_the_actor_follows_half_of_its_loss_and_sixteen_cross_entropies(models, tmp_path, longest_prompt):
+    setting, field = ptx_of(tmp_path, count=3)
+    settings = setting, "train={micro_batch_tokens: 100, ppo: {ptx: {examples_per_update: 3}}}"
+    learner, of_actor, of_critic = learner_for(
+        tmp_path, models, *settings, **field, longest_prompt_tokens=longest_prompt
+    )
+    metrics = learner.learn([group_of(*group) for group in STEP], 0.001)
+    plain, codec = PlainPpo(*models, "right"), PromptCodec(models[0], PromptConfig(), trust_remote_code=False)
+    samples, entropies = read_samples(Splits(field["ptx"]).file("train")), []
+
+    def mixed_loss():
+        total = count = 0
+        for sample in samples:
+            prompt, reply = codec.encode(sample), taught_tokens(codec, sample, sample.answer)
+            labels = torch.tensor([[-100] * len(prompt) + reply])
+            total += len(reply) * plain.actor(torch.tensor([prompt + reply]), labels=labels).loss
+            count += len(reply)
+        entropies.append(total.item() / count)
+        return (plain.actor_loss() + 16 * total / count) / 2
+
+    assert_same_gradients(of_actor, plain.actor, mixed_loss)
+    assert_same_gradients(of_critic, plain.critic, plain.critic_loss)
+    assert metrics["ptx_loss"] == pytest.approx(sum(entropies) / 2, rel=1e-4)
 
 
 def test_a_step_with_no_grade_moves_neither_model(models, tmp_path):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 
 from filterloop.records.checkpoints import Critic, TrainFolder
 from filterloop.store.adapters import base_of
@@ -11,6 +12,7 @@ from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from ppo_support import save_score_model
 from shell import Shell
+from support import write_jsonl
 
 pytestmark = pytest.mark.loop
 
@@ -41,6 +43,28 @@ def test_the_critic_is_carried_and_a_refused_round_restores_the_one_before(warm_
     first, second, third = (key_of(result, number) for number in range(3))
     assert first["critic"] != second["critic"] == third["critic"] == kept != refused
     assert second["optimizer"] == third["optimizer"] is not None
+
+
+@pytest.mark.slow
+def test_against_a_reward_model_with_ptx_whose_content_is_in_the_key(warm_shell, smoke, tiny_model, tmp_path):
+    scorer = save_score_model(tiny_model, tmp_path / "scorer")
+    rows = [{"prompt": f"When is {number}?", "response": "so late"} for number in range(4)]
+    settings = (*SHORT, "rounds=1", "filter.policy=none", f"reward=[{{model: {scorer}}}]")
+
+    def with_ptx(name, rows):
+        return *settings, f"train.ppo.ptx.data={write_jsonl(tmp_path / name, rows)}"
+
+    first = with_ptx("ptx.jsonl", [*rows, {"prompt": "And this?"}])
+    checked = warm_shell("check", "smoke", "--trial", *(f"--set={setting}" for setting in first))
+    assert "The critic starts as the reward model" in checked.stdout
+    assert "PTX examples: 4 to train on" in checked.stdout
+    result = warm_shell.run("smoke", *first)
+    assert key_of(result, 0)["critic"] == Digests(Home(warm_shell.home)).model(scorer)
+    [run] = (stage["mlflow_run"] for stage in result.json["stages"] if stage["name"] == "train")
+    assert MlflowClient(f"sqlite:///{warm_shell.home}/mlflow/mlflow.db").get_run(run).data.metrics["ptx_loss"] > 0
+    renamed = with_ptx("renamed.jsonl", [*rows, {"prompt": "And this?"}])
+    assert warm_shell.run("smoke", *renamed).stages("computed") == []
+    assert (0, "train") in warm_shell.run("smoke", *with_ptx("ptx.jsonl", rows[1:])).stages("computed")
 
 
 @pytest.mark.slow

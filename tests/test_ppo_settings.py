@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from filterloop.cli.preflight import require_runnable
 from filterloop.config.training import ScheduleConfig
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
@@ -107,6 +108,32 @@ def test_a_named_critic_that_cannot_read_the_policys_tokens_is_refused(tiny_mode
     harm(scorer)
     with pytest.raises(BadInput, match=said):
         find(tiny_model, f"train.ppo.critic={scorer}")
+
+
+def test_the_critic_starts_as_the_reward_model_unless_that_has_another_tokenizer(tiny_model, original, scorer):
+    critic, said = find(tiny_model, f"reward=[{{model: {scorer}}}]")
+    assert (critic, said) == (Critic(model=scorer), f"The critic starts as the reward model {scorer}.")
+    assert find(tiny_model, f"reward=[iou, {{model: {scorer}, score_only: true}}]")[0].is_language_model
+    edit(scorer / "tokenizer.json", swap_two_tokens)
+    critic, said = find(tiny_model, f"reward=[{{model: {scorer}}}]")
+    assert critic == Critic(model=tiny_model, is_language_model=True)
+    assert "because it has another tokenizer. The critic starts as the policy's model with a new head" in said
+    assert find(tiny_model, f"reward=[{{model: {scorer}}}, {{model: {original}}}]")[0] == Critic(model=original)
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("ptx.data=absent.jsonl", r"train\.ppo\.ptx\.data: there is no file /.*absent"),
+        ("ptx={data: 'generated:timeline:4', media_root: absent}", r"ptx\.media_root: there is no folder /.*absent"),
+        ("ptx.data=[]", "give a file"),
+        ("ptx.data=https://me:secret@example.invalid/rows.jsonl", "no login or query"),
+        ("critic=./absent", r"train\.ppo\.critic: there is no folder /.*absent"),
+    ],
+)
+def test_what_is_not_there_is_refused_before_anything_runs(setting, said):
+    with pytest.raises(BadInput, match=said):
+        require_runnable(config_with("train.algorithm=ppo", f"train.ppo.{setting}"))
 
 
 def test_a_named_critic_without_a_head_is_refused(tiny_model):

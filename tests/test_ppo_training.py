@@ -1,23 +1,33 @@
 """PPO in real workers: over ranks and strategies, on video, and interrupted."""
 
 import os
+import re
 import signal
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
 
+from filterloop.data.prompts import PromptCodec
+from filterloop.data.replies import taught_tokens
 from filterloop.engines.score_models import load_score_model
+from filterloop.engines.sharing import padded_inputs
 from filterloop.errors import MayPass
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.jobs import JobFolder, TrialJob
+from filterloop.records.samples import Splits, read_samples
 from filterloop.records.trial import TrialReport
 from filterloop.store.hub import find_model
-from ppo_support import PPO, save_score_model, with_critic
+from filterloop.training.ptx import PtxExamples
+from filterloop.training.ranks import Ranks
+from ppo_support import PPO, ptx_of, ptx_with_media, save_score_model, with_critic
 from strategies import SHARDED, DeepSpeedLauncher, assert_same_update, case, settings_of
 from support import USER_CODE, config_with, rows_of, run_worker, train_job, weights_of
 from traps import Traps
@@ -57,9 +67,13 @@ def score_model(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def job_with(tiny_model, score_model, tmp_path_factory):
-    def make(*overrides, **changes):
+    def make(*overrides, with_ptx=False, **changes):
+        folder = tmp_path_factory.mktemp("ppo")
         changes = {"samples": 4, "checkpoint": with_critic(tiny_model, score_model)} | changes
-        return train_job(tmp_path_factory.mktemp("ppo"), tiny_model, *COMMON, *overrides, **changes)
+        if with_ptx:
+            setting, field = ptx_of(folder)
+            overrides, changes = (*overrides, setting), changes | field
+        return train_job(folder, tiny_model, *COMMON, *overrides, **changes)
 
     return make
 
@@ -97,8 +111,8 @@ def assert_same_training(found, expected, tolerance=1e-4):
     ],
 )
 def test_two_ranks_give_the_update_of_one(job_with, launcher, tmp_path, strategy, way):
-    two = train(job_with(*WAYS[way], *settings_of(strategy, tmp_path)), launcher, processes=2)
-    assert_same_training(two, train(job_with(*WAYS[way]), launcher))
+    job = partial(job_with, *WAYS[way], with_ptx=way != "passes")
+    assert_same_training(train(job(*settings_of(strategy, tmp_path)), launcher, processes=2), train(job(), launcher))
 
 
 @pytest.mark.parametrize(
@@ -113,11 +127,13 @@ def test_two_ranks_give_the_update_of_one(job_with, launcher, tmp_path, strategy
 def test_on_video_two_ranks_give_the_update_of_one(mixed_media, launcher, tmp_path, strategy, way):
     taken, runs = mixed_media("qwen2_vl"), []
     start = with_critic(taken.model, save_score_model(taken.model, tmp_path / "score-model"))
+    ptx, field = ptx_with_media(tmp_path / "ptx", taken.model)
     for processes, compute in ((2, settings_of(strategy, tmp_path)), (1, [])):
         (folder := tmp_path / str(processes)).mkdir()
-        job = taken.train_job(folder, *COMMON, f"train={way}", *compute, checkpoint=start)
+        job = taken.train_job(folder, *COMMON, f"train={way}", ptx, *compute, checkpoint=start, **field)
         runs.append(train(job, launcher, processes))
     assert_same_training(*runs, tolerance=1e-3)
+    assert all(step["ptx_loss"] > 0 for step in runs[0][1])
 
 
 @pytest.mark.parametrize(
@@ -126,8 +142,8 @@ def test_on_video_two_ranks_give_the_update_of_one(mixed_media, launcher, tmp_pa
 )
 def test_four_steps_killed_after_two_end_as_an_unbroken_run(job_with, launcher, traps, strategy, lora, processes):
     settings = (f"train={{steps: 4, lora: {lora}}}", f"compute.strategy={strategy}", "recovery.checkpoint_minutes=0")
-    unbroken, _ = train(job_with(*settings), launcher, processes)
-    job = job_with(*settings)
+    unbroken, _ = train(job_with(*settings, with_ptx=True), launcher, processes)
+    job = job_with(*settings, with_ptx=True)
     traps.arm("report", skip=2)
     first = JobFolder(job.output.parent / "first")
     worker = Worker("Training", job, first, Resources(None, processes, threads=1), launcher)
@@ -136,7 +152,9 @@ def test_four_steps_killed_after_two_end_as_an_unbroken_run(job_with, launcher, 
     with pytest.raises(MayPass, match="SIGKILL"):
         worker.wait()
     resumed, _ = train(job, launcher, processes)
-    assert "continues after step 2 of 4" in JobFolder(job.output.parent / "job").log.read_text()
+    # Under DDP a rank that survives has the whole state, and may keep the step that the killed one was reporting.
+    kept = "[23]" if (strategy, processes) == ("ddp", 2) else "2"
+    assert re.search(f"continues after step {kept} of 4", JobFolder(job.output.parent / "job").log.read_text())
     assert weights_of(resumed.weights(4)) == weights_of(unbroken.weights(4))
     assert weights_of(resumed.critic(4)) == weights_of(unbroken.critic(4))
 
@@ -165,6 +183,33 @@ def test_in_bfloat16_a_critics_adapter_and_head_stay_in_float32(job_with, launch
     start, trained = (load_score_model(score_model, "float32") for _ in range(2))
     trained = PeftModel.from_pretrained(trained, output.critic(2))
     assert 0 < (trained.score.weight - start.score.weight).abs().max() < 1e-3
+
+
+def test_with_ptx_the_loss_on_its_data_ends_lower(job_with, launcher, tiny_model):
+    jobs = [job_with("train={steps: 6, learning_rate: 0.001}", with_ptx=is_on) for is_on in (True, False)]
+    codec, samples = PromptCodec.for_job(jobs[0]), read_samples(Splits(jobs[0].ptx).file("train"))
+    groups = [(codec.encode(sample), [taught_tokens(codec, sample, sample.answer)]) for sample in samples]
+
+    def loss_of(folder):
+        inputs, labels = padded_inputs(groups, torch.device("cpu"))
+        return cross_entropy(AutoModelForCausalLM.from_pretrained(folder)(**inputs).logits.transpose(1, 2), labels)
+
+    on, off = (loss_of(train(job, launcher)[0].weights(6)) for job in jobs)
+    assert on < 0.7 * min(off, loss_of(tiny_model))
+
+
+def test_ptx_takes_every_example_once_in_an_epoch_and_goes_on_in_the_next_round(job_with, tiny_model):
+    def drawn(steps_before, steps):
+        job = job_with("train={prompts_per_update: 2, passes: 2}", with_ptx=True)
+        job = job.model_copy(update={"checkpoint": with_critic(tiny_model, steps=steps_before)})
+        ptx = PtxExamples(job, Splits(job.ptx), PromptCodec.for_job(job), Ranks(job.runtime, job.output))
+        return [sample.id for step in range(steps) for update in range(4) for sample in ptx.samples(step, update)]
+
+    whole = drawn(0, 3)
+    epochs = [tuple(whole[start : start + 5]) for start in range(0, 20, 5)]
+    assert [len(set(epoch)) for epoch in epochs] == [5] * 4
+    assert len(set(epochs)) > 1
+    assert whole == drawn(0, 1) + drawn(1, 2)
 
 
 def test_a_trial_counts_the_critic(job_with, launcher, tiny_model, score_model):

@@ -65,4 +65,5 @@ def test_the_defaults_are_align_anythings():
     train = TrainConfig(algorithm="ppo")
     ppo = train.ppo
     assert (ppo.kl_weight, ppo.reward_clip, ppo.gamma, ppo.gae_lambda, ppo.value_clip) == (0.02, 50, 1, 0.95, 5)
+    assert (ppo.ptx.weight, ppo.ptx.limit) == (16, 25_000)
     assert (train.loss.clip_low, train.loss.clip_high, train.loss.dual_clip) == (0.2, 0.2, None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.check_alignment import check_alignment
+from filterloop.cli.check_ppo import check_ppo
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.loading import every_round, for_round, load_config
@@ -62,9 +63,11 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         training, inference = placer.training(first), placer.inference(first)
         lines = [*before_the_loop, *describe_intake(report), *reward_models]
         lines += _describe_round(first, report, training, inference)
+        start, ptx, of_ppo = check_ppo(first, start, partial(take_in, pairs=pairs))
+        lines += of_ppo
         lines += [_describe_similarity(config, splits, placer)] if needs_similarity(config) else []
         launcher = placer.launchers.get(first.compute)
-        projection = project(config, report, _trial(first, start, splits, training, launcher)) if trial else None
+        projection = project(config, report, _trial(first, start, splits, ptx, training, launcher)) if trial else None
     if as_json:
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
         found = {"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}
@@ -109,7 +112,7 @@ def _intake(
     # The run then need not read and decode every video again.
     media = MediaAccess(cache=Home.locate().media_cache)
     files = find_files((source for _, source in config.data.sources()), Home.locate().downloads)
-    name = replies.kind if replies else "splits"
+    name = replies.setting if replies else "splits"
     job = IntakeJob(
         config=config,
         tokenizer=start.model,
@@ -132,7 +135,9 @@ def _describe_similarity(config: Config, splits: Splits, placer: Placer) -> str:
     return "The samples differ in no source, length or column. filter.similar.embedding lets them share evidence."
 
 
-def _trial(config: Config, start: Checkpoint, splits: Splits, placement: Placement, launcher: Launcher) -> TrialReport:
+def _trial(
+    config: Config, start: Checkpoint, splits: Splits, ptx: Splits | None, placement: Placement, launcher: Launcher
+) -> TrialReport:
     folder = JobFolder(splits.folder.with_name("trial"))
     job = TrialJob(
         config=config,
@@ -147,6 +152,7 @@ def _trial(config: Config, start: Checkpoint, splits: Splits, placement: Placeme
         samples=splits.file("train"),
         pool=splits.first_pool,
         output=folder.folder / "report.json",
+        ptx=ptx.folder if ptx else None,
     )
     print("Taking a few training steps.")
     Worker("The trial", with_folders(job), folder, placement.together(), launcher).wait(

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from filterloop.config.align_defaults import require_its_command
+from filterloop.config.ppo import PTX_FILES, PtxConfig
 from filterloop.config.schema import Config
 from filterloop.config.task import GENERATED, is_url
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.data.sources import local_files
 from filterloop.errors import BadInput
-from filterloop.tasks.reward_models import existing_models, reward_model_folder
+from filterloop.tasks.ptx import needs_ptx
+from filterloop.tasks.reward_models import existing_models, find_score_model, reward_model_folder
 
 
 def require_runnable(config: Config) -> None:
@@ -16,6 +18,8 @@ def require_runnable(config: Config) -> None:
     require_feasible(config)
     require_data_files(config)
     require_reward_models(config)
+    if config.train.algorithm == "ppo" and Path(critic := config.train.ppo.critic or "").is_absolute():
+        find_score_model(critic, "train.ppo.critic", for_critic=True)
 
 
 def require_reward_models(config: Config) -> None:
@@ -28,8 +32,11 @@ def require_reward_models(config: Config) -> None:
 def require_data_files(config: Config) -> None:
     hint = "Paths are relative to the config that holds them."
     own = config.align.sources() if config.align else []
+    ptx = config.train.ppo.ptx if needs_ptx(config) else PtxConfig()
+    own += [(PTX_FILES, source) for source in ptx.data or ()]
     for setting, source in [*own, *((f"data.{split}", source) for split, source in config.data.sources())]:
         if not source.startswith(GENERATED) and not is_url(source) and not local_files(source):
             raise BadInput(f"{setting}: there is no file {source}. {hint}")
-    if config.data.media_root and not Path(config.data.media_root).is_dir():
-        raise BadInput(f"data.media_root: there is no folder {config.data.media_root}. {hint}")
+    for block, folder in (("data", config.data.media_root), ("train.ppo.ptx", ptx.media_root)):
+        if folder and not Path(folder).is_dir():
+            raise BadInput(f"{block}.media_root: there is no folder {folder}. {hint}")

@@ -8,13 +8,14 @@ from filterloop import plugins
 from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
 
-_ALIGN_FILES = ("align.preferences", "align.held_out", "align.sft.data")
+_REPLY_FILES = ("align.preferences", "align.held_out", "align.sft.data", "train.ppo.ptx.data")
 _PATHS = (
     "data.train",
     "data.validation",
     "data.test",
     "data.media_root",
-    *_ALIGN_FILES,
+    *_REPLY_FILES,
+    "train.ppo.ptx.media_root",
     "reward.files",
     "store.shared_folder",
     "train.server.weights_folder",
@@ -46,7 +47,7 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         "notify",
     ):
         return plugins.anchor(value, folder)
-    if key.startswith(("data.train", "data.validation", "data.test", *_ALIGN_FILES)) and is_url(value):
+    if key.startswith(("data.train", "data.validation", "data.test", *_REPLY_FILES)) and is_url(value):
         return value
     if key.startswith(("data.validation", "data.test", "align.held_out")) and HELD_OUT_AS_TEXT.fullmatch(value):
         return value if not (folder / value).is_file() else _absolute(value, folder)

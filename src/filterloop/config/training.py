@@ -162,6 +162,10 @@ class TrainConfig(Section):
         return bool((self.ppo if self.algorithm == "ppo" else self.loss).kl_weight)
 
     @property
+    def mixes_in_ptx(self) -> bool:
+        return self.algorithm == "ppo" and self.ppo.ptx.data is not None
+
+    @property
     def average(self) -> str:
         return self.ppo.average if self.algorithm == "ppo" else self.loss.average
 

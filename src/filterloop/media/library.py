@@ -49,9 +49,14 @@ def read_frames(cache: MediaCache, open_file: Opener, facts: Facts, view: View) 
 class Library:
     def __init__(self, folders: Sequence[Path], bundle: Path | None, cache: MediaCache) -> None:
         self._folders = list(dict.fromkeys(folders))
-        self._bundle_file = bundle
+        self._bundle_files = [bundle] if bundle else []
         self._cache = cache
         self.ahead = ReadAhead(self._decode)
+
+    def look_also_in(self, folders: Sequence[Path], bundle: Path) -> None:
+        """For the media of a second intake. Call it before any pixels are asked for."""
+        self._folders = list(dict.fromkeys([*self._folders, *folders]))
+        self._bundle_files.append(bundle)
 
     def pixels(self, medium: Medium, view: View) -> Pixels:
         """[frames, height, width, 3]"""
@@ -70,16 +75,16 @@ class Library:
             ) from None
 
     @cached_property
-    def _bundle(self) -> zipfile.ZipFile:
-        assert self._bundle_file
-        return zipfile.ZipFile(self._bundle_file)
+    def _bundled(self) -> dict[str, zipfile.ZipFile]:
+        bundles = [zipfile.ZipFile(file) for file in self._bundle_files if file.exists()]
+        return {digest: bundle for bundle in bundles for digest in bundle.namelist()}
 
     @contextmanager
     def _open(self, medium: Medium) -> Iterator[IO[bytes]]:
         """Samples hold no absolute paths, so that moving the data changes no key. A file is known by its content."""
         digest = medium.known.digest
         if medium.location.startswith(EMBEDDED):
-            file = self._bundle.open(digest)
+            file = self._bundled[digest].open(digest)
         else:
             paths = (folder / medium.location for folder in self._folders)
             if (path := next((path for path in paths if self._cache.digest(path) == digest), None)) is None:

@@ -90,6 +90,8 @@ class LearningJob(RolloutJob):
     samples: Path
     pool: Path
     output: Path
+    ptx: Path | None = None
+    """What intake made of PPO's supervised examples."""
 
 
 class TrainJob(LearningJob):

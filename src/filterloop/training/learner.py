@@ -126,11 +126,9 @@ class Learner(ABC):
                 if position in mine
             ]
             skipped += lessons.count([])
-            updates.append(self._micro_batches([example for lesson in lessons for example in lesson]))
+            examples = (example for lesson in lessons for example in lesson)
+            updates.append(micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared))
         return self._passes.with_placeholders(self._policy, updates), skipped
-
-    def _micro_batches(self, examples: list[Example]) -> list[MicroBatch]:
-        return micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared)
 
     def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
         """Note what later updates compare against, while the weights are still the sampler's."""

@@ -1,6 +1,7 @@
 """Log-probabilities of completions under a model, with each prompt computed once where that is possible."""
 
 from collections.abc import Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -17,7 +18,16 @@ from filterloop.kernels.torch_shared_prompt import PackedRow, TokenGroup
 def prepare_for_logprobs(model: Model, temperature: float) -> None:
     """Call once on a plain model, before PEFT or DDP wraps it. It still generates as before."""
     name_backbone(model)
+    add_fused_lm_head(model)
+    plain = model.forward
     add_fused_lm_head(model, temperature=temperature)
+    tempered = model.forward
+
+    @wraps(tempered)
+    def forward(*arguments: object, untempered: bool = False, **options: object) -> object:
+        return (plain if untempered else tempered)(*arguments, **options)
+
+    model.forward = forward
     allow_own_attention(model)
     model.base_model.register_forward_hook(_drop_unlabelled_states, with_kwargs=True)
 
@@ -38,6 +48,11 @@ def completion_logprobs(
 ) -> Tensor:
     """The log-probability of every completion token, in one flat tensor. `media` has a prompt for each group."""
     return (_packed if shared else _padded)(model, groups, device, media)
+
+
+def untempered(model: Model) -> Model:
+    """For text that was not sampled, to which the sampling temperature does not apply."""
+    return partial(model, untempered=True)
 
 
 def _packed(model: Model, groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None) -> Tensor:

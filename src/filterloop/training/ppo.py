@@ -9,11 +9,14 @@ from filterloop.engines.rollouts import Group
 from filterloop.engines.score_models import completion_values
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
+from filterloop.records.samples import Splits
 from filterloop.training.learner import Learner, finite
-from filterloop.training.micro_batches import Example, MicroBatch
-from filterloop.training.passes import Sums
+from filterloop.training.logprobs import completion_logprobs, untempered
+from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
+from filterloop.training.passes import Loss, Sums
 from filterloop.training.policy import Policy
 from filterloop.training.ppo_losses import actor_loss, critic_loss
+from filterloop.training.ptx import PtxExamples, ptx_loss
 from filterloop.training.ranks import Ranks
 from filterloop.training.scorer import Scorer
 from filterloop.training.strategies.protocol import Forward
@@ -31,6 +34,10 @@ class PpoLearner(Learner):
         start = Checkpoint(model=critic.model, adapter=critic.adapter)
         self.critic = Scorer(job, start, ranks.device, codec.vision, new_head=critic.is_language_model)
         self.optimizer.store_too("critic", self.critic.strategy, list(self.critic.trained))
+        self._ptx = PtxExamples(job, Splits(job.ptx), codec, ranks) if job.ptx else None
+        self._actor_share = 0.5 if self._ptx else 1.0
+        if self._ptx:
+            self._update_means += ("ptx_loss",)
         if not self.why_not_shared and (why := self._why_it_cannot_share(self.critic)):
             self.why_not_shared = f"of the critic: {why}"
 
@@ -54,7 +61,7 @@ class PpoLearner(Learner):
     def _update(
         self, update: list[MicroBatch], learning_rate: float, occasion: tuple[int, int]
     ) -> tuple[list[Sums], dict[str, float]]:
-        sums = self._passes.accumulate(self._policy, (update, self._actor_loss))
+        sums = self._passes.accumulate(self._policy, (update, self._actor_loss), *self._ptx_parts(occasion))
         # The actor goes first, since its optimizer's count tells whether the weights are those of a whole step.
         norms = {"grad_norm": finite(self.optimizer.step(learning_rate))}
         sums += self._passes.accumulate(self.critic, (update, self._critic_loss))
@@ -62,7 +69,23 @@ class PpoLearner(Learner):
         return sums, norms | {"critic_grad_norm": finite(norm, "The critic's", "train.ppo.critic_learning_rate")}
 
     def _actor_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
-        return actor_loss(self._logprobs(model, batch), batch, self._settings)
+        loss, sums = actor_loss(self._logprobs(model, batch), batch, self._settings)
+        return self._actor_share * loss, sums
+
+    def _ptx_parts(self, occasion: tuple[int, int]) -> list[tuple[list[MicroBatch], Loss]]:
+        if not self._ptx:
+            return []
+        examples = self._ptx.examples(*occasion)
+        # Sharing was checked only up to the length of a rollout, and an attention window may end beyond that.
+        lengths = (len(example.prompt) + len(example.completion.token_ids) for example in examples)
+        shared = not self.why_not_shared and max(lengths, default=0) <= self._longest_sequence
+
+        def loss_of(model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
+            loss, sums = ptx_loss(self._passes.run(completion_logprobs, untempered(model), batch, shared=shared), batch)
+            return self._actor_share * self._settings.ppo.ptx.weight * loss, sums
+
+        batches = micro_batches(examples, self._settings.micro_batch_tokens, shared=shared)
+        return [(self._passes.with_placeholders(self._policy, [batches])[0], loss_of)]
 
     def _critic_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
         return critic_loss(self._values(model, batch), batch, self._settings.ppo)

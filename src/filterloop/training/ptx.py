@@ -1,0 +1,59 @@
+"""PTX: supervised examples that are mixed into the actor's updates, so that it keeps what they teach."""
+
+from functools import lru_cache
+
+import numpy as np
+from torch import Tensor
+
+from filterloop.data.prompts import PromptCodec
+from filterloop.data.replies import taught_tokens
+from filterloop.engines.protocol import Completion
+from filterloop.kernels.traits import Ints
+from filterloop.records.jobs import LearningJob
+from filterloop.records.rollouts import derive_seed
+from filterloop.records.samples import Sample, Splits, read_samples
+from filterloop.training.micro_batches import Example, MicroBatch
+from filterloop.training.ranks import Ranks
+
+
+class PtxExamples:
+    """They go round in shuffled epochs, on from round to round. The place in them follows from the step alone."""
+
+    def __init__(self, job: LearningJob, splits: Splits, codec: PromptCodec, ranks: Ranks) -> None:
+        settings = job.config.train
+        self._job, self._codec, self._ranks = job, codec, ranks
+        self._samples = read_samples(splits.file("train"))
+        prompts_per_update = min(settings.prompts_per_update or settings.prompts_per_step, settings.prompts_per_step)
+        self._per_update = settings.ppo.ptx.examples_per_update or prompts_per_update
+        self._updates_per_step = settings.passes * -(-settings.prompts_per_step // prompts_per_update)
+        if codec.vision:
+            codec.vision.library.look_also_in(
+                settings.ppo.ptx.as_data(job.config.data).media_folders(), splits.media_bundle
+            )
+
+    def samples(self, steps_done: int, update: int) -> list[Sample]:
+        """Those of all ranks."""
+        first = ((self._job.checkpoint.steps + steps_done) * self._updates_per_step + update) * self._per_update
+        count = len(self._samples)
+        places = (divmod(place, count) for place in range(first, first + self._per_update))
+        return [self._samples[_order(count, self._job.config.seed, epoch)[place]] for epoch, place in places]
+
+    def examples(self, steps_done: int, update: int) -> list[Example]:
+        """This rank's, weighted for the mean over the reply tokens of all ranks."""
+        mine = self._ranks.mine(self.samples(steps_done, update))
+        replies = [taught_tokens(self._codec, sample, sample.answer) for sample in mine]
+        weight = 1 / sum(self._ranks.together(list(map(len, replies))))
+        return [
+            Example(prompt.tokens, Completion(reply), 0.0, weight, prompt.media)
+            for prompt, reply in zip(map(self._codec.prompt, mine), replies, strict=True)
+        ]
+
+
+def ptx_loss(logp: Tensor, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+    loss = batch.weighted_sum(-logp)
+    return loss, {"ptx_loss": float(loss.detach()), "other_tokens": float(len(logp))}
+
+
+@lru_cache(maxsize=1)
+def _order(count: int, seed: int, epoch: int) -> Ints:
+    return np.random.default_rng(derive_seed(seed, "ptx", epoch)).permutation(count)
