@@ -46,3 +46,10 @@ deployments:
       config: demo-align
       overrides: []
     work_pool: *here
+  - name: evaluate
+    description: Compare arms on data sets and dialogue games. Finished stages are skipped.
+    entrypoint: filterloop.flows.evaluate.evaluate
+    parameters:
+      config: demo-eval
+      overrides: []
+    work_pool: *here

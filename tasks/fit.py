@@ -2,7 +2,9 @@
 
 from typing import Literal
 
+from filterloop.config.align import FitConfig
 from filterloop.config.align_defaults import pairs_data, sft_data
+from filterloop.config.evaluation import PrmTrainingConfig
 from filterloop.config.task import DataConfig
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.events import Event
@@ -19,19 +21,26 @@ from filterloop.tasks.workers import start_worker
 
 @stage("sft")
 def sft(run: Run, start: Checkpoint, replies: Splits) -> Stage[FitFolder]:
-    return _describe(run, "sft", start, replies, sft_data(run.config) or pairs_data(run.config))
+    assert run.config.align
+    return describe_fitting(
+        run, "sft", run.config.align.sft, start, replies, sft_data(run.config) or pairs_data(run.config)
+    )
 
 
 @stage("reward_model")
 def reward_model(run: Run, start: Checkpoint, pairs: Splits) -> Stage[FitFolder]:
-    return _describe(run, "reward_model", start, pairs, pairs_data(run.config))
-
-
-def _describe(
-    run: Run, objective: Literal["sft", "reward_model"], start: Checkpoint, replies: Splits, data: DataConfig
-) -> Stage[FitFolder]:
     assert run.config.align
-    settings = run.config.align.sft if objective == "sft" else run.config.align.reward_model
+    return describe_fitting(run, "reward_model", run.config.align.reward_model, start, pairs, pairs_data(run.config))
+
+
+def describe_fitting(
+    run: Run,
+    objective: Literal["sft", "reward_model", "prm"],
+    settings: FitConfig,
+    start: Checkpoint,
+    replies: Splits,
+    data: DataConfig,
+) -> Stage[FitFolder]:
     config = run.config.model_copy(update={"train": settings.as_train(run.config.train), "data": data})
     placement, digests, report = run.placer.training(config), run.digests, replies.report
     samples, held_out = replies.file("train"), replies.file("test") if report.test else None
@@ -42,6 +51,7 @@ def _describe(
             run.halt_if_due()
             job = FitJob(
                 objective=objective,
+                separator=settings.separator if isinstance(settings, PrmTrainingConfig) else None,
                 config=config,
                 runtime=placement.runtime,
                 checkpoint=start,

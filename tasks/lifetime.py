@@ -12,6 +12,7 @@ from filterloop.config.align_defaults import require_its_command
 from filterloop.config.loading import save_config
 from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, Halted, explain
+from filterloop.evaluation.feasibility import require_evaluable
 from filterloop.records.summary import RunSummary
 from filterloop.report.notify import notify
 from filterloop.store.file_systems import new_warnings
@@ -35,6 +36,7 @@ def open_run(request: Request) -> Iterator[Run]:
         attempt=flow_run.run_count,
         pid=os.getpid(),
         only_scores=request.only_scores,
+        evaluates=request.evaluates,
     )
     record = RunRecord(home, summary)
     earlier_attempt = record.files.set_attempt_aside()
@@ -51,14 +53,17 @@ def open_run(request: Request) -> Iterator[Run]:
             record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
             record.update(reruns=order.reruns.asked_at)
             save_config(config, record.files.config)
-            require_its_command(config, aligns=request.aligns)
-            (require_scorable if request.only_scores else require_feasible)(config)
+            if request.evaluates:
+                require_evaluable(config)
+            else:
+                require_its_command(config, aligns=request.aligns)
+                (require_scorable if request.only_scores else require_feasible)(config)
             run = Run(config, home, record, order.reruns, log)
             for warning in new_warnings(home, config.store.shared_folder):
                 run.display.say(warning)
             watch_user_code(run)
             _start_tracking(run)
-            if request.only_scores:
+            if request.only_scores or request.evaluates:
                 run.placer.require_scoring(config)
             else:
                 run.placer.require_all_rounds(config)

@@ -27,7 +27,7 @@ def report_sft(run: Run, tuned: FitFolder) -> None:
     loss = tuned.report.held_out.get("loss")
     _note_alignment(run, sft_model=str(tuned.model), sft_loss=loss)
     if loss is not None:
-        with _unless_mlflow_is_away(run):
+        with unless_mlflow_is_away(run):
             run.tracking.log_metrics(run.mlflow_run, {"sft/loss": loss})
         run.display.say(f"SFT: loss {loss:.3f} on the held-out pairs' chosen replies.")
 
@@ -35,7 +35,7 @@ def report_sft(run: Run, tuned: FitFolder) -> None:
 def report_reward_model(run: Run, trained: FitFolder) -> None:
     accuracy = trained.report.held_out["accuracy"]
     _note_alignment(run, reward_model=str(trained.model), reward_accuracy=accuracy)
-    with _unless_mlflow_is_away(run):
+    with unless_mlflow_is_away(run):
         run.tracking.log_metrics(run.mlflow_run, {"reward_model/accuracy": accuracy})
     warning = " That is no better than chance, so the loop has little to learn from it." * (accuracy <= 0.5)
     run.display.say(f"The reward model ranks {accuracy:.1%} of the held-out pairs rightly.{warning}")
@@ -51,7 +51,7 @@ def report_baseline(run: Run, inference: Inference) -> None:
     if validation.score is None:
         return
     run.record.update(baseline=validation.score, baseline_metrics=validation.task_metrics)
-    with _unless_mlflow_is_away(run):
+    with unless_mlflow_is_away(run):
         run.tracking.log_metrics(run.mlflow_run, validation.metrics("baseline"))
     run.display.say(f"Baseline: validation {score_text(validation.score)}.")
 
@@ -80,7 +80,7 @@ def report_round(
     metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept, "throughput": row.throughput}
     if row.training and row.scoring:
         metrics |= dict(row.training + row.scoring)
-    with _unless_mlflow_is_away(run):
+    with unless_mlflow_is_away(run):
         run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
     line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
     line += f"; dropped: {describe_dropped(row.dropped)}."
@@ -96,7 +96,7 @@ def report_scores(run: Run, scores: Scores) -> None:
 
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
-    with _unless_mlflow_is_away(run):
+    with unless_mlflow_is_away(run):
         if test:
             start = Evaluation(score=test.start, task_metrics={"test": test.start_metrics})
             best = Evaluation(score=test.best, task_metrics={"test": test.best_metrics})
@@ -109,7 +109,7 @@ def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
 
 
 @contextmanager
-def _unless_mlflow_is_away(run: Run) -> Iterator[None]:
+def unless_mlflow_is_away(run: Run) -> Iterator[None]:
     """The same figures are in the summary, so a gap in a curve is not worth a run."""
     try:
         yield

@@ -15,6 +15,7 @@ from filterloop.store.runs import RunFolder, find_run
 
 _IN_ROUNDS = ("train", "infer", "score", "filter", "select")
 _STAGES = ("model", "preferences", "examples", "sft", "reward_model", "intake", "baseline", *_IN_ROUNDS, "test")
+_STAGES_OF_AN_EVALUATION = ("model", "steps", "prm", "intake", "generate", "verify", "play")
 # With these the baseline scores every training sample by the `score` block, whatever the config's own policy reads.
 _SCORING_ALONE = ("filter.policy=band", "score.plan=fixed", "baseline={enabled: true, score_pool: true}")
 
@@ -56,6 +57,7 @@ class Request:
     rerun: Sequence[str] = ()
     only_scores: bool = False
     aligns: bool = False
+    evaluates: bool = False
 
     @classmethod
     def to_score(cls, config: str, overrides: Sequence[str], *, rerun: bool = False) -> Self:
@@ -70,7 +72,8 @@ class Request:
             name = str(Path(self.config).absolute()) if Path(self.config).is_file() else self.config
             order = Order(load_config(self.config, self.overrides), name, [*self.overrides], Reruns({}), None, None)
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
-        new = frozenset(_checked_stage(name, rounds) for name in self.rerun)
+        stages = _STAGES_OF_AN_EVALUATION if self.evaluates else _STAGES
+        new = frozenset(_checked_stage(name, rounds, stages) for name in self.rerun)
         if earlier_attempt and earlier_attempt.reruns:
             return replace(order, reruns=Reruns(earlier_attempt.reruns))
         return replace(order, reruns=Reruns(order.reruns.asked_at | dict.fromkeys(new, time.time()), new))
@@ -84,6 +87,11 @@ class Request:
                 f"Run {earlier.name} only scores, and goes on when `filterloop score` is repeated. To resume a loop, "
                 "give its name."
             )
+        if summary.evaluates != self.evaluates:
+            kind = "an evaluation" if summary.evaluates else "no evaluation"
+            raise BadInput(f"Run {earlier.name} is {kind}. `filterloop resume {earlier.name}` goes on with it.")
+        if summary.evaluates and self.from_round is not None:
+            raise BadInput(f"--from-round: run {earlier.name} is an evaluation, which has no rounds.")
         if not earlier.config.exists():
             raise BadInput(f"Run {earlier.name} failed before its settings were read. Start it with `filterloop run`.")
         before, config = load_config(str(earlier.config)), load_config(str(earlier.config), self.overrides)
@@ -101,10 +109,10 @@ class Request:
         return Order(config, summary.config, [*summary.overrides, *self.overrides], reruns, earlier.name, fork)
 
 
-def _checked_stage(name: str, rounds: range) -> str:
+def _checked_stage(name: str, rounds: range, stages: Sequence[str]) -> str:
     stage, colon, number = name.partition(":")
-    if stage not in _STAGES:
-        raise BadInput(f"--rerun: there is no stage {stage!r}. {did_you_mean(stage, _STAGES)}")
+    if stage not in stages:
+        raise BadInput(f"--rerun: there is no stage {stage!r}. {did_you_mean(stage, stages)}")
     if not colon:
         return stage
     if not number.isdecimal():

@@ -69,8 +69,12 @@ class Run:
 
     def with_reward_model(self, folder: Path) -> "Run":
         """The same run, with the reward model that it has trained in the config."""
+        return self.seeing(with_trained_model(self.config, folder))
+
+    def seeing(self, config: Config) -> "Run":
+        """The same run, with other settings for some of its stages."""
         view = copy.copy(self)
-        view.config = with_trained_model(self.config, folder)
+        view.config = config
         return view
 
     def amend(self, overrides: list[str]) -> None:

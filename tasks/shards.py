@@ -15,7 +15,9 @@ from filterloop.launch.workers import POLL_SECONDS, Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.chunks import ChunkQueue, rest_after_looking
 from filterloop.records.compute import Compute
+from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.jobs import InferJob
+from filterloop.records.media import MediaAccess
 from filterloop.records.rollouts import GroupRequest
 from filterloop.rewards.health import require_enough_grades
 from filterloop.store.cache import Workspace
@@ -31,9 +33,18 @@ _REQUESTS_BETWEEN_CHECKS = 4096
 
 class Shards:
     def __init__(
-        self, run: Run, data: Data, checkpoint: Checkpoint, workspace: Workspace, excused: Collection[str] = ()
+        self,
+        run: Run,
+        data: Data | None,
+        checkpoint: Checkpoint,
+        workspace: Workspace,
+        excused: Collection[str] = (),
+        task: Verifying | Playing | None = None,
     ) -> None:
-        """`excused` are training samples that could not be graded before. The grader is not blamed for them."""
+        """`excused` are training samples that could not be graded before. The grader is not blamed for them.
+
+        Games have no `data`.
+        """
         self._excused = frozenset(excused)
         self._run = run
         self._workspace = workspace
@@ -44,9 +55,10 @@ class Shards:
             runtime=self._placement.runtime,
             checkpoint=checkpoint,
             checkpoint_digest=run.digests.weights(checkpoint),
-            tokenizer=data.start.model,
-            longest_prompt_tokens=data.report.longest_prompt_tokens,
-            media=data.splits.media_access(run.home.media_cache),
+            tokenizer=(data.start if data else checkpoint).model,
+            longest_prompt_tokens=data.report.longest_prompt_tokens if data else 0,
+            media=data.splits.media_access(run.home.media_cache) if data else MediaAccess(),
+            task=task,
             queue=self._queue.folder,
             shard=0,
         )
@@ -134,7 +146,7 @@ class Shards:
         trained_on = [row for row in rows if row["split"] == "train"]
         self._errors.update(r["error"] for r in rows if r["split"] != "train" or r["sample_id"] not in self._excused)
         tokens = sum(row["completion_tokens"] for row in trained_on)
-        share = tokens / pc.sum(table["completion_tokens"]).as_py()
+        share = tokens / max(1, pc.sum(table["completion_tokens"]).as_py())
         self.scoring += Compute(generated_tokens=tokens, device_seconds=share * self._queue.seconds(chunk))
         self.rollouts += len(table)
         return table

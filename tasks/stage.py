@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -56,6 +56,9 @@ class StageTask(Generic[P, T]):
     name: str
     subject: str | None
     describe: Callable[Concatenate[Run, P], Stage[T]]
+
+    def about(self, subject: str) -> Self:
+        return replace(self, subject=subject)
 
     def entry(self, run: Run) -> StageSummary:
         return StageSummary(round=run.round, name=self.name, subject=self.subject, state="running")

@@ -4,6 +4,7 @@ from filterloop.config.fields import FIELDS
 from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
+from filterloop.evaluation.feasibility import require_evaluable
 from filterloop.recipes import RECIPES
 from support import config_with
 
@@ -16,7 +17,7 @@ def load_text(folder, text, *overrides):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_loads_and_can_work(recipe):
     config = load_config(recipe)
-    require_feasible(config)
+    (require_evaluable if config.evaluate else require_feasible)(config)
     assert config.rounds >= 2 or recipe == "geo3k", "only verl has no rounds"
 
 

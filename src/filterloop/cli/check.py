@@ -9,9 +9,11 @@ from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.check_alignment import check_alignment
+from filterloop.cli.check_evaluation import check_evaluation
 from filterloop.cli.check_ppo import check_ppo
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.align_defaults import trains_reward_model
+from filterloop.config.evaluation_views import only_evaluates
 from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum import outside
@@ -38,6 +40,9 @@ from filterloop.tasks.reward_models import describe_reward_models, with_folders
 
 def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
     config = load_config(name, overrides)
+    if only_evaluates(config):
+        check_evaluation(name, config, trial=trial, as_json=as_json)
+        return
     with (
         redirect_stdout(sys.stderr),
         tempfile.TemporaryDirectory(dir=_folder_for_scratch(config)) as scratch,

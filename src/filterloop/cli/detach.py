@@ -34,6 +34,6 @@ def start_detached(request: Request, home: Home) -> RunSummary:
 def _arguments(request: Request) -> list[str]:
     options = [*(f"--set={item}" for item in request.overrides), *(f"--rerun={stage}" for stage in request.rerun)]
     if request.resume is None:
-        return ["run", *options, "--", request.config]
+        return ["evaluate" if request.evaluates else "run", *options, "--", request.config]
     fork = [] if request.from_round is None else [f"--from-round={request.from_round}"]
     return ["resume", *options, *fork, request.resume]

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from filterloop.cli.commands import aligning, configs, preferences, runs, starting, steps
+from filterloop.cli.commands import aligning, configs, evaluating, preferences, runs, starting, steps
 from filterloop.cli.commands.options import WANTS_TRACEBACK
 from filterloop.errors import FilterloopError, explain
 from filterloop.faults import is_disk_full
@@ -13,7 +13,15 @@ from filterloop.imports import collect_seldom
 from filterloop.privacy import turn_off_usage_reports
 from filterloop.report.text import printable
 
-_FAMILIES = (aligning.family, configs.family, preferences.family, runs.family, starting.family, steps.family)
+_FAMILIES = (
+    aligning.family,
+    configs.family,
+    evaluating.family,
+    preferences.family,
+    runs.family,
+    starting.family,
+    steps.family,
+)
 _INTERRUPTED = 130
 
 

@@ -1,30 +1,30 @@
 """`filterloop run`, `align` and `resume`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 
 from filterloop.cli.detach import start_detached
 from filterloop.cli.flow_runs import running_flows
-from filterloop.cli.preflight import require_runnable
+from filterloop.cli.preflight import require_ready_to_evaluate, require_runnable
 from filterloop.config.align_defaults import require_its_command
+from filterloop.errors import BadInput
 from filterloop.imports import quick_imports
+from filterloop.records.summary import RunSummary
 from filterloop.report.tables import print_plan, print_summary
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import find_run, run_name
-from filterloop.tasks.request import Request
+from filterloop.tasks.request import Order, Request
 
 
 def start(request: Request, *, dry_run: bool, detach: bool, as_json: bool) -> None:
     home = open_home()
-    # A user's policy runs in this process, and its prints must not spoil --json.
-    with redirect_stdout(sys.stderr):
-        order = request.resolve(home)
-        request = replace(request, aligns=request.aligns or order.config.align is not None)
-        require_its_command(order.config, aligns=request.aligns)
-        require_runnable(order.config)
+    request, order = check_request(request, home)
     if dry_run:
+        if request.evaluates:
+            raise BadInput("--dry-run plans a loop, and this is an evaluation.")
         with redirect_stdout(sys.stderr):
             with quick_imports():
                 from filterloop.tasks.plan import plan_run
@@ -38,25 +38,43 @@ def start(request: Request, *, dry_run: bool, detach: bool, as_json: bool) -> No
             f"It runs in the background. See `filterloop logs -f {summary.run}`, `status` and `stop`.", file=sys.stderr
         )
     else:
-        _run_here(request, home, as_json=as_json)
+        summary, raise_if_failed = run_flow(request, home)
+        if as_json or summary.state != "failed":
+            print_summary(summary, as_json=as_json)
+        elif summary.rounds:
+            print_summary(summary.model_copy(update={"reason": None}), as_json=False)
+        raise_if_failed()
 
 
-def _run_here(request: Request, home: Home, *, as_json: bool) -> None:
+def check_request(request: Request, home: Home) -> tuple[Request, Order]:
+    # A user's policy runs in this process, and its prints must not spoil --json.
+    with redirect_stdout(sys.stderr):
+        order = request.resolve(home)
+        if request.evaluates:
+            require_ready_to_evaluate(order.config)
+            return request, order
+        request = replace(request, aligns=request.aligns or order.config.align is not None)
+        require_its_command(order.config, aligns=request.aligns)
+        require_runnable(order.config)
+    return request, order
+
+
+def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], object]]:
+    """The run's summary, and a function that raises what made it fail."""
     with running_flows(home) as get_ready:
         with quick_imports():
             from filterloop.flows.align import align
+            from filterloop.flows.evaluate import evaluate
             from filterloop.flows.loop import filter_loop
 
         get_ready()
         overrides, rerun = list(request.overrides), list(request.rerun)
-        flow = align if request.aligns else filter_loop
-        state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
+        if request.evaluates:
+            state = evaluate(request.config, overrides, request.resume, rerun, return_state=True)
+        else:
+            flow = align if request.aligns else filter_loop
+            state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
     name = run_name(state.state_details.flow_run_id)
     if not (home.folder / "runs" / name / "summary.json").exists():
         state.result()
-    summary = find_run(home, name).summary()
-    if as_json or state.is_completed():
-        print_summary(summary, as_json=as_json)
-    elif summary.rounds:
-        print_summary(summary.model_copy(update={"reason": None}), as_json=False)
-    state.result()
+    return find_run(home, name).summary(), state.result

@@ -20,10 +20,15 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
     for name, field in section.model_fields.items():
         yield prefix + name, field
         if nested := section_of(field):
-            yield from _walk(nested, f"{prefix}{name}.")
+            yield from _walk(nested, f"{prefix}{name}." + "NAME." * (get_origin(field.annotation) is dict))
 
 
 FIELDS = dict(_walk(Config, ""))
+
+
+def general(key: str) -> str:
+    """With NAME in place of the name that a user has given to an arm or a suite."""
+    return re.sub(r"^(evaluate\.(?:arms|suites))\.[^.]+", r"\1.NAME", key)
 
 
 def is_block(key: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from filterloop.config.align_defaults import with_implied, without_implied
 from filterloop.config.curriculum import RolloutPlan
+from filterloop.config.evaluation_views import with_stand_ins
 from filterloop.config.fields import FIELDS, is_block, is_text
 from filterloop.config.paths import anchored
 from filterloop.config.problems import validate
@@ -45,7 +46,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         _apply(document, layer)
     for override in overrides:
         _apply(document, _assignments(dict([_parse_override(override)]), Path.cwd()))
-    document = with_implied(document)
+    document = with_stand_ins(with_implied(document))
     config = validate(document, name)
     if _asks_for_band(config):
         _assign(document, "filter.policy", "band")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from filterloop import plugins
+from filterloop.config.fields import general
 from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
 
@@ -24,12 +25,29 @@ _PATHS = (
     "compute.hostfile",
     "compute.deepspeed",
 )
+# Settings whose paths are read as those of another.
+_LIKE = {
+    **{f"evaluate.arms.NAME.{name}": "model" for name in ("model", "reward_model", "prm", "prm.model")},
+    **{f"evaluate.suites.NAME.{name}": f"data.{name}" for name in ("format", "media_root")},
+    **{f"evaluate.suites.NAME.{name}": name for name in ("reward", "reward.name", "reward.model", "reward.files")},
+    "evaluate.suites.NAME.data": "data.train",
+    "evaluate.suites.NAME.games.clembench": "data.media_root",
+    "evaluate.suites.NAME.games.python": "train.python",
+    "evaluate.suites.NAME.games.playpen_instances": "data.train",
+    "evaluate.train_prm.data": "data.train",
+    "evaluate.train_prm.model": "model",
+}
 
 
 def anchored(key: str, value: Any, folder: Path) -> Any:
     """`value`, with any path in it made absolute. Values of the wrong shape are left for validation to explain."""
     if isinstance(value, list):
         return [anchored(key, item, folder) for item in value]
+    if key.startswith("evaluate."):
+        if (key := general(key)) in _LIKE and not (isinstance(value, dict) and key.endswith(".prm")):
+            return anchored(_LIKE[key], value, folder)
+        if isinstance(value, dict):
+            return {name: anchored(f"{key}.{name}", item, folder) for name, item in value.items()}
     if isinstance(value, dict) and key == "reward":
         return {name: anchored(f"reward.{name}", item, folder) for name, item in value.items()}
     if isinstance(value, dict) and key == "data.validation":

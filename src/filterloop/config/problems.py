@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from filterloop.config.fields import FIELDS, section_of
+from filterloop.config.fields import FIELDS, general, section_of
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput, did_you_mean
 
@@ -27,7 +27,7 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
     names = [part for part in details["loc"] if isinstance(part, str)]
     if details["type"] == "extra_forbidden":
         return ".".join(names), f"no such setting. {_suggest(names)}"
-    while len(names) > 1 and ".".join(names) not in FIELDS:
+    while len(names) > 1 and general(".".join(names)).removesuffix(".NAME") not in FIELDS:
         names.pop()
     key = ".".join(names)
     if details["type"] == "missing":
@@ -42,8 +42,9 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
 def _suggest(names: list[str]) -> str:
     *parents, name = names
     if elsewhere := [key for key in FIELDS if key.rpartition(".")[2] == name]:
-        # `align` repeats many of the loop's names.
-        elsewhere = [key for key in elsewhere if key.startswith("align.") == ("align" in parents)] or elsewhere
+        # These blocks repeat many of the loop's names.
+        for block in ("align", "evaluate"):
+            elsewhere = [key for key in elsewhere if key.startswith(f"{block}.") == (block in parents)] or elsewhere
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
-    section = section_of(FIELDS[".".join(parents)]) if parents else None
+    section = section_of(FIELDS[general(".".join(parents)).removesuffix(".NAME")]) if parents else None
     return did_you_mean(name, (section or Config).model_fields)

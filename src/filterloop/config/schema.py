@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 from filterloop.config.align import AlignConfig
 from filterloop.config.compute import ComputeConfig
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
+from filterloop.config.evaluation import EvaluateConfig
 from filterloop.config.inference import InferConfig
 from filterloop.config.media import MediaConfig
 from filterloop.config.operation import RecoveryConfig, StoreConfig
@@ -46,6 +47,8 @@ class Config(Section):
     filter: FilterConfig = FilterConfig()
     select: SelectConfig = SelectConfig()
     test: TestConfig = TestConfig()
+    evaluate: EvaluateConfig | None = None
+    """What `filterloop evaluate` compares."""
     compute: ComputeConfig = ComputeConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     store: StoreConfig = StoreConfig()

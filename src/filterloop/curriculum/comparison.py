@@ -42,7 +42,7 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
                 test=float(scores[number].mean()),
                 compute=total.divided_by(len(told)),
                 compute_to_target=compute_to_reach(*mean, target) if mean and target is not None else None,
-                difference=_difference(*paired_interval(scores[0] - scores[number])) if number else None,
+                difference=judged_difference(*paired_interval(scores[0] - scores[number])) if number else None,
                 runs=told,
             )
         )
@@ -76,7 +76,7 @@ def _arm_run(seed: int, run: RunSummary) -> ArmRun:
     return ArmRun(seed=seed, run=run.run, rounds=len(run.rounds), test=test, compute=compute, stop_reason=run.reason)
 
 
-def _difference(mean: float, low: float, high: float) -> Difference:
+def judged_difference(mean: float, low: float, high: float) -> Difference:
     if low <= 0 <= high:
         return Difference(mean=mean, low=low, high=high, verdict="no measurable difference")
     return Difference(mean=mean, low=low, high=high, verdict="better" if low > 0 else "worse")

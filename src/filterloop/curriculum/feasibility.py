@@ -4,6 +4,7 @@ import numpy as np
 
 from filterloop import plugins
 from filterloop.beliefs.similarity import NGRAMS
+from filterloop.config.evaluation_views import only_evaluates
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import keeps_beliefs
@@ -44,6 +45,8 @@ def _check_notify(config: Config) -> None:
 
 
 def _check_reward(config: Config) -> None:
+    if only_evaluates(config):
+        raise BadInput("This config is for `filterloop evaluate`. A loop also needs data.train and a reward.")
     for part in config.reward:
         builtin_reward(part)
     task = [part for part in config.reward if not is_shaping(part)]

@@ -1,8 +1,9 @@
 """Temporal grounding's figures, in percent, as Time-R1 reports them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from filterloop.config.task import RewardPart
 from filterloop.records.samples import read_samples
@@ -21,13 +22,17 @@ def grounding_figures(overlaps: Sequence[float]) -> dict[str, float]:
 
 
 def span_metrics(rollouts_file: Path, samples_file: Path, reward: Sequence[RewardPart]) -> Metrics:
+    return span_figures(_rows(rollouts_file), samples_file, reward)
+
+
+def span_figures(rollouts: Iterable[Mapping[str, Any]], samples_file: Path, reward: Sequence[RewardPart]) -> Metrics:
     """Of the samples that `iou` or `iou_v2` grades. The IoU is the plain one, and an answer with no span counts 0."""
     parts = [part for part in reward if part.name in ("iou", "iou_v2")]
     if not parts:
         return {}
     samples = {(sample.set, sample.id): sample for sample in read_samples(samples_file)}
     overlaps: dict[str, list[float]] = {}
-    for row in read_table(rollouts_file, ["set", "sample_id", "text"]).to_pylist():
+    for row in rollouts:
         sample = samples[row["set"], row["sample_id"]]
         if part := next((part for part in parts if part.grades(sample.source)), None):
             read = spans.read_span if mode_of(part) == "default" else spans.read_span_like_time_r1_eval
@@ -35,3 +40,7 @@ def span_metrics(rollouts_file: Path, samples_file: Path, reward: Sequence[Rewar
             overlap = spans.overlap(predicted, spans.true_span(sample.answer)) if predicted else 0.0
             overlaps.setdefault(sample.set, []).append(overlap)
     return {name: grounding_figures(values) for name, values in overlaps.items()}
+
+
+def _rows(rollouts_file: Path) -> Iterator[dict[str, Any]]:
+    yield from read_table(rollouts_file, ["set", "sample_id", "text"]).to_pylist()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from filterloop.data import clips, timeline, word_lists
+from filterloop.data import clips, one_event, timeline, word_lists
 from filterloop.data.fields import Fields
 from filterloop.errors import BadInput
 
@@ -11,6 +11,8 @@ _SETS = {
     "timeline": (timeline.VERSION, timeline.timeline_rows),
     "clips": (clips.VERSION, clips.clip_rows),
     "blank-clips": (clips.VERSION, clips.blank_clip_rows),
+    "one-event": (one_event.VERSION, one_event.one_event_rows),
+    "one-event-steps": (one_event.VERSION, one_event.labelled_step_rows),
     "word-lists": (word_lists.VERSION, word_lists.word_list_rows),
 }
 

@@ -9,13 +9,22 @@ from filterloop.data.fields import ANSWER_KEYS, Fields
 from filterloop.data.reading import Vet
 from filterloop.data.reply_forms import CHOSEN_KEYS, REJECTED_KEYS, RESPONSE_KEYS, example_row, pair_row
 from filterloop.data.splits import SplitReader
+from filterloop.data.step_rows import STEP_KEYS, step_row
 from filterloop.records.preferences import Example, Pair
 
 
 class _ReplyReader(SplitReader):
     """Only a user's own `data.format` counts here. It is applied first."""
 
-    _text_columns = (*CHOSEN_KEYS, *REJECTED_KEYS, *RESPONSE_KEYS, *ANSWER_KEYS, "instruction", "input", "system")
+    _text_columns: tuple[str, ...] = (
+        *CHOSEN_KEYS,
+        *REJECTED_KEYS,
+        *RESPONSE_KEYS,
+        *ANSWER_KEYS,
+        "instruction",
+        "input",
+        "system",
+    )
 
     def __init__(self, settings: DataConfig, vet: Vet = lambda sample: None, **options: Any) -> None:
         super().__init__(settings, vet, **options)
@@ -35,6 +44,17 @@ class PairReader(_ReplyReader):
     def pairs(self) -> Iterator[Pair]:
         """Those of `data.train`."""
         return map(Pair.of, self.samples("train", "train", self._settings.train))
+
+
+class StepReader(_ReplyReader):
+    _text_columns = (*STEP_KEYS, "labels")
+
+    def __init__(self, settings: DataConfig, separator: str, vet: Vet, **options: Any) -> None:
+        super().__init__(settings, vet, **options)
+        self._separator = separator
+
+    def _rewrite(self, row: Fields) -> Fields:
+        return step_row(row, self._separator)
 
 
 class ExampleReader(_ReplyReader):

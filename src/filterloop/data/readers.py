@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from filterloop.data.held_out import AlignedPromptReader, prompt_identity, prompts_in, refusing
-from filterloop.data.preferences import ExampleReader, PairReader
+from filterloop.data.preferences import ExampleReader, PairReader, StepReader
 from filterloop.data.reading import Vet
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
@@ -20,6 +20,8 @@ def reader_for(job: IntakeJob, vet: Vet, **options: Any) -> SplitReader:
         if pairs and align:
             return AlignedPromptReader(data, vet, align, pairs, **options)
         return SplitReader(data, vet, **options)
+    if job.replies.separator:
+        return StepReader(data, job.replies.separator, vet, **options)
     if job.replies.kind == "examples":
         return ExampleReader(data, refusing(set(prompts_in(pairs, "test")), vet) if pairs else vet, **options)
     if isinstance(data.test, list):

@@ -15,7 +15,7 @@ class ReplyVet:
     """Nothing is cut short: half a reply would teach a model not to end, and may be all that two replies share."""
 
     def __init__(self, replies: Replies, codec: PromptCodec) -> None:
-        self._are_pairs = replies.kind == "pairs"
+        self._replies = replies
         self._codec = codec
         limits = [(replies.max_tokens, "align.max_tokens"), (codec.context_tokens, "the model's context")]
         self._limit = min(((tokens, name) for tokens, name in limits if tokens), default=None)
@@ -25,7 +25,7 @@ class ReplyVet:
 
     def __call__(self, sample: Sample) -> None:
         heartbeat.beat()
-        texts = [Pair.of(sample).chosen, Pair.of(sample).rejected] if self._are_pairs else [Example.of(sample).response]
+        texts = self._texts(sample)
         prompt, replies = self._codec.prompt(sample), [scored_tokens(self._codec, sample, text) for text in texts]
         if not (prompt.tokens and all(replies)):
             raise ValueError("its prompt or a reply has no tokens")
@@ -36,3 +36,9 @@ class ReplyVet:
             tokens, name = self._limit
             raise Unusable(f"its prompt and reply are longer than {tokens} tokens ({name})", f"{length} tokens")
         self.longest = max(self.longest, length)
+
+    def _texts(self, sample: Sample) -> list[str]:
+        if separator := self._replies.separator:
+            return ["".join(step + separator for step in sample.columns["completions"])]
+        pair = Pair.of(sample) if self._replies.kind == "pairs" else None
+        return [pair.chosen, pair.rejected] if pair else [Example.of(sample).response]

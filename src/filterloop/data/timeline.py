@@ -7,7 +7,7 @@ from typing import Any
 VERSION = 1
 """Part of cache keys: raise it whenever the questions change."""
 
-_EVENTS = (
+EVENTS = (
     "read a book",
     "open the door",
     "drink some water",
@@ -28,7 +28,7 @@ def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
     for index in range(count):
         rng = random.Random(f"{seed}/{index}")
         spans, clock = {}, 0
-        for event in rng.sample(_EVENTS, rng.randint(2, 5)):
+        for event in rng.sample(EVENTS, rng.randint(2, 5)):
             start = clock + rng.randint(0, 4)
             clock = start + rng.randint(4, 14)
             spans[event] = [start, clock]

@@ -30,7 +30,7 @@ class Decoder(Protocol):
 
 
 def accepted_arguments(model: Model) -> set[str]:
-    plain = model.get_base_model() if hasattr(model, "peft_config") else model
+    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
     return set(inspect.signature(type(plain).forward).parameters)
 
 

@@ -31,7 +31,9 @@ def language_model_class(folder: Path) -> Any:
     return AutoModelForImageTextToText if family_of(folder) else AutoModelForCausalLM
 
 
-def load_weights(kind: Any, folder: Path, dtype: str, trust_remote_code: bool) -> tuple[Model, set[str]]:
+def load_weights(
+    kind: Any, folder: Path, dtype: str, trust_remote_code: bool, **options: Any
+) -> tuple[Model, set[str]]:
     """Also returns the names of the weights that the folder lacks, which are random."""
     try:
         model, loading = kind.from_pretrained(
@@ -41,8 +43,9 @@ def load_weights(kind: Any, folder: Path, dtype: str, trust_remote_code: bool) -
             output_loading_info=True,
             # Otherwise each switch between training and sampling would replace layers by code from the Hub.
             use_kernels=False,
+            **options,
         )
-    except ValueError as error:
+    except (ValueError, ImportError) as error:  # a quantized model needs its method's library
         raise BadInput(f"Cannot load {folder} as a language model: {error}") from error
     return model.eval(), set(loading["missing_keys"])
 
@@ -66,12 +69,19 @@ def name_backbone(model: Model) -> None:
 
 def load_merged(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
     """The checkpoint as one plain model."""
-    model = load_base(job, checkpoint, dtype)
-    if checkpoint.adapter is None:
+    return with_adapter(load_base(job, checkpoint, dtype), checkpoint.adapter, merges=True)
+
+
+def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) -> Model:
+    """Unless it `merges` in any case, it stays apart from quantized weights, which would round most of it away."""
+    if adapter is None:
         return model
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, checkpoint.adapter).merge_and_unload()
+    adapted = PeftModel.from_pretrained(model, adapter)
+    return (
+        adapted.merge_and_unload() if merges or not getattr(model, "is_quantized", False) else adapted.get_base_model()
+    )
 
 
 def autocast(runtime: Runtime) -> AbstractContextManager[object]:

@@ -24,7 +24,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class _Ungraded:
+class Generated:
     position: int
     request: GroupRequest
     prompt: Prompt
@@ -45,7 +45,7 @@ class RolloutMaker:
 
     def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         """Yield each request's position with its group, in the order in which the engine finishes them."""
-        generated, again = tee(self._generate(requests))
+        generated, again = tee(generate(self.engine, self.codec, requests))
         for grades, group in zip(self.grader.grade_all(group.to_grade() for group in generated), again, strict=True):
             yield group.position, self._graded(group, grades, step)
 
@@ -54,32 +54,7 @@ class RolloutMaker:
         groups = dict(self.stream(requests, step))
         return [groups[position] for position in range(len(groups))]
 
-    def _generate(self, requests: Iterable[GroupRequest]) -> Iterator[_Ungraded]:
-        source = enumerate(requests)
-        pending: dict[int, tuple[GroupRequest, Prompt]] = {}
-
-        def encoded() -> Iterator[Request]:
-            for position, request in source:
-                prompt = self.codec.prompt(request.sample)
-                pending[position] = request, prompt
-                seeds = [derive_seed(request.seed, index) for index in range(request.rollouts)]
-                yield Request(position, prompt.tokens, seeds, request.sampling, prompt.media, request.sample)
-
-        for position, completions in self.engine.generate(encoded()):
-            if position not in pending:
-                raise StageFailed(f"The engine answered request {position} twice, or without being asked.")
-            request, prompt = pending.pop(position)
-            if (returned := sum(bool(done.token_ids or done.reported) for done in completions)) != request.rollouts:
-                raise StageFailed(
-                    f"The engine returned {returned} of {request.rollouts} completions for sample {request.sample.id}."
-                )
-            reports = [done.reported or self._read(done.token_ids) for done in completions]
-            yield _Ungraded(position, request, prompt, completions, reports)
-        lost = [request for request, _ in pending.values()] or [request for _, request in source]
-        if lost:
-            raise StageFailed(f"The engine returned nothing for {len(lost)} samples, such as {lost[0].sample.id}.")
-
-    def _graded(self, group: _Ungraded, grades: list[Grade], step: int) -> Group:
+    def _graded(self, group: Generated, grades: list[Grade], step: int) -> Group:
         request, sample, prompt = group.request, group.request.sample, group.prompt
         rollouts = [
             Rollout(
@@ -100,6 +75,34 @@ class RolloutMaker:
         ]
         return Group(prompt.tokens, group.completions, rollouts, prompt.media)
 
-    def _read(self, token_ids: list[int]) -> Reported:
-        has_ended = self.codec.has_ended(token_ids)
-        return Reported(self.codec.decode(token_ids), "stop" if has_ended else "length", len(token_ids))
+
+def generate(engine: Engine, codec: PromptCodec, requests: Iterable[GroupRequest]) -> Iterator[Generated]:
+    """In the order in which the engine finishes them. Each request is answered exactly once."""
+    source = enumerate(requests)
+    pending: dict[int, tuple[GroupRequest, Prompt]] = {}
+
+    def encoded() -> Iterator[Request]:
+        for position, request in source:
+            prompt = codec.prompt(request.sample)
+            pending[position] = request, prompt
+            seeds = [derive_seed(request.seed, index) for index in range(request.rollouts)]
+            yield Request(position, prompt.tokens, seeds, request.sampling, prompt.media, request.sample)
+
+    for position, completions in engine.generate(encoded()):
+        if position not in pending:
+            raise StageFailed(f"The engine answered request {position} twice, or without being asked.")
+        request, prompt = pending.pop(position)
+        if (returned := sum(bool(done.token_ids or done.reported) for done in completions)) != request.rollouts:
+            raise StageFailed(
+                f"The engine returned {returned} of {request.rollouts} completions for sample {request.sample.id}."
+            )
+        reports = [done.reported or _read(codec, done.token_ids) for done in completions]
+        yield Generated(position, request, prompt, completions, reports)
+    lost = [request for request, _ in pending.values()] or [request for _, request in source]
+    if lost:
+        raise StageFailed(f"The engine returned nothing for {len(lost)} samples, such as {lost[0].sample.id}.")
+
+
+def _read(codec: PromptCodec, token_ids: list[int]) -> Reported:
+    has_ended = codec.has_ended(token_ids)
+    return Reported(codec.decode(token_ids), "stop" if has_ended else "length", len(token_ids))

@@ -36,7 +36,7 @@ class Tower:
 
     def __init__(self, job: RolloutJob, vision: "Vision", model: Model, device: torch.device) -> None:
         """It takes over the model's media. Which of the model's weights are trained must be settled by now."""
-        backbone = (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+        backbone = (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
         self._vision = vision
         self._backbone = backbone
         self._device = device

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter
 from filterloop.config.schema import Config
 from filterloop.devices import DeviceType
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.history import History
 from filterloop.records.media import MediaAccess
 from filterloop.records.stored import Document, Record
@@ -29,10 +30,12 @@ class TinyModelJob(Document):
 class Replies(Record):
     """Says that the rows to take in come with replies."""
 
-    kind: Literal["pairs", "examples"]
+    kind: Literal["pairs", "examples", "steps"]
     setting: str
     """That which names the files."""
     max_tokens: int | None = None
+    separator: str | None = None
+    """Of steps."""
 
 
 class IntakeJob(Document):
@@ -80,6 +83,8 @@ class InferJob(RolloutJob):
     queue: Path
     shard: int
     shards: int = 1
+    task: Verifying | Playing | None = None
+    """Unset: generate and grade."""
 
 
 class LearningJob(RolloutJob):
@@ -107,7 +112,9 @@ class FitJob(LearningJob):
     """Its config has the stage's own settings under `train` and `data`. Its longest prompt includes the reply."""
 
     kind: Literal["fit"] = "fit"
-    objective: Literal["sft", "reward_model"]
+    objective: Literal["sft", "reward_model", "prm"]
+    separator: str | None = None
+    """Of a process reward model's steps."""
     held_out: Path | None
     resume_points: Path
 

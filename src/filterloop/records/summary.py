@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from filterloop.records.compute import Compute
+from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.stored import Document, Record
 
 StageState = Literal["computed", "cached", "failed", "running"]
@@ -124,6 +125,9 @@ class RunSummary(Document):
     set_aside: int = 0
     broken: int = 0
     alignment: Alignment | None = None
+    evaluates: bool = False
+    evaluation: EvaluationReport | None = None
+    """Only once every arm has finished every suite."""
     baseline: float | None = None
     baseline_metrics: Metrics = Field({})
     baseline_scoring: Compute | None = None

@@ -1,5 +1,7 @@
 """A comparison as a table and a verdict for each control."""
 
+from collections.abc import Collection
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -32,14 +34,18 @@ def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
     if as_json:
         print(comparison.model_dump_json(indent=1))
         return
-    rows, table = arm_rows(comparison), Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    print_rows(arm_rows(comparison), closing_lines(comparison), to_the_left=("arm",))
+
+
+def print_rows(rows: list[dict[str, str]], notes: list[str], to_the_left: Collection[str]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in rows[0]:
-        table.add_column(heading, justify="left" if heading == "arm" else "right", overflow="fold")
+        table.add_column(heading, justify="left" if heading in to_the_left else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row.values()))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
-    console.print(printable("\n".join(closing_lines(comparison))), soft_wrap=True)
+    console.print(printable("\n".join(notes)), soft_wrap=True)
 
 
 def closing_lines(comparison: Comparison) -> list[str]:

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.records.summary import PlannedStage, RunSummary
+from filterloop.report.evaluation import print_evaluation
 from filterloop.report.text import printable, score_text
 
 
@@ -17,6 +18,8 @@ def print_summary(summary: RunSummary, *, as_json: bool) -> None:
         print(summary.model_dump_json(indent=1))
         return
     console = Console(markup=False, highlight=False, emoji=False)
+    if summary.evaluation:
+        print_evaluation(summary.evaluation)
     if summary.rounds or summary.baseline is not None:
         console.print(_rounds_table(summary))
     console.print(printable("\n".join(_closing_lines(summary))), soft_wrap=True)

@@ -157,6 +157,7 @@ def find_run(home: Home, name: str | None = None) -> RunFolder:
 
 
 def latest_loop(home: Home) -> RunFolder:
-    """A run that only scores counts only where there is no other."""
-    loops = (run for run in reversed(all_runs(home)) if not RunSummary.read(run.summary_file).only_scores)
+    """A run that only scores or evaluates counts only where there is no other."""
+    summaries = ((run, RunSummary.read(run.summary_file)) for run in reversed(all_runs(home)))
+    loops = (run for run, summary in summaries if not (summary.only_scores or summary.evaluates))
     return next(loops, None) or find_run(home)

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -112,6 +112,10 @@ class Tracking:
         now = int(time.time() * 1000)
         known = [Metric(_valid_name(name), value, now, step) for name, value in metrics.items() if value is not None]
         self._client.log_batch(run_id, metrics=known)
+
+    @_explaining_faults()
+    def log_table(self, run_id: str, rows: Sequence[Mapping[str, str]], name: str) -> None:
+        self._client.log_table(run_id, {column: [row[column] for row in rows] for column in rows[0]}, name)
 
     @_explaining_faults()
     def tag(self, run_id: str, name: str, value: str) -> None:

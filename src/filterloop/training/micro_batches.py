@@ -24,6 +24,8 @@ class Example:
     media: tuple[Shown, ...] = ()
     reward: float = 0.0
     """For PPO, which works out an advantage for each token from it."""
+    signs: tuple[int, ...] = ()
+    """For a process reward model: 1 at each token that follows a good step, and -1 at each after a bad one."""
 
     @property
     def whole_prompt(self) -> Prompt:

@@ -4,23 +4,27 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.fused_layers import fuse_layers
-from filterloop.engines.models import device_of, load_merged
+from filterloop.engines.models import device_of, load_base, with_adapter
 from filterloop.engines.protocol import Engine
-from filterloop.engines.rollouts import RolloutMaker
+from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.towers import Tower
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
 from filterloop.records.chunks import ChunkQueue, Claim, rest_after_looking
+from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.jobs import InferJob, JobFolder
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
+from filterloop.workers.playing import Player, longest_dialogue
 from filterloop.workers.reward_models import grader_for
+from filterloop.workers.verifying import Verification
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -29,13 +33,15 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 600
 
 
+class Maker(Protocol):
+    def stream(self, requests: Iterable[GroupRequest]) -> Iterator[tuple[int, Group]]: ...
+
+
 def run(job: InferJob, folder: JobFolder) -> None:
     queue = ChunkQueue(job.queue)
-    codec = PromptCodec.for_job(job)
     batches_on_cpu = job.runtime.device == "cpu" and job.runtime.engine != "openai"
-    with grader_for(job) as grader:
-        engine, tower = _start_engine(job, codec)
-        maker = RolloutMaker(engine, codec, grader, job.checkpoint_digest)
+    with ExitStack() as held:
+        maker, vision, tower = _set_up(job, held)
         last_needed = time.monotonic()
         while True:
             # Read first: a wave posted just before the queue closes is then still seen.
@@ -43,7 +49,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
             # A GPU's engine is fed across chunks, but with no more than its share: it could swallow a small wave whole.
             share = 1 if batches_on_cpu else max(1, math.ceil(len(queue.unfinished()) / job.shards))
-            claims = claims_read_ahead(job, queue, codec.vision, tower) if codec.vision else queue.claims(job.shard)
+            claims = claims_read_ahead(job, queue, vision, tower) if vision else queue.claims(job.shard)
             for first in claims:
                 work_through(chain([first], islice(claims, share - 1)), maker, queue)
                 began = last_needed = time.monotonic()
@@ -53,10 +59,29 @@ def run(job: InferJob, folder: JobFolder) -> None:
             rest_after_looking(began, job.shards)
 
 
+def _set_up(job: InferJob, held: ExitStack) -> tuple[Maker, "Vision | None", Tower | None]:
+    if isinstance(job.task, Verifying):
+        return Verification(job, job.task.verifier), None, None
+    codec = PromptCodec.for_job(job)
+    if job.task:
+        job = job.model_copy(update={"longest_prompt_tokens": longest_dialogue(job, codec)})
+        assert isinstance(job.task, Playing)
+        return (
+            held.enter_context(closing(Player(job, job.task, codec, lambda: _start_engine(job, codec)[0]))),
+            None,
+            None,
+        )
+    grader = held.enter_context(grader_for(job))
+    engine, tower = _start_engine(job, codec)
+    return RolloutMaker(engine, codec, grader, job.checkpoint_digest), codec.vision, tower
+
+
 def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:
     if job.runtime.engine == "transformers":
         device = device_of(job.runtime)
-        model = load_merged(job, job.checkpoint, job.runtime.dtype).requires_grad_(False)
+        model = with_adapter(load_base(job, job.checkpoint, job.runtime.dtype), job.checkpoint.adapter).requires_grad_(
+            False
+        )
         tower = Tower(job, codec.vision, model, device) if codec.vision else None
         fuse_layers(model.to(device), job.runtime)
         return TransformersEngine(job, codec, model), tower
@@ -91,7 +116,7 @@ def claims_read_ahead(job: InferJob, queue: ChunkQueue, vision: "Vision", tower:
         yield claim
 
 
-def work_through(claims: Iterable[Claim], maker: RolloutMaker, queue: ChunkQueue) -> None:
+def work_through(claims: Iterable[Claim], maker: Maker, queue: ChunkQueue) -> None:
     """Feed the engine from one chunk after another, and publish each as its last group arrives."""
     owners: list[tuple[Claim, dict[int, list[Rollout]]] | None] = []
 

@@ -34,12 +34,12 @@ _ON_THE_HOST = {"device": "cpu", "dtype": "float32"}
 class RewardModels:
     def __init__(self, job: RolloutJob) -> None:
         self._job = job
-        self._loaded: dict[int, _RewardModel] = {}
+        self._loaded: dict[int, RewardModel] = {}
 
     def start(self) -> None:
         parts = enumerate(self._job.config.reward)
         try:
-            self._loaded = {number: _RewardModel(part, self._job) for number, part in parts if part.model}
+            self._loaded = {number: RewardModel(part, self._job) for number, part in parts if part.model}
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -65,7 +65,7 @@ def serve(job: RolloutJob, finds_device: bool) -> Callable[[tuple[int, Sequence[
     return lambda question: models.values(*question)
 
 
-class _RewardModel:
+class RewardModel:
     def __init__(self, part: RewardPart, job: RolloutJob) -> None:
         if model_options(part).device == "cpu":
             job = job.model_copy(update={"runtime": job.runtime.model_copy(update=_ON_THE_HOST)})
@@ -73,10 +73,10 @@ class _RewardModel:
         self._runtime = job.runtime
         self._device = device_of(job.runtime)
         self._calibration = calibration_of(part, folder) or Calibration()
-        self._text = ScoredText(part, config, job.media)
+        self.text = ScoredText(part, config, job.media)
         model = load_score_model(folder, job.runtime.dtype, trust_remote_code=config.trust_remote_code)
         self._model = model.requires_grad_(False)
-        if vision := self._text.codec.vision:
+        if vision := self.text.codec.vision:
             Tower(job, vision, model, self._device)
         model.to(self._device)
         self._can_share = cache(lambda length: why_prompts_cannot_be_shared(model, length, self._device) is None)
@@ -98,12 +98,12 @@ class _RewardModel:
         sample, attempts = group
         entries: dict[str, Example | Value] = {}
         try:
-            prompt = self._text.prompt(sample)
+            prompt = self.text.prompt(sample)
         except ValueError as error:
             return {attempt.text: Value(None, str(error)) for attempt in attempts}
         for text in dict.fromkeys(attempt.text for attempt in attempts):
             try:
-                reply = Completion(self._text.reply(sample, prompt, text))
+                reply = Completion(self.text.reply(sample, prompt, text))
                 entries[text] = Example(prompt.tokens, reply, advantage=0, weight=0, media=prompt.media)
             except ValueError as error:
                 entries[text] = Value(None, str(error))
@@ -111,7 +111,7 @@ class _RewardModel:
 
     def _raw_scores(self, examples: list[Example]) -> list[float]:
         longest = max(len(example.prompt) + len(example.completion.token_ids) for example in examples)
-        vision, raw = self._text.codec.vision, list[float]()
+        vision, raw = self.text.codec.vision, list[float]()
         with torch.no_grad(), autocast(self._runtime):
             # Rounded up, so that the model is probed only a few times.
             shared = self._can_share(1 << longest.bit_length())

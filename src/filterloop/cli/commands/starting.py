@@ -39,7 +39,14 @@ def resume(
 
     earlier = run_to_resume(run)
     mention_edited_config(earlier)
-    start(Request(overrides=overrides, resume=earlier.name, from_round=from_round, rerun=rerun), **how)
+    request = Request(
+        overrides=overrides,
+        resume=earlier.name,
+        from_round=from_round,
+        rerun=rerun,
+        evaluates=earlier.summary().evaluates,
+    )
+    start(request, **how)
 
 
 @family.command()

@@ -64,7 +64,8 @@ class Course:
 
     def require_finite(self, norm: float) -> None:
         if not math.isfinite(norm):
-            raise StageFailed(f"The gradient is not finite. Lower align.{self._job.objective}.learning_rate.")
+            block = "evaluate.train_prm" if self._job.objective == "prm" else f"align.{self._job.objective}"
+            raise StageFailed(f"The gradient is not finite. Lower {block}.learning_rate.")
 
     def note_step(self, sums: list[Sums], norm: float) -> None:
         """Call when the weights have moved. It raises Preempted if any rank was asked to stop."""

@@ -1,5 +1,6 @@
 """SFT, or the training of a reward model: learn, score what is held out, and save."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,16 +17,23 @@ from filterloop.records.samples import Sample, read_samples
 from filterloop.training.offline.course import Course
 from filterloop.training.offline.lessons import Lessons
 from filterloop.training.offline.objectives import Imitation, Objective, Preference
+from filterloop.training.offline.steps import Steps
 from filterloop.training.optimizer import Optimizer
 from filterloop.training.ranks import Ranks
 from filterloop.training.trained_model import TrainedModel
+
+_OBJECTIVES: dict[str, Callable[[FitJob, PromptCodec], Objective]] = {
+    "sft": Imitation,
+    "reward_model": Preference,
+    "prm": Steps,
+}
 
 
 def fit(job: FitJob, ranks: Ranks, events: EventLog) -> None:
     samples, output = read_samples(job.samples), FitFolder(job.output)
     course = Course(job, samples, ranks, events)
     codec = PromptCodec.for_job(job)
-    objective = (Imitation if job.objective == "sft" else Preference)(job, codec)
+    objective = _OBJECTIVES[job.objective](job, codec)
     trained = objective.trained_model(ranks.device)
     lessons = Lessons(job, objective, trained, codec, ranks)
     optimizer = Optimizer(trained.strategy, list(trained.trained))
@@ -50,6 +58,8 @@ def fit(job: FitJob, ranks: Ranks, events: EventLog) -> None:
 
 
 def _why_not_trl(job: FitJob, samples: list[Sample], ranks: Ranks) -> str | None:
+    if job.objective == "prm":
+        return "TRL has none for a process reward model"
     assert job.config.align
     kinds = {medium.kind for sample in samples for medium in sample.media}
     if job.config.align.trainer == "own":

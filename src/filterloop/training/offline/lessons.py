@@ -44,10 +44,11 @@ class Lessons:
             lots = (mine, self._ranks.mine(list(following)))
             expect_samples(vision, self._trained.tower, {tuple(sample.id for sample in lot): lot for lot in lots})
         replies = list(map(self._objective.replies, mine))
-        weight = 1 / sum(self._ranks.together(list(map(self._objective.size, replies))))
+        weight = 1 / sum(self._ranks.together(list(map(self._objective.size, mine, replies))))
         batches: list[MicroBatch] = []
-        for prompt, own in zip(map(self._codec.prompt, mine), replies, strict=True):
-            examples = [Example(prompt.tokens, Completion(reply), 0.0, weight, prompt.media) for reply in own]
+        for sample, own in zip(mine, replies, strict=True):
+            prompt, signs = self._objective.prompt(sample), self._objective.signs(sample)
+            examples = [Example(prompt.tokens, Completion(one), 0.0, weight, prompt.media, signs=signs) for one in own]
             if not batches or _padded_size([*batches[-1].examples, *examples]) > self._settings.micro_batch_tokens:
                 batches.append(MicroBatch())
             batches[-1].examples += examples
@@ -74,7 +75,7 @@ class Lessons:
         return self._passes.with_placeholders(self._trained, [batches])[0]
 
     def _run(self, model: Forward, batch: MicroBatch) -> Tensor:
-        return self._passes.run(self._objective.read, model, batch, shared=self._shared)
+        return self._objective.kept(self._passes.run(self._objective.read, model, batch, shared=self._shared), batch)
 
 
 def _padded_size(examples: list[Example]) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from filterloop.config.align import AlignConfig
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.replies import scored_tokens, taught_tokens
 from filterloop.engines.models import Model, load_merged
@@ -15,6 +16,7 @@ from filterloop.records.calibration import Calibration
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import FitJob, LearningJob
 from filterloop.records.preferences import Example, Pair
+from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import Sample
 from filterloop.training.logprobs import completion_logprobs
@@ -26,10 +28,23 @@ from filterloop.training.trained_model import TrainedModel
 
 class Objective(ABC):
     def __init__(self, job: FitJob, codec: PromptCodec) -> None:
-        assert job.config.align
         self._job = job
-        self._settings = job.config.align
         self._codec = codec
+
+    @property
+    def _settings(self) -> AlignConfig:
+        assert self._job.config.align
+        return self._job.config.align
+
+    def prompt(self, sample: Sample) -> Prompt:
+        return self._codec.prompt(sample)
+
+    def signs(self, sample: Sample) -> tuple[int, ...]:
+        return ()
+
+    def kept(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
+        """Those of `read` that count."""
+        return outputs
 
     @abstractmethod
     def trained_model(self, device: torch.device) -> TrainedModel: ...
@@ -42,7 +57,7 @@ class Objective(ABC):
     def replies(self, sample: Sample) -> list[list[int]]: ...
 
     @abstractmethod
-    def size(self, replies: list[list[int]]) -> int:
+    def size(self, sample: Sample, replies: list[list[int]]) -> int:
         """How many of the things that the loss is a mean over."""
 
     @staticmethod
@@ -75,7 +90,7 @@ class Imitation(Objective):
         examples = [Example.of(sample)] if settings.data else Pair.of(sample).examples(chosen_only=chosen_only)
         return [taught_tokens(self._codec, sample, example.response) for example in examples]
 
-    def size(self, replies: list[list[int]]) -> int:
+    def size(self, sample: Sample, replies: list[list[int]]) -> int:
         return sum(map(len, replies))
 
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:
@@ -86,20 +101,22 @@ class Imitation(Objective):
         return {"loss": -float(held_out.mean())}
 
 
-class Preference(Objective):
-    read = staticmethod(completion_scores)  # type: ignore[assignment]
-
+class ScoreObjective(Objective):
     def trained_model(self, device: torch.device) -> TrainedModel:
         return _NewRewardModel(self._job, Checkpoint(model=self._job.checkpoint.model), device, self._codec.vision)
 
     def plain_model(self, dtype: str) -> Model:
         return _with_head(self._job, dtype)
 
+
+class Preference(ScoreObjective):
+    read = staticmethod(completion_scores)  # type: ignore[assignment]
+
     def replies(self, sample: Sample) -> list[list[int]]:
         pair = Pair.of(sample)
         return [scored_tokens(self._codec, sample, reply) for reply in (pair.chosen, pair.rejected)]
 
-    def size(self, replies: list[list[int]]) -> int:
+    def size(self, sample: Sample, replies: list[list[int]]) -> int:
         return 1
 
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:

@@ -1,0 +1,65 @@
+"""Arms on suites."""
+
+from typing import Any
+
+from prefect import flow
+
+from filterloop.config.evaluation_views import suites_of
+from filterloop.evaluation.feasibility import naming
+from filterloop.evaluation.outcomes import GameOutcomes, Outcomes, SampleOutcomes
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.fitting import FitFolder
+from filterloop.tasks.entrants import Entrant, find_entrant, find_programme, with_trained_prm
+from filterloop.tasks.lifetime import open_run
+from filterloop.tasks.prm import train_prm
+from filterloop.tasks.request import Request
+from filterloop.tasks.run import Run
+from filterloop.tasks.suites import answer_suite, play_suite
+from filterloop.tasks.verdict import report_evaluation
+
+
+@flow(name="evaluate", persist_result=False)
+def evaluate(
+    config: str = "demo-eval",
+    overrides: list[str] | None = None,
+    resume: str | None = None,
+    rerun: list[str] | None = None,
+) -> dict[str, Any]:
+    """Score each arm on each suite, and return the run's summary, with the comparison under `evaluation`.
+
+    Args:
+        config: A recipe's name, or the path of a YAML file on the worker's machine.
+        overrides: Settings to change, each as key=value, such as evaluate.arms.guided.n=8.
+        resume: The name of an earlier evaluation, whose settings are used in place of `config`.
+        rerun: Stages to compute although they are cached, such as generate.
+    """
+    with open_run(Request(config, overrides or (), resume, None, rerun or (), evaluates=True)) as run:
+        suites, programmes = suites_of(run.config), {}
+        for name, suite in suites.items():
+            if suite and suite.games:
+                with naming(f"The suite {name}"):
+                    programmes[name] = find_programme(suite, run.home)
+        entrants, prm = _entrants(run)
+        outcomes: dict[str, Outcomes] = {}
+        for name, suite in suites.items():
+            with naming(f"The suite {name}"):
+                if suite and suite.games:
+                    played = {one.name: play_suite(run, name, suite, programmes[name], one) for one in entrants}
+                    outcomes[name] = GameOutcomes(played)
+                else:
+                    outcomes[name] = SampleOutcomes({one.name: answer_suite(run, name, suite, one) for one in entrants})
+        report_evaluation(run, outcomes, programmes, prm)
+    return run.record.summary.model_dump(mode="json")
+
+
+def _entrants(run: Run) -> tuple[list[Entrant], FitFolder | None]:
+    assert run.config.evaluate
+    entrants, models = [], dict[str | None, Checkpoint]()
+    for name, arm in run.config.evaluate.arms.items():
+        with naming(f"The arm {name}"):
+            entrants.append(find_entrant(run, name, arm, models))
+    if not run.config.evaluate.train_prm:
+        return entrants, None
+    with naming("evaluate.train_prm"):
+        prm = train_prm(run, models)
+    return [with_trained_prm(entrant, prm.model) for entrant in entrants], prm

@@ -1,0 +1,36 @@
+"""`filterloop evaluate`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from filterloop.cli.run import check_request, run_flow, start
+from filterloop.errors import BadInput
+from filterloop.evaluation.files import write_results
+from filterloop.report.tables import print_summary
+from filterloop.store.relocation import open_home
+from filterloop.tasks.request import Request
+
+
+def evaluate_config(
+    config: str, overrides: Sequence[str], rerun: Sequence[str], out: Path | None, detach: bool, as_json: bool
+) -> None:
+    request, home = Request(config, overrides, rerun=rerun, evaluates=True), open_home()
+    if out and detach:
+        raise BadInput(
+            "--out needs the results. Repeat the command with it once the run has ended: all is then cached."
+        )
+    if out and out.exists() and any(out.iterdir()):
+        raise BadInput(f"--out: {out} is not empty, and earlier results would count among the new.")
+    if detach:
+        start(request, dry_run=False, detach=True, as_json=as_json)
+        return
+    summary, raise_if_failed = run_flow(check_request(request, home)[0], home)
+    if as_json:
+        report = summary.evaluation.model_dump(mode="json") if summary.evaluation else {"arms": []}
+        print(json.dumps({"run": summary.run, "state": summary.state, "reason": summary.reason} | report, indent=1))
+    elif summary.state != "failed":
+        print_summary(summary, as_json=False)
+    raise_if_failed()
+    if out and summary.evaluation:
+        write_results(summary, out)

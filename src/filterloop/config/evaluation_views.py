@@ -1,0 +1,86 @@
+"""The config as one arm on one suite sees it, which is all that the loop's stages need to serve an evaluation."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from filterloop.config.evaluation import ArmConfig, SuiteConfig
+from filterloop.config.schema import Config
+from filterloop.config.task import GENERATED, PromptConfig, RewardPart
+from filterloop.errors import BadInput
+
+# Every config has data and a reward. These stand in where only the suites have any.
+NO_DATA = [f"{GENERATED}nothing:1"]
+NO_REWARD = [RewardPart(name="format")]
+TEST_SUITE = "test"
+
+
+def with_stand_ins(document: dict[str, Any]) -> dict[str, Any]:
+    data = document.get("data") or {}
+    if document.get("evaluate") is None or not isinstance(data, dict):
+        return document
+    return document | {"reward": document.get("reward") or "format", "data": {"train": NO_DATA} | data}
+
+
+def only_evaluates(config: Config) -> bool:
+    return config.evaluate is not None and (config.data.train == NO_DATA or config.reward == NO_REWARD)
+
+
+def suites_of(config: Config) -> dict[str, SuiteConfig | None]:
+    """None stands for the config's own test split."""
+    assert config.evaluate
+    if config.evaluate.suites:
+        return dict(config.evaluate.suites)
+    if config.data.test is None or (config.data.train == NO_DATA and not isinstance(config.data.test, list)):
+        raise BadInput("There is nothing to evaluate on. Give evaluate.suites, or data.test.")
+    own_files = isinstance(config.data.test, list)
+    return {TEST_SUITE: SuiteConfig(data=config.data.test, limit=config.data.limit) if own_files else None}
+
+
+def view_of(config: Config, arm: ArmConfig, suite: SuiteConfig | None) -> Config:
+    length = {"max_completion_tokens": arm.max_completion_tokens} if arm.max_completion_tokens else {}
+    changes: dict[str, Any] = {
+        "prompt": _prompt(
+            config.prompt, (suite.prompt if suite else {}) | length, for_games=bool(suite and suite.games)
+        ),
+        "train": config.train.model_copy(update={"max_completion_tokens": None, "lora": None}),
+        "per_round": {},
+        "align": None,
+        "evaluate": None,
+    }
+    if arm.server:
+        changes["infer"] = config.infer.model_copy(update={"engine": "openai", "server": arm.server})
+    if suite and suite.games:
+        changes["reward"] = NO_REWARD
+    elif suite and suite.data:
+        own = suite.model_dump(include={"format", "columns", "media_root"}, exclude_none=True)
+        files = {"train": suite.data, "test": None}
+        if any(source.startswith(GENERATED) for source in suite.data):
+            # Generated for `train`, they would be the very samples that a loop has trained on.
+            files = {"train": [f"{suite.data[0].rpartition(':')[0]}:1"], "test": suite.data}
+        changes["data"] = config.data.model_copy(update=own | files | {"validation": {}, "limit": suite.limit})
+        changes["reward"] = suite.reward or config.reward
+    return config.model_copy(update=changes)
+
+
+def split_of(view: Config) -> str:
+    """That which holds the suite's samples."""
+    return "train" if view.data.test is None else "test"
+
+
+def with_model(config: Config, name: str | None) -> Config:
+    if name is None:
+        return config
+    model, _, revision = (name, "", "") if name.startswith("/") else name.partition("@")
+    return config.model_copy(update={"model": model, "revision": revision or None})
+
+
+def _prompt(common: PromptConfig, own: dict[str, Any], *, for_games: bool) -> PromptConfig:
+    """A game writes its own prompts."""
+    kept = common.model_dump(exclude={"system", "template", "stop"} if for_games else None)
+    try:
+        return PromptConfig.model_validate(kept | own)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise BadInput(f"{'.'.join(['prompt', *map(str, problem['loc'][:1])])}: {cause}") from None

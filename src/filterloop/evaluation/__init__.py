@@ -1,0 +1,1 @@
+"""Comparing arms on suites, free of Prefect."""

@@ -1,0 +1,33 @@
+"""What can be refused before an evaluation spends any compute."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filterloop.config.evaluation_views import NO_REWARD, suites_of, view_of
+from filterloop.config.schema import Config
+from filterloop.config.task import RewardPart
+from filterloop.curriculum.feasibility import require_scorable
+from filterloop.errors import BadInput
+
+
+@contextmanager
+def naming(setting: str) -> Iterator[None]:
+    """Stages speak of a loop's settings, and cannot know which arm or suite they work for."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{setting}: {error}") from None
+
+
+def require_evaluable(config: Config) -> None:
+    if not config.evaluate:
+        raise BadInput("There is no `evaluate` block. `filterloop init demo-eval` prints an example.")
+    for name, suite in suites_of(config).items():
+        for arm_name, arm in config.evaluate.arms.items():
+            with naming(f"The arm {arm_name} on the suite {name}"):
+                view = view_of(config, arm, suite)
+                if suite and suite.games:
+                    view = view.model_copy(update={"reward": [RewardPart(name="exact_match")]})  # it needs none
+                elif view.reward == NO_REWARD:
+                    raise BadInput("there is no reward. Give the suite or the config one.")
+                require_scorable(view)

@@ -1,0 +1,1 @@
+"""Dialogue games, which clemcore plays in an interpreter of its own."""

@@ -1,0 +1,81 @@
+"""An evaluation as one table, with what a reader must know to trust it."""
+
+from collections.abc import Iterator
+
+from filterloop.records.comparison import Difference
+from filterloop.records.evaluation import EvaluationReport, SuiteFacts
+from filterloop.report.comparison import print_rows
+
+
+def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:
+    rows = []
+    for suite, facts in report.suites.items():
+        for place, arm in enumerate(report.arms):
+            result = arm.suites[suite]
+            row = {"suite": suite, "arm": arm.name, "score": f"{result.score:.{_places(facts)}f}"}
+            row["difference (95%)"] = _difference(result.difference, facts) if place else "baseline"
+            rows.append(row | {"generated": f"{result.generated_tokens:,}", "verified": f"{result.verified_tokens:,}"})
+    return rows
+
+
+def evaluation_notes(report: EvaluationReport) -> Iterator[str]:
+    yield "Generated and verified are tokens: those of all candidates, and those that a reward model has read."
+    for suite, facts in report.suites.items():
+        yield _describe(suite, facts)
+        for arm in report.arms:
+            result = arm.suites[suite]
+            shown = {name: value for name, value in result.figures.items() if "/" not in name}
+            if shown.keys() - {"pass@1"}:
+                figures = (f"{name} {value:.{3 if name.startswith('pass') else 2}f}" for name, value in shown.items())
+                yield f"  {arm.name}: {', '.join(figures)}"
+            if gain := result.over_random:
+                yield f"  {arm.name} against a random pick: {_difference(gain, facts)}, {gain.verdict}."
+    for arm in report.arms:
+        if len(arm.differs_in) > 1:
+            yield (
+                f"{arm.name} differs from {report.arms[0].name} in more than one setting "
+                f"({', '.join(arm.differs_in)}), so its difference is not the effect of any one."
+            )
+    if report.prm:
+        accuracy = (
+            "" if report.prm_accuracy is None else f" judges {report.prm_accuracy:.1%} of held-out steps rightly, and"
+        )
+        yield f"The process reward model{accuracy} is in {report.prm}"
+
+
+def evaluation_metrics(report: EvaluationReport) -> dict[str, float | None]:
+    metrics: dict[str, float | None] = {}
+    for arm in report.arms:
+        for suite, result in arm.suites.items():
+            own = result.model_dump(include={"score", "generated_tokens", "verified_tokens"}) | result.figures
+            if difference := result.difference:
+                own |= {
+                    "difference": difference.mean,
+                    "difference_low": difference.low,
+                    "difference_high": difference.high,
+                }
+            metrics |= {f"{suite}/{arm.name}/{name}".replace("@", "_at_"): value for name, value in own.items()}
+    return metrics
+
+
+def print_evaluation(report: EvaluationReport) -> None:
+    print_rows(evaluation_rows(report), list(evaluation_notes(report)), to_the_left=("suite", "arm"))
+
+
+def _describe(suite: str, facts: SuiteFacts) -> str:
+    if facts.measure == "score":
+        left_out = f" {facts.left_out} more were set aside or not graded in some arm, and count in none."
+        return f"{suite}: the mean score of {facts.size} samples.{left_out * bool(facts.left_out)}"
+    caution = " They are not those of playpen's validation list, so it is not comparable with playpen's."
+    return f"{suite}: the {facts.measure} of {facts.size} episodes.{caution * (not facts.comparable_with_playpen)}"
+
+
+def _difference(difference: Difference | None, facts: SuiteFacts) -> str:
+    if difference is None:
+        return "too few to tell"
+    mean, low, high = (f"{value:+.{_places(facts)}f}" for value in (difference.mean, difference.low, difference.high))
+    return f"{mean} ({low} to {high})"
+
+
+def _places(facts: SuiteFacts) -> int:
+    return 3 if facts.measure == "score" else 2

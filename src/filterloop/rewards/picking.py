@@ -1,0 +1,76 @@
+"""Choosing one of several replies, without a look at the true answer."""
+
+import math
+import random
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from string import ascii_uppercase
+
+from filterloop.config.evaluation import Aggregation, Strategy
+from filterloop.config.task import RewardPart
+from filterloop.records.samples import Sample
+from filterloop.rewards import choices, numbers, options, spans
+from filterloop.rewards.builtin import is_shaping
+from filterloop.rewards.statements import first_sentence, statements
+from filterloop.rewards.tags import answer_text
+from filterloop.rewards.texts import plain_text
+
+_AGGREGATIONS: dict[Aggregation, Callable[[Sequence[float]], float]] = {
+    "min": min,
+    "last": lambda scores: scores[-1],
+    "product": math.prod,
+    "mean": fmean,
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    is_finished: bool
+    verdicts: Sequence[float] = ()
+    """A reward model's score for each step, or for the whole. Empty if it gave none."""
+
+
+@dataclass(frozen=True)
+class Picker:
+    strategy: Strategy
+    aggregation: Aggregation = "min"
+    reward: Sequence[RewardPart] = ()
+    """It says what in a reply is the answer that a majority can agree on."""
+
+    def pick(self, sample: Sample, candidates: Sequence[Candidate], seed: int) -> int:
+        """Of equals, the first. A reply that was cut off has had fewer steps to go wrong in, and so comes last."""
+        places = [place for place, one in enumerate(candidates) if one.is_finished] or list(range(len(candidates)))
+        if self.strategy == "random":
+            return random.Random(seed).choice(places)
+        if self.strategy == "majority":
+            merits = self._support(sample, [candidates[place].text for place in places])
+        else:
+            aggregate = _AGGREGATIONS[self.aggregation]
+            merits = [aggregate(own) if (own := candidates[place].verdicts) else -math.inf for place in places]
+        return places[merits.index(max(merits))]
+
+    def _support(self, sample: Sample, texts: list[str]) -> list[float]:
+        """How many of the replies agree with each. Those with no answer agree with none, and spans agree in part."""
+        name = next((part.name for part in self.reward if part.grades(sample.source) and not is_shaping(part)), "")
+        if name in ("iou", "iou_v2"):
+            read = list(map(spans.read_span, texts))
+            sound = [span for span in read if span and span[0] < span[1]]
+            return [math.fsum(spans.overlap(span, other) for other in sound) if span else 0 for span in read]
+        answers = [_answer(name, sample, text) for text in texts]
+        return [0 if answer is None else answers.count(answer) for answer in answers]
+
+
+def _answer(reward: str, sample: Sample, text: str) -> Hashable | None:
+    if reward == "gsm8k":
+        return numbers.read_number(text)
+    if reward == "multiple_choice":
+        offered = options.options_of(sample)
+        return choices.read_choice(text, offered, "".join(offered) or ascii_uppercase)
+    stated = next(statements(text), None)
+    said = answer_text(text) if stated is None else stated.text if stated.kind == "box" else first_sentence(stated.text)
+    if reward not in ("math", "geo3k"):
+        return plain_text(said) or None
+    number = numbers.bare_number(said.strip())
+    return ("".join(said.split()).strip("$.") or None) if number is None else number

@@ -1,0 +1,140 @@
+"""One arm on one suite: its candidates and their verdicts, or its episodes. Arms that sample alike share a stage."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from filterloop.config.evaluation import ArmConfig, SuiteConfig
+from filterloop.config.evaluation_views import NO_REWARD, split_of, view_of
+from filterloop.evaluation.catalogue import Programme, clemcore_version
+from filterloop.evaluation.outcomes import Answers, groups_in
+from filterloop.files import digest_of
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.evaluation import CANDIDATES, ROLLOUTS, Playing, Verifier, Verifying
+from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest, plan_groups
+from filterloop.records.samples import Sample, Splits, describe_set_aside, stream_samples
+from filterloop.records.stored import writing_table
+from filterloop.store.cache import Workspace
+from filterloop.tasks.entrants import Entrant
+from filterloop.tasks.intake import describe_reading, given_prompt_inputs
+from filterloop.tasks.keys import media_inputs, rollout_inputs
+from filterloop.tasks.run import Run
+from filterloop.tasks.shards import Shards
+from filterloop.tasks.stage import Stage, stage
+from filterloop.tasks.state import Data
+
+_EPISODES_AT_ONCE_ON_A_GPU = 8
+
+
+def answer_suite(run: Run, name: str, suite: SuiteConfig | None, entrant: Entrant) -> Answers:
+    run, subject = run.seeing(view_of(run.config, entrant.arm, suite)), f"{name}, {entrant.name}"
+    data = _intake.about(subject)(run, entrant.checkpoint)
+    samples = data.splits.file(split_of(run.config))
+    rollouts = _generate.about(subject)(run, data, samples, entrant.arm)
+    verdicts = None
+    if entrant.verifier:
+        # A reward model needs no engine, and has each device to itself.
+        infer = run.config.infer.model_copy(update={"engine": "transformers"})
+        compute = run.config.compute.model_copy(update={"tensor_parallel": 1})
+        alone = run.seeing(run.config.model_copy(update={"infer": infer, "compute": compute, "reward": NO_REWARD}))
+        verdicts = _verify.about(subject)(alone, data, samples, rollouts, entrant.arm, entrant.verifier)
+    return Answers(entrant.arm, run.config, samples, len(data.report.set_aside) if suite else 0, rollouts, verdicts)
+
+
+def play_suite(run: Run, name: str, suite: SuiteConfig, programme: Programme, entrant: Entrant) -> Path:
+    view = run.seeing(view_of(run.config, entrant.arm, suite))
+    return _play.about(f"{name}, {entrant.name}")(view, programme, entrant)
+
+
+@stage("intake")
+def _intake(run: Run, checkpoint: Checkpoint) -> Stage[Data]:
+    def read(folder: Path) -> Data:
+        report = Splits(folder).report
+        for line in describe_set_aside(report.set_aside):
+            run.display.say(line)
+        return Data(Splits(folder), report, checkpoint)
+
+    return describe_reading(run, run.config, checkpoint, read)
+
+
+@stage("generate")
+def _generate(run: Run, data: Data, samples: Path, arm: ArmConfig) -> Stage[Path]:
+    def compute(workspace: Workspace) -> None:
+        _keep(workspace, Shards(run, data, data.start, workspace), _requests(run, stream_samples(samples), arm))
+
+    inputs = rollout_inputs(run, run.placer.inference(run.config), data.start, data.start.model)
+    inputs |= {"samples": run.digests.file(samples), "sampling": arm.plan.keyed()}
+    return Stage(1, inputs, compute, lambda folder: folder / ROLLOUTS)
+
+
+@stage("verify")
+def _verify(run: Run, data: Data, samples: Path, rollouts: Path, arm: ArmConfig, verifier: Verifier) -> Stage[Path]:
+    def with_candidates() -> Iterator[Sample]:
+        for sample, group in zip(stream_samples(samples), groups_in(rollouts), strict=True):
+            yield replace(sample, columns=sample.columns | {CANDIDATES: [row["text"] for row in group]})
+
+    def compute(workspace: Workspace) -> None:
+        shards = Shards(run, data, verifier.checkpoint, workspace, task=Verifying(verifier=verifier))
+        _keep(workspace, shards, _requests(run, with_candidates(), arm))
+
+    placement = run.placer.inference(run.config)
+    inputs = {
+        "samples": run.digests.file(samples),
+        "candidates": run.digests.file(rollouts),
+        "verifier": _verifier_inputs(run, verifier),
+        "trust_remote_code": run.config.trust_remote_code,
+        "prompt": given_prompt_inputs(run.config),
+        "runtime": placement.runtime.model_dump(),
+        "libraries": placement.libraries,
+        **media_inputs(run, verifier.checkpoint.model, placement),
+    }
+    return Stage(1, inputs, compute, lambda folder: folder / ROLLOUTS)
+
+
+@stage("play")
+def _play(run: Run, programme: Programme, entrant: Entrant) -> Stage[Path]:
+    settings, arm, placement = programme.settings, entrant.arm, run.placer.inference(run.config)
+    is_on_a_cpu = placement.runtime.device == "cpu" and placement.runtime.engine != "openai"
+    task = Playing(
+        python=settings.python,
+        clembench=Path(settings.clembench),
+        at_once=(1 if is_on_a_cpu else _EPISODES_AT_ONCE_ON_A_GPU) if settings.at_once == "auto" else settings.at_once,
+        strategy=arm.strategy,
+        candidates=1 if arm.strategy == "sample" else arm.plan.rollouts,
+        verifier=entrant.verifier,
+        aggregation=arm.prm.aggregation if arm.prm else "min",
+    )
+
+    def compute(workspace: Workspace) -> None:
+        requests = (request.model_copy(update={"rollouts": 1}) for request in _requests(run, programme.episodes, arm))
+        _keep(workspace, Shards(run, None, entrant.checkpoint, workspace, task=task), requests)
+
+    files = {file for game in programme.games for file in game.files()}
+    inputs = rollout_inputs(run, placement, entrant.checkpoint, entrant.checkpoint.model) | {
+        "games": digest_of({file.relative_to(task.clembench).as_posix(): run.digests.file(file) for file in files}),
+        "episodes": digest_of([episode.id for episode in programme.episodes]),
+        "clemcore": clemcore_version(settings.python),
+        "sampling": arm.plan.keyed(),
+        "picking": task.model_dump(include={"strategy", "aggregation"}),
+        "verifier": entrant.verifier and _verifier_inputs(run, entrant.verifier),
+    }
+    return Stage(1, inputs, compute, lambda folder: folder / ROLLOUTS)
+
+
+def _requests(run: Run, samples: Iterable[Sample], arm: ArmConfig) -> Iterator[GroupRequest]:
+    return plan_groups(
+        samples, "test", arm.plan, run.config.prompt.max_completion_tokens, (run.config.seed, "evaluate")
+    )
+
+
+def _keep(workspace: Workspace, shards: Shards, requests: Iterable[GroupRequest]) -> None:
+    with writing_table(workspace.output / ROLLOUTS, ROLLOUT_SCHEMA) as keep, shards:
+        for rollouts in shards.wave(requests):
+            keep(rollouts)
+
+
+def _verifier_inputs(run: Run, verifier: Verifier) -> dict[str, object]:
+    return {
+        "weights": run.digests.weights(verifier.checkpoint),
+        "steps": verifier.steps and verifier.steps.model_dump(),
+    }

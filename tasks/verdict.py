@@ -1,0 +1,44 @@
+"""An evaluation's one table, published only when every arm has finished every suite."""
+
+from collections.abc import Mapping
+
+from prefect.artifacts import create_table_artifact
+
+from filterloop.evaluation.arms import arm_results
+from filterloop.evaluation.catalogue import Programme
+from filterloop.evaluation.files import write_playpen_scores
+from filterloop.evaluation.outcomes import Outcomes
+from filterloop.records.evaluation import EvaluationReport, SuiteFacts
+from filterloop.records.fitting import FitFolder
+from filterloop.report.evaluation import evaluation_metrics, evaluation_notes, evaluation_rows
+from filterloop.tasks.report import unless_mlflow_is_away
+from filterloop.tasks.run import Run
+
+
+def report_evaluation(
+    run: Run, outcomes: Mapping[str, Outcomes], programmes: Mapping[str, Programme], prm: FitFolder | None
+) -> None:
+    suites = {
+        name: SuiteFacts(
+            measure=programmes[name].measure if name in programmes else "score",
+            size=own.size,
+            left_out=own.left_out,
+            comparable_with_playpen=programmes[name].is_playpens if name in programmes else None,
+        )
+        for name, own in outcomes.items()
+    }
+    report = EvaluationReport(
+        arms=arm_results(run.config, outcomes),
+        suites=suites,
+        prm=prm and str(prm.model),
+        prm_accuracy=prm and prm.report.held_out.get("accuracy"),
+    )
+    write_playpen_scores(report, run.record.files.folder)
+    rows = evaluation_rows(report)
+    # The last note may hold a path, which Markdown would garble.
+    notes = evaluation_notes(report.model_copy(update={"prm": None}))
+    create_table_artifact(rows, key="evaluation", description="\n\n".join(note.strip() for note in notes))
+    with unless_mlflow_is_away(run):
+        run.tracking.log_metrics(run.mlflow_run, evaluation_metrics(report))
+        run.tracking.log_table(run.mlflow_run, rows, "evaluation.json")
+    run.record.update(state="completed", evaluation=report)
