@@ -22,7 +22,7 @@ _CLONE_NEWNET = 0x40000000
 def require_programs(*names):
     for name in names:
         if not shutil.which(name):
-            pytest.skip(f"needs {name}: run scripts/setup-clusters")
+            pytest.skip(f"needs {name}: run scripts/setup-programs")
 
 
 class Network:

@@ -86,6 +86,8 @@ class RoundSummary(Record):
     throughput: float | None = None
     training: Compute | None = None
     scoring: Compute | None = None
+    warnings: list[str] = Field([])
+    """Signs that the run is going wrong, each in plain words."""
 
 
 class Best(Record):
