@@ -5,7 +5,8 @@ from pathlib import Path
 
 from filterloop.curriculum.selection import Standing
 from filterloop.errors import BadInput
-from filterloop.files import digest_of, link_or_copy
+from filterloop.files import link_or_copy
+from filterloop.files.hashing import digest_of
 from filterloop.records.samples import read_ids, write_pool
 from filterloop.records.summary import Fork, StageSummary
 from filterloop.store.cache import Published

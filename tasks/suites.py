@@ -8,7 +8,7 @@ from filterloop.config.evaluation import ArmConfig, SuiteConfig
 from filterloop.config.evaluation_views import NO_REWARD, split_of, view_of
 from filterloop.evaluation.catalogue import Programme, clemcore_version
 from filterloop.evaluation.outcomes import Answers, groups_in
-from filterloop.files import digest_of
+from filterloop.files.hashing import digest_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import CANDIDATES, ROLLOUTS, Playing, Verifier, Verifying
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest, plan_groups

@@ -12,7 +12,8 @@ from filelock import FileLock
 from filterloop.cli import up
 from filterloop.config.operation import StoreConfig
 from filterloop.errors import BadInput
-from filterloop.files import file_digest, mounts
+from filterloop.files import mounts
+from filterloop.files.hashing import file_digest
 from filterloop.store import file_systems
 from filterloop.store.cache import StageCache
 from filterloop.store.databases import require_mlflow_database, require_prefect_database, require_separate_databases

@@ -11,7 +11,8 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from filterloop.config.loading import load_config
-from filterloop.files import digest_of, replacing, write_text
+from filterloop.files import replacing, write_text
+from filterloop.files.hashing import digest_of
 from filterloop.records.compute import Compute
 from toy.decisions import BUDGETS, ROUNDS, Round, errors_of_plans
 from toy.grpo import Learner, Problems, pool_and_test, warm_start

@@ -3,9 +3,9 @@
 import sys
 from contextlib import suppress
 
+from filterloop.config.fields import flatten
 from filterloop.config.loading import load_config
 from filterloop.errors import BadInput
-from filterloop.files import flatten
 from filterloop.report.text import printable
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunFolder, find_run, latest_loop

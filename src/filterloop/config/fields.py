@@ -1,8 +1,8 @@
-"""Looking up dotted keys in the schema."""
+"""Settings by their dotted keys."""
 
 import re
-from collections.abc import Iterator
-from typing import get_args, get_origin
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -41,3 +41,12 @@ def is_text(key: str) -> bool:
     return (
         is_variable or key == "train.outside.command" or (key in FIELDS and FIELDS[key].annotation in (str, str | None))
     )
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested values under dotted names."""
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -3,11 +3,10 @@
 import shlex
 from typing import Any
 
-from filterloop.config.fields import FIELDS
+from filterloop.config.fields import FIELDS, flatten
 from filterloop.config.outside import NAMES, placeholders_in
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.files import flatten
 
 # The loop itself reads these, or they are in the data file.
 _HEEDED = ("train.outside", "train.group_size", "train.prompts_per_step", "train.order")

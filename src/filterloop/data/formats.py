@@ -24,7 +24,7 @@ from filterloop.data.nextqa import is_nextqa, nextqa_row
 from filterloop.data.rows import LONGEST_PROMPT
 from filterloop.data.time_r1 import is_time_r1, number_of, time_r1_row
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.files import canonical_json
+from filterloop.files.hashing import canonical_json
 from filterloop.records.samples import Sample, message_text
 
 Format = Callable[[Fields], Fields]

@@ -9,7 +9,7 @@ from filterloop.data.preferences import PairReader
 from filterloop.data.reading import Vet
 from filterloop.data.rows import Pick, Row
 from filterloop.data.splits import SplitReader
-from filterloop.files import digest_of
+from filterloop.files.hashing import digest_of
 from filterloop.records.samples import Sample, Splits, message_text, stream_samples
 
 HELD_OUT = "its prompt is that of a held-out pair"

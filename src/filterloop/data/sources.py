@@ -11,7 +11,8 @@ from urllib.parse import unquote
 from filterloop.config.task import GENERATED, is_url
 from filterloop.data.hub_splits import files_of_split
 from filterloop.errors import BadInput
-from filterloop.files import digest_of, replacing
+from filterloop.files import replacing
+from filterloop.files.hashing import digest_of
 
 _HUB_ADDRESS = re.compile(
     r"hf://datasets/(?P<name>[^/@#]+/[^/@#]+)(@(?P<revision>[^/#]+))?(/(?P<pattern>.*?))?(#(?P<split>[\w-]+))?"

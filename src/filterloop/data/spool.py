@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from filterloop import heartbeat
-from filterloop.files import canonical_json
+from filterloop.files.hashing import canonical_json
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import SAMPLE_SCHEMA, Sample, sample_table
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from filterloop import heartbeat
 from filterloop.engines.server_client import ServerClient
 from filterloop.errors import MayPass
-from filterloop.files import digest_of
+from filterloop.files.hashing import digest_of
 from filterloop.records.jobs import LearningJob
 
 _BYTES_IN_A_FILE = 2 << 30

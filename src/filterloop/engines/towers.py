@@ -14,7 +14,7 @@ from torch.nn import Module
 from filterloop import heartbeat
 from filterloop.engines.media_inputs import Unread
 from filterloop.engines.models import Model
-from filterloop.files import digest_of
+from filterloop.files.hashing import digest_of
 from filterloop.media.cache import Arrays, MediaCache
 from filterloop.media.models import VERSION
 from filterloop.records.jobs import RolloutJob

@@ -12,7 +12,8 @@ import numpy as np
 from filelock import FileLock
 
 from filterloop.config.schema import Config
-from filterloop.files import digest_of, file_digest, remembered, replacing, write_text
+from filterloop.files import replacing, write_text
+from filterloop.files.hashing import digest_of, file_digest, remembered
 from filterloop.records.media import MediaAccess
 
 Arrays = Mapping[str, Any]

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.schema import Config
-from filterloop.files import canonical_json
+from filterloop.files.hashing import canonical_json
 from filterloop.records.samples import Sample
 from filterloop.records.stored import Record, read_table, write_rows
 

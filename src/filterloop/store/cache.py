@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 
 from filterloop.config.operation import StoreConfig
 from filterloop.errors import FilterloopError, Halted, InputChanged
-from filterloop.files import digest_of, write_text
+from filterloop.files import write_text
+from filterloop.files.hashing import digest_of
 from filterloop.records.jobs import JobFolder
 from filterloop.records.stored import FORMAT_VERSION
 from filterloop.store.artifacts import Artifacts

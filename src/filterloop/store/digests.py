@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from filterloop.errors import BadInput, InputChanged
-from filterloop.files import digest_of, file_digest
+from filterloop.files.hashing import digest_of, file_digest
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.store.adapters import ADAPTER_CONFIG, portable_settings
 from filterloop.store.home import Home

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filterloop.files import canonical_json
+from filterloop.files.hashing import canonical_json
 from filterloop.store.cache import KEY_FILE, Key
 from filterloop.store.home import Home
 from filterloop.store.runs import all_runs

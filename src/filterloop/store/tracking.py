@@ -17,9 +17,10 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import resolve_uri_if_local
 from requests import RequestException
 
+from filterloop.config.fields import flatten
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, is_disk_full
-from filterloop.files import canonical_json, flatten
+from filterloop.files.hashing import canonical_json
 from filterloop.store.buckets import bucket_fault, require_bucket
 from filterloop.store.databases import is_postgres, require_mlflow_database
 from filterloop.store.home import Home
