@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from filterloop.kernels.arrays import Floats
 
 
 def group_advantages(rewards: Sequence[float | None], *, scale: bool, epsilon: float) -> Floats:

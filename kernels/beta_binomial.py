@@ -1,9 +1,8 @@
 """A rate that is believed to be Beta(a, b), and counts of hits and misses that are drawn at that rate."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from filterloop.kernels.arrays import Floats
 
 
 def fading(trials: Floats | float, change: Floats) -> Floats:

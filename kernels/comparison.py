@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from filterloop.kernels.beta_binomial import Floats
+from filterloop.kernels.arrays import Floats
 
 Curve = tuple[Sequence[float], Sequence[float]]
 """Compute, rising from 0, and the score there."""

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import betainc, betaincinv
 
+from filterloop.kernels.arrays import Floats
 from filterloop.kernels.beliefs import Beliefs, compared_rollouts
-from filterloop.kernels.beta_binomial import Floats
 
 
 def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:

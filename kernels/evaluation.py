@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from filterloop.kernels.beta_binomial import Floats
+from filterloop.kernels.arrays import Floats
 
 _RESAMPLES = 2000
 

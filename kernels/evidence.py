@@ -5,8 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from filterloop.kernels.beta_binomial import Floats
-from filterloop.kernels.traits import Ints
+from filterloop.kernels.arrays import Floats, Ints
 
 TRAINED_ALONE = 2
 _DIGITS = 9

@@ -1,9 +1,9 @@
 """How sure a mean score is."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from filterloop.kernels.arrays import Floats
+
 Z_95 = 1.959963984540054
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from filterloop.kernels.arrays import Ints
 
 
 class Grid(NamedTuple):
@@ -20,7 +20,7 @@ class Grid(NamedTuple):
     time_step: float = 1.0
 
 
-def grid_positions(is_picture: NDArray[np.bool_], grids: Sequence[Grid]) -> Integers:
+def grid_positions(is_picture: NDArray[np.bool_], grids: Sequence[Grid]) -> Ints:
     """[3, tokens]. The tokens that are marked fill the grids in order."""
     positions = np.empty((3, len(is_picture)), dtype=np.int64)
     marked = np.flatnonzero(is_picture)
@@ -37,7 +37,7 @@ def grid_positions(is_picture: NDArray[np.bool_], grids: Sequence[Grid]) -> Inte
     return positions
 
 
-def positions_at(prompt: Integers, places: Sequence[int]) -> Integers:
+def positions_at(prompt: Ints, places: Sequence[int]) -> Ints:
     """The positions at these places of a prompt, and of the text that continues it. The prompt ends in text."""
     within = np.minimum(places, prompt.shape[1] - 1)
     return np.asarray(prompt[:, within] + (np.asarray(places) - within))

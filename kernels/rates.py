@@ -13,8 +13,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from filterloop.kernels.beta_binomial import Floats, fading, log_chance, slope_and_information
-from filterloop.kernels.traits import Ints, Trait
+from filterloop.kernels.arrays import Floats, Ints
+from filterloop.kernels.beta_binomial import fading, log_chance, slope_and_information
+from filterloop.kernels.traits import Trait
 
 _RECENT_GROUPS = 4096
 _FIRST_STRENGTH, _FIRST_DRIFT = 1.0, 0.005

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from filterloop.kernels.advantages import Floats
+from filterloop.kernels.arrays import Floats
 
 
 def shaped_rewards(reward: float, log_ratios: Floats, *, kl_weight: float, clip: float) -> Floats:

@@ -2,11 +2,10 @@
 
 import numpy as np
 
+from filterloop.kernels.arrays import Floats, Ints
 from filterloop.kernels.beliefs import Beliefs
-from filterloop.kernels.beta_binomial import Floats
 from filterloop.kernels.evidence import Evidence
 from filterloop.kernels.selection import highest
-from filterloop.kernels.traits import Ints
 
 _SHARPNESS = 1.5
 """Higher, more groups differ but the model learns less: the rare successes on hard samples are lost."""

@@ -10,8 +10,8 @@ from filterloop.beliefs.history import believe, scoring_evidence, training_evide
 from filterloop.beliefs.similarity import Similarity
 from filterloop.config.schema import Config
 from filterloop.curriculum.waves import score_in_waves
+from filterloop.kernels.arrays import Ints
 from filterloop.kernels.evidence import Evidence
-from filterloop.kernels.traits import Ints
 from filterloop.records.history import History
 from filterloop.records.rollouts import derive_seed, plan_training_groups
 from filterloop.records.samples import stream_samples

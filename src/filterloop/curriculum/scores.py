@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from filterloop.kernels.intervals import Floats, wilson_interval
+from filterloop.kernels.arrays import Floats
+from filterloop.kernels.intervals import wilson_interval
 from filterloop.records.samples import Ids, id_array, places_of
 
 TALLIED_COLUMNS = ["sample_id", "score", "finish_reason"]

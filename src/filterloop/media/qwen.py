@@ -11,7 +11,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from filterloop.config.media import MediaConfig
-from filterloop.kernels.positions import Grid, Integers, grid_positions
+from filterloop.kernels.arrays import Ints
+from filterloop.kernels.positions import Grid, grid_positions
 from filterloop.media.budget import Budget
 from filterloop.media.video import Pixels
 from filterloop.media.vision import Vision, video_metadata
@@ -36,7 +37,7 @@ class Qwen2(Vision):
 
     tower_name = "visual"
 
-    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Integers:
+    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Ints:
         grids = [grid for shown in media for grid in self._grids(shown)]
         return grid_positions(np.isin(tokens, list(self.media_tokens)), grids)
 

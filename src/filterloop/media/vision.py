@@ -9,7 +9,7 @@ from torch.nn import Identity, Module
 from transformers.video_utils import VideoMetadata
 
 from filterloop.config.media import MediaConfig
-from filterloop.kernels.positions import Integers
+from filterloop.kernels.arrays import Ints
 from filterloop.media.budget import Budget
 from filterloop.media.library import Library
 from filterloop.media.video import Pixels
@@ -62,7 +62,7 @@ class Vision(ABC):
             shown.append(Shown(medium, view, tuple(spans)))
         return expanded + tokens[done:], tuple(shown)
 
-    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Integers | None:
+    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Ints | None:
         """[axes, tokens], or None where positions just count the tokens."""
         return None
 

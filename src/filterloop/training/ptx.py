@@ -8,7 +8,7 @@ from torch import Tensor
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.replies import taught_tokens
 from filterloop.engines.protocol import Completion
-from filterloop.kernels.traits import Ints
+from filterloop.kernels.arrays import Ints
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import Sample, Splits, read_samples
