@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSe
 
 from filterloop.engines.score_files import find_head
 from filterloop.engines.score_models import completion_scores, completion_values, load_score_model, with_new_head
-from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import BadInput
 from random_models import random_model
 from vision_models import build_vision_model

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from devices import each_device, on_a_gpu
 from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.protocol import Completion
-from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import BadInput
 from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls
 from filterloop.records.checkpoints import TrainFolder, TrainReport

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from devices import each_device
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.protocol import Completion, Request
-from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.errors import BadInput
 from filterloop.launch.protocol import Resources

@@ -57,6 +57,10 @@ def allow_own_attention(model: Model) -> None:
         model.set_attn_implementation({"text_config": _NAME} if model.config.model_type in FAMILIES else _NAME)
 
 
+def takes_own_attention(model: Model) -> bool:
+    return bool(model.config.get_text_config()._attn_implementation == _NAME)
+
+
 def own_inputs(tokens: Tensor, positions: Tensor, attention: Attention) -> dict[str, Any]:
     # transformers passes on a mask with four axes as it is. Given none, it would make one of tokens x tokens.
     no_mask = tokens.new_empty((len(tokens), 1, 0, 0), dtype=torch.bool)
@@ -99,60 +103,3 @@ def positions_of(runs: Sequence[Run], media: MediaInputs | None) -> Tensor:
     """The position ids of one row that holds these runs."""
     places = [(run.group, torch.arange(run.places.start, run.places.stop)[None]) for run in runs if run.places]
     return torch.cat([media.positions([group], some) if media else some for group, some in places], dim=-1)
-
-
-@torch.no_grad()
-def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: torch.device) -> str | None:
-    config = model.config.get_text_config()
-    if config._attn_implementation != _NAME:
-        return "its attention cannot be replaced"
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    if any(window and window < longest_sequence for window in windows):
-        return "its attention window is shorter than the longest sample"
-    # Llama 4 does so only thousands of tokens into a row, which no probe reaches.
-    if getattr(config, "attn_temperature_tuning", False):
-        return "it scales queries by their place in the row"
-    # Special tokens lie at the vocabulary's ends, and a jumble of them can magnify bfloat16's noise fiftyfold.
-    prompt, first, changed, second = (torch.arange(12).view(4, 3) + config.vocab_size // 3).tolist()
-    # A leak between completions is no larger than that noise, so it is looked for directly.
-    try:
-        rows = [PackedRow([(prompt, [neighbour, second])], device) for neighbour in (first, changed)]
-        before, after = (_outputs(model, packed_inputs(row, device))[-len(second) :] for row in rows)
-        # Where tokens are routed to experts, a neighbour moves the last bits by changing the products' shapes.
-        leaks = not torch.equal(before.nan_to_num(), after.nan_to_num()) and _has_gradient_across(
-            model, rows[0], device
-        )
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:
-        return f"it does not take packed input ({error})"
-    if leaks:
-        return "one completion would influence the next"
-    plain = _outputs(model, {"input_ids": torch.tensor([prompt + second[:-1]], device=device), "use_cache": False})
-    packed, plain = before.float(), plain[-len(second) :].float()
-    if plain.dim() == 2:
-        packed, plain = (logits.log_softmax(-1)[range(3), second] for logits in (packed, plain))
-    if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
-        return "packed and plain log-probabilities differ"
-    return None
-
-
-def _outputs(model: Model, inputs: dict[str, Any]) -> Tensor:
-    """For each token of one row, a language model's logits or a score model's value."""
-    output = model(**inputs)
-    rows: Tensor = output.token_values if "token_values" in output else output.logits
-    return rows[0]
-
-
-@torch.enable_grad()
-def _has_gradient_across(model: Model, row: PackedRow, device: torch.device) -> bool:
-    """Whether the row's last branch depends on an earlier one."""
-    embedded: list[Tensor] = []
-
-    def watch(module: torch.nn.Module, tokens: object, embeddings: Tensor) -> Tensor:
-        embedded.append(embeddings.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    last = len(row.runs[-1].places)
-    with model.get_input_embeddings().register_forward_hook(watch):
-        logits = _outputs(model, packed_inputs(row, device))[-last:]
-    [gradient] = torch.autograd.grad(logits.float().square().sum(), embedded[0])
-    return bool(gradient[0, row.prefix_tokens : -last].any())

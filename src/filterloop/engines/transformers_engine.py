@@ -22,7 +22,8 @@ from filterloop.engines.models import Model, autocast, device_of, load_merged, s
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.replay import Replayer
 from filterloop.engines.shared_decoder import SharedDecoder
-from filterloop.engines.sharing import allow_own_attention, why_prompts_cannot_be_shared
+from filterloop.engines.sharing import allow_own_attention
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.torch_sampling import draw_tokens
 from filterloop.records.jobs import RolloutJob

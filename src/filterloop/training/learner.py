@@ -11,7 +11,7 @@ from torch import Tensor
 
 from filterloop.engines.models import autocast
 from filterloop.engines.rollouts import Group
-from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.advantages import rollout_weights
 from filterloop.records.jobs import LearningJob

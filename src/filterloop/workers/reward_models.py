@@ -15,7 +15,7 @@ from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import autocast, device_of
 from filterloop.engines.protocol import Completion
 from filterloop.engines.score_models import completion_scores, load_score_model
-from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.engines.towers import Tower
 from filterloop.errors import StageFailed
 from filterloop.faults import is_out_of_memory

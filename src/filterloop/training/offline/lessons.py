@@ -8,7 +8,7 @@ from torch import Tensor
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import autocast
 from filterloop.engines.protocol import Completion
-from filterloop.engines.sharing import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.engines.upcoming import expect_samples
 from filterloop.records.jobs import FitJob
 from filterloop.records.samples import Sample
