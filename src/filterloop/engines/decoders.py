@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from filterloop.engines.media_inputs import MediaInputs
-from filterloop.engines.models import Model
+from filterloop.engines.models import Model, inside_peft
 
 
 class Decoder(Protocol):
@@ -30,8 +30,7 @@ class Decoder(Protocol):
 
 
 def accepted_arguments(model: Model) -> set[str]:
-    plain = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return set(inspect.signature(type(plain).forward).parameters)
+    return set(inspect.signature(type(inside_peft(model)).forward).parameters)
 
 
 class PlainDecoder:

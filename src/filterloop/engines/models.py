@@ -79,9 +79,13 @@ def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) ->
     from peft import PeftModel
 
     adapted = PeftModel.from_pretrained(model, adapter)
-    return (
-        adapted.merge_and_unload() if merges or not getattr(model, "is_quantized", False) else adapted.get_base_model()
-    )
+    stays_apart = getattr(model, "is_quantized", False) and not merges
+    return adapted.get_base_model() if stays_apart else adapted.merge_and_unload()
+
+
+def inside_peft(model: Model) -> Model:
+    """The transformers model itself, with any adapter's layers still in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def autocast(runtime: Runtime) -> AbstractContextManager[object]:

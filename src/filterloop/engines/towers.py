@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from filterloop import heartbeat
 from filterloop.engines.media_inputs import Unread
-from filterloop.engines.models import Model
+from filterloop.engines.models import Model, inside_peft
 from filterloop.files.hashing import digest_of
 from filterloop.media.cache import Arrays, MediaCache
 from filterloop.media.models import VERSION
@@ -36,7 +36,7 @@ class Tower:
 
     def __init__(self, job: RolloutJob, vision: "Vision", model: Model, device: torch.device) -> None:
         """It takes over the model's media. Which of the model's weights are trained must be settled by now."""
-        backbone = (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
+        backbone = inside_peft(model).base_model
         self._vision = vision
         self._backbone = backbone
         self._device = device

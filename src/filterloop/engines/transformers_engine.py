@@ -38,20 +38,17 @@ _NOT_A_NUMBER = -1
 
 class TransformersEngine:
     def __init__(self, job: RolloutJob, codec: PromptCodec, model: Model | None = None) -> None:
-        """The trainer passes the model that it is training; otherwise the job's checkpoint is loaded."""
+        """Without a `model`, as a user's subclass is built, it loads the job's checkpoint."""
         if model is None:
             model = load_merged(job, job.checkpoint, job.runtime.dtype).to(device_of(job.runtime))
         self._model = model
         self._job = job
         self._codec = codec
-        config = job.config
         self.why_not_shared: str | None = "train.share_prompt is off"
-        if config.train.share_prompt:
+        if job.config.train.share_prompt:
             allow_own_attention(model)
-            completion = max(config.prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
             with autocast(job.runtime):
-                longest = job.longest_prompt_tokens + completion
-                self.why_not_shared = why_prompts_cannot_be_shared(model, longest, model.device)
+                self.why_not_shared = why_prompts_cannot_be_shared(model, job.longest_sequence, model.device)
         if self.why_not_shared:
             print(f"Each completion is decoded from its own copy of the prompt, because {self.why_not_shared}.")
         self._replayer = Replayer(model.device) if model.device.type == "cuda" and find_spec("triton") else None

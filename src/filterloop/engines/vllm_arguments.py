@@ -29,16 +29,11 @@ def engine_arguments(job: RolloutJob, known: Set[str]) -> dict[str, Any]:
             advice = _SET_ELSEWHERE.get(name, "")
             print(f"infer.vllm.{name} has no effect: vLLM must run with {required[name]!r}. {advice}".strip())
     defaults = {
-        "max_model_len": longest_sequence(job),
+        "max_model_len": job.longest_sequence,
         "enable_prefix_caching": True,
         "enforce_eager": job.runtime.device == "cpu",
     }
     return defaults | (_in_training(job, known) if isinstance(job, LearningJob) else _in_inference(job)) | required
-
-
-def longest_sequence(job: RolloutJob) -> int:
-    longest_completion = max(job.config.prompt.max_completion_tokens, job.config.train.max_completion_tokens or 0)
-    return job.longest_prompt_tokens + longest_completion
 
 
 def sampling_arguments(request: Request, codec: PromptCodec, *, logprobs: bool) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.server_client import Refused, ServerClient
 from filterloop.engines.server_media import image_urls, require_no_video
-from filterloop.engines.vllm_arguments import longest_sequence, sampling_arguments
+from filterloop.engines.vllm_arguments import sampling_arguments
 from filterloop.errors import BadInput, MayPass
 from filterloop.records.jobs import LearningJob
 
@@ -30,7 +30,7 @@ class VllmServerEngine:
             served = self.client.get("/server_info?config_format=json")["vllm_config"]["model_config"]
         except Refused as refusal:
             raise self._explained(refusal, "VLLM_SERVER_DEV_MODE=1") from None
-        dtype, length = self._job.runtime.dtype, longest_sequence(self._job)
+        dtype, length = self._job.runtime.dtype, self._job.longest_sequence
         needs = {
             "with --logprobs-mode processed_logprobs": served["logprobs_mode"] == "processed_logprobs",
             f"with --dtype {dtype}": served["dtype"].removeprefix("torch.") == dtype,

@@ -77,6 +77,12 @@ class RolloutJob(Document):
     longest_prompt_tokens: int
     media: MediaAccess = MediaAccess()
 
+    @property
+    def longest_sequence(self) -> int:
+        """That an engine may have to hold, in training or in validation."""
+        completion = max(self.config.prompt.max_completion_tokens, self.config.train.max_completion_tokens or 0)
+        return self.longest_prompt_tokens + completion
+
 
 class InferJob(RolloutJob):
     kind: Literal["infer"] = "infer"

@@ -5,11 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from filterloop.engines.models import Model, load_merged, standing_in
+from filterloop.engines.models import Model, inside_peft, load_merged, standing_in
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
 from filterloop.training.logprobs import prepare_for_logprobs
@@ -69,7 +68,7 @@ class Policy(TrainedModel):
     def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights of the equivalent plain model. Adapters are merged into copies, one at a time."""
         names = {weight: name for name, weight in self.model.named_parameters()}
-        plain = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        plain = inside_peft(self.model)
         for name, weight in list(plain.named_parameters()):
             owner, base_layer, kind = name.partition(".base_layer.")
             if ".lora_" in name:

@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 import torch
-from peft import PeftModel
 
-from filterloop.engines.models import Model, load_base
+from filterloop.engines.models import Model, load_base, with_adapter
 from filterloop.engines.score_models import load_score_model, with_new_head
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
@@ -36,4 +35,4 @@ class Scorer(TrainedModel):
         # A policy's output layer is often wider than its tokenizer, and a score model's embeddings may not be.
         last = model.get_input_embeddings().weight.shape[0] - 1
         model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: inputs[0].clamp(max=last))
-        return PeftModel.from_pretrained(model, checkpoint.adapter).merge_and_unload() if checkpoint.adapter else model
+        return with_adapter(model, checkpoint.adapter, merges=True)

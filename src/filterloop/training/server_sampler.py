@@ -8,7 +8,6 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import autocast
 from filterloop.engines.protocol import Request
 from filterloop.engines.served_weights import ServedWeights
-from filterloop.engines.vllm_arguments import longest_sequence
 from filterloop.engines.vllm_server import VllmServerEngine
 from filterloop.errors import BadInput
 from filterloop.records.jobs import LearningJob
@@ -50,7 +49,7 @@ class ServerSampler:
 
     def _require_same_model(self) -> None:
         """vLLM loads what fits and only warns of the rest, and does not say what it serves. Its numbers tell."""
-        length = longest_sequence(self._job)
+        length = self._job.longest_sequence
         prompt = self._codec.tokenizer.encode(_PROBE)[: length // 2]
         max_tokens = min(_PROBE_TOKENS, length - len(prompt))
         sampling = Sampling(temperature=self._job.config.train.temperature, top_p=1, top_k=0, max_tokens=max_tokens)

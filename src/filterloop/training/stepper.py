@@ -31,7 +31,7 @@ class Batch:
     rollouts: list[Rollout]
     """Those of all ranks."""
     seconds: float
-    steps_done: int = 0
+    steps_done: int
 
 
 class Stepper:

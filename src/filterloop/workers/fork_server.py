@@ -1,6 +1,6 @@
 """Imports torch and transformers once, and forks a worker for each job: python -m filterloop.workers.fork_server
 
-Standard input is a socket on which each message brings a job's own socket and its log. On the job's socket come the
+Standard input is a socket on which each message brings a job's own socket and its log. On the job's socket comes the
 order, as one line of JSON. The exit status goes back on it, and closing it ends the job.
 """
 

@@ -18,7 +18,7 @@ from filterloop.engines.towers import Tower
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
 from filterloop.records.chunks import ChunkQueue, Claim, rest_after_looking
-from filterloop.records.evaluation import Playing, Verifying
+from filterloop.records.evaluation import Verifying
 from filterloop.records.jobs import InferJob, JobFolder
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
@@ -63,14 +63,10 @@ def _set_up(job: InferJob, held: ExitStack) -> tuple[Maker, "Vision | None", Tow
     if isinstance(job.task, Verifying):
         return Verification(job, job.task.verifier), None, None
     codec = PromptCodec.for_job(job)
-    if job.task:
+    if task := job.task:
         job = job.model_copy(update={"longest_prompt_tokens": longest_dialogue(job, codec)})
-        assert isinstance(job.task, Playing)
-        return (
-            held.enter_context(closing(Player(job, job.task, codec, lambda: _start_engine(job, codec)[0]))),
-            None,
-            None,
-        )
+        player = Player(job, task, codec, lambda: _start_engine(job, codec)[0])
+        return held.enter_context(closing(player)), None, None
     grader = held.enter_context(grader_for(job))
     engine, tower = _start_engine(job, codec)
     return RolloutMaker(engine, codec, grader, job.checkpoint_digest), codec.vision, tower
@@ -79,9 +75,8 @@ def _set_up(job: InferJob, held: ExitStack) -> tuple[Maker, "Vision | None", Tow
 def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:
     if job.runtime.engine == "transformers":
         device = device_of(job.runtime)
-        model = with_adapter(load_base(job, job.checkpoint, job.runtime.dtype), job.checkpoint.adapter).requires_grad_(
-            False
-        )
+        model = with_adapter(load_base(job, job.checkpoint, job.runtime.dtype), job.checkpoint.adapter)
+        model.requires_grad_(False)
         tower = Tower(job, codec.vision, model, device) if codec.vision else None
         fuse_layers(model.to(device), job.runtime)
         return TransformersEngine(job, codec, model), tower

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from filterloop.engines.models import Model
+from filterloop.engines.models import Model, inside_peft
 from filterloop.errors import BadInput
 from filterloop.media.models import VISION_SIDE
 from filterloop.records.jobs import LearningJob
@@ -58,8 +58,7 @@ def always_reach_the_vision_side(model: Model) -> None:
 
     if names:
         # What is computed first is reached last by the backward pass, and a gradient is whole only then.
-        backbone = (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
-        backbone.register_forward_pre_hook(make_zero, prepend=True)
+        inside_peft(model).base_model.register_forward_pre_hook(make_zero, prepend=True)
         model.get_input_embeddings().register_forward_hook(add_zero)
 
 
