@@ -30,7 +30,7 @@ def tiny_model(run: Run) -> Stage[Checkpoint]:
     placement, sees_video = run.placer.intake(run.config), run.config.model == TINY_VIDEO_MODEL
 
     def compute(workspace: Workspace) -> None:
-        job = TinyModelJob(output=workspace.output / "model", sees_video=sees_video)
+        job = TinyModelJob(output=workspace.output / "model", sees_video=sees_video, recovery=run.config.recovery)
         run_worker(run, workspace, "Building the model", "model", job, placement.together())
 
     libraries = placement.interpreter.minor_versions("torch", "transformers", "tokenizers")

@@ -106,7 +106,7 @@ def _run_here(title: str, job: Job, folder: JobFolder, config: Config, placer: P
 def _starting_model(config: Config, placer: Placer, scratch: Path, *, weights: bool) -> Checkpoint:
     if config.model not in TINY_MODELS:
         return find_model(config, weights=weights)
-    job = TinyModelJob(output=scratch / "model", sees_video=config.model == TINY_VIDEO_MODEL)
+    job = TinyModelJob(output=scratch / "model", sees_video=config.model == TINY_VIDEO_MODEL, recovery=config.recovery)
     _run_here("Building the model", job, JobFolder(scratch / "build"), config, placer)
     return Checkpoint(model=job.output)
 

@@ -19,7 +19,7 @@ _UNREMARKABLE_WAIT_SECONDS = 5
 
 
 def recovery_of(job: Job) -> RecoveryConfig:
-    return RecoveryConfig() if isinstance(job, TinyModelJob) else job.config.recovery
+    return job.recovery if isinstance(job, TinyModelJob) else job.config.recovery
 
 
 class Worker:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from filterloop.config.operation import RecoveryConfig
 from filterloop.config.schema import Config
 from filterloop.devices import DeviceType
 from filterloop.records.checkpoints import Checkpoint
@@ -25,6 +26,7 @@ class TinyModelJob(Document):
     kind: Literal["model"] = "model"
     sees_video: bool = False
     output: Path
+    recovery: RecoveryConfig = RecoveryConfig()
 
 
 class Replies(Record):

@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from filterloop import heartbeat
 from filterloop.data.timeline import timeline_rows
 from filterloop.engines.models import Model
 from filterloop.records.jobs import JobFolder, TinyModelJob
@@ -63,6 +64,7 @@ def _warm_up(model: Model, prompts: list[list[int]], replies: list[list[int]]) -
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     examples = list(zip(prompts, replies, strict=True))
     for start in range(0, len(examples), _BATCH_SIZE):
+        heartbeat.beat()
         batch = examples[start : start + _BATCH_SIZE]
         tokens = pad_sequence([torch.tensor(prompt + reply) for prompt, reply in batch], batch_first=True)
         labels = [torch.tensor([-100] * len(prompt) + reply) for prompt, reply in batch]
