@@ -6,9 +6,9 @@ import textwrap
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum.histories import find_sample, rounds_of
-from filterloop.records.ledger import Example
 from filterloop.records.samples import Sample, message_text
 from filterloop.report.decisions import decision_sentence, evidence_sentence
+from filterloop.report.excerpts import example_label, shortened
 from filterloop.report.text import printable
 from filterloop.store.runs import RunFolder
 
@@ -18,7 +18,7 @@ _LONGEST_TEXT = 600
 def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
     summary = run.summary()
     sample = find_sample(summary, sample_id)
-    rounds = list(rounds_of(summary, sample_id)) if sample.set == "train" else []
+    rounds = rounds_of(summary, sample_id) if sample.set == "train" else []
     decisions = [decision_sentence(one, _settings(run, one.round)) for one in rounds]
     if as_json:
         fields = {name: getattr(sample, name) for name in ("id", "set", "source", "messages", "answer")}
@@ -31,7 +31,8 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
     lines = _describe(sample, summary.run)
     for one, decision in zip(rounds, decisions, strict=True):
         lines += ["", f"{'Baseline' if one.round is None else f'Round {one.round}'}: {one.status}"]
-        lines += [f"  {evidence_sentence(one)}", *map(_example, one.examples), f"  {decision}"]
+        examples = [_quoted(f"[{example_label(example)}]", example.text, 4) for example in one.examples]
+        lines += [f"  {evidence_sentence(one)}", *examples, f"  {decision}"]
     if sample.set != "train":
         lines += ["", f"It is held out in the set {sample.set!r}, and so never enters a pool."]
     elif not rounds:
@@ -50,13 +51,6 @@ def _describe(sample: Sample, run: str) -> list[str]:
     return [*lines, _quoted("answer:", json.dumps(sample.answer, ensure_ascii=False), 2)]
 
 
-def _example(example: Example) -> str:
-    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
-    return _quoted(f"[{example.made_for}, {grade}{', cut off' * (example.finish_reason == 'length')}]", example.text, 4)
-
-
 def _quoted(label: str, text: str, indent: int) -> str:
-    """The end of a long text is kept too, since that is where an answer is."""
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]} [...] {text[-_LONGEST_TEXT // 2 :]}"
-    return " " * indent + f"{label} " + textwrap.indent(text.strip(), " " * (indent + 2)).lstrip()
+    text = shortened(text, _LONGEST_TEXT).strip()
+    return " " * indent + f"{label} " + textwrap.indent(text, " " * (indent + 2)).lstrip()

@@ -1,17 +1,20 @@
-"""One sample's way through a run, read from the stages' files."""
+"""Samples' ways through a run, read from the stages' files."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Self
 
+import pandas as pd
 import pyarrow.compute as pc
 
+from filterloop.curriculum.filtering import KEPT
 from filterloop.curriculum.ledger import join_ledger, with_training
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.checkpoints import TrainFolder
-from filterloop.records.ledger import Example, FilterFolder, LedgerRow, SampleRound, ScoreFolder
-from filterloop.records.samples import Sample, Splits, read_ids, read_samples
-from filterloop.records.stored import read_table
+from filterloop.records.ledger import Example, FilterFolder, SampleRound, ScoreFolder
+from filterloop.records.samples import Sample, Splits, id_array, read_ids, read_samples
+from filterloop.records.stored import read_batches, read_table
 from filterloop.records.summary import RunSummary
 
 _MOST_IDS_TO_SUGGEST_FROM = 20_000
@@ -30,23 +33,89 @@ def find_sample(summary: RunSummary, sample_id: str) -> Sample:
     raise BadInput(f"Run {summary.run} has no sample {sample_id!r}.{aside} {_hint(sample_id, ids)}")
 
 
-def rounds_of(summary: RunSummary, sample_id: str) -> Iterator[SampleRound]:
-    """Each round whose filter has run. The baseline's is round None."""
-    refused = {row.round for row in summary.rounds if not row.accepted}
-    was_in_pool = True
-    for number in dict.fromkeys(stage.round for stage in summary.stages):
-        filtered, scored, trained = (stage_folder(summary, number, name) for name in ("filter", "score", "train"))
+@dataclass(frozen=True)
+class RoundFiles:
+    """All that a round has left about the training samples. The baseline's is round None."""
+
+    number: int | None
+    refused: bool
+    training: Sequence[Path]
+    scoring: Path
+    scored: ScoreFolder
+    filtered: FilterFolder | None
+    """None in a run that only scores."""
+
+    @classmethod
+    def find(cls, summary: RunSummary, number: int | None) -> Self | None:
+        """None until its last stage has run."""
+        filtered, scored = (stage_folder(summary, number, name) for name in ("filter", "score"))
+        if not (scored and (filtered or summary.only_scores)):
+            return None
+        trained = stage_folder(summary, number, "train")
         inferred = stage_folder(summary, number, "baseline" if number is None else "infer")
-        if not (filtered and scored and inferred):
-            continue
-        training, scoring = TrainFolder(trained).all_rollouts() if trained else (), inferred / "train.parquet"
-        # A fork may have added the sample since.
-        if row := _ledger_row(FilterFolder(filtered), ScoreFolder(scored), training, scoring, sample_id):
-            examples = _examples([*((file, "training") for file in training), (scoring, "scoring")], sample_id)
-            yield SampleRound(
-                **row, round=number, was_in_pool=was_in_pool, refused=number in refused, examples=examples
-            )
-            was_in_pool = was_in_pool if number in refused else row["kept"]
+        assert inferred
+        return cls(
+            number,
+            any(row.round == number and not row.accepted for row in summary.rounds),
+            TrainFolder(trained).all_rollouts() if trained else (),
+            inferred / "train.parquet",
+            ScoreFolder(scored),
+            FilterFolder(filtered) if filtered else None,
+        )
+
+    def ledger(self) -> pd.DataFrame:
+        if self.filtered and self.filtered.ledger.exists():
+            stored: pd.DataFrame = read_table(self.filtered.ledger).to_pandas()
+            return stored
+        # Nothing was filtered, or by a release that kept no ledger.
+        scores = read_table(self.scored.scores).to_pandas()
+        if self.filtered:
+            decisions = read_table(self.filtered.decisions).to_pandas()
+        else:
+            decisions = scores[["id"]].assign(kept=True, reason=KEPT)
+        return join_ledger(with_training(scores, self.training, self.scoring, decisions["id"]), decisions)
+
+    def examples(self, ids: Sequence[str]) -> dict[str, list[Example]]:
+        found: dict[str, list[Example]] = {sample_id: [] for sample_id in ids}
+        wanted = id_array(ids)
+        for file, made_for in [*((file, "training") for file in self.training), (self.scoring, "scoring")]:
+            for batch in read_batches(file):
+                for row in batch.filter(pc.is_in(batch["sample_id"], wanted)).to_pylist():
+                    latest = Example.model_validate(row | {"made_for": made_for})
+                    found[row["sample_id"]] = _most_telling([latest, *found[row["sample_id"]]])
+        return found
+
+
+class Histories:
+    """Of some samples. Rounds are added in their order."""
+
+    def __init__(self, ids: Sequence[str]) -> None:
+        self.rounds: dict[str, list[SampleRound]] = {sample_id: [] for sample_id in ids}
+        self._is_in_pool = dict.fromkeys(ids, True)
+
+    def add(self, files: RoundFiles, ledger: pd.DataFrame) -> None:
+        examples = files.examples(list(self.rounds))
+        # A sample that a fork has added since has no row.
+        rows = ledger[ledger["id"].isin(self.rounds)]
+        for row in rows.astype(object).where(rows.notna(), None).to_dict("records"):
+            name = row["id"]
+            told = {"round": files.number, "refused": files.refused, "was_in_pool": self._is_in_pool[name]}
+            self.rounds[name].append(SampleRound.model_validate({**row, **told, "examples": examples[name]}))
+            if not files.refused:
+                self._is_in_pool[name] = row["kept"]
+
+
+def round_numbers(summary: RunSummary) -> Iterator[int | None]:
+    return iter(dict.fromkeys(stage.round for stage in summary.stages))
+
+
+def rounds_of(summary: RunSummary, sample_id: str) -> list[SampleRound]:
+    """Each round whose filter has run."""
+    histories = Histories([sample_id])
+    for number in round_numbers(summary):
+        if (files := RoundFiles.find(summary, number)) and files.filtered:
+            histories.add(files, files.ledger())
+    return histories.rounds[sample_id]
 
 
 def _hint(sample_id: str, ids: Sequence[str]) -> str:
@@ -64,26 +133,8 @@ def stage_folder(summary: RunSummary, number: int | None, name: str) -> Path | N
     return Path(str(stage.path))
 
 
-def _ledger_row(
-    filtered: FilterFolder, scored: ScoreFolder, training: Sequence[Path], scoring: Path, sample_id: str
-) -> dict[str, Any] | None:
-    if filtered.ledger.exists():
-        ledger = read_table(filtered.ledger).filter(pc.field("id") == sample_id).to_pandas()
-    else:  # written by a release that kept none
-        decisions = read_table(filtered.decisions).filter(pc.field("id") == sample_id).to_pandas()
-        seen = with_training(read_table(scored.scores).to_pandas(), training, scoring, [sample_id])
-        ledger = join_ledger(seen, decisions)
-    rows = ledger.astype(object).where(ledger.notna(), None).to_dict("records")
-    return LedgerRow.model_validate(rows[0]).model_dump() if rows else None
-
-
-def _examples(files: Sequence[tuple[Path, str]], sample_id: str) -> list[Example]:
-    """The best, the worst and one that could not be graded. Of equals, the latest."""
-    found = [
-        Example.model_validate(row | {"made_for": made_for})
-        for file, made_for in reversed(files)
-        for row in reversed(read_table(file).filter(pc.field("sample_id") == sample_id).to_pylist())
-    ]
-    graded = [example for example in found if example.score is not None]
+def _most_telling(examples: Sequence[Example]) -> list[Example]:
+    """The best, the worst and one that could not be graded. Of equals, the first."""
+    graded = [example for example in examples if example.score is not None]
     ends = [end(graded, key=lambda example: example.score or 0) for end in (max, min)] if graded else []
-    return list(dict.fromkeys([*ends, *[example for example in found if example.score is None][:1]]))
+    return list(dict.fromkeys([*ends, *[example for example in examples if example.score is None][:1]]))

@@ -35,6 +35,34 @@ def why(sample_id: str, run: str | None, as_json: bool) -> None:
 
 @family.command()
 @click.argument("run", required=False)
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="The file.  [default: report-RUN.html]")
+@click.option(
+    "--details",
+    type=click.IntRange(0),
+    default=1000,
+    show_default=True,
+    metavar="N",
+    help="Samples whose completions are shown.",
+)
+@click.option(
+    "--thumbnails",
+    type=click.IntRange(0),
+    default=300,
+    show_default=True,
+    metavar="N",
+    help="Those of them whose images and videos are shown.",
+)
+@json_option
+@traceback_option
+def report(**options: Any) -> None:
+    """Write a run's charts and samples to one HTML file."""
+    from filterloop.cli.report import report_run
+
+    report_run(**options)
+
+
+@family.command()
+@click.argument("run", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("--workers", is_flag=True, help="Show what the latest stage's workers print instead.")
 @traceback_option

@@ -1,0 +1,1 @@
+"""A run as one HTML file. `page` puts the parts together."""

@@ -1,0 +1,138 @@
+"""The top of the page: what was run, how it ended, and its main figures."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from filterloop.records.summary import RunSummary
+from filterloop.report.html.held_out import Interval, Validated, interval_on_test, interval_text
+from filterloop.report.html.source import Source
+from filterloop.report.html.text import last_part, round_title
+from filterloop.report.html.timing import Spent
+from filterloop.report.text import duration_text, score_text
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    value: str
+    note: str = ""
+    before: str | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Of a run that has not simply completed."""
+
+    title: str
+    cause: str | None
+    command: str | None = None
+    resumed_by: str | None = None
+
+
+def time_stamp(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def facts(source: Source) -> dict[str, str]:
+    summary, config = source.summary, source.config
+    found = {"run": summary.run, "started": time_stamp(datetime.fromisoformat(summary.started))}
+    if config and not summary.evaluates:
+        rewards = (last_part(part.model or part.name) for part in config.reward)
+        found |= {"model": last_part(config.model), "reward": ", ".join(rewards)}
+        found |= {} if summary.only_scores else {"policy": last_part(config.filter.policy)}
+        found["seed"] = str(config.seed)
+    if summary.fork:
+        found["forks"] = f"{summary.fork.run} at round {summary.fork.round}"
+    if summary.resumes and not (summary.fork and summary.fork.run == summary.resumes):
+        found["resumes"] = summary.resumes
+    return found
+
+
+def ending(source: Source) -> Ending | None:
+    summary = source.summary
+    if summary.state == "completed":
+        return None
+    unfinished = [stage.title for stage in summary.stages if stage.state in ("running", "failed")]
+    where = f" in {unfinished[-1]}" if unfinished else ""
+    if summary.state == "running":
+        return Ending(f"Still running{where}", "This page shows what had finished when it was written.")
+    if summary.has_reached_its_end:
+        return Ending("Stopped early", summary.reason)
+    later = [run.run for run in source.all_summaries.values() if run.resumes == summary.run]
+    title = f"{summary.state.capitalize()}{where}"
+    return Ending(title, summary.reason, _command_to_go_on(source), later[-1] if later else None)
+
+
+def _command_to_go_on(source: Source) -> str:
+    summary = source.summary
+    if source.run.config.exists() and not summary.only_scores:
+        return f"filterloop resume {summary.run}"
+    command = "score" if summary.only_scores else "evaluate" if summary.evaluates else "run"
+    overrides = [part for override in summary.overrides for part in ("--set", override)]
+    return shlex.join(["filterloop", command, summary.config, *overrides])
+
+
+def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -> Iterator[Card]:
+    summary, aligned, best = source.summary, source.summary.alignment, source.summary.best
+    if aligned and aligned.sft_loss is not None:
+        yield Card("SFT loss", f"{aligned.sft_loss:.3f}", "on held-out chosen replies")
+    if aligned and aligned.reward_accuracy is not None:
+        yield Card(
+            "Reward model", f"{aligned.reward_accuracy:.1%}", f"of {aligned.held_out_pairs} held-out pairs right"
+        )
+    if best and best.validation is not None and summary.rounds:
+        note = "no round has matched the start" if best.round is None else f"best in round {best.round}"
+        yield Card("Validation", score_text(best.validation), note, _known(summary.baseline))
+    elif scores:
+        yield Card("Validation", score_text(scores[0].score), _sureness(scores[0].interval))
+    if summary.test:
+        note = _sureness(interval_on_test(source))
+        yield Card("Test", score_text(summary.test.best), note, _known(summary.test.start))
+    if summary.rounds:
+        last, count = summary.rounds[-1], len(summary.rounds)
+        size, note = last.kept if last.accepted else last.pool, f"samples, after {count} round{'s' * (count > 1)}"
+        yield Card("Pool", f"{size:,}", note, f"{summary.rounds[0].pool:,}")
+    if total := sum(one.seconds for one in spent):
+        earlier = sum(one.earlier for one in spent)
+        yield Card(
+            "Time", duration_text(total), f"{earlier / total:.0%} of it in earlier runs" if earlier else "in stages"
+        )
+
+
+def round_rows(summary: RunSummary, scores: Sequence[Validated]) -> list[dict[str, str]]:
+    intervals = {one.round: interval_text(one.interval) for one in scores}
+    sets = list(dict.fromkeys(name for row in summary.rounds for name in row.validation_sets))
+    rows = []
+    if summary.baseline is not None and summary.rounds:
+        rows.append({"round": "start", "validation": score_text(summary.baseline), "95% interval": intervals[None]})
+    for row in summary.rounds:
+        spent = row.training + row.scoring if row.training and row.scoring else None
+        is_best = summary.best is not None and summary.best.round == row.round
+        rows.append(
+            {
+                "round": f"{row.round}{' (best)' * is_best}{' (refused)' * (not row.accepted)}",
+                "validation": score_text(row.validation),
+                "95% interval": intervals.get(row.round, ""),
+                **{f"on {name}": score_text(row.validation_sets.get(name)) for name in sets if len(sets) > 1},
+                "pool": f"{row.pool:,}",
+                "kept": f"{row.kept:,}",
+                "left out": ", ".join(f"{count:,} {why.replace('_', ' ')}" for why, count in row.dropped.items()),
+                "generated": f"{spent.generated_tokens:,}" if spent else "-",
+                "trained": f"{spent.trained_tokens:,}" if spent else "-",
+            }
+        )
+    return [{heading: row.get(heading, "") for heading in rows[-1]} for row in rows]
+
+
+def warnings_by_round(summary: RunSummary) -> list[tuple[str, str]]:
+    return [(round_title(row.round), warning) for row in summary.rounds for warning in row.warnings]
+
+
+def _known(score: float | None) -> str | None:
+    return None if score is None else score_text(score)
+
+
+def _sureness(interval: Interval | None) -> str:
+    return f"95%: {interval_text(interval)}" if interval else ""

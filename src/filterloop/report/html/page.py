@@ -1,0 +1,120 @@
+"""The page: its parts, put into the template."""
+
+import base64
+import gzip
+import hashlib
+import json
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from filterloop.records.comparison import Comparison
+from filterloop.records.evaluation import EvaluationReport
+from filterloop.records.samples import Splits
+from filterloop.report.comparison import arm_rows, closing_lines
+from filterloop.report.evaluation import evaluation_notes, evaluation_rows
+from filterloop.report.html import overview
+from filterloop.report.html.arms import comparison_of, runs_of
+from filterloop.report.html.charts import Figure, differences_figure
+from filterloop.report.html.held_out import validation_scores
+from filterloop.report.html.moves_chart import moves_figure
+from filterloop.report.html.samples import SampleTable
+from filterloop.report.html.score_chart import score_figures
+from filterloop.report.html.source import Source
+from filterloop.report.html.text import last_part, shown
+from filterloop.report.html.timing import time_figure, time_rows, time_spent
+from filterloop.report.intake import describe_intake
+
+_ASSETS = Path(__file__).with_name("assets")
+# Below this the samples stay plain text, which other tools can search.
+_PACKED_FROM_CHARACTERS = 4_000_000
+
+
+def render_page(source: Source, details: int, thumbnails: int) -> str:
+    summary, comparison = source.summary, comparison_of(source)
+    scores, spent = validation_scores(source), time_spent(source)
+    arms = runs_of(source, comparison) if comparison else []
+    figures = {"score": score_figures(summary, scores, arms, comparison.by if comparison else "tokens")}
+    if any(one.seconds for one in spent):
+        figures["time"] = {"time": time_figure(spent)}
+    samples, intake = None, []
+    if folder := source.folder(None, "intake"):
+        with source.unless_unreadable("The samples"):
+            intake, table = describe_intake(Splits(folder).report), SampleTable(source, Splits(folder))
+            if table.standings:
+                figures["moves"] = {"moves": moves_figure(table.standings)}
+            samples = table.content(details, thumbnails)
+    if comparison:
+        figures["arms"] = _comparison_figures(comparison)
+    if summary.evaluation:
+        figures["evaluation"] = _evaluation_figures(summary.evaluation)
+    return _render(
+        summary=summary,
+        title=last_part(summary.config),
+        facts=overview.facts(source),
+        ending=overview.ending(source),
+        cards=list(overview.cards(source, scores, spent)),
+        warnings=overview.warnings_by_round(summary),
+        rounds=overview.round_rows(summary, scores),
+        was_revalidated=any(stage.name == "baseline" and stage.subject for stage in summary.stages),
+        comparison=comparison and (arm_rows(comparison), closing_lines(comparison)),
+        evaluation=summary.evaluation and (evaluation_rows(summary.evaluation), evaluation_notes(summary.evaluation)),
+        times=time_rows(spent),
+        intake=intake,
+        charts={name: list(views) for name, views in figures.items() if views},
+        figures=_embedded({name: list(views.values()) for name, views in figures.items()}),
+        samples=samples and _embedded(samples),
+        has_lost_stages=source.has_lost_stages,
+        left_out=source.left_out,
+    )
+
+
+def _comparison_figures(comparison: Comparison) -> dict[str, Figure]:
+    found = [(f"against {last_part(arm.name)}", arm.difference) for arm in comparison.arms if arm.difference]
+    return {"test": differences_figure(found, f"what {last_part(comparison.arms[0].name)} gains in test score")}
+
+
+def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
+    """One for each suite, since a game's scores run to 100."""
+    found = {
+        suite: [(arm.name, gain) for arm in report.arms if (gain := arm.suites[suite].difference)]
+        for suite in report.suites
+    }
+    baseline = report.arms[0].name
+    return {suite: differences_figure(own, f"gain over {baseline} on {suite}") for suite, own in found.items() if own}
+
+
+def _embedded(content: object) -> Markup:
+    """JSON, or base64 of it gzipped. Neither has a `<`, with which text could end its element."""
+    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
+    if len(text) >= _PACKED_FROM_CHARACTERS:
+        return Markup(base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode())
+    return Markup(text.replace("<", "\\u003c"))
+
+
+def _render(**parts: Any) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # So no text reaches the page with a secret or a control character in it.
+        finalize=lambda value: value if isinstance(value, Markup) else shown(str(value)),
+    )
+    own = "\n".join((_ASSETS / name).read_text("utf-8") for name in ("page.js", "charts.js", "samples.js"))
+    scripts = [get_plotlyjs(), own]
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+    return environment.get_template("page.html").render(
+        parts,
+        style=Markup((_ASSETS / "page.css").read_text("utf-8")),
+        scripts=map(Markup, scripts),
+        allowed_scripts=Markup(" ".join(f"'sha256-{digest}'" for digest in digests)),
+        written=overview.time_stamp(datetime.now(UTC)),
+        version=version("filterloop"),
+    )

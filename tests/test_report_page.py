@@ -1,0 +1,169 @@
+"""The report in Chromium. `opened` fails each of these tests if a request leaves the page."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from browser import browser_page
+from filterloop.files import file_digest
+from filterloop.records.evaluation import ArmResult, EvaluationReport, SuiteFacts, SuiteResult
+from filterloop.records.media import Facts, Medium
+from filterloop.records.samples import Sample
+from filterloop.report.html import page as report_page
+from media_files import numbered_frames, numbers_on, png, write_video
+from reports import UNCLEAR, amend, compared, opened, plain_run, report_of
+from synthetic_store import write_run
+
+MARKUP = "<!--<script>alert(1)</script><img src=x><a href='x'>a</a><b>[link](x) | &lt; %{x} {{7*7}} \x1b[31m"
+AS_TEXT = MARKUP.replace("\x1b", "\\x1b")
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browser_page() as one:
+        yield one
+
+
+def ids_on(page):
+    return page.locator("tr.sample .id").all_text_contents()
+
+
+def search(page, query):
+    page.fill("#search", query)
+    return ids_on(page)
+
+
+def hover_text(page, section, trace):
+    chart = page.locator(f"#{section} .chart")
+    chart.evaluate("(chart, trace) => Plotly.Fx.hover(chart, [{curveNumber: trace, pointNumber: 0}])", trace)
+    return chart.locator(".hovertext").text_content()
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_samples_are_searched_filtered_sorted_and_opened(page, tmp_path, monkeypatch, is_packed):
+    if is_packed:
+        monkeypatch.setattr(report_page, "_PACKED_FROM_CHARACTERS", 0)
+    run = plain_run(tmp_path)
+    html, last = report_of(run, details=10 if is_packed else 60), run.summary().rounds[-1]
+    assert ("item17x" in html) != is_packed
+    with opened(page, html, tmp_path):
+        first = ids_on(page)
+        page.click("#next")
+        assert page.text_content("#count") == "21\N{EN DASH}40 of 60"
+        assert len({*first, *ids_on(page)}) == 40
+        assert search(page, "ITEM17x") == search(page, "set1 item17") == search(page, '"follows item17"') == ["s17"]
+        assert search(page, "s5")[0] == "s5"
+        assert search(page, "set0 item17") == search(page, ".*") == []
+        assert "None of the 60" in page.text_content("#count")
+
+        assert search(page, first[0])[0] == first[0]
+        page.click("tr.sample")
+        assert "Rollouts: 4" in page.text_content(".details")
+        assert first[0] in search(page, page.locator(".story pre").first.text_content())
+
+        search(page, "")
+        page.select_option("#pool", "1")
+        assert f"of {last.kept} that match" in page.text_content("#count")
+        page.select_option("#pool", "")
+        page.select_option("#order", "hardest")
+        scores = page.locator("tr.sample .chip:last-child").all_text_contents()
+        assert scores == sorted(scores)
+        page.select_option("#status", label="too easy")
+        assert f"of {last.dropped['too_easy']} that match" in page.text_content("#count")
+
+        page.click("#score button:text('seconds')")
+        assert page.text_content("#score .xtitle") == "device-seconds"
+        if is_packed:
+            page.select_option("#status", "")
+            name = search(page, next(f"s{n}" for n in range(60) if f"s{n}" not in first))[0]
+            page.click("tr.sample")
+            assert page.locator(".story").count() == 2
+            assert page.text_content(".details code") == f"filterloop why {name} {run.name}"
+
+
+def test_users_text_stays_text(page, tmp_path):
+    sample = Sample(MARKUP, f"{MARKUP} \ud800", MARKUP[:40], source=MARKUP)
+    run = write_run(tmp_path, "aaaaaaaa", [sample], lambda count: [MARKUP] * count, 1)
+    [row] = run.summary().rounds
+    row = row.model_copy(update={"warnings": [MARKUP], "validation_sets": {MARKUP: 0.5, "other": 0.5}})
+    amend(run, config=MARKUP, state="failed", reason=MARKUP, rounds=[row])
+    with opened(page, report_of(run), tmp_path):
+        assert search(page, "</script>") == [AS_TEXT]
+        page.click("tr.sample")
+        for place in ("h1", ".cause", "#warnings", "#rounds thead", ".source", ".prompt", ".details pre", ".story pre"):
+            assert AS_TEXT in page.text_content(place), place
+        assert page.title().startswith(AS_TEXT)
+        assert not page.locator("img, b, main script").count()
+
+
+def test_an_arms_name_stays_text_in_legends_labels_and_hover_text(page, tmp_path):
+    run = compared(tmp_path, ["band", MARKUP])[0]
+    with opened(page, report_of(run), tmp_path):
+        assert page.locator("#score .legendtext").all_text_contents() == ["band", AS_TEXT, "this run"]
+        assert AS_TEXT in hover_text(page, "score", 3)
+        assert AS_TEXT in page.text_content("#arms .ytick")
+        assert AS_TEXT in hover_text(page, "arms", 0)
+
+
+def test_an_evaluation_shows_its_table(page, tmp_path):
+    def arm(name, score, difference):
+        result = SuiteResult(score=score, generated_tokens=1200, difference=difference)
+        return ArmResult(name=name, strategy="sample", model="m", scores={MARKUP: score}, suites={MARKUP: result})
+
+    arms, run = [arm("plain", 0.4, None), arm("tuned", 0.42, UNCLEAR)], plain_run(tmp_path, count=4)
+    found = EvaluationReport(arms=arms, suites={MARKUP: SuiteFacts(measure="score", size=16)})
+    stages = [run.summary().stages[0].model_copy(update={"subject": MARKUP})]
+    amend(run, evaluates=True, evaluation=found, stages=stages, rounds=[], baseline=None, best=None)
+    with opened(page, report_of(run), tmp_path):
+        cells = page.locator("#evaluation tbody tr:last-child td").all_text_contents()
+        assert cells[:5] == [AS_TEXT, "tuned", "0.420", "+0.020 (-0.030 to +0.070)", "1,200"]
+        assert AS_TEXT in page.text_content("#evaluation .xtitle")
+        assert page.text_content("#time .xtick") == AS_TEXT
+
+
+def test_thumbnails_show_the_image_and_the_cropped_videos_frames(page, tmp_path):
+    write_video(tmp_path / "clip.mp4", numbered_frames(60))
+    (tmp_path / "red.png").write_bytes(png(np.full((300, 600, 3), (255, 0, 0), np.uint8)))
+    media = {
+        "video": Medium("video", "clip.mp4", 2, 6, Facts(file_digest(tmp_path / "clip.mp4"), 48, 64, 40, 10, 20)),
+        "image": Medium("image", "red.png", facts=Facts(file_digest(tmp_path / "red.png"), 300, 600)),
+        "lost": Medium("image", "lost.png", facts=Facts("0" * 64, 10, 10)),
+    }
+    samples = [Sample(name, "What is shown?", media=(medium,)) for name, medium in media.items()]
+    run = write_run(tmp_path, "aaaaaaaa", samples, lambda n: ["it"] * n, 1, [f"data.media_root={tmp_path}"])
+
+    def pictures(name):
+        search(page, name)
+        page.click("tr.sample")
+        found = page.locator("figure img").evaluate_all(
+            "all => Promise.all(all.map(i => i.decode().then(() => i.src)))"
+        )
+        return np.array([Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))) for source in found])
+
+    with opened(page, report_of(run), tmp_path):
+        assert numbers_on(pictures("video")) == [25, 35, 45, 55]
+        assert page.locator("figcaption").all_text_contents() == ["0.5 s", "1.5 s", "2.5 s", "3.5 s"]
+        [image] = pictures("image")
+        assert image.shape == (128, 256, 3)
+        assert image.mean((0, 1)) == pytest.approx([255, 0, 0], abs=3)
+        assert "no thumbnails: 1, such as lost.png" in page.text_content("#left-out")
+    assert "Thumbnails are shown for 1 of the samples" in report_of(run, thumbnails=1)
+
+
+@pytest.mark.loop
+def test_a_real_runs_report_agrees_with_status_and_why(page, warm_shell, smoke, tmp_path):
+    run, file = smoke.json["run"], tmp_path / "smoke.html"
+    assert warm_shell("report", run, "--out", file, "--json").json["left_out"] == []
+    with opened(page, file.read_text("utf-8"), tmp_path):
+        assert f"{smoke.json['test']['best']:.3f}" in page.text_content(".cards")
+        assert page.locator("#score .errorbar").count() == 3
+        name = ids_on(page)[7]
+        assert search(page, name) == [name]
+        page.click("tr.sample")
+        told = warm_shell("why", name, run, "--json").json["rounds"]
+        assert page.locator(".story p").all_text_contents() == [
+            one[key] for one in told for key in ("evidence", "decision")
+        ]
