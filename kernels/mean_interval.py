@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from filterloop.kernels.intervals import Z_95, Floats
+from filterloop.kernels.arrays import Floats
+from filterloop.kernels.intervals import Z_95
 
 
 def mean_interval(sets: Sequence[Floats]) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from browser import browser_page
-from filterloop.files import file_digest
+from filterloop.files.hashing import file_digest
 from filterloop.records.evaluation import ArmResult, EvaluationReport, SuiteFacts, SuiteResult
 from filterloop.records.media import Facts, Medium
 from filterloop.records.samples import Sample
