@@ -198,7 +198,10 @@ def test_a_run_that_only_scores_has_evidence_and_no_decision(run):
     stages = run.summary().stages
     kept = [stages[0], stages[3].model_copy(update={"name": "baseline"}), stages[4]]
     amend(run, only_scores=True, rounds=[], best=None, stages=[s.model_copy(update={"round": None}) for s in kept])
-    samples = embedded(report_of(run), "sample")
+    samples, figures = (embedded(report_of(run), name) for name in ("sample", "figure"))
+    counts = np.sum([trace["y"] for trace in figures["moves"][0]["data"]], 0)
+    percents = samples["rounds"][0]["percents"]
+    assert counts[[0, 5, 10, 15, 19]].tolist() == [percents.count(percent) for percent in (0, 25, 50, 75, 100)]
     [told] = samples["details"]["0"]["rounds"].values()
     assert told["evidence"].startswith("Rollouts: 4 to score it. Its score is")
     assert (told["decision"], samples["inPool"], samples["rounds"][0]["decisions"]) == ("", None, None)

@@ -26,6 +26,7 @@ from filterloop.report.html.moves_chart import moves_figure
 from filterloop.report.html.samples import SampleTable
 from filterloop.report.html.score_chart import score_figures
 from filterloop.report.html.source import Source
+from filterloop.report.html.spread_chart import spread_figure
 from filterloop.report.html.text import last_part, shown
 from filterloop.report.html.timing import time_figure, time_rows, time_spent
 from filterloop.report.intake import describe_intake
@@ -46,8 +47,10 @@ def render_page(source: Source, details: int, thumbnails: int) -> str:
     if folder := source.folder(None, "intake"):
         with source.unless_unreadable("The samples"):
             intake, table = describe_intake(Splits(folder).report), SampleTable(source, Splits(folder))
-            if table.standings:
+            if len(table.standings) > 1:
                 figures["moves"] = {"moves": moves_figure(table.standings)}
+            elif table.standings:
+                figures["moves"] = {"spread": spread_figure(table.standings[0])}
             samples = table.content(details, thumbnails)
     if comparison:
         figures["arms"] = _comparison_figures(comparison)
