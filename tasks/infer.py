@@ -75,7 +75,9 @@ def describe_inference(
         run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": shards.rollouts} | dict(shards.scoring))
 
     def spent(folder: Path) -> Compute | None:
-        return _Report.read(folder / _REPORT).scoring if (folder / _REPORT).exists() else None if plan else Compute()
+        if (folder / _REPORT).exists():
+            return _Report.read(folder / _REPORT).scoring
+        return None if plan else Compute()  # stored by a release that kept no report
 
     def read(folder: Path) -> Inference:
         all_sets = measured(folder)

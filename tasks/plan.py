@@ -1,4 +1,7 @@
-"""A dry run: the stages in the flow's order, each looked up and none computed."""
+"""A dry run: the stages in the flow's order, each looked up and none computed.
+
+It repeats that order, since it must go on past results that it does not have. Tests compare it with real runs.
+"""
 
 from collections.abc import Callable
 from contextlib import closing

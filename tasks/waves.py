@@ -42,10 +42,8 @@ def score_adaptively(
         return scoring_evidence(pa.concat_tables(tallied), history.step, similarity)
 
     trained = training_evidence(history, similarity)
-    beliefs, ungradable = (
-        believe(history, similarity, trained),
-        np.setdiff1d(trained.rows, trained.rows[trained.graded > 0]),
-    )
+    beliefs = believe(history, similarity, trained)
+    ungradable = np.setdiff1d(trained.rows, trained.rows[trained.graded > 0])
     rng = np.random.default_rng(derive_seed(config.seed, run.round, "waves"))
     score_in_waves(beliefs, config, most_rollouts, ask, rng, ungradable.tolist())
 

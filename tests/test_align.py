@@ -64,6 +64,20 @@ def test_a_resume_and_a_dry_run_find_every_stage(warm_shell, aligned):
     ]
 
 
+def test_a_dry_run_has_the_order_of_a_run_with_every_optional_stage(warm_shell, aligned):
+    examples = [{"prompt": row["prompt"], "response": row["chosen"]} for row in word_list_rows(4, "examples")]
+    write_jsonl(warm_shell.folder / "examples.jsonl", examples)
+    settings = ["filter.policy=adaptive", "baseline.score_pool=true", "train.ppo.ptx.data=examples.jsonl"]
+    command = ["align", "align.yaml", "--json", *(f"--set={setting}" for setting in settings)]
+    real, plan = (
+        [(stage["round"], stage["name"], stage["subject"]) for stage in warm_shell(*command, *more).json["stages"]]
+        for more in ([], ["--dry-run"])
+    )
+    assert {*((*stage, None) for stage in BEFORE_THE_LOOP), (None, "filter", None)} < set(real)
+    assert {"ptx", "similarity"} < {subject for _, _, subject in real}
+    assert plan == real
+
+
 def test_a_model_that_is_named_is_not_trained(warm_shell, aligned):
     found = aligned.json["alignment"]
     plan = planned(warm_shell, f"reward={{model: {found['reward_model']}}}")

@@ -204,3 +204,29 @@ def test_the_default_policy_never_ignores_a_setting_that_was_given(tmp_path, set
     assert load_config(str(tmp_path / "mine.yaml"), settings).filter.policy == policy
     with pytest.raises(BadInput, match=r"is for `band` and filter\.similar for `adaptive`"):
         load_config(str(tmp_path / "mine.yaml"), ["score.temperature=0.7", "filter.similar.embedding=ngrams"])
+
+
+@pytest.mark.parametrize("block", ["", "per_round.1."])
+def test_an_outside_trainers_folder_holds_whether_it_comes_before_its_command_or_after(tmp_path, block):
+    given = {f"{block}train.outside.folder": "/mine", f"{block}train.outside.command": "train {model} {data} {output}"}
+    for settings in (given.items(), reversed(given.items())):
+        lines = list(settings)
+        in_a_file = load_text(tmp_path, "extends: smoke\n" + "".join(f"{key}: {value}\n" for key, value in lines))
+        for config in (in_a_file, config_with(*map("=".join, lines))):
+            save_config(config, tmp_path / "saved.yaml")
+            assert for_round(load_config(str(tmp_path / "saved.yaml")), 1).train.outside.folder == "/mine"
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/me")
+    config = config_with("data.train=[~no-user/a.jsonl, ~/b.jsonl]", "notify=~no-user/hooks.py:tell")
+    assert config.data.train == [f"{tmp_path}/~no-user/a.jsonl", "/home/me/b.jsonl"]
+    assert config.notify == f"{tmp_path}/~no-user/hooks.py:tell"
+    with pytest.raises(BadInput, match=r"'~no-user\.yaml' is neither a file"):
+        load_config("~no-user.yaml")
+
+
+def test_no_choices_are_offered_where_there_are_none():
+    with pytest.raises(BadInput, match=r"has no set 'a'\. There are none\.$"):
+        require_feasible(config_with("data.validation=null", "select.sets=[a]"))

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +12,7 @@ from filterloop.config.curriculum import FilterConfig, SelectConfig
 from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.filtering import count_dropped, filter_samples, why_pool_is_too_small
 from filterloop.curriculum.policies import POLICIES
-from filterloop.curriculum.scores import score_samples
+from filterloop.curriculum.scores import Tally
 from filterloop.curriculum.selection import Standing, judge
 from filterloop.errors import BadInput
 from filterloop.kernels.selection import evenly_spaced
@@ -98,7 +99,8 @@ def test_scores_keep_broken_apart_from_hard_and_missing_apart_from_wrong():
     values = {"hard": [0, 0], "easy": [1, None], "broken": [None, None], "mixed": [0.7, 0.7, 0.7], "half": [0, 1] * 5}
     rows = [(name, score, "length" if name == "hard" else "stop") for name, group in values.items() for score in group]
     rollouts = pd.DataFrame(rows, columns=["sample_id", "score", "finish_reason"])
-    scores = score_samples(rollouts, [*values, "unseen"]).set_index("id")
+    ids = [*values, "unseen"]
+    scores = Tally.of(pa.table(rollouts), ids).table(ids).set_index("id")
     assert list(scores["status"]) == ["too_hard", "too_easy", "broken", "trainable", "trainable", "unscored"]
     assert (scores.loc["mixed", "score"], scores.loc["easy", "graded"]) == (0.7, 1)
     assert scores.loc["hard", "truncated_share"] == 1

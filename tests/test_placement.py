@@ -8,14 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from filterloop.config.compute import ComputeConfig, StageCompute
 from filterloop.errors import BadInput
 from filterloop.launch.hostfile import read_hostfile
+from filterloop.launch.invocation import Invoker
+from filterloop.launch.launchers import Launchers
 from filterloop.launch.placement import Placer
 from filterloop.launch.probing import Prober
 from filterloop.launch.protocol import Node, Resources, Survey
+from filterloop.launch.shares import by_node, whole_job
+from filterloop.launch.slurm_jobs import SlurmLauncher
 from filterloop.launch.slurm_requests import count_devices, minutes, sbatch_options
 from filterloop.launch.slurm_task import tasks_per_node
 from filterloop.launch.spreading import gather, scatter
+from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Interpreter
 from filterloop.workers.probe import name_devices
 from support import config_with
@@ -176,3 +182,25 @@ def test_the_users_sbatch_options_replace_ours():
     }
     with pytest.raises(BadInput, match=r"ntasks cannot be set here; set compute\.processes"):
         options("{ntasks: 2}")
+
+
+@pytest.mark.parametrize("job_id", ["", "7"])
+def test_left_jobs_are_looked_for_in_slurms_queue_from_inside_an_allocation_too(tmp_path, monkeypatch, job_id):
+    monkeypatch.setenv("SLURM_JOB_ID", job_id)
+
+    def looks_with(**settings):
+        return Launchers(tmp_path).for_left_jobs(ComputeConfig(**settings))
+
+    assert isinstance(looks_with(launcher="slurm"), SlurmLauncher)
+    assert looks_with(launcher="slurm", slurm_allocation="inside") is None
+    assert looks_with(launcher="ray") is looks_with(launcher="local") is None
+
+
+def test_only_the_shares_that_are_never_stored_hold_passed_on_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "a-secret")
+    nodes = [(Node("a", 1, 1), 1), (Node("b", 2, 2), 2)]
+    resources = Resources(processes=3, stage=StageCompute(env={"MY_TOKEN": None}), nodes=nodes)
+    job = Invoker(tmp_path), JobFolder(tmp_path / "job"), resources, 0
+    shares = [(share.first_rank, share.processes, share.variables["MY_TOKEN"]) for share in by_node(*job)]
+    assert shares == [(0, 1, "a-secret"), (1, 2, "a-secret")]
+    assert "a-secret" not in whole_job(*job).model_dump_json()

@@ -10,9 +10,11 @@ from filterloop.records.summary import RunSummary
 from filterloop.store.cache import Key, StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
+from filterloop.store.hub import find_model
 from filterloop.store.runs import RunRecord, find_run
 from filterloop.store.tracking import Tracking
 from filterloop.store.user_code import fingerprint
+from support import config_with
 
 KEY = Key("train", 1, {"train": {"learning_rate": 1e-5}, "R1@0.5": "x" * 7000})
 
@@ -143,3 +145,10 @@ def test_a_newer_format_is_refused_not_misread(tmp_path):
     (tmp_path / "summary.json").write_text('{"format_version": 2, "run": "a", "config": "b", "started": "c"}')
     with pytest.raises(BadInput, match="A newer filterloop wrote this"):
         RunSummary.read(tmp_path / "summary.json")
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", '{"base_model_name_or_path": null}'])
+def test_an_adapter_that_names_no_base_model_is_explained(tmp_path, text):
+    (tmp_path / "adapter_config.json").write_text(text)
+    with pytest.raises(BadInput, match=r"model: .*adapter_config\.json"):
+        find_model(config_with(f"model={tmp_path}"))

@@ -11,7 +11,7 @@ from filterloop.beliefs.similarity import Similarity
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import assess, choose_pool, fewest_samples
 from filterloop.curriculum.filtering import filter_samples
-from filterloop.curriculum.scores import score_samples
+from filterloop.curriculum.scores import Tally
 from filterloop.curriculum.waves import budget, score_in_waves
 from filterloop.kernels.beliefs import Beliefs
 from filterloop.kernels.evidence import Evidence
@@ -82,7 +82,7 @@ class Loop:
         elif config.filter.policy != "none":
             ids, groups = [self._ids[row] for row in self.pool], self._sample(self.pool, config.score.rollouts)[0]
             columns = {"sample_id": np.repeat(ids, config.score.rollouts), "score": groups.scores.ravel()}
-            scores = score_samples(pa.table(columns | {"finish_reason": ["stop"] * groups.scores.size}), ids)
+            scores = Tally.of(pa.table(columns | {"finish_reason": ["stop"] * groups.scores.size}), ids).table(ids)
             self.pool = np.array(filter_samples(scores, self._ids, config.filter, self.steps)[0], int)
 
     def _believe(self) -> Beliefs:

@@ -65,4 +65,4 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(known)}."
+    return f"Choose from: {', '.join(known)}." if known else "There are none."

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from filterloop.errors import BadInput, did_you_mean
+from filterloop.files.paths import expand_home
 from filterloop.imports import collect_everything_at_exit
 
 _imported_for_users: set[str] = set()
@@ -22,7 +23,7 @@ def anchor(reference: str, folder: Path) -> str:
     """Turn a reference to code under `folder` into one that works from any directory."""
     where, _, name = reference.rpartition(":")
     if where.endswith(".py"):
-        return f"{(folder / Path(where).expanduser()).resolve()}:{name}"
+        return f"{(folder / expand_home(where)).resolve()}:{name}"
     if where and (file := module_file(where, folder)):
         return f"{file.resolve()}:{name}"
     return reference

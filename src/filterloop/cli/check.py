@@ -10,6 +10,7 @@ from pathlib import Path
 from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.check_alignment import check_alignment
 from filterloop.cli.check_evaluation import check_evaluation
+from filterloop.cli.check_jobs import ScratchJobs
 from filterloop.cli.check_ppo import check_ppo
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.align_defaults import trains_reward_model
@@ -19,23 +20,15 @@ from filterloop.config.schema import Config
 from filterloop.curriculum import outside
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
-from filterloop.data.sources import find_files
 from filterloop.errors import BadInput
 from filterloop.launch.placement import Placement, Placer
-from filterloop.launch.protocol import Launcher, Resources
-from filterloop.launch.workers import Worker
 from filterloop.media.models import family_of
-from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import IntakeJob, Job, JobFolder, Replies, SimilarityJob, TinyModelJob, TrialJob
-from filterloop.records.media import MediaAccess
-from filterloop.records.samples import IntakeReport, Splits
-from filterloop.records.trial import TrialReport
+from filterloop.records.samples import IntakeReport
 from filterloop.report.intake import describe_intake
 from filterloop.report.text import printable
 from filterloop.report.trial import project
 from filterloop.store.home import Home
-from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model
-from filterloop.tasks.reward_models import describe_reward_models, with_folders
+from filterloop.tasks.reward_models import describe_reward_models
 
 
 def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
@@ -55,10 +48,11 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
             raise BadInput("--trial needs the reward model, which is yet to be trained. Name one in reward.model.")
         reward_models = list(describe_reward_models(config))
         placer.require_all_rounds(config)
-        start = _starting_model(config, placer, Path(scratch), weights=trial)
+        jobs = ScratchJobs(placer, Path(scratch))
+        start = jobs.starting_model(config, weights=trial)
         if family_of(start.model):
             placer.require_media_libraries(config)
-        take_in = partial(_intake, start, placer, Path(scratch))
+        take_in = partial(jobs.intake, start)
         pairs, before_the_loop = check_alignment(config, take_in)
         splits = take_in(config, None, pairs)
         report, pairs_report = splits.report, pairs.report if pairs else None
@@ -70,9 +64,8 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         lines += _describe_round(first, report, training, inference)
         start, ptx, of_ppo = check_ppo(first, start, partial(take_in, pairs=pairs))
         lines += of_ppo
-        lines += [_describe_similarity(config, splits, placer)] if needs_similarity(config) else []
-        launcher = placer.launchers.get(first.compute)
-        projection = project(config, report, _trial(first, start, splits, ptx, training, launcher)) if trial else None
+        lines += [_describe_similarity(jobs.similarity(config, splits))] if needs_similarity(config) else []
+        projection = project(config, report, jobs.trial(first, start, splits, ptx)) if trial else None
     if as_json:
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
         found = {"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}
@@ -81,13 +74,8 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         return
     lines += projection.describe() if projection else []
     heading = f"The first prompt, as the model sees it (the longest has {report.longest_prompt_tokens} tokens):"
-    print(
-        printable(
-            "\n".join(
-                [*lines, "", heading, report.example_prompt, "", *report.example_media, f"{name} is ready to run."]
-            )
-        )
-    )
+    lines += ["", heading, report.example_prompt, "", *report.example_media, f"{name} is ready to run."]
+    print(printable("\n".join(lines)))
 
 
 def _folder_for_scratch(config: Config) -> Path | None:
@@ -96,74 +84,10 @@ def _folder_for_scratch(config: Config) -> Path | None:
     return None if is_local else Home.locate().subfolder("links")
 
 
-def _run_here(title: str, job: Job, folder: JobFolder, config: Config, placer: Placer) -> None:
-    """A check should not wait in a cluster's queue."""
-    here = placer.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
-    resources = Resources(config.train.python, stage=config.compute.of_stage("intake"))
-    Worker(title, with_folders(job), folder, resources, here).wait()
-
-
-def _starting_model(config: Config, placer: Placer, scratch: Path, *, weights: bool) -> Checkpoint:
-    if config.model not in TINY_MODELS:
-        return find_model(config, weights=weights)
-    job = TinyModelJob(output=scratch / "model", sees_video=config.model == TINY_VIDEO_MODEL, recovery=config.recovery)
-    _run_here("Building the model", job, JobFolder(scratch / "build"), config, placer)
-    return Checkpoint(model=job.output)
-
-
-def _intake(
-    start: Checkpoint, placer: Placer, scratch: Path, config: Config, replies: Replies | None, pairs: Splits | None
-) -> Splits:
-    # The run then need not read and decode every video again.
-    media = MediaAccess(cache=Home.locate().media_cache)
-    files = find_files((source for _, source in config.data.sources()), Home.locate().downloads)
-    name = replies.setting if replies else "splits"
-    job = IntakeJob(
-        config=config,
-        tokenizer=start.model,
-        output=scratch / name,
-        media=media,
-        files=files,
-        replies=replies,
-        pairs=pairs.folder if pairs else None,
-    )
-    _run_here("Intake", job, JobFolder(scratch / f"{name}-intake"), config, placer)
-    return Splits(job.output)
-
-
-def _describe_similarity(config: Config, splits: Splits, placer: Placer) -> str:
-    folder = JobFolder(splits.folder.with_name("similarity"))
-    job = SimilarityJob(config=config, samples=splits.file("train"), output=folder.folder / "similarity.parquet")
-    _run_here("Comparing the samples", job, folder, config, placer)
-    if traits := Similarity.read(job.output).traits():
+def _describe_similarity(similarity: Similarity) -> str:
+    if traits := similarity.traits():
         return f"Samples share evidence by: {', '.join(traits)}."
     return "The samples differ in no source, length or column. filter.similar.embedding lets them share evidence."
-
-
-def _trial(
-    config: Config, start: Checkpoint, splits: Splits, ptx: Splits | None, placement: Placement, launcher: Launcher
-) -> TrialReport:
-    folder = JobFolder(splits.folder.with_name("trial"))
-    job = TrialJob(
-        config=config,
-        runtime=placement.runtime,
-        checkpoint=start,
-        checkpoint_digest="trial",
-        tokenizer=start.model,
-        longest_prompt_tokens=splits.report.longest_prompt_tokens,
-        media=splits.media_access(Home.locate().media_cache),
-        round=0,
-        reference=start,
-        samples=splits.file("train"),
-        pool=splits.first_pool,
-        output=folder.folder / "report.json",
-        ptx=ptx.folder if ptx else None,
-    )
-    print("Taking a few training steps.")
-    Worker("The trial", with_folders(job), folder, placement.together(), launcher).wait(
-        lambda event: print(event.message) if event.kind == "notice" else None
-    )
-    return TrialReport.read(job.output)
 
 
 def _describe_round(config: Config, report: IntakeReport, training: Placement, inference: Placement) -> list[str]:

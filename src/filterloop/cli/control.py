@@ -17,13 +17,11 @@ _POLL_SECONDS = 0.2
 
 
 def show_logs(run: RunFolder, *, follow: bool, workers: bool) -> None:
-    shown: dict[object, int] = {}
+    shown: dict[int, int] = {}
     while True:
         is_last_look = not (follow and run.is_alive())
         for log in _worker_logs(run) if workers else [run.log]:
-            _show_new_lines(
-                log, shown, f"{log.parent.name}{''.join(log.suffixes[:-1]).replace('.', ' part ')}: " if workers else ""
-            )
+            _show_new_lines(log, shown, f"{_writer_of(log)}: " if workers else "")
         if is_last_look:
             return
         time.sleep(_POLL_SECONDS)
@@ -35,7 +33,12 @@ def _worker_logs(run: RunFolder) -> list[Path]:
     return next(filter(None, found), [])
 
 
-def _show_new_lines(log: Path, shown: dict[object, int], prefix: str) -> None:
+def _writer_of(log: Path) -> str:
+    share = log.stem.partition(".")[2]
+    return f"{log.parent.name} part {share}" if share else log.parent.name
+
+
+def _show_new_lines(log: Path, shown: dict[int, int], prefix: str) -> None:
     try:
         # By inode, because a stage's logs move when it is published.
         identity = log.stat().st_ino
@@ -55,10 +58,9 @@ def _cancel_jobs_left_by(run: RunFolder) -> int:
     if not (stage and stage.path and stage.state == "failed") or home.is_locked(Path(stage.path).parent.name):
         return 0
     config = for_round(load_config(str(run.config)), stage.round)
-    if config.compute.launcher in ("local", "hostfile", "ray"):
-        return 0
     with closing(Launchers(home.subfolder("links"))) as launchers:
-        return cancel_left_jobs(Path(stage.path), launchers.get(config.compute), config.recovery.grace_seconds)
+        launcher = launchers.for_left_jobs(config.compute)
+        return cancel_left_jobs(Path(stage.path), launcher, config.recovery.grace_seconds) if launcher else 0
 
 
 def stop_run(run: RunFolder) -> None:

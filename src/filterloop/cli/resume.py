@@ -2,9 +2,11 @@
 
 import sys
 from contextlib import suppress
+from typing import Any
 
 from filterloop.config.fields import flatten
 from filterloop.config.loading import load_config
+from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.report.text import printable
 from filterloop.store.relocation import open_home
@@ -22,11 +24,19 @@ def mention_edited_config(run: RunFolder) -> None:
     """Someone who has mended the file and then resumes must not be left to think that the edit took effect."""
     summary = run.summary()
     with suppress(BadInput):
-        files = [load_config(str(run.config)), load_config(summary.config, summary.overrides)]
-        recorded, edited = (dict(flatten(config.model_dump(exclude={"revision"}))) for config in files)
+        recorded = _without_revisions(load_config(str(run.config)))
+        edited = _without_revisions(load_config(summary.config, summary.overrides))
         if keys := sorted(key for key in recorded.keys() | edited.keys() if recorded.get(key) != edited.get(key)):
             message = (
                 f"{summary.config} now differs from this run in {', '.join(keys)}. The run's own settings are used: "
                 "change them with --set, or use `filterloop run`."
             )
             print(printable(message), file=sys.stderr)
+
+
+def _without_revisions(config: Config) -> dict[str, Any]:
+    """A run notes the commit of each model from the Hub, which is no edit."""
+    settings = config.model_dump(exclude={"revision"})
+    for part in settings["reward"]:
+        part["model"] = part["model"] and part["model"].partition("@")[0]
+    return dict(flatten(settings))

@@ -15,7 +15,7 @@ from filterloop.records.summary import RunSummary
 from filterloop.report.tables import print_plan, print_summary
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
-from filterloop.store.runs import find_run, run_name
+from filterloop.store.runs import RunFolder, run_name
 from filterloop.tasks.request import Order, Request
 
 
@@ -74,7 +74,7 @@ def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], obj
         else:
             flow = align if request.aligns else filter_loop
             state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
-    name = run_name(state.state_details.flow_run_id)
-    if not (home.folder / "runs" / name / "summary.json").exists():
+    run = RunFolder.named(home, run_name(state.state_details.flow_run_id))
+    if not run.summary_file.exists():
         state.result()
-    return find_run(home, name).summary(), state.result
+    return run.summary(), state.result

@@ -1,6 +1,6 @@
 """From a recipe or a file, its `extends:` chain and overrides, to one Config."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from filterloop.config.schema import Config
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import write_text
+from filterloop.files.paths import expand_home
 from filterloop.recipes import RECIPES
 
 Assignment = tuple[str, Any]
@@ -44,8 +45,10 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     document: dict[str, Any] = {}
     for layer in _layers(name, Path.cwd(), ()):
         _apply(document, layer)
-    for override in overrides:
-        _apply(document, _assignments(dict([_parse_override(override)]), Path.cwd()))
+    changes = [dict(_assignments(dict([_parse_override(override)]), Path.cwd())) for override in overrides]
+    for change in changes:
+        _apply(document, change)
+    _apply(document, _command_folders({key for change in changes for key in change}, Path.cwd()))
     document = with_stand_ins(with_implied(document))
     config = validate(document, name)
     if _asks_for_band(config):
@@ -72,7 +75,7 @@ def for_round(config: Config, number: int | None) -> Config:
                 f"{', '.join(_PER_ROUND_BLOCKS)} can, except {', '.join(_WHOLE_LOOP_ONLY)}."
             )
     document = config.model_dump()
-    _apply(document, config.per_round[number].items())
+    _apply(document, config.per_round[number])
     return validate(document, f"per_round.{number}")
 
 
@@ -93,9 +96,9 @@ def _asks_for_band(config: Config) -> bool:
     return bool(for_band)
 
 
-def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[Iterable[Assignment]]:
+def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[dict[str, Any]]:
     """The assignments of each file in the chain, the most basic first."""
-    file = (folder / Path(name).expanduser()).resolve()
+    file = (folder / expand_home(name)).resolve()
     folder_of_paths = file.parent
     if not file.is_file():
         if name not in RECIPES:
@@ -111,7 +114,14 @@ def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[Iter
         raise BadInput(f"{file} should hold settings such as `model: NAME`. `filterloop init demo` prints an example.")
     if (parent := settings.pop("extends", None)) is not None:
         yield from _layers(str(parent), folder_of_paths, (*visited, file))
-    yield _assignments(settings, folder_of_paths)
+    own = dict(_assignments(settings, folder_of_paths))
+    yield own | _command_folders(own, folder_of_paths)
+
+
+def _command_folders(keys: Collection[str], folder: Path) -> dict[str, str]:
+    """An outside trainer runs where its command was given, unless a folder was given with it."""
+    implied = (key.removesuffix("command") + "folder" for key in keys if key.endswith("train.outside.command"))
+    return {key: str(folder) for key in implied if key not in keys}
 
 
 def _assignments(settings: dict[Any, Any], folder: Path, prefix: str = "") -> Iterator[Assignment]:
@@ -125,10 +135,6 @@ def _assignments(settings: dict[Any, Any], folder: Path, prefix: str = "") -> It
             continue  # a heading whose settings are all commented out
         else:
             yield key, anchored(key, value, folder)
-            if key == "train.outside.command" and not {"folder", "outside.folder", "train.outside.folder"} & {
-                *settings
-            }:
-                yield "train.outside.folder", str(folder)
 
 
 def _round_assignments(key: str, value: Any, folder: Path) -> Iterator[Assignment]:
@@ -143,8 +149,7 @@ def _round_assignments(key: str, value: Any, folder: Path) -> Iterator[Assignmen
         yield key, {} if value is None else value
 
 
-def _apply(document: dict[str, Any], layer: Iterable[Assignment]) -> None:
-    assignments = dict(layer)
+def _apply(document: dict[str, Any], assignments: Mapping[str, Any]) -> None:
     for key, value in assignments.items():
         if value is not None and key in _EXCLUDES and _EXCLUDES[key] not in assignments:
             _assign(document, _EXCLUDES[key], None)

@@ -8,6 +8,7 @@ from filterloop import plugins
 from filterloop.config.fields import general
 from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
+from filterloop.files.paths import expand_home
 
 _REPLY_FILES = ("align.preferences", "align.held_out", "align.sft.data", "train.ppo.ptx.data")
 _PATHS = (
@@ -24,6 +25,16 @@ _PATHS = (
     "train.outside.files",
     "compute.hostfile",
     "compute.deepspeed",
+)
+_USER_CODE = (
+    "reward",
+    "reward.name",
+    "filter.policy",
+    "filter.similar.embedding",
+    "infer.engine",
+    "compute.launcher",
+    "data.format",
+    "notify",
 )
 # Settings whose paths are read as those of another.
 _LIKE = {
@@ -54,16 +65,7 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         return {name: anchored(key, item, folder) for name, item in value.items()}
     if not isinstance(value, str) or not value or value.startswith(GENERATED):
         return value
-    if key in (
-        "reward",
-        "reward.name",
-        "filter.policy",
-        "filter.similar.embedding",
-        "infer.engine",
-        "compute.launcher",
-        "data.format",
-        "notify",
-    ):
+    if key in _USER_CODE:
         return plugins.anchor(value, folder)
     if key.startswith(("data.train", "data.validation", "data.test", *_REPLY_FILES)) and is_url(value):
         return value
@@ -81,4 +83,4 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
 
 def _absolute(path: str, folder: Path) -> str:
     # Not resolve(): a virtual environment's python is a symlink, and only works under its own name.
-    return str((folder / Path(path).expanduser()).absolute())
+    return str((folder / expand_home(path)).absolute())

@@ -63,11 +63,11 @@ def _test_scores(run: RunSummary) -> "pd.Series[float]":
 
 def _curve(run: RunSummary, measure: Measure) -> Curve | None:
     """The best validation score so far, which is that of the model that a run would hand over."""
-    points = [(0.0, run.baseline)]
-    points += [(spent.cost(measure), row.validation) for spent, row in zip(charges(run), run.rounds, strict=True)]
-    known = [(compute, score) for compute, score in points if score is not None]
     if run.baseline is None:
         return None
+    points: list[tuple[float, float | None]] = [(0.0, run.baseline)]
+    points += [(spent.cost(measure), row.validation) for spent, row in zip(charges(run), run.rounds, strict=True)]
+    known = [(compute, score) for compute, score in points if score is not None]
     return [compute for compute, _ in known], list(accumulate((score for _, score in known), max))
 
 

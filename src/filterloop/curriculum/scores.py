@@ -57,11 +57,6 @@ class Tally:
         return table.assign(status=first_that_holds(list(statuses.items()), "trainable"))
 
 
-def score_samples(rollouts: pa.Table, ids: Ids) -> pd.DataFrame:
-    """One row for each id, in that order."""
-    return Tally.of(pa.table(rollouts), ids).table(ids)
-
-
 def first_that_holds(cases: Sequence[tuple[str, ArrayLike]], otherwise: str) -> "pd.Series[str]":
     """As np.select, without making a Python string for each of a million samples."""
     numbers = np.select([np.asarray(holds) for _, holds in cases], list(range(len(cases))), len(cases))

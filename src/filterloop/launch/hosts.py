@@ -6,10 +6,10 @@ from pathlib import Path
 
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
-from filterloop.launch.invocation import Invoker, passed_on
+from filterloop.launch.invocation import Invoker
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
-from filterloop.launch.shares import Share, by_node, whole_job
+from filterloop.launch.shares import Share, by_node
 from filterloop.launch.supervised import SupervisedJob
 from filterloop.records.jobs import JobFolder
 
@@ -40,9 +40,7 @@ class HostsLauncher(Invoker, ABC):
         return None
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
-        whole = whole_job(self, job, resources, grace_seconds)
-        whole = whole.model_copy(update={"variables": whole.variables | passed_on(resources.stage)})
-        shares = zip(resources.nodes, by_node(whole, resources), strict=True)
+        shares = zip(resources.nodes, by_node(self, job, resources, grace_seconds), strict=True)
         return self.start([(node.name, share) for (node, _), share in shares])
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:

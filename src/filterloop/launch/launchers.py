@@ -27,6 +27,13 @@ class Launchers:
             self._open[key] = _open(self._links, settings)
         return self._open[key]
 
+    def for_left_jobs(self, settings: ComputeConfig) -> Launcher | None:
+        """The one that finds what a dead run with these settings has left running. None if it can have left nothing."""
+        if settings.launcher == "slurm" and settings.slurm_allocation != "inside" and find_spec("submitit"):
+            # Whether or not we are in an allocation, the run may have been outside one.
+            return self.get(settings.model_copy(update={"slurm_allocation": "submit"}))
+        return self.get(settings) if plugins.is_reference(settings.launcher) else None
+
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()

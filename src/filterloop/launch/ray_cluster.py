@@ -22,12 +22,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from filterloop.config.compute import ComputeConfig, StageCompute
 from filterloop.devices import ACCELERATORS, DeviceChoice, DeviceType
 from filterloop.errors import BadInput, MayPass
-from filterloop.launch.invocation import Invoker, passed_on
+from filterloop.launch.invocation import Invoker
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.ray_handle import RayJob, RayTask
 from filterloop.launch.ray_task import stand_in_flow, supervise, worker_task
-from filterloop.launch.shares import Share, by_node, whole_job
+from filterloop.launch.shares import Share, by_node
 from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
 
@@ -63,13 +63,9 @@ class RayLauncher(Invoker):
         pass
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
-        whole = whole_job(self, job, resources, grace_seconds)
-        first = {
-            "variables": whole.variables | passed_on(resources.stage),
-            "address": self._address_of(resources.nodes[0][0].name),
-        }
+        first = {"address": _address_of(resources.nodes[0][0].name)}
         # Ray makes the devices visible that it has given to the task.
-        shares = [share.model_copy(update=first) for share in by_node(whole, resources)]
+        shares = [share.model_copy(update=first) for share in by_node(self, job, resources, grace_seconds)]
         resource = _resource(resources.device)
         amounts = [share.devices_needed or share.processes for share in shares]
         group, strategies = None, ["SPREAD"]
@@ -134,12 +130,9 @@ class RayLauncher(Invoker):
             self._listed = time.monotonic(), dict(sorted(living.items()))
         return self._listed[1]
 
-    def _address_of(self, name: str) -> str:
-        return name.partition(" ")[0]
-
     def _require_prefect_within_reach(self, nodes: list[Node]) -> None:
         host = urlsplit(get_current_settings().api.url or "").hostname
-        others = {self._address_of(node.name) for node in nodes} - {ray.util.get_node_ip_address()}
+        others = {_address_of(node.name) for node in nodes} - {ray.util.get_node_ip_address()}
         if FlowRunContext.get() and others and (not host or is_loopback(host)):
             raise BadInput(
                 f"The Ray node {min(others)} cannot report to a Prefect server on this machine's loopback. Start "
@@ -161,6 +154,10 @@ def _connect(address: str) -> None:
     finally:
         if on_main_thread:  # Ray's own handler would hide a Cancel from Prefect
             signal.signal(signal.SIGTERM, handler)
+
+
+def _address_of(node_name: str) -> str:
+    return node_name.partition(" ")[0]
 
 
 def _resource(device: DeviceType) -> str:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from filterloop.devices import DeviceType
 from filterloop.files import write_text
-from filterloop.launch.invocation import Invoker
+from filterloop.launch.invocation import Invoker, passed_on
 from filterloop.launch.protocol import Resources, worst_status
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Device
@@ -134,12 +134,13 @@ def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seco
     )
 
 
-def by_node(whole: Share, resources: Resources) -> list[Share]:
-    """One share for each of the resources' nodes."""
-    counts = [count for _, count in resources.nodes]
+def by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> list[Share]:
+    """One share for each of the resources' nodes. They hold the passed-on variables, and so must not be stored."""
+    whole, counts = whole_job(invoker, job, resources, grace_seconds), [count for _, count in resources.nodes]
     return [
         whole.model_copy(
             update={
+                "variables": whole.variables | passed_on(resources.stage),
                 "index": index,
                 "shares": len(counts),
                 "hosts": len(counts),

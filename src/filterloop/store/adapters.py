@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from filterloop.errors import BadInput
 from filterloop.files import write_text
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -23,6 +24,17 @@ def base_of(folder: Path) -> str | None:
         return str(json.loads((folder / ADAPTER_CONFIG).read_bytes())[_BASE])
     except (OSError, ValueError, KeyError):
         return None
+
+
+def named_base(folder: Path) -> tuple[str, str | None]:
+    """The base model and its revision, of an adapter that a user has given."""
+    try:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"model: cannot read {folder / ADAPTER_CONFIG}: {error}") from None
+    if not (isinstance(settings, dict) and isinstance(base := settings.get(_BASE), str) and base):
+        raise BadInput(f"model: {folder / ADAPTER_CONFIG} names no base model. Put its folder or name in {_BASE}.")
+    return base, settings.get("revision")
 
 
 def set_base(folder: Path, base: Path | str, **others: Any) -> None:

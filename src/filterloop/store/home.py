@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from filterloop.errors import BadInput
 from filterloop.files import write_text
+from filterloop.files.paths import expand_home
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Home:
 
     @classmethod
     def locate(cls) -> Self:
-        return cls(Path(os.environ.get("FILTERLOOP_HOME") or ".filterloop").expanduser().resolve())
+        return cls(expand_home(os.environ.get("FILTERLOOP_HOME") or ".filterloop").resolve())
 
     def subfolder(self, name: str) -> Path:
         path = self.folder / name

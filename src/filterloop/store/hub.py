@@ -1,12 +1,12 @@
 """Finding the starting model's files, in a folder or on the Hugging Face Hub."""
 
-import json
 from functools import partial
 from pathlib import Path
 
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.store.adapters import ADAPTER_CONFIG, named_base
 
 TINY_MODEL = "generated:tiny"
 TINY_VIDEO_MODEL = "generated:tiny-video"
@@ -18,9 +18,8 @@ def find_model(config: Config, *, weights: bool = True) -> Checkpoint:
     """With `weights` off, only what a tokenizer needs is downloaded."""
     find = partial(model_folder, trust_remote_code=config.trust_remote_code, weights=weights)
     folder, adapter = find(config.model, config.revision), None
-    if (folder / "adapter_config.json").is_file():
-        base = json.loads((folder / "adapter_config.json").read_bytes())
-        folder, adapter = find(base["base_model_name_or_path"], base.get("revision")), folder
+    if (folder / ADAPTER_CONFIG).is_file():
+        folder, adapter = find(*named_base(folder)), folder
     if not (folder / "config.json").is_file():
         raise BadInput(f"model: {folder} holds no config.json, so it is not a transformers model.")
     return Checkpoint(model=folder, adapter=adapter)

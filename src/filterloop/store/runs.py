@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +19,10 @@ DIED = "Its process ended without a result. `filterloop resume` goes on from whe
 @dataclass(frozen=True)
 class RunFolder:
     folder: Path
+
+    @classmethod
+    def named(cls, home: Home, name: str) -> Self:
+        return cls(home.folder / "runs" / name)
 
     @property
     def name(self) -> str:
@@ -99,7 +103,7 @@ class RunRecord:
 
     def __init__(self, home: Home, summary: RunSummary) -> None:
         self.summary = summary
-        self.files = RunFolder(home.folder / "runs" / summary.run)
+        self.files = RunFolder.named(home, summary.run)
         self._is_alive = False
 
     @contextmanager
