@@ -6,6 +6,7 @@ from typing import Any
 
 from prefect import flow
 
+from filterloop.config.loading import needs_ptx
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.errors import Halted
 from filterloop.flows.backoff import shorten_first_pauses
@@ -18,7 +19,7 @@ from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.lifetime import open_run
 from filterloop.tasks.model import starting_model
-from filterloop.tasks.ptx import needs_ptx, with_ptx
+from filterloop.tasks.ptx import with_ptx
 from filterloop.tasks.report import report_baseline, report_end, report_round, report_standing
 from filterloop.tasks.request import Request
 from filterloop.tasks.run import Run

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from filterloop.config.align_defaults import sft_data, trains_reward_model
+from filterloop.config.loading import needs_ptx
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Fork, PlannedStage, RunSummary
@@ -24,7 +25,7 @@ from filterloop.tasks.fork import inherited_state
 from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.model import tiny_model
-from filterloop.tasks.ptx import needs_ptx, with_ptx
+from filterloop.tasks.ptx import with_ptx
 from filterloop.tasks.replies import examples, preferences
 from filterloop.tasks.request import Order
 from filterloop.tasks.run import Run

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from filterloop.config.align_defaults import require_its_command
 from filterloop.config.evaluation_views import suites_of
+from filterloop.config.loading import needs_ptx
 from filterloop.config.ppo import PTX_FILES, PtxConfig
 from filterloop.config.schema import Config
 from filterloop.config.task import GENERATED, is_url
@@ -12,7 +13,6 @@ from filterloop.data.sources import local_files
 from filterloop.errors import BadInput
 from filterloop.evaluation.catalogue import clemcore_version
 from filterloop.evaluation.feasibility import naming, require_evaluable
-from filterloop.tasks.ptx import needs_ptx
 from filterloop.tasks.reward_models import existing_models, find_score_model, reward_model_folder
 
 _HINT = "Paths are relative to the config that holds them."

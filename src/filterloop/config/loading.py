@@ -84,6 +84,10 @@ def every_round(config: Config) -> list[Config]:
     return [for_round(config, number) for number in (None, *config.per_round)]
 
 
+def needs_ptx(config: Config) -> bool:
+    return any(settings.train.mixes_in_ptx for settings in every_round(config))
+
+
 def _asks_for_band(config: Config) -> bool:
     """It names no policy, but has a setting that `adaptive` would ignore."""
     given = {f"{block}.{name}" for block in ("filter", "score") for name in getattr(config, block).model_fields_set}
