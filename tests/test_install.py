@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from manual import follow
 from shell import Shell, serving, wait_for
 from support import REPOSITORY
 
@@ -42,6 +43,17 @@ def test_an_installed_copy_runs_smoke_and_up(tmp_path, source):
         shell("flow-run", "retry", first["flow_run"], program="prefect")
         wait_for(lambda: (now := shell("status", "--json").json)["attempt"] == 2 and now["state"] != "running")
         assert shell("status", "--json").json["rounds"] == first["rounds"]
+
+
+@pytest.mark.loop
+def test_the_readmes_commands_work_in_a_clean_clone(tmp_path):
+    folder = clone(tmp_path / "clone")
+    shell = Shell(folder, {}, folder / ".venv/bin/python")
+    # The whole of scripts/test is what .ci/run calls.
+    printed = follow(folder / "README.md", shell, leave_out=["scripts/test"])
+    assert "Round 2: validation" in printed["scripts/demo"]
+    assert (folder / "report.html").is_file()
+    assert shell("status", "--json").json["config"] == "smoke"
 
 
 def test_a_clone_without_symlinks_refuses_to_build(tmp_path):
