@@ -5,11 +5,12 @@ from typing import Any
 from prefect import flow
 
 from filterloop.config.evaluation_views import suites_of
+from filterloop.evaluation.catalogue import find_programme
 from filterloop.evaluation.feasibility import naming
 from filterloop.evaluation.outcomes import GameOutcomes, Outcomes, SampleOutcomes
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.fitting import FitFolder
-from filterloop.tasks.entrants import Entrant, find_entrant, find_programme, with_trained_prm
+from filterloop.tasks.entrants import Entrant, find_entrant, with_trained_prm
 from filterloop.tasks.lifetime import open_run
 from filterloop.tasks.prm import train_prm
 from filterloop.tasks.request import Request
@@ -38,7 +39,7 @@ def evaluate(
         for name, suite in suites.items():
             if suite and suite.games:
                 with naming(f"The suite {name}"):
-                    programmes[name] = find_programme(suite, run.home)
+                    programmes[name] = find_programme(suite, run.home.downloads)
         entrants, prm = _entrants(run)
         outcomes: dict[str, Outcomes] = {}
         for name, suite in suites.items():

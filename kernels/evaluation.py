@@ -1,16 +1,13 @@
 """The figures by which arms are scored on a suite."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import comb
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from filterloop.kernels.arrays import Floats
-
-_RESAMPLES = 2000
 
 
 def pass_at_k(rollouts: int, solved: int, k: int) -> float:
@@ -32,9 +29,6 @@ class Episodes:
     aborted: Floats
     scores: Floats
     """From 0 to 100. NaN for an episode that has none."""
-
-    def __getitem__(self, places: NDArray[np.int64]) -> "Episodes":
-        return Episodes(self.aborted[places], self.scores[places])
 
     @property
     def played(self) -> float:
@@ -58,14 +52,34 @@ def clemscore(games: Sequence[Episodes]) -> float:
 
 
 def clemscore_interval(ours: Sequence[Episodes], theirs: Sequence[Episodes]) -> tuple[float, float, float]:
-    """The difference, and its 95% interval from drawing each game's episodes anew, the same for both sides."""
-    rng, differences = np.random.default_rng(0), []
-    for _ in range(_RESAMPLES):
-        draws = [rng.integers(len(game.aborted), size=len(game.aborted)) for game in ours]
-        drawn = [[game[places] for game, places in zip(side, draws, strict=True)] for side in (ours, theirs)]
-        differences.append(clemscore(drawn[0]) - clemscore(drawn[1]))
-    low, high = np.quantile(differences, [0.025, 0.975])
-    return _rounded(clemscore(ours) - clemscore(theirs)), float(low), float(high)
+    """The difference, and Student's 95% interval by a paired jackknife within each game, which needs two episodes.
+
+    A bootstrap's is too narrow for the few episodes that a game often has.
+    """
+    left_out = [one - other for one, other in zip(_without_each(ours), _without_each(theirs), strict=True)]
+    freedoms = np.array([len(game) - 1 for game in left_out])
+    variances = freedoms * np.array([game.var() for game in left_out])
+    mean, reach = _rounded(clemscore(ours) - clemscore(theirs)), 0.0
+    if variances.any():
+        freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()  # Satterthwaite's
+        reach = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
+    return mean, mean - reach, mean + reach
+
+
+def _without_each(games: Sequence[Episodes]) -> Iterator[Floats]:
+    """For each game, the clemscore with each of its episodes left out. Rounding would swallow what one changes."""
+    played = np.array([(1 - game.aborted).mean() for game in games])
+    counts = np.array([np.isfinite(game.scores).sum() for game in games])
+    qualities = np.array([np.nansum(game.scores) for game in games]) / np.maximum(counts, 1)
+    for place, game in enumerate(games):
+        others, size = np.arange(len(games)) != place, len(game.aborted)
+        own_played = (size * played[place] - (1 - game.aborted)) / (size - 1)
+        own_counts = counts[place] - np.isfinite(game.scores)
+        own_quality = (np.nansum(game.scores) - np.nan_to_num(game.scores)) / np.maximum(own_counts, 1)
+        with_a_quality = np.maximum((counts[others] > 0).sum() + (own_counts > 0), 1)
+        yield (
+            (played[others].sum() + own_played) / len(games) * (qualities[others].sum() + own_quality) / with_a_quality
+        )
 
 
 def _rounded(value: float | np.floating) -> float:

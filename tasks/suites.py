@@ -1,5 +1,6 @@
 """One arm on one suite: its candidates and their verdicts, or its episodes. Arms that sample alike share a stage."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from filterloop.records.evaluation import CANDIDATES, ROLLOUTS, Playing, Verifie
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest, plan_groups
 from filterloop.records.samples import Sample, Splits, describe_set_aside, stream_samples
 from filterloop.records.stored import writing_table
+from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.store.cache import Workspace
 from filterloop.tasks.entrants import Entrant
 from filterloop.tasks.intake import describe_reading, given_prompt_inputs
@@ -102,16 +104,18 @@ def _play(run: Run, programme: Programme, entrant: Entrant) -> Stage[Path]:
         strategy=arm.strategy,
         candidates=1 if arm.strategy == "sample" else arm.plan.rollouts,
         verifier=entrant.verifier,
-        aggregation=arm.prm.aggregation if arm.prm else "min",
+        aggregation=arm.aggregation,
     )
 
     def compute(workspace: Workspace) -> None:
+        if entrant.verifier and placement.runtime.engine == "openai":
+            run.display.say(f"The reward model of {entrant.name} runs on a CPU, since a server's shards get no device.")
         requests = (request.model_copy(update={"rollouts": 1}) for request in _requests(run, programme.episodes, arm))
         _keep(workspace, Shards(run, None, entrant.checkpoint, workspace, task=task), requests)
 
     files = {file for game in programme.games for file in game.files()}
     inputs = rollout_inputs(run, placement, entrant.checkpoint, entrant.checkpoint.model) | {
-        "games": digest_of({file.relative_to(task.clembench).as_posix(): run.digests.file(file) for file in files}),
+        "games": digest_of({os.path.relpath(file, task.clembench): run.digests.file(file) for file in files}),
         "episodes": digest_of([episode.id for episode in programme.episodes]),
         "clemcore": clemcore_version(settings.python),
         "sampling": arm.plan.keyed(),
@@ -136,5 +140,6 @@ def _keep(workspace: Workspace, shards: Shards, requests: Iterable[GroupRequest]
 def _verifier_inputs(run: Run, verifier: Verifier) -> dict[str, object]:
     return {
         "weights": run.digests.weights(verifier.checkpoint),
+        "version": MODELS_VERSION,
         "steps": verifier.steps and verifier.steps.model_dump(),
     }

@@ -41,4 +41,5 @@ def report_evaluation(
     with unless_mlflow_is_away(run):
         run.tracking.log_metrics(run.mlflow_run, evaluation_metrics(report))
         run.tracking.log_table(run.mlflow_run, rows, "evaluation.json")
+        run.tracking.log_table(run.mlflow_run, [{"note": note} for note in evaluation_notes(report)], "notes.json")
     run.record.update(state="completed", evaluation=report)

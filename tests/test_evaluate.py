@@ -12,9 +12,10 @@ from statistics import fmean
 import httpx
 import pytest
 
-from filterloop.config.evaluation import GamesConfig
+from filterloop.config.evaluation import GamesConfig, SuiteConfig
 from filterloop.errors import BadInput
 from filterloop.evaluation.catalogue import plan_games
+from filterloop.games.table import require_loadable
 from shell import wait_for
 from support import REPOSITORY, rows_of, write_jsonl
 
@@ -184,19 +185,32 @@ def test_smollm2_plays_clembench(cold_shell, clemcore, tmp_path):
         assert json.loads((tmp_path / "out/guided.val.json").read_text())[measure] == ours["guided"]
 
 
+def planned(listed=None, limit=None, prompt=None, **choice):
+    games = GamesConfig(clembench=str(CLEMBENCH), python="python", playpen_instances=listed and str(listed), **choice)
+    return plan_games(SuiteConfig(games=games, limit=limit, prompt=prompt or {}), [listed] if listed else [])
+
+
 def test_playpens_list_chooses_the_episodes(tmp_path):
-    listed = write_jsonl(
-        tmp_path / "list.jsonl", [{"game": "spans", "experiment": "late", "task_id": n} for n in (2, 0)]
-    )
-    by_tag = GamesConfig(clembench=str(CLEMBENCH), python="python", benchmark=2.0)
-    programme = plan_games(by_tag, None, [listed])
+    rows = [{"game": "spans", "experiment": "late", "task_id": n} for n in (2, 0)]
+    listed = write_jsonl(tmp_path / "validation.jsonl", rows)
+    programme = planned(listed, benchmark=2.0)
     assert [episode.id for episode in programme.episodes] == ["spans/late/0", "spans/late/2"]
     assert programme.is_playpens
-    assert not plan_games(by_tag, 1, [listed]).is_playpens
-    assert not plan_games(by_tag, None, []).is_playpens
+    assert not planned(listed, limit=1, benchmark=2.0).is_playpens
+    assert not planned(listed, prompt={"truncation": "left"}, benchmark=2.0).is_playpens
+    assert not planned(write_jsonl(tmp_path / "train.jsonl", rows), benchmark=2.0).is_playpens
+    assert not planned(benchmark=2.0).is_playpens
     write_jsonl(listed, [{"game": "spans", "experiment": "late", "task_id": 9}])
     with pytest.raises(BadInput, match="spans/late/9, which this checkout lacks"):
-        plan_games(by_tag, None, [listed])
+        planned(listed, benchmark=2.0)
+
+
+def test_a_limit_is_spread_over_the_experiments():
+    assert [episode.columns["experiment"] for episode in planned(limit=3, names="spans").episodes] == [
+        "early",
+        "early",
+        "late",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -204,4 +218,11 @@ def test_playpens_list_chooses_the_episodes(tmp_path):
 )
 def test_games_that_are_not_there_are_refused(choice, message):
     with pytest.raises(BadInput, match=message):
-        plan_games(GamesConfig(clembench=str(CLEMBENCH), python="python", **choice), None, [])
+        planned(**choice)
+
+
+def test_a_game_that_lacks_a_package_is_refused(clemcore, tmp_path):
+    game = shutil.copytree(CLEMBENCH / "spans", tmp_path / "spans")
+    (game / "master.py").write_text("import no_such_package")
+    with pytest.raises(BadInput, match=r"cannot load the game spans: .*no_such_package"):
+        require_loadable(clemcore, game, "spans")

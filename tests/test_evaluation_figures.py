@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from filterloop.config.evaluation import PrmConfig
 from filterloop.config.evaluation_views import split_of, suites_of, view_of
 from filterloop.config.loading import load_config, save_config
 from filterloop.config.task import RewardPart
@@ -61,6 +62,25 @@ def test_the_interval_of_a_clemscore_is_paired():
     assert low < -20 < 20 < high
 
 
+@pytest.mark.parametrize(("games", "size"), [(4, 2), (14, 3), (4, 10)])
+def test_the_interval_of_a_clemscore_holds_the_truth_95_times_in_100(games, size):
+    rng = np.random.default_rng(0)
+
+    def arm():
+        return [
+            episodes(*(None if rng.random() < 0.3 else 100 * rng.random() for _ in range(size))) for _ in range(games)
+        ]
+
+    intervals = [clemscore_interval(arm(), arm()) for _ in range(300)]
+    assert 0.92 <= fmean(low <= 0 <= high for _, low, high in intervals) < 1
+
+
+def test_for_one_game_that_is_never_aborted_that_interval_is_the_paired_t_tests():
+    ours, theirs = 100 * np.random.default_rng(0).random((2, 9))
+    expected = tuple(stats.ttest_rel(ours, theirs).confidence_interval())
+    assert clemscore_interval([episodes(*ours)], [episodes(*theirs)])[1:] == pytest.approx(expected, abs=0.011)
+
+
 @pytest.mark.parametrize("solved", range(7))
 def test_pass_at_k_is_the_mean_over_all_subsets(solved):
     for k in range(1, 7):
@@ -82,6 +102,10 @@ def test_one_unfinished_step_does_not_beat_three_finished_ones(aggregation):
 def test_each_aggregation_has_its_own_best(aggregation, best):
     verdicts = [[0.6, 0.6, 0.6], [0.1, 0.99], [0.55], [1, 1, 0.3]]
     assert Picker("best-of-n", aggregation).pick(SAMPLE, [Candidate("", True, own) for own in verdicts], 0) == best
+
+
+def test_a_reply_that_no_reward_model_has_scored_is_not_the_best():
+    assert Picker("best-of-n").pick(SAMPLE, [Candidate("a", True), Candidate("b", False, [0.1])], 0) == 1
 
 
 def test_a_random_pick_is_among_the_candidates_that_could_win():
@@ -110,6 +134,24 @@ def test_arms_say_in_what_they_differ():
     assert differences(arms["guided"], arms["greedy"], config) == ["strategy", "n", "temperature"]
     assert random_twin("guided", config) == "random"
     assert random_twin("guided", load_config("prm-eval", ["evaluate.arms.random.n=8"])) is None
+    other = arms["guided"].model_copy(update={"prm": PrmConfig(model="/other", aggregation="last")})
+    assert differences(other, arms["guided"], config) == ["reward model", "aggregation"]
+
+
+def test_the_configs_server_does_not_answer_for_an_arms_own_model():
+    served = ["infer.engine=openai", "infer.server={url: 'http://127.0.0.1:1', model: m}"]
+    config = load_config("smoke", [*served, "evaluate.arms={start: {}, trained: {run: abc}}"])
+    start, trained = config.evaluate.arms.values()
+    assert [view_of(config, arm, None).infer.engine for arm in (start, trained)] == ["openai", "auto"]
+    assert differences(trained, start, config) == ["model"]
+
+
+def test_a_loops_selection_and_prompt_limit_do_not_reach_a_game():
+    games = "evaluate.suites={g: {games: {clembench: c, python: p, names: x}}, d: {data: d.csv}}"
+    config = load_config("gsm8k", ["evaluate.arms={a: {}}", games, "prompt.truncation=left"])
+    require_evaluable(config)
+    game, data = (view_of(config, config.evaluate.arms["a"], suite).prompt for suite in suites_of(config).values())
+    assert (game.max_tokens, game.truncation, data.truncation) == (None, None, "left")
 
 
 @pytest.mark.parametrize(
@@ -119,6 +161,12 @@ def test_arms_say_in_what_they_differ():
         ("evaluate.arms.random.n=0", "evaluate.arms.random.n: should be greater than 0"),
         ("evaluate.arms.random.stratgy=sample", "Did you mean 'strategy'"),
         ("evaluate.arms.guided.prm=null", "takes either a reward_model or a prm"),
+        ("evaluate.arms.greedy={run: abc, server: {model: m}}", "its own weights"),
+        (
+            "evaluate.arms={a: {server: {url: 'http://127.0.0.1:1', model: m}}, "
+            "b: {server: {url: 'http://127.0.0.1:2', model: m}}}",
+            "two servers for 'm'",
+        ),
         ("evaluate.train_prm=null", "the arm guided needs prm.model"),
         ("evaluate.arms={'a/b': {}}", "will name files"),
         ("evaluate.suites.spans.reward=null", "there is no reward. Give"),

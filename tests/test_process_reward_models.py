@@ -9,22 +9,24 @@ from transformers import (
     AutoModelForTokenClassification,
     AutoTokenizer,
     BertConfig,
+    BertTokenizer,
     BitsAndBytesConfig,
 )
 
-from filterloop.config.evaluation import PrmConfig
+from filterloop.config.evaluation import ArmConfig, PrmConfig
 from filterloop.data.step_rows import step_row
 from filterloop.data.steps import StepCodec
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import StepLayout, Verifier
 from filterloop.records.samples import Sample
-from filterloop.tasks.entrants import process_verifier
+from filterloop.tasks.verifiers import find_verifier, process_verifier
 from filterloop.workers.verifying import load_verifier
 from support import config_with, infer, infer_job, timeline_samples
 
 LAYOUT = StepLayout(separator=" ", marker=" ")
 SAMPLE = Sample("id", "When does Ann read a book?")
+ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 REPLIES = ["Ann reads from", "", "14 to  3 then", "Ann reads from"]
 
 
@@ -58,8 +60,7 @@ def by_definition(model, tiny_model, reply):
 def test_a_step_is_scored_at_its_marker(kind, backbone, labels, tmp_path, tiny_model):
     torch.manual_seed(0)
     if backbone == "encoder":
-        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-        model = kind.from_config(BertConfig(vocab_size=512, num_labels=labels, initializer_range=0.5, **sizes))
+        model = kind.from_config(BertConfig(vocab_size=512, num_labels=labels, initializer_range=0.5, **ENCODER))
     else:
         model = kind.from_pretrained(tiny_model, num_labels=labels)
     checkpoint = Checkpoint(model=tmp_path / "prm")
@@ -76,6 +77,19 @@ def test_a_step_is_scored_at_its_marker(kind, backbone, labels, tmp_path, tiny_m
         assert [list(verdict.scores) for verdict in found] == [by_definition(model, tiny_model, one) for one in REPLIES]
 
 
+@pytest.mark.parametrize("kind", [AutoModelForTokenClassification, AutoModelForSequenceClassification])
+def test_only_a_sequence_classifier_gets_an_encoders_frame(kind, tmp_path, tiny_model):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "why", "so", ";"]
+    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(tmp_path / "prm")
+    model = kind.from_config(BertConfig(vocab_size=8, initializer_range=0.5, **ENCODER)).eval()
+    model.save_pretrained(tmp_path / "prm")
+    verifier = Verifier(checkpoint=Checkpoint(model=tmp_path / "prm"), steps=StepLayout(separator=";", marker=";"))
+    [found] = load_verifier(verifier, infer_job(tmp_path, tiny_model))(Sample("id", "why"), ["so"])
+    read = "why so ;" if kind is AutoModelForTokenClassification else "[CLS] why [SEP] so ; [SEP]"
+    logits = model(input_ids=torch.tensor([list(map(words.index, read.split()))])).logits.view(-1, 2)[-1]
+    assert found.scores == pytest.approx([logits.softmax(0)[1].item()], abs=1e-5)
+
+
 def test_a_separator_stays_a_token_of_its_own(tiny_model):
     codec = StepCodec(tiny_model, LAYOUT, config_with())
     [space] = codec.prompts.tokenizer.encode(" ")
@@ -87,6 +101,8 @@ def test_a_separator_stays_a_token_of_its_own(tiny_model):
 def test_a_language_model_is_no_process_reward_model(tmp_path, tiny_model):
     with pytest.raises(BadInput, match="no classifier's head"):
         verdicts(Checkpoint(model=tiny_model), tmp_path, tiny_model)
+    with pytest.raises(BadInput, match="holds a LlamaForCausalLM"):
+        find_verifier(ArmConfig(strategy="best-of-n", prm=str(tiny_model)), config_with())
 
 
 def test_a_long_dialogue_is_cut_and_a_long_reply_is_not(tmp_path, tiny_model):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.check_alignment import check_alignment
-from filterloop.cli.check_evaluation import check_evaluation
+from filterloop.cli.check_evaluation import check_evaluation, describe_evaluation
 from filterloop.cli.check_jobs import ScratchJobs
 from filterloop.cli.check_ppo import check_ppo
 from filterloop.cli.preflight import require_runnable
@@ -60,7 +60,7 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
             raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
         first = for_round(config, 0)
         training, inference = placer.training(first), placer.inference(first)
-        lines = [*before_the_loop, *describe_intake(report), *reward_models]
+        lines = [*before_the_loop, *describe_intake(report), *reward_models, *describe_evaluation(config)]
         lines += _describe_round(first, report, training, inference)
         start, ptx, of_ppo = check_ppo(first, start, partial(take_in, pairs=pairs))
         lines += of_ppo

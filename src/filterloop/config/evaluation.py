@@ -75,6 +75,8 @@ class ArmConfig(Section):
     def _is_consistent(self) -> Self:
         if self.model and self.run:
             raise ValueError("give a model or a run, not both")
+        if self.run and self.server:
+            raise ValueError("a server answers with its own weights, not with a run's. Give one of the two")
         if self.strategy == "greedy" and (self.temperature or (self.n or 1) > 1 or self.top_p < 1 or self.top_k):
             raise ValueError("greedy has one reply and draws nothing. Unset n and the sampling, or set a strategy")
         if self.strategy not in ("greedy", "sample") and (self.n == 1 or self.top_k == 1):
@@ -82,6 +84,11 @@ class ArmConfig(Section):
         if (self.strategy == "best-of-n") != bool(self.reward_model or self.prm) or (self.reward_model and self.prm):
             raise ValueError("best-of-n, and no other strategy, takes either a reward_model or a prm")
         return self
+
+    @property
+    def aggregation(self) -> Aggregation:
+        """An outcome reward model gives one score, which any of them leaves as it is."""
+        return self.prm.aggregation if self.prm else "min"
 
     @property
     def plan(self) -> RolloutPlan:

@@ -4,8 +4,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from filterloop.config.curriculum import SelectConfig
 from filterloop.config.evaluation import ArmConfig, SuiteConfig
 from filterloop.config.schema import Config
+from filterloop.config.servers import InferenceServerConfig
 from filterloop.config.task import GENERATED, PromptConfig, RewardPart
 from filterloop.errors import BadInput
 
@@ -44,23 +46,32 @@ def view_of(config: Config, arm: ArmConfig, suite: SuiteConfig | None) -> Config
             config.prompt, (suite.prompt if suite else {}) | length, for_games=bool(suite and suite.games)
         ),
         "train": config.train.model_copy(update={"max_completion_tokens": None, "lora": None}),
+        "select": SelectConfig(),
         "per_round": {},
         "align": None,
         "evaluate": None,
     }
     if arm.server:
         changes["infer"] = config.infer.model_copy(update={"engine": "openai", "server": arm.server})
+    elif config.infer.engine == "openai" and not server_of(config, arm):
+        changes["infer"] = config.infer.model_copy(update={"engine": "auto"})
     if suite and suite.games:
         changes["reward"] = NO_REWARD
     elif suite and suite.data:
         own = suite.model_dump(include={"format", "columns", "media_root"}, exclude_none=True)
         files = {"train": suite.data, "test": None}
-        if any(source.startswith(GENERATED) for source in suite.data):
+        if generated := [source for source in suite.data if source.startswith(GENERATED)]:
             # Generated for `train`, they would be the very samples that a loop has trained on.
-            files = {"train": [f"{suite.data[0].rpartition(':')[0]}:1"], "test": suite.data}
+            files = {"train": [f"{generated[0].rpartition(':')[0]}:1"], "test": suite.data}
         changes["data"] = config.data.model_copy(update=own | files | {"validation": {}, "limit": suite.limit})
         changes["reward"] = suite.reward or config.reward
     return config.model_copy(update=changes)
+
+
+def server_of(config: Config, arm: ArmConfig) -> InferenceServerConfig | None:
+    """The config's server stands for the config's model, and not for one that an arm names."""
+    is_served = config.infer.engine == "openai" and not (arm.model or arm.run)
+    return arm.server or (config.infer.server if is_served else None)
 
 
 def split_of(view: Config) -> str:
@@ -76,8 +87,8 @@ def with_model(config: Config, name: str | None) -> Config:
 
 
 def _prompt(common: PromptConfig, own: dict[str, Any], *, for_games: bool) -> PromptConfig:
-    """A game writes its own prompts."""
-    kept = common.model_dump(exclude={"system", "template", "stop"} if for_games else None)
+    """A game writes its own prompts, and they grow."""
+    kept = common.model_dump(exclude={"system", "template", "stop", "max_tokens", "truncation"} if for_games else None)
     try:
         return PromptConfig.model_validate(kept | own)
     except ValidationError as error:

@@ -21,13 +21,16 @@ class StepCodec:
         if not self._marker:
             raise BadInput(f"The tokenizer in {model} makes no token of {layout.marker!r}. Give prm.marker.")
 
-    def prompt(self, sample: Sample) -> list[int]:
-        """Raises ValueError, with the reason."""
+    def prompt(self, sample: Sample, *, framed: bool = False) -> list[int]:
+        """Raises ValueError, with the reason. `framed` keeps an encoder's [CLS] and [SEP] around it."""
         if sample.media:
             raise ValueError("it has images or videos, and a process reward model takes only text")
         tokens, first = self.prompts.encode(sample), self.prompts.tokenizer.bos_token_id
-        # TRL's training adds it even where the tokenizer does not.
-        return tokens if self._layout.chat or first is None or tokens[:1] == [first] else [first, *tokens]
+        if self._layout.chat or framed:
+            return tokens
+        # TRL's training takes nothing that the tokenizer would add, and then adds the first token itself.
+        tokens = self._encode(self.prompts.render(sample))
+        return tokens if first is None else [first, *tokens]
 
     def split(self, reply: str) -> list[str]:
         return [step for step in reply.split(self._layout.separator) if step.strip()]

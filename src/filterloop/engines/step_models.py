@@ -23,7 +23,7 @@ _HEADS = ("score", "classifier")
 
 class StepModel:
     def __init__(self, checkpoint: Checkpoint, dtype: str, device: torch.device, *, trust_remote_code: bool) -> None:
-        self._by_token, self._model = _load(checkpoint, dtype, trust_remote_code)
+        self.by_token, self._model = _load(checkpoint, dtype, trust_remote_code)
         self._model.requires_grad_(False).to(device)
         self._device = device
         self.labels: int = self._model.config.num_labels
@@ -32,7 +32,7 @@ class StepModel:
     @torch.no_grad()
     def scores(self, texts: Sequence[Stepped], good_label: int, closing: Sequence[int] = ()) -> list[list[float]]:
         """The chance that each step is good. `closing` is what an encoder expects after a text."""
-        if self._by_token or hasattr(self._model, "score"):
+        if self.by_token or hasattr(self._model, "score"):
             rows = self._in_passes([[*tokens, *closing] for tokens, _ in texts], each_token=True)
             logits = [row[ends] for row, (_, ends) in zip(rows, texts, strict=True)]
         else:
@@ -46,7 +46,7 @@ class StepModel:
             tokens = [torch.tensor(row, device=self._device) for row in rows[start : start + size]]
             mask = pad_sequence([torch.ones_like(row) for row in tokens], batch_first=True)
             inputs = {"input_ids": pad_sequence(tokens, batch_first=True), "attention_mask": mask}
-            if each_token and not self._by_token:
+            if each_token and not self.by_token:
                 # A decoder sees nothing of what follows, so one pass classifies every prefix.
                 logits += self._model.score(self._model.base_model(**inputs).last_hidden_state).float()
             else:

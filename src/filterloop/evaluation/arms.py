@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from filterloop.config.evaluation import ArmConfig
+from filterloop.config.evaluation_views import server_of
 from filterloop.config.schema import Config
 from filterloop.curriculum.comparison import judged_difference
 from filterloop.evaluation.outcomes import Outcomes
@@ -11,14 +12,14 @@ from filterloop.records.evaluation import ArmResult
 
 
 def model_name(arm: ArmConfig, config: Config) -> str:
-    if server := arm.server or (config.infer.server if config.infer.engine == "openai" else None):
+    if server := server_of(config, arm):
         return str(server.model)
     return f"run {arm.run}" if arm.run else arm.model or config.model
 
 
 def differences(arm: ArmConfig, other: ArmConfig, config: Config) -> list[str]:
     ours, theirs = _settings(arm, config), _settings(other, config)
-    return [name for name in ours if ours[name] != theirs[name]]
+    return [name for name in ours if name in theirs and ours[name] != theirs[name]]
 
 
 def arm_results(config: Config, suites: Mapping[str, Outcomes]) -> list[ArmResult]:
@@ -58,11 +59,14 @@ def random_twin(name: str, config: Config) -> str | None:
 
 
 def _settings(arm: ArmConfig, config: Config) -> dict[str, object]:
-    plan = arm.plan
+    """Without those that its strategy has no use for."""
+    plan, prm = arm.plan, arm.prm and arm.prm.model_dump(exclude={"aggregation"})
     return {
         "model": model_name(arm, config),
         # Greedy decoding is sampling at a temperature of 0.
-        "strategy": (arm.strategy.replace("greedy", "sample"), arm.reward_model, arm.prm),
+        "strategy": arm.strategy.replace("greedy", "sample"),
+        **({"reward model": arm.reward_model or prm} if arm.strategy == "best-of-n" else {}),
+        **({"aggregation": arm.aggregation} if arm.prm else {}),
         # The mean of more samples estimates the same score.
         "n": 1 if arm.strategy == "sample" else plan.rollouts,
         "temperature": plan.temperature,

@@ -1,20 +1,26 @@
 """The games of a clembench checkout, and the episodes of them that a suite plays."""
 
 import json
+import os
 import subprocess
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filterloop.config.evaluation import GamesConfig
+from filterloop.config.evaluation import GamesConfig, SuiteConfig
 from filterloop.data.data_files import DataFile
 from filterloop.data.fields import get_field
+from filterloop.data.sources import find_files
 from filterloop.errors import BadInput, did_you_mean
+from filterloop.games.table import require_loadable
 from filterloop.records.samples import Sample
 
 _PLAYPENS_BENCHMARKS = ("2.0", "static_1.0")
 _DEEPEST = 3
+_GAMES_LOADED_AT_ONCE = 4
 _CLEMCORE = "3.3."
 
 Instance = tuple[str, str, int]
@@ -38,8 +44,11 @@ class Game:
     def files(self) -> list[Path]:
         """All that its play depends on. clemcore lets a game such as a/a_b import from a."""
         root = self.folder.parent if self.folder.name.startswith(self.folder.parent.name) else self.folder
-        inside = sorted(file.relative_to(root) for file in root.rglob("*") if file.is_file())
-        return [root / file for file in inside if not any(part.startswith((".", "__pycache__")) for part in file.parts)]
+        files = []
+        for folder, inner, names in os.walk(root, followlinks=True):
+            inner[:] = [name for name in inner if not name.startswith((".", "__pycache__"))]
+            files += [Path(folder, name) for name in names if not name.startswith(".")]
+        return sorted(file for file in files if file.is_file())
 
 
 @dataclass(frozen=True)
@@ -59,9 +68,20 @@ class Programme:
         return "statscore" if all(map(is_static, self.games)) else "clemscore"
 
 
-def plan_games(settings: GamesConfig, limit: int | None, instance_files: Sequence[Path]) -> Programme:
+def find_programme(suite: SuiteConfig, downloads: Path) -> Programme:
+    assert suite.games
+    files = find_files(suite.games.playpen_instances or (), downloads)
+    programme, python = plan_games(suite, [file for own in files.values() for file in own]), suite.games.python
+    with ThreadPoolExecutor(_GAMES_LOADED_AT_ONCE) as pool:
+        list(pool.map(lambda game: require_loadable(python, game.folder, game.name), programme.games))
+    return programme
+
+
+def plan_games(suite: SuiteConfig, instance_files: Sequence[Path]) -> Programme:
+    assert suite.games
+    settings = suite.games
     games, listed = _chosen_games(settings), _listed(instance_files) if instance_files else None
-    episodes, is_whole = [], listed is not None and settings.benchmark in _PLAYPENS_BENCHMARKS
+    episodes, is_whole = [], _asks_as_playpen_does(suite)
     for game in games:
         instances = list(game.instances())
         if len(set(instances)) < len(instances):
@@ -73,9 +93,10 @@ def plan_games(settings: GamesConfig, limit: int | None, instance_files: Sequenc
                     "Check out the version of clembench that the list was made for."
                 )
             instances = [one for one in instances if one in listed]
-        is_whole &= len(instances[:limit]) == len(instances)
+        chosen = _spread_over_experiments(instances, suite.limit)
+        is_whole &= chosen == instances
         folder = game.folder.relative_to(settings.clembench).as_posix()
-        episodes += [_episode(folder, *instance) for instance in instances[:limit]]
+        episodes += [_episode(folder, *instance) for instance in chosen]
     playing = {episode.source for episode in episodes}
     if not playing or (settings.names and len(playing) < len(games)):
         raise BadInput(
@@ -83,6 +104,23 @@ def plan_games(settings: GamesConfig, limit: int | None, instance_files: Sequenc
         )
     is_whole &= {one[0] for one in listed or ()} <= {game.name for game in _all_games(Path(settings.clembench))}
     return Programme(settings, [game for game in games if game.name in playing], episodes, is_whole)
+
+
+def _asks_as_playpen_does(suite: SuiteConfig) -> bool:
+    assert suite.games
+    lists = suite.games.playpen_instances or [""]
+    is_validation = all("validation" in "/".join(source.split("/")[-2:]) for source in lists)
+    return is_validation and suite.games.benchmark in _PLAYPENS_BENCHMARKS and not suite.prompt.get("truncation")
+
+
+def _spread_over_experiments(instances: list[Instance], limit: int | None) -> list[Instance]:
+    """Each experiment's first, then each one's second, up to the limit. They keep their order."""
+    seen, turns = Counter[str](), {}
+    for instance in instances:
+        seen[instance[1]] += 1
+        turns[instance] = seen[instance[1]]
+    chosen = set(sorted(instances, key=turns.__getitem__)[:limit])
+    return [instance for instance in instances if instance in chosen]
 
 
 def clemcore_version(python: str) -> str:

@@ -1,9 +1,10 @@
 """What can be refused before an evaluation spends any compute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from filterloop.config.evaluation_views import NO_REWARD, suites_of, view_of
+from filterloop.config.evaluation import ArmConfig
+from filterloop.config.evaluation_views import NO_REWARD, server_of, suites_of, view_of
 from filterloop.config.schema import Config
 from filterloop.config.task import RewardPart
 from filterloop.curriculum.feasibility import require_scorable
@@ -16,12 +17,13 @@ def naming(setting: str) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        raise BadInput(f"{setting}: {error}") from None
+        raise BadInput(f"{setting}: {str(error).replace('data.train', 'data')}") from None
 
 
 def require_evaluable(config: Config) -> None:
     if not config.evaluate:
         raise BadInput("There is no `evaluate` block. `filterloop init demo-eval` prints an example.")
+    _require_distinct_servers(config, config.evaluate.arms)
     for name, suite in suites_of(config).items():
         for arm_name, arm in config.evaluate.arms.items():
             with naming(f"The arm {arm_name} on the suite {name}"):
@@ -31,3 +33,15 @@ def require_evaluable(config: Config) -> None:
                 elif view.reward == NO_REWARD:
                     raise BadInput("there is no reward. Give the suite or the config one.")
                 require_scorable(view)
+
+
+def _require_distinct_servers(config: Config, arms: Mapping[str, ArmConfig]) -> None:
+    first_with: dict[str | None, tuple[str, str | None]] = {}
+    for name, arm in arms.items():
+        if server := server_of(config, arm):
+            other, url = first_with.setdefault(server.model, (name, server.url))
+            if url != server.url:
+                raise BadInput(
+                    f"The arms {other} and {name} ask two servers for {server.model!r}. In the cache that name stands "
+                    "for the weights, so one would get the other's replies. Serve them under different names."
+                )

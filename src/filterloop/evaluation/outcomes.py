@@ -64,6 +64,7 @@ class _Answered:
     """Of all candidates."""
     generated_tokens: int
     verified_tokens: int
+    cut_off_share: float
 
     @property
     def is_graded(self) -> bool:
@@ -94,6 +95,7 @@ class SampleOutcomes:
             figures=_passes(answered) | spans,
             generated_tokens=sum(one.generated_tokens for one in answered),
             verified_tokens=sum(one.verified_tokens for one in answered),
+            cut_off_share=fmean(one.cut_off_share for one in answered),
         )
 
     def difference(self, arm: str, other: str) -> Interval | None:
@@ -120,16 +122,21 @@ class GameOutcomes:
         figures = dict(zip(("played", "quality"), played_and_quality(list(games.values())), strict=True))
         for name, game in games.items():
             figures |= {f"{name}/played": game.played, f"{name}/quality": game.quality}
+
+        def total(part: str) -> int:
+            return sum(int(dict(row["parts"])[part]) for row in rows)
+
         return SuiteResult(
             score=clemscore(list(games.values())),
             figures={name: value for name, value in figures.items() if value is not None},
             generated_tokens=sum(row["completion_tokens"] for row in rows),
-            verified_tokens=sum(int(dict(row["parts"])["verified_tokens"]) for row in rows),
+            verified_tokens=total("verified_tokens"),
+            cut_off_share=total("cut_off") / max(total("replies"), 1),
         )
 
     def difference(self, arm: str, other: str) -> Interval | None:
         ours, theirs = list(self._games[arm].values()), list(self._games[other].values())
-        return clemscore_interval(ours, theirs) if self.size > len(ours) else None
+        return clemscore_interval(ours, theirs) if all(len(game.aborted) > 1 for game in ours) else None
 
 
 def groups_in(rollouts: Path) -> Iterator[list[Row]]:
@@ -139,7 +146,7 @@ def groups_in(rollouts: Path) -> Iterator[list[Row]]:
 
 def _answered(answers: Answers) -> Iterator[tuple[str, _Answered]]:
     arm, view = answers.arm, answers.view
-    picker = Picker(arm.strategy, arm.prm.aggregation if arm.prm else "min", view.reward)
+    picker = Picker(arm.strategy, arm.aggregation, view.reward)
     verified = groups_in(answers.verdicts) if answers.verdicts else None
     for sample, rows in zip(stream_samples(answers.samples), groups_in(answers.rollouts), strict=True):
         verdicts = next(verified) if verified else [_NO_VERDICT] * len(rows)
@@ -154,7 +161,8 @@ def _answered(answers: Answers) -> Iterator[tuple[str, _Answered]]:
             ]
             counted = [rows[picker.pick(sample, candidates, derive_seed(view.seed, "pick", sample.id))]]
         tokens = sum(row["completion_tokens"] for row in rows), sum(verdict["prompt_tokens"] for verdict in verdicts)
-        yield sample.id, _Answered(counted, [row["score"] for row in rows], *tokens)
+        cut_off = fmean(row["finish_reason"] == "length" for row in rows)
+        yield sample.id, _Answered(counted, [row["score"] for row in rows], *tokens, cut_off)
 
 
 def _passes(answered: Sequence[_Answered]) -> dict[str, float]:

@@ -17,6 +17,16 @@ _HOST = Path(__file__).with_name("host.py")
 _VARIABLES = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "TQDM_DISABLE": "1"}
 
 
+def require_loadable(python: str, folder: Path, game: str) -> None:
+    """A game may need a package that the interpreter lacks."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [python, str(_HOST), str(folder), game]
+        said = subprocess.run(command, cwd=scratch, env=os.environ | _VARIABLES, input=b"", capture_output=True)
+    if said.stdout or said.returncode:
+        cause = json.loads(said.stdout)["crashed"] if said.stdout else said.stderr.decode(errors="replace")[-400:]
+        raise BadInput(f"{python} cannot load the game {game}: {cause.strip()}")
+
+
 class Table:
     def __init__(self, task: Playing) -> None:
         self._task = task

@@ -69,6 +69,8 @@ class SuiteResult(Record):
     generated_tokens: int
     verified_tokens: int = 0
     """Those that a reward model has read."""
+    cut_off_share: float = 0.0
+    """Of all candidates: those that reached the length limit."""
 
 
 class ArmResult(Record):

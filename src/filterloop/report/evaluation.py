@@ -6,6 +6,8 @@ from filterloop.records.comparison import Difference
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 from filterloop.report.comparison import print_rows
 
+_OFTEN = 0.1
+
 
 def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:
     rows = []
@@ -28,6 +30,8 @@ def evaluation_notes(report: EvaluationReport) -> Iterator[str]:
             if shown.keys() - {"pass@1"}:
                 figures = (f"{name} {value:.{3 if name.startswith('pass') else 2}f}" for name, value in shown.items())
                 yield f"  {arm.name}: {', '.join(figures)}"
+            if result.cut_off_share >= _OFTEN:
+                yield f"  {arm.name}: {result.cut_off_share:.0%} of the replies were cut off at max_completion_tokens."
             if gain := result.over_random:
                 yield f"  {arm.name} against a random pick: {_difference(gain, facts)}, {gain.verdict}."
     for arm in report.arms:
@@ -47,13 +51,11 @@ def evaluation_metrics(report: EvaluationReport) -> dict[str, float | None]:
     metrics: dict[str, float | None] = {}
     for arm in report.arms:
         for suite, result in arm.suites.items():
-            own = result.model_dump(include={"score", "generated_tokens", "verified_tokens"}) | result.figures
-            if difference := result.difference:
-                own |= {
-                    "difference": difference.mean,
-                    "difference_low": difference.low,
-                    "difference_high": difference.high,
-                }
+            own = result.model_dump(include={"score", "generated_tokens", "verified_tokens", "cut_off_share"})
+            own |= result.figures
+            for name, difference in (("difference", result.difference), ("over_random", result.over_random)):
+                if difference:
+                    own |= {name: difference.mean, f"{name}_low": difference.low, f"{name}_high": difference.high}
             metrics |= {f"{suite}/{arm.name}/{name}".replace("@", "_at_"): value for name, value in own.items()}
     return metrics
 

@@ -41,7 +41,8 @@ class Picker:
 
     def pick(self, sample: Sample, candidates: Sequence[Candidate], seed: int) -> int:
         """Of equals, the first. A reply that was cut off has had fewer steps to go wrong in, and so comes last."""
-        places = [place for place, one in enumerate(candidates) if one.is_finished] or list(range(len(candidates)))
+        places = [place for place, one in enumerate(candidates) if one.verdicts] or list(range(len(candidates)))
+        places = [place for place in places if candidates[place].is_finished] or places
         if self.strategy == "random":
             return random.Random(seed).choice(places)
         if self.strategy == "majority":

@@ -165,3 +165,11 @@ def latest_loop(home: Home) -> RunFolder:
     summaries = ((run, RunSummary.read(run.summary_file)) for run in reversed(all_runs(home)))
     loops = (run for run, summary in summaries if not (summary.only_scores or summary.evaluates))
     return next(loops, None) or find_run(home)
+
+
+def best_model_of(earlier: RunFolder) -> str:
+    if not (best := earlier.summary().best):
+        raise BadInput(f"Run {earlier.name} has no checkpoint.")
+    if not Path(best.path).is_dir():
+        raise BadInput(f"The best checkpoint of run {earlier.name} is gone from {best.path}.")
+    return best.path

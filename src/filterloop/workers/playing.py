@@ -18,6 +18,9 @@ from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
 from filterloop.rewards.picking import Candidate, Picker
 from filterloop.workers.verifying import Verdict, load_verifier
 
+_USUAL_CONTEXT = 32768
+"""For a model that does not state its own."""
+
 
 @dataclass
 class _Episode:
@@ -28,6 +31,8 @@ class _Episode:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     verified_tokens: int = 0
+    replies: int = 0
+    cut_off: int = 0
 
 
 class Player:
@@ -73,7 +78,7 @@ class Player:
                 raise StageFailed(f"in the episode {sample.id}, {error}.") from None
             if length > (limit := self._job.longest_prompt_tokens):
                 advice = "The suite's prompt.max_tokens and prompt.truncation can cut it"
-                episode.table.tell(too_long=f"its {length} tokens are more than the model's {limit}. {advice}")
+                episode.table.tell(too_long=f"its {length} tokens are more than the {limit} that fit. {advice}")
             else:
                 turns.append((episode, episode.request.model_copy(update=changes)))
         for made in generate(self._engine, self._codec, [request for _, request in turns]) if turns else ():
@@ -91,6 +96,8 @@ class Player:
         episode.prompt_tokens += len(made.prompt.tokens)
         episode.generated_tokens += sum(report.tokens for report in made.reports)
         episode.verified_tokens += sum(verdict.tokens for verdict in verdicts)
+        episode.replies += len(made.reports)
+        episode.cut_off += sum(report.finish_reason == "length" for report in made.reports)
         candidates = [
             Candidate(report.text, report.finish_reason == "stop", verdict.scores)
             for report, verdict in zip(made.reports, verdicts, strict=True)
@@ -114,7 +121,13 @@ class Player:
             finish_reason="stop",
             prompt_tokens=episode.prompt_tokens,
             completion_tokens=episode.generated_tokens,
-            parts={"aborted": float(aborted), "main_score": score, "verified_tokens": episode.verified_tokens},
+            parts={
+                "aborted": float(aborted),
+                "main_score": score,
+                "verified_tokens": episode.verified_tokens,
+                "replies": episode.replies,
+                "cut_off": episode.cut_off,
+            },
             reward=None,
             score=(score or 0) / 100,
             error=None,
@@ -123,6 +136,8 @@ class Player:
 
 def longest_dialogue(job: InferJob, codec: PromptCodec) -> int:
     """The tokens that a turn's prompt may have."""
-    prompt = job.config.prompt
-    room = (codec.context_tokens or 2**31) - prompt.max_completion_tokens
+    prompt, given = job.config.prompt, job.config.infer.vllm.get("max_model_len")
+    if not (job.runtime.engine == "vllm" and isinstance(given, int) and given > 0):
+        given = codec.context_tokens or _USUAL_CONTEXT
+    room: int = given - prompt.max_completion_tokens
     return min(room, prompt.max_tokens or room)

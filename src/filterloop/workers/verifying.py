@@ -64,13 +64,15 @@ class _ByStep:
             raise BadInput(f"prm.good_label is {layout.good_label}, but the model has {self._model.labels} labels.")
         tokenizer = self._codec.prompts.tokenizer
         is_encoder = tokenizer.cls_token_id is not None and tokenizer.sep_token_id is not None
-        self._closing = [tokenizer.sep_token_id] * is_encoder
+        self._closing = [tokenizer.sep_token_id] if is_encoder and not self._model.by_token else []
         positions = self._model.positions or tokenizer.model_max_length
-        self._most_tokens: int = (min(positions, tokenizer.model_max_length) if is_encoder else positions) - is_encoder
+        self._most_tokens: int = (min(positions, tokenizer.model_max_length) if is_encoder else positions) - len(
+            self._closing
+        )
 
     def __call__(self, sample: Sample, replies: Sequence[str]) -> list[Verdict]:
         try:
-            prompt = self._codec.prompt(sample)
+            prompt = self._codec.prompt(sample, framed=bool(self._closing))
         except ValueError as error:
             return [Verdict(error=f"for the process reward model, {error}")] * len(replies)
         # Equal replies are scored once, so that they tie.
