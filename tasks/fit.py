@@ -12,6 +12,7 @@ from filterloop.records.fitting import FitFolder
 from filterloop.records.jobs import FitJob
 from filterloop.records.samples import Splits
 from filterloop.store.cache import Workspace
+from filterloop.tasks.curves import Curve
 from filterloop.tasks.intake import given_prompt_inputs
 from filterloop.tasks.keys import media_inputs
 from filterloop.tasks.run import Run
@@ -44,6 +45,7 @@ def describe_fitting(
     config = run.config.model_copy(update={"train": settings.as_train(run.config.train), "data": data})
     placement, digests, report = run.placer.training(config), run.digests, replies.report
     samples, held_out = replies.file("train"), replies.file("test") if report.test else None
+    curve = Curve(run, objective)
 
     def compute(workspace: Workspace) -> None:
         output = FitFolder(workspace.output)
@@ -69,7 +71,7 @@ def describe_fitting(
             )
             title = "SFT" if objective == "sft" else "Training the reward model"
             worker = start_worker(run, workspace, title, "fit", job, placement.together())
-            worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
+            worker.wait(lambda event: _relay(run, curve, workspace, event), run.halt_if_due)
         metrics = {f"held_out/{name}": value for name, value in output.report.held_out.items()}
         run.tracking.log_metrics(workspace.mlflow_run, metrics)
 
@@ -85,12 +87,12 @@ def describe_fitting(
         "seed": config.seed,
         **media_inputs(run, start.model, placement),
     }
-    return Stage(1, inputs, compute, FitFolder)
+    return curve.completed_by(Stage(1, inputs, compute, FitFolder))
 
 
-def _relay(run: Run, workspace: Workspace, event: Event) -> None:
+def _relay(run: Run, curve: Curve, workspace: Workspace, event: Event) -> None:
     if event.kind == "notice":
         run.display.say(event.message)
     elif event.kind == "progress":
-        run.tracking.log_metrics(workspace.mlflow_run, event.metrics, event.done)
+        curve.follow(workspace, event)
         run.display.advance(event.done, event.total, "steps", f", loss {event.metrics['loss']:.3f}")

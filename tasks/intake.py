@@ -16,8 +16,11 @@ from filterloop.records.media import MediaAccess, read_media_files
 from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_intake
 from filterloop.store.cache import Workspace
+from filterloop.store.datasets import dataset_inputs
+from filterloop.store.trackers import usable_trackers
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.keys import media_inputs, reward_inputs
+from filterloop.tasks.report import unless_mlflow_is_away
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
@@ -42,6 +45,7 @@ def describe_reading(
     run: Run, config: Config, start: Checkpoint, read: Callable[[Path], T], replies: Replies | None = None
 ) -> Stage[T]:
     """Of the files in `config.data`."""
+    usable_trackers(config.report_to)  # a run that Prefect starts has passed no check of the command's
     data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):
         run.placer.require_media_libraries(config)
@@ -74,6 +78,12 @@ def describe_reading(
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
         run.tracking.log_metrics(workspace.mlflow_run, counts | report.left_out)
 
+    def log_and_read(folder: Path) -> T:
+        if run.record.summary.mlflow_run:  # a dry run has none
+            with unless_mlflow_is_away(run):
+                run.tracking.log_inputs(run.mlflow_run, dataset_inputs(data, Splits(folder), run.digests))
+        return read(folder)
+
     inputs = {
         "data": {
             "train": content(data.train),
@@ -95,7 +105,7 @@ def describe_reading(
     if run.pairs and config.align:
         inputs["pairs"] = [run.digests.file(run.pairs.file(split)) for split in ("train", "test")]
         inputs["evaluated prompts"] = None if replies else config.align.evaluated_prompts
-    return Stage(3, inputs, compute, read, lambda folder: _changed_medium(run, data, Splits(folder)))
+    return Stage(3, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 
 def given_prompt_inputs(config: Config) -> dict[str, object]:

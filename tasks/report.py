@@ -10,12 +10,23 @@ from filterloop.records.fitting import FitFolder
 from filterloop.records.samples import Splits
 from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
+from filterloop.tasks.curves import Curve, draw_standing
+from filterloop.tasks.register import register_best
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import Inference, LoopState, Pool, Scores
+from filterloop.tasks.warn import round_warnings, trainings, warn
 
 
 def report_standing(run: Run, state: LoopState) -> None:
+    """Before the first round of its own. A fork's curves begin with the rounds that it has inherited."""
     run.record.update(**_standing(state))
+    summary = run.record.summary
+    draw_standing(run, 0, score=summary.baseline, pool=summary.rounds[0].pool if summary.rounds else state.pool.size)
+    for row in summary.rounds:
+        Curve(run.in_round(row.round)).complete(trainings(run)[row.round].folder)
+        _log_round(run, row)
+        for warning in row.warnings:
+            run.display.say(f"Warning: {warning}")
 
 
 def report_pairs(run: Run, pairs: Splits) -> None:
@@ -60,7 +71,8 @@ def report_round(
     run: Run, before: LoopState, after: LoopState, candidate: Checkpoint, inference: Inference, pool: Pool
 ) -> None:
     assert run.round is not None
-    validation, trained = inference.validation, TrainFolder.holding(candidate).report
+    validation, folder = inference.validation, TrainFolder.holding(candidate)
+    trained = folder.report
     row = RoundSummary(
         round=run.round,
         pool=before.pool.size,
@@ -75,18 +87,31 @@ def report_round(
         throughput=trained.throughput,
         training=trained.compute,
         scoring=inference.scoring,
+        warnings=round_warnings(run, before, folder, inference, pool),
     )
-    run.record.update(rounds=[*run.record.summary.rounds, row], **_standing(after))
-    metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept, "throughput": row.throughput}
-    if row.training and row.scoring:
-        metrics |= dict(row.training + row.scoring)
-    with unless_mlflow_is_away(run):
-        run.tracking.log_metrics(run.mlflow_run, metrics, run.round)
+    warn(run, row.warnings)
+    run.record.update(rounds=[*run.record.summary.rounds, row], warnings=[], **_standing(after))
+    _log_round(run, row)
     line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
     line += f"; dropped: {describe_dropped(row.dropped)}."
     if validation.ungraded_samples:
         line += f" {validation.ungraded_samples} validation samples could not be graded and do not count."
     run.display.say(line if row.accepted else f"{line} Its checkpoint and pool are refused.")
+
+
+def _log_round(run: Run, row: RoundSummary) -> None:
+    validation = Evaluation(
+        score=row.validation,
+        sets=row.validation_sets,
+        sources=row.validation_sources,
+        task_metrics=row.validation_metrics,
+    )
+    metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept, "throughput": row.throughput}
+    if row.training and row.scoring:
+        metrics |= dict(row.training + row.scoring)
+    with unless_mlflow_is_away(run):
+        run.tracking.log_metrics(run.mlflow_run, metrics, row.round)
+    draw_standing(run, row.round + 1, score=row.validation, pool=row.kept if row.accepted else row.pool)
 
 
 def report_scores(run: Run, scores: Scores) -> None:
@@ -95,6 +120,7 @@ def report_scores(run: Run, scores: Scores) -> None:
 
 
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
+    register_best(run, state)
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
     with unless_mlflow_is_away(run):
         if test:

@@ -17,11 +17,13 @@ from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
 from filterloop.store.manifest import recorded_digest
 from filterloop.tasks.critic import critic_for
+from filterloop.tasks.curves import Curve
 from filterloop.tasks.keys import history_inputs, rollout_inputs, sampling_inputs
 from filterloop.tasks.outside import describe_outside_training
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data, Pool
+from filterloop.tasks.warn import StepWatch
 from filterloop.tasks.workers import start_worker
 
 
@@ -46,8 +48,10 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         write_pool(folder / "pool.parquet", easiest_first(samples, pool.scores))
         return folder / "pool.parquet"
 
+    curve = Curve(run)
+    relay = partial(_relay, run, curve, StepWatch(run, pool))
     if settings.outside.command:
-        return describe_outside_training(run, data, start, pool, ordered_pool, partial(_relay, run))
+        return curve.completed_by(describe_outside_training(run, data, start, pool, ordered_pool, relay))
 
     def compute(workspace: Workspace) -> None:
         assert run.round is not None
@@ -80,7 +84,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             ptx=ptx.folder if ptx else None,
         )
         worker = start_worker(run, workspace, "Training", "train", job, placement.together())
-        worker.wait(lambda event: _relay(run, workspace, event), run.halt_if_due)
+        worker.wait(lambda event: relay(workspace, event), run.halt_if_due)
 
     def read(folder: Path) -> Checkpoint:
         output = TrainFolder(folder)
@@ -118,7 +122,9 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     if steering:
         drawing = config.filter.model_dump(include={"explore", "keep_source_shares"})
         inputs["steering"] = history_inputs(run, steering) | drawing
-    return Stage(2, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
+    return curve.completed_by(
+        Stage(2, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
+    )
 
 
 def _mend_bases(adapters: Iterable[Path], base: Path) -> None:
@@ -128,11 +134,12 @@ def _mend_bases(adapters: Iterable[Path], base: Path) -> None:
             set_base(adapter, base)
 
 
-def _relay(run: Run, workspace: Workspace, event: Event) -> None:
+def _relay(run: Run, curve: Curve, watch: StepWatch, workspace: Workspace, event: Event) -> None:
     if event.kind == "notice":
         run.display.say(event.message)
     elif event.kind == "progress":
-        run.tracking.log_metrics(workspace.mlflow_run, event.metrics, event.done)
+        curve.follow(workspace, event)
+        watch.see(event)
         run.display.advance(event.done, event.total, "steps", f", score {score_text(event.metrics.get('score'))}")
 
 

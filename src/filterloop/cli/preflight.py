@@ -13,6 +13,7 @@ from filterloop.data.sources import local_files
 from filterloop.errors import BadInput
 from filterloop.evaluation.catalogue import clemcore_version
 from filterloop.evaluation.feasibility import naming, require_evaluable
+from filterloop.store.trackers import usable_trackers
 from filterloop.tasks.reward_models import existing_models, find_score_model, reward_model_folder
 
 _HINT = "Paths are relative to the config that holds them."
@@ -21,6 +22,7 @@ _HINT = "Paths are relative to the config that holds them."
 def require_runnable(config: Config) -> None:
     require_its_command(config, aligns=config.align is not None)
     require_feasible(config)
+    usable_trackers(config.report_to)
     require_data_files(config)
     require_reward_models(config)
     if config.train.algorithm == "ppo" and Path(critic := config.train.ppo.critic or "").is_absolute():
@@ -52,6 +54,7 @@ def _require_files(sources: list[tuple[str, str]]) -> None:
 
 def require_ready_to_evaluate(config: Config) -> None:
     require_evaluable(config)
+    usable_trackers(config.report_to)
     assert config.evaluate
     training = config.evaluate.train_prm
     files = [("evaluate.train_prm.data", source) for source in (training.data if training else ())]

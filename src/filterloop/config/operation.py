@@ -1,8 +1,32 @@
 """Settings of how a run is kept going. None of them changes a result."""
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+import re
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from filterloop.config.section import Section
+
+_Destination = Literal["tensorboard", "wandb", "mlflow", "all", "none"]
+
+
+def _as_destinations(value: object) -> object:
+    names = [] if value is None else value if isinstance(value, list) else [value]
+    if unknown := [name for name in names if name not in get_args(_Destination)]:
+        raise ValueError(f"curves cannot go to {unknown[0]!r}. Choose from: {', '.join(get_args(_Destination))}")
+    if "none" in names and len(names) > 1:
+        raise ValueError("none cannot stand beside others")
+    return names
+
+
+def _checked_model_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,199}", name):
+        raise ValueError("a name in the registry starts with a letter or a digit, and holds only those and _ . -")
+    return name
+
+
+Destinations = Annotated[list[_Destination], BeforeValidator(_as_destinations)]
+ModelName = Annotated[str, AfterValidator(_checked_model_name)]
 
 
 class RecoveryConfig(Section):

@@ -10,7 +10,7 @@ from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConf
 from filterloop.config.evaluation import EvaluateConfig
 from filterloop.config.inference import InferConfig
 from filterloop.config.media import MediaConfig
-from filterloop.config.operation import RecoveryConfig, StoreConfig
+from filterloop.config.operation import Destinations, ModelName, RecoveryConfig, StoreConfig
 from filterloop.config.section import Section
 from filterloop.config.task import DataConfig, GradingConfig, PromptConfig, RewardPart, as_list
 from filterloop.config.training import TrainConfig
@@ -35,6 +35,10 @@ class Config(Section):
     """A time budget. When it is spent, the round under way is interrupted and the best model so far is tested."""
     notify: str | None = None
     """A function of yours, as `file.py:name`, that is called with the run's summary when it ends or fails."""
+    report_to: Destinations = Field([])
+    """Where the [curves](tracking.md) go beside MLflow: `tensorboard`, `wandb`, a list, `all` or `none`."""
+    register_as: ModelName | None = None
+    """The name under which the best model becomes a version in MLflow's registry."""
     data: DataConfig
     align: AlignConfig | None = None
     prompt: PromptConfig = PromptConfig()

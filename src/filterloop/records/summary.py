@@ -134,7 +134,11 @@ class RunSummary(Document):
     baseline_metrics: Metrics = Field({})
     baseline_scoring: Compute | None = None
     rounds: list[RoundSummary] = Field([])
+    warnings: list[str] = Field([])
+    """Those of a round that has not finished."""
     best: Best | None = None
+    registered: str | None = None
+    """The best model's address in MLflow's registry."""
     test: TestScores | None = None
     only_scores: bool = False
     """It is a run of `filterloop score`."""

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from filterloop.curriculum.filtering import describe_dropped
+from filterloop.curriculum.warnings import headline
 from filterloop.records.summary import PlannedStage, RunSummary
 from filterloop.report.evaluation import print_evaluation
 from filterloop.report.text import printable, score_text
@@ -63,6 +64,18 @@ def _figures(title: str, values: dict[str, float]) -> str:
     return f"{title}: {', '.join(f'{name} {value:.1f}' for name, value in values.items())}."
 
 
+def _latest_warnings(summary: RunSummary) -> list[str]:
+    """The last of each kind, since a long run may have the same in every round."""
+    by_round = [(row.round, warning) for row in summary.rounds for warning in row.warnings]
+    by_round += [(len(summary.rounds), warning) for warning in summary.warnings]
+    lines = []
+    for kind in dict.fromkeys(headline(warning) for _, warning in by_round):
+        *earlier, (_, latest) = (entry for entry in by_round if headline(entry[1]) == kind)
+        rounds = ", ".join(str(number) for number, _ in earlier)
+        lines.append(f"{latest} (Also in round{'s' * (len(earlier) > 1)} {rounds}.)" if earlier else latest)
+    return lines
+
+
 def _closing_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [f"Run {summary.run} {summary.state}: {states['computed']} stages computed, {states['cached']} cached."]
@@ -72,6 +85,7 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     lines += [f"{stage.title}: {'interrupted' if stage.interrupted else stage.state}" for stage in unfinished]
     if summary.reason:
         lines.append(summary.reason)
+    lines += [f"Warning: {warning}" for warning in _latest_warnings(summary)]
     if summary.set_aside:
         broken = f", {summary.broken} of them for broken media" if summary.broken else ""
         lines.append(f"Rows set aside at intake: {summary.set_aside}{broken}. `filterloop check` says why.")
@@ -99,4 +113,6 @@ def _closing_lines(summary: RunSummary) -> list[str]:
         start = "the SFT model" if aligned and aligned.sft_model else "the starting model"
         origin = start if summary.best.round is None else f"round {summary.best.round}"
         lines.append(f"Best model ({origin}): {summary.best.path}")
+    if summary.registered:
+        lines.append(f"In MLflow's registry: {summary.registered}")
     return lines

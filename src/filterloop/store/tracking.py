@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow.entities import DatasetInput, Metric, Param
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import resolve_uri_if_local
@@ -22,6 +22,7 @@ from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, is_disk_full
 from filterloop.files.hashing import canonical_json
 from filterloop.store.buckets import bucket_fault, require_bucket
+from filterloop.store.curves import Curves, StampedPoint
 from filterloop.store.databases import is_postgres, require_mlflow_database
 from filterloop.store.home import Home
 
@@ -39,7 +40,7 @@ _OUTAGE = re.compile(
 
 
 @contextmanager
-def _explaining_faults() -> Iterator[None]:
+def explaining_faults() -> Iterator[None]:
     """MLflow's client has already waited and retried for some minutes when it raises."""
     try:
         yield
@@ -57,7 +58,7 @@ def _explaining_faults() -> Iterator[None]:
 
 
 class Tracking:
-    @_explaining_faults()
+    @explaining_faults()
     def __init__(self, home: Home) -> None:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         # It logs a traceback of each database error that it also raises.
@@ -68,19 +69,21 @@ class Tracking:
             require_mlflow_database(home.tracking_uri)
         # Processes that create one SQLite database at the same time all fail.
         with FileLock(home.lock("mlflow")):
-            self._client = MlflowClient(home.tracking_uri)
+            self.client = MlflowClient(home.tracking_uri)
             self._experiment = self._open_experiment(home, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop")
+        self.curves: Curves | None = None
+        """Those of the loop, from their first point until it ends."""
 
     def _open_experiment(self, home: Home, name: str) -> str:
         root = None if home.is_tracked_by_server else os.environ.get(_ARTIFACT_ROOT)
         if root:
             # First, because an experiment keeps its root for ever, even a mistyped one.
             require_bucket(root)
-        if not (experiment := self._client.get_experiment_by_name(name)):
+        if not (experiment := self.client.get_experiment_by_name(name)):
             own = str(home.artifacts) if home.tracking_uri == home.own_tracking_uri else None
-            experiment = self._client.get_experiment(self._client.create_experiment(name, root or own))
+            experiment = self.client.get_experiment(self.client.create_experiment(name, root or own))
         elif experiment.lifecycle_stage == "deleted":
-            self._client.restore_experiment(experiment.experiment_id)
+            self.client.restore_experiment(experiment.experiment_id)
         location = experiment.artifact_location
         if not root:
             require_bucket(location)
@@ -91,63 +94,78 @@ class Tracking:
             )
         return str(experiment.experiment_id)
 
-    @_explaining_faults()
+    @explaining_faults()
     def start(self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str]) -> str:
-        run_id: str = self._client.create_run(self._experiment, run_name=name, tags=dict(tags)).info.run_id
+        run_id: str = self.client.create_run(self._experiment, run_name=name, tags=dict(tags)).info.run_id
         flat = {_valid_name(key): _parameter_text(value) for key, value in flatten(parameters)}
-        self._client.log_batch(run_id, params=[Param(key, value) for key, value in flat.items()])
+        self.client.log_batch(run_id, params=[Param(key, value) for key, value in flat.items()])
         return run_id
 
     def start_stage(self, name: str, key: str, inputs: Mapping[str, Any], loop: str) -> str:
         return self.start(name, inputs, {_KEY_TAG: key, _PARENT_TAG: loop})
 
-    @_explaining_faults()
+    @explaining_faults()
     def runs_with_key(self, key: str, since: float) -> list[tuple[str, bool]]:
         """Each one's id and whether it has finished, the newest first."""
         query = f"tags.`{_KEY_TAG}` = '{key}' and attributes.start_time >= {int(since * 1000)}"
-        runs = self._client.search_runs([self._experiment], query, order_by=["attributes.start_time DESC"])
+        runs = self.client.search_runs([self._experiment], query, order_by=["attributes.start_time DESC"])
         return [(run.info.run_id, run.info.status == "FINISHED") for run in runs]
 
-    @_explaining_faults()
+    @explaining_faults()
     def log_metrics(self, run_id: str, metrics: Mapping[str, float | None], step: int = 0) -> None:
         now = int(time.time() * 1000)
         known = [Metric(_valid_name(name), value, now, step) for name, value in metrics.items() if value is not None]
-        self._client.log_batch(run_id, metrics=known)
+        self.client.log_batch(run_id, metrics=known)
 
-    @_explaining_faults()
+    @explaining_faults()
+    def log_points(self, run_id: str, points: Sequence[StampedPoint]) -> None:
+        metrics = [
+            Metric(_valid_name(name), value, int(moment * 1000), point.step)
+            for point, moment in points
+            for name, value in point.named.items()
+        ]
+        self.client.log_batch(run_id, metrics=metrics)
+
+    @explaining_faults()
+    def log_inputs(self, run_id: str, datasets: Sequence[DatasetInput]) -> None:
+        self.client.log_inputs(run_id, datasets)
+
+    @explaining_faults()
     def log_table(self, run_id: str, rows: Sequence[Mapping[str, str]], name: str) -> None:
-        self._client.log_table(run_id, {column: [row[column] for row in rows] for column in rows[0]}, name)
+        self.client.log_table(run_id, {column: [row[column] for row in rows] for column in rows[0]}, name)
 
-    @_explaining_faults()
+    @explaining_faults()
     def tag(self, run_id: str, name: str, value: str) -> None:
-        self._client.set_tag(run_id, _valid_name(name), value)
+        self.client.set_tag(run_id, _valid_name(name), value)
 
-    @_explaining_faults()
+    @explaining_faults()
     def end(self, run_id: str, ending: Ending) -> None:
-        self._client.set_terminated(run_id, ending)
+        self.client.set_terminated(run_id, ending)
 
-    @_explaining_faults()
+    @explaining_faults()
     def end_loop(self, run_id: str, ending: Ending) -> None:
         """Also ends the stages that it left running. A run that has ended, or is gone, is left as it is."""
+        if self.curves:
+            self.curves.close(has_failed=ending != "FINISHED")
         for condition, status in ((f"tags.`{_PARENT_TAG}`", "KILLED"), ("attributes.run_id", ending)):
             query = f"{condition} = '{run_id}' and attributes.status = 'RUNNING'"
-            for run in self._client.search_runs([self._experiment], query):
-                self._client.set_terminated(run.info.run_id, status)
+            for run in self.client.search_runs([self._experiment], query):
+                self.client.set_terminated(run.info.run_id, status)
 
-    @_explaining_faults()
+    @explaining_faults()
     def local_artifacts(self, run_id: str) -> Path | None:
         """The run's artifact folder, unless a server or a bucket keeps it."""
-        uri = self._client.get_run(run_id).info.artifact_uri
+        uri = self.client.get_run(run_id).info.artifact_uri
         return Path(local_file_uri_to_path(uri)) if uri.startswith(("/", "file:")) else None
 
-    @_explaining_faults()
+    @explaining_faults()
     def upload(self, run_id: str, file: Path, folder: Path) -> None:
-        self._client.log_artifact(run_id, str(file), folder.as_posix() if folder.parts else None)
+        self.client.log_artifact(run_id, str(file), folder.as_posix() if folder.parts else None)
 
-    @_explaining_faults()
+    @explaining_faults()
     def download(self, run_id: str, folder: Path) -> None:
-        if self._client.list_artifacts(run_id):
-            self._client.download_artifacts(run_id, "", str(folder))
+        if self.client.list_artifacts(run_id):
+            self.client.download_artifacts(run_id, "", str(folder))
 
 
 def _parameter_text(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -120,7 +121,7 @@ class Trainer:
         on_schedule = before.steps + (job.checkpoint.steps if settings.carry.schedule else 0)
         rate = settings.learning_rate * learning_rate_factor(on_schedule, self._saves[-1], settings.schedule)
         with self._preemption.deferred():
-            metrics = self._stepper.learn(batch, rate)
+            metrics = self._stepper.learn(batch, rate) | _equal_groups(batch.rollouts)
             self._progress = Progress([*before.metrics, metrics], before.saved_steps, before.unsaved + batch.rollouts)
             self._updates_after_last_step = self._optimizer.updates
             self._report(self._progress.steps)
@@ -195,6 +196,16 @@ class Trainer:
         if self._ranks.is_first:
             print(message)
             self._events.notice(message)
+
+
+def _equal_groups(rollouts: list[Rollout]) -> dict[str, float]:
+    """Their share of the groups that have two rewards to compare. With a KL term they are not among the skipped."""
+    rewards = defaultdict(list)
+    for rollout in rollouts:
+        if rollout.reward is not None:
+            rewards[rollout.sample_id].append(rollout.reward)
+    are_equal = [min(group) == max(group) for group in rewards.values() if len(group) > 1]
+    return {"equal_groups": fmean(are_equal)} if are_equal else {}
 
 
 def _compute(steps: list[dict[str, float]]) -> Compute | None:

@@ -1,0 +1,134 @@
+"""Signs that a run is going wrong. Each is a headline, a colon, the figure, and the setting to change."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import sqrt
+from statistics import fmean, variance
+
+from filterloop.config.schema import Config
+from filterloop.curriculum.filtering import describe_dropped
+
+_MOST_CUT_OFF = 0.5
+# A run that learns well reaches three in four towards its end.
+_MOST_EQUAL = 0.75
+_MOST_UNGRADED = 0.05
+_FEWEST_UNGRADED = 4
+_SMALLEST_POOL_SHARE = 0.1
+_SMALLEST_FALL = 0.02
+_STANDARD_ERRORS = 2
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Of some rollouts."""
+
+    where: str
+    """Such as `in round 2's training`."""
+    rollouts: int
+    cut_off: int
+    ungraded: int
+    is_of_training: bool = True
+    groups: int = 0
+    equal_groups: int = 0
+    score: float | None = None
+    commonest_error: str | None = None
+
+
+def headline(warning: str) -> str:
+    return warning.partition(":")[0]
+
+
+def about_rollouts(tallies: Iterable[Tally], config: Config) -> list[str]:
+    """One of each kind, from the first tally that shows it."""
+    found: dict[str, str] = {}
+    for tally in tallies:
+        for warning in filter(None, (cut_off(tally, config), equal_rewards(tally, config), ungraded(tally))):
+            found.setdefault(headline(warning), warning)
+    return list(found.values())
+
+
+def cut_off(tally: Tally, config: Config) -> str | None:
+    if not _is_clearly_over(tally.cut_off, tally.rollouts, _MOST_CUT_OFF):
+        return None
+    own = config.train.max_completion_tokens if tally.is_of_training else None
+    return (
+        f"Most completions are cut off: {tally.cut_off / tally.rollouts:.0%} {tally.where} reached the limit of "
+        f"{own or config.prompt.max_completion_tokens} tokens. Raise {'train' if own else 'prompt'}."
+        "max_completion_tokens, or set prompt.stop if the model goes on after its answer."
+    )
+
+
+def equal_rewards(tally: Tally, config: Config) -> str | None:
+    """PPO has a critic to compare with, and learns from such groups too."""
+    if config.train.algorithm == "ppo" or not _is_clearly_over(tally.equal_groups, tally.groups, _MOST_EQUAL):
+        return None
+    advice = f"Raise train.group_size ({config.train.group_size}) or train.temperature ({config.train.temperature:g})"
+    if config.filter.policy != "adaptive":
+        advice += ", or set filter.policy to adaptive"
+    if tally.score is not None and not 0.2 < tally.score < 0.8:
+        remedy = "give data.train harder samples" if tally.score > 0.5 else "check `reward` with `filterloop grade`"
+        advice += f". The mean score is {tally.score:.2f}, so also {remedy}"
+    return (
+        f"Most groups have equal rewards: {tally.equal_groups / tally.groups:.0%} {tally.where}, and these teach "
+        f"nothing. {advice}."
+    )
+
+
+def ungraded(tally: Tally) -> str | None:
+    if tally.ungraded < _FEWEST_UNGRADED or not _is_clearly_over(tally.ungraded, tally.rollouts, _MOST_UNGRADED):
+        return None
+    cause = f" The most common cause: {tally.commonest_error}" if tally.commonest_error else ""
+    return (
+        f"The grader keeps failing: {tally.ungraded / tally.rollouts:.0%} of the rollouts {tally.where} could not be "
+        f"graded. Mend `reward`, or raise grading.timeout_seconds if it is only slow.{cause}"
+    )
+
+
+def collapsing_pool(
+    round_number: int, before: int, kept: int, dropped: Mapping[str, int], config: Config
+) -> str | None:
+    """It has halved and is under a tenth of the data, or it no longer fills a step. A cap was asked for."""
+    settings, step, total = config.filter, config.train.prompts_per_step, kept + sum(dropped.values())
+    has_plunged = 2 * kept <= before and kept < _SMALLEST_POOL_SHARE * total
+    if kept == settings.max_samples or not (has_plunged or kept < step <= total):
+        return None
+    remedies = {
+        "adaptive": f"Lower filter.min_chance ({settings.min_chance:g}), or raise filter.explore",
+        "band": "Widen filter.low and filter.high" + ", or set score.over to all" * (config.score.over != "all"),
+    }
+    advice = remedies.get(settings.policy, "Set filter.policy to adaptive, which lets dropped samples return")
+    too_few = f", fewer than a step takes ({step})" if kept < step else ""
+    return (
+        f"The pool is collapsing: round {round_number} began with {before} of the {total} samples and kept {kept}"
+        f"{too_few}. Dropped: {describe_dropped(dict(dropped))}. {advice}."
+    )
+
+
+def has_fallen(best: float, now: float, samples: int) -> bool:
+    """By more than a validation set of that size varies by chance."""
+    middle = (best + now) / 2
+    return best - now > max(_SMALLEST_FALL, sqrt(2 * middle * (1 - middle) / samples))
+
+
+def reward_without_gain(
+    round_number: int, rewards: Sequence[float], best: float, now: float, samples: int, config: Config
+) -> str | None:
+    """`rewards` has each step's mean since the checkpoint that scored `best` on these validation `samples`."""
+    half = len(rewards) // 2
+    if half < 2 or not has_fallen(best, now, samples):
+        return None
+    early, late = rewards[:half], rewards[-half:]
+    if fmean(late) - fmean(early) <= _STANDARD_ERRORS * sqrt((variance(early) + variance(late)) / half):
+        return None
+    weight = f"train.{'ppo' if config.train.algorithm == 'ppo' else 'loss'}.kl_weight"
+    undo = "" if config.select.refuse_worse else " select.refuse_worse undoes such a round."
+    return (
+        f"Training reward rises while validation falls: up to round {round_number}, the reward went from "
+        f"{fmean(early):.3f} to {fmean(late):.3f} and validation from {best:.3f} to {now:.3f}. The model may be "
+        f"overfitting, or exploiting `reward`. Lower train.learning_rate, or raise {weight}.{undo}"
+    )
+
+
+def _is_clearly_over(count: int, total: int, share: float) -> bool:
+    """A few rollouts must be further over it than many, or chance would raise an alarm in most runs."""
+    return count > share * total + _STANDARD_ERRORS * sqrt(share * (1 - share) * total)

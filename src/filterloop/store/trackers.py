@@ -1,0 +1,187 @@
+"""TensorBoard and Weights & Biases. Each is written to from a process of its own, which can hang or die harmlessly."""
+
+import atexit
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from filterloop.child import Child, ChildDied, ChildTimedOut
+from filterloop.errors import BadInput, MayPass, explain
+
+_TITLES = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases"}
+_NEEDING_NO_KEY = ("offline", "dryrun", "disabled")
+_WANDB_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Point:
+    curve: str
+    """Such as `train`. Its metrics share one count of steps."""
+    step: int
+    metrics: Mapping[str, float]
+
+    @property
+    def named(self) -> dict[str, float]:
+        return {f"{self.curve}/{name}" if self.curve else name: value for name, value in self.metrics.items()}
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    name: str
+    id: str
+    home: Path
+    config: Mapping[str, Any]
+
+    @property
+    def tensorboard_folder(self) -> Path:
+        return Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or self.home / "tensorboard").expanduser() / self.name
+
+
+def usable_trackers(report_to: Sequence[str]) -> list[str]:
+    """Raises if one that is named cannot be used. `all` names none, and takes those that can."""
+    obstacles = {name: _obstacle(name) for name in _TITLES if name in report_to or "all" in report_to}
+    if problems := [obstacle for name, obstacle in obstacles.items() if obstacle and name in report_to]:
+        raise BadInput(f"report_to: {' '.join(problems)}")
+    return [name for name, obstacle in obstacles.items() if not obstacle]
+
+
+def _obstacle(name: str) -> str | None:
+    # A folder called wandb or tensorboard in the working directory is a package without an origin.
+    if not ((package := find_spec(name)) and package.origin):
+        return f'{name} is not installed. Add it with `pip install {name}`, or as the extra "filterloop[{name}]".'
+    if name == "wandb" and not os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") not in _NEEDING_NO_KEY:
+        return "wandb needs WANDB_API_KEY in the environment, or WANDB_MODE=offline."
+    return None
+
+
+class Tracker:
+    """One that fails is given up, with a word to the user."""
+
+    timeout_seconds: float = 2 * _WANDB_SECONDS
+
+    def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
+        self._title = _TITLES[name]
+        self._say = say
+        self._child: Child[_Question, _Answer] | None = Child(self._title, partial(_Serving, name, run))
+
+    def add(self, points: Sequence[Point]) -> None:
+        self._ask(points)
+
+    def close(self, *, has_failed: bool) -> None:
+        self._ask(int(has_failed))
+        self._give_up()
+
+    def _ask(self, question: "_Question") -> None:
+        if not self._child:
+            return
+        try:
+            place, fault = self._child.ask(question, self.timeout_seconds)
+        except ChildTimedOut:
+            place, fault = None, f"it has not answered for {self.timeout_seconds:g} s"
+        except (ChildDied, MayPass):
+            place, fault = None, "its process has died"
+        if fault:
+            self._give_up()
+            self._say(
+                f"{self._title} gets no more of this run: {fault.rstrip('.')}. Training is not affected, and "
+                "`filterloop resume` later sends the whole curves."
+            )
+        elif place:
+            self._say(f"{self._title}: {place}")
+
+    def _give_up(self) -> None:
+        if self._child:
+            self._child.stop()
+        self._child = None
+
+
+_Question = Sequence[Point] | int
+"""Points to add, or the run's exit status."""
+_Answer = tuple[str | None, str | None]
+"""Where the curves are, the first time; and what went wrong."""
+
+
+class _Serving:
+    """The child's side. The library is started by the first question, since only questions have a time limit."""
+
+    def __init__(self, name: str, run: TrackedRun) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes us
+        self._open = partial(_TensorBoard if name == "tensorboard" else _Wandb, run)
+        self._writer: _TensorBoard | _Wandb | None = None
+
+    def __call__(self, question: _Question) -> _Answer:
+        is_first = self._writer is None
+        try:
+            if isinstance(question, int):
+                if self._writer:
+                    self._writer.close(question)
+                return None, None
+            self._writer = self._writer or self._open()
+            self._writer.add(question)
+            return self._writer.place if is_first else None, None
+        except Exception as error:
+            return None, explain(error).partition("\n")[0]
+
+
+class _TensorBoard:
+    def __init__(self, run: TrackedRun) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self.place = str(run.tensorboard_folder.absolute())
+        self._file = EventFileWriter(self.place)
+
+    def add(self, points: Sequence[Point]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        for point in points:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in point.named.items()]
+            self._file.add_event(Event(wall_time=time.time(), step=point.step, summary=Summary(value=values)))
+        self._file.flush()
+
+    def close(self, status: int) -> None:
+        self._file.close()
+
+
+class _Wandb:
+    def __init__(self, run: TrackedRun) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_DIR", str(run.home))
+        os.environ.setdefault("WANDB_PROJECT", "filterloop")
+        import wandb
+
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=_WANDB_SECONDS,
+            finish_timeout=_WANDB_SECONDS,
+            finish_timeout_raises=True,
+            # These would describe this process and its host, where nothing is trained.
+            disable_git=True,
+            save_code=False,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+        )
+        self._run = wandb.init(id=run.id, name=run.name, config=dict(run.config), resume="allow", settings=settings)
+        self.place = self._run.url if not self._run.offline else str(Path(self._run.dir).parent)
+        self._curves: set[str] = set()
+        atexit.register(self.close, 1)  # reached only if the run was killed
+
+    def add(self, points: Sequence[Point]) -> None:
+        for point in points:
+            # Its own step can only rise, and each curve here counts from 1.
+            axis = f"{point.curve}/global_step"
+            if point.curve not in self._curves:
+                self._curves.add(point.curve)
+                self._run.define_metric(f"{point.curve}/*", step_metric=axis)
+            self._run.log(point.named | {axis: point.step})
+
+    def close(self, status: int) -> None:
+        self._run.finish(status)
