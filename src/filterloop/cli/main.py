@@ -7,6 +7,7 @@ import click
 
 from filterloop.cli.commands import aligning, configs, evaluating, preferences, runs, starting, steps
 from filterloop.cli.commands.options import WANTS_TRACEBACK
+from filterloop.cli.completion import completing
 from filterloop.errors import FilterloopError, explain
 from filterloop.faults import is_disk_full
 from filterloop.imports import collect_seldom
@@ -52,7 +53,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[command for family in _FAMILIES for command in family.commands.values()],
+    commands=[completing(command) for family in _FAMILIES for command in family.commands.values()],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="filterloop")

@@ -1,14 +1,17 @@
 """Commands that write and check a config."""
 
+import json
 from pathlib import Path
 
 import click
 
 from filterloop.cli.commands.options import json_option, set_option, traceback_option
+from filterloop.cli.completion import SHELLS, script
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.recipes import RECIPES
 
 family = click.Group()
+_SCHEMA_FILE = "filterloop.schema.json"
 
 
 @family.command(epilog=f"Recipes: {', '.join(RECIPES)}.")
@@ -25,10 +28,38 @@ def init(recipe: str, out: Path | None) -> None:
         return
     try:
         with out.open("x", encoding="utf-8") as file:
-            file.write(text)
+            file.write(f"# yaml-language-server: $schema=./{_SCHEMA_FILE}\n{text}")
+        out.with_name(_SCHEMA_FILE).write_text(_schema_text(), encoding="utf-8")
     except OSError as error:
-        raise BadInput(f"Cannot create {out}: {error.strerror}.") from None
-    click.echo(f"Wrote {out}. Edit it, then: filterloop check {out}", err=True)
+        raise BadInput(f"Cannot create {error.filename or out}: {error.strerror}.") from None
+    click.echo(f"Wrote {out}, and {_SCHEMA_FILE} for your editor. Edit it, then: filterloop check {out}", err=True)
+
+
+@family.command()
+@traceback_option
+def schema() -> None:
+    """Print the JSON Schema of a config, for editors."""
+    click.echo(_schema_text(), nl=False)
+
+
+def _schema_text() -> str:
+    from filterloop.config.json_schema import json_schema
+
+    return json.dumps(json_schema(), indent=1) + "\n"
+
+
+@family.command()
+@click.argument("shell", type=click.Choice(SHELLS))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands in a shell.
+
+    \b
+    bash:  eval "$(filterloop completion bash)"
+    zsh:   eval "$(filterloop completion zsh)"
+    fish:  filterloop completion fish | source
+    """
+    click.echo(script(shell, context.find_root().command))
 
 
 @family.command()

@@ -1,0 +1,133 @@
+"""A JSON Schema of config files as people write them: partial, with dotted keys, and with each setting's short forms.
+
+It checks names and types. What takes several settings to know is left to `load_config`.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, get_args, get_origin
+
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
+
+from filterloop.config.fields import FIELDS, section_of
+from filterloop.config.loading import _PER_ROUND_BLOCKS, _WHOLE_LOOP_ONLY
+from filterloop.config.schema import Config
+from filterloop.config.section import Section
+from filterloop.recipes import RECIPES
+
+Schema = dict[str, Any]
+
+_DEFINITIONS = "#/definitions/"
+_NULL, _TEXT, _NUMBER = {"type": "null"}, {"type": "string"}, {"type": "number"}
+_FILES: list[Schema] = [_TEXT, {"type": "array", "items": _TEXT}, _NUMBER, _NULL]
+
+# By the name of the function that turns them into the setting's own type.
+_SHORT_FORMS: dict[str, Callable[[Schema], list[Schema]]] = {
+    "as_list": lambda own: [own["items"]],
+    "_as_destinations": lambda own: [own["items"], _NULL],
+    "as_files": lambda own: [_TEXT],
+    "as_files_or_held_out": lambda own: [_TEXT],
+    "_from_name": lambda own: [],
+    "_as_text": lambda own: [{"type": "integer"}],
+    "_as_words": lambda own: [_TEXT, {"type": "array", "items": {"type": ["string", "integer"]}}],
+    "_named_sets": lambda own: [*_FILES, {"type": "object", "additionalProperties": {"anyOf": _FILES}}],
+    "_without_unset": lambda own: [],
+}
+
+
+class _AsWritten(GenerateJsonSchema):
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
+        own = super().function_before_schema(schema)
+        short_forms = _SHORT_FORMS.get(getattr(schema["function"]["function"], "__name__", ""))
+        # Of one that is not known here, an editor should rather accept too much than mark what works.
+        others = short_forms(own) if short_forms else [{}]
+        return {"anyOf": [own, *others]} if others else own
+
+    def tuple_schema(self, schema: core_schema.TupleSchema) -> Schema:
+        """Editors know draft 7 best."""
+        own = super().tuple_schema(schema)
+        return {"items" if name == "prefixItems" else name: value for name, value in own.items()}
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> Schema:
+        """An editor would paste a block's default in whole."""
+        own = super().default_schema(schema)
+        return {name: value for name, value in own.items() if name != "default" or "$ref" not in own}
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return False  # it may come from `extends` or `--set`
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema() -> Schema:
+    root = Config.model_json_schema(ref_template=_DEFINITIONS + "{model}", schema_generator=_AsWritten)
+    definitions = root.pop("$defs")
+    for section in {section for field in FIELDS.values() if (section := section_of(field))}:
+        takes_a_name = hasattr(section, "_from_name")
+        # Null is a heading whose settings are all commented out.
+        types = ["object", "null", *["string"] * takes_a_name]
+        definitions[section.__name__].update(type=types, patternProperties=dict(_dotted(section)))
+    dotted = dict(_dotted(Config))
+    definitions["Round"] = _round(root["properties"])
+    root["properties"]["per_round"] = {
+        "description": Config.model_fields["per_round"].description,
+        "type": ["object", "null"],
+        "patternProperties": {"^[0-9]+$": _reference("Round"), **_in_rounds(r"^[0-9]+\.")},
+        "additionalProperties": False,
+    }
+    del dotted[_under("per_round")]
+    dotted |= {r"^per_round\.[0-9]+$": _reference("Round"), **_in_rounds(r"^per_round\.[0-9]+\.")}
+    root["properties"]["extends"] = {
+        "description": "A recipe or another file, whose settings come first.",
+        "anyOf": [{"enum": list(RECIPES)}, _TEXT, _NULL],
+    }
+    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "filterloop config"}
+    return heading | root | heading | {"patternProperties": dotted, "definitions": definitions}
+
+
+def _round(blocks: dict[str, Schema]) -> Schema:
+    return {
+        "type": ["object", "null"],
+        "properties": {name: blocks[name] for name in _PER_ROUND_BLOCKS},
+        "patternProperties": _in_rounds("^"),
+        "additionalProperties": False,
+    }
+
+
+def _in_rounds(start: str) -> dict[str, Schema]:
+    """The keys that can be set for one round, each after the pattern `start`."""
+    blocks = {_exactly(name): {"$ref": f"#/properties/{name}"} for name in _PER_ROUND_BLOCKS}
+    allowed, barred = (
+        tuple(f"^{re.escape(key)}" for key in keys) for keys in ([f"{b}." for b in _PER_ROUND_BLOCKS], _WHOLE_LOOP_ONLY)
+    )
+    keys = {key: value for key, value in _dotted(Config) if key.startswith(allowed) and not key.startswith(barred)}
+    return {start + key[1:]: value for key, value in (keys if start == "^" else blocks | keys).items()}
+
+
+def _dotted(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Schema]]:
+    """Keys such as `train.loss.kl`. As patterns they are checked, without crowding what an editor suggests."""
+    for name, field in section.model_fields.items():
+        key, inner = prefix + name, section_of(field)
+        if prefix:
+            yield _exactly(key), _reference(f"{section.__name__}/properties/{name}")
+        if get_origin(field.annotation) is dict and inner:
+            yield _exactly(f"{key}.NAME"), _reference(inner.__name__)
+            yield from _dotted(inner, f"{key}.NAME.")
+        elif inner:
+            yield from _dotted(inner, f"{key}.")
+        elif dict in map(get_origin, (field.annotation, *get_args(field.annotation))):
+            yield _under(key), {}
+
+
+def _exactly(key: str) -> str:
+    return f"^{re.escape(key).replace('NAME', '[^.]+')}$"
+
+
+def _under(key: str) -> str:
+    return _exactly(key)[:-1] + r"\."
+
+
+def _reference(place: str) -> Schema:
+    return {"$ref": _DEFINITIONS + place}
