@@ -9,7 +9,7 @@ from filterloop.engines.score_files import find_head
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.store.vocabularies import why_inputs_differ
-from filterloop.tasks.reward_models import existing_models, find_score_model, reward_model_folder
+from filterloop.tasks.reward_models import critic_folder, existing_models, reward_model_folder
 
 _NEW_HEAD = "The critic starts as the policy's model with a new head"
 
@@ -47,7 +47,7 @@ def _reward_model(config: Config, policy: Path, say: Callable[[str], None]) -> P
 
 
 def _named_critic(config: Config, name: str, policy: Path) -> Path:
-    folder = find_score_model(name, "train.ppo.critic", trust_remote_code=config.trust_remote_code, for_critic=True)
+    folder = critic_folder(name, config)
     if why := why_inputs_differ(folder, policy):
         raise BadInput(
             f"train.ppo.critic: {name} cannot give a value for each of the policy's tokens, because {why}. Name a "

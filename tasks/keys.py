@@ -16,7 +16,13 @@ from filterloop.records.history import History
 from filterloop.rewards.builtin import builtin_reward
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.store.user_code import fingerprint
-from filterloop.tasks.reward_models import describe_reward_models, existing_models, reward_model_folder, with_commits
+from filterloop.tasks.reward_models import (
+    describe_reward_models,
+    existing_models,
+    named_critic,
+    reward_model_folder,
+    with_commits,
+)
 from filterloop.tasks.run import Run
 
 _VLLM_MEMORY_FOR_TIME = {
@@ -62,8 +68,8 @@ def _part_inputs(run: Run, part: RewardPart) -> dict[str, Any]:
 
 
 def _settle_reward_models(run: Run) -> None:
-    if existing_models(run.config):
-        with run.display.working_on("finding the reward model"):
+    if existing_models(run.config) or named_critic(run.config):
+        with run.display.working_on("finding the score models"):
             run.config = with_commits(run.config)
         save_config(run.config, run.record.files.config)
     for line in describe_reward_models(run.config):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
 
+from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.reward_models import TO_BE_TRAINED, model_prompt
 from filterloop.config.schema import Config
 from filterloop.config.task import RewardPart
@@ -32,6 +33,15 @@ def reward_model_folder(part: RewardPart, config: Config) -> Path:
     return find_score_model(str(part.model), "reward.model", trust_remote_code=config.trust_remote_code)
 
 
+def named_critic(config: Config) -> str | None:
+    name = config.train.ppo.critic
+    return name if config.train.algorithm == "ppo" and name != NEW_CRITIC else None
+
+
+def critic_folder(name: str, config: Config) -> Path:
+    return find_score_model(name, "train.ppo.critic", trust_remote_code=config.trust_remote_code, for_critic=True)
+
+
 def existing_models(config: Config) -> list[RewardPart]:
     """The parts that are models, without any that `align` has yet to train."""
     return [part for part in config.reward if part.model and not part.model.startswith(TO_BE_TRAINED)]
@@ -52,13 +62,15 @@ def describe_reward_models(config: Config) -> Iterator[str]:
 
 
 def with_commits(config: Config) -> Config:
-    """With that saved, a resume is not upset by a push to the model."""
+    """With that saved, a resume is not upset by a push to a reward model or to the critic."""
 
-    def pinned(part: RewardPart, folder: Path) -> str:
-        name = str(part.model)
+    def pinned(name: str, folder: Path) -> str:
         return name if Path(name).is_dir() else f"{name.partition('@')[0]}@{folder.name}"
 
-    return _renamed(config, pinned)
+    if name := named_critic(config):
+        ppo = config.train.ppo.model_copy(update={"critic": pinned(name, critic_folder(name, config))})
+        config = config.model_copy(update={"train": config.train.model_copy(update={"ppo": ppo})})
+    return _renamed(config, lambda part, folder: pinned(str(part.model), folder))
 
 
 def with_folders(job: AnyJob) -> AnyJob:

@@ -1,5 +1,8 @@
 """Taking in replies and fitting a model to them, through real workers."""
 
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
 from filterloop.config.align_defaults import pairs_data
 from filterloop.config.loading import load_config
 from filterloop.launch.protocol import Resources
@@ -52,3 +55,19 @@ def fit_job(folder, model, objective, config, pairs, dtype="float32"):
 def fit(job, launcher, processes=1):
     """The output, and the metrics of each step."""
     return FitFolder(job.output), run_worker(job, job.output.parent, Resources(processes=processes), launcher)
+
+
+def as_tokens(model, sample, reply):
+    """The prompt's length, and all tokens, written out as the tiny model's template has them."""
+    tokenizer, prompt = AutoTokenizer.from_pretrained(model), f"user: {sample.prompt}\nassistant:"
+    whole = f"{prompt} {sample.columns[reply]}\n<|end|>"
+    return len(tokenizer.encode(prompt)), torch.tensor([tokenizer.encode(whole)])
+
+
+@torch.no_grad()
+def mean_cross_entropy(folder, samples, replies):
+    model, losses = AutoModelForCausalLM.from_pretrained(folder), []
+    for length, tokens in (as_tokens(folder, sample, reply) for sample in samples for reply in replies):
+        logits = model(tokens).logits[0, length - 1 : -1]
+        losses += torch.nn.functional.cross_entropy(logits, tokens[0, length:], reduction="none").tolist()
+    return sum(losses) / len(losses)

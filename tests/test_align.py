@@ -52,6 +52,10 @@ def test_the_loop_starts_from_sft_and_trains_against_the_reward_model(aligned):
     job = json.loads((aligned.folder(0, "train") / "jobs/train/job.json").read_text())
     assert job["checkpoint"]["model"] == found["sft_model"]
     assert job["config"]["reward"][0]["model"] == found["reward_model"]
+    assert (job["checkpoint"]["critic"]["model"], job["reference"]["model"]) == (
+        found["reward_model"],
+        found["sft_model"],
+    )
     assert 0 < summary["test"]["best"] < 1
 
 
@@ -94,6 +98,7 @@ def test_the_other_commands_take_such_a_run(warm_shell, aligned, tmp_path):
     checked = warm_shell("check", "align.yaml").stdout
     assert "its replies are equal" in checked
     assert "The reward model takes 3 steps of 8 rows." in checked
+    assert "The critic starts as the reward model." in checked
     warm_shell("export", run, "--out", tmp_path / "out")
     [pool] = (tmp_path / "out").glob("*.jsonl")
     train = {sample.prompt for sample in read_samples(Splits(aligned.folder(None, "intake")).file("train"))}

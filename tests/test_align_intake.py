@@ -2,8 +2,9 @@
 
 import pytest
 
-from filterloop.config.align_defaults import require_its_command, sft_data, trains_reward_model
+from filterloop.config.align_defaults import require_its_command, sft_data, trains_reward_model, with_trained_model
 from filterloop.config.loading import load_config, save_config
+from filterloop.config.reward_models import model_prompt
 from filterloop.data.held_out import HELD_OUT
 from filterloop.errors import BadInput
 from filterloop.records.samples import read_samples
@@ -29,11 +30,20 @@ def test_a_model_and_preferences_are_a_whole_config(tmp_path):
     config = load_config(str(tmp_path / "mine.yaml"))
     assert (config.data.train, config.train.algorithm) == ([str(tmp_path / "pairs.jsonl")], "ppo")
     assert trains_reward_model(config)
+    assert config.train.carry.reference
+    assert not load_config(str(tmp_path / "mine.yaml"), ["train.carry.reference=false"]).train.carry.reference
     save_config(config, saved := tmp_path / "saved.yaml")
     assert load_config(str(saved)) == config
     other = load_config(str(saved), ["align.preferences=/other.jsonl", "align.sft.lora={}", "train.algorithm=grpo"])
     assert (other.data.train, other.data.test, other.train.algorithm) == (["/other.jsonl"], ["/other.jsonl"], "grpo")
     assert other.align.sft.lora.rank == 16
+
+
+def test_a_reward_model_that_was_trained_on_plain_text_gets_that_whatever_other_options_it_has(tmp_path):
+    part = "{model: 'align:trained', options: {prompt: {max_tokens: 9}, scale: 2}}"
+    config = with_trained_model(align_config("prompt.chat=false", f"reward={part}"), tmp_path)
+    shown = model_prompt(config.reward[0], config.prompt)
+    assert (shown.chat, shown.max_tokens, config.reward[0].options["scale"]) == (False, 9, 2)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +94,14 @@ def test_the_loop_gets_each_prompt_once_and_in_one_split(tmp_path, tiny_model, h
     assert len(train) < pairs.report.train
     assert len({*validation, *test}) == 8
     assert {*validation, *test} <= set(prompts(pairs, "test")) - set(train)
+
+
+def test_a_share_of_the_pairs_is_held_out_with_every_spelling_of_its_prompts(tmp_path, tiny_model):
+    rows = [pair(number, prompt=" " * spaces + f"Question {number}?") for number in range(8) for spaces in range(3)]
+    config = align_config(f"align={{preferences: {write_jsonl(tmp_path / 'a.jsonl', rows)}, held_out: 0.5}}")
+    pairs = take_in(tmp_path, tiny_model, config, "pairs")
+    assert (pairs.report.train, pairs.report.test) == (12, 12)
+    assert not set(prompts(pairs, "train")) & set(prompts(pairs, "test"))
 
 
 def test_a_held_out_prompt_is_refused_in_every_file_that_is_trained_on(tmp_path, tiny_model):

@@ -9,9 +9,9 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
-from filterloop.errors import MayPass, StageFailed
+from filterloop.errors import BadInput, MayPass, StageFailed
 from filterloop.kernels.torch_preferences import accuracy, preference_losses
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
@@ -19,7 +19,7 @@ from filterloop.records.calibration import Calibration
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder
 from filterloop.records.samples import read_samples
-from fitting import align_config, fit, fit_job, take_in
+from fitting import align_config, as_tokens, fit, fit_job, mean_cross_entropy, take_in
 from media_files import SMALL_FRAMES, blotches, png, write_video
 from strategies import DeepSpeedLauncher, case, settings_of
 from support import vectors, weights_of, write_jsonl
@@ -65,22 +65,6 @@ def assert_same_training(found, expected):
     assert ours.keys() == theirs.keys()
     assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 1e-6
     assert (output.model / "config.json").read_text() == (expected_output.model / "config.json").read_text()
-
-
-def as_tokens(model, sample, reply):
-    """The prompt's length, and all tokens, written out as the tiny model's template has them."""
-    tokenizer, prompt = AutoTokenizer.from_pretrained(model), f"user: {sample.prompt}\nassistant:"
-    whole = f"{prompt} {sample.columns[reply]}\n<|end|>"
-    return len(tokenizer.encode(prompt)), torch.tensor([tokenizer.encode(whole)])
-
-
-@torch.no_grad()
-def mean_cross_entropy(folder, samples, replies):
-    model, losses = AutoModelForCausalLM.from_pretrained(folder), []
-    for length, tokens in (as_tokens(folder, sample, reply) for sample in samples for reply in replies):
-        logits = model(tokens).logits[0, length - 1 : -1]
-        losses += torch.nn.functional.cross_entropy(logits, tokens[0, length:], reduction="none").tolist()
-    return sum(losses) / len(losses)
 
 
 def test_the_loss_and_accuracy_are_align_anythings():
@@ -166,6 +150,11 @@ def test_an_interruption_in_the_second_epoch_changes_nothing(
 def test_a_gradient_that_is_not_finite_names_the_setting(fitted):
     with pytest.raises(StageFailed, match=r"Lower align\.sft\.learning_rate"):
         fitted("sft", OWN, "align.sft={learning_rate: 1e30}")
+
+
+def test_an_adapter_for_layers_that_are_not_there_names_the_stages_setting(fitted):
+    with pytest.raises(BadInput, match=r"align\.reward_model\.lora\.modules"):
+        fitted("reward_model", "align.reward_model.lora={modules: [absent]}")
 
 
 def pairs_about(folder, kind):

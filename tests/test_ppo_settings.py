@@ -14,6 +14,7 @@ from filterloop.kernels.beliefs import Beliefs
 from filterloop.kernels.doubt import chance_of_being_trainable
 from filterloop.kernels.evidence import Evidence
 from filterloop.records.checkpoints import Checkpoint, Critic
+from filterloop.tasks import reward_models
 from filterloop.tasks.critic import critic_for
 from filterloop.training.schedule import learning_rate_factor
 from ppo_support import save_score_model
@@ -134,6 +135,14 @@ def test_the_critic_starts_as_the_reward_model_unless_that_has_another_tokenizer
 def test_what_is_not_there_is_refused_before_anything_runs(setting, said):
     with pytest.raises(BadInput, match=said):
         require_runnable(config_with("train.algorithm=ppo", f"train.ppo.{setting}"))
+
+
+def test_a_critic_from_the_hub_is_noted_by_its_commit(scorer, monkeypatch):
+    snapshot = scorer.rename(scorer.with_name(commit := "c" * 40))
+    monkeypatch.setattr(reward_models, "model_folder", lambda *name, **options: snapshot)
+    for name, noted in (("ann/critic@main", f"ann/critic@{commit}"), (snapshot, str(snapshot)), ("policy", "policy")):
+        config = config_with("train.algorithm=ppo", f"train.ppo.critic={name}")
+        assert reward_models.with_commits(config).train.ppo.critic == noted
 
 
 def test_a_named_critic_without_a_head_is_refused(tiny_model):

@@ -153,15 +153,19 @@ def test_a_failure_leaves_the_earlier_files_as_they_were(tmp_path, monkeypatch):
     assert listing(tmp_path / "out") == before
 
 
-def test_a_hub_id_gives_its_training_split(server, tmp_path):  # noqa: F811
-    names = ["README.md", "helpful/test.jsonl", "helpful/train.jsonl", "harmless/train.jsonl"]
+def shell_with_a_hub(server, tmp_path, names):  # noqa: F811
     for name in names:
         row = {"chosen": f"\n\nHuman: {name}\n\nAssistant: A", "rejected": f"\n\nHuman: {name}\n\nAssistant: B"}
         server.pages[f"/datasets/ann/hh/resolve/{COMMIT}/{name}"] = json.dumps(row)
     siblings = [{"rfilename": name} for name in names]
     server.pages["/api/datasets/ann/hh"] = json.dumps({"id": "ann/hh", "sha": COMMIT, "siblings": siblings})
     variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
-    shell = Shell(tmp_path, variables).behind_a_watched_proxy()
+    return Shell(tmp_path, variables).behind_a_watched_proxy()
+
+
+def test_a_hub_id_gives_its_training_split(server, tmp_path):  # noqa: F811
+    names = ["README.md", "helpful/test.jsonl", "helpful/train.jsonl", "harmless/train.jsonl"]
+    shell = shell_with_a_hub(server, tmp_path, names)
     assert "Kept 2 of 2 pairs." in shell("prepare", "ann/hh", "--out", "out").stdout
     assert [(row["data_source"], row["prompt"][0]["content"].split()[1]) for row in rows("rl/train")] == [
         ("ann/hh", "harmless/train.jsonl"),
@@ -169,6 +173,14 @@ def test_a_hub_id_gives_its_training_split(server, tmp_path):  # noqa: F811
     ]
     assert "Cannot fetch hf://datasets/ann/hhh (" in shell("prepare", "ann/hhh", "--out", "out", status=2).stderr
     assert not shell.proxied_requests
+
+
+def test_splits_whose_names_start_with_train_are_not_joined(server, tmp_path):  # noqa: F811
+    shell = shell_with_a_hub(server, tmp_path, [f"data/train_{use}-00000-of-00001.jsonl" for use in ("prefs", "sft")])
+    assert "there is no split 'train'" in shell("prepare", "ann/hh", "--out", "out", status=2).stderr
+    shell("prepare", "ann/hh#train_prefs", "--out", "out")
+    [row] = rows("rl/train")
+    assert (row["data_source"], "train_prefs" in row["prompt"][0]["content"]) == ("ann/hh", True)
 
 
 @pytest.mark.loop

@@ -19,6 +19,8 @@ def check_ppo(
     lines: list[str] = []
     if config.train.ppo.critic or not trains_reward_model(config):
         start = start.model_copy(update={"critic": critic_for(config, start, lines.append)})
+    elif config.train.algorithm == "ppo":
+        lines.append("The critic starts as the reward model.")
     if not config.train.mixes_in_ptx:
         return start, None, lines
     replies = Replies(kind="examples", setting=PTX_FILES, max_tokens=config.align.max_tokens if config.align else None)

@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from filterloop.config.align import TRAINED_REWARD_MODEL, AlignConfig
+from filterloop.config.reward_models import model_options
 from filterloop.config.schema import Config
-from filterloop.config.task import DataConfig
+from filterloop.config.task import DataConfig, RewardPart
 from filterloop.errors import BadInput
 
 HELD_OUT_SET = "held-out"
@@ -25,7 +26,7 @@ def with_implied(document: dict[str, Any]) -> dict[str, Any]:
     return document | {
         "reward": document.get("reward") or {"model": TRAINED_REWARD_MODEL},
         "data": data | {name: data.get(name) or value for name, value in implied.items()},
-        "train": {"algorithm": "ppo"} | train,
+        "train": _with_implied_training(train),
     }
 
 
@@ -43,14 +44,12 @@ def trains_reward_model(config: Config) -> bool:
 
 
 def with_trained_model(config: Config, folder: Path) -> Config:
-    # It must be shown prompts as it was in training, and a reward model's own chat template is otherwise applied.
-    options = {"prompt": {"chat": False}} if config.prompt.chat is False else {}
-    parts = [
-        part.model_copy(update={"model": str(folder), "options": options | part.options})
-        if part.model == TRAINED_REWARD_MODEL
-        else part
-        for part in config.reward
-    ]
+    def trained(part: RewardPart) -> RewardPart:
+        # It must be shown prompts as it was in training, and a reward model's own chat template is otherwise applied.
+        options = {"prompt": {"chat": False} | model_options(part).prompt} if config.prompt.chat is False else {}
+        return part.model_copy(update={"model": str(folder), "options": part.options | options})
+
+    parts = [trained(part) if part.model == TRAINED_REWARD_MODEL else part for part in config.reward]
     return config.model_copy(update={"reward": parts})
 
 
@@ -80,6 +79,14 @@ def require_its_command(config: Config, *, aligns: bool) -> None:
         raise BadInput("A config with an `align` block is for `filterloop align`, or the deployment align/align.")
     if trains_reward_model(config) and not (config.align and config.align.preferences):
         raise BadInput("reward: give align.preferences to train a reward model on, or name one in reward.model.")
+
+
+def _with_implied_training(given: dict[str, Any]) -> dict[str, Any]:
+    train = {"algorithm": "ppo"} | given
+    if train["algorithm"] == "ppo" and isinstance(carry := given.get("carry") or {}, dict):
+        # A reference that moved on each round would let the policy drift to where the reward model knows nothing.
+        return train | {"carry": {"reference": True} | carry}
+    return train
 
 
 def _implied_data(align: AlignConfig) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from filterloop.data.reading import Vet
 from filterloop.data.rows import Pick, Row
 from filterloop.data.splits import SplitReader
 from filterloop.files.hashing import digest_of
+from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import Sample, Splits, message_text, stream_samples
 
 HELD_OUT = "its prompt is that of a held-out pair"
@@ -33,6 +34,14 @@ def refusing(held_out: Collection[str], vet: Vet) -> Vet:
         return vet(sample)
 
     return stricter
+
+
+class AlignedPairReader(PairReader):
+    """Holds out together all pairs that the later stages take for one prompt."""
+
+    @staticmethod
+    def _prompt_hash(sample: Sample) -> int:
+        return derive_seed(prompt_identity(sample))
 
 
 class AlignedPromptReader(SplitReader):

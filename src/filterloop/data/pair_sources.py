@@ -20,9 +20,10 @@ from filterloop.records.media import Medium
 from filterloop.records.samples import Sample
 
 _HUB = "hf://datasets/"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/#]+)?(#[\w-]+)?")
 _DATA_FILE = re.compile(r".*\.(parquet|json|jsonl|ndjson|csv|tsv|txt|gz)", re.IGNORECASE)
-_TRAINING_SPLITS = ("data/train[-._]*", "train[-._]*", "*/train[-._]*")
+# Unlike #train, these take the split from several folders. Not train_*: train_sft and train_prefs are two splits.
+_TRAINING_FILES = ("data/train[-.]*", "train[-.]*", "*/train[-.]*")
 _NOT_FOUND = "pairs name a media file that is not there, and keep its path as it is written (see --media-root)"
 
 
@@ -96,17 +97,18 @@ def _as_address(source: str) -> str:
 def _find(source: str, downloads: Path) -> list[Path]:
     if source.startswith(GENERATED):
         raise BadInput(f"{source} is no file. Name a file, a URL or a Hub data set.")
-    if source.startswith(_HUB) and _HUB_ID.fullmatch(source.removeprefix(_HUB)):
-        for pattern in _TRAINING_SPLITS:
+    if source.startswith(_HUB) and _HUB_ID.fullmatch(source.removeprefix(_HUB)) and "#" not in source:
+        for pattern in _TRAINING_FILES:
             try:
                 return find_files([split := f"{source}/{pattern}"], downloads)[split]
             except BadInput as error:
                 if error.__cause__:  # the Hub failed, which is more than a pattern without files
                     raise BadInput(str(error).replace(split, source)) from error
+        source += "#train"
     return find_files([source], downloads)[source]
 
 
 def _name(source: str) -> str:
     if source.startswith(_HUB):
-        return "/".join(source.removeprefix(_HUB).split("/")[:2]).partition("@")[0]
+        return re.split("[@#]", "/".join(source.removeprefix(_HUB).split("/")[:2]))[0]
     return Path(source).name.partition(".")[0]

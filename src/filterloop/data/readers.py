@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from filterloop.data.held_out import AlignedPromptReader, prompt_identity, prompts_in, refusing
+from filterloop.data.held_out import AlignedPairReader, AlignedPromptReader, prompt_identity, prompts_in, refusing
 from filterloop.data.preferences import ExampleReader, PairReader, StepReader
 from filterloop.data.reading import Vet
 from filterloop.data.splits import SplitReader
@@ -27,7 +27,7 @@ def reader_for(job: IntakeJob, vet: Vet, **options: Any) -> SplitReader:
     if isinstance(data.test, list):
         held_out = PairReader(data, **options).samples("test", "test", data.test)
         vet = refusing(set(map(prompt_identity, held_out)), vet)
-    return PairReader(data, vet, **options)
+    return AlignedPairReader(data, vet, **options)
 
 
 @contextmanager

@@ -13,13 +13,16 @@ import numpy as np
 from filterloop.config.task import HeldOut, Sources
 from filterloop.data.origins import Origins
 from filterloop.data.reading import SampleReader
-from filterloop.data.spool import SpooledSet
+from filterloop.data.spool import SpooledSet, hash_as_written
 from filterloop.errors import BadInput
 from filterloop.records.samples import Sample, Splits, describe_set_aside, write_sample_tables
 from filterloop.records.stored import write_table
 
 
 class SplitReader(SampleReader):
+    _prompt_hash = staticmethod(hash_as_written)
+    """Samples for which it is equal are held out together."""
+
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
         """Writes each split's file, and counts the samples by split and set."""
         splits.folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +67,7 @@ class SplitReader(SampleReader):
         self, spool: IO[bytes], split: str, name: str, sources: Sources, unread: Iterator[Sample]
     ) -> SpooledSet:
         earlier = len(self.set_aside)
-        samples = SpooledSet.write(spool, name, unread)
+        samples = SpooledSet.write(spool, name, unread, self._prompt_hash)
         set_aside, files = self.set_aside[earlier:], ", ".join(sources)
         if not samples:
             raise BadInput(

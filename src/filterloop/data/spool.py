@@ -1,7 +1,7 @@
 """Samples kept on disk between being read and being dealt out to the splits."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO, Self
@@ -30,12 +30,12 @@ class SpooledSet:
     has_media: NDArray[np.bool_]
 
     @classmethod
-    def write(cls, file: IO[bytes], name: str, samples: Iterable[Sample]) -> Self:
+    def write(cls, file: IO[bytes], name: str, samples: Iterable[Sample], prompt_hash: Callable[[Sample], int]) -> Self:
         hashes, has_media, remaining = array("q"), array("b"), iter(samples)
         with pa.ipc.new_stream(file, SAMPLE_SCHEMA) as writer:
             while batch := list(islice(remaining, _ROWS_AT_ONCE)):
                 writer.write_table(sample_table(batch))
-                hashes.extend(map(_prompt_hash, batch))
+                hashes.extend(map(prompt_hash, batch))
                 has_media.extend(bool(sample.media) for sample in batch)
         return cls(file, name, np.arange(len(hashes)), np.array(hashes, np.int64), np.array(has_media, bool))
 
@@ -58,5 +58,5 @@ class SpooledSet:
             start += len(batch)
 
 
-def _prompt_hash(sample: Sample) -> int:
+def hash_as_written(sample: Sample) -> int:
     return derive_seed(canonical_json([*sample.messages, *(medium.identity for medium in sample.media)]))

@@ -13,8 +13,8 @@ align:
     learning_rate: 3e-3
   reward_model:
     epochs: 2
-    batch_size: 32
-    learning_rate: 1e-3
+    batch_size: 16
+    learning_rate: 3e-3
 
 # Without a rule to check against, leave `reward` out: the reward model then gives the scores too.
 reward:
@@ -32,6 +32,10 @@ train:
   prompts_per_step: 8
   group_size: 4
   learning_rate: 3e-4
+  ppo: # the critic starts as the reward model
+    ptx: # replies that the model should stay able to give; `data: null` turns it off
+      data: generated:word-lists:500
+      weight: 0.5 # at the default of 16, these poor lists would outweigh the reward
   carry:
     reference: true # KL is measured against the SFT model in every round
 

@@ -27,7 +27,9 @@ train:
   learning_rate: 1e-6
   betas: [0.9, 0.95]
   ppo:
-    critic_learning_rate: 1e-5
+    critic_learning_rate: 1e-5 # it starts as the reward model
+    ptx: # the chosen replies, without the held-out pairs'. verl mixes nothing in: for that, `data: null`
+      data: hf://datasets/Dahoas/full-hh-rlhf/data/train-*.parquet
   carry:
     optimizer: true
     reference: true # KL is measured against the SFT model in every round

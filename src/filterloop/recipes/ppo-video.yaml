@@ -42,13 +42,17 @@ train:
   save_steps: 300
   loss: {clip_low: 0.2, clip_high: 0.2}
   carry: {optimizer: true, reference: true}
-  ppo:
+  ppo: # the critic starts as the reward model
     critic_learning_rate: 5e-7
     kl_weight: 0.02
     reward_clip: 50
     value_clip: 5
     gamma: 1
     gae_lambda: 0.95
+    ptx:
+      data: NExTQA/train.json # `data.media_root` does not apply to it: it has a `media_root` of its own
+      weight: 16
+      limit: 25000
 
 filter:
   policy: none # as in align-anything. With `adaptive`, raise train.group_size

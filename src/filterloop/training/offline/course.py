@@ -44,6 +44,11 @@ class Course:
     def steps_done(self) -> int:
         return len(self._metrics)
 
+    @property
+    def block(self) -> str:
+        """Where the user wrote the settings that the job has under `train`."""
+        return "evaluate.train_prm" if self._job.objective == "prm" else f"align.{self._job.objective}"
+
     def begin(self, optimizer: Optimizer) -> Iterator[Step]:
         self._optimizer = optimizer
         if self._point:
@@ -64,8 +69,7 @@ class Course:
 
     def require_finite(self, norm: float) -> None:
         if not math.isfinite(norm):
-            block = "evaluate.train_prm" if self._job.objective == "prm" else f"align.{self._job.objective}"
-            raise StageFailed(f"The gradient is not finite. Lower {block}.learning_rate.")
+            raise StageFailed(f"The gradient is not finite. Lower {self.block}.learning_rate.")
 
     def note_step(self, sums: list[Sums], norm: float) -> None:
         """Call when the weights have moved. It raises Preempted if any rank was asked to stop."""

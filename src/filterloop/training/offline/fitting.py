@@ -10,6 +10,7 @@ from peft import PeftModel
 from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.saving import save_whole
+from filterloop.errors import BadInput
 from filterloop.records.events import EventLog
 from filterloop.records.fitting import FitFolder, FitReport
 from filterloop.records.jobs import FitJob
@@ -34,7 +35,10 @@ def fit(job: FitJob, ranks: Ranks, events: EventLog) -> None:
     course = Course(job, samples, ranks, events)
     codec = PromptCodec.for_job(job)
     objective = _OBJECTIVES[job.objective](job, codec)
-    trained = objective.trained_model(ranks.device)
+    try:
+        trained = objective.trained_model(ranks.device)
+    except BadInput as error:
+        raise BadInput(str(error).replace("train.lora", f"{course.block}.lora")) from error
     lessons = Lessons(job, objective, trained, codec, ranks)
     optimizer = Optimizer(trained.strategy, list(trained.trained))
     steps = course.begin(optimizer)
