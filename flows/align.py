@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from prefect import flow
-
 from filterloop.config.align_defaults import sft_data, trains_reward_model
+from filterloop.flows.deployed import deployed_flow
 from filterloop.flows.loop import run_loop
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.tasks.critic import critic_for
@@ -17,7 +16,7 @@ from filterloop.tasks.request import Request
 from filterloop.tasks.run import Run
 
 
-@flow(name="align", persist_result=False)
+@deployed_flow("align")
 def align(
     config: str = "demo-align",
     overrides: list[str] | None = None,

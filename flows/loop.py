@@ -10,8 +10,10 @@ from filterloop.config.loading import needs_ptx
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.errors import Halted
 from filterloop.flows.backoff import shorten_first_pauses
+from filterloop.flows.deployed import deployed_flow
 from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.tasks.artifacts import show_round
 from filterloop.tasks.baseline import baseline
 from filterloop.tasks.filter import filter_pool
 from filterloop.tasks.fork import inherit, save_state
@@ -31,7 +33,7 @@ from filterloop.tasks.test import test
 from filterloop.tasks.train import train
 
 
-@flow(name="filter-loop", persist_result=False)
+@deployed_flow("filter-loop")
 def filter_loop(
     config: str = "demo",
     overrides: list[str] | None = None,
@@ -89,4 +91,5 @@ def _round(loop: Run, number: int, data: Data, before: LoopState) -> LoopState:
         return replace(before, stop_reason=str(halt))
     save_state(run, data, after, before_round=number + 1)
     report_round(run, before, after, candidate, inference, pool)
+    show_round(run, before.pool, pool)
     return after

@@ -3,16 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import get_run_logger
 
 from filterloop.data.pair_sources import PairSource
+from filterloop.flows.deployed import deployed_flow
 from filterloop.records.preparation import Use
 from filterloop.store.home import Home
 from filterloop.store.remote import Destination
 from filterloop.tasks.prepare import copy, write
 
 
-@flow(name="prepare", persist_result=False)
+@deployed_flow("prepare")
 def prepare(
     source: str | list[str],
     out: str,

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from prefect import flow
-
+from filterloop.flows.deployed import deployed_flow
 from filterloop.tasks.baseline import baseline
 from filterloop.tasks.intake import intake
 from filterloop.tasks.lifetime import open_run
@@ -13,7 +12,7 @@ from filterloop.tasks.request import Request
 from filterloop.tasks.score import score
 
 
-@flow(name="score", persist_result=False)
+@deployed_flow("score")
 def score_samples(config: str = "demo", overrides: list[str] | None = None, rerun: bool = False) -> dict[str, Any]:
     """Score a config's model on its training samples, and return the run's summary.
 

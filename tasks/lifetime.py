@@ -1,11 +1,13 @@
 """A run's beginning and end, in its folder and in MLflow."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from prefect import get_run_logger
+from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
 from filterloop.config.align_defaults import require_its_command
@@ -15,9 +17,12 @@ from filterloop.errors import FilterloopError, Halted, explain
 from filterloop.evaluation.feasibility import require_evaluable
 from filterloop.records.summary import RunSummary
 from filterloop.report.notify import notify
+from filterloop.report.watching.failures import as_shown
+from filterloop.report.watching.run_logs import keep_run_logs_plain
 from filterloop.store.file_systems import new_warnings
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunRecord, run_name
+from filterloop.tasks.artifacts import show_progress
 from filterloop.tasks.dead_runs import close_dead_runs
 from filterloop.tasks.keys import watch_user_code
 from filterloop.tasks.request import Request
@@ -26,6 +31,7 @@ from filterloop.tasks.run import Run
 
 @contextmanager
 def open_run(request: Request) -> Iterator[Run]:
+    keep_run_logs_plain()
     home = open_home(create=True)
     close_dead_runs(home)
     summary = RunSummary(
@@ -41,9 +47,15 @@ def open_run(request: Request) -> Iterator[Run]:
     record = RunRecord(home, summary)
     earlier_attempt = record.files.set_attempt_aside()
 
+    own_logger = get_run_logger()
+
     def log(message: str) -> None:
         record.log(message)
-        get_run_logger().info("%s", message)
+        level = logging.WARNING if message.startswith("Warning") else logging.INFO
+        get_run_logger().log(level, "%s", message)
+        # Prefect's page of a run leaves out what its subflows log.
+        if flow_run.id != summary.flow_run:
+            own_logger.log(level, "%s", message)
 
     run = config = None
     with record.alive():
@@ -59,6 +71,7 @@ def open_run(request: Request) -> Iterator[Run]:
                 require_its_command(config, aligns=request.aligns)
                 (require_scorable if request.only_scores else require_feasible)(config)
             run = Run(config, home, record, order.reruns, log)
+            run.can_retry = _is_of_a_deployment()
             for warning in new_warnings(home, config.store.shared_folder):
                 run.display.say(warning)
             watch_user_code(run)
@@ -73,13 +86,21 @@ def open_run(request: Request) -> Iterator[Run]:
         except Halted as halt:
             record.update(state="stopped", reason=str(halt))
         except BaseException as error:
+            failure = error
+            if isinstance(error, Exception):
+                failure = run.failure(error) if run else as_shown(error)
             with suppress(OSError):  # the disk may be full
-                record.update(state="failed", reason=explain(error))
-            raise
+                record.update(state="failed", reason=explain(failure))
+            raise failure  # noqa: B904 (it has its cause)
         finally:
             _close(record, run)
             if config and config.notify:
                 notify(config.notify, record.summary, run.display.say if run else log)
+
+
+def _is_of_a_deployment() -> bool:
+    context = FlowRunContext.get()
+    return bool(context and context.flow_run and context.flow_run.deployment_id)
 
 
 def _start_tracking(run: Run) -> None:
@@ -95,6 +116,9 @@ def _start_tracking(run: Run) -> None:
 def _close(record: RunRecord, run: Run | None) -> None:
     summary = record.summary
     record.log(f"Run {summary.run} {summary.state}. {summary.reason or ''}".strip())
+    if run and summary.stages:
+        show_progress(run)
+        run.board.wait()
     # Whatever fails here is left to a later run, which closes this one.
     with suppress(FilterloopError, OSError):
         if run:

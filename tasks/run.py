@@ -1,24 +1,28 @@
 """What every stage of one run can reach."""
 
 import copy
+import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filterloop.config.align_defaults import with_trained_model
 from filterloop.config.loading import for_round, load_config, save_config
 from filterloop.config.schema import Config
-from filterloop.errors import Halted
+from filterloop.errors import FilterloopError, Halted
 from filterloop.launch.placement import Placer
 from filterloop.launch.protocol import Launcher
 from filterloop.records.compute import Compute
 from filterloop.records.samples import Splits
 from filterloop.report.progress import Display
+from filterloop.report.watching.failures import as_shown, how_to_go_on
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.runs import RunRecord
 from filterloop.store.tracking import Tracking
+from filterloop.tasks.board import Board
 from filterloop.tasks.request import Reruns
 
 
@@ -35,7 +39,14 @@ class Run:
         self.reruns = reruns
         self.is_charged = False
         """Whether it is an arm of a comparison."""
+        self.can_retry = False
+        """Whether a deployment started it, so that Prefect's Retry works."""
         self.display = Display(log)
+        self.board = Board(self.display.say, is_retry=record.summary.attempt > 1)
+        self.round_rows: list[dict[str, str]] = []
+        """The table of rounds that the board shows."""
+        self.shard_loggers: dict[Path, logging.Logger | logging.LoggerAdapter[Any]] = {}
+        """Those of the shards' tasks, by job folder."""
         self.digests = Digests(home)
         self.data_files: dict[str, list[Path]] = {}
         """Of each source. They are found once, so that a run downloads nothing twice."""
@@ -86,6 +97,12 @@ class Run:
     def lack_of_compute(self, recorded: Compute | None) -> str | None:
         """Why a stored stage will not do."""
         return "the stored one does not say what compute it took" if self.is_charged and recorded is None else None
+
+    def failure(self, error: Exception) -> FilterloopError:
+        """For an error that ends the run."""
+        return as_shown(
+            error, how_to_go_on(self.record.summary, error, is_arm=self.is_charged, can_retry=self.can_retry)
+        )
 
     def halt_if_due(self) -> None:
         """Called before and during long work. The time budget interrupts only rounds, so that the test still runs."""

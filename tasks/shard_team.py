@@ -2,9 +2,10 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from prefect import task
+from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
@@ -12,11 +13,13 @@ from prefect.states import Completed
 
 from filterloop.errors import FilterloopError
 from filterloop.launch.workers import Worker
+from filterloop.report.watching.failures import as_shown
 from filterloop.tasks.run import Run
 
 
 @task(name="shard", cache_policy=NO_CACHE, persist_result=False)
-def _show_shard(has_run_to_its_end: Future[bool]) -> State[None] | None:
+def _show_shard(run: Run, folder: Path, has_run_to_its_end: Future[bool]) -> State[None] | None:
+    run.shard_loggers[folder] = get_run_logger()
     return None if has_run_to_its_end.result() else Completed(name="Interrupted")
 
 
@@ -41,7 +44,8 @@ class ShardTeam:
 
     def add(self, number: int, worker: Worker) -> None:
         name, outcome = f"{self._run.record.summary.stages[-1].title} shard {number}", Future[bool]()
-        self._shards[number] = _Shard(worker, outcome, _show_shard.with_options(task_run_name=name).submit(outcome))
+        shown = _show_shard.with_options(task_run_name=lambda: name).submit(self._run, worker.folder.folder, outcome)
+        self._shards[number] = _Shard(worker, outcome, shown)
 
     def unfinished(self) -> list[Worker]:
         """Raises if one has failed."""
@@ -50,7 +54,7 @@ class ShardTeam:
                 if shard.worker.has_finished():
                     shard.outcome.set_result(True)
             except FilterloopError as error:
-                shard.outcome.set_exception(error)
+                shard.outcome.set_exception(as_shown(error))
                 raise
             if not self._has_told_of_waiting and (news := shard.worker.news_of_waiting()):
                 self._has_told_of_waiting = True

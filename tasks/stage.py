@@ -18,6 +18,7 @@ from filterloop.launch.leftovers import cancel_left_jobs
 from filterloop.records.summary import StageSummary
 from filterloop.report.text import duration_text
 from filterloop.store.cache import Key, Published, Workspace
+from filterloop.tasks.live import shown_live
 from filterloop.tasks.run import Run
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) ->
 
     @task(
         name=entry.name,
-        task_run_name=entry.title,
+        task_run_name=lambda: entry.title,
         cache_policy=NO_CACHE,
         persist_result=False,
         retries=recovery.retries,
@@ -117,11 +118,12 @@ def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) ->
         except Halted as halt:
             outcomes.append(halt)
             return Completed(name="Interrupted", message=str(halt))
-        except MayPass as fault:
-            if task_run.run_count <= recovery.retries:
-                cause = str(fault).partition("\n")[0]
+        except Exception as error:
+            if isinstance(error, MayPass) and task_run.run_count <= recovery.retries:
+                cause = str(error).partition("\n")[0]
                 run.display.say(f"{entry.title}: {cause}\nRetry {task_run.run_count} of {recovery.retries} follows.")
-            raise
+                raise
+            raise run.failure(error)  # noqa: B904 (it sets the cause itself)
         outcomes.append((result, was_cached))
         return Completed(name="Cached") if was_cached else None
 
@@ -141,7 +143,8 @@ def _find_or_compute(
         def build(workspace: Workspace) -> None:
             run.record.update_stage(path=str(workspace.output))
             try:
-                described.compute(workspace)
+                with shown_live(run, entry, workspace.output):
+                    described.compute(workspace)
                 # Such as the shards of an earlier run, which would write into what is about to be published.
                 cancel_left_jobs(workspace.output, run.launcher, run.config.recovery.grace_seconds)
             finally:

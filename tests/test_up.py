@@ -2,16 +2,23 @@
 
 import json
 import re
+import shutil
 import time
 
 import httpx
 import psutil
 import pytest
+import yaml
 
+from browser import browser_page
+from prefect_ui import HOSTILE, SHOWN, PrefectUi
 from shell import Shell, are_gone, listening_addresses, prefect_states, serving, wait_for
+from support import USER_CODE, rows_of
 from traps import Traps, family
 
 pytestmark = pytest.mark.loop
+
+SECRET = "a-made-up-key"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +28,7 @@ def traps(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, traps):
-    shell = Shell(tmp_path_factory.mktemp("up"), traps.variables).behind_a_watched_proxy()
+    shell = Shell(tmp_path_factory.mktemp("up"), traps.variables | {"JUDGE_API_KEY": SECRET}).behind_a_watched_proxy()
     with serving(shell) as up:
         yield shell, up
 
@@ -65,6 +72,116 @@ def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resu
     assert (retried.json["state"], retried.json["attempt"]) == ("completed", 2)
     assert retried.stages("computed")[0] == (1, "train")
     assert "Training continues after step 3 of 3" in shell("logs", running["run"]).stdout
+
+
+def write_hostile_task(folder):
+    """Returns the folder through which the test steers its reward."""
+    gate = folder / "gate"
+    shutil.rmtree(gate, ignore_errors=True)
+    gate.mkdir()
+    (gate / "hold").touch()
+    for split, count in (("train", 24), ("validation", 4)):
+        rows = [{"id": f"{split}{n} {HOSTILE}", "prompt": f"{split}{n} {HOSTILE}", "answer": "1"} for n in range(count)]
+        (folder / f"{split}.jsonl").write_text("\n".join(json.dumps(row | {"source": HOSTILE}) for row in rows))
+    settings = {
+        "extends": "smoke",
+        "data": {"train": "train.jsonl", "validation": "validation.jsonl", "test": []},
+        "reward": [{"name": f"{USER_CODE}/steered_reward.py:judge", "options": {"gate": str(gate), "holds_after": 14}}],
+        "grading": {"timeout_seconds": 600},
+        "train": {"steps": 4, "prompts_per_step": 2},
+        "score": {"over": "all"},
+        "filter": {"policy": "gaussian", "max_samples": 10},
+        "test": {"enabled": False},
+    }
+    (folder / "hostile.yaml").write_text(yaml.safe_dump(settings))
+    return gate
+
+
+def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(served):
+    shell, _ = served
+    gate = write_hostile_task(shell.folder)
+    with browser_page() as page:
+        ui = PrefectUi(page, shell)
+        loop = ui.start_from_the_form("filter-loop", config="hostile.yaml")
+        name = loop[-8:]
+
+        # Round 1 is held in its last step.
+        ui.sees(loop, "Artifacts", re.compile(r"1 of 2 rounds done.* Now round 1 train: 3/4 steps"), seconds=400)
+        ui.shows(f"hostile {name}")
+        live = ui.open_subflow(loop, "round 1")
+        ui.sees(live, "Artifacts", re.compile(r"75% · round 1 train: 3/4 steps, score \S+, about .+ left"))
+        ui.sees(live, "Logs", f"{SHOWN} with [JUDGE_API_KEY]")
+        ui.require_only_text()
+
+        (gate / "fail").touch()
+        (gate / "hold").unlink()
+        ui.sees(loop, "Details", "To go on from round 1 infer", seconds=300)
+        assert ui.state() == "Failed"
+        first_line = ui.api(f"flow_runs/{loop}")["state"]["message"].partition("\n")[0]
+        assert f"ValueError: [JUDGE_API_KEY] is refused for {SHOWN}" in first_line
+        assert first_line.endswith(f"press Retry or run `filterloop resume {name}`.")
+        ui.shows(first_line)
+        ui.require_only_text()
+        states = ui.task_states(live, until="round 1 infer", is_="Failed")
+        assert states["round 1 train"] == "Completed"
+        failed = shell("status", name).stdout
+
+        (gate / "fail").unlink()
+        ui.retry(loop)
+        ui.sees(loop, "Artifacts", "100% · Completed. 2 of 2 rounds done.", seconds=300)
+        wait_for(lambda: ui.state() == "Completed")
+        assert ui.task_states(loop, until="baseline", is_="Cached")["intake"] == "Cached"
+        states = ui.task_states(ui.open_subflow(loop, "round 0"), until="round 0 select", is_="Cached")
+        assert list(states.values()) == ["Cached"] * 5
+        states = ui.task_states(ui.open_subflow(loop, "round 1"), until="round 1 select", is_="Completed")
+        assert [states[f"round 1 {task}"] for task in ("train", "infer", "infer shard 0")] == [
+            "Cached",
+            *["Completed"] * 2,
+        ]
+
+        result = shell("status", name, "--json")
+        row = result.json["rounds"][1]
+        first, second = (
+            {sample["id"] for sample in rows_of(result.folder(n, "filter") / "pool.parquet")} for n in (0, 1)
+        )
+        assert second - first, "the task is meant to re-admit some"
+        figures = ui.open_artifact(loop, "round-1")
+        assert figures["Pool"] == str(row["pool"])
+        assert figures["Kept for the next round"] == str(row["kept"])
+        assert figures["Of those, re-admitted"] == str(len(second - first))
+        assert sum(int(count) for what, count in figures.items() if what.startswith("Dropped")) == 24 - row["kept"]
+        assert figures["Validation score"] == figures[f"validation/{SHOWN}"] == f"{row['validation']:.3f}"
+        assert figures["Training: tokens"].startswith(f"{row['training']['generated_tokens']} generated")
+        histogram = page.get_by_alt_text("Samples in each tenth of the score")
+        assert sum(map(int, re.findall(r"\d+", histogram.get_attribute("alt")))) == 24
+        wait_for(lambda: histogram.evaluate("image => image.naturalWidth"), seconds=30)
+        ui.require_only_text()
+        page.get_by_role("link", name="the whole run").click()
+        ui.shows(f"loop {name}")
+
+    of_loop = ui.api("artifacts/filter", artifacts={"flow_run_id": {"any_": [loop]}})
+    keys = sorted(artifact["key"] for artifact in of_loop if not artifact["task_run_id"])
+    assert keys == ["progress", "round-0", "round-1", "rounds"], "a retry repeats none"
+    logs = ui.api("logs/filter", logs={"flow_run_id": {"any_": [loop, live]}})
+    [of_shard] = {
+        log["task_run_id"] for log in logs if log["flow_run_id"] == live and log["message"].startswith("shard-0: ")
+    }
+    assert ui.api(f"task_runs/{of_shard}")["name"] == "round 1 infer shard 0"
+    in_terminal = [failed, shell("logs", name, "--workers").stdout, shell("why", f"train0 {HOSTILE}", name).stdout]
+    for text in [*in_terminal, "\n".join(log["message"] for log in logs)]:
+        assert SHOWN in text
+        assert "\x1b" not in text
+        assert SECRET not in text
+
+
+def test_every_deployments_form_explains_each_field(served):
+    deployments = PrefectUi(None, served[0]).api("deployments/filter", limit=100)
+    assert {one["name"] for one in deployments} == {"filter-loop", "compare", "score", "prepare", "align", "evaluate"}
+    for one in deployments:
+        fields = one["parameter_openapi_schema"]["properties"]
+        assert one["description"]
+        assert fields
+        assert [name for name, field in fields.items() if not field.get("description")] == []
 
 
 def test_prefect_refuses_the_name_said_once(served):

@@ -21,6 +21,7 @@ from filterloop.launch.servers import LOOPBACK, Address, Service, is_healthy, st
 from filterloop.privacy import is_loopback
 from filterloop.store.file_systems import new_warnings
 from filterloop.store.home import Home
+from filterloop.store.mlflow_ui import note_own_ui, own_ui_port
 from filterloop.store.relocation import open_home
 
 _WORK_POOL = "filterloop"
@@ -29,12 +30,10 @@ _OUR_SETTINGS = "# Written by `filterloop up`, which removes it when it stops.\n
 
 def running_api_url(home: Home) -> str | None:
     """The Prefect API of a `filterloop up` that is serving this home."""
-    try:
-        with FileLock(home.lock("up"), blocking=False):
-            return None
-    except Timeout:
-        note = home.subfolder("prefect") / "api-url"
-        api_url, _, its_host = (note.read_text() if note.exists() else "").partition("\n")
+    if not home.is_locked("up"):
+        return None
+    note = home.subfolder("prefect") / "api-url"
+    api_url, _, its_host = (note.read_text() if note.exists() else "").partition("\n")
     # With a shared home it may run on another host, and that port of this one may be a stranger's.
     if not api_url or (its_host not in ("", socket.gethostname()) and is_loopback(httpx.URL(api_url).host)):
         return None
@@ -100,11 +99,12 @@ def _mlflow_ui(home: Home, host: str, port: int | None, stack: ExitStack, servic
     from filterloop.store.tracking import Tracking
 
     Tracking(home)  # creates the database, under its lock
-    address = Address.free(host, port, usual_port=5000)
+    address = Address.free(host, port, usual_port=own_ui_port(home))
     services.append(
         stack.enter_context(start_mlflow(home.tracking_uri, address, home.subfolder("logs") / "mlflow.log"))
     )
     services[-1].wait_until_healthy(address.url)
+    note_own_ui(home, address.url)
     return address.url
 
 

@@ -1,5 +1,6 @@
 """Starting a job, following it, and explaining its failure."""
 
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -16,10 +17,16 @@ from filterloop.records.jobs import Job, JobFolder, TinyModelJob
 
 POLL_SECONDS = 0.1
 _UNREMARKABLE_WAIT_SECONDS = 5
+# In a log's tail, whose lines are indented by two: the first line after a traceback's frames that is no deeper.
+_EXCEPTION = re.compile(r'^    File ".*\n(?:   .*\n)*  (\S.*)', re.MULTILINE)
 
 
 def recovery_of(job: Job) -> RecoveryConfig:
     return job.recovery if isinstance(job, TinyModelJob) else job.config.recovery
+
+
+def _last_exception(tail: str) -> str | None:
+    return next(reversed(_EXCEPTION.findall(tail)), None)
 
 
 class Worker:
@@ -115,7 +122,8 @@ class Worker:
             return MayPass(self._with_log(f"{describe_exit(status)}.{advice}"))
         if "may_pass" in said:
             return MayPass(self._with_log(f"failed: {said['may_pass']}"))
-        return StageFailed(self._with_log(f"{describe_exit(status)}."))
+        raised = _last_exception(log_tail(Control(self.folder).telling_log()))
+        return StageFailed(self._with_log(f"{describe_exit(status)}{f': {raised}' if raised else '.'}"))
 
     def _with_log(self, cause: str) -> str:
         return f"{self.title} {cause}\n{log_tail(Control(self.folder).telling_log())}"

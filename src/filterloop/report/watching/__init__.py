@@ -1,0 +1,1 @@
+"""What the Prefect UI is given to show. Nothing here talks to Prefect."""

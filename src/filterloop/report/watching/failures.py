@@ -1,0 +1,41 @@
+"""An error whose first line, which is all that a list of runs shows, has the cause and the way to go on."""
+
+from filterloop.errors import BadInput, FilterloopError, StageFailed, explain
+from filterloop.faults import is_disk_full
+from filterloop.records.summary import RunSummary
+from filterloop.report.text import printable
+
+_LONGEST_CAUSE = 500
+
+
+def as_shown(error: Exception, advice: str = "") -> FilterloopError:
+    """Of the same kind, if it is one of ours. Giving it advice a second time changes nothing."""
+    text = printable(explain(error))
+    if advice and advice not in text.partition("\n")[0]:
+        text = _with_advice(text, advice)
+    if isinstance(error, FilterloopError):
+        error.args = (text,)
+        return error
+    failure = StageFailed(text if is_disk_full(error) else f"{text}\nPrefect's log, or --traceback, shows where.")
+    failure.__cause__ = error
+    return failure
+
+
+def how_to_go_on(summary: RunSummary, error: Exception, *, is_arm: bool, can_retry: bool) -> str:
+    stage = summary.stages[-1] if summary.stages else None
+    place = f" from {stage.title}" if stage and stage.state in ("running", "failed") else ""
+    if is_arm or summary.only_scores:
+        way = f"repeat `filterloop {'compare' if is_arm else 'score'}`"
+    else:
+        way = f"run `filterloop resume {summary.run}`"
+        way += " (with --set for any setting to change)" * isinstance(error, BadInput)
+    return f"To go on{place}, {'press Retry or ' * can_retry}{way}."
+
+
+def _with_advice(text: str, advice: str) -> str:
+    cause, *details = text.strip().split("\n")
+    if cause.endswith(":") and details:
+        cause, details = f"{cause} {details[0].strip()}", details[1:]
+    if len(cause) > _LONGEST_CAUSE:
+        cause, details = f"{cause[:_LONGEST_CAUSE]}…", [cause, *details]
+    return "\n".join([f"{cause}{'' if cause.endswith(('.', '?', '!', '…')) else '.'} {advice}", *details])

@@ -1,0 +1,89 @@
+"""What a stage's workers print, at a rate that a server can take however many they are and however much they say."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filterloop.privacy import redact
+from filterloop.records.jobs import JobFolder
+from filterloop.report.text import printable, size_text
+
+BURST_CHARACTERS = 100_000
+CHARACTERS_PER_SECOND = 200
+ENTRIES_AT_ONCE = 8
+LONGEST_ENTRY = 4000
+_COST_OF_AN_ENTRY = 200
+_LONGEST_LINE = 1000
+_MOST_BYTES_READ = 64_000
+
+
+class WorkerLogs:
+    """An entry holds the new lines of one log, or the last of them if they are many."""
+
+    def __init__(self, stage_folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        """What is there already belongs to earlier attempts."""
+        self._folder = stage_folder
+        self._clock = clock
+        self._bytes_read = dict(self._sizes())
+        self._last_turn: dict[Path, float] = {}
+        self._allowance, self._refilled = float(BURST_CHARACTERS), clock()
+
+    def news(self) -> Iterator[tuple[JobFolder, str]]:
+        """Logs take turns. Those that the allowance does not reach wait for a later call."""
+        now = self._clock()
+        self._allowance = min(BURST_CHARACTERS, self._allowance + (now - self._refilled) * CHARACTERS_PER_SECOND)
+        self._refilled = now
+        for log in self._waiting()[:ENTRIES_AT_ONCE]:
+            if self._allowance <= 0:
+                return
+            self._last_turn[log] = now
+            if entry := self._read(log, is_last=False):
+                self._allowance -= _COST_OF_AN_ENTRY + len(entry)
+                yield JobFolder(log.parent), entry
+
+    def last_words(self) -> Iterator[tuple[JobFolder, str]]:
+        """One entry for each log that has more, whatever the allowance: a failure's cause stands there."""
+        for log in self._waiting():
+            if entry := self._read(log, is_last=True):
+                yield JobFolder(log.parent), entry
+
+    def _sizes(self) -> Iterator[tuple[Path, int]]:
+        for log in sorted(self._folder.glob("jobs/*/worker*.log")):
+            with suppress(FileNotFoundError):
+                yield log, log.stat().st_size
+
+    def _waiting(self) -> list[Path]:
+        grown = [log for log, size in self._sizes() if size > self._bytes_read.get(log, 0)]
+        return sorted(grown, key=lambda log: self._last_turn.get(log, float("-inf")))
+
+    def _read(self, log: Path, *, is_last: bool) -> str:
+        """Only whole lines, since a part of a secret would not be recognised."""
+        start = self._bytes_read.get(log, 0)
+        with log.open("rb") as file:
+            skipped = max(0, file.seek(0, os.SEEK_END) - start - _MOST_BYTES_READ)
+            file.seek(start + skipped)
+            data = file.read(_MOST_BYTES_READ)
+        end = len(data) if is_last else data.rfind(b"\n") + 1
+        if not end:
+            return ""
+        self._bytes_read[log] = start + skipped + end
+        begin = (data.find(b"\n") + 1 or end) if skipped else 0
+        name = log.parent.name + "".join(log.suffixes[:-1]).replace(".", " part ")
+        return _entry(name, data[begin:end].decode(errors="replace"), skipped + begin)
+
+
+def _entry(name: str, text: str, left_out: int) -> str:
+    lines, shown, room = [line for line in re.split(r"[\r\n]", redact(text)) if line.strip()], [], LONGEST_ENTRY
+    while lines:
+        line = printable(lines[-1])
+        line = f"{name}: {line[:_LONGEST_LINE]}{'…' * (len(line) > _LONGEST_LINE)}"
+        if (room := room - len(line) - 1) < 0:
+            break
+        shown.append(line)
+        lines.pop()
+    if left_out := left_out + sum(len(line.encode()) + 1 for line in lines):
+        shown.append(f"{name}: … {size_text(left_out)} left out. `filterloop logs --workers` shows all.")
+    return "\n".join(reversed(shown))

@@ -1,0 +1,55 @@
+"""What the Prefect UI shows of a loop: its progress, a page for each round, and a table of them all."""
+
+import json
+
+from prefect.runtime import flow_run
+
+from filterloop.records.ledger import FilterFolder
+from filterloop.records.samples import places_of
+from filterloop.records.stored import read_table
+from filterloop.report.progress import Advance
+from filterloop.report.watching.histogram import Histogram
+from filterloop.report.watching.markdown import markdown_text
+from filterloop.report.watching.outlook import loop_outlook
+from filterloop.report.watching.rounds import RoundView
+from filterloop.store.mlflow_ui import mlflow_run_url
+from filterloop.tasks.run import Run
+from filterloop.tasks.state import Pool
+
+
+def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float = 0) -> None:
+    summary = run.record.summary
+    if summary.flow_run and not (summary.only_scores or summary.evaluates):
+        with run.board.sparing_the_run():
+            percent, text = loop_outlook(summary, run.config.rounds, advance, stage_seconds)
+            run.board.show("progress", "progress", percent, markdown_text(f"{percent}% · {text}"), summary.flow_run)
+
+
+def show_round(run: Run, before: Pool, after: Pool) -> None:
+    """On the round's own run, and on the loop's."""
+    summary = run.record.summary
+    assert summary.flow_run
+    with run.board.sparing_the_run():
+        view = RoundView(summary.rounds[-1], _count_readmitted(before, after), _histogram(after), _mlflow_links(run))
+        page = view.page()
+        for owner in (flow_run.id, summary.flow_run):
+            run.board.show(f"round-{run.round}", "markdown", page, view.headline(), owner)
+        run.round_rows.append(view.row())
+        run.board.show("rounds", "table", json.dumps(run.round_rows), "The rounds side by side", summary.flow_run)
+    show_progress(run)
+
+
+def _count_readmitted(before: Pool, after: Pool) -> int:
+    earlier, later = (read_table(pool.file, ["id"])["id"] for pool in (before, after))
+    return int((places_of(later, earlier) < 0).sum()) if after.size else 0
+
+
+def _histogram(pool: Pool) -> Histogram:
+    ledger = read_table(FilterFolder(pool.file.parent).ledger, ["score", "kept"])
+    return Histogram.of(ledger["score"].to_numpy().astype(float), ledger["kept"].to_numpy())
+
+
+def _mlflow_links(run: Run) -> dict[str, str]:
+    stages = {stage.name: stage.mlflow_run for stage in run.record.summary.stages if stage.round == run.round}
+    ids = {"the whole run": run.mlflow_run, **stages}
+    return {name: url for name, id_ in ids.items() if id_ and (url := mlflow_run_url(run.home, id_))}

@@ -1,0 +1,86 @@
+"""While a stage is computed, one thread passes its workers' logs and its progress on to the Prefect UI."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prefect import get_run_logger
+from prefect.runtime import flow_run, task_run
+
+from filterloop.records.jobs import JobFolder
+from filterloop.records.summary import StageName
+from filterloop.report.progress import Advance
+from filterloop.report.watching.markdown import markdown_text
+from filterloop.report.watching.worker_logs import WorkerLogs
+from filterloop.tasks.artifacts import show_progress
+from filterloop.tasks.run import Run
+
+_SECONDS_BETWEEN_LOOKS = 2
+_SECONDS_BETWEEN_UPDATES = 5
+_SECONDS_TO_END = 5
+
+
+@contextmanager
+def shown_live(run: Run, stage: StageName, folder: Path) -> Iterator[None]:
+    live = None
+    with run.board.sparing_the_run():
+        live = _Live(run, stage, folder)
+    has_finished = False
+    try:
+        yield
+        has_finished = True
+    finally:
+        if live:
+            with run.board.sparing_the_run():
+                live.end(has_finished=has_finished)
+
+
+class _Live:
+    def __init__(self, run: Run, stage: StageName, folder: Path) -> None:
+        self._run = run
+        self._stage = stage
+        self._logs = WorkerLogs(folder)
+        self._began = time.monotonic()
+        self._updated = float("-inf")
+        self._shown: Advance | None = None
+        self._has_ended = threading.Event()
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._follow,), daemon=True)
+        self._thread.start()
+
+    def end(self, *, has_finished: bool) -> None:
+        self._has_ended.set()
+        self._thread.join(_SECONDS_TO_END)
+        if self._shown and (last := self._run.display.latest):
+            seen = f"{last.done}/{last.total} {last.unit}"
+            self._show_stage(*((1, "done") if has_finished else (last.share, f"ended at {seen}")))
+        self._pass_on(self._logs.last_words())
+        self._run.shard_loggers.clear()
+
+    def _follow(self) -> None:
+        while not self._has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+            with self._run.board.sparing_the_run():
+                self._pass_on(self._logs.news())
+            with self._run.board.sparing_the_run():
+                self._update()
+
+    def _pass_on(self, entries: Iterable[tuple[JobFolder, str]]) -> None:
+        for job, entry in entries:
+            (self._run.shard_loggers.get(job.folder) or get_run_logger()).info("%s", entry)
+
+    def _update(self) -> None:
+        now, advance = time.monotonic(), self._run.display.latest
+        is_first_news = advance and not self._shown
+        if is_first_news or now - self._updated >= _SECONDS_BETWEEN_UPDATES:
+            self._updated = now
+            if advance and advance != self._shown:
+                self._shown = advance
+                self._show_stage(advance.share, str(advance))
+            show_progress(self._run, advance, now - self._began)
+
+    def _show_stage(self, share: float, text: str) -> None:
+        key, percent = f"{self._stage.name.replace('_', '-')}-progress", round(100 * share)
+        description = markdown_text(f"{percent}% · {self._stage.title}: {text}")
+        self._run.board.show(key, "progress", percent, description, flow_run.id, task_run.id)

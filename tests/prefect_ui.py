@@ -1,0 +1,119 @@
+"""The Prefect UI of a `filterloop up`, used as a person uses it."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+import httpx
+
+from shell import wait_for
+
+HOSTILE = "<script>alert(1)</script> [a](http://evil.test) | <b>b</b> \x1b[31m`c`"
+SHOWN = HOSTILE.replace("\x1b", "\\x1b")
+
+_STATES = "Scheduled|Pending|Running|Completed|Cached|Failed|Crashed|AwaitingRetry"
+_MILLISECONDS = 90_000
+
+
+class PrefectUi:
+    def __init__(self, page, shell):
+        self.page = page
+        self.root = re.search(r"Prefect UI: +(\S+)", shell.output())[1]
+        self._dialogs = []
+        if page:
+            page.set_default_timeout(_MILLISECONDS)
+            page.on("dialog", lambda dialog: (self._dialogs.append(dialog.message), dialog.dismiss()))
+
+    def api(self, path, **body):
+        method = "POST" if body else "GET"
+        reply = httpx.request(method, f"{self.root}/api/{path}", json=body or None, trust_env=False, timeout=60)
+        return reply.raise_for_status().json()
+
+    def shows(self, text):
+        self.page.get_by_text(text).first.wait_for()
+        self._picture()
+
+    def start_from_the_form(self, deployment, config):
+        found = self.api(f"deployments/name/{deployment}/{deployment}")
+        self.page.goto(f"{self.root}/v2/deployments/deployment/{found['id']}/run")
+        self.shows("or the path of a YAML file")
+        self.page.get_by_label("config").first.fill(config)
+        with self.page.expect_response(re.compile("/create_flow_run")) as created:
+            self.page.get_by_role("button", name="Submit").click()
+        return created.value.json()["id"]
+
+    def open(self, run, tab):
+        self.page.goto(f"{self.root}/v2/runs/flow-run/{run}?tab={tab}")
+
+    def sees(self, run, tab, text, seconds=120):
+        """The UI does not refresh every tab by itself."""
+        self._reloading(run, tab, lambda: self.page.get_by_text(text).count(), seconds)
+
+    def state(self):
+        return self.page.get_by_text(re.compile(f"^({_STATES})$")).first.inner_text()
+
+    def task_states(self, run, until, is_):
+        """Of the latest task of each name."""
+
+        def states():
+            cards = re.findall(rf"^(.+)\n+({_STATES})$", self.page.get_by_role("tabpanel").inner_text(), re.MULTILINE)
+            found = dict(reversed(cards))
+            return found.get(until) == is_ and found
+
+        return self._reloading(run, "TaskRuns", states)
+
+    def open_subflow(self, run, name):
+        """The latest of that name."""
+        self.open(run, "SubflowRuns")
+        address = self.page.get_by_role("link", name=name, exact=True).first.get_attribute("href")
+        self._picture()
+        return re.search(r"flow-run/([\w-]+)", address)[1]
+
+    def open_artifact(self, run, key):
+        self.open(run, "Artifacts")
+        self.page.get_by_role("heading", name=key, exact=True).click()
+        return self.figures()
+
+    def figures(self):
+        self.page.get_by_role("cell").first.wait_for()
+        self._picture()
+        cells = self.page.locator("td").all_inner_texts()
+        return dict(zip(cells[::2], cells[1::2], strict=True))
+
+    def retry(self, run):
+        self.open(run, "Details")
+        self.page.get_by_role("button", name="Open menu").first.click()
+        self.page.get_by_role("menuitem", name="Retry").click()
+        self.page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+        self.shows("Flow run scheduled for retry")
+
+    def require_only_text(self):
+        assert self._dialogs == []
+        assert self.page.locator("body script:not([src])", has_text="alert").count() == 0
+        assert self.page.locator("b", has_text=re.compile("^b$")).count() == 0
+        # Prefect makes a link of an address in a log, which still reads as that address.
+        links = self.page.locator("a[href*='evil.test']")
+        assert links.count() == self.page.get_by_role("log").locator("a[href*='evil.test']").count()
+        assert all("http://evil.test" in text for text in links.all_inner_texts())
+
+    def _reloading(self, run, tab, look, seconds=120):
+        def attempt():
+            self.open(run, tab)
+            self.page.get_by_role("tabpanel").wait_for()
+            for _ in range(12):
+                if found := look():
+                    return found
+                self.page.wait_for_timeout(500)
+            return None
+
+        try:
+            return wait_for(attempt, seconds)
+        finally:
+            self._picture()
+
+    def _picture(self):
+        """For whoever wants to look: FILTERLOOP_TEST_PICTURES names a folder."""
+        if folder := os.environ.get("FILTERLOOP_TEST_PICTURES"):
+            self.page.wait_for_timeout(1500)
+            self.page.screenshot(path=Path(folder, f"{time.strftime('%H%M%S')}.png"), full_page=True)

@@ -1,0 +1,19 @@
+"""A reward that says too much, and that a test can hold or break through files in the folder `gate`."""
+
+import os
+import time
+import zlib
+from pathlib import Path
+
+
+def judge(prompts, completions, id, source, gate, holds_after, **columns):
+    key, calls = os.environ["JUDGE_API_KEY"], Path(gate, "calls")
+    print(f"judging {id[0]} with {key}", flush=True)
+    if "RANK" in os.environ and id[0].startswith("train"):
+        with calls.open("a") as file:
+            file.write(".")
+        while Path(gate, "hold").exists() and calls.stat().st_size > holds_after:
+            time.sleep(0.1)
+    if Path(gate, "fail").exists() and id[0].startswith("validation"):
+        raise ValueError(f"{key} is refused for {source[0]}")
+    return [zlib.crc32(f"{id[0]}{completion}".encode()) % 100 / 100 for completion in completions]
