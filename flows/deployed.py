@@ -1,5 +1,6 @@
 """What the flows that people start have in common."""
 
+import re
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import ParamSpec, TypeVar
@@ -13,6 +14,7 @@ from filterloop.store.runs import run_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_MADE_UP_BY_PREFECT = re.compile(r"[A-Za-z]+-[A-Za-z]+")
 
 
 def deployed_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
@@ -22,8 +24,10 @@ def deployed_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
 
 
 def _telling_name() -> str:
-    """What the run works on, then the name that the commands take."""
-    given = flow_run.parameters
+    """What the run works on, or what its user has called it, then the name that the commands take."""
+    given, called, name = flow_run.parameters, flow_run.name or "", run_name(flow_run.id)
+    if called and not _MADE_UP_BY_PREFECT.fullmatch(called):
+        return f"{called.removesuffix(f' {name}')} {name}"
     source = PurePath(str(given.get("config") or given.get("out") or "run")).name.removesuffix(".yaml")
     subject = f"{run_name(given['resume'])} resumed as" if given.get("resume") else source
-    return printable(f"{subject} {run_name(flow_run.id)}")
+    return printable(f"{subject} {name}")

@@ -46,8 +46,8 @@ def filter_loop(
     Args:
         config: A recipe's name, or the path of a YAML file on the worker's machine.
         overrides: Settings to change, each as key=value, such as rounds=5.
-        resume: The name of an earlier run, whose settings are used in place of `config`.
-        from_round: With `resume`: keep that run's rounds before this one, whatever has changed.
+        resume: An earlier run to go on with, by the 8 characters that end its name. Its settings replace the config.
+        from_round: With resume: keep that run's rounds before this one, whatever has changed.
         rerun: Stages to compute although they are cached, each as train or as train:2.
     """
     with open_run(Request(config, overrides or (), resume, from_round, rerun or ())) as run:

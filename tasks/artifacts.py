@@ -10,7 +10,7 @@ from filterloop.records.stored import read_table
 from filterloop.report.progress import Advance
 from filterloop.report.watching.histogram import Histogram
 from filterloop.report.watching.markdown import markdown_text
-from filterloop.report.watching.outlook import loop_outlook
+from filterloop.report.watching.outlook import Outlook, loop_outlook
 from filterloop.report.watching.rounds import RoundView
 from filterloop.store.mlflow_ui import mlflow_run_url
 from filterloop.tasks.run import Run
@@ -21,8 +21,12 @@ def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float
     summary = run.record.summary
     if summary.flow_run and not (summary.only_scores or summary.evaluates):
         with run.board.sparing_the_run():
-            percent, text = loop_outlook(summary, run.config.rounds, advance, stage_seconds)
-            run.board.show("progress", "progress", percent, markdown_text(f"{percent}% · {text}"), summary.flow_run)
+            outlook = loop_outlook(summary, run.config.rounds, advance, stage_seconds)
+            show_outlook(run, "progress", outlook, summary.flow_run)
+
+
+def show_outlook(run: Run, key: str, outlook: Outlook, owner: str, task: str | None = None) -> None:
+    run.board.show(key, "progress", outlook.percent, "\n\n".join(map(markdown_text, outlook.lines())), owner, task)
 
 
 def show_round(run: Run, before: Pool, after: Pool) -> None:

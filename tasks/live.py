@@ -13,9 +13,9 @@ from prefect.runtime import flow_run, task_run
 from filterloop.records.jobs import JobFolder
 from filterloop.records.summary import StageName
 from filterloop.report.progress import Advance
-from filterloop.report.watching.markdown import markdown_text
+from filterloop.report.watching.outlook import stage_outlook
 from filterloop.report.watching.worker_logs import WorkerLogs
-from filterloop.tasks.artifacts import show_progress
+from filterloop.tasks.artifacts import show_outlook, show_progress
 from filterloop.tasks.run import Run
 
 _SECONDS_BETWEEN_LOOKS = 2
@@ -54,8 +54,7 @@ class _Live:
         self._has_ended.set()
         self._thread.join(_SECONDS_TO_END)
         if self._shown and (last := self._run.display.latest):
-            seen = f"{last.done}/{last.total} {last.unit}"
-            self._show_stage(*((1, "done") if has_finished else (last.share, f"ended at {seen}")))
+            self._show_stage(last, has_finished)
         self._pass_on(self._logs.last_words())
         self._run.shard_loggers.clear()
 
@@ -77,10 +76,9 @@ class _Live:
             self._updated = now
             if advance and advance != self._shown:
                 self._shown = advance
-                self._show_stage(advance.share, str(advance))
+                self._show_stage(advance)
             show_progress(self._run, advance, now - self._began)
 
-    def _show_stage(self, share: float, text: str) -> None:
-        key, percent = f"{self._stage.name.replace('_', '-')}-progress", round(100 * share)
-        description = markdown_text(f"{percent}% · {self._stage.title}: {text}")
-        self._run.board.show(key, "progress", percent, description, flow_run.id, task_run.id)
+    def _show_stage(self, advance: Advance, has_finished: bool | None = None) -> None:
+        key, outlook = self._stage.name.replace("_", "-"), stage_outlook(self._stage.title, advance, has_finished)
+        show_outlook(self._run, f"{key}-progress", outlook, flow_run.id, task_run.id)

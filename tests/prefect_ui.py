@@ -14,6 +14,10 @@ SHOWN = HOSTILE.replace("\x1b", "\\x1b")
 
 _STATES = "Scheduled|Pending|Running|Completed|Cached|Failed|Crashed|AwaitingRetry"
 _MILLISECONDS = 90_000
+_FEW_FRAMES = """
+window.requestAnimationFrame = draw => setTimeout(() => draw(performance.now()), 1000);
+window.cancelAnimationFrame = clearTimeout;
+"""
 
 
 class PrefectUi:
@@ -22,6 +26,8 @@ class PrefectUi:
         self.root = re.search(r"Prefect UI: +(\S+)", shell.output())[1]
         self._dialogs = []
         if page:
+            # Without a GPU, redrawing a run's graph 60 times a second takes a whole core.
+            page.add_init_script(_FEW_FRAMES)
             page.set_default_timeout(_MILLISECONDS)
             page.on("dialog", lambda dialog: (self._dialogs.append(dialog.message), dialog.dismiss()))
 
@@ -46,9 +52,21 @@ class PrefectUi:
     def open(self, run, tab):
         self.page.goto(f"{self.root}/v2/runs/flow-run/{run}?tab={tab}")
 
-    def sees(self, run, tab, text, seconds=120):
-        """The UI does not refresh every tab by itself."""
-        self._reloading(run, tab, lambda: self.page.get_by_text(text).count(), seconds)
+    def has_ended(self, run):
+        return self.api(f"flow_runs/{run}")["state_type"] in ("COMPLETED", "FAILED", "CRASHED")
+
+    def progress(self, run):
+        found = self.api("artifacts/filter", artifacts={"flow_run_id": {"any_": [run]}, "key": {"any_": ["progress"]}})
+        return found[0]["description"] if found else ""
+
+    def waits(self, run, condition):
+        """Gives up when the run ends."""
+        self.page.goto("about:blank")
+        wait_for(lambda: time.sleep(1) or condition() or self.has_ended(run), seconds=500)
+        assert condition(), self.api(f"flow_runs/{run}")["state"]
+
+    def sees(self, run, tab, text):
+        self._reloading(run, tab, lambda: self.page.get_by_text(text).count())
 
     def state(self):
         return self.page.get_by_text(re.compile(f"^({_STATES})$")).first.inner_text()
@@ -97,7 +115,9 @@ class PrefectUi:
         assert links.count() == self.page.get_by_role("log").locator("a[href*='evil.test']").count()
         assert all("http://evil.test" in text for text in links.all_inner_texts())
 
-    def _reloading(self, run, tab, look, seconds=120):
+    def _reloading(self, run, tab, look):
+        """The UI does not refresh every tab by itself."""
+
         def attempt():
             self.open(run, tab)
             self.page.get_by_role("tabpanel").wait_for()
@@ -108,7 +128,7 @@ class PrefectUi:
             return None
 
         try:
-            return wait_for(attempt, seconds)
+            return wait_for(attempt, seconds=60)
         finally:
             self._picture()
 

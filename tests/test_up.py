@@ -11,6 +11,12 @@ import pytest
 import yaml
 
 from browser import browser_page
+from filterloop.records.comparison import Arm, Comparison
+from filterloop.records.compute import Compute
+from filterloop.records.summary import RoundSummary
+from filterloop.report.comparison import arm_rows
+from filterloop.report.watching.histogram import Histogram
+from filterloop.report.watching.rounds import RoundView
 from prefect_ui import HOSTILE, SHOWN, PrefectUi
 from shell import Shell, are_gone, listening_addresses, prefect_states, serving, wait_for
 from support import USER_CODE, rows_of
@@ -85,7 +91,7 @@ def write_hostile_task(folder):
         (folder / f"{split}.jsonl").write_text("\n".join(json.dumps(row | {"source": HOSTILE}) for row in rows))
     settings = {
         "extends": "smoke",
-        "data": {"train": "train.jsonl", "validation": "validation.jsonl", "test": []},
+        "data": {"train": "train.jsonl", "validation": "validation.jsonl", "test": None},
         "reward": [{"name": f"{USER_CODE}/steered_reward.py:judge", "options": {"gate": str(gate), "holds_after": 14}}],
         "grading": {"timeout_seconds": 600},
         "train": {"steps": 4, "prompts_per_step": 2},
@@ -106,16 +112,18 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
         name = loop[-8:]
 
         # Round 1 is held in its last step.
-        ui.sees(loop, "Artifacts", re.compile(r"1 of 2 rounds done.* Now round 1 train: 3/4 steps"), seconds=400)
+        ui.waits(loop, lambda: "3/4 steps" in ui.progress(loop) and "1 of 2" in ui.progress(loop))
+        ui.sees(loop, "Artifacts", "Now round 1 train: 3/4 steps")
         ui.shows(f"hostile {name}")
         live = ui.open_subflow(loop, "round 1")
-        ui.sees(live, "Artifacts", re.compile(r"75% · round 1 train: 3/4 steps, score \S+, about .+ left"))
+        ui.sees(live, "Artifacts", re.compile(r"75% · about .+ left"))
         ui.sees(live, "Logs", f"{SHOWN} with [JUDGE_API_KEY]")
         ui.require_only_text()
 
         (gate / "fail").touch()
         (gate / "hold").unlink()
-        ui.sees(loop, "Details", "To go on from round 1 infer", seconds=300)
+        ui.waits(loop, lambda: ui.has_ended(loop))
+        ui.sees(loop, "Details", "To go on from round 1 infer")
         assert ui.state() == "Failed"
         first_line = ui.api(f"flow_runs/{loop}")["state"]["message"].partition("\n")[0]
         assert f"ValueError: [JUDGE_API_KEY] is refused for {SHOWN}" in first_line
@@ -128,8 +136,9 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
 
         (gate / "fail").unlink()
         ui.retry(loop)
-        ui.sees(loop, "Artifacts", "100% · Completed. 2 of 2 rounds done.", seconds=300)
-        wait_for(lambda: ui.state() == "Completed")
+        ui.waits(loop, lambda: ui.has_ended(loop))
+        ui.sees(loop, "Artifacts", "100% · completed")
+        assert ui.state() == "Completed"
         assert ui.task_states(loop, until="baseline", is_="Cached")["intake"] == "Cached"
         states = ui.task_states(ui.open_subflow(loop, "round 0"), until="round 0 select", is_="Cached")
         assert list(states.values()) == ["Cached"] * 5
@@ -172,6 +181,31 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
         assert SHOWN in text
         assert "\x1b" not in text
         assert SECRET not in text
+
+
+def test_warnings_and_tables_show_users_text_as_text_in_both_of_prefects_uis(served):
+    text = f"{HOSTILE} ![i](http://evil.test/i.png) www.evil.test me@evil.test *a* _b_ ~~c~~ &lt; $d$ \\| #"
+    shown = text.replace(HOSTILE, SHOWN)
+    figures = {"round": 0, "pool": 9, "kept": 5, "dropped": {"too_easy": 4}, "validation": 0.5, "path": ""}
+    sets = {"validation_sets": {}, "validation_sources": {f"{text}\n\n# x": 0.25}}
+    row = RoundSummary(**figures, **sets, accepted=False, warnings=[text])
+    view = RoundView(row, 0, Histogram([1] * 5 + [0] * 5, [0] * 9 + [4], 0), {})
+    # An arm is named by the last part of its policy's path.
+    policy = "<script>alert(1) [a](evil.test) | <b>b \x1b[31m.py:mine"
+    arm = Arm(name=policy, test=0.5, compute=Compute(), compute_to_target=None, difference=None, runs=[])
+    comparison = Comparison(config="", by="tokens", test_samples=1, test_at_start=0, target=None, arms=[arm])
+    with browser_page() as page:
+        ui = PrefectUi(page, served[0])
+        round_page = ui.api("artifacts/", type="markdown", data=view.page())["id"]
+        for version in ("/v2", ""):
+            page.goto(f"{ui.root}{version}/artifacts/artifact/{round_page}")
+            assert ui.figures()[f"{shown} # x"] == "0.250"
+            ui.shows(f"Warning: {shown}")
+            ui.require_only_text()
+        table = ui.api("artifacts/", type="table", data=json.dumps(arm_rows(comparison)))["id"]
+        page.goto(f"{ui.root}/v2/artifacts/artifact/{table}")
+        assert policy in ui.figures()
+        ui.require_only_text()
 
 
 def test_every_deployments_form_explains_each_field(served):

@@ -6,10 +6,10 @@ import zlib
 from pathlib import Path
 
 
-def judge(prompts, completions, id, source, gate, holds_after, **columns):
+def judge(completions, id, source, gate, holds_after, **columns):
     key, calls = os.environ["JUDGE_API_KEY"], Path(gate, "calls")
     print(f"judging {id[0]} with {key}", flush=True)
-    if "RANK" in os.environ and id[0].startswith("train"):
+    if len(completions) > 1:  # only training has groups
         with calls.open("a") as file:
             file.write(".")
         while Path(gate, "hold").exists() and calls.stat().st_size > holds_after:

@@ -26,7 +26,7 @@ def recovery_of(job: Job) -> RecoveryConfig:
 
 
 def _last_exception(tail: str) -> str | None:
-    return next(reversed(_EXCEPTION.findall(tail)), None)
+    return next(reversed(_EXCEPTION.findall(re.sub(r"\[rank\d+\]: ", "", tail))), None)
 
 
 class Worker:

@@ -28,9 +28,16 @@ class Advance:
     def share(self) -> float:
         return min(1, self.done / max(1, self.total))
 
+    @property
+    def count(self) -> str:
+        return f"{self.done}/{self.total} {self.unit}{self.detail}"
+
     def __str__(self) -> str:
-        left = f", about {duration_text(max(1, self.seconds_left))} left" if self.seconds_left else ""
-        return f"{self.done}/{self.total} {self.unit}{self.detail}{left}"
+        return ", ".join(filter(None, [self.count, time_left_text(self.seconds_left)]))
+
+
+def time_left_text(seconds: float | None) -> str | None:
+    return f"about {duration_text(max(1, seconds))} left" if seconds else None
 
 
 class Pace:
@@ -89,10 +96,9 @@ class Display:
             self._bars = None
 
     def advance(self, done: int, total: int, unit: str, detail: str = "") -> None:
-        text = f"{done}/{total} {unit}{detail}"
         self.latest = Advance(done, total, unit, detail, self._pace.seconds_left(done, total, time.monotonic()))
         if self._bars:
-            self._bars.update(self._bars.task_ids[0], completed=done, total=total, description=text)
+            self._bars.update(self._bars.task_ids[0], completed=done, total=total, description=self.latest.count)
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             (self._log if self._bars else self.say)(f"{self._title}: {self.latest}")
