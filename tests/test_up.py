@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import time
 
 import httpx
@@ -83,7 +82,6 @@ def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resu
 def write_hostile_task(folder):
     """Returns the folder through which the test steers its reward."""
     gate = folder / "gate"
-    shutil.rmtree(gate, ignore_errors=True)
     gate.mkdir()
     (gate / "hold").touch()
     for split, count in (("train", 24), ("validation", 4)):

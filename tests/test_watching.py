@@ -74,7 +74,8 @@ def test_64_chatty_shards_are_all_heard_within_the_allowance(tmp_path):
     for now[0] in range(0, 1200, 20):
         for shard in shards:
             say(tmp_path, shard, f"{'chatter ' * 100}\n" * 6)
-        assert len(news := list(logs.news())) <= worker_logs.ENTRIES_AT_ONCE
+        news = list(logs.news())
+        assert len(news) <= worker_logs.ENTRIES_AT_ONCE
         sent += news
     allowance = worker_logs.BURST_CHARACTERS + 1200 * worker_logs.CHARACTERS_PER_SECOND
     assert allowance / 2 < sum(map(len, entries(sent))) <= allowance + worker_logs.LONGEST_ENTRY
@@ -150,7 +151,14 @@ def test_what_cannot_be_resumed_is_repeated(command, is_arm):
 
 @pytest.mark.parametrize("prefix", ["", "[rank0]: "])
 def test_a_workers_exception_is_found_among_its_last_lines(tmp_path, prefix):
-    lines = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    g()", "    ^^^", "OSError: why", "more"]
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "a.py", line 1, in f',
+        "    g()",
+        "    ^^^",
+        "OSError: why",
+        "more",
+    ]
     (tmp_path / "log").write_text("".join(f"{prefix}{line}\n" for line in lines))
     assert _last_exception(log_tail(tmp_path / "log")) == "OSError: why"
 
@@ -190,7 +198,10 @@ def test_a_stages_title_is_text_in_a_terminals_bar():
     [
         ("", "http://127.0.0.1:5000/#/runs/ab"),
         ("postgresql://me:hush@db/mlflow", "http://127.0.0.1:5000/#/runs/ab"),
-        ("https://me:hu/sh@mlflow.example:8443/team (a)/?token=hush", "https://mlflow.example:8443/team%20%28a%29/#/runs/ab"),
+        (
+            "https://me:hu/sh@mlflow.example:8443/team (a)/?token=hush",
+            "https://mlflow.example:8443/team%20%28a%29/#/runs/ab",
+        ),
         ("databricks://profile", None),
     ],
 )

@@ -14,6 +14,6 @@ def judge(completions, id, source, gate, holds_after, **columns):
             file.write(".")
         while Path(gate, "hold").exists() and calls.stat().st_size > holds_after:
             time.sleep(0.1)
-    if Path(gate, "fail").exists() and id[0].startswith("validation"):
+    elif Path(gate, "fail").exists():
         raise ValueError(f"{key} is refused for {source[0]}")
     return [zlib.crc32(f"{id[0]}{completion}".encode()) % 100 / 100 for completion in completions]
