@@ -62,6 +62,33 @@ def test_the_compatibility_modes_leave_out_the_faults():
         ("<answer>2 to 8", (2, 8)),
         ("<think>1 to 2</think><answer>unsure</answer>", None),
         ("<think>perhaps 1 to 2, or", None),
+        ("1m05 to 1m20", (65, 80)),
+        ("1 minute and 5 seconds to 1 min, 20 s", (65, 80)),
+        ("1h 2m 3s to 1h 2m 9s", (3723, 3729)),
+        ("1 to 2 hours", (3600, 7200)),
+        ("500ms to 1500ms", (0.5, 1.5)),
+        ("1'05\" to 1'20\"", (65, 80)),
+        ("1:05 min to 1:20 min, with 2 people", (65, 80)),
+        ("2\xa0min  to 3  min", (120, 180)),
+        ("12,5 to 17,8", (12.5, 17.8)),
+        ("1,200 to 1,300", (1200, 1300)),
+        ("00:01:05,500 --> 00:01:20,000", (65.5, 80)),
+        ("[100,200]", (100, 200)),
+        ("3 to 9,10 to 12", (10, 12)),
+        ("-4 to 9", (-4, 9)),
+        ("- 4 to 9", (4, 9)),
+        ("Person 1 sits at [4, 9]", (4, 9)),
+        ("Of 2 people, one starts at 4 and ends at 9.", (4, 9)),
+        ('{"end_time": 9, "start_time": 4}', (4, 9)),
+        ("The answer is 4 to 9. Then 2-3 people leave.", (4, 9)),
+        ("\\boxed{4 \\text{ to } 9}, not 1 to 2", (4, 9)),
+        ("Answer: 1 to 2 shows a walk.\nSo it is 4 to 9.", (4, 9)),
+        ("<ANSWER>4 to 9</ANSWER> or 1 to 2", (4, 9)),
+        ("<answer>4 to 9</answer><think>1 to 2</think>", (4, 9)),
+        ("从4秒到9秒", (4, 9)),
+        ("<think><answer>1 to 2</answer></think>", None),
+        ("say <answer>1 to 2</answer></think>", None),
+        ("Step 1: 2 people.", None),
         ("1, 2, 3", None),
         ("", None),
     ],
@@ -112,6 +139,22 @@ def test_spans_are_read_as_a_person_would(text, span):
         ("\\boxed{90^\\circ}", 90),
         *((f"\\boxed{{{box}}}", None) for box in ("\\sqrt{2}", "2\\pi", "2x", "2!", "x > 2", "2 \\text{ or more}", "")),
         *((f"#### {line}", None) for line in ("2^5", "2 or 3", "2, 3", "2-3", "2 * 3", "2:30", "2/0", "2\\sqrt{3}")),
+        *((f"#### {line}\nIn 3 steps.", 72) for line in ("`72`", "(72)", "+72", "$ 72", "₹72", "$$72$$", "≈72")),
+        *((f"\\boxed{{{box}}}", 8) for box in ("{8}", "(8)", "+8", "\\displaystyle 8", "\\color{red}{8}")),
+        *((text, -5) for text in ("#### \u20135", "#### - 5", "\\boxed{- 5}", "#### negative 5", "It is minus 5.")),
+        *((text, 8000) for text in ("#### 8 000 dollars", "It is 8 000.", "#### 8\xa0000", "#### 8 thousand")),
+        *((f"#### {line}", None) for line in ("3,5 euros", "8'000", "1.000.000", "5k", "5⁴", "5 x 3", "5 squared")),
+        *((f"#### {line}", None) for line in ("5 ± 1", "±5", "<5", "5\u20136", "5 and 6", "3 hours 30 minutes")),
+        ("On day 3 100 people came.", 100),
+        ("Answer:\n- 5 eggs", 5),
+        ("#### 1,00,000 rupees", 100_000),
+        ("#### 2½", Fraction(5, 2)),
+        ("#### 1 / 2", Fraction(1, 2)),
+        ("\\boxed{0.1\\overline{6}}", Fraction(1, 6)),
+        ("#### 3 boxes * 4 eggs = 12 eggs", 12),
+        ("#### 2 hours, or 120 minutes", 2),
+        ("\\boxed{x = 4, y = 5}", None),
+        ("\\boxed{x >= 5}", None),
         ("so it is \\sqrt{2}", None),
         ("The answer is not 2", None),
     ],
@@ -206,6 +249,46 @@ def test_a_number_is_read_in_any_notation_whatever_surrounds_it(cents, notation,
 )
 def test_numbers_get_the_same_grade_from_either_reward(name, text, answer, score):
     assert grade(name, text, answer) == score
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("The answer is 18 because 9 eggs cost 2 each.", 18),
+        ("The answer is 18 dollars a day, for 9 eggs.", 18),
+        ("The answer is approximately 18. It took 3 steps.", 18),
+        ("Answer: 18, since 9 eggs cost 2 each.", 18),
+        ("The answer is 9 more than 9, so 18.", 18),
+        ("Answer: 3 * 3 = 9\nEach costs 2, so she makes 18.", 18),
+        ("The first option is 9 dollars a day. In 2 days it costs 18.", 18),
+        ("She makes **$18** in 2 days.", 18),
+        ("**Step 3:** for **9** eggs, 9 * 2 = 18", 18),
+        ('{"answer": 18, "steps": 3}', 18),
+        ("\\boxed{18}. I put it in \\boxed{}, in 3 steps.", 18),
+        ("$\\boxed 18$ in 3 steps", 18),
+        ("<answer>18</answer><think>or 9</think>", 18),
+        ("#### 18</s>", 18),
+        ("#### 9 eggs or 18 eggs", None),
+        ("It is 9 or maybe 18.", None),
+        ("It is between 9 and 18.", None),
+        ("The answer is 18 or more.", None),
+        ("It is more than 18.", None),
+    ],
+)
+def test_the_working_and_hedges_are_not_taken_for_the_answer(name, text, number):
+    assert [answer for answer in (2, 3, 9, 18) if grade(name, text, answer)] == ([number] if number else [])
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+@pytest.mark.parametrize("text", ["#### $1.5 million", "\\boxed{1.5 \\text{ million dollars}}"])
+def test_a_million_is_a_unit_only_where_the_question_counts_in_millions(name, text):
+    def right(question):
+        answers = (1.5, 1_500_000, "1.5 million")
+        return [one for one in answers if BUILTIN_REWARDS[name].grade(text, Sample("id", question, one), "default")]
+
+    assert right("How much?") == [1_500_000, "1.5 million"]
+    assert right("How much, in millions?") == [1.5, 1_500_000, "1.5 million"]
 
 
 @pytest.mark.parametrize("name", sorted(BUILTIN_REWARDS.keys() - {"format"}))

@@ -1,15 +1,16 @@
 """The rewards that ship with filterloop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from string import ascii_uppercase
 
 from filterloop.config.task import RewardPart
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.plugins import is_reference
-from filterloop.records.samples import Sample
-from filterloop.rewards import choices, formulas, mathematics, numbers, options, spans, tags, texts
+from filterloop.records.samples import Sample, message_text
+from filterloop.rewards import choices, formulas, mathematics, notation, numbers, options, spans, tags, texts
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ def _format(text: str, sample: Sample, mode: str) -> float:
 
 
 def _gsm8k(text: str, sample: Sample, mode: str) -> float:
-    truth = numbers.true_number(sample.answer)
     if mode == "default":
-        return float(numbers.read_number(text) == truth)
+        readings = _at_either_scale(text, sample)
+        return float(any(numbers.read_number(said) == numbers.true_number(answer) for said, answer in readings))
+    numbers.true_number(sample.answer)
     written = str(sample.answer).rpartition("####")[2].strip().replace(",", "")
     return float(numbers.read_number_like_verl(text, strict=mode == "verl") == written)
 
@@ -63,7 +65,17 @@ def _geo3k(text: str, sample: Sample, mode: str) -> float:
 
 
 def _math(text: str, sample: Sample, mode: str) -> float:
-    return float(mathematics.is_solved(text, mathematics.true_mathematics(sample.answer)))
+    readings = _at_either_scale(text, sample)
+    return float(any(mathematics.is_solved(said, mathematics.true_mathematics(answer)) for said, answer in readings))
+
+
+def _at_either_scale(text: str, sample: Sample) -> Iterator[tuple[str, object]]:
+    """The completion and the answer. A question that speaks of millions may want them counted, or written out."""
+    yield text, sample.answer
+    if notation.SCALE_WORD.search(f"{text} {sample.answer}"):
+        question = " ".join(map(message_text, sample.messages))
+        scaled = partial(notation.in_the_questions_scale, question=question)
+        yield scaled(text), scaled(sample.answer) if isinstance(sample.answer, str) else sample.answer
 
 
 def _exact_match(text: str, sample: Sample, mode: str) -> float:
@@ -81,17 +93,17 @@ def _multiple_choice(text: str, sample: Sample, mode: str) -> float:
 
 
 BUILTIN_REWARDS = {
-    "iou": BuiltinReward(_iou, version=1, modes=tuple(spans.SPAN_READERS)),
-    "iou_v2": BuiltinReward(_iou_v2, version=1, modes=tuple(spans.SPAN_READERS)),
+    "iou": BuiltinReward(_iou, version=2, modes=tuple(spans.SPAN_READERS)),
+    "iou_v2": BuiltinReward(_iou_v2, version=2, modes=tuple(spans.SPAN_READERS)),
     "format": BuiltinReward(_format, version=1, right_or_wrong=True, shaping=True),
-    "gsm8k": BuiltinReward(_gsm8k, version=2, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
+    "gsm8k": BuiltinReward(_gsm8k, version=3, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
     "geo3k": BuiltinReward(
-        _geo3k, version=2, modes=("default", "verl"), right_or_wrong=True, task_value=lambda value: float(value > 0.5)
+        _geo3k, version=3, modes=("default", "verl"), right_or_wrong=True, task_value=lambda value: float(value > 0.5)
     ),
-    "math": BuiltinReward(_math, version=1, right_or_wrong=True),
-    "exact_match": BuiltinReward(_exact_match, version=1, modes=("default", "strict"), right_or_wrong=True),
+    "math": BuiltinReward(_math, version=2, right_or_wrong=True),
+    "exact_match": BuiltinReward(_exact_match, version=2, modes=("default", "strict"), right_or_wrong=True),
     "multiple_choice": BuiltinReward(
-        _multiple_choice, version=1, modes=("default", "text", "index"), right_or_wrong=True
+        _multiple_choice, version=2, modes=("default", "text", "index"), right_or_wrong=True
     ),
 }
 

@@ -18,12 +18,14 @@ _DENIED_BEFORE = re.compile(
 _DENIED_AFTER = re.compile(r"\)? (?:is|are|was|seems) ?(?:not\b|n't|wrong|incorrect|false)", re.IGNORECASE)
 _LONGEST_DENIAL = 30
 _REASON = re.compile(r"\b(?:because|since)\b")
+_REMARK_ON_ANOTHER = re.compile(r"(?:Option|Choice) \(?[A-Z]\)? (?!(?:is|would be) (?:also )?(?:correct|right))\w")
+_CONCLUSION = re.compile(r"(?:^|(?<=[.!] ))(?:Therefore|Thus|Hence|So)\b[^.\n]{0,200}\.?\Z", re.MULTILINE)
 _MARKUP = re.compile(r"[*`$]")
 
 
 def read_choice(completion: str, options: Options, letters: str) -> str | None:
     """None unless it picks just one of `letters`. `options` has the texts that are known."""
-    for statement in statements(completion):
+    for statement in statements(completion, of_a_choice=True):
         if picked := _picked(statement.text, options, letters):
             return picked.pop() if len(picked) == 1 else None
     picked = _picked(answer_text(completion), options, letters)
@@ -41,7 +43,10 @@ def _picked(text: str, options: Options, letters: str) -> set[str]:
     if len({label[1].upper() for label in openings}) == 1 and openings[0].start() == 0:
         # It leads with its choice, so the reasons that follow may name other options.
         rest = first_sentence(text[openings[0].end() :].partition("\n")[0].lstrip(".):, "))
+        rest = "" if _REMARK_ON_ANOTHER.match(rest) and text.startswith(".", openings[0].end()) else rest
         return {openings[0][1].upper()} | _named(_REASON.split(rest)[0], options, letters)
+    if (last := _CONCLUSION.search(text)) and (concluded := _named(_REASON.split(last[0])[0], options, letters)):
+        return concluded
     return _named(_REASON.split(text)[0], options, letters) or _named(text, options, letters)
 
 
@@ -53,6 +58,7 @@ def _named(text: str, options: Options, letters: str) -> set[str]:
     for letter, option in sorted(options.items(), key=lambda entry: -len(entry[1])):
         if option and not (len(option) == 1 and option.isalpha()):
             words = r"\s+".join(map(re.escape, option.split()))
+            words = words.replace("'", "['\u2019]")
             pattern = re.compile(rf"(?<![\w-])(?<!\d[.,]){words}(?!\w|[.,]\d)", re.IGNORECASE)
             if any(not _is_denied(text, mention) for mention in pattern.finditer(unread)):
                 named.add(letter)

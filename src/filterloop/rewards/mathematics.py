@@ -4,6 +4,7 @@ import math
 import re
 from decimal import Decimal
 
+from filterloop.rewards.notation import SCALE_WORD
 from filterloop.rewards.numbers import bare_number, read_number
 from filterloop.rewards.statements import first_sentence, statements, without_text_commands
 from filterloop.rewards.tags import answer_text
@@ -13,7 +14,10 @@ _LONGEST = 1000
 _DELIMITED = re.compile(
     rf"\$\$([^$]+)\$\$|(?<!\\)\$(?!\s)([^$\n]+)(?<![\s\\])\$(?!\d)|\\[(\[](.{{1,{_LONGEST}}}?)\\[)\]]", re.DOTALL
 )
-_DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*(?=\.?$)")
+_DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*(?=\.?$)|`|\\(?:text)?color\{\w+\}|^\u2248")
+_SUPERSCRIPTS = str.maketrans("\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b", "0123456789-")
+_POWERS = re.compile(r"[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+|(?<=[\w)]) ?\*\* ?(-?(?:\d[\d.]*|[a-z]\b)|(?=\())")
+_ROOT = re.compile(r"\u221a ?(?:(\d+(?:\.\d+)?|[a-z])|\(([^()]*)\))")
 _COMMAND = re.compile(
     r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sqrt|sin|cos|tan|log|ln|pi)\b"
 )
@@ -21,8 +25,13 @@ _PROSE = re.compile(r"[^\W\d_]{3}|\b(?:is|so|or|to|of|it|we)\b|\n", re.IGNORECAS
 _WORDS = re.compile(r"[^\W\d_]{2}(?:[^\W\d_]|[ '-])*")
 _POWER = r"(?:\^\{?[23]\}?)?"
 _TEXT_UNIT = re.compile(rf"(?<=[\w}})])(?:\s|\\[ ,;!]|~)*+\\(?:text|mbox|mathrm)\s*\{{([a-zA-Z /.]+)\}}{_POWER}$")
-_PLAIN_UNIT = re.compile(rf"(?<=[\d}}]) ((?:[a-zA-Z]{{2,}}|[mgshlL])(?:[ /][a-zA-Z]+)*){_POWER}$")
-_NO_UNIT = re.compile(r"\b(?:not|or|than|least|most|pi|[ie])\b|\b[ap]\.?m\b", re.IGNORECASE)
+# Two letters, as in "2 ab", are a product unless they are a known unit.
+_UNIT = r"(?:[a-zA-Z]{3,}|[ckm]m|[km]g|m[lLis]|ft|in|yd|lb|oz|hr|sq|cu)\b"
+_UNIT_IN_WORDS = re.compile(rf"(?<=[\d}}]) ({_UNIT}(?:[ /][a-zA-Z]+)*){_POWER}$")
+_PLAIN_UNIT = re.compile(rf"(?<=[\d}}]) ((?:{_UNIT}|[mgshlL])(?:[ /][a-zA-Z]+)*){_POWER}$")
+_NO_UNIT = re.compile(
+    r"\b(?:not|or|than|least|most|squared|cubed|pi|sin|cos|tan|log|sqrt|abc|xyz|[ie])\b|\b[ap]\.?m\b", re.IGNORECASE
+)
 _TIME_OF_DAY = re.compile(r"\d{1,2}:\d\d(?![\d:])")
 _IN_A_BASE = re.compile(r"\d_\{?\d")
 _NUMBERS_SIDE_BY_SIDE = re.compile(r"[\d.]+(?: +[\d.]+)+")
@@ -46,10 +55,11 @@ def is_solved(completion: str, truth: str) -> bool:
         return _are_equal(statement.text, truth)
     said = first_sentence(statement.text) if statement else answer_text(completion).strip()
     is_prose = _PROSE.search(_COMMAND.sub("", said))
+    true_value = bare_number(_without_unit(truth, _PLAIN_UNIT))
+    is_working = statement and statement.may_open_the_working and "=" in said and true_value is not None
     # A lone $ or \[ opens a formula that is on the next line.
-    if not is_prose and _tidied(said):
+    if not (is_prose or is_working) and _tidied(said):
         return _are_equal(said, truth)
-    true_value = bare_number(_without_unit(truth, plain=True))
     if true_value is not None and (value := read_number(completion)) is not None:
         return value == true_value
     if statement and (first := _DELIMITED.match(said)) and not said[first.end() :].startswith((" or ", " and ", ",")):
@@ -71,9 +81,9 @@ def _are_equal(given: str, truth: str) -> bool:
     is_a_word = _WORDS.fullmatch(texts[1]) and (truth != texts[1] or _PROSE.search(truth) or truth.lower() == "no")
     if is_a_word or all(map(_TIME_OF_DAY.match, texts)) or all(map(_IN_A_BASE.search, texts)):
         return _LAYOUT.sub("", texts[0]).casefold() == _LAYOUT.sub("", texts[1]).casefold()
-    truth = _without_unit(truth, plain=False)
-    has_unknowns = any(map(str.isalpha, _COMMAND.sub("", truth)))
-    given = _without_unit(given, plain=not has_unknowns)
+    truth = _without_unit(truth, _UNIT_IN_WORDS)
+    has_unknowns = any(map(str.isalpha, SCALE_WORD.sub("", _COMMAND.sub("", truth))))
+    given = _without_unit(given, _UNIT_IN_WORDS if has_unknowns else _PLAIN_UNIT)
     value, true_value = bare_number(given), bare_number(truth)
     if value is not None and true_value is not None:
         return value == true_value
@@ -86,10 +96,18 @@ def _are_equal(given: str, truth: str) -> bool:
 
 
 def _tidied(formula: str) -> str:
-    return " ".join(_DELIMITER.sub("", formula.strip()).split()).removesuffix(".").strip()
+    formula = " ".join(_DELIMITER.sub("", formula.strip()).split()).removesuffix(".").strip()
+    return _ROOT.sub(lambda root: f"\\sqrt{{{root[1] or root[2]}}}", _POWERS.sub(_latex_power, formula))
 
 
-def _without_unit(formula: str, *, plain: bool) -> str:
-    """With `plain`, words outside \\text count as a unit too, and not as a product of unknowns."""
-    unit = _TEXT_UNIT.search(formula) or (_PLAIN_UNIT.search(formula) if plain else None)
-    return formula[: unit.start()] if unit and not _NO_UNIT.search(unit[1]) else formula
+def _latex_power(power: re.Match[str]) -> str:
+    exponent = power[0].translate(_SUPERSCRIPTS) if power[1] is None else power[1]
+    return f"^{{{exponent}}}" if exponent else "^"
+
+
+def _without_unit(formula: str, plain: re.Pattern[str]) -> str:
+    """`plain` is what counts as a unit outside \\text, and not as a product of unknowns. "Million" stays."""
+    if not (unit := _TEXT_UNIT.search(formula) or plain.search(formula)) or _NO_UNIT.search(unit[1]):
+        return formula
+    scale = SCALE_WORD.match(unit[1].strip())
+    return formula[: unit.start()] + (f" {scale[1]}" if scale else "")

@@ -4,50 +4,61 @@ import math
 import re
 from fractions import Fraction
 
-from filterloop.rewards.statements import Statement, first_sentence, statements, without_text_commands
+from filterloop.rewards.notation import SCALES, normalised
+from filterloop.rewards.statements import Statement, first_sentence, statements
 from filterloop.rewards.tags import answer_text
 
+_CURRENCIES = "$€£¥₹"
 _NUMBER = re.compile(
-    r"""(?P<sign>(?<![\w)])-)?(?:\\?[$€£](?P<late_sign>-)?)?
-        (?<![\d.])(?P<value>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)
-        (?: (?P<exponent>[eE][-+]?\d{1,3})(?!\d)
+    rf"""(?P<sign>(?<![\w)])-)?(?:[{_CURRENCIES}](?P<late_sign>-)?)?
+        (?<![\d.])(?P<value>(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d\d?(?:,\d\d){{1,3}},\d{{3}}(?!\d)|\d+)(?:\.\d+)?|\.\d+)
+        (?: (?P<exponent>[eE][-+]?\d{{1,3}})(?!\d)
           | (?:\ (?P<numerator>\d+))?/(?P<divisor>0*[1-9]\d*+)(?!\.\d)
-        )?""",
+        )?
+        (?:\ +(?P<scale>(?ai:{"|".join(SCALES)}))\b)?""",
     re.VERBOSE,
 )
 _OPERATOR = r"(?:[-+*/\u00d7\u00f7]|\*\*|\\times|\\cdot|\\div)"
 # What makes a number a piece of something else, such as the 2 of 2^5, of \sqrt{2} or of "2 or 3".
 _GOES_ON = re.compile(
-    rf"""\ ?(?:\^|[\u00b2\u00b3\u03c0\u221a]|\\(?:pi|sqrt|[dt]?frac)) | [xyz]\b | :\d
-       | \ ?(?:{_OPERATOR}|or|to)\ ?[(\\$]*-?\d | (?:,\ ?-?\d[\d.]*+)++$""",
+    rf"""\ ?(?:\^|[\u00b1-\u00b3\u00b9\u2070-\u207b\u03c0\u221a]|\\(?:pi|pm|sqrt|[dt]?frac)|(?:squared|cubed)\b)
+       | [kxyz]\b | [:,.'_]\d
+       | \ ?(?:{_OPERATOR}|or|to|x|plus|minus|times)\ ?[(\\$]*-?\d | (?:(?:,|,?\ and)\ ?-?\d[\d.]*+)++$""",
     re.VERBOSE,
 )
 _LED_UP_TO = re.compile(
-    r"""(?: [\^\u221a] | \w_ | sqrt | \\(?:pm|times|cdot|div) | frac\{[^{}]*\} | \bnot | \d\ or
+    r"""(?: [\^\u221a\u00b1] | \w_ | sqrt | \\(?:pm|times|cdot|div) | frac\{[^{}]*\} | \bnot | \d\ (?:or|x|plus|minus)
           | (?:[\d)}]|\b[a-z])(?:\ ?[+*/\u00d7\u00f7]|\ -(?=\ ))
-        )\ ?[{(]?$""",
+        )\ ?[{(]?$ | \d[,']$ | (?:^|[#:]\ |\bis\ )[<>\u2264\u2265]=?\ ?$""",
     re.VERBOSE,
 )
-_LONGEST_LEAD = 40
-_CALCULATION = re.compile(rf"(?:[a-z]|(?:[\d\s.,()$^x]|{_OPERATOR})++) ?= ?")
-_UNIT_WORDS = re.compile(r"(?:[^\W\d_]|[\s%/.'$*-])*")
+_SOME = rf"[-{_CURRENCIES}]*\d[\d.,/]*+"
+# No number in these is an answer by itself. "2 hours, or 120 minutes" is not among them: it says one thing twice.
+_UNSETTLED = re.compile(
+    rf"""{_SOME}(?P<unit>(?:\ [a-z]+|%)?),?\ or\ (?:(?:maybe|perhaps|possibly)\ )?{_SOME}(?P=unit)(?![a-z])
+       | \bbetween\ {_SOME}(?:\ [a-z]+)?\ and\ {_SOME}
+       | {_SOME}(?:\ [a-z]+)?\ or\ (?:more|less|fewer)\b | \b(?:more|less|fewer|greater)\ than\ {_SOME}
+       | {_SOME}\ (?:hour|minute|foot|feet|pound|dollar)s?,?\ (?:and\ )?\d+\ (?:minute|second|inch|ounce|cent)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_NEIGHBOURHOOD = 60
+_CALCULATION = re.compile(
+    rf"""(?: [a-z] | (?:[\d\s.,()$^x]|{_OPERATOR})++
+           | {_SOME}(?:\ [a-z]+){{1,2}}\ ?{_OPERATOR}\ ?[$(]?\d[^=,]{{0,80}}
+         )\ ?=\ ?""",
+    re.VERBOSE,
+)
+_ORNAMENTS = re.compile(
+    rf"""(?:[\s`"'_+,\u2248{_CURRENCIES}]|(?:about|approximately|exactly|roughly|equal to|therefore|thus)\b)*+"""
+)
+_IN_BRACKETS = re.compile(r"(?:[(\[<{] ?)++(-?\$?[\d./]+)(?: ?[)\]>}])++\.?|\{(-?\$?[\d.,]+)\}")
+_REASON = re.compile(r",? (?:because|since)\b")
+_MORE_WORKING = re.compile(r"=|\b(?:so|thus|therefore|hence|which|than|of|giv\w+|mak\w+)\b.*\d")
+_SEVERAL_CLAIMS = re.compile(r"[<>!]$|[,;]\s|\b(?:or|and)\b")
+_SENTENCE_END = re.compile(r"[.!?]\s|\n")
+_BOLD = re.compile(rf"(?<=\S )\*\*({_SOME}[^*:\d]{{0,30}})\*\*(?!:)")
+_UNIT_WORDS = re.compile(rf"(?:[^\W\d_]|[\s%/.'`\"*:{_CURRENCIES}-]|\([^\W\d_]+\))*")
 _QUALIFIER = re.compile(r"\b(?:not|or|than|least|most)\b", re.IGNORECASE)
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        ("\u2212", "-"),
-        (r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3})", ","),
-        (r"\^ ?\{?\\circ\}?|\u00b0|\\[()\[\]!]|\\(?=[$%])", ""),
-        (r"\\[ ,;:]|~", " "),
-        (r"(\b(?:[mck]?m|ft|in|yd|units?|feet|inches|meters))(?:\^\{?[23]\}?|[\u00b2\u00b3])", r"\1"),
-        (r"(?<=\d) ?(?=\\[dt]?frac)", " "),
-        (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),
-        (r"\\[dt]?frac(\d)(\d)", r"\1/\2"),
-    )
-]
-_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?: \d{3})+\.?")
-_LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
-_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!\d)")
 _VERL_STRICT = re.compile(r"#### (-?[\d.,]+)")
 _VERL_FLEXIBLE = re.compile(r"-?[\d.,]+")
 _LONGEST_NUMBER = 400
@@ -57,11 +68,11 @@ def read_number(text: str) -> Fraction | None:
     """The number that is stated as the answer, or else the last one. None if that is a formula, or one of several."""
     for statement in statements(text):
         if statement.kind == "box":
-            return _only_number(statement.text.rpartition("=")[2])
+            return _only_number(statement.text)
         if number := _opening_number(statement):
             return _value(number)
-    numbers = list(_NUMBER.finditer(_normalised(answer_text(text))))
-    return _value(numbers[-1]) if numbers else None
+    number = _closing_number(normalised(answer_text(text)))
+    return _value(number) if number else None
 
 
 def true_number(answer: object) -> Fraction:
@@ -70,14 +81,14 @@ def true_number(answer: object) -> Fraction:
         return Fraction(str(answer))
     if isinstance(answer, str):
         stated = next((statement.text for statement in statements(answer) if statement.kind != "phrase"), answer)
-        if (number := _only_number(stated.rpartition("=")[2])) is not None:
+        if (number := _only_number(stated)) is not None:
             return number
     raise ValueError("the answer is not a number")
 
 
 def bare_number(text: str) -> Fraction | None:
     """The value of a text that is a number and nothing else."""
-    number = _NUMBER.fullmatch(_normalised(text).removesuffix("."))
+    number = _NUMBER.fullmatch(normalised(text).removesuffix("."))
     return _value(number) if number else None
 
 
@@ -89,45 +100,60 @@ def read_number_like_verl(text: str, *, strict: bool) -> str | None:
     return found[-1].replace(",", "").rstrip(".") if found else None
 
 
-def without_separators(text: str) -> str:
-    """Without the commas, plain or LaTeX, between a number's thousands."""
-    return _GROUPED.sub(lambda number: number[0].replace(",", ""), _LATEX_SEPARATOR.sub(",", text))
-
-
 def _opening_number(statement: Statement) -> re.Match[str] | None:
-    sentence = first_sentence(_normalised(statement.text))
+    sentence = first_sentence(normalised(statement.text))
+    if statement.kind == "mark":  # elsewhere, a dash may start an item of a list
+        sentence = _unwrapped(sentence)
+    if statement.may_open_the_working and _CALCULATION.match(sentence):
+        return None
     while calculation := _CALCULATION.match(sentence):
         sentence = sentence[calculation.end() :]
-    number = _NUMBER.match(sentence)
-    # After "Answer:", a whole sentence is more likely the start of the working than its result.
-    if number and statement.kind == "phrase" and len(sentence[number.end() :].split()) > 1:
+    ornaments = _ORNAMENTS.match(sentence)
+    number = _NUMBER.match(sentence, ornaments.end() if ornaments else 0)
+    if not number or statement.kind == "mark":
+        return number
+    rest = _REASON.split(sentence[number.end() :], maxsplit=1)[0]
+    is_working = _MORE_WORKING.search(rest) or (statement.may_open_the_working and len(rest.split()) > 1)
+    return None if is_working else number
+
+
+def _closing_number(text: str) -> re.Match[str] | None:
+    """The last, unless its sentence has just one other in bold."""
+    if not (numbers := list(_NUMBER.finditer(text))):
         return None
-    return number
+    start = max((stop.end() for stop in _SENTENCE_END.finditer(text, 0, numbers[-1].start())), default=0)
+    bold = list(_BOLD.finditer(text, start))
+    if len(bold) == 1 and "=" not in text[bold[0].end() : numbers[-1].start()]:
+        return _NUMBER.search(text, bold[0].start())
+    return numbers[-1]
 
 
 def _only_number(text: str) -> Fraction | None:
-    """Words may stand around it, such as its unit, but no mathematics."""
-    text = _normalised(text)
-    if not (number := _NUMBER.search(text)):
+    """Words may stand around it, such as its unit, and a left side may come before it. No other mathematics may."""
+    left, _, text = normalised(text).rpartition("=")
+    text = _unwrapped(text.strip())
+    if _SEVERAL_CLAIMS.search(left) or not (number := _NUMBER.search(text)):
         return None
     around = f"{text[: number.start()]} {text[number.end() :]}"
     return _value(number) if _UNIT_WORDS.fullmatch(around) and not _QUALIFIER.search(around) else None
 
 
-def _normalised(text: str) -> str:
-    text = without_text_commands(text)
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    text = text.strip()
-    return text.replace(" ", "") if _SPACED_THOUSANDS.fullmatch(text) else text
+def _unwrapped(text: str) -> str:
+    """Without brackets around a number, a plus before it, or a space after its minus."""
+    if inside := _IN_BRACKETS.fullmatch(text):
+        return inside[1] or inside[2]
+    return f"-{text[2:]}" if text.startswith("- ") else text.removeprefix("+")
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
     text, (start, end) = number.string, number.span()
     if end - start > _LONGEST_NUMBER or _GOES_ON.match(text, end):
         return None
-    if _LED_UP_TO.search(text, max(0, start - _LONGEST_LEAD), start):
+    earlier = max(0, start - _NEIGHBOURHOOD)
+    phrases = _UNSETTLED.finditer(text, earlier, end + _NEIGHBOURHOOD)
+    if _LED_UP_TO.search(text, earlier, start) or any(one.start() < end and start < one.end() for one in phrases):
         return None
     value, divisor = Fraction(number["value"].replace(",", "") + (number["exponent"] or "")), number["divisor"] or 1
     value = value + Fraction(int(number["numerator"]), int(divisor)) if number["numerator"] else value / int(divisor)
+    value *= SCALES[number["scale"].casefold()] if number["scale"] else 1
     return -value if number["sign"] or number["late_sign"] else value

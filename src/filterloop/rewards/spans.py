@@ -3,46 +3,71 @@
 import json
 import math
 import re
-from itertools import pairwise
+from itertools import chain, pairwise
 
+from filterloop.rewards.statements import first_sentence, statements, without_text_commands
 from filterloop.rewards.tags import answer_text, last_answer_block
+from filterloop.rewards.times import Time, times_in
 
 Span = tuple[float, float]
 
-_SECONDS = r"(?:\d+(?:\.\d+)?|\.\d+)"
-_MINUTE_UNIT = r"(?:minutes?|mins?|m)(?![a-z])"
-_SECOND_UNIT = r"(?:seconds?|secs?|s)(?![a-z])"
-_TIME = re.compile(
-    rf"""(?<![\w.])(?:
-        (?P<minutes>{_SECONDS})\ ?{_MINUTE_UNIT}(?:\ ?(?P<and_seconds>{_SECONDS})\ ?{_SECOND_UNIT})?
-      | (?P<clock>(?:\d+:){{0,2}}{_SECONDS})(?:\ ?(?P<unit>{_SECOND_UNIT}))?
-    )""",
-    re.IGNORECASE | re.VERBOSE,
+_JOINS = re.compile(
+    r"[\s.*_$>]*+(?:to|until|till|through|(?P<and>and)|-+>|[-\u2010-\u2015~\u2192到至]++)"
+    r"[\s*_$<]*+(?:(?:about|around|approximately)\s+|t ?= ?)?",
+    re.IGNORECASE,
 )
-_JOINS = re.compile(r"[\s.*_$]*(?:to|until|till|through|and|->|[-\u2010-\u2015~\u2192]+)[\s*_$]*", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(?<![a-z])(?:(?P<start>start|begin)|end|stop|finish)[a-z]*(?:[ _]time)?\W*+(?:(?:at|is|about|around)\W++)*+$",
+    re.IGNORECASE,
+)
+_MINUS = re.compile(r"(?:^\s*|[\[(]|from )[-\u2212]$")
+_LONGEST_LEAD = 30
 _TIME_R1_PAIR = re.compile(r"(?<![\d.:])(\d+(?:\.\d*)?) (?:to|and) (\d+(?:\.\d*)?)(?![\d:])")
 _TIME_R1_NUMBER = re.compile(r"(?<![\d.])(?<!\d:)\d++(?:\.\d++)?+(?!:\d)")
 
 
 def read_span(text: str) -> Span | None:
-    """The last "a to b" of the answer, or its two times if it has just two. The ends are never swapped."""
+    """The span that is stated as the answer, or else its last, or its two times if it has just two."""
+    stated = (first_sentence(said.text) for said in statements(text) if not said.may_open_the_working)
     answer = answer_text(text)
-    times = list(_TIME.finditer(answer))
-    pairs = [(a, b) for a, b in pairwise(times) if _JOINS.fullmatch(answer, a.end(), b.start())]
+    if span := next(filter(None, map(_marked_span, chain(stated, [answer]))), None):
+        return span
+    times = times_in(_plain(answer))
+    return _span(*times) if len(times) == 2 else None
+
+
+def _marked_span(text: str) -> Span | None:
+    """The last "a to b", or else a start and an end that are named so, "[a, b]" or "a and b". Never swapped."""
+    text = _plain(text)
+    # In "12,5 to 17,8" the commas are within numbers. In "[100,200]" and "3 to 9,10 to 12" they are not.
+    if len(times := times_in(text, commas=True)) != 2 or not _JOINS.fullmatch(text, times[0].end, times[1].start):
+        times = times_in(text)
+    joined = [(a, b, join["and"]) for a, b in pairwise(times) if (join := _JOINS.fullmatch(text, a.end, b.start))]
+    listed = [(a, b) for a, b in pairwise(times) if _are_in_brackets(a, b)]
     # In "3 to 9 and 2 people", "and" joins clauses; it is only believed when nothing stronger is there.
-    ranges = [(a, b) for a, b in pairs if "and" not in answer[a.end() : b.start()].lower()] or pairs
-    if not ranges and len(times) != 2:
-        return None
-    start, end = ranges[-1] if ranges else times
-    start_shares_minutes = end["minutes"] and not end["and_seconds"] and not (start["minutes"] or start["unit"])
-    scale = 60 if start_shares_minutes and ":" not in start["clock"] else 1
-    return _seconds(start) * scale, _seconds(end)
+    pairs = [(a, b) for a, b, weak in joined if not weak] or _labelled(times) or listed or [one[:2] for one in joined]
+    return _span(*pairs[-1]) if pairs else None
 
 
-def _seconds(time: re.Match[str]) -> float:
-    if time["minutes"]:
-        return 60 * float(time["minutes"]) + float(time["and_seconds"] or 0)
-    return sum(float(part) * 60.0**place for place, part in enumerate(reversed(time["clock"].split(":"))))
+def _plain(text: str) -> str:
+    return " ".join(without_text_commands(text).split())
+
+
+def _labelled(times: list[Time]) -> list[tuple[Time, Time]]:
+    labels = ((time, _LABEL.search(time.text, max(0, time.start - _LONGEST_LEAD), time.start)) for time in times)
+    last = {bool(label["start"]): time for time, label in labels if label}
+    return [(last[True], last[False])] if len(last) == 2 else []
+
+
+def _are_in_brackets(a: Time, b: Time) -> bool:
+    around = a.text[a.start - 1 : a.start] + a.text[b.end : b.end + 1]
+    return around in ("[]", "()") and a.text[a.end : b.start].strip() == ","
+
+
+def _span(start: Time, end: Time) -> Span:
+    sign = -1 if _MINUS.search(start.text, max(0, start.start - _LONGEST_LEAD), start.start) else 1
+    # In "1 to 2 minutes", both are minutes.
+    return sign * start.seconds * (end.only_unit if start.is_bare else 1), end.seconds
 
 
 def read_span_like_time_r1(text: str) -> Span | None:

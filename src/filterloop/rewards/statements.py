@@ -12,12 +12,19 @@ _MOST_OF_A_KIND = 20
 _LINE = re.compile(rf"[\s*:#]*+([^\n]{{0,{_LONGEST_LINE}}})")
 _END_OF_BOLD = re.compile(r"(?<=\S)\*\*(?![\w(-])")
 _BOX_OPENER = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BARE_BOX = re.compile(r"\\boxed +(-?\w+(?:\.\d+)?)")
+_EMPTY_BOX = re.compile(r"\\boxed\{\s*+\}")
 _MARK = re.compile(r"(?<!#)#{4,}+")
-_PHRASE = re.compile(r"\b(?:answer|choice|option)[ *]*+(?:(?:is|would be)\b|:|(?=\n))", re.IGNORECASE)
+_PHRASE = re.compile(
+    r"""(?P<final>\bfinal[ _])?(?<![^\W_])(?:answer|(?P<choice>choice|option))"""
+    r"""(?:[ *]*+(?:(?P<verb>is|would be)\b|:|(?=\n))|(?P<key>"\s?:))|(?P<chinese>答案[是为:\uff1a])""",
+    re.IGNORECASE,
+)
+_JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(\[[^\]]*\]|[^,}]*)')
 _TITLE = re.compile(r"[^\W\d_]{2}")
 _NUMBERED_TITLE = re.compile(r"(\d{1,2})[.):][ *]+[^\W\d_]")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|[\n\u3002]")
 
 
 @dataclass(frozen=True)
@@ -25,19 +32,26 @@ class Statement:
     kind: Literal["box", "mark", "phrase"]
     text: str
     """What the box holds, or the rest of the line."""
+    may_open_the_working: bool = False
+    """After a plain "Answer:", a whole sentence is more likely the start of the working than its result."""
 
 
-def statements(completion: str) -> Iterator[Statement]:
+def statements(completion: str, *, of_a_choice: bool = False) -> Iterator[Statement]:
     """The most binding first: the last box and the #### marks from the end backwards, then the phrases likewise."""
     answer = _BOX_OPENER.sub(r"\\boxed{", answer_text(completion))
+    answer = _EMPTY_BOX.sub("", _BARE_BOX.sub(r"\\boxed{\1}", answer))
     found = [(position, Statement("mark", line)) for position, line in _marked_lines(answer)][-_MOST_OF_A_KIND:]
     if (box := last_box(answer)) is not None:
         found.append((answer.rfind("\\boxed{"), Statement("box", box.strip())))
     yield from (statement for _, statement in sorted(found, key=lambda entry: -entry[0]))
-    lines = (
-        _line_at(answer, phrase.end())[0] for phrase in reversed(list(_PHRASE.finditer(answer))[-_MOST_OF_A_KIND:])
-    )
-    yield from (Statement("phrase", line) for line in lines if line)
+    # In a word problem, "the first option is $5" states no answer.
+    phrases = [phrase for phrase in _PHRASE.finditer(answer) if of_a_choice or not phrase["choice"]]
+    for phrase in reversed(phrases[-_MOST_OF_A_KIND:]):
+        line, _ = _line_at(answer, phrase.end())
+        if phrase["key"] and (value := _JSON_VALUE.match(line)):
+            line = (value[1] or value[2] or "").strip()
+        if line:
+            yield Statement("phrase", line, may_open_the_working=not any(phrase.groups()))
 
 
 def first_sentence(text: str) -> str:

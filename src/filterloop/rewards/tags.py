@@ -1,5 +1,10 @@
 """The blocks and boxes of a completion. Plain searches keep every function here linear in its length."""
 
+import re
+
+_TAG = re.compile(r"</?(?:answer|think)>", re.IGNORECASE | re.ASCII)
+_END_TOKEN = re.compile(r"</s>|<\|(?:im_end|endoftext|eot_id|end)\|>|<end_of_turn>|<eos>")
+
 
 def last_answer_block(text: str) -> str | None:
     """What the last closed answer block holds."""
@@ -10,9 +15,15 @@ def last_answer_block(text: str) -> str | None:
 
 def answer_text(text: str) -> str:
     """The part of a completion in which a reader would look for its answer. Reasoning is not an answer."""
-    _, _, text = text.rpartition("</think>")
+    reasoning, _, text = _TAG.sub(lambda tag: tag[0].lower(), _END_TOKEN.sub("", text)).rpartition("</think>")
     if (block := last_answer_block(text)) is not None:
         return block
+    # An answer block may also come before the last piece of reasoning.
+    if "<think>" in reasoning and "<answer>" not in text:
+        first, *thoughts = reasoning.split("<think>")
+        outside = first.rpartition("</think>")[2] + "".join(thought.partition("</think>")[2] for thought in thoughts)
+        if (block := last_answer_block(outside)) is not None:
+            return block
     _, opened, unclosed = text.rpartition("<answer>")
     return unclosed if opened else text.partition("<think>")[0]
 

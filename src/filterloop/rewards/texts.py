@@ -1,6 +1,7 @@
 """Whether a short answer is, word for word, one of the true ones."""
 
 import math
+import re
 import unicodedata
 from typing import Any
 
@@ -8,7 +9,10 @@ from filterloop.rewards.numbers import bare_number, true_number
 from filterloop.rewards.statements import first_sentence, statements, without_text_commands
 from filterloop.rewards.tags import answer_text
 
-_WRAPPERS = ("**", "__", '""', "''", "``", "$$", "\u201c\u201d", "\u2018\u2019")
+_WRAPPERS = ("**", "__", '""', "''", "``", "$$")
+_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
+# As a program writes a number. The zeros of 007 and 1.10 may mean something.
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,17})(?:\.0|\.\d{0,17}[1-9])?")
 
 Truth = str | int | float
 
@@ -21,13 +25,17 @@ def true_texts(answer: object) -> list[Truth]:
     return [str(one) if isinstance(one, bool) else one for one in answers]
 
 
+def _is_a_number(truth: Truth) -> bool:
+    return not isinstance(truth, str) or bool(_PLAIN_NUMBER.fullmatch(truth.strip()))
+
+
 def is_one_of(completion: str, truths: list[Truth]) -> bool:
-    """A truth that is text is compared as text, so "007" is not 7."""
+    """A number is compared by value, also where a table has made it text. "007" is not 7."""
     readings = [answer_text(completion)]
     if statement := next(statements(completion), None):
         readings += [statement.text] if statement.kind == "box" else [statement.text, first_sentence(statement.text)]
     return any(
-        said == plain_text(truth) if isinstance(truth, str) else bare_number(said) == true_number(truth)
+        bare_number(said) == true_number(truth) if _is_a_number(truth) else said == plain_text(str(truth))
         for said in map(plain_text, readings)
         for truth in truths
     )
@@ -36,6 +44,7 @@ def is_one_of(completion: str, truths: list[Truth]) -> bool:
 def plain_text(text: str) -> str:
     """Without case, repeated spaces, a closing full stop, and quotes or emphasis around the whole."""
     text = " ".join(unicodedata.normalize("NFC", without_text_commands(text)).casefold().split())
+    text = text.translate(_STRAIGHT_QUOTES)
     start, end = 0, len(text)
     while end - start > 1:
         if text[end - 1] == ".":
