@@ -20,6 +20,7 @@ from filterloop.launch.invocation import NO_DEVICES, RENDEZVOUS, rank_variables,
 from filterloop.launch.processes import Process
 from filterloop.launch.protocol import worst_status
 from filterloop.launch.shares import ENDED, Control, Share, read_if_there
+from filterloop.ports import free_port
 from filterloop.records.jobs import JobFolder
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class Supervisor:
             place = self._control.of_attempt(share.attempt, "rendezvous").absolute().as_uri()
         else:
             address = share.variables.get("MASTER_ADDR") or share.address or socket.gethostname()
-            place = f"tcp://{f'[{address}]' if ':' in address else address}:{_free_port()}"
+            place = f"tcp://{f'[{address}]' if ':' in address else address}:{free_port()}"
         self._tell("meeting", place)
         return {RENDEZVOUS: place}
 
@@ -127,13 +128,6 @@ class Supervisor:
     def _raise_if_asked_to_end(self) -> None:
         if self._is_asked_to_end or self._control.is_asked_to_end(self._share.attempt):
             raise _Ended
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        port: int = probe.getsockname()[1]
-        return port
 
 
 def main() -> None:

@@ -3,14 +3,15 @@
 import os
 import shlex
 import signal
-import socket
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from filterloop.config.outside import filled
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.saving import save_whole
 from filterloop.errors import StageFailed
+from filterloop.ports import free_port
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, OutsideJob, Runtime
@@ -19,7 +20,7 @@ from filterloop.records.rollouts import write_rollouts
 from filterloop.rewards.health import require_enough_grades
 from filterloop.training.outside.handover import plain_model, trl_file
 from filterloop.training.outside.process import run_command
-from filterloop.training.outside.result import find_result, holds_models, load_result, save_whole
+from filterloop.training.outside.result import find_result, holds_models, load_result
 from filterloop.training.preemption import Preempted
 from filterloop.training.ranks import Ranks
 
@@ -59,11 +60,8 @@ def _prepare(job: OutsideJob, codec: PromptCodec) -> tuple[list[str], dict[str, 
 
 
 def _meeting_place() -> dict[str, str]:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        port = probe.getsockname()[1]
     host = urlsplit(os.environ.get("FILTERLOOP_RENDEZVOUS", "")).hostname
-    return {"MASTER_ADDR": host or "127.0.0.1", "MASTER_PORT": str(port)}
+    return {"MASTER_ADDR": host or "127.0.0.1", "MASTER_PORT": str(free_port())}
 
 
 def _take_result(job: OutsideJob, codec: PromptCodec, events: EventLog) -> None:

@@ -10,12 +10,12 @@ from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.templates import templated_messages
 from filterloop.engines.models import load_merged
+from filterloop.engines.saving import save_whole
 from filterloop.errors import BadInput
 from filterloop.files import replacing
 from filterloop.records.jobs import OutsideJob
 from filterloop.records.outside import OutsideFolder
 from filterloop.records.samples import Sample, read_ids, stream_samples
-from filterloop.training.outside.result import save_whole
 
 # GRPOTrainer would take such a column for the sample's media.
 _MEDIA_COLUMNS = ("image", "images", "video", "videos")

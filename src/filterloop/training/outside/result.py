@@ -1,15 +1,12 @@
-"""Finding the model that the trainer has saved, checking it, and keeping it as one plain checkpoint."""
+"""Finding the model that the trainer has saved, and checking it."""
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 from filterloop import heartbeat
-from filterloop.data.prompts import PromptCodec
 from filterloop.engines.models import Model, load_merged
 from filterloop.errors import BadInput, StageFailed
-from filterloop.files import flush
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import OutsideJob
 
@@ -60,17 +57,6 @@ def load_result(job: OutsideJob, folder: Path, start: Path) -> Model:
         if not weight.isfinite().all():
             raise StageFailed(f"the outside trainer's model has diverged: {name} in {folder} is not finite.")
     return model
-
-
-def save_whole(model: Model, codec: PromptCodec, folder: Path) -> None:
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    model.save_pretrained(partial)
-    codec.save(partial)
-    for file in filter(Path.is_file, partial.rglob("*")):
-        flush(file)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
 
 
 def _holds_a_model(folder: Path) -> bool:
