@@ -282,3 +282,32 @@ def test_a_file_that_git_lfs_has_not_fetched_is_named_as_that(tmp_path):
     (tmp_path / "rows.parquet").write_text("version https://git-lfs.example/spec/v1\noid sha256:ab\nsize 12\n")
     with pytest.raises(BadInput, match="git lfs pull"):
         inspect(tmp_path / "rows.parquet")
+
+
+def test_keys_with_spaces_are_found_outside_tables_too(tmp_path):
+    row = {"Question": "Why?", "Ground Truth": "7", "Data-Source": "mine", "Prior Score": 0.5}
+    for file in (write_jsonl(tmp_path / "rows.jsonl", [row]), write_parquet(tmp_path / "rows.parquet", [row])):
+        [sample] = inspect(file).samples
+        assert (sample.answer, sample.source, sample.columns["prior_score"]) == ("7", "mine", 0.5)
+
+
+def test_of_two_spellings_of_a_key_the_exact_one_is_read(read):
+    assert read([{"prompt": "q", "answer": "7", "Answer": "It is seven."}], "rows.jsonl")[0][0].answer == "7"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps({"version": 1, "data": ROWS}), "its rows seem to be under 'data'"),
+        (pd.DataFrame(ROWS).to_json(), "prompt holds a whole column"),
+        (json.dumps({"question": ["a", "b"], "answer": [1, 2]}), "question holds a whole column"),
+    ],
+    ids=["wrapped", "pandas", "lists"],
+)
+def test_json_that_is_no_list_of_rows_is_told_how_to_become_one(read, content, message):
+    assert message in read(content, "rows.json")[1].set_aside[0].reason
+
+
+def test_several_answers_in_a_cell_get_a_warning(read):
+    _, reader = read(pd.DataFrame({"prompt": ["a", "b"], "answer": [["NYC", "New York"], "[2, 5]"]}).to_csv())
+    assert [warning[:25] for warning in reader.warnings] == ["1 answers look like lists"]

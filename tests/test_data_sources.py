@@ -10,6 +10,8 @@ import fsspec
 import pytest
 from click.testing import CliRunner
 
+from filterloop.api.filtering import filter
+from filterloop.api.grading import grade
 from filterloop.api.inspecting import inspect
 from filterloop.cli.main import main
 from filterloop.data.hub_splits import files_of_split
@@ -77,6 +79,22 @@ def test_several_files_and_patterns_are_one_split(tmp_path):
 def test_a_pattern_on_another_file_system():
     fsspec.filesystem("memory").pipe({"/parts/2.csv": b"prompt\ntwo", "/parts/1.jsonl": b'{"prompt": "one"}'})
     assert prompts("memory://parts/*") == ["one", "two"]
+
+
+def test_grade_and_filter_take_urls_and_patterns_too(server, tmp_path):
+    server.pages["/rows.csv"] = "prompt,completion,answer,prior_score\na,7,7,1\nb,8,9,0.5\n"
+    assert [row.score for row in grade(f"{server.url}/rows.csv", "gsm8k")] == [1, 0]
+    for name in "cd":
+        (tmp_path / f"part-{name}.csv").write_text(f"prompt,completion,answer,prior_score\n{name},1,1,0.5\nx,1,1,\n")
+    sources, out = [f"{server.url}/rows.csv", str(tmp_path / "part-*.csv")], tmp_path / "kept.csv"
+    done = CliRunner().invoke(main, ["filter", *sources, "--policy", "band", "--out", str(out)])
+    assert "The first is row 3 of part-c.csv" in done.stdout
+    assert prompts(out) == ["b", "c", "d"]
+    scores = [{"id": one.id, "score": 0.5 * (one.prompt in "ad")} for one in inspect(*sources).samples]
+    assert filter(sources, "band", out, scores=write_jsonl(tmp_path / "scores.jsonl", scores)).rows == 6
+    assert prompts(out) == ["a", "d"]
+    with pytest.raises(BadInput, match="stands for 2 files"):
+        grade(sources[1], "gsm8k")
 
 
 @pytest.mark.parametrize("has_versions", [True, False])

@@ -74,3 +74,21 @@ print([result.score for result in ThreadPoolExecutor().submit(grade, rows, "math
 print([name for name in ("torch", "prefect", "mlflow", "sympy") if name in sys.modules])
 """)
     assert subprocess.check_output([sys.executable, script], text=True, timeout=120) == "[1.0, 0.0]\n[]\n"
+
+
+@pytest.mark.parametrize(
+    ("reward", "row", "completion"),
+    [
+        ("exact_match", {"question": "How many?", "answer": "6 * 7 = 42\n#### 42"}, "42"),
+        ("iou", {"video": "a.mp4", "sentence": "She sits.", "timestamp": [4, 9]}, "4 to 9"),
+        ("math", {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "7"}]}, "#### 7"),
+    ],
+)
+def test_a_known_layout_has_the_answer_that_training_would_use(reward, row, completion):
+    assert [one.score for one in grade([row | {"completion": text} for text in (completion, "0")], reward)] == [1, 0]
+
+
+def test_other_layouts_take_a_column_mapping(shell):
+    (shell.folder / "rows.csv").write_text("Input,Output,GTs\na,#### 72,72\nb,,72\nc,#### 1,\n")
+    mapping = ("--column", "completion=Output", "--column", "answer=gts")
+    assert shell("grade", "rows.csv", "--reward", "gsm8k", *mapping, "--json").json["scores"] == [1, 0, None]

@@ -1,3 +1,4 @@
+import json
 import time
 import zlib
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from filterloop.engines.protocol import Completion, Reported
 from filterloop.engines.rollouts import RolloutMaker
 from filterloop.errors import BadInput, StageFailed
 from filterloop.kernels.advantages import group_advantages
+from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Sampling
 from filterloop.records.samples import Sample
@@ -17,7 +19,7 @@ from filterloop.rewards.functions import Attempt, load_reward
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Value, combine
 from filterloop.rewards.health import require_enough_grades
-from support import USER_CODE
+from support import USER_CODE, infer, rows_of, run_worker, train_job
 
 SAMPLE = Sample("id", "prompt", [0, 10])
 
@@ -148,3 +150,20 @@ def test_rollouts_are_the_same_at_any_concurrency():
         for rollout in group.rollouts:
             by_a = zlib.crc32(rollout.text.encode()) % 100 / 100
             assert list(rollout.parts.values()) == ([None, 0] if position % 2 else [by_a, None])
+
+
+@pytest.mark.parametrize("stage", ["infer", "train"])
+def test_a_real_worker_has_several_calls_under_way(tmp_path, tiny_model, launcher, stage):
+    (callers := tmp_path / "callers").mkdir()
+    reward = {"name": f"{USER_CODE}/rewards.py:varied_in_company", "options": {"folder": str(callers), "expected": 2}}
+    settings = (f"reward={json.dumps([reward])}", "grading.concurrency=2", "score.temperature=2")
+    if stage == "infer":
+        rollouts = infer(tmp_path, tiny_model, launcher, *settings)
+    else:
+        job = train_job(tmp_path, tiny_model, *settings, "train.steps=1", "train.prompts_per_step=2")
+        run_worker(job, tmp_path, launcher=launcher)
+        rollouts = rows_of(TrainFolder(job.output).all_rollouts()[0])
+    assert len(list(callers.iterdir())) == 2
+    assert len({row["score"] for row in rollouts}) > 2
+    for row in rollouts:
+        assert row["score"] == zlib.crc32(str([{"role": "assistant", "content": row["text"]}]).encode()) % 100 / 100

@@ -111,3 +111,8 @@ async def keeps_a_client(completions, **columns):
 def prints(completions, answer, bonus=0):
     print("thinking")
     return [len(text) + truth + bonus for text, truth in zip(completions, answer, strict=True)]
+
+
+async def varied_in_company(completions, folder, expected, **columns):
+    await meets_others(["1"], folder, expected)
+    return varied(completions)

@@ -1,7 +1,7 @@
 """One filtering step on a file, for use beside any trainer."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import pandas as pd
 from pydantic import ValidationError
 
 from filterloop import plugins
-from filterloop.api.data_options import data_settings
+from filterloop.api.data_options import data_settings, files_of
 from filterloop.config.curriculum import FilterConfig
 from filterloop.config.task import DataConfig
 from filterloop.curriculum.filtering import count_dropped, describe_dropped, filter_samples
@@ -21,6 +21,7 @@ from filterloop.data.fields import column_name
 from filterloop.data.origins import origins_by_reading
 from filterloop.data.rows import Pick
 from filterloop.data.score_columns import DIFFICULTY, USUAL_COLUMNS, scores_by_id, scores_in_column, whole_rows
+from filterloop.data.source_rows import picks_of
 from filterloop.errors import BadInput
 from filterloop.report.copies import guard_notes
 
@@ -46,7 +47,7 @@ class _Candidates:
 
 
 def filter(
-    file: str | Path,
+    file: str | Path | Sequence[str | Path],
     policy: str,
     out: str | Path,
     *,
@@ -60,61 +61,77 @@ def filter(
 ) -> Filtered:
     """Writes the rows that the policy keeps to `out`, in the file's format. Raises BadInput, and then writes nothing.
 
+    `file` is whatever `data.train` may be, and the rows of several files go into one.
     `scores` is a file that `score` wrote; `format` and `columns` must then be as they were for it. Otherwise the
     scores are in a column. `settings` are those under `filter` in a config, such as `max_samples`.
     """
-    chosen, data = _filter_settings(policy, settings), data_settings([file], format, columns)
+    named = [file] if isinstance(file, str | Path) else file
+    chosen, data = _filter_settings(policy, settings), data_settings(named, format, columns)
     reads_scores = load_policy(chosen.policy).reads_scores
     if scores and score_column:
         raise BadInput("Scores come from --scores or from --score-column, not from both.")
     column = score_column or data.columns.get("prior_score")
     headings = [*USUAL_COLUMNS, *(column_name(name) for name in (column, *data.columns.values()) if name)]
-    source, target = DataFile(Path(file).expanduser(), headings), Path(out).expanduser()
-    require_output(target, [source])
+    paths, target = files_of(data), Path(out).expanduser()
+    files = [DataFile(path, headings) for source in data.train for path in paths[source]]
+    require_output(target, files)
     if scores:
         require_replaceable(target, [scores := Path(scores).expanduser()])
-        found = _scored_apart(source, data, scores)
+        found = _scored_apart(files, data, paths, scores)
     else:
-        found = _scored_in_a_column(source, column, needs_scores=reads_scores, keeps_all=chosen.policy == "none")
+        found = _scored_in_a_column(files, column, needs_scores=reads_scores, keeps_all=chosen.policy == "none")
     kept, decisions = filter_samples(found.scores, list(found.scores["id"]), chosen, seed)
     dropped = dict(Counter(count_dropped(decisions)) + found.left_out)
     if not kept:
         raise BadInput(
-            f"{policy} keeps no row of {file}, so nothing was written. Dropped: {describe_dropped(dropped)}."
+            f"{policy} keeps no row of {_names(files)}, so nothing was written. Dropped: {describe_dropped(dropped)}."
         )
-    guarded = copy_rows([source], [found.picks[name] for name in kept], target, guard_formulas=guard_formulas)
+    guarded = copy_rows(files, [found.picks[name] for name in kept], target, guard_formulas=guard_formulas)
     return Filtered(found.rows, len(kept), dropped, target, found.warnings + guard_notes(guarded))
 
 
-def _scored_in_a_column(file: DataFile, named: str | None, *, needs_scores: bool, keeps_all: bool) -> _Candidates:
-    column, by_row = scores_in_column(file, named)
-    if column is None and needs_scores:
-        raise BadInput(
-            f"{file.path} has no row with a `difficulty` or a `prior_score`. Name its column of scores with "
-            "--score-column, or give what `filterloop score --out` wrote with --scores."
-        )
-    picks = {str(position): Pick(0, number) for position, number in enumerate(by_row)}
+def _names(files: Sequence[DataFile]) -> str:
+    return f"{files[0].path}" + f" and {len(files) - 1} more" * (len(files) > 1)
+
+
+def _scored_in_a_column(
+    files: Sequence[DataFile], named: str | None, *, needs_scores: bool, keeps_all: bool
+) -> _Candidates:
+    column, by_row = None, dict[Pick, float]()
+    for place, file in enumerate(files):
+        own, found = scores_in_column(file, named)
+        if own is None and needs_scores:
+            raise BadInput(
+                f"{file.path} has no row with a `difficulty` or a `prior_score`. Name its column of scores with "
+                "--score-column, or give what `filterloop score --out` wrote with --scores."
+            )
+        column = column or own
+        by_row |= {Pick(place, number): score for number, score in found.items()}
+    picks = {str(position): pick for position, pick in enumerate(by_row)}
     scores = pd.DataFrame({"id": list(picks), "score": list(by_row.values())})
     # As in Time-R1, `random` too draws only from rows that have a score.
     usable = scores if keeps_all or column is None else scores.dropna()
     warnings = []
     if broken := len(scores) - len(usable):
         first, top = list(by_row)[int(scores["score"].isna().argmax())], 100 if column == DIFFICULTY else 1
-        warnings.append(f"A broken row has no {column} from 0 to {top}. The first is row {first}.")
+        where = f"row {first.row}" + f" of {files[first.file].path.name}" * (len(files) > 1)
+        warnings.append(f"A broken row has no {column} from 0 to {top}. The first is {where}.")
     return _Candidates(len(scores), usable, picks, Counter(broken=broken), warnings)
 
 
-def _scored_apart(file: DataFile, data: DataConfig, scores_file: Path) -> _Candidates:
-    scores, rows = pd.DataFrame(scores_by_id(scores_file)), sum(1 for _ in whole_rows(file))
-    origins = origins_by_reading(data, {data.train[0]: [file.path]}, scores["id"]).to_pandas()
-    row_of = dict(zip(origins["id"], origins["row"].tolist(), strict=True))
-    matched = origins[["id"]].merge(scores, on="id")
+def _scored_apart(
+    files: Sequence[DataFile], data: DataConfig, paths: Mapping[str, list[Path]], scores_file: Path
+) -> _Candidates:
+    scores, rows = pd.DataFrame(scores_by_id(scores_file)), sum(1 for file in files for _ in whole_rows(file))
+    origins = origins_by_reading(data, paths, scores["id"])
+    matched = origins.select(["id"]).to_pandas().merge(scores, on="id")
     if matched.empty:
         raise BadInput(
-            f"No id in {scores_file}, such as {scores['id'][0]!r}, is that of a row of {file.path}. Give the file that "
-            "was scored, and its config's data.columns and data.format as --column and --format."
+            f"No id in {scores_file}, such as {scores['id'][0]!r}, is that of a row of {_names(files)}. Give the file "
+            "that was scored, and its config's data.columns and data.format as --column and --format."
         )
-    picks = {name: Pick(0, row_of[name], score) for name, score in zip(matched["id"], matched["score"], strict=True)}
+    ids = list(matched["id"])
+    picks = dict(zip(ids, picks_of(ids, origins, dict(zip(ids, matched["score"], strict=True))), strict=True))
     warnings = []
     if unscored := rows - len(matched):
         warnings.append("An unscored row was held out, set aside, beyond data.limit, or has changed since.")

@@ -4,11 +4,12 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import redirect_stdout
 from statistics import fmean
 from typing import Any
 
 from filterloop.api.grading import Graded, grade
+from filterloop.cli.inspect import column_mapping
 from filterloop.config.yaml_text import parse_yaml
 from filterloop.errors import BadInput
 from filterloop.records.calibration import Calibration
@@ -18,10 +19,27 @@ _REASONS_SHOWN = 5
 
 
 def grade_file(
-    file: Path, reward: str, mode: str | None, options: tuple[str, ...], concurrency: int, timeout: float, as_json: bool
+    file: str,
+    reward: str,
+    mode: str | None,
+    options: tuple[str, ...],
+    format_name: str,
+    columns: tuple[str, ...],
+    concurrency: int,
+    timeout: float,
+    as_json: bool,
 ) -> None:
     arguments = dict(map(_option, options)) | ({} if mode is None else {"mode": mode})
-    results = grade(file, reward, options=arguments, concurrency=concurrency, timeout_seconds=timeout)
+    with redirect_stdout(sys.stderr):
+        results = grade(
+            file,
+            reward,
+            options=arguments,
+            concurrency=concurrency,
+            timeout_seconds=timeout,
+            format=format_name,
+            columns=column_mapping(columns),
+        )
     if not results:
         raise BadInput(f"{file} has no rows.")
     if as_json:

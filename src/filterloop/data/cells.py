@@ -31,6 +31,11 @@ def read_cells(cells: Fields, roles: dict[str, str], *, reads_spans: bool) -> Fi
     return {name: text and _value(roles.get(name, name), text, reads_spans) for name, text in cells.items()}
 
 
+def is_a_list_of_texts(cell: Any) -> bool:
+    value = _structure(cell) if isinstance(cell, str) else None
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
 def _value(column: str, text: str, reads_spans: bool) -> Any:
     if column in ("messages", "prompt", "question", "completion"):
         if not (_STARTS_AS_MESSAGES.match(text) or (column == "messages" and text.lstrip().startswith("["))):

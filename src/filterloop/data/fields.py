@@ -1,7 +1,8 @@
-"""A row's columns, which are found whatever their case and padding."""
+"""A row's columns, which are found whatever their case and spacing."""
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 Fields = dict[str, Any]
@@ -12,6 +13,7 @@ ID_KEYS = ("id", "qid")
 SOURCE_KEYS = ("data_source", "source")
 
 
+@lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
     """`Ground Truth` is `ground_truth`."""
     return re.sub(r"[\s-]+", "_", heading.strip().lower())
@@ -19,7 +21,9 @@ def column_name(heading: str) -> str:
 
 def find_key(row: Fields, names: tuple[str, ...]) -> str | None:
     """The first of these keys that has a value."""
-    spelled = {key.strip().lower(): key for key, value in row.items() if value is not None}
+    # Of `Answer` and `answer`, the exact one wins.
+    spelled = {column_name(key): key for key, value in row.items() if value is not None}
+    spelled |= {name: name for name in names if row.get(name) is not None}
     return next((spelled[name] for name in names if name in spelled), None)
 
 
@@ -30,7 +34,7 @@ def get_field(row: Fields, names: tuple[str, ...]) -> Any:
 
 def has_column(row: Fields, names: tuple[str, ...]) -> bool:
     """Even without a value."""
-    return any(key.strip().lower() in names for key in row)
+    return any(column_name(key) in names for key in row)
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -13,6 +13,7 @@ from filterloop.data.fields import (
     PROMPT_KEYS,
     SOURCE_KEYS,
     Fields,
+    column_name,
     find_key,
     get_field,
     has_column,
@@ -104,7 +105,7 @@ def _require_plain(leaf: Any) -> Any:
 
 def _known_numbers(row: Fields) -> Fields:
     """Under the names by which they are looked for, whatever their case. A score may have been saved as text."""
-    found = {name: row[key] for key in row if (name := key.strip().lower()) in _NUMBER_KEYS and name not in row}
+    found = {name: row[key] for key in row if (name := column_name(key)) in _NUMBER_KEYS and name not in row}
     if isinstance(score := found.get("prior_score", row.get("prior_score")), str):
         found["prior_score"] = score if math.isnan(number := number_of(score)) else number
     return found
@@ -114,13 +115,29 @@ def has_own_id(row: Fields) -> bool:
     return get_field(row, ID_KEYS) not in (None, "")
 
 
+def _where_the_rows_are(row: Fields) -> str | None:
+    for key, value in row.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and find_key(value[0], PROMPT_KEYS):
+            return f"its rows seem to be under {key!r}, so save that list by itself"
+    return None
+
+
+def _is_a_whole_column(prompt: Any) -> bool:
+    if isinstance(prompt, dict):
+        return bool(prompt) and all(map(str.isdigit, prompt))
+    return isinstance(prompt, list) and len(prompt) > 1 and all(isinstance(item, str) for item in prompt)
+
+
 def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
     """Raises ValueError, with the reason, for a row that cannot be used."""
     prompt_key = find_key(row, PROMPT_KEYS)
     if prompt_key is None and has_column(row, PROMPT_KEYS):
         raise ValueError("its prompt is empty")
     if prompt_key is None:
-        raise ValueError(f"no messages, prompt or question (its keys: {', '.join(row) or 'none'}); see data.columns")
+        hint = _where_the_rows_are(row) or "see data.columns"
+        raise ValueError(f"no messages, prompt or question (its keys: {', '.join(row) or 'none'}); {hint}")
+    if _is_a_whole_column(row[prompt_key]):
+        raise ValueError(f"{prompt_key} holds a whole column; save a list of rows, as orient='records' does in pandas")
     if not isinstance(row[prompt_key], str | list):
         raise ValueError(f"{prompt_key} is neither text nor a list of messages")
     prompt, media = read_prompt(row[prompt_key], row, takes_media=takes_media)

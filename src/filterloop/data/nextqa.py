@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from filterloop.data.fields import ANSWER_KEYS, Fields, get_field, has_column
+from filterloop.data.fields import ANSWER_KEYS, Fields, column_name, get_field, has_column
 
 _LETTERS = "ABCDE"
 _OPTIONS = [f"a{index}" for index in range(len(_LETTERS))]
@@ -50,7 +50,7 @@ def _multiple_choice(row: Fields) -> Fields:
         # A qid counts the questions on one video.
         if isinstance(video, str | int) and (qid := get_field(row, ("qid",))) is not None:
             known["id"] = get_field(row, ("id",)) or f"{PurePosixPath(str(video)).stem}_{qid}"
-    return {key: value for key, value in row.items() if key.strip().lower() not in known} | known
+    return {key: value for key, value in row.items() if column_name(key) not in known} | known
 
 
 def _letter(answer: str, choices: list[str]) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filterloop.config.task import GENERATED, DataConfig, Sources
-from filterloop.data.cells import read_cells
+from filterloop.data.cells import is_a_list_of_texts, read_cells
 from filterloop.data.data_files import DataFile
-from filterloop.data.fields import column_name
+from filterloop.data.fields import ANSWER_KEYS, column_name, get_field
 from filterloop.data.formats import format_of, has_own_id, load_format, to_sample
 from filterloop.data.generated import generated_rows
 from filterloop.data.mapping import map_columns
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 PAST_THE_END = "spans run past the end of their video, and are kept"
 _MEDIA_UNUSED = "rows have an image or video column, which this model is not shown"
+_LIST_AS_TEXT = "answers look like lists, but in a table they are text; save several right answers as JSON or parquet"
 _OTHER_LENGTH = "videos differ in length from their row's duration by over 2 s and 5%; check their files and crops"
 
 Vet = Callable[[Sample], str | None]
@@ -122,7 +123,10 @@ class SampleReader:
                 if file.kind == "table":
                     fields = read_cells(fields, roles, reads_spans=self._reads_spans)
                 require_shallow(fields)
-                yield Row(row.number, map_columns(fields, columns) if columns else fields)
+                fields = map_columns(fields, columns) if columns else fields
+                if file.kind == "table" and is_a_list_of_texts(get_field(fields, ANSWER_KEYS)):
+                    self.remarks[_LIST_AS_TEXT] += 1
+                yield Row(row.number, fields)
             except ValueError as error:
                 yield Row(row.number, {}, str(error))
 

@@ -16,7 +16,9 @@ _DELIMITED = re.compile(
 )
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*(?=\.?$)|`|\\(?:text)?color\{\w+\}|^\u2248")
 _SUPERSCRIPTS = str.maketrans("\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b", "0123456789-")
-_POWERS = re.compile(r"[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+|(?<=[\w)]) ?\*\* ?(-?(?:\d[\d.]*|[a-z]\b)|(?=\())")
+_POWERS = re.compile(
+    r"[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+|(?<=[\w)]) ?\*\* ?(-?(?:\d[\d.]*|[a-z]\b)|(?=\())"
+)
 _ROOT = re.compile(r"\u221a ?(?:(\d+(?:\.\d+)?|[a-z])|\(([^()]*)\))")
 _COMMAND = re.compile(
     r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sqrt|sin|cos|tan|log|ln|pi)\b"

@@ -37,10 +37,12 @@ def inspect(**options: Any) -> None:
 
 
 @family.command()
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file")
 @click.option("--reward", required=True, metavar="NAME", help="Such as math, file.py:function, or a reward model.")
 @click.option("--mode", metavar="NAME", help="A built-in reward's mode, such as verl.")
 @click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="A keyword argument for the reward.")
+@_format_option
+@_column_option
 @click.option("--concurrency", type=click.IntRange(1), default=1, show_default=True, help="Rows graded at once.")
 @click.option("--timeout", type=float, default=60, show_default=True, metavar="SECONDS", help="The limit for one row.")
 @json_option
@@ -67,7 +69,7 @@ def score(**options: Any) -> None:
 
 
 @family.command("filter")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", nargs=-1, required=True, metavar="FILE...")
 @click.option("--policy", required=True, metavar="NAME", help="A built-in policy, such as time-r1, or file.py:name.")
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="Gets the kept rows, in FILE's format.")
 @click.option("--scores", type=click.Path(path_type=Path), help="What `filterloop score --out` wrote for FILE.")
@@ -84,7 +86,7 @@ def score(**options: Any) -> None:
 @json_option
 @traceback_option
 def filter_(**options: Any) -> None:
-    """Keep the rows of a data file that a policy chooses."""
+    """Keep the rows of data files that a policy chooses."""
     from filterloop.cli.filter import filter_file
 
     filter_file(**options)

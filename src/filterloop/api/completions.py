@@ -1,0 +1,77 @@
+"""Rows that have a completion, read as training would read them, so that they get training's grades."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filterloop.config.task import Role
+from filterloop.data.cells import read_cells
+from filterloop.data.data_files import DataFile
+from filterloop.data.fields import ANSWER_KEYS, PROMPT_KEYS, Fields, column_name, find_key, get_field
+from filterloop.data.formats import Format
+from filterloop.data.mapping import find_column, map_columns
+from filterloop.data.rows import Row
+from filterloop.records.samples import Sample, message_text
+from filterloop.rewards.functions import Attempt, Work
+
+
+@dataclass(frozen=True)
+class CompletionReader:
+    format: Format
+    columns: Mapping[Role, str | None]
+    completion_column: str | None
+    reads_spans: bool
+
+    def file_rows(self, path: Path) -> Iterator[Row]:
+        roles = {column_name(column): str(role) for role, column in self.columns.items() if column}
+        roles[column_name(self.completion_column or "completion")] = "completion"
+        file = DataFile(path, roles)
+        return (self._table_row(row, roles) for row in file.rows()) if file.kind == "table" else file.rows()
+
+    def _table_row(self, row: Row, roles: dict[str, str]) -> Row:
+        try:
+            fields = read_cells(row.fields, roles, reads_spans=self.reads_spans)
+        except ValueError as error:
+            return Row(row.number, {}, str(error))
+        # A model that said nothing is wrong.
+        said = {name: value or "" for name, value in fields.items() if roles.get(name) == "completion"}
+        return Row(row.number, fields | said, row.problem)
+
+    def work(self, row: Row) -> Work:
+        """Raises ValueError, with the reason, for a row that has no completion or does not fit its format."""
+        if row.problem:
+            raise ValueError(row.problem)
+        key = find_key(row.fields, ("completion",))
+        if self.completion_column:
+            completion = find_column(row.fields, self.completion_column)
+        else:
+            completion = key and row.fields[key]
+        if completion is None:
+            raise ValueError(f"it has no completion (its keys: {', '.join(row.fields) or 'none'})")
+        is_chat = isinstance(completion, list) and bool(completion) and isinstance(completion[-1], dict)
+        if not (is_chat or type(completion) in (str, int, float)):
+            raise ValueError("its completion is neither text nor a list of messages")
+        fields = self.format(map_columns(row.fields, self.columns))
+        prompt, answer = _prompt_and_answer(fields)
+        columns = {name: value for name, value in fields.items() if name not in (key, "prompt", "messages")}
+        if (duration := get_field(fields, ("duration",))) is not None:
+            columns["duration"] = duration
+        prompt = prompt if isinstance(prompt, str | list) else [] if is_chat else ""
+        sample = Sample(id=str(row.number), prompt=prompt, answer=answer, columns=columns)
+        return sample, [Attempt(message_text(completion[-1]) if is_chat else str(completion), [])]
+
+
+def given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        yield Row(number, dict(row)) if isinstance(row, Mapping) else Row(number, {}, "it is not a mapping")
+
+
+def _prompt_and_answer(fields: Fields) -> tuple[Any, Any]:
+    prompt, answer, verl = (get_field(fields, names) for names in (PROMPT_KEYS, ANSWER_KEYS, ("reward_model",)))
+    if answer is None and isinstance(verl, dict):
+        answer = verl.get("ground_truth")
+    match prompt:
+        case [*asked, {"role": "assistant"} as reply]:
+            return asked, message_text(reply) if answer is None else answer
+    return prompt, answer
