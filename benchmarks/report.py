@@ -1,6 +1,7 @@
 """The report at two sizes: python benchmarks/report.py [--json]
 
-It times the command on a synthetic store, and then the page in Chromium, which must be on PATH.
+It times the command on a synthetic store, and then the page in Chromium, which must be on PATH. Times are
+CPU time, over all threads.
 """
 
 import argparse
@@ -10,9 +11,7 @@ import string
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -23,13 +22,12 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from browser import browser_page
 
 _ROUNDS, _WORDS_IN_A_TEXT, _DIFFERENT_COMPLETIONS = 3, 80, 20_000
-# Reading the table's height makes the browser lay it out.
-_TIME_A_SEARCH = """query => {
-  const search = document.getElementById("search"), started = performance.now();
+# Unlike textContent, innerText makes the browser lay the table out.
+_SEARCH = """query => {
+  const search = document.getElementById("search");
   search.value = query;
   search.dispatchEvent(new Event("input"));
-  document.getElementById("sample-table").offsetHeight;
-  return (performance.now() - started) / 1000;
+  return [...document.querySelectorAll("tr.sample .id")].map(cell => cell.innerText);
 }"""
 
 
@@ -55,20 +53,30 @@ def write_store(home: Path, count: int) -> list[Sample]:
 
 def measure(home: Path, count: int) -> dict[str, float]:
     samples, file = write_store(home, count), home / "report.html"
-    command, started = [sys.executable, "-m", "filterloop", "report", "--out", file], time.perf_counter()
+    command, before = [sys.executable, "-m", "filterloop", "report", "--out", file], _seconds_of_children()
     subprocess.run(command, env=os.environ | {"FILTERLOOP_HOME": str(home)}, check=True, stdout=subprocess.DEVNULL)
-    found = {"write_seconds": time.perf_counter() - started, "megabytes": file.stat().st_size / 1e6}
+    found = {"write_seconds": _seconds_of_children() - before, "megabytes": file.stat().st_size / 1e6}
     with browser_page() as page:
-        started = time.perf_counter()
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable")
+
+        def seconds_of_the_tab() -> float:
+            metrics = tools.send("Performance.getMetrics")["metrics"]
+            return next(metric["value"] for metric in metrics if metric["name"] == "ProcessTime")
+
+        page.set_default_timeout(300_000)
         page.goto(file.as_uri())
-        page.wait_for_selector("body.charts-drawn.samples-shown", timeout=120_000)
-        found["load_seconds"] = time.perf_counter() - started
-        searches = []
-        for sample in samples[:: count // 5]:
-            for query in (" ".join(sample.prompt.split()[:3]), sample.id):
-                searches.append(page.evaluate(_TIME_A_SEARCH, query))
-            assert page.locator("tr.sample .id").all_text_contents() == [sample.id]
-    return found | {"search_seconds": median(searches)}
+        page.wait_for_selector("body.charts-drawn.samples-shown")
+        found["load_seconds"] = seconds_of_the_tab()
+        searched = samples[:: count // 10]
+        for sample in searched:
+            assert page.evaluate(_SEARCH, " ".join(sample.prompt.split()[:3]))
+            assert page.evaluate(_SEARCH, sample.id) == [sample.id]
+        return found | {"search_seconds": (seconds_of_the_tab() - found["load_seconds"]) / (2 * len(searched))}
+
+
+def _seconds_of_children() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def main() -> None:
