@@ -157,6 +157,7 @@ def test_each_unclear_row_of_a_table_is_set_aside_at_its_line(read):
         ('prompt,answer\nq,1\n"open,2\nswallowed,3\n', "line 3: a quote that opens in this row is not closed"),
         (b"prompt\n\xcf\xf0\xe8\xe2\xe5\xf2\n", "line 2: this is not UTF-8 or Windows-1252"),
         (b"prompt\ncaf\xe9\ncaf\xc3\xa9\n", "line 2: this is not UTF-8 text, though other parts"),
+        (b"prompt\nWhy?\x00\n", "it holds a NUL byte"),
         (b"PK\x03\x04\x14\x00", "Save a spreadsheet as CSV"),
         ('[{"prompt": "a"}] [{"prompt": "b"}]', "Text follows its end"),
         ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: this JSON list is malformed"),
@@ -262,7 +263,7 @@ def test_a_title_that_happens_to_be_json_does_not_hide_a_table(tmp_path, title):
 
 
 def test_parquet_with_text_as_bytes_and_numbers_as_text_under_other_spellings(tmp_path):
-    row = {"Question": "Zoë?".encode(), "Answer": b"007", "Duration": 8, "Prior_Score": "0.25"}
+    row = {"Question": "Zoë?".encode(), "Answer": b"007", "Duration": "8", "Prior_Score": "0.25"}
     [sample] = inspect(write_parquet(tmp_path / "rows.parquet", [row])).samples
     assert (sample.prompt, sample.answer) == ("Zoë?", "007")
     assert (sample.columns["duration"], sample.columns["prior_score"]) == (8, 0.25)

@@ -104,10 +104,11 @@ def _require_plain(leaf: Any) -> Any:
 
 
 def _known_numbers(row: Fields) -> Fields:
-    """Under the names by which they are looked for, whatever their case. A score may have been saved as text."""
+    """Under the names by which they are looked for, whatever their case. They may have been saved as text."""
     found = {name: row[key] for key in row if (name := column_name(key)) in _NUMBER_KEYS and name not in row}
-    if isinstance(score := found.get("prior_score", row.get("prior_score")), str):
-        found["prior_score"] = score if math.isnan(number := number_of(score)) else number
+    for name in _NUMBER_KEYS:
+        if isinstance(text := found.get(name, row.get(name)), str) and math.isfinite(number := number_of(text)):
+            found[name] = int(number) if name == "duration" and text.strip().isdigit() else number
     return found
 
 

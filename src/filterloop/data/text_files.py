@@ -81,8 +81,8 @@ class TextFile:
                     raise BadInput(f"{self.path} is cut short or damaged as {encoding.upper()} text.") from None
             elif b"\0" in start:
                 raise BadInput(
-                    f"{self.path} is not a text file. Data must be parquet, JSON, JSON Lines, CSV or TSV. "
-                    "Save a spreadsheet as CSV, and text as UTF-8."
+                    f"{self.path} is not a text file: it holds a NUL byte. Data must be parquet, JSON, JSON Lines, "
+                    "CSV or TSV. Save a spreadsheet as CSV, and text as UTF-8."
                 )
             else:
                 text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
