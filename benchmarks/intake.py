@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from filterloop.config.loading import load_config
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, Job, TinyModelJob
-from filterloop.records.samples import Splits
 
 WORDS = ["Ann", "buys", "sells", "apples", "boxes", "each", "week", "twice", "more", "than", "and", "then", "keeps"]
 

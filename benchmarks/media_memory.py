@@ -20,10 +20,11 @@ from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.chunks import ChunkQueue
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import InferJob, IntakeJob, Job, JobFolder, Runtime, TinyModelJob, TrainJob
 from filterloop.records.media import MediaAccess
 from filterloop.records.rollouts import plan_groups
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.samples import read_samples
 
 _FRAMES, _HEIGHT, _WIDTH = 16, 224, 280
 _CACHE_GB = 0.05

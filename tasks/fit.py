@@ -9,8 +9,8 @@ from filterloop.config.task import DataConfig
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.events import Event
 from filterloop.records.fitting import FitFolder
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import FitJob
-from filterloop.records.samples import Splits
 from filterloop.store.cache import Workspace
 from filterloop.tasks.curves import Curve
 from filterloop.tasks.intake import given_prompt_inputs

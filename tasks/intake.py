@@ -11,9 +11,9 @@ from filterloop.data.sources import find_files
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, Replies
 from filterloop.records.media import MediaAccess, read_media_files
-from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_intake
 from filterloop.store.cache import Workspace
 from filterloop.store.datasets import dataset_inputs

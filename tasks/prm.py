@@ -9,8 +9,8 @@ from filterloop.errors import BadInput
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.fitting import FitFolder
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import Replies
-from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_replies
 from filterloop.tasks.entrants import language_model
 from filterloop.tasks.fit import describe_fitting

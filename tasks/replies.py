@@ -6,8 +6,8 @@ from typing import Literal
 from filterloop.config.align_defaults import pairs_data
 from filterloop.config.task import DataConfig
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import Replies
-from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_replies
 from filterloop.tasks.intake import describe_reading
 from filterloop.tasks.run import Run

@@ -7,7 +7,7 @@ from filterloop.curriculum.filtering import describe_dropped
 from filterloop.errors import MayPass
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.fitting import FitFolder
-from filterloop.records.samples import Splits
+from filterloop.records.intake import Splits
 from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
 from filterloop.tasks.curves import Curve, draw_standing

@@ -14,7 +14,7 @@ from filterloop.errors import FilterloopError, Halted
 from filterloop.launch.placement import Placer
 from filterloop.launch.protocol import Launcher
 from filterloop.records.compute import Compute
-from filterloop.records.samples import Splits
+from filterloop.records.intake import Splits
 from filterloop.report.progress import Display
 from filterloop.report.watching.failures import as_shown, how_to_go_on
 from filterloop.store.cache import StageCache

@@ -7,8 +7,8 @@ from filterloop.curriculum.selection import Standing
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.compute import Compute
 from filterloop.records.history import History
+from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.ledger import ScoreFolder
-from filterloop.records.samples import IntakeReport, Splits
 from filterloop.records.stored import Document
 from filterloop.records.summary import Evaluation
 

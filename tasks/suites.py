@@ -12,8 +12,9 @@ from filterloop.evaluation.outcomes import Answers, groups_in
 from filterloop.files.hashing import digest_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import CANDIDATES, ROLLOUTS, Playing, Verifier, Verifying
+from filterloop.records.intake import Splits, describe_set_aside
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest, plan_groups
-from filterloop.records.samples import Sample, Splits, describe_set_aside, stream_samples
+from filterloop.records.samples import Sample, stream_samples
 from filterloop.records.stored import writing_table
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.store.cache import Workspace

@@ -8,7 +8,7 @@ from filterloop.curriculum.tallies import RECENT_STEPS, read_outcomes, recent, s
 from filterloop.curriculum.warnings import about_rollouts, collapsing_pool, has_fallen, headline, reward_without_gain
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import Event
-from filterloop.records.samples import Splits
+from filterloop.records.intake import Splits
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import Inference, LoopState, Pool
 

@@ -8,8 +8,8 @@ from filterloop.config.loading import load_config
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.fitting import FitFolder
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import FitJob, IntakeJob, JobFolder, Replies, Runtime
-from filterloop.records.samples import Splits
 from filterloop.workers import intake
 from support import run_worker
 

@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from filterloop.data.prompts import PromptCodec
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, JobFolder
 from filterloop.records.media import MediaAccess
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.samples import read_samples
 from filterloop.workers import intake
 from support import config_with, infer_job, shared, train_job, write_jsonl
 

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoProcessor
 from filterloop.engines.models import language_model_class
 from filterloop.engines.score_models import with_new_head
 from filterloop.records.checkpoints import Checkpoint, Critic
-from filterloop.records.samples import Splits, write_samples
+from filterloop.records.intake import Splits
+from filterloop.records.samples import write_samples
 from media_files import Intake, blotches, png, write_video
 from support import USER_CODE, timeline_samples
 

@@ -1,6 +1,8 @@
 """What the tests of the training strategies share."""
 
 import json
+import os
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -111,3 +113,11 @@ def assert_same_update(found, expected, step, *, tolerance=1e-4):
         ours, theirs = _flat(adam, moment), _flat(expected_adam, moment)
         assert (ours - theirs).norm() < tolerance * theirs.norm()
     assert (_flat(weights) - _flat(expected_weights)).abs().mean() < 1e-3 * tolerance
+
+
+@contextmanager
+def trapped_launcher(traps):
+    with pytest.MonkeyPatch.context() as patch, closing(DeepSpeedLauncher(traps.folder)) as launcher:
+        for name, value in traps.variables.items():
+            patch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
+        yield launcher

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from filterloop.data.word_lists import word_list_rows
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.intake import Splits
+from filterloop.records.samples import read_samples
 from shell import wait_for
 from support import write_jsonl
 

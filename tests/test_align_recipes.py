@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from filterloop.config.loading import load_config
 from filterloop.data.word_lists import word_list_rows
 from filterloop.records.checkpoints import TrainFolder
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.intake import Splits
+from filterloop.records.samples import read_samples
 from fitting import mean_cross_entropy
 from media_files import SMALL_FRAMES, blotches, write_video
 from shell import Shell, serving

@@ -20,7 +20,8 @@ from filterloop.data.source_rows import write_source_rows
 from filterloop.data.sources import find_files
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
-from filterloop.records.samples import Splits, read_ids, read_samples
+from filterloop.records.intake import Splits
+from filterloop.records.samples import read_ids, read_samples
 from table_files import SUFFIXES, read_rows, write_rows
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=A1", "  =A1", "=cmd|' /C calc'!A0", "'=A1", "+' is odd", "- it's so"]

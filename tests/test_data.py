@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from filterloop.config.task import DataConfig
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
-from filterloop.records.samples import Splits, read_samples, sample_table, write_samples
+from filterloop.records.intake import Splits
+from filterloop.records.samples import read_samples, sample_table, write_samples
 from filterloop.records.stored import write_table
 from support import shared, write_jsonl
 

@@ -1,9 +1,7 @@
 """SFT and the training of a reward model, on TRL's trainers and on ours."""
 
 import json
-import os
 import signal
-from contextlib import closing
 from functools import cache
 
 import pytest
@@ -21,7 +19,7 @@ from filterloop.records.jobs import JobFolder
 from filterloop.records.samples import read_samples
 from fitting import align_config, as_tokens, fit, fit_job, mean_cross_entropy, take_in
 from media_files import SMALL_FRAMES, blotches, png, write_video
-from strategies import DeepSpeedLauncher, case, settings_of
+from strategies import case, settings_of, trapped_launcher
 from support import vectors, weights_of, write_jsonl
 from traps import Traps
 
@@ -36,9 +34,7 @@ def traps(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launcher(traps):
-    with pytest.MonkeyPatch.context() as patch, closing(DeepSpeedLauncher(traps.folder)) as launcher:
-        for name, value in traps.variables.items():
-            patch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
+    with trapped_launcher(traps) as launcher:
         yield launcher
 
 

@@ -12,8 +12,9 @@ from filterloop.data.replies import taught_tokens
 from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.intake import Splits
 from filterloop.records.rollouts import Rollout
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.samples import read_samples
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.ranks import Ranks

@@ -1,9 +1,7 @@
 """PPO in real workers: over ranks and strategies, on video, and interrupted."""
 
-import os
 import re
 import signal
-from contextlib import closing
 from functools import partial
 
 import pytest
@@ -21,14 +19,15 @@ from filterloop.errors import MayPass
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import JobFolder, TrialJob
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.samples import read_samples
 from filterloop.records.trial import TrialReport
 from filterloop.store.hub import find_model
 from filterloop.training.ptx import PtxExamples
 from filterloop.training.ranks import Ranks
 from ppo_support import PPO, ptx_of, ptx_with_media, save_score_model, with_critic
-from strategies import SHARDED, DeepSpeedLauncher, assert_same_update, case, settings_of
+from strategies import SHARDED, assert_same_update, case, settings_of, trapped_launcher
 from support import USER_CODE, config_with, rows_of, run_worker, train_job, weights_of
 from traps import Traps
 
@@ -54,9 +53,7 @@ def traps(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launcher(traps):
-    with pytest.MonkeyPatch.context() as patch, closing(DeepSpeedLauncher(traps.folder)) as own:
-        for name, value in traps.variables.items():
-            patch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
+    with trapped_launcher(traps) as own:
         yield own
 
 

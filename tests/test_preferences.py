@@ -11,8 +11,9 @@ from filterloop.config.task import DataConfig
 from filterloop.data.preferences import ExampleReader, PairReader
 from filterloop.errors import BadInput
 from filterloop.records.calibration import CALIBRATION_FILE, Calibration
+from filterloop.records.intake import Splits
 from filterloop.records.preferences import Pair, split_pairs
-from filterloop.records.samples import Splits, read_samples
+from filterloop.records.samples import read_samples
 from support import vectors, write_jsonl
 
 DIALOGUE = "\n\nHuman: Hello\n\nAssistant: Hi.\n\nHuman: Sky?\n\nAssistant:"

@@ -5,8 +5,9 @@ import pytest
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts import PromptCodec
 from filterloop.errors import BadInput
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, JobFolder
-from filterloop.records.samples import Sample, Splits
+from filterloop.records.samples import Sample
 from filterloop.workers import intake
 from support import config_with, write_jsonl
 

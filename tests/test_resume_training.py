@@ -5,7 +5,6 @@ import os
 import re
 import signal
 from collections import Counter
-from contextlib import closing
 from itertools import count
 
 import pytest
@@ -20,7 +19,7 @@ from filterloop.records.jobs import JobFolder
 from filterloop.training import learner
 from filterloop.workers.main import run_job
 from shell import are_gone, listening_addresses, wait_for
-from strategies import SHARDED, DeepSpeedLauncher, assert_same_update, case, each_sharded
+from strategies import SHARDED, assert_same_update, case, each_sharded, trapped_launcher
 from support import USER_CODE, infer, rows_of, train_job
 from traps import Traps
 
@@ -32,9 +31,7 @@ COMPARABLE = "train={group_size: 4, learning_rate: 0.0001, carry: {optimizer: tr
 @pytest.fixture(scope="module")
 def trapped(tmp_path_factory):
     traps = Traps(tmp_path_factory.mktemp("traps"))
-    with pytest.MonkeyPatch.context() as patch, closing(DeepSpeedLauncher(traps.folder)) as launcher:
-        for name, value in traps.variables.items():
-            patch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
+    with trapped_launcher(traps) as launcher:
         yield traps, launcher
 
 

@@ -10,7 +10,7 @@ from curves import OFFLINE, in_tensorboard, in_wandb, wandb_exit_status
 from filterloop.cli.preflight import require_runnable
 from filterloop.errors import BadInput, MayPass
 from filterloop.records.events import Event, EventLog
-from filterloop.records.samples import IntakeReport, Splits
+from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.steps import reported_steps
 from filterloop.store import trackers
 from filterloop.store.curves import Curves

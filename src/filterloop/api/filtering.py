@@ -23,6 +23,7 @@ from filterloop.data.rows import Pick
 from filterloop.data.score_columns import DIFFICULTY, USUAL_COLUMNS, scores_by_id, scores_in_column, whole_rows
 from filterloop.data.source_rows import picks_of
 from filterloop.errors import BadInput
+from filterloop.files.paths import expand_home
 from filterloop.report.copies import guard_notes
 
 
@@ -72,11 +73,11 @@ def filter(
         raise BadInput("Scores come from --scores or from --score-column, not from both.")
     column = score_column or data.columns.get("prior_score")
     headings = [*USUAL_COLUMNS, *(column_name(name) for name in (column, *data.columns.values()) if name)]
-    paths, target = files_of(data), Path(out).expanduser()
+    paths, target = files_of(data), expand_home(out)
     files = [DataFile(path, headings) for source in data.train for path in paths[source]]
     require_output(target, files)
     if scores:
-        require_replaceable(target, [scores := Path(scores).expanduser()])
+        require_replaceable(target, [scores := expand_home(scores)])
         found = _scored_apart(files, data, paths, scores)
     else:
         found = _scored_in_a_column(files, column, needs_scores=reads_scores, keeps_all=chosen.policy == "none")

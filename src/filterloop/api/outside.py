@@ -89,7 +89,7 @@ class Round:
 
     def _rollout(self, sample: Sample, index: int, step: int, attempt: Attempt, grade: Grade) -> Rollout:
         config = self._job.config
-        limit = config.train.max_completion_tokens or config.prompt.max_completion_tokens
+        limit = config.training_completion_tokens
         return Rollout(
             sample_id=sample.id,
             split="train",

@@ -23,7 +23,7 @@ from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
 from filterloop.errors import BadInput
 from filterloop.launch.placement import Placement, Placer
 from filterloop.media.models import family_of
-from filterloop.records.samples import IntakeReport
+from filterloop.records.intake import IntakeReport
 from filterloop.report.intake import describe_intake
 from filterloop.report.text import printable
 from filterloop.report.trial import project

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from filterloop.config.align_defaults import pairs_data, sft_data, trains_reward_model
 from filterloop.config.schema import Config
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import Replies
-from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_replies
 
 TakeIn = Callable[[Config, Replies, Splits | None], Splits]

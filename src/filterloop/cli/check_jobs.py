@@ -9,9 +9,9 @@ from filterloop.launch.placement import Placer
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, Job, JobFolder, Replies, SimilarityJob, TinyModelJob, TrialJob
 from filterloop.records.media import MediaAccess
-from filterloop.records.samples import Splits
 from filterloop.records.trial import TrialReport
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model

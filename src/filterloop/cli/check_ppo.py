@@ -6,8 +6,8 @@ from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.ppo import PTX_FILES
 from filterloop.config.schema import Config
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import Replies
-from filterloop.records.samples import Splits
 from filterloop.report.intake import describe_replies
 from filterloop.tasks.critic import critic_for
 

@@ -15,8 +15,9 @@ from filterloop.data.rows import Pick
 from filterloop.data.source_rows import narrowed, opened_sources, picks_of
 from filterloop.data.sources import find_files, local_files
 from filterloop.errors import BadInput
+from filterloop.records.intake import Splits
 from filterloop.records.media import read_media_files
-from filterloop.records.samples import Splits, read_ids
+from filterloop.records.samples import read_ids
 from filterloop.records.stored import read_table
 from filterloop.report.copies import guard_notes
 from filterloop.store.cache import KEY_FILE

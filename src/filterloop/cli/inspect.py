@@ -9,8 +9,9 @@ from typing import Any
 
 from filterloop.api.inspecting import inspect
 from filterloop.errors import BadInput
+from filterloop.records.intake import describe_set_aside
 from filterloop.records.media import Medium
-from filterloop.records.samples import Sample, describe_set_aside
+from filterloop.records.samples import Sample
 from filterloop.report.text import printable
 
 

@@ -58,6 +58,15 @@ class Config(Section):
     store: StoreConfig = StoreConfig()
 
     @property
+    def training_completion_tokens(self) -> int:
+        return self.train.max_completion_tokens or self.prompt.max_completion_tokens
+
+    @property
+    def most_completion_tokens(self) -> int:
+        """In training or in validation."""
+        return max(self.prompt.max_completion_tokens, self.training_completion_tokens)
+
+    @property
     def tensor_parallel(self) -> int:
         return int(self.infer.vllm.get("tensor_parallel_size", self.compute.tensor_parallel))
 

@@ -12,8 +12,9 @@ from filterloop.curriculum.filtering import KEPT
 from filterloop.curriculum.ledger import join_ledger, with_training
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.checkpoints import TrainFolder
+from filterloop.records.intake import Splits
 from filterloop.records.ledger import Example, FilterFolder, SampleRound, ScoreFolder
-from filterloop.records.samples import Sample, Splits, id_array, read_ids, read_samples
+from filterloop.records.samples import Sample, id_array, read_ids, read_samples
 from filterloop.records.stored import read_batches, read_table
 from filterloop.records.summary import RunSummary
 

@@ -10,8 +10,9 @@ from filterloop.data.reading import Vet
 from filterloop.data.rows import Pick, Row
 from filterloop.data.splits import SplitReader
 from filterloop.files.hashing import digest_of
+from filterloop.records.intake import Splits
 from filterloop.records.rollouts import derive_seed
-from filterloop.records.samples import Sample, Splits, message_text, stream_samples
+from filterloop.records.samples import Sample, message_text, stream_samples
 
 HELD_OUT = "its prompt is that of a held-out pair"
 _NOT_WANTED = "its prompt is not wanted here"

@@ -15,9 +15,10 @@ from filterloop.data.pair_sources import PairSource
 from filterloop.data.verl_rows import FLAT_SCHEMA, Extras, flat_pair, verl_rows
 from filterloop.errors import BadInput
 from filterloop.files import remove, write_text
+from filterloop.files.paths import expand_home
+from filterloop.records.intake import describe_set_aside
 from filterloop.records.preferences import split_pairs
 from filterloop.records.preparation import SET_ASIDE_FILE, Preparation, Use
-from filterloop.records.samples import describe_set_aside
 from filterloop.records.stored import write_parts
 
 _ROWS_AT_ONCE = 64
@@ -27,7 +28,7 @@ def prepare_files(
     source: PairSource, out: Path, only: Collection[Use], *, chosen_only: bool, data_source: str | None
 ) -> Preparation:
     """No `only` means all three. Other files in `out` are left alone."""
-    out = out.expanduser().absolute()
+    out = expand_home(out).absolute()
     with _staging(out) as staged:
         spool = _Spool(staged / "pairs.arrow", source, data_source)
         set_aside = source.reader.set_aside

@@ -9,8 +9,8 @@ from filterloop.data.preferences import ExampleReader, PairReader, StepReader
 from filterloop.data.reading import Vet
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob
-from filterloop.records.samples import Splits
 
 
 def reader_for(job: IntakeJob, vet: Vet, **options: Any) -> SplitReader:

@@ -17,7 +17,8 @@ from filterloop.data.messages import has_media_columns
 from filterloop.data.rows import TOO_DEEP, Pick, Row, require_shallow
 from filterloop.data.time_r1 import is_time_r1
 from filterloop.errors import BadInput, Broken, Unusable
-from filterloop.records.samples import Sample, SetAside
+from filterloop.records.intake import SetAside
+from filterloop.records.samples import Sample
 
 if TYPE_CHECKING:
     from filterloop.media.prober import Prober

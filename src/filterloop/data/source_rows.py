@@ -16,7 +16,8 @@ from filterloop.data.fields import column_name
 from filterloop.data.generated import generated_rows
 from filterloop.data.rows import Pick
 from filterloop.errors import BadInput
-from filterloop.records.samples import Splits, places_of
+from filterloop.records.intake import Splits
+from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table
 
 

@@ -15,7 +15,8 @@ from filterloop.data.origins import Origins
 from filterloop.data.reading import SampleReader
 from filterloop.data.spool import SpooledSet, hash_as_written
 from filterloop.errors import BadInput
-from filterloop.records.samples import Sample, Splits, describe_set_aside, write_sample_tables
+from filterloop.records.intake import Splits, describe_set_aside
+from filterloop.records.samples import Sample, write_sample_tables
 from filterloop.records.stored import write_table
 
 

@@ -82,8 +82,7 @@ class RolloutJob(Document):
     @property
     def longest_sequence(self) -> int:
         """That an engine may have to hold, in training or in validation."""
-        completion = max(self.config.prompt.max_completion_tokens, self.config.train.max_completion_tokens or 0)
-        return self.longest_prompt_tokens + completion
+        return self.longest_prompt_tokens + self.config.most_completion_tokens
 
 
 class InferJob(RolloutJob):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from filterloop.records.samples import SetAside, describe_set_aside
+from filterloop.records.intake import SetAside, describe_set_aside
 from filterloop.records.stored import Record
 
 Use = Literal["sft", "rm", "rl"]

@@ -65,9 +65,7 @@ def plan_training_groups(
     plan = RolloutPlan.model_construct(
         rollouts=rollouts, temperature=train.temperature, top_p=train.top_p, top_k=train.top_k
     )
-    return plan_groups(
-        samples, "train", plan, train.max_completion_tokens or config.prompt.max_completion_tokens, occasion
-    )
+    return plan_groups(samples, "train", plan, config.training_completion_tokens, occasion)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What intake found, in a few lines."""
 
-from filterloop.records.samples import IntakeReport, describe_set_aside
+from filterloop.records.intake import IntakeReport, describe_set_aside
 
 
 def describe_replies(report: IntakeReport, kind: str) -> list[str]:

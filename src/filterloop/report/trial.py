@@ -4,7 +4,7 @@ from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive import keeps_beliefs
 from filterloop.curriculum.waves import most_scoring_rollouts
-from filterloop.records.samples import IntakeReport
+from filterloop.records.intake import IntakeReport
 from filterloop.records.stored import Record
 from filterloop.records.trial import TrialReport
 from filterloop.report.text import duration_text, size_text

@@ -8,7 +8,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag
 
 from filterloop.config.task import GENERATED, DataConfig, HeldOut, Sources, is_url
 from filterloop.privacy import without_credentials
-from filterloop.records.samples import Splits
+from filterloop.records.intake import Splits
 from filterloop.store.digests import Digests
 
 _CONTEXTS = {"train": "training", "validation": "validation", "test": "test"}

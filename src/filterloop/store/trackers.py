@@ -13,6 +13,7 @@ from typing import Any
 
 from filterloop.child import Child, ChildDied, ChildTimedOut
 from filterloop.errors import BadInput, MayPass, explain
+from filterloop.files.paths import expand_home
 
 _TITLES = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases"}
 _NEEDING_NO_KEY = ("offline", "dryrun", "disabled")
@@ -40,7 +41,7 @@ class TrackedRun:
 
     @property
     def tensorboard_folder(self) -> Path:
-        return Path(os.environ.get("TENSORBOARD_LOGGING_DIR") or self.home / "tensorboard").expanduser() / self.name
+        return expand_home(os.environ.get("TENSORBOARD_LOGGING_DIR") or self.home / "tensorboard") / self.name
 
 
 def usable_trackers(report_to: Sequence[str]) -> list[str]:

@@ -43,7 +43,7 @@ class Learner(ABC):
         self._policy = policy
         self._ranks = ranks
         self._passes = Passes(job.runtime, ranks, vision)
-        self.max_completion_tokens = self._settings.max_completion_tokens or job.config.prompt.max_completion_tokens
+        self.max_completion_tokens = job.config.training_completion_tokens
         self._is_checked = False
         self.why_not_shared: str | None = "train.share_prompt is off"
         if self._settings.share_prompt:

@@ -8,8 +8,8 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.rollouts import Group
 from filterloop.engines.score_models import completion_values
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import LearningJob
-from filterloop.records.samples import Splits
 from filterloop.training.learner import Learner, finite
 from filterloop.training.logprobs import completion_logprobs, untempered
 from filterloop.training.micro_batches import Example, MicroBatch, micro_batches

@@ -9,9 +9,10 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.data.replies import taught_tokens
 from filterloop.engines.protocol import Completion
 from filterloop.kernels.arrays import Ints
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
-from filterloop.records.samples import Sample, Splits, read_samples
+from filterloop.records.samples import Sample, read_samples
 from filterloop.training.micro_batches import Example, MicroBatch
 from filterloop.training.ranks import Ranks
 

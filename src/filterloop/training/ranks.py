@@ -3,13 +3,13 @@
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 
 from filterloop.devices import collectives_of
 from filterloop.engines.models import device_of
-from filterloop.records.jobs import Runtime
+from filterloop.records.jobs import JobFolder, LearningJob, Runtime
 
 T = TypeVar("T")
 
@@ -28,6 +28,10 @@ class Ranks:
                 rank=self.rank,
                 world_size=self.count,
             )
+
+    @classmethod
+    def of(cls, job: LearningJob, folder: JobFolder) -> Self:
+        return cls(job.runtime, folder.rendezvous, job.config.compute.of_stage("train").collective_timeout_minutes)
 
     @property
     def is_first(self) -> bool:

@@ -8,6 +8,6 @@ from filterloop.training.ranks import Ranks
 
 
 def run(job: FitJob, folder: JobFolder) -> None:
-    ranks = Ranks(job.runtime, folder.rendezvous, job.config.compute.of_stage("train").collective_timeout_minutes)
+    ranks = Ranks.of(job, folder)
     with ending_by_the_signal():
         fit(job, ranks, EventLog(folder.events))

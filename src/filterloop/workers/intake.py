@@ -14,9 +14,10 @@ from filterloop.data.scored_text import ScoredText
 from filterloop.errors import BadInput, Unusable
 from filterloop.files import remove
 from filterloop.media.cache import MediaCache
+from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.jobs import IntakeJob, JobFolder
 from filterloop.records.media import MediaAccess, Shown, write_media_files
-from filterloop.records.samples import IntakeReport, Sample, Splits, stream_samples, write_pool
+from filterloop.records.samples import Sample, stream_samples, write_pool
 from filterloop.records.stored import read_table
 from filterloop.rewards.builtin import why_ungradable
 from filterloop.rewards.grader import Grader
@@ -92,7 +93,7 @@ class _Vet:
             if self._config.prompt.truncation == "error":
                 raise BadInput(f"{reason}: {size}. Unset prompt.truncation to set such rows aside.")
             raise Unusable(reason, size)
-        completion = _completion_tokens(self._config)
+        completion = self._config.most_completion_tokens
         remarks = [text.remark_on(sample, completion) for part, text in self._scored if part.grades(sample.source)]
         self.longest = max(self.longest, len(prompt.tokens))
         if vision := self._codec.vision:
@@ -101,16 +102,12 @@ class _Vet:
         return cut or next(filter(None, remarks), None)
 
 
-def _completion_tokens(config: Config) -> int:
-    return max(config.prompt.max_completion_tokens, config.train.max_completion_tokens or 0)
-
-
 def _prompt_limit(config: Config, codec: PromptCodec) -> tuple[int | None, str]:
     """The most tokens that a prompt may have, and what sets that limit."""
     prompt = config.prompt
     if codec.context_tokens is None:
         return prompt.max_tokens, "prompt.max_tokens"
-    completion = _completion_tokens(config)
+    completion = config.most_completion_tokens
     room = codec.context_tokens - completion
     if room < 1:
         raise BadInput(

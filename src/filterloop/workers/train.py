@@ -9,6 +9,6 @@ from filterloop.workers.reward_models import grader_for
 
 
 def run(job: TrainJob, folder: JobFolder) -> None:
-    ranks = Ranks(job.runtime, folder.rendezvous, job.config.compute.of_stage("train").collective_timeout_minutes)
+    ranks = Ranks.of(job, folder)
     with ending_by_the_signal(), grader_for(job) as grader:
         Trainer(job, ranks, grader, EventLog(folder.events)).train()

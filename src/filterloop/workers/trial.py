@@ -22,7 +22,7 @@ _ORDINARY_STEPS = 3
 
 def run(job: TrialJob, folder: JobFolder) -> None:
     config = job.config
-    ranks = Ranks(job.runtime, folder.rendezvous, config.compute.of_stage("train").collective_timeout_minutes)
+    ranks = Ranks.of(job, folder)
     pool = read_samples(job.samples, read_ids(job.pool))
     settings = config.train.model_copy(update={"steps": _ORDINARY_STEPS})
     with grader_for(job) as grader:

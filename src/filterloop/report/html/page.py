@@ -15,7 +15,7 @@ from plotly.offline import get_plotlyjs
 
 from filterloop.records.comparison import Comparison
 from filterloop.records.evaluation import EvaluationReport
-from filterloop.records.samples import Splits
+from filterloop.records.intake import Splits
 from filterloop.report.comparison import arm_rows, closing_lines
 from filterloop.report.evaluation import evaluation_notes, evaluation_rows
 from filterloop.report.html import overview

@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from filterloop.curriculum.histories import Histories, RoundFiles, round_numbers
-from filterloop.records.samples import Ids, Sample, Splits, message_text, read_samples, stream_samples
+from filterloop.records.intake import Splits
+from filterloop.records.samples import Ids, Sample, message_text, read_samples, stream_samples
 from filterloop.records.stored import read_table
 from filterloop.report.excerpts import shortened
 from filterloop.report.html.details import answer_text, describe_samples

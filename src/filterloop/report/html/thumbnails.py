@@ -10,8 +10,9 @@ from PIL import Image
 from filterloop.errors import StageFailed
 from filterloop.media.cache import MediaCache
 from filterloop.media.library import Library
+from filterloop.records.intake import Splits
 from filterloop.records.media import Medium, View
-from filterloop.records.samples import Sample, Splits
+from filterloop.records.samples import Sample
 from filterloop.report.html.source import Source
 
 Thumbnail = dict[str, str]
