@@ -3,10 +3,12 @@
 from typing import Any
 
 from prefect import flow
+from prefect.runtime import flow_run
 
 from filterloop.config.loading import load_config
 from filterloop.curriculum.arms import Allowance, control_arms
 from filterloop.curriculum.comparison import compare_arms
+from filterloop.flows.deployed import deployed_flow, named
 from filterloop.flows.loop import run_loop
 from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.records.compute import Measure
@@ -16,7 +18,7 @@ from filterloop.tasks.lifetime import open_run
 from filterloop.tasks.request import Request
 
 
-@flow(name="compare", persist_result=False)
+@deployed_flow("compare")
 def compare(
     config: str = "demo",
     overrides: list[str] | None = None,
@@ -51,10 +53,14 @@ def compare(
     return comparison.model_dump(mode="json")
 
 
-@flow(name="arm", flow_run_name="{title}", validate_parameters=False, persist_result=False)
+@flow(
+    name="arm",
+    flow_run_name=lambda: named(flow_run.parameters["title"]),
+    validate_parameters=False,
+    persist_result=False,
+)
 def _arm(config: str, overrides: list[str], title: str, allowance: Allowance | None) -> RunSummary:
-    with open_run(Request(config, overrides)) as run:
-        run.is_charged = True
+    with open_run(Request(config, overrides, is_arm=True)) as run:
         run.display.say(f"Arm {title}: run {run.record.summary.run}.")
         run_loop(run, next_round_rule(run, allowance))
     return require_whole(run.record.summary, is_control=allowance is not None)

@@ -23,11 +23,16 @@ def deployed_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
     return flow(name=name, flow_run_name=_telling_name, persist_result=False)
 
 
+def named(subject: str) -> str:
+    """Followed by the name that the commands take."""
+    return printable(f"{subject} {run_name(flow_run.id)}")
+
+
 def _telling_name() -> str:
-    """What the run works on, or what its user has called it, then the name that the commands take."""
+    """What the run works on, or what its user has called it."""
     given, called, name = flow_run.parameters, flow_run.name or "", run_name(flow_run.id)
     if called and not _MADE_UP_BY_PREFECT.fullmatch(called):
-        return f"{called.removesuffix(f' {name}')} {name}"
+        return named(called.removesuffix(f" {name}"))
     source = PurePath(str(given.get("config") or given.get("out") or "run")).name.removesuffix(".yaml")
     subject = f"{run_name(given['resume'])} resumed as" if given.get("resume") else source
-    return printable(f"{subject} {name}")
+    return named(subject)

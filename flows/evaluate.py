@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from prefect import flow
-
 from filterloop.config.evaluation_views import suites_of
 from filterloop.evaluation.catalogue import find_programme
 from filterloop.evaluation.feasibility import naming
 from filterloop.evaluation.outcomes import GameOutcomes, Outcomes, SampleOutcomes
+from filterloop.flows.deployed import deployed_flow
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.fitting import FitFolder
 from filterloop.tasks.entrants import Entrant, find_entrant, with_trained_prm
@@ -19,7 +18,7 @@ from filterloop.tasks.suites import answer_suite, play_suite
 from filterloop.tasks.verdict import report_evaluation
 
 
-@flow(name="evaluate", persist_result=False)
+@deployed_flow("evaluate")
 def evaluate(
     config: str = "demo-eval",
     overrides: list[str] | None = None,
@@ -31,7 +30,7 @@ def evaluate(
     Args:
         config: A recipe's name, or the path of a YAML file on the worker's machine.
         overrides: Settings to change, each as key=value, such as evaluate.arms.guided.n=8.
-        resume: The name of an earlier evaluation, whose settings are used in place of `config`.
+        resume: An earlier evaluation, by the 8 characters that end its name. Its settings replace the config.
         rerun: Stages to compute although they are cached, such as generate.
     """
     with open_run(Request(config, overrides or (), resume, None, rerun or (), evaluates=True)) as run:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prefect.artifacts import create_table_artifact
+from prefect import get_run_logger
 from prefect.runtime import flow_run
 
 from filterloop.config.schema import Config
@@ -10,9 +10,10 @@ from filterloop.curriculum.arms import Allowance
 from filterloop.errors import BadInput, StageFailed
 from filterloop.records.comparison import Comparison
 from filterloop.records.summary import RunSummary
-from filterloop.report.comparison import arm_rows
+from filterloop.report.comparison import comparison_page
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import run_name
+from filterloop.tasks.board import Board
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import LoopState
 
@@ -46,4 +47,6 @@ def require_whole(summary: RunSummary, *, is_control: bool) -> RunSummary:
 
 def keep_comparison(comparison: Comparison) -> None:
     comparison.write(open_home().subfolder("comparisons") / f"{run_name(flow_run.id)}.json")
-    create_table_artifact(arm_rows(comparison), key="comparison", description="The arms, at equal compute.")
+    board = Board(get_run_logger().info, is_retry=flow_run.run_count > 1)
+    board.show("comparison", "markdown", comparison_page(comparison), "The arms, at equal compute.", flow_run.id)
+    board.wait()

@@ -11,7 +11,7 @@ from filterloop.report.progress import Advance
 from filterloop.report.watching.histogram import Histogram
 from filterloop.report.watching.markdown import markdown_text
 from filterloop.report.watching.outlook import Outlook, loop_outlook
-from filterloop.report.watching.rounds import RoundView
+from filterloop.report.watching.rounds import RoundView, round_row
 from filterloop.store.mlflow_ui import mlflow_run_url
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import Pool
@@ -38,8 +38,9 @@ def show_round(run: Run, before: Pool, after: Pool) -> None:
         page = view.page()
         for owner in (flow_run.id, summary.flow_run):
             run.board.show(f"round-{run.round}", "markdown", page, view.headline(), owner)
-        run.round_rows.append(view.row())
-        run.board.show("rounds", "table", json.dumps(run.round_rows), "The rounds side by side", summary.flow_run)
+        run.readmitted[view.summary.round] = view.readmitted
+        rows = [round_row(row, run.readmitted.get(row.round)) for row in summary.rounds]
+        run.board.show("rounds", "table", json.dumps(rows), "The rounds side by side", summary.flow_run)
     show_progress(run)
 
 

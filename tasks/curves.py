@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from filterloop.config.loading import load_config
+from filterloop.privacy import masked
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import Event
 from filterloop.records.steps import Steps, reported_steps
@@ -69,7 +70,7 @@ def _curves(run: Run) -> Curves:
         # Prefect's Retry comes back under the same name, and draws all again.
         name = summary.run if summary.attempt <= 1 else f"{summary.run}-attempt-{summary.attempt}"
         settings = load_config(str(run.record.files.config)).model_dump(mode="json")  # a stage may see others
-        tracked = TrackedRun(name, run.mlflow_run, run.home.folder, settings)
+        tracked = TrackedRun(name, run.mlflow_run, run.home.folder, masked(settings))
         trackers = [Tracker(kind, tracked, say) for kind in usable_trackers(run.config.report_to)]
         run.tracking.curves = Curves(run.mlflow_run, run.tracking.log_points, trackers, say)
     return run.tracking.curves

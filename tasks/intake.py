@@ -20,7 +20,6 @@ from filterloop.store.datasets import dataset_inputs
 from filterloop.store.trackers import usable_trackers
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.keys import media_inputs, reward_inputs
-from filterloop.tasks.report import unless_mlflow_is_away
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
@@ -80,7 +79,7 @@ def describe_reading(
 
     def log_and_read(folder: Path) -> T:
         if run.record.summary.mlflow_run:  # a dry run has none
-            with unless_mlflow_is_away(run):
+            with run.unless_mlflow_fails():
                 run.tracking.log_inputs(run.mlflow_run, dataset_inputs(data, Splits(folder), run.digests))
         return read(folder)
 

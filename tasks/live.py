@@ -74,6 +74,7 @@ class _Live:
         is_first_news = advance and not self._shown
         if is_first_news or now - self._updated >= _SECONDS_BETWEEN_UPDATES:
             self._updated = now
+            self._run.record.note_stage_seconds(now - self._began)
             if advance and advance != self._shown:
                 self._shown = advance
                 self._show_stage(advance)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from filterloop.errors import StageFailed
+from filterloop.errors import FilterloopError, explain
 from filterloop.store.cache import Published
 from filterloop.store.registry import register
 from filterloop.tasks.run import Run
@@ -14,7 +14,7 @@ from filterloop.tasks.state import LoopState
 def register_best(run: Run, state: LoopState) -> None:
     """`gc` keeps the best model of every run, and with it the artifacts that the version points to."""
     name, best, summary = run.config.register_as, state.best, run.record.summary
-    if not name or run.is_charged or run.record.files.stop_request.exists():
+    if not name or summary.is_arm or run.record.files.stop_request.exists():
         return
     trainings = (stage for stage in summary.stages if stage.name in ("train", "sft") and stage.mlflow_run)
     stages = (Published(Path(str(stage.path)), str(stage.mlflow_run)) for stage in trainings)
@@ -31,7 +31,7 @@ def register_best(run: Run, state: LoopState) -> None:
     try:
         with FileLock(run.home.lock("registry")):
             address = register(run.tracking, name, maker, best.folder, run.digests.weights(best), tags)
-    except StageFailed as fault:
-        run.display.say(f"The best model is not registered, and `filterloop resume` tries again. {fault}")
+    except (FilterloopError, OSError) as fault:
+        run.display.say(f"The best model is not registered, and `filterloop resume` tries again. {explain(fault)}")
     else:
         run.record.update(registered=address)

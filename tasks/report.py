@@ -1,10 +1,6 @@
 """Report: the run's summary and its curves in MLflow, kept current as the loop goes. It is cheap, so never cached."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from filterloop.curriculum.filtering import describe_dropped
-from filterloop.errors import MayPass
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.fitting import FitFolder
 from filterloop.records.intake import Splits
@@ -38,7 +34,7 @@ def report_sft(run: Run, tuned: FitFolder) -> None:
     loss = tuned.report.held_out.get("loss")
     _note_alignment(run, sft_model=str(tuned.model), sft_loss=loss)
     if loss is not None:
-        with unless_mlflow_is_away(run):
+        with run.unless_mlflow_fails():
             run.tracking.log_metrics(run.mlflow_run, {"sft/loss": loss})
         run.display.say(f"SFT: loss {loss:.3f} on the held-out pairs' chosen replies.")
 
@@ -46,7 +42,7 @@ def report_sft(run: Run, tuned: FitFolder) -> None:
 def report_reward_model(run: Run, trained: FitFolder) -> None:
     accuracy = trained.report.held_out["accuracy"]
     _note_alignment(run, reward_model=str(trained.model), reward_accuracy=accuracy)
-    with unless_mlflow_is_away(run):
+    with run.unless_mlflow_fails():
         run.tracking.log_metrics(run.mlflow_run, {"reward_model/accuracy": accuracy})
     warning = " That is no better than chance, so the loop has little to learn from it." * (accuracy <= 0.5)
     run.display.say(f"The reward model ranks {accuracy:.1%} of the held-out pairs rightly.{warning}")
@@ -62,7 +58,7 @@ def report_baseline(run: Run, inference: Inference) -> None:
     if validation.score is None:
         return
     run.record.update(baseline=validation.score, baseline_metrics=validation.task_metrics)
-    with unless_mlflow_is_away(run):
+    with run.unless_mlflow_fails():
         run.tracking.log_metrics(run.mlflow_run, validation.metrics("baseline"))
     run.display.say(f"Baseline: validation {score_text(validation.score)}.")
 
@@ -109,7 +105,7 @@ def _log_round(run: Run, row: RoundSummary) -> None:
     metrics = validation.metrics("validation") | {"pool": row.pool, "kept": row.kept, "throughput": row.throughput}
     if row.training and row.scoring:
         metrics |= dict(row.training + row.scoring)
-    with unless_mlflow_is_away(run):
+    with run.unless_mlflow_fails():
         run.tracking.log_metrics(run.mlflow_run, metrics, row.round)
     draw_standing(run, row.round + 1, score=row.validation, pool=row.kept if row.accepted else row.pool)
 
@@ -122,7 +118,7 @@ def report_scores(run: Run, scores: Scores) -> None:
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
     register_best(run, state)
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
-    with unless_mlflow_is_away(run):
+    with run.unless_mlflow_fails():
         if test:
             start = Evaluation(score=test.start, task_metrics={"test": test.start_metrics})
             best = Evaluation(score=test.best, task_metrics={"test": test.best_metrics})
@@ -132,15 +128,6 @@ def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
             run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)
     if state.stop_reason:
         run.display.say(f"Stopped. {state.stop_reason}")
-
-
-@contextmanager
-def unless_mlflow_is_away(run: Run) -> Iterator[None]:
-    """The same figures are in the summary, so a gap in a curve is not worth a run."""
-    try:
-        yield
-    except MayPass as fault:
-        run.display.say(f"These figures are not in MLflow. {fault}")
 
 
 def _standing(state: LoopState) -> dict[str, object]:

@@ -58,6 +58,7 @@ class Request:
     only_scores: bool = False
     aligns: bool = False
     evaluates: bool = False
+    is_arm: bool = False
 
     @classmethod
     def to_score(cls, config: str, overrides: Sequence[str], *, rerun: bool = False) -> Self:

@@ -3,7 +3,8 @@
 import copy
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +38,12 @@ class Run:
         self.home = home
         self.record = record
         self.reruns = reruns
-        self.is_charged = False
-        """Whether it is an arm of a comparison."""
         self.can_retry = False
         """Whether a deployment started it, so that Prefect's Retry works."""
         self.display = Display(log)
         self.board = Board(self.display.say, is_retry=record.summary.attempt > 1)
-        self.round_rows: list[dict[str, str]] = []
-        """The table of rounds that the board shows."""
+        self.readmitted: dict[int, int] = {}
+        """By round, for the board. A fork lacks those that it has inherited."""
         self.shard_loggers: dict[Path, logging.Logger | logging.LoggerAdapter[Any]] = {}
         """Those of the shards' tasks, by job folder."""
         self.digests = Digests(home)
@@ -56,6 +55,7 @@ class Run:
         self.tracking = Tracking(home)
         self.cache = StageCache(home, config.store, self.tracking, self.digests, self.display.say)
         self._started = time.monotonic()
+        self._mlflows_faults: set[str] = set()
 
     @property
     def mlflow_run(self) -> str:
@@ -96,13 +96,22 @@ class Run:
 
     def lack_of_compute(self, recorded: Compute | None) -> str | None:
         """Why a stored stage will not do."""
-        return "the stored one does not say what compute it took" if self.is_charged and recorded is None else None
+        is_lacking = self.record.summary.is_arm and recorded is None
+        return "the stored one does not say what compute it took" if is_lacking else None
+
+    @contextmanager
+    def unless_mlflow_fails(self) -> Iterator[None]:
+        """For what the summary holds too, and so is not worth a run."""
+        try:
+            yield
+        except FilterloopError as fault:
+            if str(fault) not in self._mlflows_faults:
+                self._mlflows_faults.add(str(fault))
+                self.display.say(f"MLflow will lack some figures, which does not affect the run. {fault}")
 
     def failure(self, error: Exception) -> FilterloopError:
         """For an error that ends the run."""
-        return as_shown(
-            error, how_to_go_on(self.record.summary, error, is_arm=self.is_charged, can_retry=self.can_retry)
-        )
+        return as_shown(error, how_to_go_on(self.record.summary, error, can_retry=self.can_retry))
 
     def halt_if_due(self) -> None:
         """Called before and during long work. The time budget interrupts only rounds, so that the test still runs."""

@@ -159,5 +159,6 @@ def _find_or_compute(
             published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
             # While it is still reserved, so that `gc` never sees it unclaimed.
             run.record.update_stage(path=str(published.folder), mlflow_run=published.mlflow_run)
-    run.tracking.tag(run.mlflow_run, f"filterloop.stage.{entry.title}", published.mlflow_run)
+    with run.unless_mlflow_fails():
+        run.tracking.tag(run.mlflow_run, f"filterloop.stage.{entry.title}", published.mlflow_run)
     return described.read(published.folder), found is not None

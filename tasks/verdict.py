@@ -1,8 +1,9 @@
 """An evaluation's one table, published only when every arm has finished every suite."""
 
+import json
 from collections.abc import Mapping
 
-from prefect.artifacts import create_table_artifact
+from prefect.runtime import flow_run
 
 from filterloop.evaluation.arms import arm_results
 from filterloop.evaluation.catalogue import Programme
@@ -11,7 +12,6 @@ from filterloop.evaluation.outcomes import Outcomes
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 from filterloop.records.fitting import FitFolder
 from filterloop.report.evaluation import evaluation_metrics, evaluation_notes, evaluation_rows
-from filterloop.tasks.report import unless_mlflow_is_away
 from filterloop.tasks.run import Run
 
 
@@ -37,8 +37,8 @@ def report_evaluation(
     rows = evaluation_rows(report)
     # The last note may hold a path, which Markdown would garble.
     notes = evaluation_notes(report.model_copy(update={"prm": None}))
-    create_table_artifact(rows, key="evaluation", description="\n\n".join(note.strip() for note in notes))
-    with unless_mlflow_is_away(run):
+    run.board.show("evaluation", "table", json.dumps(rows), "\n\n".join(note.strip() for note in notes), flow_run.id)
+    with run.unless_mlflow_fails():
         run.tracking.log_metrics(run.mlflow_run, evaluation_metrics(report))
         run.tracking.log_table(run.mlflow_run, rows, "evaluation.json")
         run.tracking.log_table(run.mlflow_run, [{"note": note} for note in evaluation_notes(report)], "notes.json")

@@ -4,7 +4,14 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from filterloop.curriculum.tallies import RECENT_STEPS, read_outcomes, recent, step_rewards, tally_rollouts, tally_steps
+from filterloop.curriculum.tallies import (
+    RECENT_STEPS,
+    read_outcomes,
+    step_rewards,
+    tally_rollouts,
+    tally_steps,
+    tally_training,
+)
 from filterloop.curriculum.warnings import about_rollouts, collapsing_pool, has_fallen, headline, reward_without_gain
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import Event
@@ -43,11 +50,10 @@ def warn(run: Run, warnings: Iterable[str]) -> None:
 def round_warnings(run: Run, before: LoopState, trained: TrainFolder, inference: Inference, pool: Pool) -> list[str]:
     """From stored files alone, so that a cached round has the same as a computed one."""
     assert run.round is not None
-    config, training = run.config, read_outcomes(trained.all_rollouts())
+    config = run.config
     files = {"scoring": inference.train_rollouts, "validation": inference.train_rollouts.with_stem("validation")}
     tallies = [
-        tally_rollouts(training, f"in round {run.round}'s training"),
-        tally_rollouts(recent(training), f"in round {run.round}'s last {RECENT_STEPS} steps"),
+        *tally_training(trained, config.train, before.pool.size, run.round),
         *(
             tally_rollouts(read_outcomes([file]), f"in round {run.round}'s {name}", is_of_training=False)
             for name, file in files.items()
@@ -79,5 +85,5 @@ def _reward_without_gain(run: Run, before: LoopState, now: float | None) -> str 
     first = 0 if before.best_round is None else before.best_round + 1
     refused = {row.round for row in summary.rounds if not row.accepted}
     since = [folder for number, folder in sorted(trainings(run).items()) if number >= first and number not in refused]
-    rewards = [reward for folder in since for reward in step_rewards(read_outcomes(folder.all_rollouts()))]
+    rewards = [reward for folder in since for reward in step_rewards(folder)]
     return reward_without_gain(run.round, rewards, best, now, samples, run.config)

@@ -129,9 +129,15 @@ def test_a_failed_run_gives_its_cause_and_the_command(run):
         assert part in readable(html)
     assert len(embedded(html, "sample")["ids"]) == 60
 
+    amend(run, warnings=["The grader keeps failing."], is_arm=True)
+    assert "The grader keeps failing." in (shown := readable(report_of(run)))
+    assert "filterloop resume" not in shown
+
+    amend(run, is_arm=False, only_scores=True, config="my config.yaml", overrides=["seed=1"])
+    assert "filterloop score &#39;my config.yaml&#39; --set seed=1" in report_of(run)
     run.config.unlink()
-    amend(run, stages=[], baseline=None, best=None, config="my config.yaml", overrides=["rounds=x"])
-    assert "filterloop run &#39;my config.yaml&#39; --set rounds=x" in report_of(run)
+    amend(run, stages=[], baseline=None, best=None)
+    assert "To go on" not in readable(report_of(run))
 
 
 def test_a_running_loop_is_told_from_a_killed_one(run):
@@ -144,6 +150,8 @@ def test_a_running_loop_is_told_from_a_killed_one(run):
     assert "filterloop resume" not in readable(html)
     assert len(embedded(html, "sample")["rounds"]) == 1
     assert "Its process ended without a result" in report_of(run)
+    run.stage_clock.write_text("95.0")
+    assert time_spent(source_of(run))[-1].seconds == 95
 
 
 def test_a_resumed_run_counts_the_time_of_what_it_took_over(run):

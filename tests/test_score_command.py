@@ -56,6 +56,7 @@ def test_a_server_scores_the_samples_once(warm_shell, questions, tmp_path):
     ]
     assert first.stages("computed") == [(None, "intake"), (None, "baseline"), (None, "score")]
     assert set(prefect_states(shell, first.json["flow_run"])) == {"Completed"}
+    assert "0 to 10" in shell("why", "half", first.json["run"]).stdout
     lines = (tmp_path / "scores.jsonl").read_text().splitlines()
     assert list(map(json.loads, lines)) == rows_of(tmp_path / "scores.parquet") == first.json["samples"]
     assert not moved.calls

@@ -8,7 +8,7 @@ import pytest
 
 from curves import OFFLINE, in_tensorboard, in_wandb, wandb_exit_status
 from filterloop.cli.preflight import require_runnable
-from filterloop.errors import BadInput, MayPass
+from filterloop.errors import BadInput, MayPass, StageFailed
 from filterloop.records.events import Event, EventLog
 from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.steps import reported_steps
@@ -56,6 +56,21 @@ def test_points_wait_out_an_outage_of_mlflow_and_none_is_sent_twice():
     assert (sent, len(tries), len(said)) == ([1], 2, 1)
     curves.close(has_failed=False)
     assert sent == [1, 2, 3, 4]
+
+
+def test_a_run_that_mlflow_refuses_is_told_once_and_costs_no_other_its_points():
+    sent, said = [], []
+
+    def log(run, points):
+        if run == "deleted":
+            raise StageFailed("It must be in the active state.")
+        sent.extend(point.step for point, _ in points)
+
+    curves = Curves("deleted", log, [], said.append)
+    for step in (1, 2):
+        curves.add("deleted", losses(step))
+        curves.add("stage", losses(step))
+    assert (sent, len(said)) == ([1, 2], 1)
 
 
 @pytest.mark.parametrize(

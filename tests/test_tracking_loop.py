@@ -67,6 +67,25 @@ def test_a_cached_run_has_the_same_curve_in_every_tracker_and_asks_no_server(tra
     assert tracked.proxied_requests == []
 
 
+def test_a_loop_outlives_its_run_in_mlflow_and_keeps_a_secret_option_from_it(warm_shell, smoke, tmp_path):
+    (tmp_path / "judge.py").write_text("def judge(completions, api_key): return [len(c) % 2 for c in completions]")
+    reward = json.dumps({"name": f"{tmp_path}/judge.py:judge", "options": {"api_key": "a-made-up-key"}})
+    traps = Traps(tmp_path / "traps")
+    traps.arm("publish .*/states/before-round-0.json")
+    shell = Shell(tmp_path, warm_shell.variables | traps.variables | {"FILTERLOOP_HOME": str(warm_shell.home)})
+    run = shell.start("run", "smoke", *options("rounds=1", "test.enabled=false", f"reward={reward}"))
+    traps.held(run.poll)
+    client, summary = mlflow_of(shell.home), shell("status", "--json").json
+    client.delete_run(summary["mlflow_run"])
+    traps.release()
+    assert run.wait(120) == 0, shell.output()
+    assert shell.output().count("The curves in MLflow will have gaps") == 1
+    assert "option api_key looks like a secret" in shell.output()
+    assert "[secret]" in client.get_run(summary["mlflow_run"]).data.params["reward"]
+    stages = shell("status", "--json").json["stages"]
+    assert not any("a-made-up-key" in str(client.get_run(stage["mlflow_run"]).data.params) for stage in stages)
+
+
 def test_the_splits_are_inputs_of_the_loop_also_when_intake_is_cached(warm_shell, again):
     inputs = mlflow_of(warm_shell.home).get_run(again.json["mlflow_run"]).inputs.dataset_inputs
     found = {one.tags[0].value: (one.dataset.name, json.loads(one.dataset.profile)["num_rows"]) for one in inputs}

@@ -13,7 +13,8 @@ from browser import browser_page
 from filterloop.records.comparison import Arm, Comparison
 from filterloop.records.compute import Compute
 from filterloop.records.summary import RoundSummary
-from filterloop.report.comparison import arm_rows
+from filterloop.report.comparison import comparison_page
+from filterloop.report.text import printable
 from filterloop.report.watching.histogram import Histogram
 from filterloop.report.watching.rounds import RoundView
 from prefect_ui import HOSTILE, SHOWN, PrefectUi
@@ -195,15 +196,15 @@ def test_warnings_and_tables_show_users_text_as_text_in_both_of_prefects_uis(ser
     with browser_page() as page:
         ui = PrefectUi(page, served[0])
         round_page = ui.api("artifacts/", type="markdown", data=view.page())["id"]
+        table = ui.api("artifacts/", type="markdown", data=comparison_page(comparison))["id"]
         for version in ("/v2", ""):
             page.goto(f"{ui.root}{version}/artifacts/artifact/{round_page}")
             assert ui.figures()[f"{shown} # x"] == "0.250"
             ui.shows(f"Warning: {shown}")
             ui.require_only_text()
-        table = ui.api("artifacts/", type="table", data=json.dumps(arm_rows(comparison)))["id"]
-        page.goto(f"{ui.root}/v2/artifacts/artifact/{table}")
-        assert policy in ui.figures()
-        ui.require_only_text()
+            page.goto(f"{ui.root}{version}/artifacts/artifact/{table}")
+            assert printable(policy) in ui.figures()
+            ui.require_only_text()
 
 
 def test_every_deployments_form_explains_each_field(served):

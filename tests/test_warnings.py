@@ -1,10 +1,12 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from filterloop.curriculum.tallies import read_outcomes, recent, step_rewards, tally_rollouts, tally_steps
+from filterloop.curriculum.tallies import step_rewards, tally_steps, tally_training
 from filterloop.curriculum.warnings import Tally, about_rollouts, collapsing_pool, reward_without_gain
+from filterloop.records.events import Event, EventLog
 from filterloop.records.rollouts import Rollout, write_rollouts
 from filterloop.records.summary import RoundSummary, RunSummary
 from filterloop.report.tables import print_summary
@@ -94,11 +96,23 @@ def test_stored_rollouts_are_counted_by_group_and_a_secret_in_an_error_is_left_o
 
     groups = [group(0, "a", [1, 1], "length"), group(0, "b", [0, 1]), group(30, "a", [0, 0]), group(30, "b", [1, None])]
     write_rollouts(tmp_path / "rollouts", [rollout for one in groups for rollout in one])
-    outcomes = read_outcomes([tmp_path / "rollouts"])
-    assert tally_rollouts(outcomes, "") == Tally("", 8, 2, 1, True, 3, 2, pytest.approx(4 / 7), "refused [JUDGE_KEY]")
-    assert tally_rollouts(recent(outcomes), "").rollouts == 4
-    assert step_rewards(outcomes) == pytest.approx([0.75, 1 / 3])
-    assert tally_rollouts(recent(read_outcomes([])), "") == Tally("", 0, 0, 0)
+    trained = SimpleNamespace(all_rollouts=lambda: [tmp_path / "rollouts"])
+    whole, recent = tally_training(trained, CONFIG.train, 600, 0)
+    assert whole == Tally("in round 0's training", 8, 2, 1, True, 3, 2, pytest.approx(4 / 7), "refused [JUDGE_KEY]")
+    assert recent.rollouts == 4
+    assert step_rewards(trained) == pytest.approx([0.75, 1 / 3])
+
+
+def test_a_trainer_that_grades_by_itself_is_judged_by_its_metrics(tmp_path):
+    trained = SimpleNamespace(folder=tmp_path, all_rollouts=list)
+    assert [tally.rollouts for tally in tally_training(trained, CONFIG.train, 600, 0)] == [0, 0]
+    (job := tmp_path / "jobs/train").mkdir(parents=True)
+    for step in range(1, 9):
+        metrics = {"frac_reward_zero_std": 1, "reward": step}
+        EventLog(job / "events.jsonl").append(Event(kind="progress", done=step, metrics=metrics))
+    [warning] = about_rollouts(tally_training(trained, CONFIG.train, 600, 0), CONFIG)
+    assert warning.startswith("Most groups have equal rewards: 100% in round 0's training")
+    assert step_rewards(trained) == [*range(1, 9)]
 
 
 def test_status_shows_the_latest_of_each_kind_as_text(capsys):

@@ -137,7 +137,7 @@ def test_a_score_on_an_edge_is_in_the_bin_that_starts_there():
 def test_a_failures_first_line_has_the_cause_and_the_command_once(error, kind, cause):
     summary = summary_of((2, "train", "failed", 1))
     for _level in ("stage", "run"):
-        error = as_shown(error, how_to_go_on(summary, error, is_arm=False, can_retry=False))
+        error = as_shown(error, how_to_go_on(summary, error, can_retry=False))
     assert type(error) is kind
     assert str(error).startswith(f"{cause} To go on from round 2 train, run `filterloop resume 1234abcd`")
     assert str(error).count("filterloop resume") == 1
@@ -145,7 +145,7 @@ def test_a_failures_first_line_has_the_cause_and_the_command_once(error, kind, c
 
 @pytest.mark.parametrize(("command", "is_arm"), [("score", False), ("compare", True)])
 def test_what_cannot_be_resumed_is_repeated(command, is_arm):
-    advice = how_to_go_on(summary_of(only_scores=not is_arm), StageFailed(""), is_arm=is_arm, can_retry=False)
+    advice = how_to_go_on(summary_of(only_scores=not is_arm, is_arm=is_arm), StageFailed(""), can_retry=False)
     assert advice == f"To go on, repeat `filterloop {command}`."
 
 

@@ -4,8 +4,10 @@ import ipaddress
 import os
 import re
 import sys
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 NO_USAGE_REPORTS = {
@@ -61,6 +63,20 @@ def redact(text: str) -> str:
     for secret, name in _secrets(tuple(os.environ.items())):
         text = text.replace(secret, f"[{name}]")
     return _PASSWORD_IN_ADDRESS.sub(r"\1[password]@", text)
+
+
+def masked(settings: Any, *, in_options: bool = False) -> Any:
+    """For a tracker. A reward's options are the one place where a config takes what looks like a secret."""
+    if isinstance(settings, Mapping):
+        return {
+            name: "[secret]"
+            if in_options and isinstance(value, str) and (is_secret(str(name), value) or holds_a_password(value))
+            else masked(value, in_options=in_options or name == "options")
+            for name, value in settings.items()
+        }
+    if isinstance(settings, list | tuple):
+        return [masked(item, in_options=in_options) for item in settings]
+    return settings
 
 
 def without_credentials(url: object) -> str:

@@ -13,13 +13,16 @@ from filterloop.report.text import printable
 from filterloop.store.runs import RunFolder
 
 _LONGEST_TEXT = 600
+_ONLY_SCORED = "This run only scores, so no filter has decided on it."
 
 
 def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
     summary = run.summary()
     sample = find_sample(summary, sample_id)
     rounds = rounds_of(summary, sample_id) if sample.set == "train" else []
-    decisions = [decision_sentence(one, _settings(run, one.round)) for one in rounds]
+    decisions = [
+        _ONLY_SCORED if summary.only_scores else decision_sentence(one, _settings(run, one.round)) for one in rounds
+    ]
     if as_json:
         fields = {name: getattr(sample, name) for name in ("id", "set", "source", "messages", "answer")}
         told = [

@@ -111,10 +111,10 @@ def round_numbers(summary: RunSummary) -> Iterator[int | None]:
 
 
 def rounds_of(summary: RunSummary, sample_id: str) -> list[SampleRound]:
-    """Each round whose filter has run."""
+    """Each round whose last stage has run."""
     histories = Histories([sample_id])
     for number in round_numbers(summary):
-        if (files := RoundFiles.find(summary, number)) and files.filtered:
+        if files := RoundFiles.find(summary, number):
             histories.add(files, files.ledger())
     return histories.rounds[sample_id]
 

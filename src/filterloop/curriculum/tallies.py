@@ -10,7 +10,9 @@ import pyarrow as pa
 from filterloop.config.training import TrainConfig
 from filterloop.curriculum.warnings import Tally
 from filterloop.privacy import redact
+from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.rollouts import ROLLOUT_SCHEMA
+from filterloop.records.steps import reported_steps
 from filterloop.records.stored import read_table
 
 RECENT_STEPS = 20
@@ -62,10 +64,19 @@ def tally_rollouts(outcomes: pd.DataFrame, where: str, *, is_of_training: bool =
     )
 
 
-def recent(outcomes: pd.DataFrame) -> pd.DataFrame:
-    last: pd.DataFrame = outcomes[outcomes["step"] > outcomes["step"].max() - RECENT_STEPS]
-    return last
+def tally_training(trained: TrainFolder, settings: TrainConfig, pool_size: int, number: int) -> list[Tally]:
+    """Of a whole round and of its end. An outside trainer that grades by itself leaves only its metrics."""
+    whole, end = f"in round {number}'s training", f"in round {number}'s last {RECENT_STEPS} steps"
+    if len(outcomes := read_outcomes(trained.all_rollouts())):
+        recent = outcomes[outcomes["step"] > outcomes["step"].max() - RECENT_STEPS]
+        return [tally_rollouts(outcomes, whole), tally_rollouts(recent, end)]
+    steps = [*reported_steps(trained.folder).values()]
+    return [
+        tally_steps(part, settings, pool_size, where) for part, where in ((steps, whole), (steps[-RECENT_STEPS:], end))
+    ]
 
 
-def step_rewards(outcomes: pd.DataFrame) -> list[float]:
-    return list(outcomes.groupby("step")["reward"].mean().dropna())
+def step_rewards(trained: TrainFolder) -> list[float]:
+    if len(outcomes := read_outcomes(trained.all_rollouts())):
+        return list(outcomes.groupby("step")["reward"].mean().dropna())
+    return [step["reward"] for step in reported_steps(trained.folder).values() if "reward" in step]

@@ -140,6 +140,8 @@ class RunSummary(Document):
     registered: str | None = None
     """The best model's address in MLflow's registry."""
     test: TestScores | None = None
+    is_arm: bool = False
+    """It is a run of `filterloop compare`."""
     only_scores: bool = False
     """It is a run of `filterloop score`."""
     scores: str | None = None

@@ -8,6 +8,7 @@ from rich.table import Table
 
 from filterloop.records.comparison import Arm, Comparison
 from filterloop.report.text import printable, score_text
+from filterloop.report.watching.markdown import markdown_table, markdown_text
 
 _UNEQUAL = 0.1
 
@@ -28,6 +29,13 @@ def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
             row["to target"] = "never" if needed is None else f"{needed:,.{int(comparison.by == 'seconds')}f}"
         rows.append(row)
     return rows
+
+
+def comparison_page(comparison: Comparison) -> str:
+    """In Markdown."""
+    rows = arm_rows(comparison)
+    table = markdown_table([*rows[0]], ([*row.values()] for row in rows))
+    return "\n\n".join([table, *map(markdown_text, closing_lines(comparison))])
 
 
 def print_comparison(comparison: Comparison, *, as_json: bool) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from filterloop.errors import MayPass
+from filterloop.errors import FilterloopError, MayPass
 from filterloop.store.trackers import Point, Tracker
 
 StampedPoint = tuple[Point, float]
@@ -28,6 +28,7 @@ class Curves:
         self._last_steps: dict[tuple[str, str, str], int] = {}
         self._unsent: dict[str, list[StampedPoint]] = {}
         self._failed_at: float | None = None
+        self._refused: set[str] = set()
         self.steps_by_round: dict[int, int] = {}
 
     def steps_before(self, round_number: int) -> int:
@@ -47,7 +48,7 @@ class Curves:
     def send(self) -> None:
         try:
             for run_id, points in list(self._unsent.items()):
-                self._log(run_id, points)
+                self._log_unless_refused(run_id, points)
                 del self._unsent[run_id]
             self._failed_at = None
         except MayPass as fault:
@@ -59,6 +60,17 @@ class Curves:
         for tracker in self._trackers:
             tracker.close(has_failed=has_failed)
         self.send()
+
+    def _log_unless_refused(self, run_id: str, points: Sequence[StampedPoint]) -> None:
+        """A run may have been deleted in MLflow's UI, or a token may have expired."""
+        try:
+            self._log(run_id, points)
+        except MayPass:
+            raise
+        except FilterloopError as refusal:
+            if run_id not in self._refused:
+                self._refused.add(run_id)
+                self._say(f"The curves in MLflow will have gaps, which does not affect the run. {refusal}")
 
     def _new_part(self, run_id: str, point: Point) -> Point:
         new = {}

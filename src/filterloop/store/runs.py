@@ -42,6 +42,11 @@ class RunFolder:
         return self.folder / "run.log"
 
     @property
+    def stage_clock(self) -> Path:
+        """The seconds that the stage under way has taken, which is all that a killed one leaves."""
+        return self.folder / "stage-seconds"
+
+    @property
     def stop_request(self) -> Path:
         return self.folder / "stop"
 
@@ -94,8 +99,14 @@ class RunFolder:
         summary = RunSummary.read(self.summary_file)
         if summary.state != "running":
             return summary
-        stages = [s.model_copy(update={"state": "failed"}) if s.state == "running" else s for s in summary.stages]
+        killed = {"state": "failed", "seconds": self._seconds_on_the_clock()}
+        stages = [s.model_copy(update=killed) if s.state == "running" else s for s in summary.stages]
         return summary.model_copy(update={"state": "failed", "reason": DIED, "stages": stages})
+
+    def _seconds_on_the_clock(self) -> float | None:
+        with suppress(OSError, ValueError):
+            return float(self.stage_clock.read_text())
+        return None
 
 
 class RunRecord:
@@ -125,7 +136,14 @@ class RunRecord:
             self.summary.write(self.files.summary_file)
 
     def add_stage(self, stage: StageSummary) -> None:
+        self.note_stage_seconds(0)
         self.update(stages=[*self.summary.stages, stage])
+
+    def note_stage_seconds(self, seconds: float) -> None:
+        """Apart from the summary, so that another thread can call it."""
+        if self._is_alive:
+            with suppress(OSError):
+                self.files.stage_clock.write_text(f"{seconds:.1f}")
 
     def update_stage(self, **changes: Any) -> None:
         *earlier, latest = self.summary.stages

@@ -21,6 +21,7 @@ from filterloop.config.fields import flatten
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, is_disk_full
 from filterloop.files.hashing import canonical_json
+from filterloop.privacy import masked
 from filterloop.store.buckets import bucket_fault, require_bucket
 from filterloop.store.curves import Curves, StampedPoint
 from filterloop.store.databases import is_postgres, require_mlflow_database
@@ -97,7 +98,7 @@ class Tracking:
     @explaining_faults()
     def start(self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str]) -> str:
         run_id: str = self.client.create_run(self._experiment, run_name=name, tags=dict(tags)).info.run_id
-        flat = {_valid_name(key): _parameter_text(value) for key, value in flatten(parameters)}
+        flat = {_valid_name(key): _parameter_text(value) for key, value in flatten(masked(parameters))}
         self.client.log_batch(run_id, params=[Param(key, value) for key, value in flat.items()])
         return run_id
 

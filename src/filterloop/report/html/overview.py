@@ -65,13 +65,15 @@ def ending(source: Source) -> Ending | None:
     return Ending(title, summary.reason, _command_to_go_on(source), later[-1] if later else None)
 
 
-def _command_to_go_on(source: Source) -> str:
+def _command_to_go_on(source: Source) -> str | None:
+    """None for an arm, which only its comparison can finish, and for settings that could not be read."""
     summary = source.summary
-    if source.run.config.exists() and not summary.only_scores:
+    if summary.is_arm or not source.run.config.exists():
+        return None
+    if not summary.only_scores:
         return f"filterloop resume {summary.run}"
-    command = "score" if summary.only_scores else "evaluate" if summary.evaluates else "run"
     overrides = [part for override in summary.overrides for part in ("--set", override)]
-    return shlex.join(["filterloop", command, summary.config, *overrides])
+    return shlex.join(["filterloop", "score", summary.config, *overrides])
 
 
 def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -> Iterator[Card]:
@@ -127,7 +129,8 @@ def round_rows(summary: RunSummary, scores: Sequence[Validated]) -> list[dict[st
 
 
 def warnings_by_round(summary: RunSummary) -> list[tuple[str, str]]:
-    return [(round_title(row.round), warning) for row in summary.rounds for warning in row.warnings]
+    by_round = {row.round: row.warnings for row in summary.rounds} | {len(summary.rounds): summary.warnings}
+    return [(round_title(number), warning) for number, warnings in by_round.items() for warning in warnings]
 
 
 def _known(score: float | None) -> str | None:

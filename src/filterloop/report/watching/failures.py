@@ -21,11 +21,11 @@ def as_shown(error: Exception, advice: str = "") -> FilterloopError:
     return failure
 
 
-def how_to_go_on(summary: RunSummary, error: Exception, *, is_arm: bool, can_retry: bool) -> str:
+def how_to_go_on(summary: RunSummary, error: Exception, *, can_retry: bool) -> str:
     stage = summary.stages[-1] if summary.stages else None
     place = f" from {stage.title}" if stage and stage.state in ("running", "failed") else ""
-    if is_arm or summary.only_scores:
-        way = f"repeat `filterloop {'compare' if is_arm else 'score'}`"
+    if summary.is_arm or summary.only_scores:
+        way = f"repeat `filterloop {'compare' if summary.is_arm else 'score'}`"
     else:
         way = f"run `filterloop resume {summary.run}`"
         way += " (with --set for any setting to change)" * isinstance(error, BadInput)

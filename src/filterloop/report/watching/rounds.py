@@ -29,22 +29,6 @@ class RoundView:
     def page(self) -> str:
         return "\n\n".join(self._blocks())
 
-    def row(self) -> dict[str, str]:
-        """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
-        row = self.summary
-        compute = (row.training or Compute()) + (row.scoring or Compute())
-        return {
-            "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
-            "pool": f"{row.pool:,}",
-            "kept": f"{row.kept:,}",
-            "dropped": f"{sum(row.dropped.values()):,}",
-            "re-admitted": f"{self.readmitted:,}",
-            "validation": score_text(row.validation),
-            "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
-            "device time": _device_time(compute.device_seconds) if row.training else "-",
-            "warnings": str(len(row.warnings)),
-        }
-
     def _blocks(self) -> Iterator[str]:
         row, histogram = self.summary, self.histogram
         if not row.accepted:
@@ -80,6 +64,22 @@ class RoundView:
                 trained = f", {compute.trained_tokens:,} trained" * (work == "Training")
                 yield f"{work}: tokens", f"{compute.generated_tokens:,} generated{trained}"
                 yield f"{work}: device time", _device_time(compute.device_seconds)
+
+
+def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
+    """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
+    compute = (row.training or Compute()) + (row.scoring or Compute())
+    return {
+        "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
+        "pool": f"{row.pool:,}",
+        "kept": f"{row.kept:,}",
+        "dropped": f"{sum(row.dropped.values()):,}",
+        "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
+        "validation": score_text(row.validation),
+        "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
+        "device time": _device_time(compute.device_seconds) if row.training else "-",
+        "warnings": str(len(row.warnings)),
+    }
 
 
 def _device_time(seconds: float) -> str:
