@@ -19,6 +19,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads that spin while they wait for a busy core slow everything down.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+COSTLY_FIXTURES = {
+    *("launcher", "trapped", "vllm", "clemcore", "shell", "strangers", "vision_model"),
+    *("prefect_server", "cluster", "slurm", "s3", "page"),
+}
+TAKES_LONG = {"slow", "loop", "vllm", "lengthy"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -26,6 +32,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = (name for name in ("warm_shell", "vllm") if name in item.fixturenames)
         item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
+        marks = {mark.name for mark in item.iter_markers()}
+        if not (marks & TAKES_LONG or COSTLY_FIXTURES & {*item.fixturenames}):
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -69,6 +69,7 @@ def test_a_resume_and_a_dry_run_find_every_stage(warm_shell, aligned):
     ]
 
 
+@pytest.mark.slow
 def test_a_dry_run_has_the_order_of_a_run_with_every_optional_stage(warm_shell, aligned):
     examples = [{"prompt": row["prompt"], "response": row["chosen"]} for row in word_list_rows(4, "examples")]
     write_jsonl(warm_shell.folder / "examples.jsonl", examples)

@@ -117,6 +117,7 @@ def test_the_triton_cache(device, dtype, heads, key_heads, width):
     check_cache(TritonGroupCache, device, dtype, heads, key_heads, width, steps=300)
 
 
+@pytest.mark.lengthy
 def test_the_triton_kernels_in_tritons_interpreter():
     pytest.importorskip("triton")
     program = (

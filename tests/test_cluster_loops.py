@@ -113,6 +113,7 @@ def test_a_sharded_model_trains_across_uneven_hosts(network, shell, strategy):
     assert apart < 1e-3 * moved
 
 
+@pytest.mark.slow
 def test_a_worker_that_fails_on_ray_is_a_failed_task_with_its_cause(network, shell):
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as temporary:
         cluster = f"compute={json.dumps(start_ray(network, temporary))}"

@@ -30,6 +30,7 @@ def test_a_faulty_shard_fails_the_stage_with_its_last_lines(warm_shell, smoke, f
     assert "Traceback" not in failed.stderr
 
 
+@pytest.mark.slow
 def test_the_next_run_makes_only_the_chunks_that_are_missing(warm_shell, smoke):
     warm_shell.with_variables(FAULT="publishes-too-few").run("smoke", *FAULTY, status=1)
     baseline = warm_shell.run("smoke", *FAULTY).folder(None, "baseline")

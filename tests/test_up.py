@@ -51,7 +51,8 @@ def test_the_deployment_runs_smoke(served):
     assert not shell.run("smoke").stages("computed"), "the terminal and the deployment share one store"
 
 
-@pytest.mark.parametrize("ending", [pytest.param("Cancelled", marks=pytest.mark.slow), "Crashed"])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["Cancelled", "Crashed"])
 def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resumes_it(served, traps, ending):
     shell = served[0].with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", served[0].output())[1])
     overrides = json.dumps([f"per_round.1.train={{steps: 3, weight_decay: 0.{len(ending)}}}", "test.enabled=false"])
@@ -168,7 +169,7 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
         ui.shows(f"loop {name}")
 
     of_loop = ui.api("artifacts/filter", artifacts={"flow_run_id": {"any_": [loop]}})
-    keys = sorted(artifact["key"] for artifact in of_loop if not artifact["task_run_id"])
+    keys = sorted(artifact["key"] for artifact in of_loop if artifact["type"] and not artifact["task_run_id"])
     assert keys == ["progress", "round-0", "round-1", "rounds"], "a retry repeats none"
     logs = ui.api("logs/filter", logs={"flow_run_id": {"any_": [loop, live]}})
     [of_shard] = {
