@@ -219,8 +219,10 @@ def test_a_trial_counts_the_critic(job_with, launcher, tiny_model, score_model):
 
 @pytest.mark.slow
 def test_the_model_learns_from_one_rollout_for_each_prompt(job_with, launcher, tiny_model):
-    settings = "train={steps: 60, prompts_per_step: 32, learning_rate: 0.0002, ppo: {critic_learning_rate: 0.001}}"
-    _, steps = train(job_with("reward=iou", settings, samples=32, checkpoint=with_critic(tiny_model)), launcher)
+    # The model cannot read its prompt, so the true spans would leave it only 0.07 to gain. This one span leaves more.
+    reward = f"reward={USER_CODE}/rewards.py:near_one_span"
+    settings = "train={steps: 100, prompts_per_step: 32, learning_rate: 0.003, ppo: {critic_learning_rate: 0.001}}"
+    _, steps = train(job_with(reward, settings, samples=32, checkpoint=with_critic(tiny_model)), launcher)
     scores = [step["score"] for step in steps]
     assert sum(scores[-5:]) / 5 > sum(scores[:5]) / 5 + 0.1, scores
 

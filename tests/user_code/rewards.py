@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import time
 import zlib
@@ -11,6 +12,12 @@ from pathlib import Path
 def varied(completions, **columns):
     """Differs from text to text, so that every group has something to teach."""
     return [zlib.crc32(str(completion).encode()) % 100 / 100 for completion in completions]
+
+
+def near_one_span(completions, **columns):
+    """The overlap with 0 to 10, whatever was asked."""
+    spans = (re.fullmatch(r"\s*(\d) to (\d\d)", completion[0]["content"]) for completion in completions)
+    return [(10 - int(span[1])) / max(int(span[2]), 10) if span else 0.0 for span in spans]
 
 
 def flat_on_odd_samples(completions, id, **columns):

@@ -9,7 +9,7 @@ evaluate:
   train_prm:
     data: generated:one-event-steps:8000 # your own: a file with prompt, completions and labels
     separator: " to "
-    epochs: 2
+    epochs: 3
     learning_rate: 2e-3
   suites:
     spans:
