@@ -104,7 +104,7 @@ def describe_reading(
     if run.pairs and config.align:
         inputs["pairs"] = [run.digests.file(run.pairs.file(split)) for split in ("train", "test")]
         inputs["evaluated prompts"] = None if replies else config.align.evaluated_prompts
-    return Stage(3, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
+    return Stage(4, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 
 def given_prompt_inputs(config: Config) -> dict[str, object]:

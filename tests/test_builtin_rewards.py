@@ -269,6 +269,20 @@ def test_numbers_get_the_same_grade_from_either_reward(name, text, answer, score
         ("$\\boxed 18$ in 3 steps", 18),
         ("<answer>18</answer><think>or 9</think>", 18),
         ("#### 18</s>", 18),
+        ("Answer:\n1. Add 2 and 7 to get 9.\n2. Double it to get 18.", 18),
+        ("The answer is:\n\n1. Add 2 and 7 to get 9.\n2. Double it to get 18.", 18),
+        ("The answer is 9 out of 18 students.", 9),
+        ("So she gets 9 points out of 18.", 9),
+        ("The final answer is 3 boxes of 9.", 3),
+        ("The answer is 9% of the 18 students.", 9),
+        ("The answer is 18, which is 2 times 9.", 18),
+        ("The answer is 50% of 18, which is 9.", 9),
+        ("The answer is 2 boxes of 9, and that is 18.", 18),
+        ("The answer is 2 boxes, a total of 18.", 18),
+        ("$\\boxed{18}$, $\\boxed{18}$", 18),
+        ("First $\\boxed{9}$, and then $\\boxed{18}$", 18),
+        ("$\\boxed{9}$ or $\\boxed{18}$", None),
+        *((f"\\boxed{{{formula}}}", None) for formula in ("x-2", "2n", "2 pi", "3i")),
         ("#### 9 eggs or 18 eggs", None),
         ("It is 9 or maybe 18.", None),
         ("It is between 9 and 18.", None),
@@ -277,7 +291,7 @@ def test_numbers_get_the_same_grade_from_either_reward(name, text, answer, score
     ],
 )
 def test_the_working_and_hedges_are_not_taken_for_the_answer(name, text, number):
-    assert [answer for answer in (2, 3, 9, 18) if grade(name, text, answer)] == ([number] if number else [])
+    assert [answer for answer in (1, 2, 3, 9, 18) if grade(name, text, answer)] == ([number] if number else [])
 
 
 @pytest.mark.parametrize("name", ["gsm8k", "math"])

@@ -127,6 +127,38 @@ def test_a_tsv_needs_no_quoting(read):
     assert sample.prompt == '"Hello", she said. Who?'
 
 
+def test_lines_of_a_tsv_that_stray_quotes_may_have_joined_are_reported(read):
+    _, reader = read('prompt\tanswer\n"to be\tx\nof 5"\ty\n', "rows.tsv")
+    assert "1 rows of rows.tsv join lines within quotes" in reader.warnings[0]
+    assert read('prompt\tanswer\n"to be\nor not"\ty\n', "rows.tsv")[1].warnings == []
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer"),
+    [
+        ("So.\n#### 1,450,000\n", "1450000"),
+        ("So.\n#### 2,3", "2,3"),
+        ("So.\n#### (1, 200)", "(1, 200)"),
+        ("#### Step 2\nSo \\boxed{5}", "#### Step 2\nSo \\boxed{5}"),
+    ],
+)
+def test_a_marked_answer_loses_only_the_commas_of_thousands(read, solution, answer):
+    [sample], _ = read([{"question": "What?", "answer": solution}], "rows.jsonl")
+    assert sample.answer == answer
+
+
+def test_nan_and_empty_text_are_no_values(read):
+    rows = [{"id": float("nan"), "prompt": "", "question": text, "answer": "", "solution": "7"} for text in "ab"]
+    samples, _ = read(rows, "rows.jsonl")
+    assert [(sample.prompt, sample.answer) for sample in samples] == [("a", "7"), ("b", "7")]
+
+
+def test_a_copy_of_nextqa_whose_answer_may_be_a_text_or_a_place_is_set_aside(read):
+    row = {"question": "How many?", "answer": "3"} | {f"a{place}": str(place + 1) for place in range(5)}
+    samples, _ = read([row, row | {"qid": 1}], "rows.jsonl")
+    assert [(sample.id, sample.answer) for sample in samples] == [("1", "D")]
+
+
 def test_other_columns_reach_rewards_and_templates(read):
     [sample], _ = read('prompt,Zip Code,Tests,Words\nq,007,"{""n"": [1]}",[\'a\' \'b\']\n')
     assert sample.columns == {"zip_code": "007", "tests": {"n": [1]}, "words": "['a' 'b']"}

@@ -49,12 +49,12 @@ def test_the_recipes_reward_matches_verl_and_its_task_score_is_the_accuracy():
     with Grader(config.reward, config.grading) as grader:
         for case in vectors("geo3k_reward"):
             sample = Sample("id", "?", case["ground_truth"], source="hiyouga/geometry3k")
-            [grade] = grader.grade(sample, [Attempt(case["text"], [0])])
+            [[grade]] = grader.grade_all([(sample, [Attempt(case["text"], [0])])])
             assert (grade.reward, grade.score) == (
                 pytest.approx(case["expected"]["score"]),
                 case["expected"]["accuracy"],
             )
-        [grade] = grader.grade(Sample("id", "?", "42", source="openai/gsm8k"), [Attempt("#### 42", [0])])
+        [[grade]] = grader.grade_all([(Sample("id", "?", "42", source="openai/gsm8k"), [Attempt("#### 42", [0])])])
     assert (grade.reward, grade.parts) == (1, {"geo3k": None, "gsm8k": 1})
 
 

@@ -69,7 +69,7 @@ def test_a_function_written_for_trl_works():
 
 def test_a_function_that_fails_costs_only_the_rollout_that_it_failed_on():
     with Grader([mine("obeys")], GradingConfig(timeout_seconds=0.5)) as grader:
-        grades = grader.grade(SAMPLE, attempts("0.5", "hang", "crash", "words", "nan", "1"))
+        [grades] = grader.grade_all([(SAMPLE, attempts("0.5", "hang", "crash", "words", "nan", "1"))])
     assert [grade.score for grade in grades] == [0.5, None, None, None, None, 1]
     causes = ["took longer than grading.timeout_seconds", "process died", "ValueError", "returned no value"]
     assert all(cause in grade.error for cause, grade in zip(causes, grades[1:], strict=False))

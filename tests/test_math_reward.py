@@ -136,3 +136,13 @@ def test_a_comparison_that_takes_too_long_is_an_error_and_not_a_wrong_answer(mon
     with pytest.raises(TimeoutError, match=r"more than 0\.3 seconds"):
         grade("\\boxed{9^{9^{9^9}}}", "9^{9^{9^8}}")
     assert time.process_time() - started < 3
+
+
+def test_boxes_side_by_side_are_one_list():
+    both = "The roots are $\\boxed{2}$ and $\\boxed{3}$."
+    assert [grade(both, "2, 3"), grade("\\boxed{2, 3}", both), grade("\\boxed{3}", both)] == [1, 1, 0]
+
+
+def test_a_direction_is_no_unit():
+    truth = "5\\text{ km east}"
+    assert [grade(f"\\boxed{{5\\text{{ km{way}}}}}", truth) for way in (" east", "", " west")] == [1, 1, 0]

@@ -12,7 +12,7 @@ from filterloop.data.preferences import ExampleReader, PairReader
 from filterloop.errors import BadInput
 from filterloop.records.calibration import CALIBRATION_FILE, Calibration
 from filterloop.records.intake import Splits
-from filterloop.records.preferences import Pair, split_pairs
+from filterloop.records.preferences import Example, Pair, split_pairs
 from filterloop.records.samples import read_samples
 from support import vectors, write_jsonl
 
@@ -141,7 +141,7 @@ def test_pairs_on_one_question_are_all_kept_and_come_back_from_a_split(tmp_path)
 def test_each_form_of_an_example(tmp_path, row, prompt, videos):
     rows = [row, {"prompt": "Sea?", "response": ""}, {"prompt": "Sea?"}]
     read = reader(ExampleReader, write_jsonl(tmp_path / "examples.jsonl", rows))
-    [example] = read.examples()
+    [example] = map(Example.of, read.samples("train", "train", [str(tmp_path / "examples.jsonl")]))
     assert (example.sample.prompt, example.response) == (prompt, "Blue.")
     assert [medium.location for medium in example.sample.media] == videos
     assert [aside.reason[:21] for aside in read.set_aside] == ["its response is empty", "no response, completi"]

@@ -155,7 +155,11 @@ def test_it_sees_images_and_video_whatever_the_policys_family(family, mixed_medi
     groups = [(sample, ["Yes.", "No, it is not."]) for sample in taken.samples]
     together = rewards(graded(job, groups))
     with grader_for(job) as grader:
-        alone = [grader.grade(sample, [Attempt(text, [])])[0].reward for sample, texts in groups for text in texts]
+        alone = [
+            next(grader.grade_all([(sample, [Attempt(text, [])])]))[0].reward
+            for sample, texts in groups
+            for text in texts
+        ]
     assert together == pytest.approx(alone, abs=1e-5)
     assert abs(together[0] - together[2]) > 1e-4, "the same words about another video"
 

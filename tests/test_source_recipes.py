@@ -59,7 +59,7 @@ def test_the_steps_and_schedules_are_the_sources():
 def test_time_r1_trains_on_iou_v2_and_format_and_filters_by_its_difficulty():
     def grade(grader, case):
         sample = Sample("id", "?", case["target"], columns={"duration": case.get("duration", 100)})
-        return grader.grade(sample, [Attempt(case["text"], [0])])[0]
+        return next(grader.grade_all([(sample, [Attempt(case["text"], [0])])]))[0]
 
     with Grader(TIME_R1.reward, TIME_R1.grading) as grader:
         for case in vectors("time_r1_rewards", kind="iou_v2"):

@@ -118,3 +118,27 @@ def test_a_number_that_is_both_a_text_and_an_index_needs_a_mode():
     with pytest.raises(ValueError, match="one option's text and another's index"):
         grade("multiple_choice", "B", 2, **row)
     assert (grade("multiple_choice", "B", 2, "text", **row), grade("multiple_choice", "C", 2, "index", **row)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("The answer is B. The second best choice would be C.", "B"),
+        ("The answer is B. A tempting option is A, but it is wrong.", "B"),
+        ("The answer is B. No, wait. The correct option is C.", "C"),
+        ("A likely option is C.", "C"),
+    ],
+)
+def test_a_remark_on_another_option_is_not_the_answer(text, letter):
+    assert [one for one in "ABCDE" if grade("multiple_choice", text, one, options=OPTIONS)] == [letter]
+
+
+@pytest.mark.parametrize("answer", ["1", 1])
+def test_an_options_own_label_is_no_index(answer):
+    choices = {"label": ["1", "2", "3"], "text": ["red", "green", "blue"]}
+    assert [grade("multiple_choice", letter, answer, choices=choices) for letter in "ABC"] == [1, 0, 0]
+
+
+def test_a_letter_within_an_option_is_no_label():
+    prompt = "Why?\nA. It lacks vitamin C.\nB. It lacks vitamin A.\nC. It lacks zinc.\nD. None."
+    assert grade("multiple_choice", "It lacks zinc.", "C", prompt=prompt) == 1

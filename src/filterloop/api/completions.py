@@ -10,7 +10,7 @@ from filterloop.data.cells import read_cells
 from filterloop.data.data_files import DataFile
 from filterloop.data.fields import ANSWER_KEYS, PROMPT_KEYS, Fields, column_name, find_key, get_field
 from filterloop.data.formats import Format
-from filterloop.data.mapping import find_column, map_columns
+from filterloop.data.mapping import find_column, map_columns, roles_by_column
 from filterloop.data.rows import Row
 from filterloop.records.samples import Sample, message_text
 from filterloop.rewards.functions import Attempt, Work
@@ -24,7 +24,7 @@ class CompletionReader:
     reads_spans: bool
 
     def file_rows(self, path: Path) -> Iterator[Row]:
-        roles = {column_name(column): str(role) for role, column in self.columns.items() if column}
+        roles = roles_by_column(self.columns)
         roles[column_name(self.completion_column or "completion")] = "completion"
         file = DataFile(path, roles)
         return (self._table_row(row, roles) for row in file.rows()) if file.kind == "table" else file.rows()
@@ -71,6 +71,8 @@ def _prompt_and_answer(fields: Fields) -> tuple[Any, Any]:
     prompt, answer, verl = (get_field(fields, names) for names in (PROMPT_KEYS, ANSWER_KEYS, ("reward_model",)))
     if answer is None and isinstance(verl, dict):
         answer = verl.get("ground_truth")
+    if isinstance(prompt, list) and not all(isinstance(message, dict) for message in prompt):
+        raise ValueError("its prompt is neither text nor a list of messages")
     match prompt:
         case [*asked, {"role": "assistant"} as reply]:
             return asked, message_text(reply) if answer is None else answer

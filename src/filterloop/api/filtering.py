@@ -10,8 +10,9 @@ import pandas as pd
 from pydantic import ValidationError
 
 from filterloop import plugins
-from filterloop.api.data_options import data_settings, files_of
+from filterloop.api.files import files_of
 from filterloop.config.curriculum import FilterConfig
+from filterloop.config.data_options import data_settings
 from filterloop.config.task import DataConfig
 from filterloop.curriculum.filtering import count_dropped, describe_dropped, filter_samples
 from filterloop.curriculum.policies import load_policy

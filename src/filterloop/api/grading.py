@@ -11,8 +11,9 @@ from pydantic import ValidationError
 
 from filterloop import plugins
 from filterloop.api.completions import CompletionReader, given_rows
-from filterloop.api.data_options import data_settings, files_of
+from filterloop.api.files import files_of
 from filterloop.api.model_grading import model_values
+from filterloop.config.data_options import data_settings
 from filterloop.config.paths import anchored
 from filterloop.config.task import MODEL_REWARD, DataConfig, GradingConfig, RewardPart
 from filterloop.data.cells import may_grade_spans

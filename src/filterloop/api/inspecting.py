@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from filterloop.api.data_options import data_settings
+from filterloop.config.data_options import data_settings
 from filterloop.config.media import MediaConfig
 from filterloop.data.reading import PAST_THE_END, SampleReader
 from filterloop.data.sources import find_files

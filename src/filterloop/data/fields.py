@@ -1,5 +1,6 @@
 """A row's columns, which are found whatever their case and spacing."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -20,11 +21,16 @@ def column_name(heading: str) -> str:
 
 
 def find_key(row: Fields, names: tuple[str, ...]) -> str | None:
-    """The first of these keys that has a value."""
+    """The first of these keys that has a value. One that is blank counts only if no other does."""
     # Of `Answer` and `answer`, the exact one wins.
     spelled = {column_name(key): key for key, value in row.items() if value is not None}
     spelled |= {name: name for name in names if row.get(name) is not None}
-    return next((spelled[name] for name in names if name in spelled), None)
+    return min((spelled[name] for name in names if name in spelled), key=lambda key: is_blank(row[key]), default=None)
+
+
+def is_blank(value: Any) -> bool:
+    """pandas writes NaN for what is missing."""
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
 
 
 def get_field(row: Fields, names: tuple[str, ...]) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from filterloop.data.fields import (
     find_key,
     get_field,
     has_column,
+    is_blank,
     is_plain,
     map_leaves,
 )
@@ -32,18 +34,25 @@ Format = Callable[[Fields], Fields]
 """Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
 
 _NUMBER_KEYS = ("duration", "prior_score")
+_GROUPED_NUMBER = re.compile(r"-?\$?\d{1,3}(?:,\d\d\d?)*,\d{3}(?:\.\d+)?")
+
+
+def _after_the_mark(row: Fields) -> str | None:
+    answer = get_field(row, ("answer",))
+    is_marked = find_key(row, ("question",)) is not None and isinstance(answer, str) and "####" in answer
+    return str(answer.rpartition("####")[2].strip()) if is_marked else None
 
 
 def _is_gsm8k(row: Fields) -> bool:
-    answer = get_field(row, ("answer",))
-    return find_key(row, ("question",)) is not None and isinstance(answer, str) and "####" in answer
+    # Further up in a solution, #### starts a heading.
+    return (final := _after_the_mark(row)) is not None and "\n" not in final
 
 
 def _gsm8k(row: Fields) -> Fields:
-    if not _is_gsm8k(row):
+    if (final := _after_the_mark(row)) is None:
         raise ValueError("not a GSM8K row, which has a question and an answer that ends in #### and a number")
     key = str(find_key(row, ("answer",)))
-    return {"solution": row[key]} | row | {key: row[key].rpartition("####")[2].strip().replace(",", "")}
+    return {"solution": row[key]} | row | {key: final.replace(",", "") if _GROUPED_NUMBER.fullmatch(final) else final}
 
 
 def _has_verl_truth(row: Fields) -> bool:
@@ -113,7 +122,7 @@ def _known_numbers(row: Fields) -> Fields:
 
 
 def has_own_id(row: Fields) -> bool:
-    return get_field(row, ID_KEYS) not in (None, "")
+    return not is_blank(get_field(row, ID_KEYS))
 
 
 def _where_the_rows_are(row: Fields) -> str | None:

@@ -17,6 +17,10 @@ _KEYS: dict[Role, tuple[str, ...]] = {
 }
 
 
+def roles_by_column(columns: Mapping[Role, str | None]) -> dict[str, str]:
+    return {column_name(column): str(role) for role, column in columns.items() if column}
+
+
 def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
     """The columns that were mapped stay too. Raises ValueError for a row that lacks one."""
     mapped = {role: find_column(row, column) for role, column in columns.items() if column is not None}

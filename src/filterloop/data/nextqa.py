@@ -41,7 +41,7 @@ def _multiple_choice(row: Fields) -> Fields:
     lines = [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, choices, strict=True)]
     known: Fields = {
         "prompt": "\n".join([question.strip(), *lines, _INSTRUCTION]),
-        "answer": _letter(str(get_field(row, ("answer",))).strip(), choices),
+        "answer": _letter(str(get_field(row, ("answer",))).strip(), choices, is_original=has_column(row, ("qid",))),
         "choices": choices,
     }
     if (video := get_field(row, ("video", "video_id"))) is not None:
@@ -53,9 +53,11 @@ def _multiple_choice(row: Fields) -> Fields:
     return {key: value for key, value in row.items() if column_name(key) not in known} | known
 
 
-def _letter(answer: str, choices: list[str]) -> str:
+def _letter(answer: str, choices: list[str], *, is_original: bool) -> str:
     """NExTQA gives the option's place from 0. Copies of it give its letter or its text."""
     if place := re.fullmatch(r"([0-4])(\.0)?", answer):
+        if not is_original and answer in choices and choices[int(place[1])] != answer:
+            raise ValueError("its answer is one option's text and another's place from 0; give the option's letter")
         return _LETTERS[int(place[1])]
     if len(answer) == 1 and answer in _LETTERS:
         return answer

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from filterloop import plugins
-from filterloop.config.paths import anchored
+from filterloop.config.data_options import data_settings
 from filterloop.config.task import GENERATED, DataConfig
 from filterloop.data.preferences import PairReader
 from filterloop.data.sources import find_files
@@ -31,15 +29,7 @@ class PairSource:
     def __init__(self, sources: Sequence[str], downloads: Path, format: str, media_root: str | None) -> None:
         if media_root and not Path(media_root).is_dir():
             raise BadInput(f"There is no folder {media_root} for media.")
-        given = {
-            "train": anchored("data.train", list(map(_as_address, sources)), Path.cwd()),
-            "format": plugins.anchor(format, Path.cwd()),
-            "media_root": media_root,
-        }
-        try:
-            settings = DataConfig.model_validate(given)
-        except ValidationError as error:
-            raise BadInput(f"files: {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+        settings = data_settings(list(map(_as_address, sources)), format, None, media_root)
         if format != "auto" and not plugins.is_reference(format):
             raise BadInput(
                 f"The form of pairs is found by itself. A format is your own file.py:function, not {format}."

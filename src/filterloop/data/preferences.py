@@ -10,7 +10,7 @@ from filterloop.data.reading import Vet
 from filterloop.data.reply_forms import CHOSEN_KEYS, REJECTED_KEYS, RESPONSE_KEYS, example_row, pair_row
 from filterloop.data.splits import SplitReader
 from filterloop.data.step_rows import STEP_KEYS, step_row
-from filterloop.records.preferences import Example, Pair
+from filterloop.records.preferences import Pair
 
 
 class _ReplyReader(SplitReader):
@@ -62,7 +62,3 @@ class ExampleReader(_ReplyReader):
 
     def _rewrite(self, row: Fields) -> Fields:
         return example_row(row)
-
-    def examples(self) -> Iterator[Example]:
-        """Those of `data.train`."""
-        return map(Example.of, self.samples("train", "train", self._settings.train))

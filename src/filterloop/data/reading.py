@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from filterloop.config.task import GENERATED, DataConfig, Sources
 from filterloop.data.cells import is_a_list_of_texts, read_cells
 from filterloop.data.data_files import DataFile
-from filterloop.data.fields import ANSWER_KEYS, column_name, get_field
+from filterloop.data.fields import ANSWER_KEYS, get_field
 from filterloop.data.formats import format_of, has_own_id, load_format, to_sample
 from filterloop.data.generated import generated_rows
-from filterloop.data.mapping import map_columns
+from filterloop.data.mapping import map_columns, roles_by_column
 from filterloop.data.messages import has_media_columns
 from filterloop.data.rows import TOO_DEEP, Pick, Row, require_shallow
 from filterloop.data.time_r1 import is_time_r1
@@ -111,7 +111,7 @@ class SampleReader:
             yield from (Row(number, fields) for number, fields in enumerate(generated_rows(source, seed), 1))
             return
         columns = self._settings.columns
-        roles = {column_name(column): str(role) for role, column in columns.items() if column}
+        roles = roles_by_column(columns)
         roles |= {
             name: "completion" for name in (*self._text_columns, *roles) if roles.get(name, name) in self._text_columns
         }

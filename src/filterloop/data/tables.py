@@ -15,6 +15,7 @@ from filterloop.errors import BadInput
 
 _SEPARATORS = ",\t;|"
 _RECORDS_SEARCHED = 50
+_MAYBE_MERGED = "join lines within quotes that could each be a row; if they are, save the file with quoting"
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,10 @@ def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | 
     reader = csv.reader(noted_lines(), delimiter=header.separator, skipinitialspace=True, strict=True)
     while True:
         try:
-            yield number, next(reader)
+            cells = next(reader)
+            if len(taken) > 1 and header.separator == "\t" and {line.count("\t") + 1 for line in taken} == {len(cells)}:
+                file.remarks[f"rows of {file.path.name} {_MAYBE_MERGED}"] += 1
+            yield number, cells
         except StopIteration:
             return
         except csv.Error:

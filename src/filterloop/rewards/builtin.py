@@ -87,23 +87,25 @@ def _exact_match(text: str, sample: Sample, mode: str) -> float:
 
 def _multiple_choice(text: str, sample: Sample, mode: str) -> float:
     offered = options.options_of(sample)
-    truth = options.true_letter(sample.answer, offered, mode)
+    truth = options.true_letter(
+        options.relabelled_answer(sample) if mode == "default" else sample.answer, offered, mode
+    )
     letters = "".join(offered) or ascii_uppercase
     return float(choices.read_choice(text, offered or options.option_in_answer(sample.answer), letters) == truth)
 
 
 BUILTIN_REWARDS = {
-    "iou": BuiltinReward(_iou, version=2, modes=tuple(spans.SPAN_READERS)),
-    "iou_v2": BuiltinReward(_iou_v2, version=2, modes=tuple(spans.SPAN_READERS)),
+    "iou": BuiltinReward(_iou, version=3, modes=tuple(spans.SPAN_READERS)),
+    "iou_v2": BuiltinReward(_iou_v2, version=3, modes=tuple(spans.SPAN_READERS)),
     "format": BuiltinReward(_format, version=1, right_or_wrong=True, shaping=True),
-    "gsm8k": BuiltinReward(_gsm8k, version=3, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
+    "gsm8k": BuiltinReward(_gsm8k, version=4, modes=("default", "verl", "verl-flexible"), right_or_wrong=True),
     "geo3k": BuiltinReward(
         _geo3k, version=3, modes=("default", "verl"), right_or_wrong=True, task_value=lambda value: float(value > 0.5)
     ),
-    "math": BuiltinReward(_math, version=2, right_or_wrong=True),
-    "exact_match": BuiltinReward(_exact_match, version=2, modes=("default", "strict"), right_or_wrong=True),
+    "math": BuiltinReward(_math, version=3, right_or_wrong=True),
+    "exact_match": BuiltinReward(_exact_match, version=3, modes=("default", "strict"), right_or_wrong=True),
     "multiple_choice": BuiltinReward(
-        _multiple_choice, version=2, modes=("default", "text", "index"), right_or_wrong=True
+        _multiple_choice, version=3, modes=("default", "text", "index"), right_or_wrong=True
     ),
 }
 

@@ -18,7 +18,10 @@ _DENIED_BEFORE = re.compile(
 _DENIED_AFTER = re.compile(r"\)? (?:is|are|was|seems) ?(?:not\b|n't|wrong|incorrect|false)", re.IGNORECASE)
 _LONGEST_DENIAL = 30
 _REASON = re.compile(r"\b(?:because|since)\b")
-_REMARK_ON_ANOTHER = re.compile(r"(?:Option|Choice) \(?[A-Z]\)? (?!(?:is|would be) (?:also )?(?:correct|right))\w")
+_REMARK_ON_ANOTHER = re.compile(
+    r"(?:Option|Choice) \(?[A-Z]\)? (?!(?:is|would be) (?:also )?(?:correct|right))\w"
+    r"|(?:The|An?) (?:(?:second|next)[ -]best|tempting|wrong|incorrect|worst) (?:option|choice)\b"
+)
 _CONCLUSION = re.compile(r"(?:^|(?<=[.!] ))(?:Therefore|Thus|Hence|So)\b[^.\n]{0,200}\.?\Z", re.MULTILINE)
 _MARKUP = re.compile(r"[*`$]")
 

@@ -63,10 +63,6 @@ class Grader:
         if self._models:
             self._models.stop()
 
-    def grade(self, sample: Sample, attempts: Sequence[Attempt]) -> list[Grade]:
-        [grades] = self.grade_all([(sample, attempts)])
-        return grades
-
     def grade_all(self, groups: Iterable[Work]) -> Iterator[list[Grade]]:
         """Each group's grades, in the groups' order. It reads ahead in `groups` if calls may run at once."""
         return (combine(self._parts, values) for values in self.values_of_all(groups))

@@ -34,6 +34,7 @@ _PLAIN_UNIT = re.compile(rf"(?<=[\d}}]) ((?:{_UNIT}|[mgshlL])(?:[ /][a-zA-Z]+)*)
 _NO_UNIT = re.compile(
     r"\b(?:not|or|than|least|most|squared|cubed|pi|sin|cos|tan|log|sqrt|abc|xyz|[ie])\b|\b[ap]\.?m\b", re.IGNORECASE
 )
+_DIRECTION = re.compile(r"(?<![\\a-z])(?:north|south|east|west|left|right|up|down|(?:counter|anti)?-?clockwise)")
 _TIME_OF_DAY = re.compile(r"\d{1,2}:\d\d(?![\d:])")
 _IN_A_BASE = re.compile(r"\d_\{?\d")
 _NUMBERS_SIDE_BY_SIDE = re.compile(r"[\d.]+(?: +[\d.]+)+")
@@ -83,6 +84,9 @@ def _are_equal(given: str, truth: str) -> bool:
     is_a_word = _WORDS.fullmatch(texts[1]) and (truth != texts[1] or _PROSE.search(truth) or truth.lower() == "no")
     if is_a_word or all(map(_TIME_OF_DAY.match, texts)) or all(map(_IN_A_BASE.search, texts)):
         return _LAYOUT.sub("", texts[0]).casefold() == _LAYOUT.sub("", texts[1]).casefold()
+    directions = [_DIRECTION.findall(text.lower()) for text in texts]
+    if all(directions) and directions[0] != directions[1]:  # they would be dropped as units
+        return False
     truth = _without_unit(truth, _UNIT_IN_WORDS)
     has_unknowns = any(map(str.isalpha, SCALE_WORD.sub("", _COMMAND.sub("", truth))))
     given = _without_unit(given, _UNIT_IN_WORDS if has_unknowns else _PLAIN_UNIT)

@@ -22,14 +22,14 @@ _OPERATOR = r"(?:[-+*/\u00d7\u00f7]|\*\*|\\times|\\cdot|\\div)"
 # What makes a number a piece of something else, such as the 2 of 2^5, of \sqrt{2} or of "2 or 3".
 _GOES_ON = re.compile(
     rf"""\ ?(?:\^|[\u00b1-\u00b3\u00b9\u2070-\u207b\u03c0\u221a]|\\(?:pi|pm|sqrt|[dt]?frac)|(?:squared|cubed)\b)
-       | [kxyz]\b | [:,.'_]\d
+       | [abijknqxyz]\b | \ ?pi\b | [:,.'_]\d
        | \ ?(?:{_OPERATOR}|or|to|x|plus|minus|times)\ ?[(\\$]*-?\d | (?:(?:,|,?\ and)\ ?-?\d[\d.]*+)++$""",
     re.VERBOSE,
 )
 _LED_UP_TO = re.compile(
     r"""(?: [\^\u221a\u00b1] | \w_ | sqrt | \\(?:pm|times|cdot|div) | frac\{[^{}]*\} | \bnot | \d\ (?:or|x|plus|minus)
           | (?:[\d)}]|\b[a-z])(?:\ ?[+*/\u00d7\u00f7]|\ -(?=\ ))
-        )\ ?[{(]?$ | \d[,']$ | (?:^|[#:]\ |\bis\ )[<>\u2264\u2265]=?\ ?$""",
+        )\ ?[{(]?$ | \d[,']$ | \b[a-z]-$ | (?:^|[#:]\ |\bis\ )[<>\u2264\u2265]=?\ ?$""",
     re.VERBOSE,
 )
 _SOME = rf"[-{_CURRENCIES}]*\d[\d.,/]*+"
@@ -53,7 +53,13 @@ _ORNAMENTS = re.compile(
 )
 _IN_BRACKETS = re.compile(r"(?:[(\[<{] ?)++(-?\$?[\d./]+)(?: ?[)\]>}])++\.?|\{(-?\$?[\d.,]+)\}")
 _REASON = re.compile(r",? (?:because|since)\b")
-_MORE_WORKING = re.compile(r"=|\b(?:so|thus|therefore|hence|which|than|of|giv\w+|mak\w+)\b.*\d")
+# "Which is 6 times 7" and "out of 30" explain an answer. "25% of 80" and "which is 20" are still on the way to it.
+_MORE_WORKING = re.compile(
+    rf"""= | \b(?:so|thus|therefore|hence|than|giv\w+|mak\w+)\b.*\d | ^%\ of\ \$?\d
+       | \b(?:which|of\ .*\b(?:is|or)|total\ of)\b\D*+{_SOME}(?!\ ?(?:{_OPERATOR}|times|plus|minus|x\b|divided))""",
+    re.VERBOSE,
+)
+_OUT_OF = re.compile(r"%?(?: [a-z]+)? out of (?:the |a total of )?")
 _SEVERAL_CLAIMS = re.compile(r"[<>!]$|[,;]\s|\b(?:or|and)\b")
 _SENTENCE_END = re.compile(r"[.!?]\s|\n")
 _BOLD = re.compile(rf"(?<=\S )\*\*({_SOME}[^*:\d]{{0,30}})\*\*(?!:)")
@@ -114,18 +120,19 @@ def _opening_number(statement: Statement) -> re.Match[str] | None:
         return number
     rest = _REASON.split(sentence[number.end() :], maxsplit=1)[0]
     is_working = _MORE_WORKING.search(rest) or (statement.may_open_the_working and len(rest.split()) > 1)
-    return None if is_working else number
+    return None if is_working or (number["divisor"] and re.match(r" of \$?\d", rest)) else number
 
 
 def _closing_number(text: str) -> re.Match[str] | None:
-    """The last, unless its sentence has just one other in bold."""
+    """The last, unless its sentence has just one other in bold, or it is the whole in "12 out of 30"."""
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     start = max((stop.end() for stop in _SENTENCE_END.finditer(text, 0, numbers[-1].start())), default=0)
     bold = list(_BOLD.finditer(text, start))
     if len(bold) == 1 and "=" not in text[bold[0].end() : numbers[-1].start()]:
         return _NUMBER.search(text, bold[0].start())
-    return numbers[-1]
+    is_the_whole = len(numbers) > 1 and _OUT_OF.fullmatch(text, numbers[-2].end(), numbers[-1].start())
+    return numbers[-2 if is_the_whole else -1]
 
 
 def _only_number(text: str) -> Fraction | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count, takewhile
 from string import ascii_uppercase
@@ -13,19 +14,15 @@ Options = dict[str, str]
 """Each option's plain text, by its capital letter."""
 
 _LABEL = re.compile(r"(?<!\S)\(?([A-Z])[.):]\s")
+_OPENING_LABEL = re.compile(rf"^ *+{_LABEL.pattern}", re.MULTILINE)
 _LABELLED = re.compile(r"\(?([A-Za-z])(?:[.):]|[.):]\s+(.+))?", re.DOTALL)
 
 
 def options_of(sample: Sample) -> Options:
     """From its columns, or else from its prompt. Empty if it has none."""
-    columns = {name.strip().lower(): value for name, value in sample.columns.items() if value not in (None, "")}
-    listed = columns.get("options", columns.get("choices"))
-    if isinstance(listed, str):
-        with suppress(ValueError):
-            listed = json.loads(listed)
+    columns, listed = _columns_and_options(sample)
     if isinstance(listed, dict):
-        by_label = {str(label).upper(): text for label, text in listed.items()}
-        listed = by_label.get("TEXT") or [by_label[key] for key in takewhile(by_label.__contains__, ascii_uppercase)]
+        listed = listed.get("TEXT") or [listed[key] for key in takewhile(listed.__contains__, ascii_uppercase)]
     if isinstance(listed, list) and listed:
         return _lettered(listed)
     for names in ((f"a{index}" for index in count()), ascii_uppercase.lower()):
@@ -33,6 +30,14 @@ def options_of(sample: Sample) -> Options:
             return _lettered([columns[name] for name in found])
     asked = [message_text(message) for message in sample.messages if message.get("role") == "user"]
     return _listed_in(listed if isinstance(listed, str) else "".join(asked[-1:]))
+
+
+def relabelled_answer(sample: Sample) -> object:
+    """Where options have labels of their own, such as ARC's 1 to 4, an answer that is one of those becomes a letter."""
+    _, listed = _columns_and_options(sample)
+    labels = listed.get("LABEL") if isinstance(listed, dict) else None
+    letters = dict(zip(map(str, labels), ascii_uppercase, strict=False)) if isinstance(labels, list) else {}
+    return letters.get(str(sample.answer).strip(), sample.answer)
 
 
 def true_letter(answer: object, options: Options, mode: str) -> str:
@@ -62,6 +67,15 @@ def option_in_answer(answer: object) -> Options:
     return {labelled[1].upper(): plain_text(labelled[2])} if labelled and labelled[2] else {}
 
 
+def _columns_and_options(sample: Sample) -> tuple[dict[str, object], object]:
+    columns = {name.strip().lower(): value for name, value in sample.columns.items() if value not in (None, "")}
+    listed = columns.get("options", columns.get("choices"))
+    if isinstance(listed, str):
+        with suppress(ValueError):
+            listed = json.loads(listed)
+    return columns, {str(key).upper(): value for key, value in listed.items()} if isinstance(listed, dict) else listed
+
+
 def _lettered(texts: list[object]) -> Options:
     options = dict(zip(ascii_uppercase, (str(text).strip() for text in texts), strict=False))
     labels = {letter: _LABEL.match(text) for letter, text in options.items()}
@@ -73,17 +87,23 @@ def _lettered(texts: list[object]) -> Options:
 
 
 def _listed_in(text: str) -> Options:
-    """The last run of labels from A upwards. An option ends at the next label, or with its line."""
+    """An option ends at the next label, or with its line. Labels that open lines come before that of "vitamin A."."""
+    run = max((_last_run(pattern.finditer(text)) for pattern in (_OPENING_LABEL, _LABEL)), key=len)
+    ends = [label.start() for label in run[1:]] + [len(text)]
+    return {
+        label[1]: plain_text(text[label.end() : end].strip().partition("\n")[0].rstrip(",;"))
+        for label, end in zip(run, ends, strict=False)
+    }
+
+
+def _last_run(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
+    """From A upwards."""
     run: list[re.Match[str]] = []
     last_run = run
-    for label in _LABEL.finditer(text):
+    for label in labels:
         if label[1] == "A":
             run = [label]
         elif run and ord(label[1]) == ord(run[-1][1]) + 1:
             run.append(label)
             last_run = run
-    ends = [label.start() for label in last_run[1:]] + [len(text)]
-    return {
-        label[1]: plain_text(text[label.end() : end].strip().partition("\n")[0].rstrip(",;"))
-        for label, end in zip(last_run, ends, strict=False)
-    }
+    return last_run

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from filterloop.rewards.tags import answer_text, last_box
+from filterloop.rewards.tags import answer_text, last_boxes
 
 _LONGEST_LINE = 1000
 _MOST_OF_A_KIND = 20
@@ -23,6 +23,9 @@ _PHRASE = re.compile(
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(\[[^\]]*\]|[^,}]*)')
 _TITLE = re.compile(r"[^\W\d_]{2}")
 _NUMBERED_TITLE = re.compile(r"(\d{1,2})[.):][ *]+[^\W\d_]")
+_SECOND_ITEM = re.compile(r"\n[ *#]*+2[.):][ *]")
+_LEAD_TO_A_CHOICE = re.compile(r"(?:^|[\n.*]|\b(?:the|my)) ?(?:(?:correct|right|best) )?\Z", re.IGNORECASE)
+_LONGEST_LEAD = 20
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|[\n\u3002]")
 
@@ -41,13 +44,15 @@ def statements(completion: str, *, of_a_choice: bool = False) -> Iterator[Statem
     answer = _BOX_OPENER.sub(r"\\boxed{", answer_text(completion))
     answer = _EMPTY_BOX.sub("", _BARE_BOX.sub(r"\\boxed{\1}", answer))
     found = [(position, Statement("mark", line)) for position, line in _marked_lines(answer)][-_MOST_OF_A_KIND:]
-    if (box := last_box(answer)) is not None:
-        found.append((answer.rfind("\\boxed{"), Statement("box", box.strip())))
+    if boxes := dict.fromkeys(map(str.strip, last_boxes(answer))):
+        found.append((answer.rfind("\\boxed{"), Statement("box", ", ".join(boxes))))
     yield from (statement for _, statement in sorted(found, key=lambda entry: -entry[0]))
     # In a word problem, "the first option is $5" states no answer.
     phrases = [phrase for phrase in _PHRASE.finditer(answer) if of_a_choice or not phrase["choice"]]
-    for phrase in reversed(phrases[-_MOST_OF_A_KIND:]):
-        line, _ = _line_at(answer, phrase.end())
+    for phrase in sorted(phrases[-_MOST_OF_A_KIND:], key=lambda phrase: (_is_an_aside(phrase), -phrase.start())):
+        line, line_end = _line_at(answer, phrase.end())
+        if _opens_a_list(line, answer[line_end:]):
+            continue
         if phrase["key"] and (value := _JSON_VALUE.match(line)):
             line = (value[1] or value[2] or "").strip()
         if line:
@@ -60,6 +65,17 @@ def first_sentence(text: str) -> str:
 
 def without_text_commands(text: str) -> str:
     return _TEXT_COMMAND.sub(r"\1", text)
+
+
+def _is_an_aside(phrase: re.Match[str]) -> bool:
+    """Such as "a tempting option is", which counts only where nothing else is stated."""
+    start = phrase.start()
+    return bool(phrase["choice"]) and not _LEAD_TO_A_CHOICE.search(phrase.string, max(0, start - _LONGEST_LEAD), start)
+
+
+def _opens_a_list(line: str, rest: str) -> bool:
+    numbered = _NUMBERED_TITLE.match(line)
+    return bool(numbered and numbered[1] == "1" and _SECOND_ITEM.search(rest))
 
 
 def _marked_lines(answer: str) -> Iterator[tuple[int, str]]:

@@ -4,6 +4,8 @@ import re
 
 _TAG = re.compile(r"</?(?:answer|think)>", re.IGNORECASE | re.ASCII)
 _END_TOKEN = re.compile(r"</s>|<\|(?:im_end|endoftext|eot_id|end)\|>|<end_of_turn>|<eos>")
+_BETWEEN_BOXES = re.compile(r"(?:[$ ]|\\[() ])*+(?:,? ?(?:and|or)|,)(?:[$ ]|\\[() ])*+")
+_MOST_BOXES = 20
 
 
 def last_answer_block(text: str) -> str | None:
@@ -36,6 +38,17 @@ def last_box(text: str) -> str | None:
         if depth == 0:
             return rest[:position]
     return None
+
+
+def last_boxes(text: str) -> list[str]:
+    """What the last box holds, and those listed with it, as in "\\boxed{2} or \\boxed{3}"."""
+    boxes: list[str] = []
+    while len(boxes) < _MOST_BOXES and (box := last_box(text)) is not None:
+        text, _, rest = text.rpartition("\\boxed{")
+        if boxes and not _BETWEEN_BOXES.fullmatch(rest, len(box) + 1):
+            break
+        boxes.insert(0, box)
+    return boxes
 
 
 def is_think_then_box(text: str) -> bool:

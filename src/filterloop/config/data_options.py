@@ -1,4 +1,4 @@
-"""The options by which a single step reads its files."""
+"""The data settings of a command that is given files, and no config."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,9 +8,7 @@ from pydantic import ValidationError
 from filterloop import plugins
 from filterloop.config.paths import anchored
 from filterloop.config.task import DataConfig
-from filterloop.data.sources import find_files
 from filterloop.errors import BadInput
-from filterloop.store.home import Home
 
 
 def data_settings(
@@ -31,11 +29,3 @@ def data_settings(
         problem = error.errors()[0]
         name = "columns" if problem["loc"][0] == "columns" else "files"
         raise BadInput(f"{name}: {problem['msg'].removeprefix('Value error, ')}.") from None
-
-
-def files_of(settings: DataConfig) -> dict[str, list[Path]]:
-    """Each source's files on this machine, for a step that needs them to be files."""
-    found = find_files(settings.train, Home.locate().downloads)
-    if generated := [source for source in settings.train if source not in found]:
-        raise BadInput(f"{generated[0]} is made when it is needed, and has no file.")
-    return found
