@@ -1,1 +1,1 @@
-"""Generating completions."""
+"""Loading, running and saving models: those that generate completions, and those that score them."""

@@ -79,8 +79,27 @@ def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) ->
     from peft import PeftModel
 
     adapted = PeftModel.from_pretrained(model, adapter)
-    stays_apart = getattr(model, "is_quantized", False) and not merges
-    return adapted.get_base_model() if stays_apart else adapted.merge_and_unload()
+    if getattr(model, "is_quantized", False) and not merges:
+        return adapted.get_base_model()
+    if adapts_tied_ends(model):
+        # Merged into the tensor that they share, the change to one end would reach the other.
+        for layer in model.get_output_embeddings().modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight = torch.nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload()
+
+
+def adapts_tied_ends(model: Model) -> bool:
+    """Whether an adapter wraps the embeddings or the output layer, which the plain model has as one tensor."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (model.config, model.config.get_text_config()))
+    return (
+        is_tied and ends[1] is not None and any(isinstance(end, BaseTunerLayer | ModulesToSaveWrapper) for end in ends)
+    )
 
 
 def inside_peft(model: Model) -> Model:

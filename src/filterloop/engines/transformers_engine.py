@@ -18,7 +18,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.batching import batches, by_length
 from filterloop.engines.decoders import Decoder, PlainDecoder
 from filterloop.engines.media_inputs import MediaInputs
-from filterloop.engines.models import Model, autocast, device_of, load_merged, standing_in
+from filterloop.engines.models import Model, autocast, device_of, load_base, standing_in, with_adapter
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.replay import Replayer
 from filterloop.engines.shared_decoder import SharedDecoder
@@ -40,7 +40,8 @@ class TransformersEngine:
     def __init__(self, job: RolloutJob, codec: PromptCodec, model: Model | None = None) -> None:
         """Without a `model`, as a user's subclass is built, it loads the job's checkpoint."""
         if model is None:
-            model = load_merged(job, job.checkpoint, job.runtime.dtype).to(device_of(job.runtime))
+            model = with_adapter(load_base(job, job.checkpoint, job.runtime.dtype), job.checkpoint.adapter)
+            model = model.to(device_of(job.runtime))
         self._model = model
         self._job = job
         self._codec = codec

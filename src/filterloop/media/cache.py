@@ -54,7 +54,8 @@ class MediaCache:
             return make()
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), file.open("rb") as stored:
             found = dict(np.load(stored))
-            os.utime(file)
+            with suppress(OSError):  # the cache may be read-only
+                os.utime(file)
             return found
         made = make()
         size = sum(np.asarray(array).nbytes for array in made.values()) + _DISK_BLOCK_BYTES

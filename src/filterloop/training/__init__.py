@@ -1,1 +1,1 @@
-"""The GRPO trainer."""
+"""Training, inside a worker: GRPO and PPO, SFT and reward models, and outside trainers."""

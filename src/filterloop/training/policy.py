@@ -11,6 +11,7 @@ from torch import Tensor
 from filterloop.engines.models import Model, inside_peft, load_merged, standing_in
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
+from filterloop.training.adapters import require_plain_output_layer, require_sendable
 from filterloop.training.logprobs import prepare_for_logprobs
 from filterloop.training.strategies.protocol import Forward
 from filterloop.training.trained_model import TRAINED_ADAPTER, TrainedModel
@@ -39,6 +40,7 @@ class Policy(TrainedModel):
 
     def _add_frozen_adapters(self, model: Model) -> None:
         settings, reference = self._job.config.train, self._job.reference
+        require_plain_output_layer(model)
         if settings.has_reference and settings.lora and reference.adapter:
             model.load_adapter(reference.adapter, _REFERENCE, torch_device="cpu")
             self._mark_trained_weights()
@@ -67,6 +69,7 @@ class Policy(TrainedModel):
 
     def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights of the equivalent plain model. Adapters are merged into copies, one at a time."""
+        require_sendable(self.model)
         names = {weight: name for name, weight in self.model.named_parameters()}
         plain = inside_peft(self.model)
         for name, weight in list(plain.named_parameters()):

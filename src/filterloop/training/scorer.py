@@ -1,4 +1,4 @@
-"""A score model that is being trained: PPO's critic, or a reward model."""
+"""PPO's critic: a score model that is being trained."""
 
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from filterloop.media.vision import Vision
 
 
+def with_seeded_head(language_model: Model, seed: int) -> Model:
+    model = with_new_head(language_model, derive_seed(seed, "head"))
+    model.score.float()  # it is trained even where the rest is not
+    return model
+
+
 class Scorer(TrainedModel):
     _peft_task = "SEQ_CLS"  # with which the head is trained, and saved with the adapter
 
@@ -28,10 +34,10 @@ class Scorer(TrainedModel):
     def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
         config = self._job.config
         if self._new_head:
-            model = with_new_head(load_base(self._job, checkpoint, dtype), derive_seed(config.seed, "head"))
+            model = with_seeded_head(load_base(self._job, checkpoint, dtype), config.seed)
         else:
             model = load_score_model(checkpoint.model, dtype, trust_remote_code=config.trust_remote_code)
-        model.score.float()  # it is trained even where the rest is not
+            model.score.float()
         # A policy's output layer is often wider than its tokenizer, and a score model's embeddings may not be.
         last = model.get_input_embeddings().weight.shape[0] - 1
         model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: inputs[0].clamp(max=last))

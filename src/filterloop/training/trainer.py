@@ -17,6 +17,7 @@ from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, wri
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
+from filterloop.training.adapters import ignored_lora_settings
 from filterloop.training.optimizer import save_tensors
 from filterloop.training.preemption import JointPreemption, Preempted, Preemption
 from filterloop.training.ranks import Ranks
@@ -131,6 +132,8 @@ class Trainer:
     def _say_what_is_ignored(self) -> None:
         if unread := (settings := self._job.config.train).unread_settings():
             self._notice(f"train.algorithm is {settings.algorithm}, which does not read {', '.join(unread)}.")
+        for notice in ignored_lora_settings(self._stepper.policy.model, settings.lora) if settings.lora else ():
+            self._notice(notice)
         if (path := self._job.config.compute.deepspeed) and (ignored := read_deepspeed_file(path).ignored):
             self._notice(f"The train settings decide the update, so these are ignored in {path}: {', '.join(ignored)}.")
 

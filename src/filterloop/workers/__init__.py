@@ -1,1 +1,1 @@
-"""Entry points of the processes that hold a model. Each reads one job file."""
+"""The worker process: an entry point for each kind of job, and the parts that only those use."""

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -21,7 +20,7 @@ from filterloop.rewards.health import require_enough_grades
 from filterloop.training.outside.handover import plain_model, trl_file
 from filterloop.training.outside.process import run_command
 from filterloop.training.outside.result import find_result, holds_models, load_result
-from filterloop.training.preemption import Preempted
+from filterloop.training.preemption import ending_by_the_signal
 from filterloop.training.ranks import Ranks
 
 # The devices are the trainer's alone.
@@ -35,11 +34,8 @@ def run(job: OutsideJob, folder: JobFolder) -> None:
     if words:
         print(f"$ {shlex.join(words)}", flush=True)
         variables |= {JOB_VARIABLE: str(folder.job)}
-        try:
+        with ending_by_the_signal():
             run_command(words, Path(job.config.train.outside.folder or "."), variables, outside.output)
-        except Preempted:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
         ranks.together([None])
     if ranks.is_first:
         if holds_models(outside.output):

@@ -5,10 +5,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from peft import PeftModel
 
 from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.models import with_adapter
 from filterloop.engines.saving import save_whole
 from filterloop.errors import BadInput
 from filterloop.records.events import EventLog
@@ -107,4 +107,4 @@ def _save(
     adapter = job.resume_points / "adapter"
     trained.save(weights, adapter, codec)
     # In bfloat16, much of a small update would be rounded away.
-    save_whole(PeftModel.from_pretrained(objective.plain_model("float32"), adapter).merge_and_unload(), codec, folder)
+    save_whole(with_adapter(objective.plain_model("float32"), adapter, merges=True), codec, folder)

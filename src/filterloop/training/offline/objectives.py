@@ -10,19 +10,19 @@ from filterloop.config.align import AlignConfig
 from filterloop.data.prompts import PromptCodec
 from filterloop.data.replies import scored_tokens, taught_tokens
 from filterloop.engines.models import Model, load_merged
-from filterloop.engines.score_models import completion_scores, with_new_head
+from filterloop.engines.score_models import completion_scores
 from filterloop.kernels.torch_preferences import accuracy, preference_losses
 from filterloop.records.calibration import Calibration
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import FitJob, LearningJob
 from filterloop.records.preferences import Example, Pair
 from filterloop.records.prompts import Prompt
-from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import Sample
 from filterloop.training.logprobs import completion_logprobs
 from filterloop.training.micro_batches import MicroBatch
 from filterloop.training.passes import Sums
 from filterloop.training.policy import Policy
+from filterloop.training.scorer import with_seeded_head
 from filterloop.training.trained_model import TrainedModel
 
 
@@ -141,6 +141,4 @@ class _NewRewardModel(TrainedModel):
 
 
 def _with_head(job: LearningJob, dtype: str) -> Model:
-    model = with_new_head(load_merged(job, job.checkpoint, dtype), derive_seed(job.config.seed, "head"))
-    model.score.float()  # it is trained even where the rest is not
-    return model
+    return with_seeded_head(load_merged(job, job.checkpoint, dtype), job.config.seed)

@@ -45,7 +45,8 @@ def load_result(job: OutsideJob, folder: Path, start: Path) -> Model:
         # In bfloat16 most of a small update would vanish.
         checkpoint, dtype = Checkpoint(model=start, adapter=folder), "float32"
     else:
-        checkpoint, dtype = Checkpoint(model=folder), str(_config(folder).get("dtype") or "float32")
+        saved = _config(folder)  # perhaps by an older transformers
+        checkpoint, dtype = Checkpoint(model=folder), str(saved.get("dtype") or saved.get("torch_dtype") or "float32")
     try:
         model = load_merged(job, checkpoint, dtype)
     except BadInput as error:

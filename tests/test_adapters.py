@@ -1,0 +1,66 @@
+"""Adapters that reach further than the usual linear layers."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from filterloop.engines.models import with_adapter
+from filterloop.errors import BadInput
+from filterloop.records.checkpoints import Checkpoint
+from filterloop.training.adapters import ignored_lora_settings
+from filterloop.training.policy import Policy
+from support import train_job
+
+TOKENS = torch.tensor([[3, 4, 5]])
+KINDS = {
+    "embeddings": {"target_modules": ["q_proj", "embed_tokens"]},
+    "output": {"target_modules": ["q_proj", "lm_head"]},
+    "whole output": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    "whole embeddings": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    "dora": {"target_modules": ["q_proj"], "use_dora": True},
+}
+
+
+def save_adapter(model, folder, kind):
+    torch.manual_seed(0)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(r=2, **KINDS[kind]))
+    for weight in filter(lambda weight: weight.requires_grad, adapted.parameters()):
+        weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def policy_from(model, folder, kind):
+    save_adapter(model, folder / "adapter", kind)
+    job = train_job(folder, model, "train.lora={}", checkpoint=Checkpoint(model=model, adapter=folder / "adapter"))
+    return Policy(job, torch.device("cpu")), job.config.train.lora
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_merged_model_with_tied_ends_equals_the_adapted_one(tiny_model, tmp_path, kind):
+    expected = save_adapter(tiny_model, tmp_path / "adapter", kind)(TOKENS).logits
+    merged = with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model), tmp_path / "adapter")
+    merged.save_pretrained(tmp_path / "merged")
+    for model in (merged, AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
+        torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["embeddings", "whole output", "dora"])
+def test_what_another_engine_would_get_wrong_is_not_sent(tiny_model, tmp_path, kind):
+    policy, _ = policy_from(tiny_model, tmp_path, kind)
+    with pytest.raises(BadInput, match="cannot be sent to vLLM"):
+        next(policy.merged_weights())
+
+
+def test_an_adapter_that_has_changed_the_output_layer_is_not_trained_on(tiny_model, tmp_path):
+    with pytest.raises(BadInput, match="changes the output layer"):
+        policy_from(tiny_model, tmp_path, "output")
+
+
+def test_settings_without_effect_are_named(tiny_model, tmp_path):
+    policy, asked = policy_from(tiny_model, tmp_path, "dora")
+    assert ["rank (2)" in line for line in ignored_lora_settings(policy.model, asked)] == [True]
+    job = train_job(tmp_path, tiny_model, "train.lora.modules=[q_proj, lm_head]")
+    said = ignored_lora_settings(Policy(job, torch.device("cpu")).model, job.config.train.lora)
+    assert list(said) == ["The adapter on the output layer is not trained."]
