@@ -15,7 +15,7 @@ def pass_at_k(rollouts: int, solved: int, k: int) -> float:
     return 1 - comb(rollouts - solved, k) / comb(rollouts, k)
 
 
-def mean_interval(differences: Floats) -> tuple[float, float, float]:
+def paired_interval(differences: Floats) -> tuple[float, float, float]:
     """The mean of at least two paired differences, and Student's 95% interval."""
     mean, count = float(differences.mean()), len(differences)
     reach = float(stdtrit(count - 1, 0.975) * differences.std(ddof=1) / np.sqrt(count))

@@ -13,6 +13,7 @@ from filterloop.store.cache import Published
 from filterloop.store.runs import find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.keys import reward_inputs, sampling_inputs
+from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
 from filterloop.tasks.select import shortage
 from filterloop.tasks.state import Data, LoopState, Pool, SavedState
@@ -28,6 +29,7 @@ def inherit(run: Run, data: Data, fork: Fork) -> LoopState:
     for number in range(fork.round):
         link_or_copy(earlier.state_before(number), run.record.files.state_before(number))
     run.display.say(f"The rounds before round {fork.round} are kept from run {fork.run}.")
+    mention_trained_test_samples(run, data, earlier)
     if scores_still_hold:
         return state
     run.display.say("Validation is now measured differently, so the current and the best model are scored again.")
@@ -88,7 +90,7 @@ def _came_before(stage: StageSummary, round_number: int) -> bool:
 
 
 def _yardstick(run: Run, data: Data) -> str:
-    """All that a validation score depends on, apart from the weights."""
+    """How a validation score is measured. The seed and the engine's settings are taken for noise."""
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), sampling_inputs(config.select), config.select.sets]
     settings += filter(None, [config.media.keyed()])

@@ -21,6 +21,7 @@ from filterloop.tasks.reward_models import (
     existing_models,
     named_critic,
     reward_model_folder,
+    score_model_folders,
     with_commits,
 )
 from filterloop.tasks.run import Run
@@ -68,6 +69,7 @@ def _part_inputs(run: Run, part: RewardPart) -> dict[str, Any]:
 
 
 def _settle_reward_models(run: Run) -> None:
+    run.record.update(score_models=score_model_folders(run.config))
     if existing_models(run.config) or named_critic(run.config):
         with run.display.working_on("finding the score models"):
             run.config = with_commits(run.config)

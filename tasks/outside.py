@@ -91,7 +91,8 @@ def describe_outside_training(
         "rows": [digests.file(file) for file in sources] if is_original else None,
         "samples": digests.file(data.splits.file("train")),
         "pool": digests.file(pool.file),
-        "order": digests.file(pool.scores) if config.train.order == "easiest-first" and pool.scores else None,
+        "order": config.train.order == "easiest-first" and [pool.scores and digests.file(pool.scores)],
+        "launch": settings.launch,
     }
     return Stage(1, inputs, compute, read, outdated_by)
 

@@ -99,3 +99,12 @@ def _folder(name: str, trust_remote_code: bool) -> Path:
     # The Hub's folder is named by its commit, which unlike a branch need not be asked for again.
     _downloaded[repository, folder.name, trust_remote_code] = folder
     return folder
+
+
+def score_model_folders(config: Config) -> list[str]:
+    """All that the config names on this machine."""
+    names = [named_critic(config), *(part.model for part in config.reward)]
+    if config.evaluate:
+        names += [arm.prm.model if arm.prm else arm.reward_model for arm in config.evaluate.arms.values()]
+        names += [part.model for suite in config.evaluate.suites.values() for part in suite.reward or ()]
+    return [name for name in names if name and Path(name).is_absolute()]

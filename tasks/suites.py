@@ -18,9 +18,11 @@ from filterloop.records.samples import Sample, stream_samples
 from filterloop.records.stored import writing_table
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.store.cache import Workspace
+from filterloop.store.runs import find_run
 from filterloop.tasks.entrants import Entrant
 from filterloop.tasks.intake import describe_reading, given_prompt_inputs
 from filterloop.tasks.keys import media_inputs, rollout_inputs
+from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards
 from filterloop.tasks.stage import Stage, stage
@@ -32,6 +34,8 @@ _EPISODES_AT_ONCE_ON_A_GPU = 8
 def answer_suite(run: Run, name: str, suite: SuiteConfig | None, entrant: Entrant) -> Answers:
     run, subject = run.seeing(view_of(run.config, entrant.arm, suite)), f"{name}, {entrant.name}"
     data = _intake.about(subject)(run, entrant.checkpoint)
+    if entrant.arm.run and suite is None:
+        mention_trained_test_samples(run, data, find_run(run.home, entrant.arm.run))
     samples = data.splits.file(split_of(run.config))
     rollouts = _generate.about(subject)(run, data, samples, entrant.arm)
     verdicts = None

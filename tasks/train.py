@@ -61,7 +61,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         if optimizer and not optimizer.exists():
             raise BadInput(
                 f"Round {run.round} starts from an optimizer state that `filterloop gc` has freed. `filterloop run` "
-                "with `--rerun train` makes it again; `--set train.carry.optimizer=false` goes on without it."
+                "with `--rerun train` makes it again; "
+                f"`filterloop resume --from-round {run.round} --set train.carry.optimizer=false` goes on without it."
             )
         for notice in notices:
             run.display.say(notice)

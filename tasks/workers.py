@@ -14,7 +14,7 @@ from filterloop.tasks.reward_models import with_folders
 from filterloop.tasks.run import Run
 
 # The work folder is named by the stage's key. These are the settings that a worker heeds and a key leaves out.
-_HOW_IT_RUNS = {"compute", "infer", "recovery", "train"}
+_HOW_IT_RUNS = {"compute", "grading", "infer", "media", "recovery", "train"}
 
 
 def find_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job, resources: Resources) -> Worker | None:

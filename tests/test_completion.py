@@ -40,6 +40,8 @@ def offered(line):
         ("run sm", ["small.yaml", "smoke"]),
         ("check ../", ["<file>"]),
         ("inspect ", ["<file>"]),
+        ("grade ", ["<file>"]),
+        ("filter ", ["<file>"]),
         ("status ", ["ab12", "cd34"]),
         ("why sample-1 c", ["cd34"]),
         ("gc --forget a", ["ab12"]),

@@ -65,7 +65,7 @@ def test_getting_started_does_what_it_says(tmp_path):
     printed = follow(REPOSITORY / "docs/getting-started.md", shell)
     assert "round 1 train: cached" in printed["filterloop resume --set rounds=3"]
     assert "too_hard" in printed["filterloop why piano"]
-    assert "Ann reads a book" in (tmp_path / "report.html").read_text()
+    assert "Ann plays the piano" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "trained/model/config.json").is_file()
     [pool] = (tmp_path / "trained").glob("*.csv")
     assert "piano" not in pool.read_text()

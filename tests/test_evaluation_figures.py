@@ -15,12 +15,12 @@ from filterloop.config.task import RewardPart
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
 from filterloop.evaluation.arms import differences, random_twin
-from filterloop.evaluation.feasibility import require_evaluable
+from filterloop.evaluation.feasibility import naming, require_evaluable
 from filterloop.kernels.evaluation import (
     Episodes,
     clemscore,
     clemscore_interval,
-    mean_interval,
+    paired_interval,
     pass_at_k,
     played_and_quality,
 )
@@ -89,7 +89,9 @@ def test_pass_at_k_is_the_mean_over_all_subsets(solved):
 
 def test_the_interval_of_a_mean_is_the_paired_t_tests():
     ours, theirs = np.random.default_rng(0).random((2, 9))
-    assert mean_interval(ours - theirs)[1:] == pytest.approx(tuple(stats.ttest_rel(ours, theirs).confidence_interval()))
+    assert paired_interval(ours - theirs)[1:] == pytest.approx(
+        tuple(stats.ttest_rel(ours, theirs).confidence_interval())
+    )
 
 
 @pytest.mark.parametrize("aggregation", ["min", "last", "product", "mean"])
@@ -219,3 +221,16 @@ def test_without_suites_a_loops_config_is_evaluated_on_its_test_split(test):
     view = view_of(config, config.evaluate.arms["greedy"], suites_of(config)["test"])
     assert (split_of(view), view.data.test) == ("test", config.data.test)
     require_feasible(config)
+
+
+def test_an_alignments_pairs_are_no_test_split(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("model: m\nalign: {preferences: p.jsonl}\nevaluate: {arms: {a: {}}}")
+    with pytest.raises(BadInput, match="held-out pairs"):
+        require_evaluable(load_config(str(file), ["reward=iou"]))
+    with pytest.raises(BadInput, match="yet to be trained"):
+        require_evaluable(load_config(str(file), ["data.test=own.jsonl"]))
+
+
+def test_a_files_name_is_not_taken_for_a_setting():
+    with pytest.raises(BadInput, match=r"^A suite: data: cannot read /d/data\.train\.jsonl"), naming("A suite"):
+        raise BadInput("data.train: cannot read /d/data.train.jsonl")

@@ -6,6 +6,8 @@ from filterloop.records.summary import Best, RunSummary, StageSummary
 from filterloop.store.garbage import find_garbage, remove_garbage
 from filterloop.store.home import Home
 from filterloop.store.runs import RunRecord
+from filterloop.tasks.reward_models import score_model_folders
+from support import config_with
 
 
 @pytest.fixture
@@ -65,3 +67,11 @@ def test_downloads_go_unless_a_run_is_running(home):
         assert (garbage(home), remove_garbage(home, shown)) == ([], 0)
     assert remove_garbage(home, shown) == len("content")
     assert not home.downloads.exists()
+
+
+def test_a_reward_model_outlives_its_run_while_another_uses_it(home):
+    record(home, "1", "stages/reward_model-a-1", "stages/sft-b-1", state="completed")
+    model = home.folder / "stages/reward_model-a-1/model"
+    for setting in (f"reward={{model: {model}}}", f"evaluate.arms={{a: {{strategy: best-of-n, prm: {model}}}}}"):
+        record(home, "2", score_models=score_model_folders(config_with(setting)))
+        assert garbage(home, "1") == ["stages/sft-b-1"]

@@ -204,3 +204,8 @@ def test_only_the_shares_that_are_never_stored_hold_passed_on_variables(tmp_path
     shares = [(share.first_rank, share.processes, share.variables["MY_TOKEN"]) for share in by_node(*job)]
     assert shares == [(0, 1, "a-secret"), (1, 2, "a-secret")]
     assert "a-secret" not in whole_job(*job).model_dump_json()
+
+
+def test_a_host_without_slots_takes_only_what_the_others_leave():
+    nodes = [Node("a", 8, 4, []), Node("b", 8, 4, []), Node("c", 8, None, [])]
+    assert [(node.name, count) for node, count in gather(nodes, 9)] == [("a", 4), ("b", 4), ("c", 1)]

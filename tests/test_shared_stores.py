@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 from filelock import FileLock
 
-from filterloop.cli import up
+from filterloop.cli import prefect_server
 from filterloop.config.operation import StoreConfig
 from filterloop.errors import BadInput
 from filterloop.files import mounts
@@ -165,10 +165,10 @@ def test_what_nfs_leaves_of_a_removed_file_is_no_part_of_a_stage(home, tmp_path)
     ids=["here", "loopback-elsewhere", "named-elsewhere"],
 )
 def test_up_on_another_hosts_loopback_is_not_looked_for_here(home, monkeypatch, url, host, is_used):
-    monkeypatch.setattr(up, "is_healthy", lambda url: True)
+    monkeypatch.setattr(prefect_server, "is_healthy", lambda url: True)
     (home.subfolder("prefect") / "api-url").write_text(f"{url}\n{host}")
     with FileLock(home.lock("up")):
-        assert up.running_api_url(home) == (url if is_used else None)
+        assert prefect_server.running_api_url(home) == (url if is_used else None)
 
 
 def test_a_missing_driver_is_named(home, monkeypatch):

@@ -1,4 +1,4 @@
-"""`filterloop check`: all that can be known before compute is spent. It keeps nothing but the media cache."""
+"""`filterloop check`: all that can be known before compute is spent. It keeps only downloads and the media cache."""
 
 import json
 import sys

@@ -84,7 +84,7 @@ _BY_PARAMETER = {
     "run": _Completed(_runs),
     "forget": _Completed(_runs),
     "overrides": _Completed(_settings),
-    "files": _Completed(lambda typed: (), may_be_a_file=True),
+    **dict.fromkeys(("file", "files", "media_root"), _Completed(lambda typed: (), may_be_a_file=True)),
 }
 
 

@@ -30,6 +30,10 @@ def export_run(
     home = open_home()
     chosen = find_run(home, run) if run else latest_loop(home)
     summary, folder = chosen.summary(), (out or Path(f"export-{chosen.name}")).absolute()
+    if summary.is_arm and not run:
+        raise BadInput(
+            f"The latest run, {chosen.name}, is an arm of a comparison, and may be a control. Name the run to export."
+        )
     if summary.only_scores:
         raise BadInput(f"Run {chosen.name} only scores, so it has no model or pool. See `filterloop filter --scores`.")
     if home.holds(folder.resolve()):

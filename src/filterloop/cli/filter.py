@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from filterloop.api import filtering
-from filterloop.cli.inspect import column_mapping
+from filterloop.cli.columns import column_mapping
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.report.text import printable
 

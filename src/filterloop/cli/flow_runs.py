@@ -7,8 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from filterloop.cli.prefect_server import CLIENT_PASSWORD, SERVER_PASSWORD, own_prefect, require_admission
-from filterloop.cli.up import running_api_url
+from filterloop.cli.prefect_server import (
+    CLIENT_PASSWORD,
+    SERVER_PASSWORD,
+    own_prefect,
+    require_admission,
+    running_api_url,
+)
 from filterloop.launch.servers import Address, prefect_environment
 from filterloop.store.home import Home
 

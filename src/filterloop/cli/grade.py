@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from filterloop.api.grading import Graded, grade
-from filterloop.cli.inspect import column_mapping
+from filterloop.cli.columns import column_mapping
 from filterloop.config.yaml_text import parse_yaml
 from filterloop.errors import BadInput
 from filterloop.records.calibration import Calibration

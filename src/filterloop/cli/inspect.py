@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from filterloop.api.inspecting import inspect
+from filterloop.cli.columns import column_mapping
 from filterloop.errors import BadInput
 from filterloop.records.intake import describe_set_aside
 from filterloop.records.media import Medium
 from filterloop.records.samples import Sample
-from filterloop.report.text import printable
+from filterloop.report.text import printable, without_nan
 
 
 def inspect_files(
@@ -42,23 +43,10 @@ def inspect_files(
         print(printable("\n".join([*lines, "", "The first sample:", first])))
 
 
-def column_mapping(options: Sequence[str]) -> dict[str, str | None]:
-    return dict(map(_role_and_column, options))
-
-
-def _role_and_column(option: str) -> tuple[str, str | None]:
-    role, equals, column = option.partition("=")
-    if not equals:
-        raise BadInput(f"--column {option!r} should look like prompt=problem.")
-    return role.strip(), None if column in ("", "null") else column
-
-
 def _described(sample: Sample) -> dict[str, Any]:
     media = iter(sample.media)
     messages = [message | {"content": _with_media(message["content"], media)} for message in sample.messages]
-    # JSON has no NaN, which a table's empty cell may hold.
-    answer = json.loads(json.dumps(sample.answer), parse_constant=lambda name: None)
-    return {"id": sample.id, "messages": messages, "answer": answer, "source": sample.source}
+    return {"id": sample.id, "messages": messages, "answer": without_nan(sample.answer), "source": sample.source}
 
 
 def _with_media(content: Any, media: Iterator[Medium]) -> Any:

@@ -23,6 +23,7 @@ _FAMILIES = (
     starting.family,
     steps.family,
 )
+_NOT_RESUMED = ("compare", "score")
 _INTERRUPTED = 130
 
 
@@ -39,7 +40,8 @@ class _Commands(click.Group):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            click.echo("Interrupted. A run that had begun can go on with `filterloop resume`.", err=True)
+            how = "when this is repeated" if ctx.invoked_subcommand in _NOT_RESUMED else "with `filterloop resume`"
+            click.echo(f"Interrupted. A run that had begun can go on {how}.", err=True)
             sys.exit(_INTERRUPTED)
         except Exception as error:
             if ctx.meta.get(WANTS_TRACEBACK):

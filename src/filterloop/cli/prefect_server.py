@@ -1,6 +1,7 @@
 """The Prefect server that `up` or a run starts for a home, and getting in to any Prefect server."""
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
@@ -9,8 +10,8 @@ import httpx
 from filelock import FileLock
 
 from filterloop.errors import BadInput, StageFailed
-from filterloop.launch.servers import Address, Service, prefect_environment, start_prefect
-from filterloop.privacy import without_credentials
+from filterloop.launch.servers import Address, Service, is_healthy, prefect_environment, start_prefect
+from filterloop.privacy import is_loopback, without_credentials
 from filterloop.store.databases import is_postgres, require_prefect_database, require_separate_databases, sqlite_file
 from filterloop.store.home import Home
 
@@ -73,3 +74,15 @@ def require_admission() -> None:
             ) from None
     except httpx.TransportError:
         pass
+
+
+def running_api_url(home: Home) -> str | None:
+    """The Prefect API of a `filterloop up` that is serving this home."""
+    if not home.is_locked("up"):
+        return None
+    note = home.subfolder("prefect") / "api-url"
+    api_url, _, its_host = (note.read_text() if note.exists() else "").partition("\n")
+    # With a shared home it may run on another host, and that port of this one may be a stranger's.
+    if not api_url or (its_host not in ("", socket.gethostname()) and is_loopback(httpx.URL(api_url).host)):
+        return None
+    return api_url if is_healthy(api_url) else None

@@ -19,8 +19,8 @@ from filterloop.tasks.reward_models import existing_models, find_score_model, re
 _HINT = "Paths are relative to the config that holds them."
 
 
-def require_runnable(config: Config) -> None:
-    require_its_command(config, aligns=config.align is not None)
+def require_runnable(config: Config, *, aligns: bool = False) -> None:
+    require_its_command(config, aligns=aligns or config.align is not None)
     require_feasible(config)
     usable_trackers(config.report_to)
     require_data_files(config)

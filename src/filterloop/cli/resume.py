@@ -17,7 +17,15 @@ def run_to_resume(name: str | None) -> RunFolder:
     """Someone whose scoring was interrupted means that, and must not be given an older loop."""
     home = open_home()
     run = find_run(home, name)
-    return latest_loop(home) if name is None and run.summary().has_reached_its_end else run
+    if name is not None:
+        return run
+    run = latest_loop(home) if run.summary().has_reached_its_end else run
+    if run.summary().is_arm:
+        raise BadInput(
+            f"The latest run, {run.name}, is an arm of a comparison, which goes on when `filterloop compare` is "
+            "repeated. To resume a run by itself, give its name."
+        )
+    return run
 
 
 def mention_edited_config(run: RunFolder) -> None:
@@ -37,6 +45,6 @@ def mention_edited_config(run: RunFolder) -> None:
 def _without_revisions(config: Config) -> dict[str, Any]:
     """A run notes the commit of each model from the Hub, which is no edit."""
     settings = config.model_dump(exclude={"revision"})
-    for part in settings["reward"]:
-        part["model"] = part["model"] and part["model"].partition("@")[0]
+    for block, key in [*((part, "model") for part in settings["reward"]), (settings["train"]["ppo"], "critic")]:
+        block[key] = block[key] and block[key].partition("@")[0]
     return dict(flatten(settings))

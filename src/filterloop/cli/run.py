@@ -8,7 +8,6 @@ from dataclasses import replace
 from filterloop.cli.detach import start_detached
 from filterloop.cli.flow_runs import running_flows
 from filterloop.cli.preflight import require_ready_to_evaluate, require_runnable
-from filterloop.config.align_defaults import require_its_command
 from filterloop.errors import BadInput
 from filterloop.imports import quick_imports
 from filterloop.records.summary import RunSummary
@@ -54,8 +53,7 @@ def check_request(request: Request, home: Home) -> tuple[Request, Order]:
             require_ready_to_evaluate(order.config)
             return request, order
         request = replace(request, aligns=request.aligns or order.config.align is not None)
-        require_its_command(order.config, aligns=request.aligns)
-        require_runnable(order.config)
+        require_runnable(order.config, aligns=request.aligns)
     return request, order
 
 

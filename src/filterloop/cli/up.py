@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import httpx
 from filelock import FileLock, Timeout
 
 import filterloop
 from filterloop.cli.prefect_server import CLIENT_PASSWORD, SERVER_PASSWORD, own_prefect
 from filterloop.errors import BadInput, StageFailed
 from filterloop.files import write_text
-from filterloop.launch.servers import LOOPBACK, Address, Service, is_healthy, start_mlflow
+from filterloop.launch.servers import LOOPBACK, Address, Service, start_mlflow
 from filterloop.privacy import is_loopback
 from filterloop.store.file_systems import new_warnings
 from filterloop.store.home import Home
@@ -26,18 +25,6 @@ from filterloop.store.relocation import open_home
 
 _WORK_POOL = "filterloop"
 _OUR_SETTINGS = "# Written by `filterloop up`, which removes it when it stops.\n"
-
-
-def running_api_url(home: Home) -> str | None:
-    """The Prefect API of a `filterloop up` that is serving this home."""
-    if not home.is_locked("up"):
-        return None
-    note = home.subfolder("prefect") / "api-url"
-    api_url, _, its_host = (note.read_text() if note.exists() else "").partition("\n")
-    # With a shared home it may run on another host, and that port of this one may be a stranger's.
-    if not api_url or (its_host not in ("", socket.gethostname()) and is_loopback(httpx.URL(api_url).host)):
-        return None
-    return api_url if is_healthy(api_url) else None
 
 
 def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> None:

@@ -9,7 +9,7 @@ from filterloop.curriculum.histories import find_sample, rounds_of
 from filterloop.records.samples import Sample, message_text
 from filterloop.report.decisions import decision_sentence, evidence_sentence
 from filterloop.report.excerpts import example_label, shortened
-from filterloop.report.text import printable
+from filterloop.report.text import printable, without_nan
 from filterloop.store.runs import RunFolder
 
 _LONGEST_TEXT = 600
@@ -29,7 +29,7 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
             one.model_dump() | {"evidence": evidence_sentence(one), "decision": decision}
             for one, decision in zip(rounds, decisions, strict=True)
         ]
-        print(json.dumps({"run": summary.run, "sample": fields, "rounds": told}, indent=1))
+        print(json.dumps({"run": summary.run, "sample": without_nan(fields), "rounds": told}, indent=1))
         return
     lines = _describe(sample, summary.run)
     for one, decision in zip(rounds, decisions, strict=True):

@@ -77,8 +77,9 @@ class AlignConfig(Section):
     """A row whose prompt and reply are longer together is set aside. Unset: the model's context."""
     evaluated_prompts: PositiveInt = 256
     """Unless `data` names them, validation and the test each take up to this many of the held-out prompts."""
-    trainer: Literal["auto", "own"] = "auto"
-    """`auto` is TRL's trainers where they take the input and the placement, and `own` is always ours."""
+    trainer: Annotated[Literal["auto", "own"], UNKEYED] = "auto"
+    """`auto` is TRL's trainers where they take the input and the placement, and `own` is always ours. They take the
+    same steps, so a change computes nothing again."""
     sft: SftConfig = SftConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
 

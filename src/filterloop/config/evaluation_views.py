@@ -35,6 +35,11 @@ def suites_of(config: Config) -> dict[str, SuiteConfig | None]:
         return dict(config.evaluate.suites)
     if config.data.test is None or (config.data.train == NO_DATA and not isinstance(config.data.test, list)):
         raise BadInput("There is nothing to evaluate on. Give evaluate.suites, or data.test.")
+    if config.align and config.data.test == config.align.preferences:
+        raise BadInput(
+            "Only `filterloop align` can tell the held-out pairs from those trained on. Give evaluate.suites, or "
+            "data.test."
+        )
     own_files = isinstance(config.data.test, list)
     return {TEST_SUITE: SuiteConfig(data=config.data.test, limit=config.data.limit) if own_files else None}
 

@@ -53,7 +53,7 @@ def _check_reward(config: Config) -> None:
     if not task:
         raise BadInput("reward: every part is shaping, so nothing says whether a sample is solved. Add a task reward.")
     if all(part.score_only for part in config.reward):
-        raise BadInput("reward: every part is score_only, so there is nothing to train on.")
+        raise BadInput("reward: every part is score_only, so there is nothing to train on. Unset that for one.")
     if unused := [part.name for part in config.reward if part.score_only and is_shaping(part)]:
         raise BadInput(f"reward: {unused[0]} is both shaping and score_only, so it would count for nothing.")
     for part in task:

@@ -1,14 +1,18 @@
 """What can be refused before an evaluation spends any compute."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.evaluation import ArmConfig
 from filterloop.config.evaluation_views import NO_REWARD, server_of, suites_of, view_of
 from filterloop.config.schema import Config
 from filterloop.config.task import RewardPart
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.errors import BadInput
+
+_THE_LOOPS_SETTING = re.compile(r"(?<![\w/.-])data\.train(?![\w/-]|\.\w)")
 
 
 @contextmanager
@@ -17,7 +21,7 @@ def naming(setting: str) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        raise BadInput(f"{setting}: {str(error).replace('data.train', 'data')}") from None
+        raise BadInput(f"{setting}: {_THE_LOOPS_SETTING.sub('data', str(error))}") from None
 
 
 def require_evaluable(config: Config) -> None:
@@ -32,6 +36,8 @@ def require_evaluable(config: Config) -> None:
                     view = view.model_copy(update={"reward": [RewardPart(name="exact_match")]})  # it needs none
                 elif view.reward == NO_REWARD:
                     raise BadInput("there is no reward. Give the suite or the config one.")
+                elif trains_reward_model(view):
+                    raise BadInput("its reward is yet to be trained. Name the folder that `filterloop status` gives.")
                 require_scorable(view)
 
 

@@ -17,7 +17,7 @@ from filterloop.kernels.evaluation import (
     Episodes,
     clemscore,
     clemscore_interval,
-    mean_interval,
+    paired_interval,
     pass_at_k,
     played_and_quality,
 )
@@ -101,7 +101,7 @@ class SampleOutcomes:
     def difference(self, arm: str, other: str) -> Interval | None:
         ours, theirs = self._answered[arm], self._answered[other]
         return (
-            mean_interval(np.array([ours[key].score - theirs[key].score for key in self._ids]))
+            paired_interval(np.array([ours[key].score - theirs[key].score for key in self._ids]))
             if self.size > 1
             else None
         )

@@ -12,13 +12,12 @@ def room(node: Node, slots_each: int) -> float:
 
 def gather(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
     """On as few nodes as have room, since the processes talk. By name, the order in which jobs take devices."""
-    if all(node.slots is None for node in nodes):
-        taken = {node.name: len(range(place, processes, len(nodes))) for place, node in enumerate(nodes)}
-    else:
-        taken, left = {}, processes
-        for node in sorted(nodes, key=lambda node: -room(node, 1)):
-            taken[node.name] = int(min(left, room(node, 1)))
-            left -= taken[node.name]
+    taken, left = {}, processes
+    for node in sorted(nodes, key=lambda node: -(node.slots or 0)):
+        taken[node.name] = min(left, node.slots or 0)
+        left -= taken[node.name]
+    unlimited = [node for node in nodes if node.slots is None]
+    taken |= {node.name: len(range(place, left, len(unlimited))) for place, node in enumerate(unlimited)}
     return [(node, taken[node.name]) for node in sorted(nodes, key=lambda node: node.name) if taken[node.name]]
 
 

@@ -154,6 +154,8 @@ class RunSummary(Document):
     fork: Fork | None = None
     starting_model: list[str] = Field([])
     """Its folder, and that of its adapter if it has one."""
+    score_models: list[str] = Field([])
+    """The folders of the reward models and the critic that it was given, which may be another run's stages."""
     next_optimizer: str | None = None
     """The optimizer state that a further round would start from."""
     started: str

@@ -1,13 +1,8 @@
 """A comparison as a table and a verdict for each control."""
 
-from collections.abc import Collection
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from filterloop.records.comparison import Arm, Comparison
-from filterloop.report.text import printable, score_text
+from filterloop.report.rows import print_rows
+from filterloop.report.text import score_text
 from filterloop.report.watching.markdown import markdown_table, markdown_text
 
 _UNEQUAL = 0.1
@@ -43,17 +38,6 @@ def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
         print(comparison.model_dump_json(indent=1))
         return
     print_rows(arm_rows(comparison), closing_lines(comparison), to_the_left=("arm",))
-
-
-def print_rows(rows: list[dict[str, str]], notes: list[str], to_the_left: Collection[str]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in rows[0]:
-        table.add_column(heading, justify="left" if heading in to_the_left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row.values()))
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(table)
-    console.print(printable("\n".join(notes)), soft_wrap=True)
 
 
 def closing_lines(comparison: Comparison) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filterloop.config.schema import Config
+from filterloop.data.sources import local_files
 from filterloop.errors import BadInput
 from filterloop.files import replacing
 from filterloop.records.stored import read_table, write_table
@@ -22,7 +23,7 @@ def require_writable(out: Path, config: Config) -> None:
         raise BadInput(f"--out: the name must end in {' or '.join(_SUFFIXES)}.")
     if not out.parent.is_dir():
         raise BadInput(f"--out: there is no folder {out.parent}.")
-    if out.resolve() in {Path(source).resolve() for _, source in config.data.sources()}:
+    if out.exists() and any(out.samefile(file) for _, source in config.data.sources() for file in local_files(source)):
         raise BadInput(f"--out: {out} is one of the data files, and would be lost. Name another.")
 
 

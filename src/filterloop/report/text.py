@@ -1,6 +1,8 @@
 """Users' text and scores, made safe and short for a terminal."""
 
+import json
 import re
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,3 +29,13 @@ def duration_text(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def short_duration_text(seconds: float) -> str:
+    """With tenths, below ten seconds."""
+    return f"{seconds:.1f} s" if seconds < 9.95 else duration_text(seconds)
+
+
+def without_nan(value: object) -> Any:
+    """JSON has no NaN, which a table's empty cell may hold."""
+    return json.loads(json.dumps(value), parse_constant=lambda name: None)

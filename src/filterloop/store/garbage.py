@@ -84,7 +84,7 @@ def _needs(home: Home, forgetting: Collection[str]) -> _Needs:
         for summary in (latest, *run.earlier_attempts()):
             paths = [summary.best.path, base_of(Path(summary.best.path))] if summary.best else []
             if is_kept and (summary is latest or not latest.has_reached_its_end):
-                paths += [*summary.starting_model, *(stage.path for stage in summary.stages)]
+                paths += [*summary.starting_model, *summary.score_models, *(stage.path for stage in summary.stages)]
                 needs.optimizers |= _optimizers_to_go_on(summary)
             inside = (Path(path).relative_to(home.folder).parts for path in paths if path and home.holds(Path(path)))
             needs.folders |= {parts[1] for parts in inside if len(parts) > 1}

@@ -68,7 +68,7 @@ def report(**options: Any) -> None:
 @traceback_option
 def logs(run: str | None, follow: bool, workers: bool) -> None:
     """Show a run's log."""
-    from filterloop.cli.control import show_logs
+    from filterloop.cli.logs import show_logs
 
     show_logs(named_run(run), follow=follow, workers=workers)
 
@@ -79,7 +79,7 @@ def logs(run: str | None, follow: bool, workers: bool) -> None:
 @traceback_option
 def stop(run: str | None, as_json: bool) -> None:
     """Stop a run so that it can be resumed."""
-    from filterloop.cli.control import stop_run
+    from filterloop.cli.stop import stop_run
     from filterloop.report.tables import print_summary
 
     running = named_run(run)

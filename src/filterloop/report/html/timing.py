@@ -9,7 +9,7 @@ from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.html.charts import COLOURS, Figure, figure, hovering, named_places, titled
 from filterloop.report.html.source import Source
 from filterloop.report.html.text import plot_text, round_title
-from filterloop.report.text import duration_text
+from filterloop.report.text import short_duration_text
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ def time_spent(source: Source) -> list[Spent]:
 def time_rows(spent: Sequence[Spent]) -> list[dict[str, str]]:
     total, rows = sum(one.seconds for one in spent), []
     for stage, seconds in _by_stage(spent).items():
-        rows.append({"stage": stage, "time": _time_text(seconds), "share": f"{seconds / total:.0%}"})
+        rows.append({"stage": stage, "time": short_duration_text(seconds), "share": f"{seconds / total:.0%}"})
         if any(one.earlier for one in spent):
-            rows[-1]["in this run"] = _time_text(sum(one.here for one in spent if one.stage == stage))
+            rows[-1]["in this run"] = short_duration_text(sum(one.here for one in spent if one.stage == stage))
     return rows
 
 
@@ -64,7 +64,7 @@ def time_figure(spent: Sequence[Spent]) -> Figure:
     groups = {stage: [stage] for stage in named} | {"others": stages[len(named) :]}
     for (name, members), colour in zip(groups.items(), COLOURS, strict=False):
         times = [sum(one.seconds for one in spent if one.phase == phase and one.stage in members) for phase in phases]
-        labels = [(phase, f"{name}: {_time_text(time)}") for phase, time in zip(phases, times, strict=True)]
+        labels = [(phase, f"{name}: {short_duration_text(time)}") for phase, time in zip(phases, times, strict=True)]
         bars = {"type": "bar", "name": plot_text(name), "y": [time / size for time in times]}
         if members:
             traces.append(bars | {"marker": {"color": colour}} | hovering(labels))
@@ -76,10 +76,6 @@ def _by_stage(spent: Sequence[Spent]) -> dict[str, float]:
     """The longest first."""
     totals = {one.stage: sum(other.seconds for other in spent if other.stage == one.stage) for one in spent}
     return {stage: totals[stage] for stage in sorted(totals, key=lambda stage: -totals[stage]) if totals[stage]}
-
-
-def _time_text(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 9.95 else duration_text(seconds)
 
 
 def _phase(stage: StageSummary, summary: RunSummary) -> str:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from filterloop.records.compute import Compute
 from filterloop.records.summary import RoundSummary
-from filterloop.report.text import duration_text, score_text
+from filterloop.report.text import score_text, short_duration_text
 from filterloop.report.watching.histogram import Histogram
 from filterloop.report.watching.markdown import markdown_table, markdown_text
 
@@ -63,7 +63,7 @@ class RoundView:
             if compute:
                 trained = f", {compute.trained_tokens:,} trained" * (work == "Training")
                 yield f"{work}: tokens", f"{compute.generated_tokens:,} generated{trained}"
-                yield f"{work}: device time", _device_time(compute.device_seconds)
+                yield f"{work}: device time", short_duration_text(compute.device_seconds)
 
 
 def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
@@ -77,10 +77,6 @@ def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
         "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
         "validation": score_text(row.validation),
         "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
-        "device time": _device_time(compute.device_seconds) if row.training else "-",
+        "device time": short_duration_text(compute.device_seconds) if row.training else "-",
         "warnings": str(len(row.warnings)),
     }
-
-
-def _device_time(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 10 else duration_text(seconds)

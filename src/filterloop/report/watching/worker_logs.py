@@ -20,6 +20,14 @@ _LONGEST_LINE = 1000
 _MOST_BYTES_READ = 64_000
 
 
+def worker_logs_in(stage_folder: Path) -> list[Path]:
+    return sorted(stage_folder.glob("jobs/*/worker*.log"))
+
+
+def writer_of(log: Path) -> str:
+    return log.parent.name + "".join(log.suffixes[:-1]).replace(".", " part ")
+
+
 class WorkerLogs:
     """An entry holds the new lines of one log, or the last of them if they are many."""
 
@@ -51,7 +59,7 @@ class WorkerLogs:
                 yield JobFolder(log.parent), entry
 
     def _sizes(self) -> Iterator[tuple[Path, int]]:
-        for log in sorted(self._folder.glob("jobs/*/worker*.log")):
+        for log in worker_logs_in(self._folder):
             with suppress(FileNotFoundError):
                 yield log, log.stat().st_size
 
@@ -71,8 +79,7 @@ class WorkerLogs:
             return ""
         self._bytes_read[log] = start + skipped + end
         begin = (data.find(b"\n") + 1 or end) if skipped else 0
-        name = log.parent.name + "".join(log.suffixes[:-1]).replace(".", " part ")
-        return _entry(name, data[begin:end].decode(errors="replace"), skipped + begin)
+        return _entry(writer_of(log), data[begin:end].decode(errors="replace"), skipped + begin)
 
 
 def _entry(name: str, text: str, left_out: int) -> str:
@@ -85,5 +92,5 @@ def _entry(name: str, text: str, left_out: int) -> str:
         shown.append(line)
         lines.pop()
     if left_out := left_out + sum(len(line.encode()) + 1 for line in lines):
-        shown.append(f"{name}: … {size_text(left_out)} left out. `filterloop logs --workers` shows all.")
+        shown.append(f"{name}: … {size_text(left_out)} left out. `filterloop logs --workers` shows all of this stage.")
     return "\n".join(reversed(shown))
