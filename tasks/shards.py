@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
@@ -18,7 +19,8 @@ from filterloop.records.compute import Compute
 from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.jobs import InferJob
 from filterloop.records.media import MediaAccess
-from filterloop.records.rollouts import GroupRequest
+from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest
+from filterloop.records.stored import writing_table
 from filterloop.rewards.health import require_enough_grades
 from filterloop.store.cache import Workspace
 from filterloop.tasks.reward_models import with_folders
@@ -155,3 +157,9 @@ class Shards:
         workers, maker = self._team.workers, self._queue.maker(chunk)
         suspects = [workers[maker]] if maker in workers else list(workers.values())[:_MOST_LOGS_SHOWN]
         return StageFailed("\n".join([message, *(f"{w.title}: {log_tail(w.folder.log)}" for w in suspects)]))
+
+
+def write_wave(file: Path, shards: Shards, requests: Iterable[GroupRequest]) -> None:
+    with writing_table(file, ROLLOUT_SCHEMA) as keep, shards:
+        for rollouts in shards.wave(requests):
+            keep(rollouts)

@@ -13,9 +13,8 @@ from filterloop.files.hashing import digest_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import CANDIDATES, ROLLOUTS, Playing, Verifier, Verifying
 from filterloop.records.intake import Splits, describe_set_aside
-from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest, plan_groups
+from filterloop.records.rollouts import GroupRequest, plan_groups
 from filterloop.records.samples import Sample, stream_samples
-from filterloop.records.stored import writing_table
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.store.cache import Workspace
 from filterloop.store.runs import find_run
@@ -24,7 +23,7 @@ from filterloop.tasks.intake import describe_reading, given_prompt_inputs
 from filterloop.tasks.keys import media_inputs, rollout_inputs
 from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
-from filterloop.tasks.shards import Shards
+from filterloop.tasks.shards import Shards, write_wave
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
 
@@ -67,7 +66,11 @@ def _intake(run: Run, checkpoint: Checkpoint) -> Stage[Data]:
 @stage("generate")
 def _generate(run: Run, data: Data, samples: Path, arm: ArmConfig) -> Stage[Path]:
     def compute(workspace: Workspace) -> None:
-        _keep(workspace, Shards(run, data, data.start, workspace), _requests(run, stream_samples(samples), arm))
+        write_wave(
+            workspace.output / ROLLOUTS,
+            Shards(run, data, data.start, workspace),
+            _requests(run, stream_samples(samples), arm),
+        )
 
     inputs = rollout_inputs(run, run.placer.inference(run.config), data.start, data.start.model)
     inputs |= {"samples": run.digests.file(samples), "sampling": arm.plan.keyed()}
@@ -82,7 +85,7 @@ def _verify(run: Run, data: Data, samples: Path, rollouts: Path, arm: ArmConfig,
 
     def compute(workspace: Workspace) -> None:
         shards = Shards(run, data, verifier.checkpoint, workspace, task=Verifying(verifier=verifier))
-        _keep(workspace, shards, _requests(run, with_candidates(), arm))
+        write_wave(workspace.output / ROLLOUTS, shards, _requests(run, with_candidates(), arm))
 
     placement = run.placer.inference(run.config)
     inputs = {
@@ -116,7 +119,7 @@ def _play(run: Run, programme: Programme, entrant: Entrant) -> Stage[Path]:
         if entrant.verifier and placement.runtime.engine == "openai":
             run.display.say(f"The reward model of {entrant.name} runs on a CPU, since a server's shards get no device.")
         requests = (request.model_copy(update={"rollouts": 1}) for request in _requests(run, programme.episodes, arm))
-        _keep(workspace, Shards(run, None, entrant.checkpoint, workspace, task=task), requests)
+        write_wave(workspace.output / ROLLOUTS, Shards(run, None, entrant.checkpoint, workspace, task=task), requests)
 
     files = {file for game in programme.games for file in game.files()}
     inputs = rollout_inputs(run, placement, entrant.checkpoint, entrant.checkpoint.model) | {
@@ -134,12 +137,6 @@ def _requests(run: Run, samples: Iterable[Sample], arm: ArmConfig) -> Iterator[G
     return plan_groups(
         samples, "test", arm.plan, run.config.prompt.max_completion_tokens, (run.config.seed, "evaluate")
     )
-
-
-def _keep(workspace: Workspace, shards: Shards, requests: Iterable[GroupRequest]) -> None:
-    with writing_table(workspace.output / ROLLOUTS, ROLLOUT_SCHEMA) as keep, shards:
-        for rollouts in shards.wave(requests):
-            keep(rollouts)
 
 
 def _verifier_inputs(run: Run, verifier: Verifier) -> dict[str, object]:

@@ -4,14 +4,13 @@ from pathlib import Path
 
 from filterloop.curriculum.evaluation import measure
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.rollouts import ROLLOUT_SCHEMA, plan_groups
+from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import stream_samples
-from filterloop.records.stored import writing_table
 from filterloop.records.summary import Evaluation, TestScores
 from filterloop.store.cache import Workspace
 from filterloop.tasks.keys import rollout_inputs, sampling_inputs
 from filterloop.tasks.run import Run
-from filterloop.tasks.shards import Shards
+from filterloop.tasks.shards import Shards, write_wave
 from filterloop.tasks.stage import Stage, read_once, stage
 from filterloop.tasks.state import Data
 
@@ -36,10 +35,7 @@ def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]
     def compute(workspace: Workspace) -> None:
         max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
         requests = plan_groups(stream_samples(samples), "test", config.select, max_tokens, occasion)
-        file = workspace.output / "test.parquet"
-        with writing_table(file, ROLLOUT_SCHEMA) as keep, Shards(run, data, checkpoint, workspace) as shards:
-            for rollouts in shards.wave(requests):
-                keep(rollouts)
+        write_wave(workspace.output / "test.parquet", Shards(run, data, checkpoint, workspace), requests)
         run.tracking.log_metrics(workspace.mlflow_run, read(workspace.output).metrics("test"))
 
     @read_once
