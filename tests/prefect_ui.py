@@ -18,6 +18,20 @@ _FEW_FRAMES = """
 window.requestAnimationFrame = draw => setTimeout(() => draw(performance.now()), 1000);
 window.cancelAnimationFrame = clearTimeout;
 """
+_CELLS = """() => {
+    const cells = [...document.querySelectorAll("td")].map(cell => cell.innerText);
+    return cells.length > 0 && cells;
+}"""
+# Prefect makes a link of an address in a log, which still reads as that address.
+_ELEMENTS_OF_HOSTILE_TEXT = """() => {
+    const all = selector => [...document.querySelectorAll(selector)];
+    const isAddressInLog = link => link.closest("[role=log]") && link.innerText.includes("http://evil.test");
+    return document.body.innerText.includes("alert(1)") && [
+        ...all("body script:not([src])").filter(script => script.textContent.includes("alert")),
+        ...all("b").filter(bold => bold.textContent === "b"),
+        ...all("a[href*='evil.test']").filter(link => !isAddressInLog(link)),
+    ].map(element => element.outerHTML);
+}"""
 
 
 class PrefectUi:
@@ -45,8 +59,13 @@ class PrefectUi:
         self.page.goto(f"{self.root}/v2/deployments/deployment/{found['id']}/run")
         self.shows("or the path of a YAML file")
         self.page.get_by_label("config").first.fill(config)
-        with self.page.expect_response(re.compile("/create_flow_run")) as created:
-            self.page.get_by_role("button", name="Submit").click()
+        # On SQLite, Prefect refuses a form that meets another write. docs/watching.md says to press again.
+        for _ in range(4):
+            with self.page.expect_response(re.compile("/create_flow_run")) as created:
+                self.page.get_by_role("button", name="Submit").click()
+            if created.value.status != httpx.codes.SERVICE_UNAVAILABLE:
+                break
+        assert created.value.ok, created.value.text()
         return created.value.json()["id"]
 
     def open(self, run, tab):
@@ -94,9 +113,8 @@ class PrefectUi:
         return self.figures()
 
     def figures(self):
-        self.page.get_by_role("cell").first.wait_for()
+        cells = self._once_drawn(_CELLS)
         self._picture()
-        cells = self.page.locator("td").all_inner_texts()
         return dict(zip(cells[::2], cells[1::2], strict=True))
 
     def retry(self, run):
@@ -107,13 +125,12 @@ class PrefectUi:
         self.shows("Flow run scheduled for retry")
 
     def require_only_text(self):
+        assert self._once_drawn(_ELEMENTS_OF_HOSTILE_TEXT) == []
         assert self._dialogs == []
-        assert self.page.locator("body script:not([src])", has_text="alert").count() == 0
-        assert self.page.locator("b", has_text=re.compile("^b$")).count() == 0
-        # Prefect makes a link of an address in a log, which still reads as that address.
-        links = self.page.locator("a[href*='evil.test']")
-        assert links.count() == self.page.get_by_role("log").locator("a[href*='evil.test']").count()
-        assert all("http://evil.test" in text for text in links.all_inner_texts())
+
+    def _once_drawn(self, look):
+        """Waits and reads in one step: the UI draws a page, blanks it and draws it again."""
+        return self.page.wait_for_function(look, polling=100).json_value()
 
     def _reloading(self, run, tab, look):
         """The UI does not refresh every tab by itself."""
