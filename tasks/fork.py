@@ -12,7 +12,7 @@ from filterloop.records.summary import Fork, StageSummary
 from filterloop.store.cache import Published
 from filterloop.store.runs import find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
-from filterloop.tasks.keys import reward_inputs, sampling_inputs
+from filterloop.tasks.keys import reward_inputs, sampling_inputs, vllm_inputs
 from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
 from filterloop.tasks.select import shortage
@@ -90,8 +90,8 @@ def _came_before(stage: StageSummary, round_number: int) -> bool:
 
 
 def _yardstick(run: Run, data: Data) -> str:
-    """How a validation score is measured. The seed and the engine's settings are taken for noise."""
+    """How a validation score is measured. The seed, the choice of engine and the hardware are taken for noise."""
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), sampling_inputs(config.select), config.select.sets]
-    settings += filter(None, [config.media.keyed()])
+    settings += filter(None, [config.media.keyed(), vllm_inputs(config.infer.vllm)])
     return digest_of([*settings, reward_inputs(run), run.digests.file(data.splits.file("validation"))])

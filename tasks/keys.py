@@ -1,5 +1,6 @@
 """The parts of cache keys that several stages share."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,7 @@ def rollout_inputs(
 ) -> dict[str, Any]:
     """What generating and grading depend on, apart from the samples and how they are sampled."""
     config, runtime = run.config, placement.runtime
-    given = config.infer.vllm_in_training if trains else config.infer.vllm
-    vllm = {name: value for name, value in given.items() if name not in _VLLM_MEMORY_FOR_TIME | VLLM_PARALLELISM}
+    vllm = vllm_inputs(config.infer.vllm_in_training if trains else config.infer.vllm)
     is_served = runtime.engine == "openai"
     return {
         "weights": config.infer.server.keyed() if is_served else run.digests.weights(checkpoint),
@@ -100,6 +100,11 @@ def rollout_inputs(
         "round": run.round,
         **media_inputs(run, tokenizer, placement),
     }
+
+
+def vllm_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that can change what is generated, such as quantization."""
+    return {name: value for name, value in arguments.items() if name not in _VLLM_MEMORY_FOR_TIME | VLLM_PARALLELISM}
 
 
 def media_inputs(run: Run, model: Path, placement: Placement) -> dict[str, Any]:

@@ -54,6 +54,7 @@ def test_the_compatibility_modes_leave_out_the_faults():
         ("<answer>.5 - 1.5</answer>", (0.5, 1.5)),
         ("from 2 minutes 5 seconds until 1:02:03", (125, 3723)),
         ("1 to 2 minutes", (60, 120)),
+        ("30 to 1 min", (1800, 60)),
         ("between 3 and 9", (3, 9)),
         ("3 to 9 and 2 people watch", (3, 9)),
         ("[3, 9]", (3, 9)),

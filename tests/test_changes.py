@@ -52,6 +52,12 @@ def test_a_fork_keeps_earlier_rounds_and_is_resumed_as_a_fork(warm_shell, smoke)
     assert (again.stages("computed"), again.json["rounds"]) == ([], fork.json["rounds"])
 
 
+@pytest.mark.parametrize(("argument", "is_scored_again"), [("quantization: fp8", True), ("max_num_seqs: 8", False)])
+def test_a_fork_is_scored_again_if_vllm_would_generate_differently(warm_shell, smoke, argument, is_scored_again):
+    planned = plan(warm_shell, "resume", smoke.json["run"], "--from-round=1", f"--set=infer.vllm={{{argument}}}")
+    assert ((None, "current") in planned) == is_scored_again
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["--from-round=3"], "has finished 2 rounds"), (["--from-round=1", "--set=train.lora={}"], "cannot change")],

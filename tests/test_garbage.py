@@ -1,5 +1,8 @@
 """Which folders gc takes for garbage, given records of runs."""
 
+import subprocess
+import sys
+
 import pytest
 
 from filterloop.records.summary import Best, RunSummary, StageSummary
@@ -67,6 +70,18 @@ def test_downloads_go_unless_a_run_is_running(home):
         assert (garbage(home), remove_garbage(home, shown)) == ([], 0)
     assert remove_garbage(home, shown) == len("content")
     assert not home.downloads.exists()
+
+
+def test_downloads_stay_while_a_single_step_may_read_them(home, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,answer\nOne and one?,2\n")
+    source = (tmp_path / "rows.csv").as_uri()
+    step = f"from filterloop.api.inspecting import inspect; inspect({source!r}); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", step], env={"FILTERLOOP_HOME": str(home.folder)}, **pipes) as reader:
+        assert reader.stdout.readline()
+        assert find_garbage(home) == []
+        reader.kill()
+    assert [found.folder for found in find_garbage(home)] == [home.downloads]
 
 
 def test_a_reward_model_outlives_its_run_while_another_uses_it(home):

@@ -12,6 +12,7 @@ from filterloop.config.task import GENERATED, is_url
 from filterloop.data.hub_splits import files_of_split
 from filterloop.errors import BadInput
 from filterloop.files import replacing
+from filterloop.files.claims import claim_until_exit
 from filterloop.files.hashing import digest_of
 
 _HUB_ADDRESS = re.compile(
@@ -83,6 +84,7 @@ def _from_url(source: str, downloads: Path) -> list[Path]:
     import fsspec
 
     system, path = fsspec.url_to_fs(source)
+    claim_until_exit(downloads)
     return [_download(system, name, downloads) for name in (sorted(system.glob(path)) if "*" in path else [path])]
 
 

@@ -1,13 +1,14 @@
 """What no kept run needs."""
 
 import shutil
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from filterloop.files.claims import if_unclaimed
 from filterloop.records.summary import RunSummary
 from filterloop.store.adapters import base_of
 from filterloop.store.home import Home
@@ -37,7 +38,9 @@ def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
     needs = _needs(home, forgetting)
     folders = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
     found = filter(None, (_garbage_in(folder, needs) for folder in folders))
-    return [*(garbage for garbage in found if not home.is_locked(_key_name(garbage.folder))), *_downloads(home)]
+    unlocked = [garbage for garbage in found if not home.is_locked(_key_name(garbage.folder))]
+    with _unused_downloads(home) as downloads:
+        return [*unlocked, *downloads]
 
 
 def remove_garbage(home: Home, shown: list[Garbage]) -> int:
@@ -45,9 +48,10 @@ def remove_garbage(home: Home, shown: list[Garbage]) -> int:
     freed = 0
     for garbage in shown:
         if garbage.folder == home.downloads:
-            if garbage in _downloads(home):
-                shutil.rmtree(garbage.folder)
-                freed += garbage.size
+            with _unused_downloads(home) as downloads:
+                if garbage in downloads:
+                    shutil.rmtree(garbage.folder)
+                    freed += garbage.size
             continue
         with suppress(Timeout), FileLock(home.lock(_key_name(garbage.folder)), blocking=False):
             if not garbage.folder.exists() or _garbage_in(garbage.folder, _needs(home, ())) != garbage:
@@ -64,11 +68,15 @@ def remove_garbage(home: Home, shown: list[Garbage]) -> int:
     return freed
 
 
-def _downloads(home: Home) -> list[Garbage]:
-    """A run asks for its files anew when it starts, and may read them until it ends."""
+@contextmanager
+def _unused_downloads(home: Home) -> Iterator[list[Garbage]]:
+    """A run or a single step asks for its files anew when it starts, and may read them until it ends."""
     if not home.downloads.is_dir() or any(run.is_alive() for run in all_runs(home)):
-        return []
-    return [Garbage(home.downloads, "data files that can be fetched again", _size(list(home.downloads.rglob("*"))))]
+        yield []
+        return
+    with if_unclaimed(home.downloads) as is_unclaimed:
+        size = _size(list(home.downloads.rglob("*")))
+        yield [Garbage(home.downloads, "data files that can be fetched again", size)] if is_unclaimed else []
 
 
 def _needs(home: Home, forgetting: Collection[str]) -> _Needs:
