@@ -75,8 +75,8 @@ def _unused_downloads(home: Home) -> Iterator[list[Garbage]]:
         yield []
         return
     with if_unclaimed(home.downloads) as is_unclaimed:
-        size = _size(list(home.downloads.rglob("*")))
-        yield [Garbage(home.downloads, "data files that can be fetched again", size)] if is_unclaimed else []
+        what = "data files that can be fetched again"
+        yield [Garbage(home.downloads, what, _size(list(home.downloads.rglob("*"))))] if is_unclaimed else []
 
 
 def _needs(home: Home, forgetting: Collection[str]) -> _Needs:
