@@ -1,6 +1,7 @@
 """Whole loops on clusters give what this machine alone gives, whatever befalls them."""
 
 import json
+import re
 import shutil
 import tempfile
 from contextlib import closing
@@ -14,7 +15,7 @@ from clusters.ray_nodes import VARIABLES, start_ray
 from clusters.slurm import Slurm
 from clusters.ssh import start_ssh, start_sshd
 from filterloop.launch.servers import Address, prefect_environment, start_prefect
-from shell import Shell, prefect_states, wait_for
+from shell import Shell, prefect_states, serving, wait_for
 from support import USER_CODE, rows_of, weights_of
 
 pytestmark = pytest.mark.loop
@@ -178,6 +179,32 @@ def test_slurm_training_is_cancelled_found_again_and_requeued(network, shell, tm
     assert list(slurm.jobs("training").items())[1:] == [(job, "COMPLETED")]
     assert not list(result.folder(0, "train").rglob("*.pkl"))
     assert_same_as_alone(result, shell, *settings)
+
+
+@pytest.mark.slow
+def test_a_trial_and_prefects_cancel_and_retry_reach_slurm(network, tmp_path):
+    slurm, gate = Slurm(network), tmp_path / "gate"
+    shell = Shell(tmp_path, slurm.variables, prefix=network.prefix("head"))
+    cluster = "compute={launcher: slurm, processes: 2, train: {sbatch: {nodes: 2, job-name: training}}}"
+    shell("check", "smoke", "--trial", *options("compute.device=cpu", cluster))
+    assert list(slurm.jobs("training").values()) == ["COMPLETED"]
+
+    close_gate(gate)
+    with serving(shell) as up:
+        shell = shell.with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", shell.output())[1])
+        parameters = ["-p", "config=smoke", "-p", f"overrides={json.dumps([*held_training(gate), cluster])}"]
+        shell("deployment", "run", "filter-loop/filter-loop", *parameters, program="prefect")
+        wait_at(gate, up, shell)
+        flow_run = shell("status", "--json").json["flow_run"]
+        shell("flow-run", "cancel", flow_run, program="prefect")
+        wait_for(lambda: prefect_states(shell, flow_run)[0] == "Cancelled")
+        wait_for(lambda: not slurm.jobs(states="pending,running"))
+
+        shutil.rmtree(gate)
+        shell("flow-run", "retry", flow_run, program="prefect")
+        wait_for(lambda: prefect_states(shell, flow_run)[0] in ("Completed", "Failed"), LONG_ENOUGH)
+        assert shell("status", "--json").json["state"] == "completed"
+        assert "Training continues after step 2" in shell("logs").stdout
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from filterloop.evaluation.catalogue import plan_games
 from filterloop.games.table import require_loadable
 from shell import wait_for
 from support import REPOSITORY, rows_of, write_jsonl
+from vllm_servers import vllm_server
 
 CLEMBENCH = REPOSITORY / "tests/clembench"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -149,6 +150,29 @@ def test_a_runs_best_checkpoint_and_an_outcome_reward_model(warm_shell, smoke, c
     suites = f"evaluate.suites.game={json.dumps(our_game(clemcore))}"
     played = warm_shell("evaluate", tmp_path / "mine.yaml", "--json", "--set", suites).json
     assert played["arms"][2]["suites"]["game"]["verified_tokens"] > 0
+
+
+@pytest.mark.loop
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_vllm_and_a_server_give_the_greedy_results_of_transformers(cold_shell, clemcore, vllm, tiny_model, tmp_path):
+    suites = {"spans": {"data": "generated:one-event:6", "reward": "iou"}, "game": our_game(clemcore)}
+    guided = {"strategy": "best-of-n", "n": 2, "prm": {}}
+    training = {"data": "generated:one-event-steps:40", "separator": " to ", "epochs": 1}
+
+    def evaluate(*options, **arm):
+        arms = {"greedy": arm, "guided": guided | arm}
+        config = write_config(tmp_path, arms, suites, model=str(tiny_model), train_prm=training)
+        greedy, best_of_two = cold_shell("evaluate", config, "--json", *options).json["arms"]
+        stages = cold_shell("status", "--json").json["stages"]
+        assert {one["state"] for one in stages if one["name"] in ("generate", "play")} == {"computed"}
+        assert all(suite["verified_tokens"] > 0 for suite in best_of_two["suites"].values())
+        return greedy["scores"], [row["text"] for row in stage_files(cold_shell, "generate")["spans, greedy"]]
+
+    expected = evaluate()
+    assert evaluate("--set=infer.engine=vllm", f"--set=infer.python={vllm.python}") == expected
+    with vllm_server(tiny_model, tmp_path) as server:
+        assert evaluate(server={"url": f"{server.url}/v1", "model": "served"}) == expected
 
 
 @pytest.mark.loop
