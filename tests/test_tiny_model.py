@@ -1,5 +1,8 @@
 """The worker that builds `generated:tiny`."""
 
+import subprocess
+import sys
+
 import pytest
 
 
@@ -9,3 +12,15 @@ def test_building_the_model_heeds_the_recovery_settings(command, cold_shell):
     settings = ["--set=recovery.stall_minutes=0.001", "--set=recovery.retries=0"]
     failed = cold_shell(command, "smoke", *settings, status=1)
     assert "Building the model made no progress for 0.001 min" in failed.stderr
+
+
+@pytest.mark.lengthy
+def test_saving_a_model_does_not_load_deepspeed(tmp_path):
+    script = """
+import importlib.util, pathlib, sys
+from filterloop.workers.tiny_model import build_tiny_model
+build_tiny_model(pathlib.Path.cwd())
+print(bool(importlib.util.find_spec("deepspeed")), "deepspeed" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split() == ["True", "False"]
+    assert (tmp_path / "model.safetensors").stat().st_size

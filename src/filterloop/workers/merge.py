@@ -1,9 +1,10 @@
 """Folds a LoRA adapter into its base model."""
 
 from filterloop.engines.models import load_merged
+from filterloop.engines.saving import save_weights
 from filterloop.records.jobs import JobFolder, MergeJob
 
 
 def run(job: MergeJob, folder: JobFolder) -> None:
     # In bfloat16, much of what an adapter has learnt would be rounded away.
-    load_merged(job, job.checkpoint, "float32").save_pretrained(job.output)
+    save_weights(load_merged(job, job.checkpoint, "float32"), job.output)

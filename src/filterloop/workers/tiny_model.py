@@ -14,6 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from filterloop import heartbeat
 from filterloop.data.timeline import timeline_rows
 from filterloop.engines.models import Model
+from filterloop.engines.saving import save_weights
 from filterloop.records.jobs import JobFolder, TinyModelJob
 from filterloop.workers.tiny_tokenizer import train_tokenizer
 
@@ -56,7 +57,7 @@ def build_tiny_model(output: Path) -> None:
     )
     model = LlamaForCausalLM(config)
     _warm_up(model, tokenizer(prompts).input_ids, tokenizer([reply + _END for reply in replies]).input_ids)
-    model.save_pretrained(output)
+    save_weights(model, output)
     tokenizer.save_pretrained(output)
 
 

@@ -20,6 +20,7 @@ from transformers import (
 from filterloop import heartbeat
 from filterloop.data import clips
 from filterloop.engines.models import Model
+from filterloop.engines.saving import save_weights
 from filterloop.kernels.positions import Grid, grid_positions
 from filterloop.workers.tiny_tokenizer import train_tokenizer
 
@@ -82,7 +83,7 @@ def build_tiny_video_model(output: Path) -> None:
     torch.manual_seed(0)
     model = Qwen2_5_VLForConditionalGeneration(Qwen2_5_VLConfig(vision_config=tower, **settings))
     _warm_up(model, processor)
-    model.save_pretrained(output)
+    save_weights(model, output)
     processor.save_pretrained(output)
 
 
