@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from filterloop.imports import quick_imports
 from filterloop.launch.local import LocalLauncher
 from filterloop.launch.servers import Address, prefect_environment, start_prefect
 from filterloop.privacy import turn_off_usage_reports
@@ -24,6 +25,12 @@ COSTLY_FIXTURES = {
     *("prefect_server", "cluster", "slurm", "s3", "page"),
 }
 TAKES_LONG = {"slow", "loop", "vllm", "lengthy"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with quick_imports():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -27,6 +27,7 @@ def assert_loads(path):
     assert AutoModelForCausalLM.from_pretrained(path)(torch.tensor([[1]])).logits.isfinite().all()
 
 
+@pytest.mark.slow
 def test_after_gc_a_move_and_a_rename_everything_hits_and_a_further_round_runs(tmp_path, prefect_server):
     (tmp_path / "old").mkdir()
     shell = Shell(tmp_path / "old", prefect_server)

@@ -78,6 +78,7 @@ def test_a_changed_pool_starts_at_its_first_sample(shell, traps):
     assert firsts == [(0, "train-0"), (0, "train-1"), (1, "train-2"), (1, "train-3")]
 
 
+@pytest.mark.slow
 def test_inference_goes_on_from_its_chunks_with_other_shards(shell, traps):
     settings = ["rounds=1", "test.enabled=false", "score={rollouts: 2, temperature: 0.9}"]
     traps.arm("publish .*/infer-.*/done/", skip=3)
@@ -111,6 +112,7 @@ def test_two_runs_that_need_the_same_stage_compute_it_once(shell, traps, tmp_pat
         assert (shell.output() + other.output()).count(f"round 0 {stage}: computed") == 1
 
 
+@pytest.mark.slow
 def test_a_detached_run_is_followed_stopped_and_resumed(shell, traps):
     traps.arm("publish .*/train-.*/checkpoints/")
     name = shell("run", "smoke", "--detach", *options(*ONE_ROUND, "seed=4", NOTIFY)).stdout.strip()

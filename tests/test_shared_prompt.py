@@ -108,6 +108,7 @@ class LargestTensor(TorchDispatchMode):
         return made
 
 
+@pytest.mark.lengthy
 @each_device
 def test_the_prompt_is_computed_once_and_never_copied_masked_or_scored(device):
     model, seen = random_model("llama", device), []
