@@ -142,10 +142,12 @@ class Shell:
 
 def prefect_states(shell, flow_run):
     """Of a flow run, its subflows and all their tasks."""
+    password = shell.variables.get("PREFECT_API_AUTH_STRING")
+    auth = tuple(password.split(":", 1)) if password else None
 
     def find(kind, flow_runs):
         url = f"{shell.variables['PREFECT_API_URL']}/{kind}/filter"
-        return httpx.post(url, json={"flow_runs": flow_runs}, trust_env=False).raise_for_status().json()
+        return httpx.post(url, json={"flow_runs": flow_runs}, auth=auth, trust_env=False).raise_for_status().json()
 
     flows = find("flow_runs", {"id": {"any_": [flow_run]}})
     flows += find("flow_runs", {"parent_flow_run_id": {"any_": [flow_run]}})

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.numpy import load_file
 
@@ -15,7 +16,7 @@ from clusters.ray_nodes import VARIABLES, start_ray
 from clusters.slurm import Slurm
 from clusters.ssh import start_ssh, start_sshd
 from filterloop.launch.servers import Address, prefect_environment, start_prefect
-from shell import Shell, prefect_states, serving, wait_for
+from shell import Shell, are_gone, prefect_states, serving, wait_for
 from support import USER_CODE, rows_of, weights_of
 
 pytestmark = pytest.mark.loop
@@ -77,6 +78,33 @@ def assert_same_as_alone(result, shell, *overrides):
         for stage, file in (("infer", "train.parquet"), ("filter", "pool.parquet")):
             made, expected = (rows_of(run.folder(ours["round"], stage) / file) for run in (result, alone))
             assert made == expected != []
+
+
+def workers_in(folder):
+    """On any host: this machine sees the processes of all."""
+    commands = {process: " ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"])}
+    return [process for process, command in commands.items() if f"filterloop.workers {folder}" in command]
+
+
+def assert_cancelled_and_retried(shell, up, cluster, is_idle=lambda: True):
+    """A deployment's run, through Prefect and in mid-training."""
+    close_gate(gate := shell.folder / "gate")
+    shell = shell.with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", shell.output())[1])
+    parameters = ["-p", "config=smoke", "-p", f"overrides={json.dumps([*held_training(gate), cluster])}"]
+    shell("deployment", "run", "filter-loop/filter-loop", *parameters, program="prefect")
+    wait_at(gate, up, shell)
+    workers = workers_in(shell.folder)
+    assert len(workers) >= 2
+    flow_run = shell("status", "--json").json["flow_run"]
+    shell("flow-run", "cancel", flow_run, program="prefect")
+    wait_for(lambda: prefect_states(shell, flow_run)[0] == "Cancelled")
+    wait_for(lambda: are_gone(workers) and is_idle())
+
+    shutil.rmtree(gate)
+    shell("flow-run", "retry", flow_run, program="prefect")
+    wait_for(lambda: prefect_states(shell, flow_run)[0] in ("Completed", "Failed"), LONG_ENOUGH)
+    assert shell("status", "--json").json["state"] == "completed"
+    assert "Training continues after step 2" in shell("logs").stdout
 
 
 @pytest.mark.slow
@@ -183,28 +211,36 @@ def test_slurm_training_is_cancelled_found_again_and_requeued(network, shell, tm
 
 @pytest.mark.slow
 def test_a_trial_and_prefects_cancel_and_retry_reach_slurm(network, tmp_path):
-    slurm, gate = Slurm(network), tmp_path / "gate"
+    slurm = Slurm(network)
     shell = Shell(tmp_path, slurm.variables, prefix=network.prefix("head"))
     cluster = "compute={launcher: slurm, processes: 2, train: {sbatch: {nodes: 2, job-name: training}}}"
     shell("check", "smoke", "--trial", *options("compute.device=cpu", cluster))
     assert list(slurm.jobs("training").values()) == ["COMPLETED"]
-
-    close_gate(gate)
     with serving(shell) as up:
-        shell = shell.with_variables(PREFECT_API_URL=re.search(r"PREFECT_API_URL=(\S+)", shell.output())[1])
-        parameters = ["-p", "config=smoke", "-p", f"overrides={json.dumps([*held_training(gate), cluster])}"]
-        shell("deployment", "run", "filter-loop/filter-loop", *parameters, program="prefect")
-        wait_at(gate, up, shell)
-        flow_run = shell("status", "--json").json["flow_run"]
-        shell("flow-run", "cancel", flow_run, program="prefect")
-        wait_for(lambda: prefect_states(shell, flow_run)[0] == "Cancelled")
-        wait_for(lambda: not slurm.jobs(states="pending,running"))
+        assert_cancelled_and_retried(shell, up, cluster, is_idle=lambda: not slurm.jobs(states="pending,running"))
 
-        shutil.rmtree(gate)
-        shell("flow-run", "retry", flow_run, program="prefect")
-        wait_for(lambda: prefect_states(shell, flow_run)[0] in ("Completed", "Failed"), LONG_ENOUGH)
-        assert shell("status", "--json").json["state"] == "completed"
-        assert "Training continues after step 2" in shell("logs").stdout
+
+@pytest.mark.slow
+def test_a_trial_and_prefects_cancel_and_retry_reach_the_hosts_of_a_hostfile(network, tmp_path):
+    shell = Shell(tmp_path, {}, prefix=network.prefix("head"))
+    cluster = f"compute={json.dumps(start_ssh(network, slots=(1, 1)))}"
+    shell("check", "smoke", "--trial", *options("compute.device=cpu", cluster))
+    with serving(shell) as up:
+        assert_cancelled_and_retried(shell, up, cluster)
+
+
+@pytest.mark.slow
+def test_a_trial_and_prefects_cancel_and_retry_reach_ray(network, tmp_path):
+    password = dict.fromkeys(("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"), "me:made-up")
+    shell = Shell(tmp_path, VARIABLES | password, prefix=network.prefix("head"))
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as temporary,
+        serving(shell, "--host", ADDRESSES["head"]) as up,
+    ):
+        # Each node declares one CPU, so training is on both.
+        cluster = f"compute={json.dumps(start_ray(network, temporary) | {'processes': 2})}"
+        shell("check", "smoke", "--trial", *options("compute.device=cpu", cluster))
+        assert_cancelled_and_retried(shell, up, cluster)
 
 
 @pytest.mark.slow
