@@ -12,6 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.cpu_products import speed_up_products
 from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.models import Model, move_buffers, replace_weights, standing_in
 from filterloop.engines.saving import save_whole
@@ -102,6 +103,7 @@ class TrainedModel(ABC):
         tower = Tower(self._job, self._vision, model, self._device) if self._vision else None
         _turn_off_dropout(model)
         fuse_layers(model, self._job.runtime)
+        speed_up_products(model, self._job.runtime)
         return tower
 
     def _hollow_twin(self) -> Model:

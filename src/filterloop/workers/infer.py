@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.cpu_products import speed_up_products
 from filterloop.engines.fused_layers import fuse_layers
 from filterloop.engines.models import device_of, load_base, with_adapter
 from filterloop.engines.protocol import Engine
@@ -79,6 +80,7 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | No
         model.requires_grad_(False)
         tower = Tower(job, codec.vision, model, device) if codec.vision else None
         fuse_layers(model.to(device), job.runtime)
+        speed_up_products(model, job.runtime)
         return TransformersEngine(job, codec, model), tower
     if job.runtime.engine == "vllm":
         from filterloop.engines.vllm_engine import VllmEngine

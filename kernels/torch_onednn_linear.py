@@ -1,0 +1,68 @@
+"""A linear layer whose float32 products are oneDNN's, which ships with torch.
+
+oneDNN compiles and keeps a kernel for each shape, at milliseconds and a megabyte each. So rows go to it in blocks,
+which are filled with zeros up to one of 22 sizes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
+
+_MOST_ROWS = 1024
+_ROW_STEP = 64
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's `linear`, for inputs that are not empty."""
+    output: Tensor = _Linear.apply(inputs, weight, bias)
+    return output
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Under a frozen weight, as with LoRA, the inputs need not be kept.
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _by_blocks(inputs, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _by_blocks(gradient, weight.T) if for_inputs else None,
+            _weight_gradient(gradient, inputs) if for_weight else None,
+            gradient.reshape(-1, len(weight)).sum(0) if for_bias else None,
+        )
+
+
+def _by_blocks(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    parts = [_product(block, weight, bias) for block in _blocks(inputs)]
+    # This drops the filling. A slice would be a view, which the model could not change in place.
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).resize_(*inputs.shape[:-1], len(weight))
+
+
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    parts = (_product(left.T, right.T) for left, right in zip(_blocks(gradient), _blocks(inputs), strict=True))
+    total = next(parts)
+    for part in parts:
+        total += part
+    return total
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    for block in tensor.reshape(-1, tensor.shape[-1]).split(_MOST_ROWS):
+        step = min(_ROW_STEP, 1 << (len(block) - 1).bit_length())
+        missing = -len(block) % step
+        yield pad(block, (0, 0, 0, missing)) if missing else block.contiguous()
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # torch's public functions reach oneDNN only for lower precisions, so its operator is called by name.
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return output
