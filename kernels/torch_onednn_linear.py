@@ -12,14 +12,28 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from filterloop.kernels.torch_layer_steps import LayerSteps
+
 _MOST_ROWS = 1024
 _ROW_STEP = 64
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's `linear`, for inputs that are not empty."""
-    output: Tensor = _Linear.apply(inputs, weight, bias)
+    output: Tensor = (_Linear.apply if torch.is_grad_enabled() else _by_blocks)(inputs, weight, bias)
     return output
+
+
+class OneDnnSteps(LayerSteps):
+    def product(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _by_blocks(rows, weight, bias)
+
+    def rows_gradient(self, gradient: Tensor, weight: Tensor, onto: Tensor | None) -> Tensor:
+        found = _by_blocks(gradient, weight.T)
+        return found if onto is None else onto.add_(found)
+
+    def weight_gradient(self, gradient: Tensor, rows: Tensor) -> Tensor:
+        return _weight_gradient(gradient, rows)
 
 
 class _Linear(torch.autograd.Function):

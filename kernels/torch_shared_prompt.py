@@ -8,6 +8,7 @@ token, and the completion without its own last). So each branch position predict
     labels             ...    a0 a1 a2 | b0 b1 | c0 c1
 
 A token sees its own run up to itself, and in a branch also its group's prefix. No mask is ever built for that.
+A model's output is read only in the branches, and need not be right in the prefixes.
 """
 
 import warnings
@@ -71,6 +72,9 @@ class PackedRow:
             self._prepared[way] = way(*self._lengths, self._device)
         return self._prepared[way]
 
+    def fastest_attention(self, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> RowAttention:
+        return self.attention(_fastest(self._device, dtype, heads, key_heads, width))
+
 
 class TwoCalls:
     """One causal call lets every prefix and branch see itself, and a second lets a group's branches see its prefix."""
@@ -109,7 +113,7 @@ def shared_prompt_attention(
     query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, way: Way | None = None
 ) -> Tensor:
     """Query [tokens, heads, width], key and value [tokens, key heads, width]; returns [tokens, heads, width]."""
-    attention = row.attention(way or _fastest(query.device, query.dtype, query.shape[1], *key.shape[1:]))
+    attention = row.attention(way) if way else row.fastest_attention(query.dtype, query.shape[1], *key.shape[1:])
     output: Tensor = _SharedPromptAttention.apply(query, key, value, attention, scale)
     return output
 

@@ -1,5 +1,9 @@
 """Running a test on each device that is at hand. Those on a GPU need neither Prefect, MLflow nor a download."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -8,3 +12,8 @@ _GPU = pytest.param(torch.device("cuda"), marks=NEEDS_A_GPU, id="cuda")
 
 each_device = pytest.mark.parametrize("device", [pytest.param(torch.device("cpu"), id="cpu"), _GPU])
 on_a_gpu = pytest.mark.parametrize("device", [_GPU])
+
+
+def run_in_tritons_interpreter(program):
+    variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)

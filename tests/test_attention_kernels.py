@@ -1,13 +1,9 @@
 """The attention kernels against attention written out, on each device that is at hand."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from devices import each_device, on_a_gpu
+from devices import each_device, on_a_gpu, run_in_tritons_interpreter
 from filterloop.kernels.torch_group_cache import GroupCache
 from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls, agrees_with_two_calls, shared_prompt_attention
 
@@ -120,7 +116,7 @@ def test_the_triton_cache(device, dtype, heads, key_heads, width):
 @pytest.mark.lengthy
 def test_the_triton_kernels_in_tritons_interpreter():
     pytest.importorskip("triton")
-    program = (
+    run_in_tritons_interpreter(
         "import torch, test_attention_kernels as tests\n"
         "from filterloop.kernels.triton_group_cache import TritonGroupCache\n"
         "from filterloop.kernels.triton_shared_prompt import TritonAttention\n"
@@ -128,5 +124,3 @@ def test_the_triton_kernels_in_tritons_interpreter():
         "for row in tests.ROWS.values(): tests.check_row(TritonAttention, 'cpu', torch.float32, 4, 2, 24, row)\n"
         "assert tests.agrees_with_two_calls(TritonAttention, 'cpu', torch.float32, 2, 1, 16)"
     )
-    variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)

@@ -16,38 +16,14 @@ from filterloop.errors import BadInput
 from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, Runtime
-from filterloop.training.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
+from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
+from plain_logprobs import GROUPS, by_definition, with_checkpointing, with_gradient
 from random_models import random_model
 from support import USER_CODE, run_worker, train_job, weights_of
 
 CPU = torch.device("cpu")
-GROUPS = [([3, 4, 5, 6, 7, 8], [[9, 10, 11], [12], [13, 14, 15, 16, 17]]), ([18], [[19, 20], [21]]), ([22, 23], [[24]])]
 SHARING = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2"]
-
-
-def by_definition(model, temperature):
-    """One unpadded forward pass for each completion."""
-    pieces = []
-    for prompt, completions in GROUPS:
-        for completion in completions:
-            tokens = torch.tensor([prompt + completion], device=model.device)
-            logits = model(tokens).logits[0, len(prompt) - 1 : -1] / temperature
-            pieces.append(logits.log_softmax(-1)[range(len(completion)), completion])
-    return torch.cat(pieces)
-
-
-def with_gradient(model, logp):
-    loss = (logp * torch.linspace(-1, 2, len(logp), device=logp.device)).mean()
-    gradients = torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
-    return logp, torch.cat([gradient.flatten() for gradient in gradients])
-
-
-def with_checkpointing(model):
-    """Dropout stays off."""
-    checkpoint_layers(model)
-    for module in model.modules():
-        module.training = hasattr(module, "gradient_checkpointing")
 
 
 @each_device

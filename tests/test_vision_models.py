@@ -18,6 +18,7 @@ from filterloop.launch.protocol import Resources
 from filterloop.media.vision import video_metadata
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.rollouts import Sampling
+from filterloop.training.dense_layers import use_dense_layers
 from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from media_files import Intake, blotches, png, write_video
@@ -88,8 +89,8 @@ def test_token_ids_are_those_of_the_models_own_processor(mixed_media, family):
 
 
 @each_family
-@pytest.mark.parametrize("shared", [True, False])
-def test_log_probabilities_and_gradients_are_those_of_the_stock_model(mixed_media, family, shared):
+@pytest.mark.parametrize("way", ["plain", "shared", "dense"])
+def test_log_probabilities_and_gradients_are_those_of_the_stock_model(mixed_media, family, way):
     taken = mixed_media(family)
     model, indices = AutoModelForImageTextToText.from_pretrained(taken.model), comparable(taken, family)
     pieces = [stock_logprobs(model, stock_inputs(taken, i), tokens) for i in indices for tokens in COMPLETIONS]
@@ -97,8 +98,11 @@ def test_log_probabilities_and_gradients_are_those_of_the_stock_model(mixed_medi
     assert (pieces[0] - pieces[2]).abs().max() > 1e-3, "the pictures matter"
     model = AutoModelForImageTextToText.from_pretrained(taken.model)
     prepare_for_logprobs(model, 1)
+    if way == "dense":
+        use_dense_layers(model, taken.job.runtime, CPU)
+        assert all("forward" in vars(layer) for layer in model.get_decoder().layers)
     assert why_prompts_cannot_be_shared(model, 500, CPU) is None
-    found = with_gradient(model, our_logprobs(model, taken, indices, shared=shared))
+    found = with_gradient(model, our_logprobs(model, taken, indices, shared=way != "plain"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 

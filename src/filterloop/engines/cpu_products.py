@@ -16,11 +16,15 @@ _FEWEST_WEIGHTS = 2**18
 
 def speed_up_products(model: Model, runtime: Runtime) -> None:
     """Only a model that computes in float32 on such a CPU is changed."""
-    if (runtime.device, runtime.dtype) == ("cpu", "float32") and _onednn_is_faster():
-        for layer in model.modules():
-            is_stock = type(layer) is Linear and "forward" not in vars(layer)
-            if is_stock and layer.in_features * layer.out_features >= _FEWEST_WEIGHTS:
-                layer.forward = partial(_forward, layer)
+    for layer in model.modules():
+        is_stock = type(layer) is Linear and "forward" not in vars(layer)
+        if is_stock and suits_onednn(layer, runtime):
+            layer.forward = partial(_forward, layer)
+
+
+def suits_onednn(layer: Linear, runtime: Runtime) -> bool:
+    is_large = layer.in_features * layer.out_features >= _FEWEST_WEIGHTS
+    return is_large and (runtime.device, runtime.dtype) == ("cpu", "float32") and _onednn_is_faster()
 
 
 def _onednn_is_faster() -> bool:

@@ -22,9 +22,13 @@ _PROBE_TOKENS = 3
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
 
+def suits_liger(runtime: Runtime) -> bool:
+    return (runtime.device, runtime.dtype) == ("cuda", "bfloat16") and bool(find_spec("liger_kernel"))
+
+
 def fuse_layers(model: Model, runtime: Runtime) -> None:
     """Only a model that computes in bfloat16 on a GPU is changed. It need not be there yet."""
-    if (runtime.device, runtime.dtype) == ("cuda", "bfloat16") and find_spec("liger_kernel"):
+    if suits_liger(runtime):
         with torch.no_grad(), autocast(runtime):
             _fuse(model, torch.device("cuda", torch.cuda.current_device()))
 

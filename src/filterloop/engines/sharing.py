@@ -1,6 +1,7 @@
 """Running a transformers model with attention of ours, which computes a prompt once for all its completions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,6 +24,19 @@ _NAME = "filterloop_shared_prompt"
 _UNHANDLED = ("softcap", "position_bias", "s_aux")
 
 
+@dataclass(frozen=True)
+class PackedAttention:
+    row: PackedRow
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return shared_prompt_attention(query, key, value, self.row, scale)
+
+
+def computing_dtype(tensor: Tensor) -> torch.dtype:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -38,9 +52,8 @@ def _attention(
         raise ValueError(f"its attention takes {unhandled[0]}")
     if key.shape[-1] != value.shape[-1]:
         raise ValueError("its keys and values differ in width")
-    rows, kind = len(query), query.device.type
     # Rotating by float32 angles leaves queries and keys in float32.
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    rows, dtype = len(query), computing_dtype(value)
     query, key, value = (tensor.to(dtype).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     return own_attention(query, key, value, scale).unflatten(0, (rows, -1)), None
@@ -74,10 +87,8 @@ def own_inputs(tokens: Tensor, positions: Tensor, attention: Attention) -> dict[
 
 
 def packed_inputs(row: PackedRow, device: torch.device, media: MediaInputs | None = None) -> dict[str, Any]:
-    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return shared_prompt_attention(query, key, value, row, scale)
-
-    return own_inputs(torch.tensor([row.tokens], device=device), positions_of(row.runs, media).to(device), attention)
+    positions = positions_of(row.runs, media).to(device)
+    return own_inputs(torch.tensor([row.tokens], device=device), positions, PackedAttention(row))
 
 
 def padded_inputs(

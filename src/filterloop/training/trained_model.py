@@ -11,6 +11,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 
+from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.cpu_products import speed_up_products
 from filterloop.engines.fused_layers import fuse_layers
@@ -22,6 +23,7 @@ from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
+from filterloop.training.dense_layers import use_dense_layers
 from filterloop.training.logprobs import checkpoint_layers
 from filterloop.training.optimizer import gathered_weights
 from filterloop.training.strategies.choice import start_strategy
@@ -49,12 +51,12 @@ class TrainedModel(ABC):
         self._trained_names = {name for name, weight in model.named_parameters() if weight.requires_grad}
         self.trained_bytes = sum(weight.nbytes for weight in self.trained.values())
         self._add_frozen_adapters(model)
-        self.tower = self._prepare(model)
         if recomputes_layers(job):
             checkpoint_layers(model)
             if family_of(start.model):
                 # That also asks for the inputs' gradients, which would take the backward pass through a frozen tower.
                 model.disable_input_require_grads()
+        self.tower = self._prepare(model)
         self.strategy = start_strategy(job, model, device)
         self.model = self._hollow_twin() if self.strategy.divides_weights else model
         """An ordinary model, which a rank can run by itself inside `whole`."""
@@ -104,6 +106,10 @@ class TrainedModel(ABC):
         _turn_off_dropout(model)
         fuse_layers(model, self._job.runtime)
         speed_up_products(model, self._job.runtime)
+        settings = self._job.config.train
+        # ZeRO-3 gathers weights in the hooks of a layer's parts.
+        if settings.share_prompt and not settings.lora and strategy_of(self._job.config.compute) != "zero3":
+            use_dense_layers(model, self._job.runtime, self._device)
         return tower
 
     def _hollow_twin(self) -> Model:
