@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad
 
 from filterloop.kernels.torch_layer_steps import LayerSteps
 
@@ -73,7 +72,7 @@ def _blocks(tensor: Tensor) -> Iterator[Tensor]:
     for block in tensor.reshape(-1, tensor.shape[-1]).split(_MOST_ROWS):
         step = min(_ROW_STEP, 1 << (len(block) - 1).bit_length())
         missing = -len(block) % step
-        yield pad(block, (0, 0, 0, missing)) if missing else block.contiguous()
+        yield torch.cat([block, block.new_zeros(missing, block.shape[1])]) if missing else block.contiguous()
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -69,6 +69,18 @@ def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_mode
         assert completions == [alone[0, len(prompt) :].tolist()] * 2
 
 
+@each_device
+def test_the_first_batch_finds_what_the_probe_missed_and_decodes_it_plainly(tiny_model, device, capsys):
+    """Its prompt is longer than the job has said, and than the window."""
+    model = random_model("mistral", device, sliding_window=200)
+    prompts = [PROMPTS[0], [3 + place * place % 60 for place in range(300)]]
+    engine, _ = engine_for(tiny_model, model=model)
+    assert engine.why_not_shared is None
+    found = generate(engine, prompts, [1, 2], HOT)
+    assert capsys.readouterr().out.count("own copy of the prompt, because on the first batch") == 1
+    assert found == generate(engine_for(tiny_model, "train.share_prompt=false", model=model)[0], prompts, [1, 2], HOT)
+
+
 def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(tiny_model):
     together = generate(engine_for(tiny_model)[0], PROMPTS, [1, 2, 3], HOT)
     assert generate(engine_for(tiny_model, "infer.batch_size=2")[0], PROMPTS, [1, 2, 3], HOT) == together
@@ -91,6 +103,7 @@ def test_sampling_with_a_shared_prompt_equals_that_with_copies(tiny_model, devic
 def test_no_prompt_twice_no_padding_and_no_finished_row_goes_through_the_model(tiny_model):
     model, seen = AutoModelForCausalLM.from_pretrained(tiny_model), []
     engine, _ = engine_for(tiny_model, "infer.batch_size=4", model=model)
+    generate(engine, PROMPTS, [1], HOT)  # the first batch also checks the shared path
     model.model.layers[0].register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].shape[:2].numel()))
     for seeds in (range(2), range(9)):
         seen.clear()

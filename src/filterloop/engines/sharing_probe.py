@@ -5,9 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from filterloop.engines.decoders import Decoder
 from filterloop.engines.models import Model
 from filterloop.engines.sharing import packed_inputs, takes_own_attention
 from filterloop.kernels.torch_shared_prompt import PackedRow
+
+MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
+"""Between the shared path and the plain one, on a first batch."""
 
 
 @torch.no_grad()
@@ -42,6 +46,20 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     if not torch.allclose(packed, plain, rtol=0, atol=0.5 if torch.is_autocast_enabled(device.type) else 1e-3):
         return "packed and plain log-probabilities differ"
     return None
+
+
+def why_decoding_differs(shared: Decoder, owner: int, plain: Decoder, dtype: str) -> str | None:
+    """Over the first two tokens of two completions. `plain` has only the prompt that is `owner` in `shared`."""
+    expected = plain.start([0, 0], 2).float().softmax(-1)
+    tokens = expected[0].topk(2).indices
+    expected = torch.cat([expected, plain.step(tokens).float().softmax(-1)])
+    found = shared.start([owner, owner], 2).float().softmax(-1)
+    found = torch.cat([found, shared.step(tokens).float().softmax(-1)])
+    gap = float((found - expected).abs().sum(-1).mean())
+    # A model that has diverged is reported as such when it is sampled.
+    if gap <= MOST_NOISE[dtype] or expected.isnan().any():
+        return None
+    return f"on the first batch, shared and plain probabilities differ by {gap:.2g}"
 
 
 def _outputs(model: Model, inputs: dict[str, Any]) -> Tensor:

@@ -23,7 +23,7 @@ from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.replay import Replayer
 from filterloop.engines.shared_decoder import SharedDecoder
 from filterloop.engines.sharing import allow_own_attention
-from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import why_decoding_differs, why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.torch_sampling import draw_tokens
 from filterloop.records.jobs import RolloutJob
@@ -50,8 +50,8 @@ class TransformersEngine:
             allow_own_attention(model)
             with autocast(job.runtime):
                 self.why_not_shared = why_prompts_cannot_be_shared(model, job.longest_sequence, model.device)
-        if self.why_not_shared:
-            print(f"Each completion is decoded from its own copy of the prompt, because {self.why_not_shared}.")
+        self._say_if_not_shared()
+        self._is_checked = False
         self._replayer = Replayer(model.device) if model.device.type == "cuda" and find_spec("triton") else None
 
     def generate(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Completion]]]:
@@ -70,14 +70,29 @@ class TransformersEngine:
                 yield request.id, list(islice(in_order, len(request.seeds)))
 
     def _decoder(self, batch: list[Request]) -> Decoder:
-        media, prompts = None, [request.prompt for request in batch]
+        if self.why_not_shared:
+            return PlainDecoder(self._model, *self._prompts_and_media(batch))
+        shared = SharedDecoder(self._model, *self._prompts_and_media(batch), self._replayer)
+        if not self._is_checked:
+            # Real lengths and media can show what the probe at the start cannot.
+            longest = max(range(len(batch)), key=lambda index: len(batch[index].prompt))
+            plain = PlainDecoder(self._model, *self._prompts_and_media([batch[longest]]))
+            self.why_not_shared = why_decoding_differs(shared, longest, plain, self._job.runtime.dtype)
+            self._is_checked = True
+            self._say_if_not_shared()
+        return self._decoder(batch) if self.why_not_shared else shared
+
+    def _prompts_and_media(self, batch: list[Request]) -> tuple[list[list[int]], MediaInputs | None]:
+        media = None
         if (vision := self._codec.vision) and any(request.media for request in batch):
             media = MediaInputs(
                 vision, [Prompt(request.prompt, request.media) for request in batch], self._model.device
             )
+        return [request.prompt for request in batch], media
+
+    def _say_if_not_shared(self) -> None:
         if self.why_not_shared:
-            return PlainDecoder(self._model, prompts, media)
-        return SharedDecoder(self._model, prompts, media, self._replayer)
+            print(f"Each completion is decoded from its own copy of the prompt, because {self.why_not_shared}.")
 
     def _decode(self, decoder: Decoder, rows: list[tuple[int, int]], sampling: Sampling) -> list[list[int]]:
         """One completion for each (index into the batch, seed)."""

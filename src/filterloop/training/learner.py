@@ -11,7 +11,7 @@ from torch import Tensor
 
 from filterloop.engines.models import autocast
 from filterloop.engines.rollouts import Group
-from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
+from filterloop.engines.sharing_probe import MOST_NOISE, why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.advantages import rollout_weights
 from filterloop.records.jobs import LearningJob
@@ -27,8 +27,6 @@ from filterloop.training.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
-
-_MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
 
 
 class Learner(ABC):
@@ -108,7 +106,7 @@ class Learner(ABC):
         plain = self._passes.run(completion_logprobs, self._policy.model, MicroBatch(examples[-1:]), shared=False)
         shared = self._logprobs(self._policy.model, MicroBatch(examples))[-len(plain) :]
         gap = float((shared - plain).abs().mean())
-        if gap > _MOST_NOISE[self._job.runtime.dtype] / min(1, self._settings.temperature):
+        if gap > MOST_NOISE[self._job.runtime.dtype] / min(1, self._settings.temperature):
             return f"on the first batch, packed and plain log-probabilities differ by {gap:.2g}"
         return None
 
