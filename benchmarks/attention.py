@@ -1,6 +1,7 @@
-"""Ways to attend over a packed row, forward and backward, on a GPU: python benchmarks/attention.py [--json]
+"""Ways to attend over a packed row, on the hardware at hand: python benchmarks/attention.py [--json]
 
-One layer shaped like Qwen2.5-3B's, in bfloat16. FlexAttention is compiled for each length, so allow ten minutes.
+One layer shaped like Qwen2.5-3B's: in bfloat16 on a GPU, and in float32 on a CPU, where FlexAttention has no backward
+pass. Each figure is printed when it is known. FlexAttention comes last, since it takes minutes to compile.
 """
 
 import argparse
@@ -12,32 +13,34 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.benchmark import Timer
 
 from filterloop.kernels.torch_shared_prompt import PackedRow, TwoCalls, shared_prompt_attention
+from steps.work import WORKS, Work
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_WORKS = [(3700, 8, 200), (8192, 8, 20), (512, 5, 1024)]
+_USUAL_WORKS = ["video", "long-prompt", "long-answers"]
 _HEADS, _WIDTH = (16, 2, 2), 128
 
 
-def two_calls(row: PackedRow) -> Attention:
+def two_calls(row: PackedRow, device: torch.device) -> Attention:
     return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, way=TwoCalls)
 
 
-def triton(row: PackedRow) -> Attention:
+def triton(row: PackedRow, device: torch.device) -> Attention:
     from filterloop.kernels.triton_shared_prompt import TritonAttention
 
     return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, way=TritonAttention)
 
 
-def flex(row: PackedRow) -> Attention:
-    runs = torch.tensor([number for number, run in enumerate(row.runs) for _ in run.places], device="cuda")
+def flex(row: PackedRow, device: torch.device) -> Attention:
+    runs = torch.tensor([number for number, run in enumerate(row.runs) for _ in run.places], device=device)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (query >= key) & ((runs[query] == runs[key]) | (runs[key] == 0))
 
-    blocks = create_block_mask(sees, None, None, len(runs), len(runs), "cuda")
+    blocks = create_block_mask(sees, None, None, len(runs), len(runs), device)
     compiled = torch.compile(flex_attention, dynamic=False)
 
     def attention(*inputs: Tensor) -> Tensor:
@@ -47,34 +50,42 @@ def flex(row: PackedRow) -> Attention:
     return attention
 
 
-def measure(row: PackedRow) -> dict[str, float]:
-    from triton.testing import do_bench
+_WAYS = {way.__name__: way for way in (two_calls, triton, flex)}
 
-    inputs = [torch.randn(len(row.tokens), heads, _WIDTH).cuda().bfloat16().requires_grad_() for heads in _HEADS]
-    direction, ways = torch.randn_like(inputs[0]), {way.__name__: way(row) for way in (two_calls, flex, triton)}
+
+def milliseconds(way: str, work: Work, device: torch.device) -> float:
+    """For the forward and the backward pass; on a CPU, for the first alone."""
+    on_gpu = device.type == "cuda"
+    row = PackedRow([(work.prompt_tokens(0), work.completions())], device)
+    random = partial(torch.randn, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    inputs = [random(len(row.tokens), heads, _WIDTH, requires_grad=on_gpu) for heads in _HEADS]
+    direction = random(inputs[0].shape)
 
     def layer(attention: Attention) -> tuple[Tensor, ...]:
         output = attention(*inputs)
-        return output, *torch.autograd.grad(output, inputs, direction)
+        return output, *(torch.autograd.grad(output, inputs, direction) if on_gpu else ())
 
-    for attention in ways.values():
-        for found, expected in zip(layer(attention), layer(ways["two_calls"]), strict=True):
-            assert (found - expected).float().norm() < 0.02 * expected.float().norm()
-    return {name: do_bench(lambda way=way: layer(way), return_mode="median") for name, way in ways.items()}
+    timed = partial(layer, _WAYS[way](row, device))
+    for found, expected in zip(timed(), layer(two_calls(row, device)), strict=True):
+        if not (found - expected).float().norm() < 0.02 * expected.float().norm():
+            sys.exit(f"At {work}, {way} gives other results than two calls do.")
+    timer = Timer("timed()", globals={"timed": timed}, num_threads=torch.get_num_threads())
+    return float(1000 * timer.blocked_autorange(min_run_time=1 if on_gpu else 10).median)
 
 
 def main() -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    possible = [way for way in _WAYS if way != "triton" or device.type == "cuda"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=_USUAL_WORKS)
+    parser.add_argument("--way", nargs="+", choices=possible, default=possible)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
-    found = {}
-    for prompt, group, length in _WORKS:
-        work = f"{prompt:,} + {group} x {length:,}"
-        found[work] = measure(PackedRow([([0] * prompt, [[0] * length] * group)], torch.device("cuda")))
-        times = ", ".join(f"{name} {milliseconds:.2f} ms" for name, milliseconds in found[work].items())
-        print(f"{work}: {times}", file=sys.stderr if options.json else sys.stdout, flush=True)
+    found: dict[str, dict[str, float]] = {}
+    for way in options.way:
+        for work in map(WORKS.__getitem__, options.work):
+            time = found.setdefault(str(work), {})[way] = milliseconds(way, work, device)
+            print(f"{work}: {way} {time:.2f} ms", file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(found))
 

@@ -22,18 +22,10 @@ from filterloop.privacy import turn_off_usage_reports
 from steps.clock import Figures
 from steps.ours import time_ours
 from steps.stock import VARIANTS, applies, time_stock
-from steps.work import SMOL, Setting, Work, write_model
+from steps.work import SMOL, WORKS, Setting, Work, write_model
 
 T = TypeVar("T")
 
-WORKS = {
-    "video": Work(3700, 8, 200, "transformers"),
-    "long-prompt": Work(8192, 8, 20, None),
-    "long-answers": Work(512, 5, 1024, None),
-    "short-answers": Work(512, 8, 20, "transformers"),
-    "vllm": Work(64, 8, 256, "vllm"),
-    "trivial": Work(16, 2, 4, "transformers"),
-}
 _USUAL = {"cuda": ("qwen2.5-3b", ["video", "long-prompt", "long-answers"]), "cpu": (SMOL, ["short-answers"])}
 _PHASES = ("generation", "update", "optimizer", "step")
 _SIZES = ("peak_gib", "resident_gib", "update_added_gib")

@@ -57,6 +57,16 @@ class Work:
         return _some_tokens(0, (self.group, self.completion)).tolist()
 
 
+WORKS = {
+    "video": Work(3700, 8, 200, "transformers"),
+    "long-prompt": Work(8192, 8, 20, None),
+    "long-answers": Work(512, 5, 1024, None),
+    "short-answers": Work(512, 8, 20, "transformers"),
+    "vllm": Work(64, 8, 256, "vllm"),
+    "trivial": Work(16, 2, 4, "transformers"),
+}
+
+
 @dataclass(frozen=True)
 class Setting:
     model: Path
