@@ -13,6 +13,7 @@ from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.rollouts import RolloutMaker
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.errors import StageFailed
+from filterloop.kernels.torch_group_cache import GroupCache
 from filterloop.kernels.torch_sampling import draw_tokens
 from filterloop.records.chunks import ChunkQueue
 from filterloop.records.rollouts import Sampling, plan_groups
@@ -23,6 +24,7 @@ from support import config_with, infer_job, timeline_samples
 
 HOT = Sampling(temperature=2, top_p=1, top_k=0, max_tokens=10)
 GREEDY = HOT.model_copy(update={"temperature": 0})
+ADVANCE = GroupCache.advance
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
 
 
@@ -60,13 +62,14 @@ def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_mode
     monkeypatch.setattr(shared_decoder, "_TOKENS_IN_A_PREFILL", 5)
     model = random_model(family, device)
     engine, codec = engine_for(tiny_model, model=model)
-    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (
-        family in ("mistral", "lfm2", "mamba", "llama4_text")
-    )
     stock, ends = random_model(family), list(codec.end_tokens)
     for prompt, completions in zip(PROMPTS, generate(engine, PROMPTS, [1, 2], GREEDY), strict=True):
         alone = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=10, eos_token_id=ends)
         assert completions == [alone[0, len(prompt) :].tolist()] * 2
+    # Last, since the first batch's check would put the plain decoder in place of a faulty one.
+    assert ("own copy of the prompt, because" in capsys.readouterr().out) == (
+        family in ("mistral", "lfm2", "mamba", "llama4_text")
+    )
 
 
 @each_device
@@ -81,6 +84,28 @@ def test_the_first_batch_finds_what_the_probe_missed_and_decodes_it_plainly(tiny
     assert found == generate(engine_for(tiny_model, "train.share_prompt=false", model=model)[0], prompts, [1, 2], HOT)
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda cache: None,
+        lambda cache: (ADVANCE(cache), cache.own[0].copy_(cache.own[0].flip(1))),
+        lambda cache: (ADVANCE(cache), cache.own[0].fill_(torch.nan)),
+    ],
+    ids=["forgetting", "swapping-rows", "nan"],
+)
+def test_the_first_batch_finds_a_fault_in_the_completions_own_keys(tiny_model, fault, monkeypatch):
+    monkeypatch.setattr(GroupCache, "advance", fault)
+    engine, _ = engine_for(tiny_model, model=random_model("llama"))
+    generate(engine, PROMPTS, [1], HOT)
+    assert "on the first batch" in engine.why_not_shared
+
+
+def test_the_first_batch_is_checked_no_further_than_it_is_decoded(tiny_model):
+    engine, _ = engine_for(tiny_model, model=random_model("gpt2", n_positions=8))
+    assert len(generate(engine, PROMPTS, [1], HOT.model_copy(update={"max_tokens": 1}))) == 3
+    assert engine.why_not_shared is None
+
+
 def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(tiny_model):
     together = generate(engine_for(tiny_model)[0], PROMPTS, [1, 2, 3], HOT)
     assert generate(engine_for(tiny_model, "infer.batch_size=2")[0], PROMPTS, [1, 2, 3], HOT) == together
@@ -92,10 +117,9 @@ def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(tiny_model):
 @each_device
 def test_sampling_with_a_shared_prompt_equals_that_with_copies(tiny_model, device):
     model, long = AutoModelForCausalLM.from_pretrained(tiny_model).to(device), HOT.model_copy(update={"max_tokens": 40})
-    shared, plain = (
-        generate(engine_for(tiny_model, f"train.share_prompt={share}", model=model)[0], PROMPTS, range(16), long)
-        for share in ("true", "false")
-    )
+    engines = [engine_for(tiny_model, f"train.share_prompt={share}", model=model)[0] for share in ("true", "false")]
+    shared, plain = (generate(engine, PROMPTS, range(16), long) for engine in engines)
+    assert engines[0].why_not_shared is None
     assert shared == plain
     assert len({len(tokens) for group in shared for tokens in group}) > 8
 
@@ -131,6 +155,7 @@ def test_sampling_in_bfloat16_follows_the_trained_weights_and_leaves_them_whole(
     assert generate(engine, prompts, [1], GREEDY) != first
     model.load_state_dict(before)
     assert generate(engine, prompts, [1], GREEDY) == first
+    assert engine.why_not_shared is None
 
 
 @each_device

@@ -17,6 +17,13 @@ pytestmark = NEEDS_A_GPU
 VARIED = f"reward={USER_CODE}/rewards.py:varied"
 
 
+def assert_no_slower_path(folder):
+    log = JobFolder(folder / "job").log.read_text()
+    assert not [
+        words for words in ("not replayed", "own copy of the prompt", "backward pass is not used") if words in log
+    ]
+
+
 @pytest.fixture(params=["transformers", "vllm"])
 def runtime(request, launcher):
     if request.param == "vllm" and launcher.survey(None, StageCompute()).interpreter.why_vllm_cannot_run("cuda"):
@@ -31,6 +38,7 @@ def test_training_moves_the_weights_that_are_sampled_from(tiny_model, tmp_path, 
     *_, last = run_worker(job, tmp_path, Resources(device="cuda"))
     assert TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
     assert last["kl"] > max(0.05, 3 * last.get("engine_gap", 0))
+    assert_no_slower_path(tmp_path)
 
 
 def test_greedy_rollouts_agree_with_a_cpus(tiny_model, tmp_path, launcher, runtime):
@@ -48,4 +56,4 @@ def test_a_vision_model_trains_on_a_shared_prompt(mixed_media, tmp_path, launche
     first, second = run_worker(job, tmp_path, Resources(device="cuda"), launcher)
     assert TrainReport.read(TrainFolder(job.output).report_file).shared_prompt
     assert first["kl"] < 0.02 < second["kl"]
-    assert "not replayed" not in JobFolder(tmp_path / "job").log.read_text()
+    assert_no_slower_path(tmp_path)

@@ -113,7 +113,9 @@ def test_greedy_decoding_of_a_mixed_batch_equals_that_of_transformers(mixed_medi
     job = taken.job.model_copy(update={"runtime": taken.job.runtime.model_copy(update={"device": device.type})})
     greedy = Sampling(temperature=0, top_p=1, top_k=0, max_tokens=6)
     requests = [Request(index, p.tokens, [1, 2], greedy, p.media) for index, p in enumerate(taken.prompts)]
-    answers = dict(TransformersEngine(job, taken.codec).generate(requests))
+    engine = TransformersEngine(job, taken.codec)
+    answers = dict(engine.generate(requests))
+    assert engine.why_not_shared is None
     model = AutoModelForImageTextToText.from_pretrained(taken.model)
     for index in comparable(taken, family):
         ends = list(taken.codec.end_tokens)

@@ -12,6 +12,8 @@ from filterloop.kernels.torch_shared_prompt import PackedRow
 
 MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
 """Between the shared path and the plain one, on a first batch."""
+# After the prompt's, one token each from a step that warms up, one that is recorded and one that is replayed.
+_CHECKED_TOKENS = 4
 
 
 @torch.no_grad()
@@ -48,18 +50,27 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     return None
 
 
-def why_decoding_differs(shared: Decoder, owner: int, plain: Decoder, dtype: str) -> str | None:
-    """Over the first two tokens of two completions. `plain` has only the prompt that is `owner` in `shared`."""
-    expected = plain.start([0, 0], 2).float().softmax(-1)
-    tokens = expected[0].topk(2).indices
-    expected = torch.cat([expected, plain.step(tokens).float().softmax(-1)])
-    found = shared.start([owner, owner], 2).float().softmax(-1)
-    found = torch.cat([found, shared.step(tokens).float().softmax(-1)])
-    gap = float((found - expected).abs().sum(-1).mean())
+def why_decoding_differs(shared: Decoder, owner: int, plain: Decoder, max_tokens: int, dtype: str) -> str | None:
+    """Over the start of two different completions. `plain` has only the prompt that is `owner` in `shared`."""
+    length = min(max_tokens, _CHECKED_TOKENS)
+    expected, found = plain.start([0, 0], length), shared.start([owner, owner], length)
+    gaps = [_distance(expected, found)]
+    for _ in range(length - 1):
+        # One row takes its likeliest token, and the other its second.
+        tokens = expected.topk(2).indices.diagonal()
+        expected, found = plain.step(tokens), shared.step(tokens)
+        gaps.append(_distance(expected, found))
+    gap = float(torch.stack(gaps).max())
     # A model that has diverged is reported as such when it is sampled.
     if gap <= MOST_NOISE[dtype] or expected.isnan().any():
         return None
     return f"on the first batch, shared and plain probabilities differ by {gap:.2g}"
+
+
+def _distance(logits: Tensor, others: Tensor) -> Tensor:
+    """Hellinger's, scaled to be about the typical gap between the log-probabilities of a token that is drawn."""
+    first, second = (one.float().softmax(-1).sqrt() for one in (logits, others))
+    return 2 * torch.sqrt((first - second).square().sum(-1)).mean()
 
 
 def _outputs(model: Model, inputs: dict[str, Any]) -> Tensor:

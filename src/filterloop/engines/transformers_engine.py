@@ -77,7 +77,8 @@ class TransformersEngine:
             # Real lengths and media can show what the probe at the start cannot.
             longest = max(range(len(batch)), key=lambda index: len(batch[index].prompt))
             plain = PlainDecoder(self._model, *self._prompts_and_media([batch[longest]]))
-            self.why_not_shared = why_decoding_differs(shared, longest, plain, self._job.runtime.dtype)
+            max_tokens = batch[longest].sampling.max_tokens
+            self.why_not_shared = why_decoding_differs(shared, longest, plain, max_tokens, self._job.runtime.dtype)
             self._is_checked = True
             self._say_if_not_shared()
         return self._decoder(batch) if self.why_not_shared else shared
