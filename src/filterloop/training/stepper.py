@@ -15,6 +15,7 @@ from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
+from filterloop.training.allocator import keep_freed_memory
 from filterloop.training.grpo import GrpoLearner
 from filterloop.training.learner import Learner
 from filterloop.training.policy import Policy
@@ -47,6 +48,9 @@ class Stepper:
             self.learner = GrpoLearner(job, self.policy, ranks, self.codec.vision)
         with self._weights_for_the_engine():
             self._engine, self._send_weights = start_sampler(job, self.codec, self.policy, ranks)
+        # Only now, so that what loading has freed is not kept.
+        if job.runtime.device == "cpu":
+            keep_freed_memory()
         self._weights_sent_after: int | None = None
         self._maker = RolloutMaker(self._engine, self.codec, grader, job.checkpoint_digest)
 
