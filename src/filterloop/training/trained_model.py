@@ -107,8 +107,8 @@ class TrainedModel(ABC):
         fuse_layers(model, self._job.runtime)
         speed_up_products(model, self._job.runtime)
         settings = self._job.config.train
-        # ZeRO-3 gathers weights in the hooks of a layer's parts.
-        if settings.share_prompt and not settings.lora and strategy_of(self._job.config.compute) != "zero3":
+        # ZeRO-3 gathers weights in the hooks of a layer's parts. Under ZeRO-2, ranks with unlike media lose step.
+        if settings.share_prompt and not settings.lora and strategy_of(self._job.config.compute) in ("ddp", "fsdp2"):
             use_dense_layers(model, self._job.runtime, self._device)
         return tower
 
