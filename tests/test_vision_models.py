@@ -22,6 +22,7 @@ from filterloop.training.dense_layers import use_dense_layers
 from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from media_files import Intake, blotches, png, write_video
+from plain_logprobs import with_gradient
 from support import USER_CODE, rows_of, run_worker
 from vision_models import QWEN, VISION_FAMILIES
 
@@ -72,11 +73,6 @@ def our_logprobs(model, taken, indices, *, shared):
     [batch] = micro_batches(examples, 10**6, shared=shared)
     media = MediaInputs(taken.codec.vision, batch.prompts(), CPU)
     return completion_logprobs(model, batch.token_groups(), CPU, shared=shared, media=media)
-
-
-def with_gradient(model, logp):
-    loss = (logp * torch.linspace(-1, 2, len(logp))).mean()
-    return logp, torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, model.parameters())])
 
 
 @each_family

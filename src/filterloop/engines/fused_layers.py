@@ -46,7 +46,7 @@ def _fuse(model: Model, device: torch.device) -> None:
             continue
         if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
             forward, width = partial(_norm, module), module.weight.shape[-1]
-        elif _is_gated_by_silu(module):
+        elif is_gated_by_silu(module):
             forward, width = partial(_gated, module), module.gate_proj.in_features
         else:
             _fuse_rotation(module, random)
@@ -63,7 +63,7 @@ def _halve_embeddings(decoder: Model, arguments: object, options: dict[str, Any]
     return arguments, options | {"inputs_embeds": options["inputs_embeds"].bfloat16()}
 
 
-def _is_gated_by_silu(module: Model) -> bool:
+def is_gated_by_silu(module: Model) -> bool:
     """Its activation is asked for by name, since GELU is within bfloat16's noise of SiLU for small inputs."""
     has_projections = all(hasattr(getattr(module, name, None), "in_features") for name in _GATED)
     return has_projections and "SiLU" in type(getattr(module, "act_fn", None)).__name__

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from filterloop.engines.cpu_products import suits_onednn
-from filterloop.engines.fused_layers import suits_liger
+from filterloop.engines.fused_layers import is_gated_by_silu, suits_liger
 from filterloop.engines.models import Model, autocast, standing_in
 from filterloop.engines.sharing import PackedAttention, computing_dtype, takes_own_attention
 from filterloop.kernels.torch_dense_layer import LayerCall, dense_layer
@@ -56,7 +56,7 @@ def _is_dense(module: Model) -> bool:
     if f"{type(module).__module__}.{type(module).__name__}" not in _KINDS:
         return False
     projections = [part for name, part in module.named_modules() if name.endswith("_proj")]
-    return all(type(part) is torch.nn.Linear for part in projections) and "SiLU" in type(module.mlp.act_fn).__name__
+    return all(type(part) is torch.nn.Linear for part in projections) and is_gated_by_silu(module.mlp)
 
 
 def _fastest_steps(layer: Model, runtime: Runtime) -> LayerSteps:
