@@ -19,7 +19,10 @@ _ROW_STEP = 64
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's `linear`, for inputs that are not empty."""
-    output: Tensor = (_Linear.apply if torch.is_grad_enabled() else _by_blocks)(inputs, weight, bias)
+    if not torch.is_grad_enabled():
+        return _by_blocks(inputs, weight, bias)
+    # Two weights of one node would get their gradients in no fixed order, and DeepSpeed's ranks need one.
+    output: Tensor = _Linear.apply(inputs, weight, None if bias is None else bias.view_as(bias))
     return output
 
 

@@ -46,12 +46,12 @@ def stock_model(family, device=CPU, **changes):
     return model.to(device)
 
 
-def prepared(model, *, recomputes=False, dtype="float32"):
+def prepared(model, *, recomputes=False, dtype="float32", in_order=False):
     prepare_for_logprobs(model, 0.7)
     if recomputes:
         with_checkpointing(model)
     fuse_layers(model, runtime_of(model.device, dtype))
-    dense_layers.use_dense_layers(model, runtime_of(model.device, dtype), model.device)
+    dense_layers.use_dense_layers(model, runtime_of(model.device, dtype), model.device, in_order=in_order)
     return model
 
 
@@ -138,6 +138,19 @@ def test_the_old_policy_and_a_repeated_or_recomputed_backward_pass_give_the_same
         for model, values in ((kept, logp), (kept, logp), (recomputed, other))
     )
     torch.testing.assert_close([logp, other, *others], [old, old, first, first], atol=0, rtol=0)
+
+
+def test_gradients_can_arrive_in_one_order_whatever_else_waits():
+    """As a vision tower does on only some of ZeRO-2's ranks."""
+    model, orders = prepared(stock_model("qwen3"), in_order=True), []
+    for name, weight in model.named_parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight, name=name: orders[-1].append(name))
+    for count in range(4):
+        orders.append([])
+        waiting = [torch.ones((), requires_grad=True).exp() for _ in range(count)]
+        sum(waiting, completion_logprobs(model, GROUPS, CPU, shared=True).sum()).backward()
+    assert sorted(orders[0]) == sorted(dict(model.named_parameters()))
+    assert orders == [orders[0]] * 4
 
 
 @with_and_without_checkpointing

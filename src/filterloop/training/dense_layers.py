@@ -34,10 +34,11 @@ _KINDS = {
 _MOST_NOISE = {"float32": 1e-4, "bfloat16": 0.05}
 
 
-def use_dense_layers(model: Model, runtime: Runtime, device: torch.device) -> None:
+def use_dense_layers(model: Model, runtime: Runtime, device: torch.device, *, in_order: bool = False) -> None:
     """Other models, those with adapters, and all inputs but packed rows are left to transformers.
 
     Call after `checkpoint_layers`. A layer's parts are then not called, so nothing may depend on their hooks.
+    With `in_order`, weights get their gradients in the same order in every pass, which costs a call for each.
     """
     layers = [module for module in model.modules() if _is_dense(module)]
     if not (takes_own_attention(model) and len(layers) == model.config.get_text_config().num_hidden_layers):
@@ -47,7 +48,7 @@ def use_dense_layers(model: Model, runtime: Runtime, device: torch.device) -> No
         warnings.warn(f"The faster backward pass is not used, because {reason}.", stacklevel=1)
         return
     for layer in layers:
-        layer.forward = _Forward(layer, steps, is_last=layer is layers[-1])
+        layer.forward = _Forward(layer, steps, is_last=layer is layers[-1], in_order=in_order)
         # That is ours to do now. Some versions of transformers would do it around any `forward`.
         layer.gradient_checkpointing = False
 
@@ -68,10 +69,11 @@ def _fastest_steps(layer: Model, runtime: Runtime) -> LayerSteps:
 
 
 class _Forward:
-    def __init__(self, layer: Model, steps: LayerSteps, *, is_last: bool) -> None:
+    def __init__(self, layer: Model, steps: LayerSteps, *, is_last: bool = False, in_order: bool = False) -> None:
         self._layer = layer
         self._steps = steps
         self._is_last = is_last
+        self._in_order = in_order
         self._recomputes: bool = layer.gradient_checkpointing
         # The weights themselves are replaced, by FSDP and for sampling.
         self._places = {
@@ -88,6 +90,9 @@ class _Forward:
                 return checkpoint(stock, states, *arguments, use_reentrant=False)
             return stock(states, *arguments)
         weights = {path: getattr(*place) for path, place in self._places.items()}
+        if self._in_order:
+            # Autograd serves one node's weights in an order that depends on what else waits, such as a vision tower.
+            weights = {path: weight.view_as(weight) for path, weight in weights.items()}
         (cosines, sines), width = options["position_embeddings"], layer.self_attn.head_dim
         heads, key_heads = (len(weights[f"self_attn.{part}_proj.weight"]) // width for part in "qk")
         dtype = computing_dtype(weights["self_attn.q_proj.weight"])
@@ -121,7 +126,7 @@ def _why_it_differs(layer: Model, steps: LayerSteps, runtime: Runtime, device: t
     with torch.enable_grad(), standing_in(layer, weights):
         states = states.clone().requires_grad_()
         try:
-            pairs = zip(results(layer.requires_grad_()), results(_Forward(layer, steps, is_last=False)), strict=True)
+            pairs = zip(results(layer.requires_grad_()), results(_Forward(layer, steps)), strict=True)
             gaps = torch.stack([(found - stock).float().norm() / stock.float().norm() for stock, found in pairs])
         except Exception as error:  # Triton's are of its own kinds
             return f"its check failed with {type(error).__name__}: {error}"

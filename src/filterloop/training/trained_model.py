@@ -106,10 +106,10 @@ class TrainedModel(ABC):
         _turn_off_dropout(model)
         fuse_layers(model, self._job.runtime)
         speed_up_products(model, self._job.runtime)
-        settings = self._job.config.train
-        # ZeRO-3 gathers weights in the hooks of a layer's parts. Under ZeRO-2, ranks with unlike media lose step.
-        if settings.share_prompt and not settings.lora and strategy_of(self._job.config.compute) in ("ddp", "fsdp2"):
-            use_dense_layers(model, self._job.runtime, self._device)
+        settings, strategy = self._job.config.train, strategy_of(self._job.config.compute)
+        # ZeRO-3 gathers weights in the hooks of a layer's parts. ZeRO-2's ranks exchange gradients as they arrive.
+        if settings.share_prompt and not settings.lora and strategy != "zero3":
+            use_dense_layers(model, self._job.runtime, self._device, in_order=strategy == "zero2")
         return tower
 
     def _hollow_twin(self) -> Model:
