@@ -1,12 +1,12 @@
-"""The time that is not the model's: python benchmarks/overhead.py [--json]
+"""The time that is not the model's: python benchmarks/overhead.py [--device cuda] [--json]
 
-It runs five rounds of `smoke` on the CPU through the command line, against a real Prefect server that is already up:
+It runs five rounds of `smoke` through the command line, against a real Prefect server that is already up:
 once in an empty store, and then again from the cache.
 
 A round lasts from one saved state of the loop to the next. Its model work is the device time that the workers record
 for training and scoring. All the rest counts as orchestration, which makes that an upper bound: it also holds loading,
-saving and validating the tiny model. CPU workers are forked, so torch is imported once, before the first round. A GPU
-worker imports it in each stage, and that time is given apart.
+saving and validating the tiny model. Workers are forked, so torch is imported once for each kind of device. One that
+cannot be forked imports it in each stage, and that time is given apart.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from filterloop.store.runs import RunFolder, find_run
 from own_prefect import own_prefect
 
 _ROUNDS = 5
-_RUN = ["-m", "filterloop", "run", "smoke", f"--set=rounds={_ROUNDS}", "--set=compute.device=cpu"]
+_RUN = ["-m", "filterloop", "run", "smoke", f"--set=rounds={_ROUNDS}"]
 
 
 def seconds_of(arguments: list[str], environment: dict[str, str], repeats: int = 1) -> float:
@@ -57,11 +57,12 @@ def split_rounds(run: RunFolder) -> list[dict[str, float]]:
     return rounds
 
 
-def measure(home: Home, environment: dict[str, str], repeats: int) -> dict[str, Any]:
-    computed_seconds = seconds_of(_RUN, environment)
+def measure(home: Home, environment: dict[str, str], device: str, repeats: int) -> dict[str, Any]:
+    run = [*_RUN, f"--set=compute.device={device}"]
+    computed_seconds = seconds_of(run, environment)
     computed = find_run(home)
     require_every_stage(computed.summary(), "computed")
-    cached_seconds = seconds_of(_RUN, environment, repeats)
+    cached_seconds = seconds_of(run, environment, repeats)
     require_every_stage(find_run(home).summary(), "cached")
     rounds = split_rounds(computed)
     importing = "from filterloop.workers.main import exit_now, import_worker; import_worker({!r}); exit_now(0)"
@@ -80,12 +81,13 @@ def measure(home: Home, environment: dict[str, str], repeats: int) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="of all but the computed run")
+    parser.add_argument("--device", default="cpu", help="as compute.device")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         home = Home(Path(scratch).resolve())
         with own_prefect(home.subfolder("prefect")) as environment:
-            found = measure(home, environment | {"FILTERLOOP_HOME": str(home.folder)}, options.repeats)
+            found = measure(home, environment | {"FILTERLOOP_HOME": str(home.folder)}, options.device, options.repeats)
     if options.json:
         print(json.dumps(found))
         return

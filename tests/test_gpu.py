@@ -19,9 +19,8 @@ VARIED = f"reward={USER_CODE}/rewards.py:varied"
 
 def assert_no_slower_path(folder):
     log = JobFolder(folder / "job").log.read_text()
-    assert not [
-        words for words in ("not replayed", "own copy of the prompt", "backward pass is not used") if words in log
-    ]
+    signs = "not replayed", "own copy of the prompt", "backward pass is not used", "imports its libraries again"
+    assert not [words for words in signs if words in log]
 
 
 @pytest.fixture(params=["transformers", "vllm"])

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from clusters.jobs import PYTHON, StandIn, placement_on, stage_with
+from clusters.jobs import PYTHON, StandIn, declare_gpus, placement_on, stage_with, stand_in_for_cuda
 from clusters.network import Network
 from clusters.ray_nodes import VARIABLES, start_ray
 from clusters.slurm import Slurm
@@ -14,33 +14,13 @@ from clusters.ssh import start_ssh
 from filterloop.config.compute import ComputeConfig
 from filterloop.errors import BadInput, StageFailed
 from filterloop.launch.launchers import Launchers
-from filterloop.launch.probing import Prober
-from filterloop.records.machines import Interpreter
-from filterloop.workers.probe import name_devices
 from shell import wait_for
 
 TOKEN = "a-secret-for-the-workers"
 ALLOCATIONS = {"allocation": "--nodes=2 --gpus=8", "heterogeneous": "--gres=gpu:3 -w node-a : --gres=gpu:5"}
 
 
-def declare_gpus(patch, method, counts):
-    """No torch here sees one, so they are added to what the real probe finds."""
-    real = getattr(Prober, method)
-
-    def with_gpus(found, host):
-        devices = {"cuda": name_devices(None, [f"{host}-{index}" for index in range(counts[host[-1]])])}
-        return Interpreter(**found.model_dump() | {"devices": devices})
-
-    def probe(*question):
-        found = real(*question)
-        return (
-            with_gpus(found, "l") if method == "here" else {host: with_gpus(one, host) for host, one in found.items()}
-        )
-
-    patch.setattr(Prober, method, probe)
-
-
-@pytest.fixture(scope="module", params=["local", "hostfile", "slurm", *ALLOCATIONS, "ray"])
+@pytest.fixture(scope="module", params=["local", "forked", "hostfile", "slurm", *ALLOCATIONS, "ray"])
 def cluster(request, tmp_path_factory):
     """A launcher with 8 GPUs: on this machine, or 3 on one host and 5 on another."""
     folder, kind = tmp_path_factory.mktemp(request.param), request.param
@@ -48,7 +28,9 @@ def cluster(request, tmp_path_factory):
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("TEST_TOKEN", TOKEN)
         settings = {}
-        if kind == "local":
+        if kind == "forked":
+            stand_in_for_cuda(patch)
+        if is_local := kind in ("local", "forked"):
             declare_gpus(patch, "here", {"l": 8})
         else:
             network = stack.enter_context(closing(Network(folder)))
@@ -61,7 +43,7 @@ def cluster(request, tmp_path_factory):
             for name, value in VARIABLES.items():
                 patch.setenv(name, value)
             settings = start_ray(network, stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
-        elif kind != "local":
+        elif not is_local:
             settings, slurm = {"launcher": "slurm"}, Slurm(network)
             patch.setenv("SLURM_CONF", slurm.variables["SLURM_CONF"])
         if kind in ALLOCATIONS:

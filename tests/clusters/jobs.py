@@ -1,16 +1,52 @@
 """Jobs whose workers only note what they were given, and wait to be told how to end."""
 
 import sys
+from pathlib import Path
 
 from filterloop.config.compute import ComputeConfig
+from filterloop.launch import forking
+from filterloop.launch.local import LocalLauncher
 from filterloop.launch.placement import Placement
+from filterloop.launch.probing import Prober
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.jobs import JobFolder, Runtime, TinyModelJob
+from filterloop.records.machines import Interpreter
+from filterloop.workers.probe import name_devices
 from shell import wait_for
 from support import USER_CODE
 
 PYTHON = str(USER_CODE / "stand_in_worker.sh")
+
+
+def declare_gpus(patch, method, counts):
+    """No torch here sees one, so they are added to what the real probe finds."""
+    real = getattr(Prober, method)
+
+    def with_gpus(found, host):
+        devices = {"cuda": name_devices(None, [f"{host}-{index}" for index in range(counts[host[-1]])])}
+        return Interpreter(**found.model_dump() | {"devices": devices})
+
+    def probe(*question):
+        found = real(*question)
+        return (
+            with_gpus(found, "l") if method == "here" else {host: with_gpus(one, host) for host, one in found.items()}
+        )
+
+    patch.setattr(Prober, method, probe)
+
+
+def stand_in_for_cuda(patch):
+    """Local GPU workers are then forked, although PYTHON is a script."""
+    real = LocalLauncher.invocation
+
+    def invocation(launcher, python, module):
+        command, variables = real(launcher, python, module)
+        server = [sys.executable, "-P", str(Path(__file__).with_name("fork_server_with_a_driver.py"))]
+        return server if module.endswith("fork_server") else command, variables
+
+    patch.setattr(LocalLauncher, "invocation", invocation)
+    patch.setattr(forking, "_is_binary", lambda program: True)
 
 
 def stage_with(**settings):

@@ -1,27 +1,50 @@
 """Workers forked from a process that has already imported torch and transformers.
 
-Those imports take longer than a small stage on a CPU does. GPU workers are not forked: CUDA does not survive it.
+Those imports take longer than all the rest of a stage's orchestration.
 """
 
 import json
 import select
+import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from filterloop.launch.protocol import worst_status
+from filterloop.launch.protocol import Resources, worst_status
 from filterloop.records.jobs import JobFolder
 
 
+def can_be_forked(resources: Resources) -> bool:
+    """Not where a set-up or a script around the interpreter may act on each worker's GPU or rank."""
+    if sys.platform != "linux" or resources.device not in ("cpu", "cuda"):
+        return False
+    return resources.device == "cpu" or (not resources.stage.setup and _is_binary(resources.python or sys.executable))
+
+
+def _is_binary(program: str) -> bool:
+    with suppress(OSError), Path(shutil.which(program) or program).open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+    return False
+
+
 class ForkedProcess:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
+    def __init__(
+        self, server: socket.socket, job: JobFolder, environment: Mapping[str, str], grace_seconds: float
+    ) -> None:
+        """`environment` is added to the server's."""
+        self._channel, theirs = socket.socketpair()
         self._status: int | None = None
         self._reading = threading.Lock()
+        order = {"job": str(job.job), "environment": environment, "grace_seconds": grace_seconds}
+        with suppress(ConnectionError):  # `poll` then finds the server dead
+            with theirs, job.log.open("ab") as log:
+                socket.send_fds(server, [b"."], [theirs.fileno(), log.fileno()])
+            self._channel.sendall(json.dumps(order).encode() + b"\n")
 
     def poll(self, timeout_seconds: float = 0) -> int | None:
         with self._reading:
@@ -62,10 +85,11 @@ class ForkedJob:
 
 
 class ForkServer:
-    """It exits by itself when this process does, because its socket then closes."""
+    """It exits by itself when this process and its supervisors do, because its socket then closes."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        self._control, theirs = socket.socketpair()
+        self.environment = environment
+        self.control, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             self._popen = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=output, stderr=output, env=environment, start_new_session=True
@@ -75,16 +99,7 @@ class ForkServer:
     def is_alive(self) -> bool:
         return self._popen.poll() is None
 
-    def fork(self, job: JobFolder, environment: Mapping[str, str], grace_seconds: float) -> ForkedProcess:
-        """`environment` is added to the server's."""
-        ours, theirs = socket.socketpair()
-        order = {"job": str(job.job), "environment": environment, "grace_seconds": grace_seconds}
-        ours.sendall(json.dumps(order).encode() + b"\n")
-        with theirs, job.log.open("ab") as log:
-            socket.send_fds(self._control, [b"."], [theirs.fileno(), log.fileno()])
-        return ForkedProcess(ours)
-
     def stop(self) -> None:
-        self._control.close()
+        self.control.close()
         self._popen.kill()
         self._popen.wait()

@@ -1,11 +1,10 @@
 """Running jobs on this machine."""
 
-import sys
 from pathlib import Path
 
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
-from filterloop.launch.forking import ForkedJob, ForkServer
+from filterloop.launch.forking import ForkedJob, ForkedProcess, ForkServer, can_be_forked
 from filterloop.launch.invocation import NO_DEVICES, Invoker, rank_variables, thread_limit, worker_environment
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
@@ -31,11 +30,15 @@ class LocalLauncher(Invoker):
         pass
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
-        if resources.device == "cpu" and sys.platform == "linux":
-            return self._fork(job, resources, grace_seconds)
+        server = self._fork_server(resources, job.log) if can_be_forked(resources) else None
+        if server and resources.device == "cpu":
+            count, threads = resources.processes, thread_limit(resources.threads, server.environment)
+            ranks = (threads | rank_variables(rank, rank, count, count) for rank in range(count))
+            return ForkedJob([ForkedProcess(server.control, job, rank, grace_seconds) for rank in ranks])
         share = whole_job(self, job, resources, grace_seconds)
         devices = self._prober.here(resources.python, resources.stage).devices.get(resources.device, [])
-        return SupervisedJob([(SUPERVISOR, share.model_copy(update={"candidates": devices}))])
+        here = {"candidates": devices, "fork_server": server.control.fileno() if server else None}
+        return SupervisedJob([(SUPERVISOR, share.model_copy(update=here))])
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:
         """Its workers end with the orchestrator."""
@@ -44,13 +47,11 @@ class LocalLauncher(Invoker):
         for server in self._fork_servers.values():
             server.stop()
 
-    def _fork(self, job: JobFolder, resources: Resources, grace_seconds: float) -> ForkedJob:
-        command, variables = self.in_stage(resources.stage, resources.python, "filterloop.workers.fork_server")
-        environment = worker_environment(variables | NO_DEVICES)
-        key = resources.python, resources.stage.surroundings
-        server = self._fork_servers.get(key)
+    def _fork_server(self, resources: Resources, log: Path) -> ForkServer:
+        stage, python, device = resources.stage, resources.python, resources.device
+        server = self._fork_servers.get(key := (python, stage.surroundings, device))
         if server is None or not server.is_alive:
-            server = self._fork_servers[key] = ForkServer(command, environment, job.log)
-        count, threads = resources.processes, thread_limit(resources.threads, environment)
-        ranks = (rank_variables(rank, rank, count, count) for rank in range(count))
-        return ForkedJob([server.fork(job, threads | rank, grace_seconds) for rank in ranks])
+            command, variables = self.in_stage(stage, python, "filterloop.workers.fork_server", device)
+            environment = worker_environment(variables | (NO_DEVICES if device == "cpu" else {}))
+            server = self._fork_servers[key] = ForkServer(command, environment, log)
+        return server

@@ -50,6 +50,9 @@ class Share(Record):
     candidates: list[Device] = Field([])
     """Those to take free ones from. With none, a scheduler has made the right ones visible."""
 
+    fork_server: int | None = None
+    """The descriptor of a socket that the supervisor inherits. Workers are forked there, in place of `command`."""
+
 
 @dataclass(frozen=True)
 class Control:

@@ -60,7 +60,13 @@ def _start(command: list[str], share: Share, environment: dict[str, str] | None)
     log = JobFolder(share.folder).log_of(share.index)
     with log.open("ab") as output:
         started = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+            pass_fds=() if share.fork_server is None else [share.fork_server],
         )
     assert started.stdin is not None
     with suppress(BrokenPipeError):  # its status and its log say why

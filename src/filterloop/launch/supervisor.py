@@ -16,6 +16,7 @@ from typing import TypeVar
 from filterloop.devices import ACCELERATORS
 from filterloop.files import write_text
 from filterloop.launch.device_locks import take_free
+from filterloop.launch.forking import ForkedProcess
 from filterloop.launch.invocation import NO_DEVICES, RENDEZVOUS, rank_variables, thread_limit, worker_environment
 from filterloop.launch.processes import Process
 from filterloop.launch.protocol import worst_status
@@ -95,13 +96,11 @@ class Supervisor:
         self._raise_if_asked_to_end()
         environment = worker_environment(share.variables | variables, on_one_host=share.hosts == 1)
         environment |= thread_limit(share.threads, environment)
-        directory = share.directory if share.directory.is_dir() else None
-        processes: list[Process] = []
+        processes: list[Process | ForkedProcess] = []
         try:
             for n in range(share.processes):
                 rank = rank_variables(share.first_rank + n, share.first_local_rank + n, share.world, share.local_world)
-                log = self._job.log_of(share.index)
-                processes.append(Process(share.command, environment | rank, log, share.grace_seconds, directory))
+                processes.append(self._start(environment | rank))
             with suppress(_Ended):
                 self._wait_for(lambda: worst_status([process.poll() for process in processes]) is not None)
             first = worst_status([process.poll() for process in processes])
@@ -111,6 +110,14 @@ class Supervisor:
             for process in processes:
                 process.end()
         return first or worst_status([process.poll() for process in processes]) or 0
+
+    def _start(self, environment: dict[str, str]) -> Process | ForkedProcess:
+        share = self._share
+        if share.fork_server is not None:
+            with socket.socket(fileno=os.dup(share.fork_server)) as server:
+                return ForkedProcess(server, self._job, environment, share.grace_seconds)
+        directory = share.directory if share.directory.is_dir() else None
+        return Process(share.command, environment, self._job.log_of(share.index), share.grace_seconds, directory)
 
     def _tell(self, name: str, text: str) -> None:
         self._raise_if_asked_to_end()

@@ -1,4 +1,4 @@
-"""Imports torch and transformers once, and forks a worker for each job: python -m filterloop.workers.fork_server
+"""Imports torch and transformers once, and forks a worker for each job: python -m filterloop.workers.fork_server DEVICE
 
 Standard input is a socket on which each message brings a job's own socket and its log. On the job's socket comes the
 order, as one line of JSON. The exit status goes back on it, and closing it ends the job.
@@ -9,39 +9,46 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from filterloop.tether import run_tethered
+from filterloop.workers.untouched_cuda import cuda_starts_after_a_fork, leaving_cuda_untouched
+
+_Start = Callable[[Path, dict[str, str]], NoReturn]
 
 
-def serve(control: socket.socket) -> None:
-    from filterloop.workers.main import import_worker
+def serve(control: socket.socket, device: str) -> None:
+    with leaving_cuda_untouched():
+        from filterloop.workers.main import import_worker
 
-    # A library that is missing should fail the job that needs it, and show in that job's log.
-    for kind in ("infer", "train"):
-        with suppress(ImportError):
-            import_worker(kind)
+        # A library that is missing should fail the job that needs it, and show in that job's log.
+        for kind in ("infer", "train"):
+            with suppress(ImportError):
+                import_worker(kind)
+    start = _work if device == "cpu" or cuda_starts_after_a_fork() else _start_afresh
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         if os.fork() == 0:
             try:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _supervise_job(*descriptors)
+                _supervise_job(start, *descriptors)
             finally:
                 os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _supervise_job(channel: int, log: int) -> None:
+def _supervise_job(start: _Start, channel: int, log: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    os.close(log)
     with os.fdopen(channel, "rb", closefd=False) as lines:
         order = json.loads(lines.readline())
-    status = run_tethered(lambda: _work(Path(order["job"]), order["environment"]), channel, order["grace_seconds"])
+    status = run_tethered(lambda: start(Path(order["job"]), order["environment"]), channel, order["grace_seconds"])
     os.write(channel, bytes([status]))
 
 
@@ -60,6 +67,11 @@ def _work(job_file: Path, environment: dict[str, str]) -> NoReturn:
         exit_now(status)
 
 
+def _start_afresh(job_file: Path, environment: dict[str, str]) -> NoReturn:
+    print("This worker imports its libraries again, because CUDA does not start in a forked process here.", flush=True)
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "filterloop.workers", str(job_file)], environment)
+
+
 if __name__ == "__main__":
-    serve(socket.socket(fileno=sys.stdin.fileno()))
+    serve(socket.socket(fileno=sys.stdin.fileno()), device=sys.argv[1])
     os._exit(0)

@@ -1,0 +1,65 @@
+"""GPU workers of this machine are forked where that is safe. test_launchers.py holds them to what all launchers do."""
+
+import sys
+from contextlib import closing
+
+import pytest
+
+from clusters.jobs import PYTHON, StandIn, declare_gpus, placement_on, stage_with, stand_in_for_cuda
+from filterloop.errors import MayPass
+from filterloop.launch.forking import can_be_forked
+from filterloop.launch.local import LocalLauncher
+from filterloop.launch.protocol import Resources
+from filterloop.records.jobs import JobFolder, TinyModelJob
+from shell import wait_for
+from support import run_worker
+
+
+@pytest.fixture
+def one_gpu(tmp_path, monkeypatch):
+    declare_gpus(monkeypatch, "here", {"l": 1})
+    stand_in_for_cuda(monkeypatch)
+    with closing(LocalLauncher(tmp_path / "links")) as launcher:
+        yield launcher
+
+
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        (Resources(device="cuda"), True),
+        (Resources(sys.executable, device="cuda"), True),
+        (Resources(PYTHON, device="cuda"), False),
+        (Resources("no-such-python", device="cuda"), False),
+        (Resources(device="cuda", stage=stage_with(setup=["export CACHE=$LOCAL_RANK"])), False),
+        (Resources(device="npu"), False),
+        (Resources(PYTHON, stage=stage_with(setup=["true"])), True),
+    ],
+    ids=["gpu", "named", "wrapped", "missing", "set-up", "npu", "cpu"],
+)
+def test_which_workers_are_forked(resources, expected):
+    assert can_be_forked(resources) == expected
+
+
+def test_the_real_imports_leave_the_driver_alone_and_a_lost_server_is_replaced(one_gpu, tmp_path):
+    resources = placement_on(one_gpu).together()
+    first = StandIn(tmp_path / "first", resources, one_gpu)
+    [environment] = first.environments()
+    assert environment["FORKED"] == "yes"
+    assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in environment
+    second = StandIn(tmp_path / "second", resources, one_gpu)
+    wait_for(lambda: second.is_waiting)
+    one_gpu.close()
+    first.finish()
+    with pytest.raises(MayPass, match="was killed"):
+        second.wait()
+    third = StandIn(tmp_path / "third", resources, one_gpu)
+    assert third.environments()[0]["FORKED"] == "yes"
+    third.finish()
+
+
+@pytest.mark.parametrize("fault", ["calls the driver", pytest.param("keeps the count", marks=pytest.mark.slow)])
+def test_a_library_that_spoils_forking_costs_only_time(one_gpu, tmp_path, fault):
+    resources = Resources(device="cuda", stage=stage_with(env={"A_LIBRARY": fault}))
+    run_worker(TinyModelJob(output=tmp_path / "model"), tmp_path, resources, one_gpu)
+    assert "imports its libraries again" in JobFolder(tmp_path / "job").log.read_text()
+    assert (tmp_path / "model" / "config.json").exists()
