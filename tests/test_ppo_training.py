@@ -2,6 +2,7 @@
 
 import re
 import signal
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -21,7 +22,7 @@ from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import JobFolder, TrialJob
-from filterloop.records.samples import read_samples
+from filterloop.records.samples import read_samples, write_samples
 from filterloop.records.trial import TrialReport
 from filterloop.store.hub import find_model
 from filterloop.training.ptx import PtxExamples
@@ -109,6 +110,17 @@ def assert_same_training(found, expected, tolerance=1e-4):
 )
 def test_two_ranks_give_the_update_of_one(job_with, launcher, tmp_path, strategy, way):
     job = partial(job_with, *WAYS[way], with_ptx=way != "passes")
+    assert_same_training(train(job(*settings_of(strategy, tmp_path)), launcher, processes=2), train(job(), launcher))
+
+
+@pytest.mark.parametrize("strategy", [case("zero2"), case("fsdp2", slow=True)])
+def test_so_they_do_if_one_has_a_ptx_example_too_long_to_share(job_with, launcher, tmp_path, strategy):
+    def job(*settings):
+        made = job_with("train.ppo.ptx.examples_per_update=5", *settings, with_ptx=True)
+        first, *others = read_samples(file := Splits(made.ptx).file("train"))
+        write_samples(file, [replace(first, answer="so " * made.longest_sequence), *others])
+        return made
+
     assert_same_training(train(job(*settings_of(strategy, tmp_path)), launcher, processes=2), train(job(), launcher))
 
 

@@ -90,6 +90,25 @@ def test_two_ranks_give_the_update_of_one(train, one_rank, tmp_path, strategy, w
     train(*WAYS[way], *settings_of(strategy, tmp_path)).assert_equals(one_rank(way))
 
 
+FAILING_ON_ONE_RANK = """
+import os
+from filterloop.training import dense_layers
+dense_layers._why_it_differs = lambda *arguments: "one GPU was full" if os.environ["RANK"] == "1" else None
+"""
+
+
+@NEEDS_DEEPSPEED
+@pytest.mark.slow
+def test_zero2s_ranks_all_do_without_dense_layers_if_one_must(tiny_model, one_rank, tmp_path, monkeypatch):
+    expected = one_rank("kl")
+    (tmp_path / "sitecustomize.py").write_text(FAILING_ON_ONE_RANK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    job = train_job(tmp_path, tiny_model, *COMMON, *WAYS["kl"], "compute.strategy=zero2", samples=4)
+    run = Run(job, tmp_path, launcher=None, processes=2)
+    run.assert_equals(expected)
+    assert run.log.count("because one GPU was full") >= 2
+
+
 @each_sharded
 @pytest.mark.parametrize("processes", [1, 3])
 def test_so_do_one_rank_and_three_that_divide_no_weight_evenly(train, one_rank, strategy, processes):

@@ -17,6 +17,7 @@ from filterloop.kernels.torch_layer_steps import LayerSteps
 from filterloop.kernels.torch_onednn_linear import OneDnnSteps
 from filterloop.kernels.torch_shared_prompt import PackedRow
 from filterloop.records.jobs import Runtime
+from filterloop.training.ranks import from_all_ranks
 
 # By name, since others differ in what no probe reaches: clamps, or scales that set in far into a row.
 _KINDS = {
@@ -38,13 +39,18 @@ def use_dense_layers(model: Model, runtime: Runtime, device: torch.device, *, in
     """Other models, those with adapters, and all inputs but packed rows are left to transformers.
 
     Call after `checkpoint_layers`. A layer's parts are then not called, so nothing may depend on their hooks.
-    With `in_order`, weights get their gradients in the same order in every pass, which costs a call for each.
+    With `in_order`, weights get their gradients in one order in every pass, which costs a call for each. All ranks
+    must then call it together.
     """
     layers = [module for module in model.modules() if _is_dense(module)]
     if not (takes_own_attention(model) and len(layers) == model.config.get_text_config().num_hidden_layers):
         return
     steps = _fastest_steps(layers[0], runtime)
-    if reason := _why_it_differs(layers[0], steps, runtime, device):
+    reason = _why_it_differs(layers[0], steps, runtime, device)
+    if in_order and torch.distributed.is_initialized():
+        # transformers' layers have another order, so one rank's reason holds for all.
+        reason = next(filter(None, from_all_ranks(reason)), None)
+    if reason:
         warnings.warn(f"The faster backward pass is not used, because {reason}.", stacklevel=1)
         return
     for layer in layers:

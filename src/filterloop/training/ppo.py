@@ -77,8 +77,9 @@ class PpoLearner(Learner):
             return []
         examples = self._ptx.examples(*occasion)
         # Sharing was checked only up to the length of a rollout, and an attention window may end beyond that.
-        lengths = (len(example.prompt) + len(example.completion.token_ids) for example in examples)
-        shared = not self.why_not_shared and max(lengths, default=0) <= self._longest_sequence
+        lengths = [len(example.prompt) + len(example.completion.token_ids) for example in examples]
+        # On all ranks alike, since the two paths give gradients in different orders.
+        shared = not self.why_not_shared and max(self._ranks.together(lengths)) <= self._longest_sequence
 
         def loss_of(model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
             loss, sums = ptx_loss(self._passes.run(completion_logprobs, untempered(model), batch, shared=shared), batch)

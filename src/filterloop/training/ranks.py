@@ -44,6 +44,12 @@ class Ranks:
         """The inverse of `mine`: every rank's items, in their first order. All ranks must call it."""
         if self.count == 1:
             return mine
-        shares: list[list[T]] = [[] for _ in range(self.count)]
-        torch.distributed.all_gather_object(shares, mine)
+        shares = from_all_ranks(mine)
         return [shares[index % self.count][index // self.count] for index in range(sum(map(len, shares)))]
+
+
+def from_all_ranks(mine: T) -> list[T]:
+    """For code that has no `Ranks`. They must have met."""
+    everyones = [mine] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyones, mine)
+    return everyones
