@@ -1,18 +1,20 @@
 """GPU workers of this machine are forked where that is safe. test_launchers.py holds them to what all launchers do."""
 
+import os
+import re
 import sys
 from contextlib import closing
 
 import pytest
 
 from clusters.jobs import PYTHON, StandIn, declare_gpus, placement_on, stage_with, stand_in_for_cuda
-from filterloop.errors import MayPass
+from filterloop.errors import MayPass, StageFailed
 from filterloop.launch.forking import can_be_forked
 from filterloop.launch.local import LocalLauncher
 from filterloop.launch.protocol import Resources
 from filterloop.records.jobs import JobFolder, TinyModelJob
 from shell import wait_for
-from support import run_worker
+from support import USER_CODE, infer, run_worker
 
 
 @pytest.fixture
@@ -63,3 +65,17 @@ def test_a_library_that_spoils_forking_costs_only_time(one_gpu, tmp_path, fault)
     run_worker(TinyModelJob(output=tmp_path / "model"), tmp_path, resources, one_gpu)
     assert "imports its libraries again" in JobFolder(tmp_path / "job").log.read_text()
     assert (tmp_path / "model" / "config.json").exists()
+
+
+def test_inference_starts_as_in_a_fresh_process_even_if_trl_is_broken(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "trl.py").write_text("import numpy.random, os; os.environ['SET_BY_TRAINING'] = '1'; raise OSError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    told = []
+    with closing(LocalLauncher(tmp_path / "links")) as launcher:
+        for name in ("first", "second"):
+            (folder := tmp_path / name).mkdir()
+            with pytest.raises(StageFailed, match="told: ") as raised:
+                infer(folder, tiny_model, launcher, runtime={"engine": f"{USER_CODE}/engines.py:Telling"})
+            told.append(re.search(r"told: (\d\S+) (\S+) (\S+)", str(raised.value)).groups())
+    by_numpy, by_torch, variable = map(set, zip(*told, strict=True))
+    assert (len(by_numpy), len(by_torch), variable) == (2, 2, {"None"})

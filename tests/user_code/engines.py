@@ -3,8 +3,12 @@
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
+
+import numpy as np
+import torch
 
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.records.chunks import ChunkQueue
@@ -46,3 +50,10 @@ class HeldOnOneHost(TransformersEngine):
             while not Path(hold).exists():
                 time.sleep(0.1)
         yield from super().generate(requests)
+
+
+class Telling:
+    """Says what its process began with, and leaves."""
+
+    def __init__(self, job, codec):
+        sys.exit(f"told: {np.random.random()} {torch.rand(()).item()} {os.environ.get('SET_BY_TRAINING')}")

@@ -9,8 +9,10 @@ import os
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,13 +24,11 @@ _Start = Callable[[Path, dict[str, str]], NoReturn]
 
 def serve(control: socket.socket, device: str) -> None:
     with leaving_cuda_untouched():
-        from filterloop.workers.main import import_worker
-
-        # A library that is missing should fail the job that needs it, and show in that job's log.
-        for kind in ("infer", "train"):
-            with suppress(ImportError):
-                import_worker(kind)
-    start = _work if device == "cpu" or cuda_starts_after_a_fork() else _start_afresh
+        _import_if_possible("infer")
+        before = set(os.environ)
+        _import_if_possible("train")
+    is_forked = device == "cpu" or cuda_starts_after_a_fork()
+    start = partial(_work, set_by_training=os.environ.keys() - before) if is_forked else _start_afresh
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         if os.fork() == 0:
@@ -39,6 +39,14 @@ def serve(control: socket.socket, device: str) -> None:
                 os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def _import_if_possible(kind: str) -> None:
+    """A library that is missing or broken should fail the job that needs it, and show in that job's log."""
+    from filterloop.workers.main import import_worker
+
+    with suppress(Exception):
+        import_worker(kind)
 
 
 def _supervise_job(start: _Start, channel: int, log: int) -> None:
@@ -52,17 +60,27 @@ def _supervise_job(start: _Start, channel: int, log: int) -> None:
     os.write(channel, bytes([status]))
 
 
-def _work(job_file: Path, environment: dict[str, str]) -> NoReturn:
+def _work(job_file: Path, environment: dict[str, str], set_by_training: set[str]) -> NoReturn:
     from filterloop.workers.main import exit_now, run_job
 
     status = 1
     try:
+        import numpy as np
         import torch
 
+        # TRL's import, for one, would silence vLLM's log.
+        if json.loads(job_file.read_bytes()).get("kind") == "infer":
+            for name in set_by_training:
+                del os.environ[name]
         os.environ.update(environment)
         if threads := environment.get("OMP_NUM_THREADS", "").partition(",")[0]:
             torch.set_num_threads(int(threads))
+        # A user's unseeded code would otherwise draw the same numbers in every worker.
+        np.random.seed()
+        torch.default_generator.seed()
         status = run_job(job_file)
+    except BaseException:
+        traceback.print_exc()
     finally:
         exit_now(status)
 
