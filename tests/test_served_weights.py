@@ -109,6 +109,15 @@ def test_a_server_that_was_started_otherwise_is_told_how(trainer, vllm_mock):
         list(engine.generate([REQUEST]))
 
 
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_server_that_cannot_list_its_packages_is_told_how(trainer, vllm_mock, status, monkeypatch):
+    monkeypatch.setattr("filterloop.engines.server_client._FIRST_PAUSE_SECONDS", 0)
+    vllm_mock.replies["/server_info?config_format=json"] = lambda call: Reply(status)
+    with pytest.raises(MayPass, match=f"answered {status}") as raised:
+        trainer("a")[0].require_fit_server()
+    assert ("uv on its PATH" in str(raised.value)) == (status == 500)
+
+
 def test_video_is_refused_before_the_first_step(trainer):
     with pytest.raises(BadInput, match="the data holds video"):
         trainer("a", media=MediaAccess(most={"video": 1}))

@@ -1,7 +1,9 @@
 """A real vLLM server, from the CPU build, on loopback."""
 
 import os
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +36,8 @@ class VllmServer:
 
     def start(self):
         environment = os.environ | NO_USAGE_REPORTS | LOOPBACK_ONLY | _VARIABLES
+        # For /server_info, vLLM runs uv, which is installed beside this interpreter.
+        environment["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         self._process = Process(self._command, environment, self._log, grace_seconds=5)
         wait_for(lambda: is_healthy(self.url) or self._process.poll() is not None, seconds=600)
         assert self._process.poll() is None, self._log.read_text()

@@ -30,6 +30,11 @@ class VllmServerEngine:
             served = self.client.get("/server_info?config_format=json")["vllm_config"]["model_config"]
         except Refused as refusal:
             raise self._explained(refusal, "VLLM_SERVER_DEV_MODE=1") from None
+        except MayPass as failure:
+            if "answered 500" not in str(failure):
+                raise
+            advice = "To answer, vLLM lists its packages. Install pip in its environment, or put uv on its PATH."
+            raise MayPass(f"{failure}\n{advice}") from None
         dtype, length = self._job.runtime.dtype, self._job.longest_sequence
         needs = {
             "with --logprobs-mode processed_logprobs": served["logprobs_mode"] == "processed_logprobs",
