@@ -58,6 +58,8 @@ match behaviour:
         torch.distributed.all_reduce(total := torch.tensor(1 + torch.distributed.get_rank()))
         if torch.distributed.get_rank() == 0:
             save(f"sum-{total.item()}")
+        # Left running, gloo's threads can abort the process while Python exits.
+        torch.distributed.destroy_process_group()
     case "is-killed-once":
         from types import SimpleNamespace
 
