@@ -14,7 +14,8 @@ from filterloop.store.runs import run_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_MADE_UP_BY_PREFECT = re.compile(r"[A-Za-z]+-[A-Za-z]+")
+# Letters of any alphabet: the UI's form suggests Tasty-Vicuña.
+_MADE_UP_BY_PREFECT = re.compile(r"[^\W\d_]+-[^\W\d_]+")
 
 
 def deployed_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:

@@ -54,10 +54,11 @@ class PrefectUi:
         self.page.get_by_text(text).first.wait_for()
         self._picture()
 
-    def start_from_the_form(self, deployment, config):
+    def start_from_the_form(self, deployment, config, run_name):
         found = self.api(f"deployments/name/{deployment}/{deployment}")
         self.page.goto(f"{self.root}/v2/deployments/deployment/{found['id']}/run")
         self.shows("or the path of a YAML file")
+        self.page.get_by_label("Run Name").fill(run_name)
         self.page.get_by_label("config").first.fill(config)
         # On SQLite, Prefect refuses a form that meets another write. docs/watching.md says to press again.
         for _ in range(4):

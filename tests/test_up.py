@@ -108,11 +108,13 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
     gate = write_hostile_task(shell.folder)
     with browser_page() as page:
         ui = PrefectUi(page, shell)
-        loop = ui.start_from_the_form("filter-loop", config="hostile.yaml")
+        # One of the names that the form suggests at random.
+        loop = ui.start_from_the_form("filter-loop", config="hostile.yaml", run_name="Tasty-Vicuña")
         name = loop[-8:]
 
         # Round 1 is held in its last step.
         ui.waits(loop, lambda: "3/4 steps" in ui.progress(loop) and "1 of 2" in ui.progress(loop))
+        assert ui.api(f"flow_runs/{loop}")["name"] == f"hostile {name}"
         ui.sees(loop, "Artifacts", "Now round 1 train: 3/4 steps")
         ui.shows(f"hostile {name}")
         live = ui.open_subflow(loop, "round 1")
