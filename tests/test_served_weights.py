@@ -77,6 +77,15 @@ def test_rollouts_of_other_weights_are_never_trained_on(trainer, vllm_mock):
         list(engine.generate([REQUEST]))
 
 
+@pytest.mark.parametrize(("status", "is_advised"), [(500, True), (503, False)])
+def test_a_server_that_cannot_list_its_packages_is_explained(trainer, vllm_mock, status, is_advised):
+    engine, _ = trainer("a", "train.server.retries=0")
+    vllm_mock.replies["/server_info?config_format=json"] = lambda call: Reply(status, "a proxy answered 500")
+    with pytest.raises(MayPass, match=f"answered {status}") as raised:
+        engine.require_fit_server()
+    assert ("Install pip" in str(raised.value)) == is_advised
+
+
 def test_a_second_training_gets_the_server_only_after_the_first_has_ended(trainer, vllm_mock, tmp_path):
     (_, first), (_, second) = trainer("first"), trainer("second")
     label = first.send(WEIGHTS.items())

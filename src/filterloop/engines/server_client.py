@@ -35,9 +35,18 @@ class Refused(BadInput):
         self.status = status
 
 
+class Unavailable(MayPass):
+    """The server was busy or away at each attempt. `status` is that of the last answer, if there was one."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class _Away(Exception):
-    def __init__(self, cause: str, asked_pause: str = "") -> None:
+    def __init__(self, cause: str, status: int | None = None, asked_pause: str = "") -> None:
         super().__init__(cause)
+        self.status = status
         self.asked_pause = int(asked_pause) if asked_pause.isdecimal() else 0
 
 
@@ -79,7 +88,7 @@ class ServerClient:
                 return self._ask_once(method, path, body)
             except _Away as away:
                 if (attempt := next(attempts)) > retries:
-                    raise MayPass(f"{self.url}{path} {away} (attempts: {attempt}).") from None
+                    raise Unavailable(f"{self.url}{path} {away} (attempts: {attempt}).", away.status) from None
                 # Spread out, so that the requests that were turned away together do not return together.
                 pause = _FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 16) * random.uniform(1, 1.25)
                 pause = min(max(pause, away.asked_pause), _LONGEST_PAUSE_SECONDS)
@@ -105,7 +114,7 @@ class ServerClient:
                 raise BadInput(f"{self.url}{path} did not answer in JSON: {self._quoted(response.text)}") from None
         cause = f"answered {status}: {self._quoted(response.text)}"
         if status in _BUSY or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            raise _Away(cause, response.headers.get("Retry-After", ""))
+            raise _Away(cause, status, response.headers.get("Retry-After", ""))
         is_about_key = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
         raise Refused(f"{self.url}{path} {cause}" + f"\nThe key is read from {KEY_VARIABLE}." * is_about_key, status)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Completion, Request
-from filterloop.engines.server_client import Refused, ServerClient
+from filterloop.engines.server_client import Refused, ServerClient, Unavailable
 from filterloop.engines.server_media import image_urls, require_no_video
 from filterloop.engines.vllm_arguments import sampling_arguments
 from filterloop.errors import BadInput, MayPass
@@ -30,8 +30,8 @@ class VllmServerEngine:
             served = self.client.get("/server_info?config_format=json")["vllm_config"]["model_config"]
         except Refused as refusal:
             raise self._explained(refusal, "VLLM_SERVER_DEV_MODE=1") from None
-        except MayPass as failure:
-            if "answered 500" not in str(failure):
+        except Unavailable as failure:
+            if failure.status != HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
             advice = "To answer, vLLM lists its packages. Install pip in its environment, or put uv on its PATH."
             raise MayPass(f"{failure}\n{advice}") from None
