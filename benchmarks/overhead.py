@@ -1,4 +1,4 @@
-"""The time that is not the model's: python benchmarks/overhead.py [--device cuda] [--json]
+"""The time that is not the model's: python benchmarks/overhead.py [--device cuda] [--vllm PYTHON] [--json]
 
 It runs five rounds of `smoke` through the command line, against a real Prefect server that is already up:
 once in an empty store, and then again from the cache.
@@ -57,8 +57,8 @@ def split_rounds(run: RunFolder) -> list[dict[str, float]]:
     return rounds
 
 
-def measure(home: Home, environment: dict[str, str], device: str, repeats: int) -> dict[str, Any]:
-    run = [*_RUN, f"--set=compute.device={device}"]
+def measure(home: Home, environment: dict[str, str], settings: list[str], repeats: int) -> dict[str, Any]:
+    run = [*_RUN, *(f"--set={setting}" for setting in settings)]
     computed_seconds = seconds_of(run, environment)
     computed = find_run(home)
     require_every_stage(computed.summary(), "computed")
@@ -82,12 +82,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="of all but the computed run")
     parser.add_argument("--device", default="cpu", help="as compute.device")
+    parser.add_argument("--vllm", metavar="PYTHON", help="train and infer with this interpreter's vLLM")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    settings = [f"compute.device={options.device}"]
+    if options.vllm:
+        settings += [
+            f"{stage}.{key}" for stage in ("train", "infer") for key in ("engine=vllm", f"python={options.vllm}")
+        ]
     with tempfile.TemporaryDirectory() as scratch:
         home = Home(Path(scratch).resolve())
         with own_prefect(home.subfolder("prefect")) as environment:
-            found = measure(home, environment | {"FILTERLOOP_HOME": str(home.folder)}, options.device, options.repeats)
+            found = measure(home, environment | {"FILTERLOOP_HOME": str(home.folder)}, settings, options.repeats)
     if options.json:
         print(json.dumps(found))
         return

@@ -95,7 +95,6 @@ def cold_shell(tmp_path, prefect_server):
 
 class VllmLauncher(LocalLauncher):
     def invocation(self, python, module):
-        module = module.replace("filterloop.workers.fork_server", "fork_server_with_vllm")
         command, environment = super().invocation(python, module)
         # Even in eager mode, vLLM would have a C++ compiler build a part of its sampler.
         return command, environment | {"TORCH_COMPILE_DISABLE": "1"}

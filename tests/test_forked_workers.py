@@ -9,12 +9,15 @@ import pytest
 
 from clusters.jobs import PYTHON, StandIn, declare_gpus, placement_on, stage_with, stand_in_for_cuda
 from filterloop.errors import MayPass, StageFailed
-from filterloop.launch.forking import can_be_forked
+from filterloop.launch.forking import can_be_forked, is_forked_with_vllm
 from filterloop.launch.local import LocalLauncher
 from filterloop.launch.protocol import Resources
 from filterloop.records.jobs import JobFolder, TinyModelJob
+from filterloop.records.machines import Device
 from shell import wait_for
-from support import USER_CODE, infer, run_worker
+from support import USER_CODE, infer, infer_job, run_worker, train_job
+
+VLLM = {"engine": "vllm"}
 
 
 @pytest.fixture
@@ -65,6 +68,57 @@ def test_a_library_that_spoils_forking_costs_only_time(one_gpu, tmp_path, fault)
     run_worker(TinyModelJob(output=tmp_path / "model"), tmp_path, resources, one_gpu)
     assert "imports its libraries again" in JobFolder(tmp_path / "job").log.read_text()
     assert (tmp_path / "model" / "config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("make_job", "engine", "models", "expected"),
+    [
+        (infer_job, "vllm", [], True),
+        (train_job, "vllm", ["H100", "H100"], True),
+        (infer_job, "vllm", ["H100", "A100"], False),
+        (infer_job, "transformers", ["H100"], False),
+        (train_job, "vllm-server", ["H100"], False),
+    ],
+)
+def test_which_workers_are_forked_with_vllm(tmp_path, make_job, engine, models, expected):
+    job = make_job(tmp_path, tmp_path, runtime={"engine": engine})
+    devices = [Device(name=str(n), identity=str(n), model=model) for n, model in enumerate(models)]
+    assert is_forked_with_vllm(job, devices) == expected
+
+
+def environment_beside_vllm(folder, launcher, job, **variables):
+    """Of a worker in whose interpreter is a stand-in for vLLM."""
+    variables["PYTHONPATH"] = str(USER_CODE.parent / "clusters" / "stand_in_libraries")
+    worker = StandIn(folder, placement_on(launcher, env=variables).together(), launcher, job)
+    [environment] = worker.environments()
+    worker.finish()
+    assert environment["FORKED"] == "yes"
+    return environment
+
+
+def test_vllm_is_imported_before_the_fork_and_what_its_import_has_set_lasts(one_gpu, tmp_path):
+    def environment(name, job):
+        return environment_beside_vllm(tmp_path / name, one_gpu, job, VLLM_ENABLE_V1_MULTIPROCESSING="1")
+
+    for name, make_job in {"infer": infer_job, "train": train_job}.items():
+        found = environment(name, make_job(tmp_path, tmp_path, runtime=VLLM))
+        assert found["VLLM_WAS_IMPORTED"] == found["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
+        assert found["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
+        assert found["CUDA_VISIBLE_DEVICES"] == "0"
+    assert "VLLM_WAS_IMPORTED" not in environment("transformers", infer_job(tmp_path, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("calls the driver", "CUDA does not start"),
+        pytest.param("is broken", "its import failed", marks=pytest.mark.slow),
+    ],
+)
+def test_workers_are_still_forked_if_vllm_cannot_be_imported_first(one_gpu, tmp_path, fault, cause):
+    job = infer_job(tmp_path, tmp_path, runtime=VLLM)
+    assert "VLLM_WAS_IMPORTED" not in environment_beside_vllm(tmp_path, one_gpu, job, THIS_VLLM=fault)
+    assert f"Each worker imports vLLM for itself, because {cause}" in JobFolder(tmp_path).log.read_text()
 
 
 def test_inference_starts_as_in_a_fresh_process_even_if_trl_is_broken(tiny_model, tmp_path, monkeypatch):

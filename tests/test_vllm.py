@@ -74,6 +74,11 @@ def test_a_checkpoints_generation_config_changes_no_rollout(tiny_model, tmp_path
     assert len(set(texts(plain))) > len(plain) / 2, "each rollout has a seed of its own"
 
 
+def test_a_worker_finds_vllm_imported(tiny_model, tmp_path, vllm):
+    infer(tmp_path, tiny_model, vllm.launcher, TELLING, python=vllm.python, runtime=VLLM)
+    assert "Forked with: ['cpu', 'vllm']" in (tmp_path / "job" / "worker.log").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.loop
 def test_auto_chooses_vllm_for_a_whole_loop(warm_shell, smoke, vllm):

@@ -62,9 +62,9 @@ def placement_on(launcher, workers=1, devices_each=1, **settings):
 
 
 class StandIn(Worker):
-    def __init__(self, folder, resources, launcher):
+    def __init__(self, folder, resources, launcher, job=None):
         self.path, self._count = folder, resources.processes
-        super().__init__("The job", TinyModelJob(output=folder), JobFolder(folder), resources, launcher)
+        super().__init__("The job", job or TinyModelJob(output=folder), JobFolder(folder), resources, launcher)
 
     def environments(self, attempt=0):
         """Of each rank, once all have begun."""

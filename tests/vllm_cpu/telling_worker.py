@@ -1,6 +1,7 @@
 """A vLLM worker that prints the settings which have reached it."""
 
 import json
+import sys
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -15,5 +16,5 @@ class TellingWorker(CPUWorker):
             "max_num_seqs": self.scheduler_config.max_num_seqs,
             "gpu_memory_utilization": self.cache_config.gpu_memory_utilization,
         }
-        print(f"Told: {json.dumps(told)}\n", end="", flush=True)
+        print(f"Told: {json.dumps(told)}\nForked with: {sys.argv[1:]}\n", end="", flush=True)
         super().load_model(**options)

@@ -16,7 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from filterloop.launch.protocol import Resources, worst_status
-from filterloop.records.jobs import JobFolder
+from filterloop.records.jobs import InferJob, Job, JobFolder, TrainJob, TrialJob
+from filterloop.records.machines import Device
 
 
 def can_be_forked(resources: Resources) -> bool:
@@ -24,6 +25,12 @@ def can_be_forked(resources: Resources) -> bool:
     if sys.platform != "linux" or resources.device not in ("cpu", "cuda"):
         return False
     return resources.device == "cpu" or (not resources.stage.setup and _is_binary(resources.python or sys.executable))
+
+
+def is_forked_with_vllm(job: Job, devices: Sequence[Device]) -> bool:
+    """Only a job that uses vLLM, whose import patches torch. The import also notes what the first GPU can do."""
+    uses_vllm = isinstance(job, InferJob | TrainJob | TrialJob) and job.runtime.engine == "vllm"
+    return uses_vllm and len({device.model for device in devices}) <= 1
 
 
 def _is_binary(program: str) -> bool:

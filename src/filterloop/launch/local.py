@@ -4,13 +4,14 @@ from pathlib import Path
 
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
-from filterloop.launch.forking import ForkedJob, ForkedProcess, ForkServer, can_be_forked
+from filterloop.launch.forking import ForkedJob, ForkedProcess, ForkServer, can_be_forked, is_forked_with_vllm
 from filterloop.launch.invocation import NO_DEVICES, Invoker, rank_variables, thread_limit, worker_environment
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.shares import whole_job
 from filterloop.launch.supervised import SUPERVISOR, SupervisedJob
-from filterloop.records.jobs import JobFolder
+from filterloop.records.jobs import JobFolder, read_job
+from filterloop.records.machines import Device
 
 
 class LocalLauncher(Invoker):
@@ -30,14 +31,13 @@ class LocalLauncher(Invoker):
         pass
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
-        server = self._fork_server(resources, job.log) if can_be_forked(resources) else None
+        server = self._fork_server(job, resources) if can_be_forked(resources) else None
         if server and resources.device == "cpu":
             count, threads = resources.processes, thread_limit(resources.threads, server.environment)
             ranks = (threads | rank_variables(rank, rank, count, count) for rank in range(count))
             return ForkedJob([ForkedProcess(server.control, job, rank, grace_seconds) for rank in ranks])
         share = whole_job(self, job, resources, grace_seconds)
-        devices = self._prober.here(resources.python, resources.stage).devices.get(resources.device, [])
-        here = {"candidates": devices, "fork_server": server.control.fileno() if server else None}
+        here = {"candidates": self._devices(resources), "fork_server": server.control.fileno() if server else None}
         return SupervisedJob([(SUPERVISOR, share.model_copy(update=here))])
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:
@@ -47,11 +47,17 @@ class LocalLauncher(Invoker):
         for server in self._fork_servers.values():
             server.stop()
 
-    def _fork_server(self, resources: Resources, log: Path) -> ForkServer:
+    def _devices(self, resources: Resources) -> list[Device]:
+        if resources.device == "cpu":
+            return []
+        return self._prober.here(resources.python, resources.stage).devices.get(resources.device, [])
+
+    def _fork_server(self, job: JobFolder, resources: Resources) -> ForkServer:
         stage, python, device = resources.stage, resources.python, resources.device
-        server = self._fork_servers.get(key := (python, stage.surroundings, device))
+        arguments = [device, "vllm"] if is_forked_with_vllm(read_job(job.job), self._devices(resources)) else [device]
+        server = self._fork_servers.get(key := (python, stage.surroundings, *arguments))
         if server is None or not server.is_alive:
-            command, variables = self.in_stage(stage, python, "filterloop.workers.fork_server", device)
+            command, variables = self.in_stage(stage, python, "filterloop.workers.fork_server", *arguments)
             environment = worker_environment(variables | (NO_DEVICES if device == "cpu" else {}))
-            server = self._fork_servers[key] = ForkServer(command, environment, log)
+            server = self._fork_servers[key] = ForkServer(command, environment, job.log)
         return server

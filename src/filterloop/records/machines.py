@@ -11,6 +11,7 @@ class Device(Record):
     """As the visibility variable has it: an index or a UUID."""
     identity: str
     """The same by whichever name it is reached."""
+    model: str = ""
 
 
 class Interpreter(Record):

@@ -1,4 +1,4 @@
-"""Imports torch and transformers once, and forks a worker for each job: python -m filterloop.workers.fork_server DEVICE
+"""Imports the libraries once, and forks a worker for each job: python -m filterloop.workers.fork_server DEVICE [vllm]
 
 Standard input is a socket on which each message brings a job's own socket and its log. On the job's socket comes the
 order, as one line of JSON. The exit status goes back on it, and closing it ends the job.
@@ -16,19 +16,14 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from filterloop.imports import quick_imports
 from filterloop.tether import run_tethered
 from filterloop.workers.untouched_cuda import cuda_starts_after_a_fork, leaving_cuda_untouched
 
 _Start = Callable[[Path, dict[str, str]], NoReturn]
 
 
-def serve(control: socket.socket, device: str) -> None:
-    with leaving_cuda_untouched():
-        _import_if_possible("infer")
-        before = set(os.environ)
-        _import_if_possible("train")
-    is_forked = device == "cpu" or cuda_starts_after_a_fork()
-    start = partial(_work, set_by_training=os.environ.keys() - before) if is_forked else _start_afresh
+def serve(control: socket.socket, start: _Start) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         if os.fork() == 0:
@@ -41,12 +36,42 @@ def serve(control: socket.socket, device: str) -> None:
             os.close(descriptor)
 
 
+def import_libraries(device: str, with_vllm: bool) -> _Start:
+    """Returns the way to start a worker."""
+    given = dict(os.environ)
+    _import_if_possible("infer")
+    if with_vllm and not _import_vllm():
+        _begin_again_without_vllm("its import failed", given)
+    before = set(os.environ)
+    _import_if_possible("train")
+    if device == "cpu" or cuda_starts_after_a_fork():
+        return partial(_work, given=given, set_by_training=os.environ.keys() - before)
+    if with_vllm:
+        _begin_again_without_vllm("CUDA does not start in a process forked after its import", given)
+    return _start_afresh
+
+
 def _import_if_possible(kind: str) -> None:
     """A library that is missing or broken should fail the job that needs it, and show in that job's log."""
     from filterloop.workers.main import import_worker
 
-    with suppress(Exception):
+    with suppress(Exception), leaving_cuda_untouched():
         import_worker(kind)
+
+
+def _import_vllm() -> bool:
+    """By itself, vLLM has torch ask NVML and not the driver, and that has to last."""
+    with suppress(Exception), quick_imports():
+        import filterloop.engines.vllm_engine  # noqa: F401
+
+        return True
+    return False
+
+
+def _begin_again_without_vllm(cause: str, environment: dict[str, str]) -> NoReturn:
+    """An import cannot be undone, not even half of one. The orders wait in the socket meanwhile."""
+    print(f"Each worker imports vLLM for itself, because {cause}.", flush=True)
+    os.execve(sys.executable, sys.orig_argv[:-1], environment)
 
 
 def _supervise_job(start: _Start, channel: int, log: int) -> None:
@@ -60,7 +85,7 @@ def _supervise_job(start: _Start, channel: int, log: int) -> None:
     os.write(channel, bytes([status]))
 
 
-def _work(job_file: Path, environment: dict[str, str], set_by_training: set[str]) -> NoReturn:
+def _work(job_file: Path, environment: dict[str, str], given: dict[str, str], set_by_training: set[str]) -> NoReturn:
     from filterloop.workers.main import exit_now, run_job
 
     status = 1
@@ -68,11 +93,12 @@ def _work(job_file: Path, environment: dict[str, str], set_by_training: set[str]
         import numpy as np
         import torch
 
-        # TRL's import, for one, would silence vLLM's log.
+        # Whatever TRL's import has set is not meant for inference.
         if json.loads(job_file.read_bytes()).get("kind") == "infer":
             for name in set_by_training:
                 del os.environ[name]
-        os.environ.update(environment)
+        # What the server was given too has been seen by the imports, which may have overruled it.
+        os.environ.update(environment.items() - given.items())
         if threads := environment.get("OMP_NUM_THREADS", "").partition(",")[0]:
             torch.set_num_threads(int(threads))
         # A user's unseeded code would otherwise draw the same numbers in every worker.
@@ -91,5 +117,6 @@ def _start_afresh(job_file: Path, environment: dict[str, str]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=sys.stdin.fileno()), device=sys.argv[1])
+    start = import_libraries(device=sys.argv[1], with_vllm=sys.argv[2:] == ["vllm"])
+    serve(socket.socket(fileno=sys.stdin.fileno()), start)
     os._exit(0)

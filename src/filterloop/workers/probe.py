@@ -32,8 +32,9 @@ def _devices(device_type: str, kind: Accelerator) -> list[dict[str, str]]:
     importlib.import_module(module_name)
     module = torch.get_device_module(device_type)
     count = module.device_count() if module.is_available() else 0
-    uuids = [getattr(module.get_device_properties(index), "uuid", None) for index in range(count)]
-    return name_devices(os.environ.get(kind.visibility), uuids)
+    found = list(map(module.get_device_properties, range(count)))
+    named = name_devices(os.environ.get(kind.visibility), [getattr(one, "uuid", None) for one in found])
+    return [device | {"model": one.name} for device, one in zip(named, found, strict=False)]
 
 
 def name_devices(visible: str | None, uuids: list[object]) -> list[dict[str, str]]:
