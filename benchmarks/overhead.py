@@ -4,13 +4,14 @@ It runs five rounds of `smoke` through the command line, against a real Prefect 
 once in an empty store, and then again from the cache.
 
 A round lasts from one saved state of the loop to the next. Its model work is the device time that the workers record
-for training and scoring. All the rest counts as orchestration, which makes that an upper bound: it also holds loading,
-saving and validating the tiny model. Workers are forked, so torch is imported once for each kind of device. One that
-cannot be forked imports it in each stage, and that time is given apart.
+for training and scoring. The start of vLLM's engine, which loads the model and warms up, is given apart. All the rest
+counts as orchestration, which also holds the trainer's loading, saving and validating of the tiny model. Workers are
+forked, so torch is imported only once. One that cannot be forked imports it in each stage, and that is given apart too.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,12 +21,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from filterloop.records.summary import RunSummary
+from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
 from own_prefect import own_prefect
 
 _ROUNDS = 5
+_VLLM_START = re.compile(r"vLLM loaded the model and warmed up in (\S+) s")
 _RUN = ["-m", "filterloop", "run", "smoke", f"--set=rounds={_ROUNDS}"]
 
 
@@ -46,14 +48,22 @@ def require_every_stage(summary: RunSummary, state: str) -> None:
         sys.exit(f"The run should have had {_ROUNDS} rounds, with every stage {state}.")
 
 
+def vllm_start_seconds(stage: StageSummary) -> float:
+    """The quickest worker's, since they start side by side."""
+    logs = Path(stage.path).glob("jobs/*/worker.log") if stage.path else ()
+    return min((float(seconds) for log in logs for seconds in _VLLM_START.findall(log.read_text())), default=0)
+
+
 def split_rounds(run: RunFolder) -> list[dict[str, float]]:
     moments = [run.state_before(number).stat().st_mtime for number in range(_ROUNDS + 1)]
-    rounds = []
-    for row, (start, end) in zip(run.summary().rounds, pairwise(moments), strict=True):
+    summary, rounds = run.summary(), []
+    for row, (start, end) in zip(summary.rounds, pairwise(moments), strict=True):
         assert row.training
         assert row.scoring
         model = (row.training + row.scoring).device_seconds
-        rounds.append({"model_seconds": model, "orchestration_seconds": end - start - model})
+        vllm = sum(vllm_start_seconds(stage) for stage in summary.stages if stage.round == row.round)
+        rest = end - start - model - vllm
+        rounds.append({"model_seconds": model, "vllm_start_seconds": vllm, "orchestration_seconds": rest})
     return rounds
 
 
@@ -70,6 +80,7 @@ def measure(home: Home, environment: dict[str, str], settings: list[str], repeat
         "help_seconds": seconds_of(["-m", "filterloop", "--help"], environment, repeats),
         "cached_run_seconds": cached_seconds,
         "orchestration_seconds_per_round": max(one["orchestration_seconds"] for one in rounds),
+        "vllm_start_seconds_per_round": median(one["vllm_start_seconds"] for one in rounds),
         "computed_run_seconds": computed_seconds,
         "rounds": rounds,
         "worker_import_seconds": {
@@ -103,6 +114,7 @@ def main() -> None:
         f"{_ROUNDS} rounds: {found['computed_run_seconds']:.1f} s computed, "
         f"{found['cached_run_seconds']:.1f} s cached.\n"
         f"Orchestration in the slowest round: at most {found['orchestration_seconds_per_round']:.1f} s.\n"
+        f"Starting vLLM's engines, in a round: {found['vllm_start_seconds_per_round']:.1f} s.\n"
         f"A worker that is not forked also imports for {imports['train']:.1f} s to train, "
         f"and {imports['infer']:.1f} s to infer."
     )

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -47,7 +48,9 @@ class VllmEngine:
             _require_language_adapter(adapter)
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
             arguments |= {"enable_lora": True, "max_lora_rank": next((n for n in _LORA_RANKS if n >= rank), rank)}
+        began = time.monotonic()
         self._llm = LLM(**arguments)
+        print(f"vLLM loaded the model and warmed up in {time.monotonic() - began:.2f} s.")
         self._room = 2 * self._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
         self._names = map(str, count())
 
