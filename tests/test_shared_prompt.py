@@ -109,6 +109,17 @@ def test_changing_one_completion_moves_no_other(device, half):
     assert (before[:3] != after[:3]).all()
 
 
+@pytest.mark.parametrize("family", SHARING)
+def test_no_family_lets_one_completion_reach_another(family):
+    """Not to the bit: an expert's rounding depends on how many tokens it is sent."""
+    model = random_model(family)
+    prepare_for_logprobs(model, 1)
+    changed = [(GROUPS[0][0], [[30, 31, 32], *GROUPS[0][1][1:]]), *GROUPS[1:]]
+    before, after = (completion_logprobs(model, groups, CPU, shared=True) for groups in (GROUPS, changed))
+    torch.testing.assert_close(before[3:], after[3:], atol=2e-6, rtol=0)
+    assert (before[:3] != after[:3]).all()
+
+
 @pytest.mark.parametrize(("family", "reason"), [("mistral", "window is shorter"), ("lfm2", "would influence the next")])
 def test_architectures_that_cannot_share_are_noticed_and_stay_right(family, reason):
     model = random_model(family)

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -22,7 +23,7 @@ from filterloop.training.dense_layers import use_dense_layers
 from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.training.micro_batches import Example, micro_batches
 from media_files import Intake, blotches, png, write_video
-from plain_logprobs import with_gradient
+from plain_logprobs import with_checkpointing, with_gradient
 from support import USER_CODE, rows_of, run_worker
 from vision_models import QWEN, VISION_FAMILIES
 
@@ -67,9 +68,15 @@ def stock_logprobs(model, inputs, completion):
     return logits.log_softmax(-1)[range(len(completion)), completion]
 
 
-def our_logprobs(model, taken, indices, *, shared):
+def with_adapter(model):
+    """The same one each time, in the tower too."""
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(target_modules=["q_proj", "k_proj", "qkv"], init_lora_weights=False))
+
+
+def our_logprobs(model, taken, indices, *, shared, completions=COMPLETIONS):
     prompts = [taken.prompts[index] for index in indices]
-    examples = [Example(p.tokens, Completion(tokens), 1, 1, p.media) for p in prompts for tokens in COMPLETIONS]
+    examples = [Example(p.tokens, Completion(tokens), 1, 1, p.media) for p in prompts for tokens in completions]
     [batch] = micro_batches(examples, 10**6, shared=shared)
     media = MediaInputs(taken.codec.vision, batch.prompts(), CPU)
     return completion_logprobs(model, batch.token_groups(), CPU, shared=shared, media=media)
@@ -85,21 +92,41 @@ def test_token_ids_are_those_of_the_models_own_processor(mixed_media, family):
 
 
 @each_family
-@pytest.mark.parametrize("way", ["plain", "shared", "dense"])
+@pytest.mark.parametrize("way", ["plain", "shared", "dense", "checkpointed", "dense checkpointed", "lora checkpointed"])
 def test_log_probabilities_and_gradients_are_those_of_the_stock_model(mixed_media, family, way):
     taken = mixed_media(family)
     model, indices = AutoModelForImageTextToText.from_pretrained(taken.model), comparable(taken, family)
+    model = with_adapter(model) if "lora" in way else model
     pieces = [stock_logprobs(model, stock_inputs(taken, i), tokens) for i in indices for tokens in COMPLETIONS]
     expected = with_gradient(model, torch.cat(pieces))
     assert (pieces[0] - pieces[2]).abs().max() > 1e-3, "the pictures matter"
     model = AutoModelForImageTextToText.from_pretrained(taken.model)
     prepare_for_logprobs(model, 1)
-    if way == "dense":
+    model = with_adapter(model) if "lora" in way else model
+    if "checkpointed" in way:
+        with_checkpointing(model)
+    if "dense" in way:
         use_dense_layers(model, taken.job.runtime, CPU)
         assert all("forward" in vars(layer) for layer in model.get_decoder().layers)
     assert why_prompts_cannot_be_shared(model, 500, CPU) is None
     found = with_gradient(model, our_logprobs(model, taken, indices, shared=way != "plain"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@each_family
+@pytest.mark.parametrize("way", ["shared", "dense"])
+def test_changing_one_completion_moves_no_other(mixed_media, family, way):
+    taken = mixed_media(family)
+    model, indices = AutoModelForImageTextToText.from_pretrained(taken.model), range(len(taken.prompts))
+    prepare_for_logprobs(model, 1)
+    if way == "dense":
+        use_dense_layers(model, taken.job.runtime, CPU)
+    before, after = (
+        our_logprobs(model, taken, indices, shared=True, completions=[first, [33, 34]]).view(len(indices), 5)
+        for first in ([30, 31, 32], [40, 41, 42])
+    )
+    assert torch.equal(before[:, 3:], after[:, 3:])
+    assert (before[:, :3] != after[:, :3]).all()
 
 
 @each_family

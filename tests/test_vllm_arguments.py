@@ -31,6 +31,11 @@ def test_inference_gets_every_argument_and_its_devices(tmp_path):
     assert (GIVEN | {"tensor_parallel_size": 4, "distributed_executor_backend": "mp"}).items() <= arguments.items()
 
 
+@pytest.mark.parametrize("make_job", [infer_job, train_job])
+def test_prefix_caching_is_on(tmp_path, make_job):
+    assert engine_arguments(make_job(tmp_path, tmp_path), KNOWN)["enable_prefix_caching"] is True
+
+
 def test_training_gets_neither_parallelism_nor_quantization(tmp_path):
     job = train_job(tmp_path, tmp_path, f"infer.vllm={GIVEN | {'tensor_parallel_size': 4}}")
     arguments = engine_arguments(job, KNOWN)
