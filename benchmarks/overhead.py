@@ -105,6 +105,8 @@ def main() -> None:
         home = Home(Path(scratch).resolve())
         with own_prefect(home.subfolder("prefect")) as environment:
             found = measure(home, environment | {"FILTERLOOP_HOME": str(home.folder)}, settings, options.repeats)
+    if options.vllm and not found["vllm_start_seconds_per_round"]:
+        sys.exit("No worker's log says how long vLLM took to start.")
     if options.json:
         print(json.dumps(found))
         return

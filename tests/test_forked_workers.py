@@ -12,6 +12,7 @@ from filterloop.errors import MayPass, StageFailed
 from filterloop.launch.forking import can_be_forked, is_forked_with_vllm
 from filterloop.launch.local import LocalLauncher
 from filterloop.launch.protocol import Resources
+from filterloop.records.evaluation import Verifying
 from filterloop.records.jobs import JobFolder, TinyModelJob
 from filterloop.records.machines import Device
 from shell import wait_for
@@ -86,6 +87,11 @@ def test_which_workers_are_forked_with_vllm(tmp_path, make_job, engine, models, 
     assert is_forked_with_vllm(job, devices) == expected
 
 
+def test_a_verifier_is_not_forked_with_vllm(tmp_path):
+    job = infer_job(tmp_path, tmp_path, runtime=VLLM).model_copy(update={"task": Verifying.model_construct()})
+    assert not is_forked_with_vllm(job, [])
+
+
 def environment_beside_vllm(folder, launcher, job, **variables):
     """Of a worker in whose interpreter is a stand-in for vLLM."""
     variables["PYTHONPATH"] = str(USER_CODE.parent / "clusters" / "stand_in_libraries")
@@ -106,6 +112,12 @@ def test_vllm_is_imported_before_the_fork_and_what_its_import_has_set_lasts(one_
         assert found["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
         assert found["CUDA_VISIBLE_DEVICES"] == "0"
     assert "VLLM_WAS_IMPORTED" not in environment("transformers", infer_job(tmp_path, tmp_path))
+
+
+def test_on_gpus_of_several_models_vllm_is_left_to_the_worker(one_gpu, tmp_path, monkeypatch):
+    declare_gpus(monkeypatch, "here", {"l": 2}, models=["H100", "A100"])
+    job = infer_job(tmp_path, tmp_path, runtime=VLLM)
+    assert "VLLM_WAS_IMPORTED" not in environment_beside_vllm(tmp_path, one_gpu, job)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ VARIED = f"reward={USER_CODE}/rewards.py:varied"
 
 def assert_no_slower_path(folder):
     log = JobFolder(folder / "job").log.read_text()
-    signs = "not replayed", "own copy of the prompt", "backward pass is not used", "imports its libraries again"
+    signs = "not replayed", "own copy of the prompt", "backward pass is not used"
+    signs += "imports its libraries again", "imports vLLM for itself"
     assert not [words for words in signs if words in log]
 
 

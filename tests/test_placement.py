@@ -1,6 +1,7 @@
 """How `auto` resolves, for interpreters and hardware described to the placer."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from filterloop.config.compute import ComputeConfig, StageCompute
+from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.launch.hostfile import read_hostfile
 from filterloop.launch.invocation import Invoker
@@ -23,6 +25,7 @@ from filterloop.launch.slurm_task import tasks_per_node
 from filterloop.launch.spreading import gather, scatter
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Interpreter
+from filterloop.workers import probe
 from filterloop.workers.probe import name_devices
 from support import config_with
 
@@ -134,6 +137,17 @@ def test_a_gpu_is_the_same_by_its_index_and_by_its_uuid():
     assert by_index == [{"name": "2", "identity": "aa"}, {"name": "5", "identity": "bb"}]
     assert by_uuid == [{"name": "GPU-bb", "identity": "bb"}]
     assert [one["identity"] for one in name_devices("MIG-1,MIG-2", ["aa", "aa"])] == ["MIG-1", "MIG-2"]
+
+
+def test_the_probe_tells_each_gpus_model(monkeypatch):
+    gpus = [SimpleNamespace(uuid="aa", name="H100"), SimpleNamespace(uuid="bb", name="A100")]
+    cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2, get_device_properties=gpus.__getitem__)
+    monkeypatch.setattr("torch.get_device_module", lambda device_type: cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    assert probe._devices("cuda", replace(ACCELERATORS["cuda"], driver_files=(__file__,))) == [
+        {"name": "3", "identity": "aa", "model": "H100"},
+        {"name": "1", "identity": "bb", "model": "A100"},
+    ]
 
 
 def test_a_hostfile_is_read_as_people_write_it(tmp_path):

@@ -1,6 +1,7 @@
 """Jobs whose workers only note what they were given, and wait to be told how to end."""
 
 import sys
+from itertools import cycle
 from pathlib import Path
 
 from filterloop.config.compute import ComputeConfig
@@ -19,12 +20,13 @@ from support import USER_CODE
 PYTHON = str(USER_CODE / "stand_in_worker.sh")
 
 
-def declare_gpus(patch, method, counts):
+def declare_gpus(patch, method, counts, models=("H100",)):
     """No torch here sees one, so they are added to what the real probe finds."""
     real = getattr(Prober, method)
 
     def with_gpus(found, host):
-        devices = {"cuda": name_devices(None, [f"{host}-{index}" for index in range(counts[host[-1]])])}
+        named = name_devices(None, [f"{host}-{index}" for index in range(counts[host[-1]])])
+        devices = {"cuda": [device | {"model": model} for device, model in zip(named, cycle(models))]}
         return Interpreter(**found.model_dump() | {"devices": devices})
 
     def probe(*question):

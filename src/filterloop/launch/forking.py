@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from filterloop.launch.protocol import Resources, worst_status
+from filterloop.records.evaluation import Verifying
 from filterloop.records.jobs import InferJob, Job, JobFolder, TrainJob, TrialJob
 from filterloop.records.machines import Device
 
@@ -29,6 +30,8 @@ def can_be_forked(resources: Resources) -> bool:
 
 def is_forked_with_vllm(job: Job, devices: Sequence[Device]) -> bool:
     """Only a job that uses vLLM, whose import patches torch. The import also notes what the first GPU can do."""
+    if isinstance(job, InferJob) and isinstance(job.task, Verifying):
+        return False
     uses_vllm = isinstance(job, InferJob | TrainJob | TrialJob) and job.runtime.engine == "vllm"
     return uses_vllm and len({device.model for device in devices}) <= 1
 

@@ -47,7 +47,7 @@ def import_libraries(device: str, with_vllm: bool) -> _Start:
     if device == "cpu" or cuda_starts_after_a_fork():
         return partial(_work, given=given, set_by_training=os.environ.keys() - before)
     if with_vllm:
-        _begin_again_without_vllm("CUDA does not start in a process forked after its import", given)
+        _begin_again_without_vllm("CUDA does not start in a forked process, and that import may be why", given)
     return _start_afresh
 
 
