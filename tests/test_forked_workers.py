@@ -23,6 +23,10 @@ VLLM = {"engine": "vllm"}
 
 @pytest.fixture
 def one_gpu(tmp_path, monkeypatch):
+    # Another test may have imported DeepSpeed into this process, which sets it.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+    # A worker that a failed test has left would otherwise keep the next test waiting for its GPU.
+    monkeypatch.setenv("FILTERLOOP_DEVICE_LOCKS", str(tmp_path / "locks"))
     declare_gpus(monkeypatch, "here", {"l": 1})
     stand_in_for_cuda(monkeypatch)
     with closing(LocalLauncher(tmp_path / "links")) as launcher:
