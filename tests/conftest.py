@@ -1,5 +1,5 @@
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cache
 from types import SimpleNamespace
 
@@ -66,6 +66,20 @@ def launcher(tmp_path_factory):
     """Shared, so that the libraries are imported once for all workers."""
     with closing(LocalLauncher(tmp_path_factory.mktemp("links"))) as shared:
         yield shared
+
+
+@pytest.fixture
+def stand_in():
+    """Starts a StandIn, and ends it after the test. One that is left would keep later tests waiting for its GPUs."""
+    from clusters.jobs import StandIn
+
+    def start(*arguments):
+        worker = StandIn(*arguments)
+        started.callback(worker.cancel)
+        return worker
+
+    with ExitStack() as started:
+        yield start
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from clusters.jobs import StandIn, placement_on
+from clusters.jobs import placement_on
 from clusters.network import Network
 from clusters.slurm import Slurm
 from filterloop.errors import BadInput, StageFailed
@@ -26,12 +26,12 @@ def slurm(tmp_path_factory):
 
 
 @pytest.fixture
-def submit(slurm, tmp_path):
+def submit(slurm, stand_in, tmp_path):
     """Gives a running job, and its id."""
 
     def submit_with(**sbatch):
         launcher = SlurmLauncher(tmp_path)
-        job = StandIn(tmp_path / "jobs/train", placement_on(launcher, 2, sbatch=sbatch).together(), launcher)
+        job = stand_in(tmp_path / "jobs/train", placement_on(launcher, 2, sbatch=sbatch).together(), launcher)
         return job, job.environments()[0]["SLURM_JOB_ID"]
 
     return submit_with
