@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from clusters.jobs import PYTHON, StandIn, declare_gpus, placement_on, stage_with, stand_in_for_cuda
+from clusters.jobs import PYTHON, declare_gpus, placement_on, stage_with, stand_in_for_cuda
 from filterloop.errors import MayPass, StageFailed
 from filterloop.launch.forking import can_be_forked, is_forked_with_vllm
 from filterloop.launch.local import LocalLauncher
@@ -25,8 +25,6 @@ VLLM = {"engine": "vllm"}
 def one_gpu(tmp_path, monkeypatch):
     # Another test may have imported DeepSpeed into this process, which sets it.
     monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
-    # A worker that a failed test has left would otherwise keep the next test waiting for its GPU.
-    monkeypatch.setenv("FILTERLOOP_DEVICE_LOCKS", str(tmp_path / "locks"))
     declare_gpus(monkeypatch, "here", {"l": 1})
     stand_in_for_cuda(monkeypatch)
     with closing(LocalLauncher(tmp_path / "links")) as launcher:
@@ -50,19 +48,19 @@ def test_which_workers_are_forked(resources, expected):
     assert can_be_forked(resources) == expected
 
 
-def test_the_real_imports_leave_the_driver_alone_and_a_lost_server_is_replaced(one_gpu, tmp_path):
+def test_the_real_imports_leave_the_driver_alone_and_a_lost_server_is_replaced(one_gpu, stand_in, tmp_path):
     resources = placement_on(one_gpu).together()
-    first = StandIn(tmp_path / "first", resources, one_gpu)
+    first = stand_in(tmp_path / "first", resources, one_gpu)
     [environment] = first.environments()
     assert environment["FORKED"] == "yes"
     assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in environment
-    second = StandIn(tmp_path / "second", resources, one_gpu)
+    second = stand_in(tmp_path / "second", resources, one_gpu)
     wait_for(lambda: second.is_waiting)
     one_gpu.close()
     first.finish()
     with pytest.raises(MayPass, match="was killed"):
         second.wait()
-    third = StandIn(tmp_path / "third", resources, one_gpu)
+    third = stand_in(tmp_path / "third", resources, one_gpu)
     assert third.environments()[0]["FORKED"] == "yes"
     third.finish()
 
@@ -96,19 +94,24 @@ def test_a_verifier_is_not_forked_with_vllm(tmp_path):
     assert not is_forked_with_vllm(job, [])
 
 
-def environment_beside_vllm(folder, launcher, job, **variables):
+@pytest.fixture
+def environment_beside_vllm(one_gpu, stand_in):
     """Of a worker in whose interpreter is a stand-in for vLLM."""
-    variables["PYTHONPATH"] = str(USER_CODE.parent / "clusters" / "stand_in_libraries")
-    worker = StandIn(folder, placement_on(launcher, env=variables).together(), launcher, job)
-    [environment] = worker.environments()
-    worker.finish()
-    assert environment["FORKED"] == "yes"
-    return environment
+
+    def run(folder, job, **variables):
+        variables["PYTHONPATH"] = str(USER_CODE.parent / "clusters" / "stand_in_libraries")
+        worker = stand_in(folder, placement_on(one_gpu, env=variables).together(), one_gpu, job)
+        [environment] = worker.environments()
+        worker.finish()
+        assert environment["FORKED"] == "yes"
+        return environment
+
+    return run
 
 
-def test_vllm_is_imported_before_the_fork_and_what_its_import_has_set_lasts(one_gpu, tmp_path):
+def test_vllm_is_imported_before_the_fork_and_what_its_import_has_set_lasts(environment_beside_vllm, tmp_path):
     def environment(name, job):
-        return environment_beside_vllm(tmp_path / name, one_gpu, job, VLLM_ENABLE_V1_MULTIPROCESSING="1")
+        return environment_beside_vllm(tmp_path / name, job, VLLM_ENABLE_V1_MULTIPROCESSING="1")
 
     for name, make_job in {"infer": infer_job, "train": train_job}.items():
         found = environment(name, make_job(tmp_path, tmp_path, runtime=VLLM))
@@ -118,10 +121,10 @@ def test_vllm_is_imported_before_the_fork_and_what_its_import_has_set_lasts(one_
     assert "VLLM_WAS_IMPORTED" not in environment("transformers", infer_job(tmp_path, tmp_path))
 
 
-def test_on_gpus_of_several_models_vllm_is_left_to_the_worker(one_gpu, tmp_path, monkeypatch):
+def test_on_gpus_of_several_models_vllm_is_left_to_the_worker(environment_beside_vllm, tmp_path, monkeypatch):
     declare_gpus(monkeypatch, "here", {"l": 2}, models=["H100", "A100"])
     job = infer_job(tmp_path, tmp_path, runtime=VLLM)
-    assert "VLLM_WAS_IMPORTED" not in environment_beside_vllm(tmp_path, one_gpu, job)
+    assert "VLLM_WAS_IMPORTED" not in environment_beside_vllm(tmp_path, job)
 
 
 @pytest.mark.parametrize(
@@ -131,9 +134,9 @@ def test_on_gpus_of_several_models_vllm_is_left_to_the_worker(one_gpu, tmp_path,
         pytest.param("is broken", "its import failed", marks=pytest.mark.slow),
     ],
 )
-def test_workers_are_still_forked_if_vllm_cannot_be_imported_first(one_gpu, tmp_path, fault, cause):
+def test_workers_are_still_forked_if_vllm_cannot_be_imported_first(environment_beside_vllm, tmp_path, fault, cause):
     job = infer_job(tmp_path, tmp_path, runtime=VLLM)
-    assert "VLLM_WAS_IMPORTED" not in environment_beside_vllm(tmp_path, one_gpu, job, THIS_VLLM=fault)
+    assert "VLLM_WAS_IMPORTED" not in environment_beside_vllm(tmp_path, job, THIS_VLLM=fault)
     assert f"Each worker imports vLLM for itself, because {cause}" in JobFolder(tmp_path).log.read_text()
 
 
