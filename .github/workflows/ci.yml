@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # a test builds a store with an earlier commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
