@@ -59,6 +59,7 @@ def test_fused_and_shared_bfloat16_is_about_as_near_the_definition_as_stock_bflo
         with_checkpointing(model)
         logp = completion_logprobs(model, GROUPS, device, shared=True)
     fused = [name for name, module in model.base_model.named_modules() if "forward" in vars(module)]
+    fused = [name for name in fused if not hasattr(model.base_model.get_submodule(name), "head_dim")]
     assert len(fused) == {"llama": 7, "qwen2": 7, "qwen3": 11, "qwen3_moe": 9, "gemma3_text": 0, "gpt2": 0}[family]
     for ours, theirs, truth in zip(with_gradient(model, logp), stock, expected, strict=True):
         assert (ours - truth).norm() < 3 * (theirs - truth).norm()

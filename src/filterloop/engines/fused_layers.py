@@ -19,6 +19,7 @@ from filterloop.media.models import FAMILIES
 from filterloop.records.jobs import Runtime
 
 _PROBE_TOKENS = 3
+_ROPE = "apply_rotary_pos_emb"
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -82,13 +83,25 @@ def _gated(module: Model, states: Tensor) -> Any:
 
 
 def _fuse_rotation(attention: Model, random: Callable[..., Tensor]) -> None:
-    """It is a function of the architecture's source file, and so changes for every such model in this process."""
+    """RoPE is a global function of the architecture's source file, which vLLM's copy of the model may run too.
+
+    So it is replaced only while this one layer runs.
+    """
     source = vars(sys.modules[type(attention).__module__])
-    stock, width = source.get("apply_rotary_pos_emb"), getattr(attention, "head_dim", None)
-    if stock and width and not isinstance(stock, partial):
-        fused, angles = partial(_rotation, stock), random(1, _PROBE_TOKENS, width // 2).repeat(1, 1, 2)
-        if _agree(stock, fused, *random(2, 1, 2, _PROBE_TOKENS, width), angles.cos(), angles.sin()):
-            source["apply_rotary_pos_emb"] = fused
+    stock, width = source.get(_ROPE), getattr(attention, "head_dim", None)
+    if not (stock and width):
+        return
+    fused, angles = partial(_rotation, stock), random(1, _PROBE_TOKENS, width // 2).repeat(1, 1, 2)
+
+    def forward(*arguments: object, **options: object) -> object:
+        source[_ROPE] = fused
+        try:
+            return type(attention).forward(attention, *arguments, **options)
+        finally:
+            source[_ROPE] = stock
+
+    if _agree(stock, fused, *random(2, 1, 2, _PROBE_TOKENS, width), angles.cos(), angles.sin()):
+        attention.forward = forward
 
 
 def _rotation(stock: Callable[..., Any], *inputs: Tensor, **options: object) -> Any:
