@@ -27,6 +27,8 @@ from filterloop.tasks.reward_models import (
 )
 from filterloop.tasks.run import Run
 
+_VLLM_WEIGHTS_VERSION = 2
+"""Raise it whenever weights or adapters reach vLLM with other values."""
 _VLLM_MEMORY_FOR_TIME = {
     "cpu_offload_gb",
     "enable_chunked_prefill",
@@ -99,7 +101,14 @@ def rollout_inputs(
         "seed": config.seed,
         "round": run.round,
         **media_inputs(run, tokenizer, placement),
+        **({"vllm weights": _VLLM_WEIGHTS_VERSION} if runtime.engine in ("vllm", "vllm-server") else {}),
+        **({} if trains else adapter_inputs(checkpoint, placement)),
     }
+
+
+def adapter_inputs(checkpoint: Checkpoint, placement: Placement) -> dict[str, Any]:
+    """A result that was stored without this mark may be that of an adapter which a merge had rounded away."""
+    return {"adapter": "unrounded"} if checkpoint.adapter and placement.runtime.dtype == "bfloat16" else {}
 
 
 def vllm_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:

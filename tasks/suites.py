@@ -20,7 +20,7 @@ from filterloop.store.cache import Workspace
 from filterloop.store.runs import find_run
 from filterloop.tasks.entrants import Entrant
 from filterloop.tasks.intake import describe_reading, given_prompt_inputs
-from filterloop.tasks.keys import media_inputs, rollout_inputs
+from filterloop.tasks.keys import adapter_inputs, media_inputs, rollout_inputs
 from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards, write_wave
@@ -144,4 +144,5 @@ def _verifier_inputs(run: Run, verifier: Verifier) -> dict[str, object]:
         "weights": run.digests.weights(verifier.checkpoint),
         "version": MODELS_VERSION,
         "steps": verifier.steps and verifier.steps.model_dump(),
+        **adapter_inputs(verifier.checkpoint, run.placer.inference(run.config)),
     }

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from filterloop.engines.models import with_adapter
@@ -46,11 +47,38 @@ def test_a_merged_model_with_tied_ends_equals_the_adapted_one(tiny_model, tmp_pa
         torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["embeddings", "whole output", "dora"])
+@pytest.mark.parametrize("kind", ["embeddings", "whole output"])
 def test_what_another_engine_would_get_wrong_is_not_sent(tiny_model, tmp_path, kind):
     policy, _ = policy_from(tiny_model, tmp_path, kind)
     with pytest.raises(BadInput, match="cannot be sent to vLLM"):
-        next(policy.merged_weights())
+        policy.checkpoint_weights()
+
+
+def test_dora_is_merged_into_the_weights_that_are_sent(tiny_model, tmp_path):
+    policy, _ = policy_from(tiny_model, tmp_path, "dora")
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model)
+    expected = policy.model(TOKENS).logits
+    assert not torch.allclose(plain(TOKENS).logits, expected, atol=1e-3)
+    plain.load_state_dict(dict(policy.checkpoint_weights()), strict=False)
+    torch.testing.assert_close(plain(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_stays_apart_from_bfloat16_weights(tiny_model, tmp_path):
+    save_adapter(tiny_model, tmp_path, "dora")
+    expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16"), tmp_path)
+    found = with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16"), tmp_path)
+    assert torch.equal(found(TOKENS).logits, expected(TOKENS).logits)
+    assert any("lora_A" in name for name, _ in found.named_parameters())
+
+
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+def test_an_adapter_whose_weights_match_no_layer_is_refused(tiny_model, tmp_path):
+    """So one looks that was trained on the whole of a multimodal model, of which we load the language model."""
+    save_adapter(tiny_model, tmp_path, "dora")
+    weights = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({name.replace(".layers.", ".language_model.layers."): one.clone() for name, one in weights.items()}, file)
+    with pytest.raises(BadInput, match=r"6 weights of the adapter .* match no layer of LlamaForCausalLM"):
+        with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model), tmp_path)
 
 
 def test_an_adapter_that_has_changed_the_output_layer_is_not_trained_on(tiny_model, tmp_path):

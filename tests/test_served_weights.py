@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from filterloop.data.prompts import PromptCodec
-from filterloop.engines import served_weights
+from filterloop.engines import vllm_weights
 from filterloop.engines.protocol import Request
 from filterloop.engines.served_weights import ServedWeights
 from filterloop.engines.vllm_server import VllmServerEngine
@@ -56,13 +56,13 @@ def trainer(vllm_mock, tiny_model, tmp_path):
         yield start
 
 
-def test_weights_arrive_whole_in_the_servers_type_and_leave_no_file(trainer, vllm_mock, tmp_path, monkeypatch):
-    monkeypatch.setattr(served_weights, "_BYTES_IN_A_FILE", 16)
-    _, weights = trainer("a", f"train.server.weights_folder={tmp_path}/fast", runtime={"dtype": "bfloat16"})
+def test_weights_arrive_whole_and_leave_no_file(trainer, vllm_mock, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm_weights, "_BYTES_IN_A_FILE", 32)
+    _, weights = trainer("a", f"train.server.weights_folder={tmp_path}/fast")
     weights.send(WEIGHTS.items())
     assert len(vllm_mock.files) == 2
     arrived = {name: weight for file in vllm_mock.files for name, weight in file.items()}
-    torch.testing.assert_close(arrived, {name: weight.bfloat16() for name, weight in WEIGHTS.items()})
+    torch.testing.assert_close(arrived, WEIGHTS)
     assert not list((tmp_path / "fast").iterdir())
 
 

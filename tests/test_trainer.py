@@ -134,7 +134,7 @@ def test_merged_weights_make_a_plain_model_that_equals_the_adapted_one(tiny_mode
         weight.data.normal_(0, 0.05)
     plain, tokens = AutoModelForCausalLM.from_pretrained(tiny_model), torch.tensor([[3, 4, 5]])
     assert not torch.allclose(plain(tokens).logits, policy.model(tokens).logits, atol=0.01)
-    assert not plain.load_state_dict(dict(policy.merged_weights()), strict=False).unexpected_keys
+    assert not plain.load_state_dict(dict(policy.checkpoint_weights()), strict=False).unexpected_keys
     torch.testing.assert_close(plain(tokens).logits, policy.model(tokens).logits, atol=1e-4, rtol=1e-4)
 
 

@@ -39,6 +39,8 @@ def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, vllm, l
     # `engine_gap` how far vLLM's is from the trainer's. With stale weights the two would be equal.
     assert min(step["kl"] for step in steps[1:]) > 0.05
     assert max(step["engine_gap"] for step in steps) < 1e-3
+    # Each rank's vLLM sleeps after it has started, and after each step's rollouts.
+    assert (tmp_path / "job" / "worker.log").read_text().count("Asleep at level 2") == 4 * processes
 
 
 @pytest.mark.parametrize("stop", ["[]", "[' to']"])
@@ -74,9 +76,18 @@ def test_a_checkpoints_generation_config_changes_no_rollout(tiny_model, tmp_path
     assert len(set(texts(plain))) > len(plain) / 2, "each rollout has a seed of its own"
 
 
-def test_a_worker_finds_vllm_imported(tiny_model, tmp_path, vllm):
-    infer(tmp_path, tiny_model, vllm.launcher, TELLING, python=vllm.python, runtime=VLLM)
-    assert "Forked with: ['cpu', 'vllm']" in (tmp_path / "job" / "worker.log").read_text()
+def test_a_later_rounds_worker_finds_vllm_imported_and_the_model_compiled(tiny_model, tmp_path, launcher, vllm):
+    job = train_job(tmp_path, tiny_model, VARIED, "train={steps: 1, learning_rate: 0.03}")
+    run_worker(job, tmp_path, launcher=launcher)
+    rollouts, keys = [], []
+    for name, model in (("start", tiny_model), ("trained", TrainFolder(job.output).weights(1))):
+        options = {"python": vllm.python, "runtime": VLLM, "checkpoint": Checkpoint(model=model)}
+        rollouts.append(infer(tmp_path / name, tiny_model, vllm.launcher, TELLING, **options))
+        log = (tmp_path / name / "job" / "worker.log").read_text()
+        assert "Forked with: ['cpu', 'vllm']" in log
+        keys += re.findall(r"Compiled under: (\w+)", log)
+    assert texts(rollouts[0]) != texts(rollouts[1])
+    assert keys[0] == keys[1]
 
 
 @pytest.mark.slow
@@ -107,8 +118,11 @@ def test_engine_arguments_arrive(tiny_model, tmp_path, launcher, vllm):
 def test_two_tensor_parallel_shards_share_a_host(tiny_model, tmp_path, launcher, vllm):
     def shard(name):
         parallel = "compute.tensor_parallel=2"
-        return infer(tmp_path / name, tiny_model, vllm.launcher, parallel, TELLING, python=vllm.python, runtime=VLLM)
+        options = {"python": vllm.python, "runtime": VLLM, "checkpoint": elsewhere}
+        return infer(tmp_path / name, tiny_model, vllm.launcher, parallel, TELLING, **options)
 
+    # As in a later round, so that vLLM's own processes need our loader.
+    elsewhere = Checkpoint(model=shutil.copytree(tiny_model, tmp_path / "checkpoint"))
     addresses = set()
     with ThreadPoolExecutor() as threads:
         shards = [threads.submit(shard, "first")]

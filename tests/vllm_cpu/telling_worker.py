@@ -17,4 +17,5 @@ class TellingWorker(CPUWorker):
             "gpu_memory_utilization": self.cache_config.gpu_memory_utilization,
         }
         print(f"Told: {json.dumps(told)}\nForked with: {sys.argv[1:]}\n", end="", flush=True)
+        print(f"Compiled under: {self.vllm_config.compute_hash()}", flush=True)
         super().load_model(**options)

@@ -1,5 +1,6 @@
 """Settings of inference."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
@@ -18,7 +19,13 @@ VLLM_PARALLELISM = {
     "pipeline_parallel_size",
     "tensor_parallel_size",
 }
-_VLLM_QUANTIZATION = {"quantization", "quantization_config"}
+VLLM_QUANTIZATION = {"quantization", "quantization_config"}
+
+
+def changes_the_model(arguments: Mapping[str, Any]) -> bool:
+    """Whether these arguments ask vLLM for other numbers than transformers gives."""
+    asked = {name for name, value in arguments.items() if value not in (None, "auto")}
+    return bool(asked & {*VLLM_QUANTIZATION, "kv_cache_dtype", "hf_overrides"})
 
 
 class InferConfig(Section):
@@ -39,7 +46,7 @@ class InferConfig(Section):
     @property
     def vllm_in_training(self) -> dict[str, Any]:
         """Beside each rank vLLM has one device, and weights are copied into it as they are."""
-        left_out = VLLM_PARALLELISM | _VLLM_QUANTIZATION
-        if self.vllm.keys() & _VLLM_QUANTIZATION:
+        left_out = VLLM_PARALLELISM | VLLM_QUANTIZATION
+        if self.vllm.keys() & VLLM_QUANTIZATION:
             left_out |= {"load_format"}
         return {name: value for name, value in self.vllm.items() if name not in left_out}

@@ -1,6 +1,7 @@
 """Loading a checkpoint as a transformers model, and putting it on a device."""
 
 import importlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -19,16 +20,24 @@ Model = Any
 """A transformers model, or a PEFT model around one."""
 
 
-def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
-    """The checkpoint's model, without its adapter."""
+def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str, **options: Any) -> Model:
+    """The checkpoint's model, without its adapter. `options` are for `from_pretrained`."""
     folder = checkpoint.model
-    model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code)
+    model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code, **options)
     require_weights(folder, missing)
     return model
 
 
 def language_model_class(folder: Path) -> Any:
     return AutoModelForImageTextToText if family_of(folder) else AutoModelForCausalLM
+
+
+def model_type_of(folder: Path) -> str:
+    return str(json.loads((folder / "config.json").read_bytes()).get("model_type"))
+
+
+def is_quantized(folder: Path) -> bool:
+    return bool(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
 
 
 def load_weights(
@@ -73,13 +82,12 @@ def load_merged(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) 
 
 
 def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) -> Model:
-    """Unless it `merges` in any case, it stays apart from quantized weights, which would round most of it away."""
+    """Unless it `merges` in any case, it stays apart from bfloat16 or quantized weights, which would round it away."""
     if adapter is None:
         return model
-    from peft import PeftModel
-
-    adapted = PeftModel.from_pretrained(model, adapter)
-    if getattr(model, "is_quantized", False) and not merges:
+    is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    adapted = load_adapter(model, adapter)
+    if not (is_exact or merges):
         return adapted.get_base_model()
     if adapts_tied_ends(model):
         # Merged into the tensor that they share, the change to one end would reach the other.
@@ -88,6 +96,23 @@ def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) ->
                 layer.weight = torch.nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return adapted.merge_and_unload()
+
+
+def load_adapter(model: Model, adapter: Path, *, is_trainable: bool = False) -> Model:
+    """The PEFT model. By itself, PEFT passes over weights that match no layer, and leaves their layers unadapted."""
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(model, adapter, is_trainable=is_trainable, torch_device="cpu")
+    if adapted.active_peft_config.is_prompt_learning:
+        raise BadInput(f"{adapter} holds a learnt prompt. Only adapters that change weights, such as LoRA, work.")
+    # Only this call tells what was passed over.
+    loading = adapted.load_adapter(adapter, adapted.active_adapter, is_trainable=is_trainable, torch_device="cpu")
+    if unused := loading.unexpected_keys:
+        raise BadInput(
+            f"{len(unused)} weights of the adapter {adapter} match no layer of {type(model).__name__}, such as "
+            f"{min(unused)}. Merge it into the model that it was trained on, and name the result in `model`."
+        )
+    return adapted
 
 
 def adapts_tied_ends(model: Model) -> bool:
@@ -125,6 +150,12 @@ def device_of(runtime: Runtime, index: int | None = None) -> torch.device:
         return torch.device(runtime.device)
     torch.get_device_module(runtime.device).set_device(index)
     return torch.device(runtime.device, index)
+
+
+def release_cached_memory(runtime: Runtime) -> None:
+    """torch keeps the device memory that it has freed, and vLLM allocates past torch."""
+    if runtime.device != "cpu":
+        torch.get_device_module(runtime.device).empty_cache()
 
 
 def move_buffers(model: Model, device: torch.device) -> None:

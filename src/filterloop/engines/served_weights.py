@@ -2,21 +2,16 @@
 
 import shutil
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from filelock import FileLock, Timeout
-from safetensors.torch import save_file
-from torch import Tensor
 
-from filterloop import heartbeat
 from filterloop.engines.server_client import ServerClient
+from filterloop.engines.vllm_weights import Weights, write_weights
 from filterloop.errors import MayPass
 from filterloop.files.hashing import digest_of
 from filterloop.records.jobs import LearningJob
 
-_BYTES_IN_A_FILE = 2 << 30
 _LOCK_NAME = "vllm-server.lock"
 _MARK = "filterloop"
 
@@ -27,7 +22,6 @@ class ServedWeights:
 
     def __init__(self, job: LearningJob, client: ServerClient) -> None:
         self._client = client
-        self._dtype = getattr(torch, job.runtime.dtype)
         workspace = job.output.parent.absolute()
         self._folder = Path(job.config.train.server.weights_folder or workspace)
         self._prefix = f"served-weights-{digest_of(str(workspace))[:12]}"
@@ -38,7 +32,7 @@ class ServedWeights:
     def are_still_ours(self) -> bool:
         return self._current_label() == self._label
 
-    def send(self, weights: Iterable[tuple[str, Tensor]]) -> str:
+    def send(self, weights: Weights) -> str:
         """Returns their label."""
         name = uuid.uuid4().hex
         # A new name each time, so that no cache of a network file system can hand the server older weights.
@@ -46,28 +40,13 @@ class ServedWeights:
         for left_behind in self._folder.glob(f"{self._prefix}-*"):
             shutil.rmtree(left_behind, ignore_errors=True)
         try:
-            self._write(weights, folder)
+            write_weights(weights, folder)
             self._require_free_server()
             self._load(folder, label)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         self._label = label
         return label
-
-    def _write(self, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-        folder.mkdir(parents=True)
-        held: dict[str, Tensor] = {}
-
-        def write_held() -> None:
-            save_file(held, folder / f"{uuid.uuid4().hex}.safetensors")
-            held.clear()
-            heartbeat.beat()
-
-        for name, weight in weights:
-            if sum(tensor.nbytes for tensor in held.values()) >= _BYTES_IN_A_FILE:
-                write_held()
-            held[name] = weight.detach().to("cpu", self._dtype, copy=True).contiguous()
-        write_held()
 
     def _load(self, folder: Path, label: str) -> None:
         # Pausing also clears the prefix cache and the image embeddings, which the old weights computed.

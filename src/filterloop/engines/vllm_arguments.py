@@ -1,9 +1,11 @@
 """What vLLM is started with, and what it is told for each request. None of it needs vLLM installed."""
 
 from collections.abc import Set
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Request
@@ -17,6 +19,8 @@ _SET_ELSEWHERE = {
     "dtype": "Set compute.dtype.",
     "generation_config": "Sampling is set under `train`, `score` and `select`.",
 }
+# Saving a model may change these in its config, and none of them changes what vLLM computes.
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
 
 def engine_arguments(job: RolloutJob, known: Set[str]) -> dict[str, Any]:
@@ -65,6 +69,8 @@ def _in_inference(job: RolloutJob) -> dict[str, Any]:
 def _in_training(job: LearningJob, known: Set[str]) -> dict[str, Any]:
     arguments = job.config.infer.vllm_in_training | {
         "gpu_memory_utilization": job.config.train.vllm_memory_share,
+        # vLLM's CPU build takes the calls to sleep and wake, but has no such mode.
+        "enable_sleep_mode": job.runtime.device != "cpu",
         "distributed_executor_backend": "external_launcher" if torch.distributed.is_initialized() else "uni",
     }
     if "enable_extensible_kv_cache" in known:
@@ -75,12 +81,13 @@ def _in_training(job: LearningJob, known: Set[str]) -> dict[str, Any]:
 
 def _required_arguments(job: RolloutJob) -> dict[str, Any]:
     arguments: dict[str, Any] = {
-        "model": str(job.checkpoint.model),
+        "model": str(_folder_of_the_config(job)),
         "tokenizer": str(job.tokenizer),
         "dtype": job.runtime.dtype,
         "trust_remote_code": job.config.trust_remote_code,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
+        "worker_extension_cls": "filterloop.engines.vllm_plugin.WorkerExtension",
     }
     if family_of(job.tokenizer):
         arguments["limit_mm_per_prompt"] = {"image": 0, "video": 0} | job.media.most
@@ -88,4 +95,19 @@ def _required_arguments(job: RolloutJob) -> dict[str, Any]:
         arguments["mm_processor_cache_gb"] = 0
         # On the device it normalises a video by the image processor's figures, which the trainer does not.
         arguments["mm_device_do_normalize"] = False
+    else:
+        # A multimodal model that is given only text, such as Qwen3.5, then needs neither its tower nor its processor.
+        arguments["language_model_only"] = True
     return arguments
+
+
+def _folder_of_the_config(job: RolloutJob) -> Path:
+    """The starting model's, if the checkpoint is built alike. vLLM compiles a model again for each new path."""
+
+    def architecture(folder: Path) -> dict[str, Any]:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=job.config.trust_remote_code)
+        settings = config.get_text_config().to_dict() | {"tied": getattr(config, "tie_word_embeddings", None)}
+        return {name: value for name, value in settings.items() if name not in _INCIDENTAL}
+
+    start, own = job.tokenizer, job.checkpoint.model
+    return start if start == own or architecture(start) == architecture(own) else own

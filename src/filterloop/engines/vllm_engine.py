@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import os
-import re
 import time
 from collections.abc import Collection, Iterable, Iterator
 from itertools import count
@@ -12,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.models import release_cached_memory
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.vllm_arguments import engine_arguments, sampling_arguments
-from filterloop.errors import BadInput, StageFailed
-from filterloop.media.models import VISION_SIDE
+from filterloop.engines.vllm_weights import Weights
+from filterloop.errors import StageFailed
 from filterloop.records.jobs import LearningJob, RolloutJob
 
 # In-process, new weights can be copied straight in, and vLLM opens no port.
@@ -31,26 +32,33 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
+from filterloop.engines.vllm_plugin import loading_weights_from
+
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Each request holds its pixels until it is done. This is about 90 videos at the default budget, in 3 GB.
 _PIXELS_IN_FLIGHT = 512 << 20
 
 
 class VllmEngine:
-    def __init__(self, job: RolloutJob, codec: PromptCodec) -> None:
+    def __init__(
+        self, job: RolloutJob, codec: PromptCodec, weights: Path | None = None, adapter: Path | None = None
+    ) -> None:
+        """A trainer names no folder of `weights`, since it sends its own. vLLM applies an `adapter` unmerged."""
         self._codec = codec
+        self._runtime = job.runtime
         self._wants_logprobs = isinstance(job, LearningJob)
-        # The trainer sends weights with its adapter merged in, so only inference loads one.
-        adapter = None if isinstance(job, LearningJob) else job.checkpoint.adapter
         self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
         arguments = engine_arguments(job, _known_arguments())
+        if weights and str(weights) != arguments["model"]:
+            arguments = loading_weights_from(str(weights), arguments)
         if adapter:
-            _require_language_adapter(adapter)
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
             arguments |= {"enable_lora": True, "max_lora_rank": next((n for n in _LORA_RANKS if n >= rank), rank)}
         began = time.monotonic()
         self._llm = LLM(**arguments)
         print(f"vLLM loaded the model and warmed up in {time.monotonic() - began:.2f} s.")
+        if arguments["distributed_executor_backend"] in ("uni", "external_launcher"):
+            self._llm.apply_model(_keep_compiling_to_itself)
         self._room = 2 * self._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
         self._names = map(str, count())
 
@@ -72,13 +80,33 @@ class VllmEngine:
                     request, completions = running.pop(output.request_id), list(map(_completion, in_order))
                     yield request.id, completions if request.sampling.temperature else completions * len(request.seeds)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._llm.apply_model(lambda model: model.load_weights(weights))
-        # Cached keys, values and picture embeddings were computed with the old weights.
-        if self._codec.vision:
-            self._llm.llm_engine.reset_encoder_cache()
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM did not clear its prefix cache after new weights were loaded")
+    def logprobs(self, prompt: list[int], completions: list[list[int]]) -> Tensor:
+        """Of given completions of one length, as [completions, tokens]."""
+        rows = [{"prompt_token_ids": prompt + completion} for completion in completions]
+        parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        outputs = self._llm.generate(rows, parameters, lora_request=self._lora, use_tqdm=False)
+        pairs = (zip(output.prompt_token_ids, output.prompt_logprobs, strict=True) for output in outputs)
+        return torch.tensor([[known[token].logprob for token, known in list(row)[len(prompt) :]] for row in pairs])
+
+    def unused_adapter_modules(self) -> set[str]:
+        if not self._lora:
+            return set()
+        self._llm.llm_engine.add_lora(self._lora)
+        # Under pipeline parallelism each worker has only some of the layers.
+        return set.intersection(*map(set, self._llm.collective_rpc("unused_adapter_modules", args=(1,))))
+
+    def sleep(self) -> None:
+        """Frees the memory of the weights and the cache. This also forgets all that the weights have computed."""
+        self._llm.sleep(level=2)
+
+    def wake(self, weights: Weights) -> None:
+        release_cached_memory(self._runtime)
+        self._llm.wake_up(tags=["weights"])
+        # A plain `load_weights` would skip what follows a load, such as rearranging experts for their kernel.
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        # The cache comes last, since the copy needs some of its room.
+        release_cached_memory(self._runtime)
+        self._llm.wake_up(tags=["kv_cache"])
 
     def _has_room(self, running: Collection[Request]) -> bool:
         pixels = sum(shown.view.pixels for request in running for shown in request.media)
@@ -101,13 +129,23 @@ class VllmEngine:
         return SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
-def _require_language_adapter(adapter: Path) -> None:
-    for file in adapter.glob("*.safetensors"):
-        with safe_open(file, "pt") as weights:
-            if any(re.fullmatch(VISION_SIDE, name) for name in weights.keys()):  # noqa: SIM118
-                raise BadInput(
-                    f"{adapter} adapts the vision tower, which vLLM would ignore. Set infer.engine to transformers."
-                )
+def _keep_compiling_to_itself(model: torch.nn.Module) -> None:
+    """To compile a model of transformers', vLLM replaces `__call__` on its class.
+
+    Our own models of that class would then fail, or skip their hooks. They get torch's `__call__` back.
+    """
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and "do_not_compile" in vars(module):
+            _replace_call_for_others(type(module), set(model.modules()))
+
+
+def _replace_call_for_others(kind: Any, vllms_modules: set[torch.nn.Module]) -> None:
+    compiled = kind.__call__
+
+    def call(module: torch.nn.Module, *arguments: object, **options: object) -> object:
+        return (compiled if module in vllms_modules else torch.nn.Module.__call__)(module, *arguments, **options)
+
+    kind.__call__ = call
 
 
 def _completion(output: Any) -> Completion:

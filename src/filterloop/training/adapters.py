@@ -20,11 +20,10 @@ def require_plain_output_layer(model: Model) -> None:
 
 
 def require_sendable(model: Model) -> None:
-    """Another engine gets each weight plus its adapter's product, and nothing else."""
+    """vLLM gets the layers' own weights with the adapter merged in, and nothing else."""
     for settings in getattr(model, "peft_config", {}).values():
         kinds = {
-            "uses DoRA": settings.use_dora,
-            "holds whole layers": settings.modules_to_save,
+            "holds whole layers": settings.modules_to_save or getattr(settings, "trainable_token_indices", None),
             "changes tied embeddings": adapts_tied_ends(inside_peft(model)),
         }
         if kind := next(filter(kinds.get, kinds), None):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from filterloop.engines.agreement import Agreement, gap_beyond_truncation
 from filterloop.engines.models import autocast
 from filterloop.engines.rollouts import Group
 from filterloop.engines.sharing_probe import MOST_NOISE, why_prompts_cannot_be_shared
@@ -69,6 +70,8 @@ class Learner(ABC):
         for share in self._ranks.together([sums]):
             for name, value in (item for part in share for item in part.items()):
                 total[name] += value
+        if "engine_gap" in total:
+            self._require_agreement(total["engine_gap"] / total["tokens"], total["engine_excess"] / total["tokens"])
         return {
             **{name: total[name] / len(norms["grad_norm"]) for name in self._update_means},
             **{name: sum(each) / len(each) for name, each in norms.items()},
@@ -86,6 +89,11 @@ class Learner(ABC):
         self, update: list[MicroBatch], learning_rate: float, occasion: tuple[int, int]
     ) -> tuple[list[Sums], dict[str, float]]:
         """Returns the sums, and the gradients' norms. `occasion` counts the steps done, and this step's updates."""
+
+    def _require_agreement(self, gap: float, excess: float) -> None:
+        """A step that fails here is not kept. Real lengths and media can show what a probe cannot."""
+        unexplained = gap_beyond_truncation(gap, excess, self._settings.top_k, self._settings.top_p)
+        Agreement.of(self._job).require(unexplained, "on a step's rollouts (engine_gap)", self._settings.temperature)
 
     def _counted_tokens(self, group: Group) -> list[int]:
         masks = self._settings.loss.mask_truncated

@@ -5,10 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from filterloop.engines.models import Model, inside_peft, load_merged, standing_in
+from filterloop.engines.models import Model, load_merged
+from filterloop.engines.vllm_weights import Weights, checkpoint_weights
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
 from filterloop.training.adapters import require_plain_output_layer, require_sendable
@@ -67,19 +67,15 @@ class Policy(TrainedModel):
         for name, weight in self._trained_model.named_parameters():
             weight.requires_grad_(name in self._trained_names)
 
-    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights of the equivalent plain model. Adapters are merged into copies, one at a time."""
+    def checkpoint_weights(self, *, text_only: bool = False) -> Weights:
+        """For vLLM. Under a sharded strategy all ranks must take all of them."""
         require_sendable(self.model)
         names = {weight: name for name, weight in self.model.named_parameters()}
-        plain = inside_peft(self.model)
-        for name, weight in list(plain.named_parameters()):
-            owner, base_layer, kind = name.partition(".base_layer.")
-            if ".lora_" in name:
-                continue
-            whole = self.strategy.working_weight(names[weight])
-            layer = plain.get_submodule(owner) if base_layer else None
-            if isinstance(layer, LoraLayer) and kind == "weight":
-                adapter = [part for part in layer.parameters() if names[part] in self._trained_names]
-                with standing_in(layer, {part: self.strategy.read(names[part], "weight") for part in adapter}):
-                    whole = (whole + layer.get_delta_weight(TRAINED_ADAPTER)).to(whole.dtype)
-            yield name.replace(".base_layer.", "."), whole
+
+        def gather(weight: Tensor) -> Tensor:
+            name = names[weight]
+            if self._job.config.train.lora and name in self._trained_names:
+                return self.strategy.read(name, "weight")
+            return self.strategy.working_weight(name)
+
+        return checkpoint_weights(self.model, gather, self._job.runtime.dtype, text_only=text_only)

@@ -18,6 +18,7 @@ def policy_losses(
     sums = {"tokens": float(len(logp)), "clipped": float(clipped.sum())}
     if (engine_logp := batch.engine_logp(logp)) is not None:
         sums["engine_gap"] = float((old_logp - engine_logp).abs().sum())
+        sums["engine_excess"] = float((engine_logp - old_logp).clamp(min=0).sum())
         if settings.importance_cap is not None:
             losses = losses * importance_weights(old_logp, engine_logp, settings.importance_cap)
     return losses, sums

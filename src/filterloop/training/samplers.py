@@ -1,27 +1,145 @@
-"""The engine from which training takes its rollouts."""
+"""The engine from which training takes its rollouts, kept up to date with the policy."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+import torch
 
 from filterloop.data.prompts import PromptCodec
-from filterloop.engines.protocol import Engine
+from filterloop.engines.agreement import PROBE_ROLLOUTS, Agreement, Disagreement, probe_prompt
+from filterloop.engines.models import autocast, release_cached_memory
+from filterloop.engines.protocol import Engine, Request
+from filterloop.engines.served_weights import ServedWeights
 from filterloop.engines.transformers_engine import TransformersEngine
+from filterloop.engines.unread_weights import UnreadWeights
+from filterloop.engines.vllm_server import VllmServerEngine
+from filterloop.errors import BadInput
 from filterloop.records.jobs import LearningJob
+from filterloop.records.rollouts import Sampling
+from filterloop.training.logprobs import completion_logprobs, untempered
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
 
 
-def start_sampler(
-    job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks
-) -> tuple[Engine, Callable[[], None]]:
-    """The engine, and what brings it up to date with the policy. All ranks must call both."""
+class Sampler(Protocol):
+    """All ranks must build it, and enter `sampling`, together."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def sampling(self, updates: int) -> AbstractContextManager[None]:
+        """Inside, the engine has the policy's weights. `updates` counts how often those have changed."""
+        ...
+
+
+def start_sampler(job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks) -> Sampler:
     if job.runtime.engine == "transformers":
-        return TransformersEngine(job, codec, policy.model), lambda: None
+        return _TransformersSampler(job, codec, policy)
+    probe = _Probe(job, codec, policy, ranks)
     if job.runtime.engine == "vllm-server":
-        from filterloop.training.server_sampler import ServerSampler
+        return _ServerSampler(job, codec, policy, ranks, probe)
+    return _ColocatedSampler(job, codec, policy, probe)
 
-        sampler = ServerSampler(job, codec, policy, ranks)
-        return sampler.engine, sampler.send_weights
-    from filterloop.engines.vllm_engine import VllmEngine
 
-    engine = VllmEngine(job, codec)
-    return engine, lambda: engine.load_weights(policy.merged_weights())
+class _TransformersSampler:
+    def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy) -> None:
+        self._policy = policy
+        with policy.whole():
+            self.engine = TransformersEngine(job, codec, policy.model)
+
+    def sampling(self, updates: int) -> AbstractContextManager[None]:
+        return self._policy.whole()
+
+
+class _Probe:
+    """It follows every copy of the weights, because `engine_gap` is blind in a step whose groups are all skipped."""
+
+    def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks) -> None:
+        self.agreement = Agreement.of(job)
+        self._runtime = job.runtime
+        self._policy = policy
+        self._ranks = ranks
+        prompt, length = probe_prompt(job, codec)
+        sampling = Sampling(temperature=1, top_p=1, top_k=0, max_tokens=length)
+        self._request = Request(0, prompt, list(range(PROBE_ROLLOUTS)), sampling)
+
+    def require_agreement(self, engine: Engine) -> None:
+        completions = dict(engine.generate([self._request]))[0]
+        groups = [(self._request.prompt, [completion.token_ids for completion in completions])]
+        model = untempered(self._policy.strategy.forward)
+        with torch.no_grad(), autocast(self._runtime):
+            ours = completion_logprobs(model, groups, self._ranks.device, shared=False)
+        theirs = torch.tensor([logp for completion in completions for logp in completion.logprobs or ()])
+        for gap in self._ranks.together([float((ours.float().cpu() - theirs).abs().mean())]):
+            self.agreement.require(gap, "on a probe with the trainer's weights")
+
+
+class _ColocatedSampler:
+    """vLLM on the trainer's own device. It holds memory only while it samples."""
+
+    def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, probe: _Probe) -> None:
+        from filterloop.engines.vllm_engine import VllmEngine
+
+        release_cached_memory(job.runtime)
+        self.engine = VllmEngine(job, codec)
+        self.engine.sleep()
+        self._policy = policy
+        self._probe = probe
+        # Without media, vLLM builds no vision tower.
+        self._text_only = not any(job.media.most.values())
+        self._takes_all_weights = False
+
+    @contextmanager
+    def sampling(self, updates: int) -> Iterator[None]:
+        weights = self._policy.checkpoint_weights(text_only=self._text_only)
+        if self._takes_all_weights:
+            self.engine.wake(weights)
+        else:
+            with UnreadWeights() as unread:
+                self.engine.wake(unread.watch(weights))
+            if names := unread.names:
+                raise self._probe.agreement.failure(f"it ignores {len(names)} of the weights, such as {min(names)}")
+            self._takes_all_weights = True
+        self._probe.require_agreement(self.engine)
+        yield
+        self.engine.sleep()
+
+
+class _ServerSampler:
+    """Every rank asks the server for its own rollouts, and the first sends the weights."""
+
+    def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks, probe: _Probe) -> None:
+        self.engine = VllmServerEngine(job, codec)
+        self._start = job.tokenizer
+        self._policy = policy
+        self._ranks = ranks
+        self._probe = probe
+        self._served = ServedWeights(job, self.engine.client) if ranks.is_first else None
+        self._sent_after: int | None = None
+
+    @contextmanager
+    def sampling(self, updates: int) -> Iterator[None]:
+        if self._sent_after != updates:
+            self._send_weights()
+            self._sent_after = updates
+        yield
+
+    def _send_weights(self) -> None:
+        label, is_new_server = None, False
+        if self._served:
+            if is_new_server := self.engine.weights_label is None or not self._served.are_still_ours():
+                self.engine.require_fit_server()
+            label = self._served.send(self._policy.checkpoint_weights())
+        else:
+            deque(self._policy.checkpoint_weights(), maxlen=0)
+        self.engine.weights_label, is_new_server = self._ranks.together([(label, is_new_server)])[0]
+        try:
+            self._probe.require_agreement(self.engine)
+        except Disagreement as failure:
+            if not is_new_server:
+                raise
+            # vLLM loads what fits and only warns of the rest, and does not say what it serves.
+            advice = f"train.server: if {self.engine.client.url} serves another model, start it with {self._start}."
+            raise BadInput(f"{advice} Otherwise {failure}") from None

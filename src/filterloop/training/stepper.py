@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -46,13 +45,11 @@ class Stepper:
             self.learner = PpoLearner(job, self.policy, ranks, self.codec)
         else:
             self.learner = GrpoLearner(job, self.policy, ranks, self.codec.vision)
-        with self._weights_for_the_engine():
-            self._engine, self._send_weights = start_sampler(job, self.codec, self.policy, ranks)
+        self._sampler = start_sampler(job, self.codec, self.policy, ranks)
         # Only now, so that what loading has freed is not kept.
         if job.runtime.device == "cpu":
             keep_freed_memory()
-        self._weights_sent_after: int | None = None
-        self._maker = RolloutMaker(self._engine, self.codec, grader, job.checkpoint_digest)
+        self._maker = RolloutMaker(self._sampler.engine, self.codec, grader, job.checkpoint_digest)
 
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
         config = self._job.config
@@ -69,19 +66,12 @@ class Stepper:
         """`following` is the next step's samples, where they are known."""
         started = time.perf_counter()
         self._read_ahead([request.sample for request in requests], list(following))
-        if self._weights_sent_after != self.learner.optimizer.updates:
-            self._send_weights()
-            self._weights_sent_after = self.learner.optimizer.updates
         make = partial(self._maker.make, self._ranks.mine(requests), steps_done)
-        with self._weights_for_the_engine():
+        with self._sampler.sampling(self.learner.optimizer.updates):
             groups = preemption.droppable(make) if preemption else make()
         everyone = self._ranks.together([group.rollouts for group in groups])
         rollouts = [rollout for group in everyone for rollout in group]
         return Batch(groups, rollouts, time.perf_counter() - started, steps_done)
-
-    def _weights_for_the_engine(self) -> AbstractContextManager[None]:
-        """vLLM has weights of its own."""
-        return self.policy.whole() if self._job.runtime.engine == "transformers" else nullcontext()
 
     def _read_ahead(self, *steps: list[Sample]) -> None:
         if self.codec.vision:
@@ -93,8 +83,8 @@ class Stepper:
         """Returns the step's metrics."""
         started = time.perf_counter()
         metrics = self.learner.learn(batch.groups, learning_rate, batch.steps_done) | _rollout_metrics(batch.rollouts)
-        if self.learner.why_not_shared and isinstance(self._engine, TransformersEngine):
-            self._engine.why_not_shared = self.learner.why_not_shared
+        if self.learner.why_not_shared and isinstance(engine := self._sampler.engine, TransformersEngine):
+            engine.why_not_shared = self.learner.why_not_shared
         seconds = time.perf_counter() - started
         tokens = sum(rollout.prompt_tokens + rollout.completion_tokens for rollout in batch.rollouts)
         return metrics | {

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
 from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.cpu_products import speed_up_products
 from filterloop.engines.fused_layers import fuse_layers
-from filterloop.engines.models import Model, move_buffers, replace_weights, standing_in
+from filterloop.engines.models import Model, load_adapter, move_buffers, replace_weights, standing_in
 from filterloop.engines.saving import save_whole
 from filterloop.engines.towers import Tower
 from filterloop.errors import BadInput
@@ -86,7 +86,7 @@ class TrainedModel(ABC):
         assert lora is not None
         model = self._load(Checkpoint(model=start.model), job.runtime.dtype)
         if start.adapter:
-            return PeftModel.from_pretrained(model, start.adapter, is_trainable=True, torch_device="cpu")
+            return load_adapter(model, start.adapter, is_trainable=True)
         torch.manual_seed(derive_seed(job.config.seed, job.round, "lora"))
         config = LoraConfig(
             r=lora.rank,

@@ -83,9 +83,9 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | No
         speed_up_products(model, job.runtime)
         return TransformersEngine(job, codec, model), tower
     if job.runtime.engine == "vllm":
-        from filterloop.engines.vllm_engine import VllmEngine
+        from filterloop.engines.vllm_inference import start_vllm
 
-        return VllmEngine(job, codec), None
+        return start_vllm(job, codec), None
     if job.runtime.engine == "openai":
         from filterloop.engines.openai_engine import OpenAiEngine
 
