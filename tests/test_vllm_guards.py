@@ -76,8 +76,9 @@ def test_an_adapter_that_cannot_be_merged_is_applied_by_vllm(llama, tmp_path, la
 
 
 @pytest.mark.slow
-def test_a_module_of_an_adapter_that_vllm_would_skip_is_an_error(llama, tmp_path, vllm):
-    adapted = adapter_on_tied_embeddings(llama, tmp_path / "adapter")
-    fewer = "infer.vllm.hf_overrides={num_hidden_layers: 1}"
-    with pytest.raises(StageFailed, match=r"ignore 3 of the adapter's modules, such as model\.layers\.1\."):
-        infer(tmp_path, llama, vllm.launcher, fewer, python=vllm.python, runtime=VLLM, checkpoint=adapted)
+def test_a_module_of_an_adapter_that_vllm_would_skip_is_an_error(tiny_model, tmp_path, vllm):
+    """vLLM 0.32 has this family's layers under a prefix that the adapter lacks."""
+    model = build_family("Qwen3.5", tiny_model, tmp_path / "model", tie_word_embeddings=True)
+    adapted, runtime = adapter_on_tied_embeddings(model, tmp_path / "adapter"), VLLM | {"dtype": "bfloat16"}
+    with pytest.raises(StageFailed, match=r"qwen3_5 model rightly: it would ignore 5 of the adapter's modules"):
+        infer(tmp_path, model, vllm.launcher, python=vllm.python, runtime=runtime, checkpoint=adapted)

@@ -57,14 +57,14 @@ FAMILIES = {
 }
 
 
-def build_family(title, tokenizer_folder, folder):
+def build_family(title, tokenizer_folder, folder, **changes):
     kind, text, tower = FAMILIES[title]
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
-    text = text | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
+    text = text | changes | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
     text |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(0)
     if tower:
-        config = AutoConfig.for_model(kind, text_config=text, vision_config=tower, initializer_range=0.1)
+        config = AutoConfig.for_model(kind, text_config=text, vision_config=tower, initializer_range=0.1, **changes)
         AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     else:
         AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **text)).save_pretrained(folder)

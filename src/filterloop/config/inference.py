@@ -19,13 +19,13 @@ VLLM_PARALLELISM = {
     "pipeline_parallel_size",
     "tensor_parallel_size",
 }
-VLLM_QUANTIZATION = {"quantization", "quantization_config"}
+_VLLM_QUANTIZATION = {"quantization", "quantization_config"}
 
 
 def changes_the_model(arguments: Mapping[str, Any]) -> bool:
     """Whether these arguments ask vLLM for other numbers than transformers gives."""
     asked = {name for name, value in arguments.items() if value not in (None, "auto")}
-    return bool(asked & {*VLLM_QUANTIZATION, "kv_cache_dtype", "hf_overrides"})
+    return bool(asked & {*_VLLM_QUANTIZATION, "kv_cache_dtype", "hf_overrides"})
 
 
 class InferConfig(Section):
@@ -44,9 +44,13 @@ class InferConfig(Section):
     """The interpreter for inference. Unset: this one."""
 
     @property
+    def quantizes(self) -> bool:
+        return any(map(self.vllm.get, _VLLM_QUANTIZATION))
+
+    @property
     def vllm_in_training(self) -> dict[str, Any]:
         """Beside each rank vLLM has one device, and weights are copied into it as they are."""
-        left_out = VLLM_PARALLELISM | VLLM_QUANTIZATION
-        if self.vllm.keys() & VLLM_QUANTIZATION:
+        left_out = VLLM_PARALLELISM | _VLLM_QUANTIZATION
+        if self.vllm.keys() & _VLLM_QUANTIZATION:
             left_out |= {"load_format"}
         return {name: value for name, value in self.vllm.items() if name not in left_out}

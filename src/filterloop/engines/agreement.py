@@ -10,8 +10,6 @@ from filterloop.engines.models import model_type_of
 from filterloop.errors import StageFailed
 from filterloop.records.jobs import LearningJob, RolloutJob
 
-PROBE_ROLLOUTS = 4
-_PROBE_TOKENS = 16
 _PROBE_TEXT = "Count from one to twenty in words, and then tell a short story about each of these numbers."
 _MOST_GAP = {"float32": 0.02, "bfloat16": 0.25}
 _MOST_GAP_OF_A_CHANGED_MODEL = 1.0
@@ -21,10 +19,9 @@ class Disagreement(StageFailed):
     """vLLM computes another model than transformers does."""
 
 
-def probe_prompt(job: RolloutJob, codec: PromptCodec) -> tuple[list[int], int]:
-    """The prompt's tokens, and how many to sample after them."""
-    prompt: list[int] = codec.tokenizer.encode(_PROBE_TEXT)[: job.longest_sequence // 2]
-    return prompt, min(_PROBE_TOKENS, job.longest_sequence - len(prompt) - 1)
+def probe_prompt(job: RolloutJob, codec: PromptCodec) -> list[int]:
+    """It leaves half of the engine's longest sequence free."""
+    return list(codec.tokenizer.encode(_PROBE_TEXT)[: job.longest_sequence // 2])
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Agreement:
     setting: str
     """The one that chose the engine."""
     most_gap: float
-    """For the mean absolute difference between the log-probabilities of tokens sampled at temperature 1."""
+    """For the mean absolute difference between the log-probabilities of likely tokens, at temperature 1."""
 
     @classmethod
     def of(cls, job: RolloutJob, *, is_quantized: bool = False) -> Self:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from filterloop import heartbeat
@@ -21,7 +20,7 @@ from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.vllm_arguments import engine_arguments, sampling_arguments
 from filterloop.engines.vllm_weights import Weights
 from filterloop.errors import StageFailed
-from filterloop.records.jobs import LearningJob, RolloutJob
+from filterloop.records.jobs import RolloutJob
 
 # In-process, new weights can be copied straight in, and vLLM opens no port.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -46,7 +45,7 @@ class VllmEngine:
         """A trainer names no folder of `weights`, since it sends its own. vLLM applies an `adapter` unmerged."""
         self._codec = codec
         self._runtime = job.runtime
-        self._wants_logprobs = isinstance(job, LearningJob)
+        self.gives_logprobs = True
         self._lora = LoRARequest("candidate", 1, str(adapter)) if adapter else None
         arguments = engine_arguments(job, _known_arguments())
         if weights and str(weights) != arguments["model"]:
@@ -79,14 +78,6 @@ class VllmEngine:
                     in_order = sorted(output.outputs, key=lambda completion: completion.index)
                     request, completions = running.pop(output.request_id), list(map(_completion, in_order))
                     yield request.id, completions if request.sampling.temperature else completions * len(request.seeds)
-
-    def logprobs(self, prompt: list[int], completions: list[list[int]]) -> Tensor:
-        """Of given completions of one length, as [completions, tokens]."""
-        rows = [{"prompt_token_ids": prompt + completion} for completion in completions]
-        parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        outputs = self._llm.generate(rows, parameters, lora_request=self._lora, use_tqdm=False)
-        pairs = (zip(output.prompt_token_ids, output.prompt_logprobs, strict=True) for output in outputs)
-        return torch.tensor([[known[token].logprob for token, known in list(row)[len(prompt) :]] for row in pairs])
 
     def unused_adapter_modules(self) -> set[str]:
         if not self._lora:
@@ -125,7 +116,7 @@ class VllmEngine:
         return processed
 
     def _parameters(self, request: Request) -> Any:
-        arguments = sampling_arguments(request, self._codec, logprobs=self._wants_logprobs)
+        arguments = sampling_arguments(request, self._codec, logprobs=self.gives_logprobs)
         return SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY)
 
 

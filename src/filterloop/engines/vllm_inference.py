@@ -4,17 +4,16 @@ import gc
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from filterloop import heartbeat
-from filterloop.config.inference import VLLM_QUANTIZATION
 from filterloop.data.prompts import PromptCodec
-from filterloop.engines.agreement import PROBE_ROLLOUTS, Agreement, probe_prompt
+from filterloop.engines.agreement import Agreement, probe_prompt
 from filterloop.engines.models import (
     Model,
     adapts_tied_ends,
@@ -24,38 +23,37 @@ from filterloop.engines.models import (
     load_base,
     release_cached_memory,
 )
+from filterloop.engines.protocol import Request
 from filterloop.engines.vllm_engine import VllmEngine
 from filterloop.engines.vllm_weights import checkpoint_weights, write_weights
 from filterloop.errors import BadInput
 from filterloop.records.jobs import InferJob
-
-
-@dataclass(frozen=True)
-class _Probe:
-    prompt: list[int]
-    completions: list[list[int]]
-    logprobs: Tensor
+from filterloop.records.rollouts import Sampling
 
 
 def start_vllm(job: InferJob, codec: PromptCodec) -> VllmEngine:
     checkpoint = job.checkpoint
     agreement = Agreement.of(job, is_quantized=is_quantized(checkpoint.model))
     # transformers goes first, while the devices are free.
-    probe = _sample_probe(job, codec)
+    prompt = probe_prompt(job, codec)
+    expected = _next_token_logprobs(job, prompt)
     merged = _merge_once(job) if checkpoint.adapter else None
     gc.collect()
     release_cached_memory(job.runtime)
     engine = VllmEngine(job, codec, merged or checkpoint.model, adapter=None if merged else checkpoint.adapter)
     if unused := engine.unused_adapter_modules():
         raise agreement.failure(f"it would ignore {len(unused)} of the adapter's modules, such as {min(unused)}")
-    if probe:
-        gap = float((engine.logprobs(probe.prompt, probe.completions) - probe.logprobs).abs().mean())
+    if expected is not None:
+        gap = _gap(engine, prompt, expected)
         print(f"On a probe, vLLM's log-probabilities differ from transformers' by {gap:.2g}.")
         agreement.require(gap, "on a probe")
+    engine.gives_logprobs = False
     return engine
 
 
-def _sample_probe(job: InferJob, codec: PromptCodec) -> _Probe | None:
+@torch.no_grad()
+def _next_token_logprobs(job: InferJob, prompt: list[int]) -> Tensor | None:
+    """transformers', after each of the prompt's tokens."""
     device, checkpoint = device_of(job.runtime), job.checkpoint
     try:
         model = load_base(job, checkpoint, job.runtime.dtype, device_map=None if device.type == "cpu" else "auto")
@@ -67,30 +65,27 @@ def _sample_probe(job: InferJob, codec: PromptCodec) -> _Probe | None:
         return None
     model = load_adapter(model, checkpoint.adapter) if checkpoint.adapter else model
     heartbeat.beat()
-    prompt, length = probe_prompt(job, codec)
-    prompts = torch.tensor([prompt] * PROBE_ROLLOUTS, device=model.device)
-    torch.manual_seed(0)
-    sampled = model.generate(
-        input_ids=prompts,
-        attention_mask=torch.ones_like(prompts),
-        **{"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_beams": 1},
-        max_new_tokens=length,
-        suppress_tokens=sorted(codec.end_tokens),
-        # Some checkpoints ask for a cache with which transformers compiles the model.
-        disable_compile=True,
-        output_logits=True,
-        return_dict_in_generate=True,
+    logits: Tensor = model(input_ids=torch.tensor([prompt], device=model.device), use_cache=False).logits[0]
+    return logits.float().log_softmax(-1).cpu()
+
+
+def _gap(engine: VllmEngine, prompt: list[int], expected: Tensor) -> float:
+    """Over vLLM's likeliest token after each prefix. Its `prompt_logprobs` would fail with an adapter."""
+    greedy = Sampling(temperature=0, top_p=1, top_k=0, max_tokens=1)
+    requests = (Request(last, prompt[: last + 1], [0], greedy) for last in range(len(prompt)))
+    return fmean(
+        abs(float(expected[last, token]) - logprob)
+        for last, completions in engine.generate(requests)
+        for completion in completions
+        for token, logprob in zip(completion.token_ids, completion.logprobs or (), strict=True)
     )
-    completions = sampled.sequences[:, len(prompt) :].cpu()
-    logprobs = torch.stack(sampled.logits, 1).float().cpu().log_softmax(-1).gather(-1, completions[..., None])
-    return _Probe(prompt, completions.tolist(), logprobs[..., 0])
 
 
 def _merge_once(job: InferJob) -> Path | None:
     """The folder of the merged weights, which a stage's shards share. None where vLLM must apply the adapter itself."""
     assert job.checkpoint.adapter
     # Quantization would round most of the adapter away.
-    if is_quantized(job.checkpoint.model) or job.config.infer.vllm.keys() & VLLM_QUANTIZATION:
+    if is_quantized(job.checkpoint.model) or job.config.infer.quantizes:
         return None
     folder = job.queue.with_name("merged-weights")
     lock = FileLock(folder.with_suffix(".lock"))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filterloop.config.inference import VLLM_QUANTIZATION
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
@@ -46,7 +45,7 @@ def _in_training(config: Config, model: dict[str, Any], adapter: dict[str, Any])
 def _in_inference(config: Config, model: dict[str, Any], adapter: dict[str, Any]) -> Iterator[str]:
     if (heads := model.get("num_attention_heads")) and heads % config.tensor_parallel:
         yield f"its {heads} attention heads cannot be divided by compute.tensor_parallel ({config.tensor_parallel})"
-    is_quantized = model.get("quantization_config") or config.infer.vllm.keys() & VLLM_QUANTIZATION
+    is_quantized = model.get("quantization_config") or config.infer.quantizes
     if not (is_quantized and (adapter or config.train.lora)):
         return
     apart = "an adapter cannot be merged into quantized weights, and vLLM would not apply"

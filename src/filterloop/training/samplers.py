@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from filterloop.data.prompts import PromptCodec
-from filterloop.engines.agreement import PROBE_ROLLOUTS, Agreement, Disagreement, probe_prompt
+from filterloop.engines.agreement import Agreement, Disagreement, probe_prompt
 from filterloop.engines.models import autocast, release_cached_memory
 from filterloop.engines.protocol import Engine, Request
 from filterloop.engines.served_weights import ServedWeights
@@ -21,6 +21,9 @@ from filterloop.records.rollouts import Sampling
 from filterloop.training.logprobs import completion_logprobs, untempered
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
+
+_PROBE_ROLLOUTS = 4
+_PROBE_TOKENS = 16
 
 
 class Sampler(Protocol):
@@ -61,9 +64,9 @@ class _Probe:
         self._runtime = job.runtime
         self._policy = policy
         self._ranks = ranks
-        prompt, length = probe_prompt(job, codec)
-        sampling = Sampling(temperature=1, top_p=1, top_k=0, max_tokens=length)
-        self._request = Request(0, prompt, list(range(PROBE_ROLLOUTS)), sampling)
+        prompt = probe_prompt(job, codec)
+        sampling = Sampling(temperature=1, top_p=1, top_k=0, max_tokens=min(_PROBE_TOKENS, len(prompt)))
+        self._request = Request(0, prompt, list(range(_PROBE_ROLLOUTS)), sampling)
 
     def require_agreement(self, engine: Engine) -> None:
         completions = dict(engine.generate([self._request]))[0]
