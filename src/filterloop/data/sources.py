@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from filterloop.config.task import GENERATED, is_url
+from filterloop.data.hub_retries import with_hub_retries
 from filterloop.data.hub_splits import files_of_split
-from filterloop.errors import BadInput
+from filterloop.errors import BadInput, FilterloopError
 from filterloop.files import replacing
 from filterloop.files.claims import claim_until_exit
 from filterloop.files.hashing import digest_of
@@ -40,9 +41,11 @@ def _files(source: str, downloads: Path) -> list[Path]:
     try:
         if not is_url(source):
             files = local_files(source)
+        elif source.startswith("hf://"):
+            files = with_hub_retries(source, lambda: _from_hub(source))
         else:
-            files = _from_hub(source) if source.startswith("hf://") else _from_url(source, downloads)
-    except BadInput:
+            files = _from_url(source, downloads)
+    except FilterloopError:
         raise
     except Exception as error:  # each file system has errors of its own
         cause = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -4,7 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from filterloop.config.schema import Config
-from filterloop.errors import BadInput
+from filterloop.data.hub_retries import with_hub_retries
+from filterloop.errors import BadInput, MayPass
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.store.adapters import ADAPTER_CONFIG, named_base
 
@@ -34,13 +35,15 @@ def model_folder(name: str, revision: str | None, *, trust_remote_code: bool, we
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    download = partial(snapshot_download, name, revision=revision, ignore_patterns="*/*")
     patterns = [*_SMALL_FILES, *(["*.py"] if trust_remote_code else [])]
     for kind in ("*.safetensors", "*.bin") if weights else (None,):
         try:
             wanted = [*patterns, kind] if kind else patterns
             with disable_progress_bars():
-                found = snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
-            folder = Path(str(found))
+                folder = Path(str(with_hub_retries(name, partial(download, allow_patterns=wanted))))
+        except MayPass:
+            raise
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise BadInput(
