@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import re
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from media_files import Intake, mixed_rows
 from mock_servers import Reply, chat_answer, mock_server
-from support import config_with, infer_job
+from support import config_with, infer_job, write_jsonl
 
 SAMPLE = Sample("a", "When?", [3, 14])
 THREE = "score={rollouts: 3, temperature: 0.7, top_p: 0.9}"
@@ -91,6 +93,67 @@ def test_a_strict_server_gets_only_openais_settings_unless_the_config_needs_more
     assert not calls[-1].body.keys() & {"min_p", "repetition_penalty", "return_token_ids"}
     with pytest.raises(BadInput, match="unknown: top_k"):
         ask(answer, THREE, "score.top_k=5")
+
+
+@pytest.mark.parametrize("takes_extensions", [True, False])
+def test_a_server_that_wants_max_completion_tokens_gets_that(ask, takes_extensions):
+    def answer(call):
+        if "max_tokens" in call.body:
+            return Reply(400, "max_tokens is not supported with this model")
+        return chat_answer("3 to 14") if takes_extensions or "min_p" not in call.body else Reply(400, "unknown: min_p")
+
+    [rollout], calls = ask(answer)
+    assert rollout.score == 1
+    assert (calls[-1].body["max_completion_tokens"], "min_p" in calls[-1].body) == (8, takes_extensions)
+
+
+def refusing_long_prompts(status):
+    def answer(call):
+        is_long = "long" in call.body["messages"][0]["content"]
+        return Reply(status, "the prompt is too long") if is_long else chat_answer("3 to 14")
+
+    return answer
+
+
+@pytest.mark.parametrize("status", [400, 413, 422])
+def test_a_sample_that_the_server_refuses_is_ungraded_and_the_others_are_not(ask, status):
+    samples = [Sample("b", "How long?", [3, 14]), SAMPLE, Sample("c", "As long?", [3, 14])]
+    rollouts, calls = ask(refusing_long_prompts(status), THREE, samples=samples)
+    assert [rollout.score for rollout in rollouts] == [None] * 3 + [1] * 3 + [None] * 3
+    for rollout in rollouts[:3]:
+        assert rollout.error.endswith(f"answered {status}: the prompt is too long")
+        assert (rollout.text, rollout.reward, rollout.completion_tokens) == ("", None, 0)
+    assert len(calls) == 1 + 3 + 2 + 1, "the probe, the rollouts, each refused sample once, and the settings once"
+
+
+@pytest.mark.parametrize("status", [401, 404])
+def test_a_refusal_that_is_not_about_the_request_fails_the_stage(ask, status):
+    with pytest.raises(BadInput, match=f"answered {status}"):
+        ask(refusing_long_prompts(status), samples=[Sample("b", "How long?", [3, 14])])
+
+
+def test_a_server_that_refuses_everything_fails_with_its_reason(ask):
+    with pytest.raises(BadInput, match=r"answered 400: it has no chat template\nThe server refuses even a plain"):
+        ask(lambda call: Reply(400, "it has no chat template"))
+
+
+@pytest.mark.loop
+def test_refused_samples_count_as_ungraded_in_a_stage(warm_shell, smoke, tmp_path):
+    rows = [{"prompt": f"When is {word}?", "answer": [3, 14]} for word in ("long", "one", "two", "three")]
+    with mock_server(refusing_long_prompts(400)) as server:
+        settings = {
+            "model": "generated:tiny",
+            "infer": {"engine": "openai", "server": {"url": server.url, "model": "refusing"}},
+            "evaluate": {
+                "suites": {"spans": {"data": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "reward": "iou"}},
+                "arms": {"greedy": {}},
+            },
+        }
+        (config := tmp_path / "served.yaml").write_text(json.dumps(settings))
+        failed = warm_shell("evaluate", config, "--set=grading.max_failed_share=0.1", status=1)
+        result = warm_shell("evaluate", config, "--set=grading.max_failed_share=0.3", "--json")
+    assert re.search("1 of 4 rollouts could not be graded.*the prompt is too long", failed.stderr)
+    assert result.json["arms"][0]["scores"] == {"spans": 1}
 
 
 @pytest.mark.parametrize(

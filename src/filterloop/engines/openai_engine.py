@@ -1,5 +1,6 @@
 """Generation by a running OpenAI-compatible server."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from http import HTTPStatus
@@ -13,6 +14,7 @@ from filterloop.engines.server_client import Refused, ServerClient
 from filterloop.engines.server_media import image_urls, require_no_video
 from filterloop.errors import BadInput, MayPass, StageFailed
 from filterloop.records.jobs import RolloutJob
+from filterloop.records.rollouts import Sampling
 from filterloop.records.samples import Message
 
 Body = dict[str, Any]
@@ -21,6 +23,7 @@ Body = dict[str, Any]
 _EXTENSIONS: Body = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "return_token_ids": True}
 _PROBE = "Is 3 to 14 a span?"
 _SEEDS = 2**31
+_BAD_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class OpenAiEngine:
@@ -39,32 +42,48 @@ class OpenAiEngine:
                 "Images reach a server only as chat messages, to which it applies its own template. Unset "
                 "prompt.chat_template and prompt.truncation, or set infer.server.api to chat."
             )
-        self._extensions, self._gives_our_tokens = self._probe()
+        self._probe_prompt = {"messages": [{"role": "user", "content": _PROBE}]} if self._chats else {"prompt": _PROBE}
+        self._length_field, self._extensions, answer = self._probe()
+        self._gives_our_tokens = self._has_our_tokens(answer)
+        self._accepted_samplings: set[tuple[Sampling, int]] = set()
+        self._trying_settings = threading.Lock()
 
     def generate(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Completion]]]:
         return self._client.concurrently(partial(self._answer, request, self._body(request)) for request in requests)
 
-    def _probe(self) -> tuple[Body, bool]:
-        """The extensions that the server takes, and whether it names tokens as our tokenizer does."""
-        prompt = {"messages": [{"role": "user", "content": _PROBE}]} if self._chats else {"prompt": _PROBE}
-        body = {"model": self._model, "max_tokens": 1, **prompt}
-        try:
-            answer, extensions = self._post(body | _EXTENSIONS), _EXTENSIONS
-        except Refused as refusal:
-            if refusal.status not in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
-                raise
-            answer, extensions = self._post(body), {}
-            print(f"The server refuses one of {', '.join(_EXTENSIONS)}, so its own defaults for these hold.")
+    def _probe(self) -> tuple[str, Body, Body]:
+        """The server's name for the length limit, the extensions that it takes, and its answer."""
+        refusals: dict[str, Refused] = {}
+        for field in ("max_tokens", "max_completion_tokens") if self._chats else ("max_tokens",):
+            for extensions in (_EXTENSIONS, {}):
+                try:
+                    answer = self._post({"model": self._model, field: 1, **self._probe_prompt, **extensions})
+                except Refused as refusal:
+                    if refusal.status not in _BAD_REQUEST:
+                        raise
+                    refusals[field] = refusal
+                    continue
+                if not extensions:
+                    print(f"The server refuses one of {', '.join(_EXTENSIONS)}, so its own defaults for these hold.")
+                return field, extensions, answer
+        causes = "\n".join(dict.fromkeys(map(str, refusals.values())))
+        raise BadInput(
+            f"{causes}\nThe server refuses even a plain request. Check infer.server.model and infer.server.api."
+        )
+
+    def _has_our_tokens(self, answer: Body) -> bool:
+        """Whether the server names tokens as our tokenizer does."""
         first = answer["choices"][0]
         theirs = answer.get("prompt_token_ids") or first.get("prompt_token_ids") or []
         readable = [token for token in theirs if token in range(len(self._codec.tokenizer))]
-        return extensions, bool(first.get("token_ids")) and _PROBE in self._codec.tokenizer.decode(readable)
+        return bool(first.get("token_ids")) and _PROBE in self._codec.tokenizer.decode(readable)
 
     def _body(self, request: Request) -> Body:
         sampling = request.sampling
         body = self._extensions | {
             "model": self._model,
-            **sampling.model_dump(exclude=set() if sampling.top_k else {"top_k"}),
+            self._length_field: sampling.max_tokens,
+            **sampling.model_dump(exclude={"max_tokens"} if sampling.top_k else {"max_tokens", "top_k"}),
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
         }
@@ -97,11 +116,33 @@ class OpenAiEngine:
         # A server may give fewer than `n`. Without token ids, only a lone completion's length is known.
         while missing := wanted - len(completions):
             count = missing if self._gives_our_tokens else 1
-            answer = self._post(body | {"n": count, "seed": request.seeds[len(completions)] % _SEEDS})
+            asked = body | {"n": count, "seed": request.seeds[len(completions)] % _SEEDS}
+            try:
+                answer = self._post(asked)
+            except Refused as refusal:
+                if refusal.status not in _BAD_REQUEST:
+                    raise
+                self._require_accepted_settings(request.sampling, asked)
+                completions += [Completion([], reported=Reported("", "stop", 0, error=str(refusal)))] * missing
+                break
             choices = sorted(answer["choices"], key=lambda choice: choice.get("index", 0))[:count]
             usage = answer.get("usage") if len(answer["choices"]) == 1 else None
             completions += [self._completion(choice, (usage or {}).get("completion_tokens")) for choice in choices]
         return request.id, completions * (len(request.seeds) // wanted)
+
+    def _require_accepted_settings(self, sampling: Sampling, refused: Body) -> None:
+        """A refusal is one sample's only if the server takes the same request with the probe's prompt."""
+        with self._trying_settings:
+            if (sampling, refused["n"]) in self._accepted_samplings:
+                return
+            try:
+                self._post(refused | self._probe_prompt)
+            except Refused as refusal:
+                raise BadInput(
+                    f"{refusal}\nThe server refuses a short prompt with these settings too. Change the one that it "
+                    "names, under score, select, prompt or the arm."
+                ) from None
+            self._accepted_samplings.add((sampling, refused["n"]))
 
     def _completion(self, choice: Body, token_count: int | None) -> Completion:
         reason = choice.get("finish_reason")
