@@ -3,7 +3,9 @@ import pytest
 from filterloop.privacy import redact, without_credentials
 
 
-@pytest.mark.parametrize("name", ["HF_TOKEN", "OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_PASSWORD"])
+@pytest.mark.parametrize(
+    "name", ["HF_TOKEN", "OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "MLFLOW_TRACKING_PASSWORD", "SLURM_JWT"]
+)
 def test_a_secret_is_replaced_by_its_name(monkeypatch, name):
     monkeypatch.setenv(name, "made-up-value")
     assert redact("sent made-up-value twice: made-up-value") == f"sent [{name}] twice: [{name}]"

@@ -1,5 +1,7 @@
 """What only submitted jobs go through, on a real SLURM."""
 
+import os
+import shutil
 from contextlib import closing
 
 import pytest
@@ -66,6 +68,18 @@ def test_another_orchestrator_finds_the_job_whatever_its_options(slurm, submit, 
     assert cancel_left_jobs(tmp_path, restarted, grace_seconds=10) == 1
     assert job.kept() == 2
     assert job_id not in slurm.jobs(states="pending,running")
+
+
+def test_a_token_for_the_controller_stays_out_of_a_jobs_steps_and_files(submit, tmp_path, monkeypatch):
+    """This SLURM takes no tokens, so a wrapper puts one where sbatch would have: in the job's environment."""
+    (wrapper := tmp_path / "bin/sbatch").parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\nexec {shutil.which("sbatch")} --export=ALL,SLURM_JWT="$GIVEN" "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(wrapper.parent), prepend=os.pathsep)
+    monkeypatch.setenv("GIVEN", "made.up.token")
+    job, _ = submit()
+    assert "SLURM_JWT" not in job.environments()[0]
+    job.finish()
 
 
 def test_a_job_that_someone_cancels_is_not_submitted_again(slurm, submit):

@@ -28,7 +28,7 @@ LOOPBACK_ONLY = {
 }
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PGPASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?)(_|$)", re.IGNORECASE
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PGPASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?|JWT)(_|$)", re.IGNORECASE
 )
 _SHORTEST_SECRET = 8
 # A colon that no port follows starts a password, which may hold any character.

@@ -9,7 +9,7 @@ from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.launch.hosts import HostsLauncher
 from filterloop.launch.shares import Share
-from filterloop.launch.slurm_commands import ask_slurm, without_our_allocation
+from filterloop.launch.slurm_commands import ask_slurm, environment_for
 from filterloop.launch.slurm_requests import count_devices
 from filterloop.launch.supervised import SUPERVISOR, SupervisedJob
 
@@ -32,7 +32,7 @@ class AllocationLauncher(HostsLauncher):
 
     def start(self, shares: list[tuple[str, Share]]) -> SupervisedJob:
         starts = [(["srun", *self._step_options[host], *_STEP, *SUPERVISOR], share) for host, share in shares]
-        return SupervisedJob(starts, without_our_allocation())
+        return SupervisedJob(starts, environment_for("srun"))
 
 
 def _step_options(job: str) -> Iterator[tuple[str, list[str]]]:

@@ -25,19 +25,44 @@ _FINAL = {
     "PREEMPTED",
     "TIMEOUT",
 }
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SINFO_")
+# These say which controller to ask, and who asks. They describe no job.
+_CONNECTION = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|SACK_\w+)")
+# srun would offer the token to the nodes, which take none, and no step would start.
+UNSET_JWT = "unset SLURM_JWT"
 _OUTAGE = re.compile(r"unable to contact|socket timed out|connect failure|zero bytes|temporarily", re.IGNORECASE)
 
 
-def without_our_allocation() -> dict[str, str]:
-    """SLURM's commands take their defaults from the variables of the job that they are run in."""
-    ours = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SINFO_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ours) or name == "SLURM_CONF"}
+def environment_for(program: str) -> dict[str, str]:
+    """Without the variables of the job that we run in, from which SLURM's commands would take their defaults."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_JOB_PREFIXES) or _CONNECTION.fullmatch(name)
+    }
+    if program == "srun":
+        variables.pop("SLURM_JWT", None)
+    if cluster := _cluster_for(program):
+        variables["SLURM_CLUSTERS"] = cluster
+    return variables
+
+
+def _cluster_for(program: str) -> str | None:
+    """Only sbatch reads SBATCH_CLUSTERS, but the other commands must look where it has sent the job."""
+    if not (name := next(filter(os.environ.get, ("SLURM_CLUSTERS", "SBATCH_CLUSTERS")), None)):
+        return None
+    cluster = os.environ[name]
+    if program in ("srun", "scontrol"):  # they work on our allocation, wherever its submitter's variable points
+        cluster = os.environ.get("SLURM_CLUSTER_NAME", cluster)
+    if "," in cluster or cluster.lower() == "all":
+        raise BadInput(f"{name} is {cluster}, but a job's id holds in one cluster only. Set it to the one to use.")
+    return cluster
 
 
 @contextmanager
 def outside_our_allocation(also_without: set[str]) -> Iterator[None]:
     """For a library that runs those commands. submitit's own way also drops SLURM_CONF."""
-    kept = without_our_allocation().keys() - also_without
+    kept = environment_for("sbatch").keys() - also_without
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
         yield
@@ -50,18 +75,20 @@ def ask_slurm(*command: str) -> str:
         raise BadInput(f"compute.launcher is slurm, but this machine has no `{command[0]}`.")
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, env=without_our_allocation()
+            command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, env=environment_for(command[0])
         )
     except subprocess.TimeoutExpired:
         raise MayPass(f"SLURM did not answer `{command[0]}` in {_TIMEOUT_SECONDS} s.") from None
     if done.returncode:
         raise refusal(command[0], done.stderr)
-    return done.stdout
+    # With SLURM_CLUSTERS, some versions name the cluster in spite of --noheader.
+    return re.sub(r"\ACLUSTER: .*\n", "", done.stdout)
 
 
 def refusal(program: str, complaint: str) -> BadInput | MayPass:
     if _OUTAGE.search(complaint):
-        return MayPass(f"SLURM did not answer `{program}`: {complaint.strip()}")
+        hint = "\nIt also hangs up on a SLURM_JWT that has expired or is wrong." if "SLURM_JWT" in os.environ else ""
+        return MayPass(f"SLURM did not answer `{program}`: {complaint.strip()}{hint}")
     return BadInput(f"SLURM refused `{program}`: {complaint.strip()}\nCheck compute.sbatch and compute.processes.")
 
 

@@ -16,7 +16,7 @@ from filterloop.launch.invocation import Invoker
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.shares import Control, whole_job
-from filterloop.launch.slurm_commands import Queue, ask_slurm, outside_our_allocation, refusal
+from filterloop.launch.slurm_commands import UNSET_JWT, Queue, ask_slurm, outside_our_allocation, refusal
 from filterloop.launch.slurm_handle import SlurmJob, submitit_folder
 from filterloop.launch.slurm_requests import (
     UNBIND_GPUS,
@@ -88,7 +88,7 @@ class SlurmLauncher(Invoker):
         executor.update_parameters(
             time=None,
             wckey=None,
-            setup=[UNBIND_GPUS] * ("gpus-per-task" in options),
+            setup=[UNSET_JWT, UNBIND_GPUS] if "gpus-per-task" in options else [UNSET_JWT],
             stderr_to_stdout=True,
             additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
             srun_args=srun_options(options),
