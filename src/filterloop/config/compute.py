@@ -93,11 +93,12 @@ class ComputeConfig(StageCompute):
     device: DeviceChoice = "auto"
     """`auto` is the kind of accelerator that the workers' machines have, or else `cpu`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type that models compute in. `auto` is bfloat16 on an accelerator and float32 on a CPU."""
+    """The type that models compute in. `auto` is bfloat16 on an accelerator that has it, and otherwise float32."""
     processes: Count = "auto"
     """Training processes. `auto` is one per device, or one on a CPU."""
     strategy: Literal["auto", "ddp", "zero2", "zero3", "fsdp2"] = "auto"
-    """How processes share the training. `auto` is `ddp`, or the ZeRO stage of `compute.deepspeed`."""
+    """How processes share the training. `auto` is the fastest that [fits](memory.md), or the ZeRO stage of
+    `compute.deepspeed`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What ZeRO and FSDP2 keep in the host's memory: Adam's state, or the weights too."""
     deepspeed: str | None = None

@@ -38,7 +38,8 @@ class InferConfig(Section):
     batch_size: Annotated[PositiveInt, UNKEYED] = 64
     """Completions that the transformers engine decodes at once, in training too."""
     vllm: Annotated[dict[str, Any], UNKEYED] = Field({})
-    """Arguments for vLLM's `LLM`. Training uses them too, except those of parallelism and quantization."""
+    """Arguments for vLLM's `LLM`. Training uses them too, except those of parallelism and quantization, and
+    `gpu_memory_utilization`."""
     server: Annotated[InferenceServerConfig, UNKEYED] = InferenceServerConfig()
     python: Annotated[str | None, UNKEYED] = None
     """The interpreter for inference. Unset: this one."""
@@ -49,8 +50,8 @@ class InferConfig(Section):
 
     @property
     def vllm_in_training(self) -> dict[str, Any]:
-        """Beside each rank vLLM has one device, and weights are copied into it as they are."""
-        left_out = VLLM_PARALLELISM | _VLLM_QUANTIZATION
+        """Beside each rank vLLM has one device and its own share of it, and weights are copied into it as they are."""
+        left_out = VLLM_PARALLELISM | _VLLM_QUANTIZATION | {"gpu_memory_utilization"}
         if self.vllm.keys() & _VLLM_QUANTIZATION:
             left_out |= {"load_format"}
         return {name: value for name, value in self.vllm.items() if name not in left_out}

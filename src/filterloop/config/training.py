@@ -123,8 +123,8 @@ class TrainConfig(Section):
     engine: Annotated[Literal["auto", "vllm", "vllm-server", "transformers"], UNKEYED] = "auto"
     """Samples the rollouts. `auto` is vLLM where it can run, unless `infer.engine` is `transformers`."""
     server: Annotated[TrainingServerConfig, UNKEYED] = TrainingServerConfig()
-    vllm_memory_share: Annotated[Share, UNKEYED] = 0.3
-    """The share of each GPU that vLLM takes during training."""
+    vllm_memory_share: Annotated[Literal["auto"] | Share, UNKEYED] = "auto"
+    """The share of each GPU that vLLM takes while training generates. `auto` is what the trainer leaves."""
     micro_batch_tokens: Annotated[PositiveInt, UNKEYED] = 8192
     """Tokens in one forward pass, though a shared prompt's completions always get a quarter as many. It trades memory
     for time and does not change the update."""

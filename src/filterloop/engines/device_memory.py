@@ -1,0 +1,50 @@
+"""A worker's plan, for the devices that it has really been given."""
+
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from filterloop.engines.model_shapes import read_shape
+from filterloop.engines.models import device_of
+from filterloop.memory.plan import MemoryPlan, plan_memory
+from filterloop.memory.workloads import Hardware, workload_of
+from filterloop.records.jobs import LearningJob, RolloutJob, Runtime
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    total: int
+    free: int
+    allocated: int
+    """By this process's tensors."""
+
+
+def device_memory(runtime: Runtime) -> DeviceMemory:
+    """That of the current accelerator. What torch has only cached counts as free."""
+    module = torch.get_device_module(device_of(runtime))
+    module.empty_cache()
+    free, total = module.mem_get_info()
+    return DeviceMemory(total, free, module.memory_allocated())
+
+
+def least_of_all_ranks(job: RolloutJob, mine: float) -> float:
+    """In training, all ranks must call it."""
+    everyones = [mine] * (count := _rank_count(job))
+    if count > 1:
+        torch.distributed.all_gather_object(everyones, mine)
+    return min(everyones)
+
+
+def plan_for_devices(job: RolloutJob) -> MemoryPlan:
+    """Each rank gets the same plan, which is for the smallest device. Raises UnknownShape."""
+    device_bytes = int(least_of_all_ranks(job, device_memory(job.runtime).total))
+    has_deepspeed = bool(least_of_all_ranks(job, find_spec("deepspeed") is not None))
+    hardware = Hardware(_rank_count(job), device_bytes, has_deepspeed)
+    return plan_memory(workload_of(job, hardware, partial(read_shape, trust_remote_code=job.config.trust_remote_code)))
+
+
+def _rank_count(job: RolloutJob) -> int:
+    is_joint = isinstance(job, LearningJob) and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_joint else 1
