@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prefect import flow
@@ -11,6 +12,7 @@ from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.errors import Halted
 from filterloop.flows.backoff import shorten_first_pauses
 from filterloop.flows.deployed import deployed_flow
+from filterloop.flows.preflight import after_preflight
 from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.tasks.artifacts import show_round
@@ -21,6 +23,7 @@ from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.lifetime import open_run
 from filterloop.tasks.model import starting_model
+from filterloop.tasks.preflight import loop_stages
 from filterloop.tasks.ptx import with_ptx
 from filterloop.tasks.report import report_baseline, report_end, report_round, report_standing
 from filterloop.tasks.request import Request
@@ -73,7 +76,8 @@ def run_loop(run: Run, has_round: Callable[[int, LoopState], bool], start: Check
 def _before_training(run: Run, data: Data) -> LoopState:
     if not run.config.baseline.enabled:
         return first_state(run, data, None, None)
-    inference = baseline(run, data)
+    upcoming = partial(loop_stages, run.config, run.placer, data.start, data.report)
+    inference = after_preflight(baseline, upcoming)(run, data)
     pool = filter_pool(run, data, score(run, data, inference)) if run.config.baseline.score_pool else None
     report_baseline(run, inference)
     return first_state(run, data, inference.validation, pool)
@@ -82,8 +86,9 @@ def _before_training(run: Run, data: Data) -> LoopState:
 @flow(name="round", validate_parameters=False, persist_result=False)
 def _round(loop: Run, number: int, data: Data, before: LoopState) -> LoopState:
     run = loop.in_round(number)
+    upcoming = partial(loop_stages, loop.config, loop.placer, data.start, data.report, number)
     try:
-        candidate = train(run, data, before.checkpoint, before.pool)
+        candidate = after_preflight(train, upcoming)(run, data, before.checkpoint, before.pool)
         inference = infer(run, data, candidate, before.pool)
         pool = filter_pool(run, data, score(run, data, inference))
         after = select(run, before, candidate, inference.validation, pool)

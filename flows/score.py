@@ -1,12 +1,15 @@
 """Scoring alone, for use beside any trainer."""
 
+from functools import partial
 from typing import Any
 
 from filterloop.flows.deployed import deployed_flow
+from filterloop.flows.preflight import after_preflight
 from filterloop.tasks.baseline import baseline
 from filterloop.tasks.intake import intake
 from filterloop.tasks.lifetime import open_run
 from filterloop.tasks.model import starting_model
+from filterloop.tasks.preflight import scoring_stages
 from filterloop.tasks.report import report_baseline, report_scores
 from filterloop.tasks.request import Request
 from filterloop.tasks.score import score
@@ -23,7 +26,8 @@ def score_samples(config: str = "demo", overrides: list[str] | None = None, reru
     """
     with open_run(Request.to_score(config, overrides or (), rerun=rerun)) as run:
         data = intake(run, starting_model(run))
-        inference = baseline(run, data)
+        upcoming = partial(scoring_stages, run.config, run.placer, data.start, data.report)
+        inference = after_preflight(baseline, upcoming)(run, data)
         report_baseline(run, inference)
         report_scores(run, score(run, data, inference))
     return run.record.summary.model_dump(mode="json")

@@ -85,6 +85,8 @@ def open_run(request: Request) -> Iterator[Run]:
                 run.placer.require_all_rounds(config)
                 if config.compute.launcher != "local":
                     run.display.say(run.placer.describe(config))
+                for warning in run.placer.idle_devices(config):
+                    run.display.say(warning)
             yield run
         except Halted as halt:
             record.update(state="stopped", reason=str(halt))

@@ -4,9 +4,10 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
+from filterloop.launch.grace import grace_seconds_of
 from filterloop.launch.protocol import Resources
 from filterloop.launch.shares import Control
-from filterloop.launch.workers import Worker, recovery_of
+from filterloop.launch.workers import Worker
 from filterloop.records.events import Event
 from filterloop.records.jobs import Job, JobFolder, TinyModelJob, read_job
 from filterloop.store.cache import Workspace
@@ -21,7 +22,7 @@ def find_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job,
     """One that runs with other settings is ended."""
     if not (folder := workspace.latest_job(name)):
         return None
-    handle = run.launcher.attach(folder, resources, recovery_of(job).grace_seconds)
+    handle = run.launcher.attach(folder, resources, grace_seconds_of(job))
     if handle and _runs_alike(folder, job):
         run.display.say(f"{title} goes on in the job that an earlier run submitted.")
         return Worker(title, job, folder, resources, run.launcher, running=handle)

@@ -15,7 +15,7 @@ class Accelerator:
     collectives: str
     """torch.distributed's backend."""
     driver_files: tuple[str, ...]
-    """A machine that has none of these has no such device."""
+    """A machine that has none of these has no such device. Only the first is a sign that it has one."""
     ray_resource: str
     slurm_gres: str
     torch_plugin: str | None = None
@@ -31,6 +31,14 @@ ACCELERATORS: dict[DeviceType, Accelerator] = {
         "NPU", "ASCEND_RT_VISIBLE_DEVICES", "hccl", ("/dev/davinci_manager",), "NPU", "npu", "torch_npu", "vllm-ascend"
     ),
 }
+
+
+NO_BFLOAT16 = "The GPU {} has no bfloat16, which needs compute capability 8.0. Set compute.dtype to float32."
+
+
+def has_bfloat16(device: DeviceType, major_capability: int | None) -> bool:
+    """Below capability 8.0 torch only emulates it, and vLLM refuses it."""
+    return device != "cuda" or major_capability is None or major_capability >= 8
 
 
 def collectives_of(device: DeviceType) -> str:

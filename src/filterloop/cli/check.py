@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
 from filterloop.cli.check_alignment import check_alignment
-from filterloop.cli.check_evaluation import check_evaluation, describe_evaluation
-from filterloop.cli.check_jobs import ScratchJobs
+from filterloop.cli.check_evaluation import check_evaluation, describe_evaluation, evaluation_stages
+from filterloop.cli.check_jobs import ScratchJobs, folder_for_scratch
+from filterloop.cli.check_memory import check_memory
 from filterloop.cli.check_ppo import check_ppo
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.align_defaults import trains_reward_model
@@ -21,25 +22,31 @@ from filterloop.curriculum import outside
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.curriculum.waves import most_scoring_rollouts, scoring_plan
 from filterloop.errors import BadInput
+from filterloop.launch.described import DescribedMachine
 from filterloop.launch.placement import Placement, Placer
 from filterloop.media.models import family_of
 from filterloop.records.intake import IntakeReport
 from filterloop.report.intake import describe_intake
 from filterloop.report.text import printable
 from filterloop.report.trial import project
-from filterloop.store.home import Home
+from filterloop.tasks.preflight import alignment_stages, loop_stages
 from filterloop.tasks.reward_models import describe_reward_models
 
 
-def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool) -> None:
+def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool, gpus: str | None = None) -> None:
+    machine = None if gpus is None else DescribedMachine.parse(gpus)
+    if machine and trial:
+        raise BadInput(
+            "--trial takes real steps on the real devices, and --gpus only describes some. Give one of them."
+        )
     config = load_config(name, overrides)
     if only_evaluates(config):
-        check_evaluation(name, config, trial=trial, as_json=as_json)
+        check_evaluation(name, config, machine, trial=trial, as_json=as_json)
         return
     with (
         redirect_stdout(sys.stderr),
-        tempfile.TemporaryDirectory(dir=_folder_for_scratch(config)) as scratch,
-        closing(Placer(Path(scratch))) as placer,
+        tempfile.TemporaryDirectory(dir=None if machine else folder_for_scratch(config)) as scratch,
+        closing(Placer(Path(scratch), machine)) as placer,
     ):
         require_runnable(config)
         if trial and any(settings.train.outside.command for settings in every_round(config)):
@@ -53,7 +60,7 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         if family_of(start.model):
             placer.require_media_libraries(config)
         take_in = partial(jobs.intake, start)
-        pairs, before_the_loop = check_alignment(config, take_in)
+        pairs, taught, before_the_loop = check_alignment(config, take_in)
         splits = take_in(config, None, pairs)
         report, pairs_report = splits.report, pairs.report if pairs else None
         if report.train < config.filter.min_samples:
@@ -62,26 +69,28 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool)
         training, inference = placer.training(first), placer.inference(first)
         lines = [*before_the_loop, *describe_intake(report), *reward_models, *describe_evaluation(config)]
         lines += _describe_round(first, report, training, inference)
+        lines += placer.idle_devices(config)
+        stages = [*alignment_stages(config, placer, start, taught, pairs)] if config.align else []
+        stages += [*loop_stages(config, placer, start, report), *evaluation_stages(config, placer, jobs)]
         start, ptx, of_ppo = check_ppo(first, start, partial(take_in, pairs=pairs))
         lines += of_ppo
         lines += [_describe_similarity(jobs.similarity(config, splits))] if needs_similarity(config) else []
+        of_memory, plans = check_memory(stages, placer)
+        lines += of_memory
         projection = project(config, report, jobs.trial(first, start, splits, ptx)) if trial else None
     if as_json:
+        for warning in (line for line in lines if line.lstrip().startswith("Warning")):
+            print(warning.strip(), file=sys.stderr)
         runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
         found = {"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}
         found |= {"pairs": pairs_report.model_dump()} if pairs_report else {}
-        print(json.dumps(found | {"trial": projection and projection.model_dump()}, indent=1))
+        print(json.dumps(found | {"memory": plans, "trial": projection and projection.model_dump()}, indent=1))
         return
     lines += projection.describe() if projection else []
     heading = f"The first prompt, as the model sees it (the longest has {report.longest_prompt_tokens} tokens):"
-    lines += ["", heading, report.example_prompt, "", *report.example_media, f"{name} is ready to run."]
+    verdict = f"{name} is ready to run{f' on {machine}' if machine else ''}."
+    lines += ["", heading, report.example_prompt, "", *report.example_media, verdict]
     print(printable("\n".join(lines)))
-
-
-def _folder_for_scratch(config: Config) -> Path | None:
-    """Other machines see the store, but not our temporary folder."""
-    is_local = all(settings.compute.launcher == "local" for settings in every_round(config))
-    return None if is_local else Home.locate().subfolder("links")
 
 
 def _describe_similarity(similarity: Similarity) -> str:

@@ -12,10 +12,10 @@ TakeIn = Callable[[Config, Replies, Splits | None], Splits]
 """Its last argument is the pairs, once they are known."""
 
 
-def check_alignment(config: Config, take_in: TakeIn) -> tuple[Splits | None, list[str]]:
-    """The pairs, and what to say."""
+def check_alignment(config: Config, take_in: TakeIn) -> tuple[Splits | None, Splits | None, list[str]]:
+    """The pairs, the rows that SFT would imitate, and what to say."""
     if not (settings := config.align):
-        return None, []
+        return None, None, []
     pairs = taught = None
     lines: list[str] = []
     if settings.preferences:
@@ -35,4 +35,4 @@ def check_alignment(config: Config, take_in: TakeIn) -> tuple[Splits | None, lis
             lines.append(f"{title} takes {steps} steps of {stage.batch_size} rows.")
         else:
             lines.append(f"{title} is skipped.")
-    return pairs, lines
+    return pairs, taught, lines

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from filterloop.beliefs.similarity import Similarity
+from filterloop.config.loading import every_round
 from filterloop.config.schema import Config
 from filterloop.data.sources import find_files
 from filterloop.launch.placement import Placer
-from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
@@ -16,6 +16,12 @@ from filterloop.records.trial import TrialReport
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model
 from filterloop.tasks.reward_models import with_folders
+
+
+def folder_for_scratch(config: Config) -> Path | None:
+    """Other machines see the store, but not our temporary folder."""
+    is_local = all(settings.compute.launcher == "local" for settings in every_round(config))
+    return None if is_local else Home.locate().subfolder("links")
 
 
 class ScratchJobs:
@@ -28,8 +34,10 @@ class ScratchJobs:
         if config.model not in TINY_MODELS:
             return find_model(config, weights=weights)
         sees_video = config.model == TINY_VIDEO_MODEL
-        job = TinyModelJob(output=self._scratch / "model", sees_video=sees_video, recovery=config.recovery)
-        self._run_here("Building the model", job, "build", config)
+        name = "video-model" if sees_video else "model"
+        job = TinyModelJob(output=self._scratch / name, sees_video=sees_video, recovery=config.recovery)
+        if not job.output.exists():
+            self._run_here("Building the model", job, f"build-{name}", config)
         return Checkpoint(model=job.output)
 
     def intake(self, start: Checkpoint, config: Config, replies: Replies | None, pairs: Splits | None) -> Splits:
@@ -78,7 +86,4 @@ class ScratchJobs:
         return TrialReport.read(job.output)
 
     def _run_here(self, title: str, job: Job, name: str, config: Config) -> None:
-        """A check should not wait in a cluster's queue."""
-        here = self._placer.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
-        resources = Resources(config.train.python, stage=config.compute.of_stage("intake"))
-        Worker(title, with_folders(job), JobFolder(self._scratch / name), resources, here).wait()
+        Worker(title, with_folders(job), JobFolder(self._scratch / name), *self._placer.here(config)).wait()

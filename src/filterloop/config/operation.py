@@ -27,6 +27,7 @@ def _checked_model_name(name: str) -> str:
 
 Destinations = Annotated[list[_Destination], BeforeValidator(_as_destinations)]
 ModelName = Annotated[str, AfterValidator(_checked_model_name)]
+Grace = Literal["auto"] | NonNegativeFloat
 
 
 class RecoveryConfig(Section):
@@ -38,8 +39,9 @@ class RecoveryConfig(Section):
     """A worker that makes no progress for this long is ended. Loading or saving a model counts as no progress."""
     checkpoint_minutes: NonNegativeFloat = 15.0
     """Training keeps its progress after the first step that ends this long after the last time; at 0, after each."""
-    grace_seconds: NonNegativeFloat = 60.0
-    """How long a worker that is being ended may take to finish its update and keep its progress."""
+    grace_seconds: Grace = "auto"
+    """How long a worker that is being ended may take to finish its update and keep its progress. `auto` is 60, and in
+    training 8 more for each GB of the resume point."""
 
 
 class StoreConfig(Section):

@@ -49,8 +49,8 @@ def _share_of_what_is_free(job: RolloutJob, plan: MemoryPlan, least: float) -> f
     if available < least:
         raise StageFailed(
             f"vLLM needs {gib(least)}, and only {gib(max(0, available))} of the device's {gib(memory.total)} are left "
-            f"for it. This worker's models hold {gib(memory.allocated)}, and {gib(memory.free)} are free. End any other "
-            "program that uses the device, or see what `filterloop check` advises."
+            f"for it. This worker's models hold {gib(memory.allocated)}, and {gib(memory.free)} are free. End any "
+            "other program that uses the device, or see what `filterloop check` advises."
         )
     spare = math.floor(100 * (available / memory.total - (1 - USABLE_SHARE))) / 100
     return max(min(plan.vllm.share, spare), math.ceil(1000 * least / memory.total) / 1000)

@@ -7,7 +7,7 @@ from pathlib import Path
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
 from filterloop.launch.invocation import Invoker
-from filterloop.launch.probing import Prober, choose_device
+from filterloop.launch.probing import Prober, choose_device, why_unusable
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.shares import Share, by_node
 from filterloop.launch.supervised import SupervisedJob
@@ -28,13 +28,15 @@ class HostsLauncher(Invoker, ABC):
     def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
         found = self._prober.on_nodes(list(self._slots), python, stage, self._run_to_its_end)
         present = [kind for interpreter in found.values() for kind in interpreter.devices]
-        device = choose_device(wanted, present, "torch sees no {} on any host")
+        unusable = why_unusable(found, wanted)
+        device = choose_device(wanted, present, "torch sees no {} on any host", unusable)
         nodes = []
         for name, interpreter in found.items():
             devices = interpreter.devices.get(device, [])[: self._slots[name]]
             nodes.append(Node(name, interpreter.cores, self._slots[name] if device == "cpu" else len(devices), devices))
         usual = sum(1 if node.slots is None else node.slots for node in nodes)
-        return Survey(next(iter(found.values())), device, device, nodes, usual)
+        seen = [one for node in nodes for one in node.devices]
+        return Survey(next(iter(found.values())), device, device, nodes, usual, seen, unusable)
 
     def require(self, resources: Resources) -> None:
         return None

@@ -6,7 +6,7 @@ from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
 from filterloop.launch.forking import ForkedJob, ForkedProcess, ForkServer, can_be_forked, is_forked_with_vllm
 from filterloop.launch.invocation import NO_DEVICES, Invoker, rank_variables, thread_limit, worker_environment
-from filterloop.launch.probing import Prober, choose_device
+from filterloop.launch.probing import Prober, choose_device, why_unusable
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.shares import whole_job
 from filterloop.launch.supervised import SUPERVISOR, SupervisedJob
@@ -22,10 +22,11 @@ class LocalLauncher(Invoker):
 
     def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
         found = self._prober.here(python, stage)
-        device = choose_device(wanted, list(found.devices), "torch sees no {}")
+        unusable = why_unusable({"this machine": found}, wanted)
+        device = choose_device(wanted, list(found.devices), "torch sees no {}", unusable)
         devices = found.devices.get(device, [])
         node = Node("this machine", found.cores, len(devices) or None, devices)
-        return Survey(found, device, device, [node], usual_slots=len(devices) or 1)
+        return Survey(found, device, device, [node], len(devices) or 1, devices, unusable)
 
     def require(self, resources: Resources) -> None:
         pass

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.compute import Count, StageKind
 from filterloop.config.loading import every_round
 from filterloop.config.schema import Config
 from filterloop.config.strategies import strategy_of
-from filterloop.devices import ACCELERATORS
+from filterloop.devices import ACCELERATORS, NO_BFLOAT16
 from filterloop.errors import BadInput
+from filterloop.launch.described import DescribedMachine, without_its_surroundings
 from filterloop.launch.launchers import Launchers
-from filterloop.launch.protocol import Node, Resources, Survey
+from filterloop.launch.protocol import Launcher, Node, Resources, Survey
 from filterloop.launch.spreading import gather, room, scatter
 from filterloop.media.models import LIBRARIES
 from filterloop.records.jobs import Runtime
-from filterloop.records.machines import Interpreter
+from filterloop.records.machines import Device, Interpreter
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class Placement:
     """Of one process."""
     workers: int = 1
     started_by_it: int = 0
+    devices: Sequence[Device] = ()
+
+    @property
+    def device_bytes(self) -> int | None:
+        """The memory of its smallest device, if it gets the largest that it can. None where that is not known."""
+        sizes = sorted((device.memory_bytes or 0 for device in self.devices), reverse=True)
+        return min(sizes[: self.workers * self.each.devices_each], default=0) or None
 
     @property
     def processes(self) -> int:
@@ -55,11 +64,19 @@ class Placement:
 
 
 class Placer:
-    def __init__(self, links: Path) -> None:
+    def __init__(self, links: Path, described: DescribedMachine | None = None) -> None:
+        """A `described` machine takes the place of those that the config's launcher would find."""
         self.launchers = Launchers(links)
+        self._described = described
 
     def close(self) -> None:
         self.launchers.close()
+
+    def here(self, config: Config) -> tuple[Resources, Launcher]:
+        """For a short job without a device, which should not wait in a cluster's queue."""
+        config = without_its_surroundings(config) if self._described else config
+        launcher = self.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
+        return Resources(config.train.python, stage=config.compute.of_stage("intake")), launcher
 
     def intake(self, config: Config, *, with_device: bool = False) -> Placement:
         placement = self._place(config, "intake", config.train.python, "transformers")[0]
@@ -104,15 +121,36 @@ class Placer:
             f"and inference up to {inference.workers} shards on {inference.runtime.device}."
         )
 
+    def idle_devices(self, config: Config) -> list[str]:
+        """Warnings. Fewer processes are not taken unasked, since a sharded model needs the memory of all."""
+        batches = [
+            (settings, "train.prompts_per_step", settings.train.prompts_per_step) for settings in _rounds(config)
+        ]
+        batches += [(one, "train.prompts_per_update", one.train.prompts_per_update or 0) for one in _rounds(config)]
+        if align := config.align:
+            batches += [(config, "align.sft.batch_size", align.sft.batch_size if align.sft.enabled else 0)]
+            pairs = align.reward_model.batch_size if trains_reward_model(config) else 0
+            batches += [(config, "align.reward_model.batch_size", pairs)]
+        warnings = []
+        for settings, setting, size in batches:
+            placement = self.training(settings)
+            if placement.runtime.device != "cpu" and 0 < size < (count := placement.workers):
+                warnings.append(
+                    f"Warning: {setting} is {size}, so {count - size} of the {count} "
+                    f"{ACCELERATORS[placement.runtime.device].noun}s are idle in training. Raise it to {count}, or set "
+                    f"compute.processes to {size} if the model then fits."
+                )
+        return list(dict.fromkeys(warnings))
+
     def require_all_rounds(self, config: Config) -> None:
         """Refuse now what could not be placed on day three."""
         for settings in every_round(config):
-            self.launchers.get(settings.compute).require(self.training(settings).together())
+            self._require(settings, self.training(settings).together())
             self.require_scoring(settings)
 
     def require_scoring(self, config: Config) -> None:
         for resources in (self.intake(config).together(), *self.inference(config).apart(1)):
-            self.launchers.get(config.compute).require(resources)
+            self._require(config, resources)
 
     def require_media_libraries(self, config: Config) -> None:
         for settings in every_round(config):
@@ -121,11 +159,23 @@ class Placer:
                     python = placement.each.python or sys.executable
                     raise BadInput(f"{python} cannot run a vision-language model: it lacks {', '.join(missing)}.")
 
-    def _place(self, config: Config, kind: StageKind, python: str | None, engine: str) -> tuple[Placement, Survey]:
-        launcher, stage = self.launchers.get(config.compute), config.compute.of_stage(kind)
+    def _require(self, config: Config, resources: Resources) -> None:
+        if not self._described:
+            self.launchers.get(config.compute).require(resources)
+
+    def _survey(self, config: Config, kind: StageKind, python: str | None) -> Survey:
+        if self._described:
+            resources, launcher = self.here(config)
+            return self._described.survey(launcher.survey(resources.python, resources.stage, "cpu").interpreter, config)
         # Intake can do without a device, and may have a partition that has none.
         wanted = "auto" if kind == "intake" and config.compute.device != "cpu" else config.compute.device
-        survey = launcher.survey(python, stage, wanted)
+        return self.launchers.get(config.compute).survey(python, config.compute.of_stage(kind), wanted)
+
+    def _place(self, config: Config, kind: StageKind, python: str | None, engine: str) -> tuple[Placement, Survey]:
+        survey, stage = self._survey(config, kind, python), config.compute.of_stage(kind)
+        needs_device = kind != "intake" and engine != "openai"
+        if survey.unusable and needs_device:
+            raise BadInput(survey.unusable)
         obstacle = survey.interpreter.why_vllm_cannot_run(survey.device)
         if engine == "vllm" and obstacle:
             raise BadInput(
@@ -133,15 +183,22 @@ class Placer:
             )
         if engine == "auto":
             engine = "transformers" if obstacle else "vllm"
-        dtype = config.compute.dtype
+        dtype, too_old = config.compute.dtype, [device for device in survey.devices if not device.has_bfloat16]
         if dtype == "auto":
-            dtype = "float32" if survey.device == "cpu" else "bfloat16"
+            dtype = "float32" if survey.device == "cpu" or too_old else "bfloat16"
+        elif dtype == "bfloat16" and too_old and needs_device:
+            raise BadInput(NO_BFLOAT16.format(too_old[0].model))
         names = ["torch", "transformers", "tokenizers", engine]
         names += ["peft"] * (config.train.lora is not None) + ["trl"] * (kind == "train")
         runtime = Runtime(device=survey.device, dtype=dtype, engine=engine)
         libraries = survey.interpreter.minor_versions(*names)
         each = Resources(python, device=survey.reserved, stage=stage)
-        return Placement(runtime, survey.interpreter, libraries, survey.nodes, each), survey
+        return Placement(runtime, survey.interpreter, libraries, survey.nodes, each, devices=survey.devices), survey
+
+
+def _rounds(config: Config) -> list[Config]:
+    """The settings of the rounds that filterloop's own trainer takes."""
+    return [settings for settings in every_round(config) if not settings.train.outside.command]
 
 
 def _on_one_host(placement: Placement, survey: Survey, wanted: Count) -> Placement:

@@ -66,12 +66,26 @@ class Prober:
         return found
 
 
-def choose_device(wanted: DeviceChoice, present: Sequence[DeviceType], lack: str) -> DeviceType:
-    """`lack` says, with {} for the kind of device, why there is none."""
+def why_unusable(found: Mapping[str, Interpreter], wanted: DeviceChoice) -> str | None:
+    """`found` is by host. It is no fault that a kind of device fails where another works."""
+    for host, interpreter in found.items():
+        for kind, reason in interpreter.unusable.items():
+            if wanted == kind or (wanted == "auto" and not interpreter.devices):
+                return (
+                    f"torch cannot use the {ACCELERATORS[kind].noun} of {host}: {reason.rstrip('.')}. Install a driver "
+                    "and a build of torch that suit it, or set compute.device to cpu to compute without it."
+                )
+    return None
+
+
+def choose_device(
+    wanted: DeviceChoice, present: Sequence[DeviceType], lack: str, unusable: str | None = None
+) -> DeviceType:
+    """`lack` says, with {} for the kind of device, why there is none, unless one is `unusable`."""
     if wanted == "auto":
         return next((kind for kind in ACCELERATORS if kind in present), "cpu")
     if wanted != "cpu" and wanted not in present:
-        raise BadInput(f"compute.device is {wanted}, but {lack.format(ACCELERATORS[wanted].noun)}.")
+        raise BadInput(unusable or f"compute.device is {wanted}, but {lack.format(ACCELERATORS[wanted].noun)}.")
     return wanted
 
 

@@ -32,6 +32,10 @@ class Survey:
     nodes: Sequence[Node]
     usual_slots: int
     """What `auto` takes."""
+    devices: Sequence[Device] = ()
+    """Those that they may get, as far as they can be seen from here."""
+    unusable: str | None = None
+    """Why a device that is present does not work."""
 
 
 @dataclass(frozen=True)

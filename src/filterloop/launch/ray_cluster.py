@@ -23,7 +23,7 @@ from filterloop.config.compute import ComputeConfig, StageCompute
 from filterloop.devices import ACCELERATORS, DeviceChoice, DeviceType
 from filterloop.errors import BadInput, MayPass
 from filterloop.launch.invocation import Invoker
-from filterloop.launch.probing import Prober, choose_device
+from filterloop.launch.probing import Prober, choose_device, why_unusable
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.ray_handle import RayJob, RayTask
 from filterloop.launch.ray_task import stand_in_flow, supervise, worker_task
@@ -55,9 +55,11 @@ class RayLauncher(Invoker):
         self._require_prefect_within_reach(nodes)
         found = self._prober.on_nodes([node.name for node in nodes], python, stage, self._run_to_its_end)
         present = [reserved for interpreter in found.values() if reserved in interpreter.devices]
-        device = choose_device(wanted, present, "torch sees no {} on any Ray node")
+        unusable = why_unusable(found, wanted) if reserved != "cpu" else None
+        device = choose_device(wanted, present, "torch sees no {} on any Ray node", unusable)
         usual = len(nodes) if reserved == "cpu" else sum(node.slots or 0 for node in nodes)
-        return Survey(found[nodes[0].name], device, reserved, nodes, usual)
+        seen = [one for interpreter in found.values() for one in interpreter.devices.get(device, [])]
+        return Survey(found[nodes[0].name], device, reserved, nodes, usual, seen, unusable)
 
     def require(self, resources: Resources) -> None:
         pass

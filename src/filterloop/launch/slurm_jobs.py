@@ -12,6 +12,7 @@ from submitit.core.utils import FailedJobError, JobPaths
 
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
+from filterloop.launch.grace import recovery_of
 from filterloop.launch.invocation import Invoker
 from filterloop.launch.probing import Prober, choose_device
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
@@ -22,6 +23,7 @@ from filterloop.launch.slurm_requests import (
     UNBIND_GPUS,
     SlurmNode,
     as_arguments,
+    grace_within_time_limit,
     nodes_of,
     overriding_variables,
     require_usable_time,
@@ -29,7 +31,7 @@ from filterloop.launch.slurm_requests import (
     srun_options,
 )
 from filterloop.launch.slurm_task import run_task
-from filterloop.records.jobs import JobFolder
+from filterloop.records.jobs import JobFolder, read_job
 
 
 class SlurmLauncher(Invoker):
@@ -79,7 +81,10 @@ class SlurmLauncher(Invoker):
         return self._partitions[partition]
 
     def _sbatch(self, job: JobFolder, resources: Resources, grace_seconds: float) -> str:
-        options = {"job-name": f"filterloop-{job.folder.name}", **sbatch_options(resources, grace_seconds)}
+        warning = grace_seconds
+        if recovery_of(read_job(job.job)).grace_seconds == "auto":
+            warning = grace_within_time_limit(grace_seconds, resources.stage.sbatch, self._nodes(resources.stage))
+        options = {"job-name": f"filterloop-{job.folder.name}", **sbatch_options(resources, warning)}
         # A job that is submitted anew counts its attempts from 0 again.
         shutil.rmtree(Control(job).folder, ignore_errors=True)
         share = whole_job(self, job, resources, grace_seconds)

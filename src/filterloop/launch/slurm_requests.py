@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from filterloop.devices import ACCELERATORS, DeviceType
 from filterloop.errors import BadInput
+from filterloop.launch.grace import LEAST_GRACE_SECONDS
 from filterloop.launch.protocol import Resources
 from filterloop.launch.slurm_commands import ask_slurm
 
@@ -21,6 +22,7 @@ _OURS = {
     "wrap": "set compute.setup",
 }
 _SECONDS_TO_REQUEUE = 30
+_EARLIEST_WARNING_SECONDS = 65535
 # The job asks for GPUs by task, so that each node gets as many as it has tasks. Its step asks for their sum, since
 # NCCL must see the GPUs of a node's other ranks. With --gpu-bind=none, SLURM 22.05 would not say which those are.
 UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
@@ -32,16 +34,17 @@ class SlurmNode:
     cores: int
     devices: Mapping[DeviceType, int]
     most_minutes: float
+    default_minutes: float = math.inf
 
 
 def nodes_of(partition: object) -> list[SlurmNode]:
     """Of the partitions named, or else of the default one."""
     nodes: dict[str, SlurmNode] = {}
-    for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G|%l").splitlines():
-        name, cores, its_partition, gres, limit = line.split("|")
+    for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G|%l|%L").splitlines():
+        name, cores, its_partition, gres, limit, default = line.split("|")
         if its_partition.rstrip("*") in str(partition).split(",") if partition else its_partition.endswith("*"):
             longest = max(minutes(limit), nodes[name].most_minutes if name in nodes else 0)
-            nodes[name] = SlurmNode(name, int(cores), count_devices(gres), longest)
+            nodes[name] = SlurmNode(name, int(cores), count_devices(gres), longest, min(longest, minutes(default)))
     if not nodes:
         problem = f"has no partition {partition!r}" if partition else "has no default partition"
         raise BadInput(f"SLURM {problem}. `sinfo` lists those that compute.sbatch.partition can name.")
@@ -74,6 +77,12 @@ def require_usable_time(options: Options, nodes: list[SlurmNode]) -> None:
         raise BadInput(f"compute.sbatch.time is {options['time']}, but the partition allows {most:g} minutes.")
 
 
+def grace_within_time_limit(grace_seconds: float, options: Options, nodes: list[SlurmNode]) -> float:
+    """A job is warned that long before its limit, and must have had time to make progress by then."""
+    limit = minutes(options["time"]) if "time" in options else min(node.default_minutes for node in nodes)
+    return min(grace_seconds, max(LEAST_GRACE_SECONDS, 60 * limit / 3))
+
+
 def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
     """Ours give way to the user's."""
     own = resources.stage.sbatch
@@ -85,7 +94,7 @@ def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
         "use-min-nodes": True,
         "requeue": True,
         # The warning of the time limit.
-        "signal": f"USR2@{round(grace_seconds) + _SECONDS_TO_REQUEUE}",
+        "signal": f"USR2@{min(_EARLIEST_WARNING_SECONDS, round(grace_seconds) + _SECONDS_TO_REQUEUE)}",
     }
     if resources.device != "cpu":
         if not any(name.startswith(("gpus", "gres", "tres-per")) and name != "gres-flags" for name in own):

@@ -6,23 +6,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from filterloop.config.operation import RecoveryConfig
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
-from filterloop.faults import DISK_FULL, DISK_FULL_STATUS, memory_advice
+from filterloop.faults import DISK_FULL, DISK_FULL_STATUS, host_memory_advice
+from filterloop.launch.grace import grace_seconds_of, recovery_of
 from filterloop.launch.processes import describe_exit, ending_signal, log_tail
 from filterloop.launch.protocol import Handle, Launcher, Resources
 from filterloop.launch.shares import Control
 from filterloop.records.events import Event, EventLog
-from filterloop.records.jobs import Job, JobFolder, TinyModelJob
+from filterloop.records.jobs import Job, JobFolder
 
 POLL_SECONDS = 0.1
 _UNREMARKABLE_WAIT_SECONDS = 5
 # In a log's tail, whose lines are indented by two: the first line after a traceback's frames that is no deeper.
 _EXCEPTION = re.compile(r'^    File ".*\n(?:   .*\n)*  (\S.*)', re.MULTILINE)
-
-
-def recovery_of(job: Job) -> RecoveryConfig:
-    return job.recovery if isinstance(job, TinyModelJob) else job.config.recovery
 
 
 def _last_exception(tail: str) -> str | None:
@@ -43,11 +39,12 @@ class Worker:
         self.title = title
         self.folder = folder
         self._kind = job.kind
+        self._on_cpu = resources.device == "cpu"
         self._recovery = recovery_of(job)
         self._last_beat, self._last_beat_seen = 0, time.monotonic()
         if not running:
             job.write(folder.job)
-        self._handle = running or launcher.submit(folder, resources, self._recovery.grace_seconds)
+        self._handle = running or launcher.submit(folder, resources, grace_seconds_of(job))
         self._told_of_waiting: str | None = None
         self._waits_since = time.monotonic()
 
@@ -118,7 +115,7 @@ class Worker:
         if "failure" in said:
             return StageFailed(self._with_log(f"failed: {said['failure']}"))
         if number := ending_signal(status):
-            advice = memory_advice(self._kind) if number == signal.SIGKILL else ""
+            advice = host_memory_advice(self._kind, on_cpu=self._on_cpu) if number == signal.SIGKILL else ""
             return MayPass(self._with_log(f"{describe_exit(status)}.{advice}"))
         if "may_pass" in said:
             return MayPass(self._with_log(f"failed: {said['may_pass']}"))

@@ -74,7 +74,7 @@ def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, stat
         # Autograd also keeps the activation function's result, and the rotations' halves.
         per_token += shape.mlp_width + shape.query_width
     layer = size * tokens * per_token
-    kept = shape.layers * (size * tokens * (shape.width + shape.query_width) if recomputes else layer)
+    kept: float = shape.layers * (size * tokens * (shape.width + shape.query_width) if recomputes else layer)
     # The way back through the MLP makes two more of its results, and the layer's own gradients.
     backward = (layer if recomputes else 0) + size * tokens * 2 * (shape.mlp_width + shape.width)
     backward += 0 if settings.lora else (size + _FLOAT32) * shape.layer_parameters

@@ -1,4 +1,4 @@
-"""A job holds all that a worker needs, with every `auto` resolved."""
+"""A job holds all that a worker needs, with every `auto` resolved but those that depend on its devices' memory."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +57,13 @@ class SimilarityJob(Document):
     kind: Literal["similarity"] = "similarity"
     config: Config
     samples: Path
+    output: Path
+
+
+class ShapesJob(Document):
+    kind: Literal["shapes"] = "shapes"
+    config: Config
+    models: list[Path]
     output: Path
 
 
@@ -142,7 +149,18 @@ class OutsideJob(RolloutJob):
     output: Path
 
 
-Job = OutsideJob | TinyModelJob | IntakeJob | SimilarityJob | MergeJob | InferJob | TrainJob | FitJob | TrialJob
+Job = (
+    OutsideJob
+    | TinyModelJob
+    | IntakeJob
+    | SimilarityJob
+    | ShapesJob
+    | MergeJob
+    | InferJob
+    | TrainJob
+    | FitJob
+    | TrialJob
+)
 
 
 @dataclass(frozen=True)

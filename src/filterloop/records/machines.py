@@ -12,12 +12,16 @@ class Device(Record):
     identity: str
     """The same by whichever name it is reached."""
     model: str = ""
+    memory_bytes: int | None = None
+    has_bfloat16: bool = True
 
 
 class Interpreter(Record):
     versions: dict[str, str]
     cores: int = 1
     devices: dict[DeviceType, list[Device]] = Field({})
+    unusable: dict[DeviceType, str] = Field({})
+    """For each kind of device that is present but does not work, torch's reason."""
 
     def minor_versions(self, *libraries: str) -> dict[str, str]:
         installed = {name: version for name, version in self.versions.items() if name.partition("-")[0] in libraries}

@@ -5,9 +5,11 @@ from filterloop.records.jobs import FitJob, JobFolder
 from filterloop.training.offline.fitting import fit
 from filterloop.training.preemption import ending_by_the_signal
 from filterloop.training.ranks import Ranks
+from filterloop.workers.device_fit import with_fitting_strategy
 
 
 def run(job: FitJob, folder: JobFolder) -> None:
     ranks = Ranks.of(job, folder)
+    job = with_fitting_strategy(job, ranks, folder)
     with ending_by_the_signal():
         fit(job, ranks, EventLog(folder.events))

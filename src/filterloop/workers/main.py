@@ -13,7 +13,7 @@ from filterloop.errors import BadInput, FilterloopError, MayPass
 from filterloop.imports import quick_imports
 from filterloop.privacy import redact, turn_off_usage_reports
 from filterloop.records.events import Event, EventLog
-from filterloop.records.jobs import JobFolder, read_job
+from filterloop.records.jobs import InferJob, JobFolder, RolloutJob, read_job
 
 
 def import_worker(kind: str) -> ModuleType:
@@ -26,12 +26,17 @@ def run_job(job_file: Path) -> int:
     """Returns the exit status."""
     folder = JobFolder(job_file.parent)
     heartbeat.send_to(folder.heartbeat)
-    kind = ""
+    kind, on_cpu = "", True
     try:
         job = read_job(job_file)
-        kind = job.kind
+        kind, on_cpu = job.kind, not isinstance(job, RolloutJob) or job.runtime.device == "cpu"
         print(f"Process {os.getpid()} runs {job_file}")
-        import_worker(kind).run(job, folder)
+        worker = import_worker(kind)
+        if isinstance(job, InferJob) and not on_cpu:
+            from filterloop.workers.device_fit import require_inference_to_fit
+
+            require_inference_to_fit(job)
+        worker.run(job, folder)
     except Exception as error:
         if isinstance(error, FilterloopError):
             print(error, file=sys.stderr)
@@ -39,19 +44,20 @@ def run_job(job_file: Path) -> int:
             traceback.print_exc()
         if faults.is_disk_full(error):
             return faults.DISK_FULL_STATUS
-        if event := _explain(error, kind):
+        if event := _explain(error, kind, on_cpu=on_cpu):
             EventLog(folder.events).append(event)
         return error.exit_status if isinstance(error, FilterloopError) else 1
     return 0
 
 
-def _explain(error: Exception, job_kind: str) -> Event | None:
+def _explain(error: Exception, job_kind: str, *, on_cpu: bool) -> Event | None:
     if isinstance(error, BadInput):
         return Event(kind="bad_input", message=str(error))
     if isinstance(error, FilterloopError):
         return Event(kind="may_pass" if isinstance(error, MayPass) else "failure", message=str(error))
     if faults.is_out_of_memory(error):
-        return Event(kind="failure", message=f"it ran out of memory.{faults.memory_advice(job_kind)}")
+        advice = faults.memory_advice(job_kind, error, on_cpu=on_cpu)
+        return Event(kind="failure", message=f"it ran out of memory.{advice}")
     if faults.may_pass(error):
         return Event(kind="may_pass", message=redact(f"{type(error).__name__}: {error}"))
     return None

@@ -11,6 +11,7 @@ from filterloop import heartbeat
 from filterloop.config.reward_models import model_options
 from filterloop.config.task import RewardPart
 from filterloop.data.scored_text import ScoredText
+from filterloop.devices import has_bfloat16
 from filterloop.engines.media_inputs import MediaInputs
 from filterloop.engines.models import autocast, device_of
 from filterloop.engines.protocol import Completion
@@ -19,6 +20,7 @@ from filterloop.engines.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.engines.towers import Tower
 from filterloop.errors import StageFailed
 from filterloop.faults import is_out_of_memory
+from filterloop.memory.activations import REWARD_PASS_TOKENS
 from filterloop.records.calibration import Calibration
 from filterloop.records.jobs import RolloutJob
 from filterloop.rewards.functions import Work
@@ -27,7 +29,6 @@ from filterloop.rewards.grades import Value
 from filterloop.rewards.models import calibration_of
 from filterloop.training.micro_batches import Example, micro_batches
 
-_TOKENS_IN_A_PASS = 8192
 _ON_THE_HOST = {"device": "cpu", "dtype": "float32"}
 
 
@@ -60,7 +61,8 @@ def grader_for(job: RolloutJob) -> Grader:
 def serve(job: RolloutJob, finds_device: bool) -> Callable[[tuple[int, Sequence[Work]]], list[list[Value]]]:
     """The other side of `rewards.models.ModelsInAChild`."""
     if finds_device and torch.cuda.is_available():
-        job = job.model_copy(update={"runtime": job.runtime.model_copy(update={"device": "cuda", "dtype": "bfloat16"})})
+        dtype = "bfloat16" if has_bfloat16("cuda", torch.cuda.get_device_capability()[0]) else "float32"
+        job = job.model_copy(update={"runtime": job.runtime.model_copy(update={"device": "cuda", "dtype": dtype})})
     (models := RewardModels(job)).start()
     return lambda question: models.values(*question)
 
@@ -115,7 +117,7 @@ class RewardModel:
         with torch.no_grad(), autocast(self._runtime):
             # Rounded up, so that the model is probed only a few times.
             shared = self._can_share(1 << longest.bit_length())
-            for batch in micro_batches(examples, _TOKENS_IN_A_PASS, shared=shared):
+            for batch in micro_batches(examples, REWARD_PASS_TOKENS, shared=shared):
                 media = MediaInputs(vision, batch.prompts(), self._device) if vision else None
                 scores = completion_scores(self._model, batch.token_groups(), self._device, shared=shared, media=media)
                 raw += scores.tolist()

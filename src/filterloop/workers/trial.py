@@ -15,6 +15,7 @@ from filterloop.rewards.health import require_enough_grades
 from filterloop.training.ranks import Ranks
 from filterloop.training.schedule import step_batches
 from filterloop.training.stepper import Stepper
+from filterloop.workers.device_fit import with_fitting_strategy
 from filterloop.workers.reward_models import grader_for
 
 _ORDINARY_STEPS = 3
@@ -23,6 +24,7 @@ _ORDINARY_STEPS = 3
 def run(job: TrialJob, folder: JobFolder) -> None:
     config = job.config
     ranks = Ranks.of(job, folder)
+    job = with_fitting_strategy(job, ranks, folder)
     pool = read_samples(job.samples, read_ids(job.pool))
     settings = config.train.model_copy(update={"steps": _ORDINARY_STEPS})
     with grader_for(job) as grader:

@@ -66,10 +66,11 @@ def completion(context: click.Context, shell: str) -> None:
 @click.argument("config")
 @set_option
 @click.option("--trial", is_flag=True, help="Also take a few real steps, and project memory, time and disk.")
+@click.option("--gpus", metavar="COUNTxGB", help="Check for another machine, such as 8x80: eight GPUs of 80 GB.")
 @json_option
 @traceback_option
-def check(config: str, overrides: tuple[str, ...], trial: bool, as_json: bool) -> None:
-    """Check a config and its data, and show one prompt."""
+def check(config: str, overrides: tuple[str, ...], trial: bool, gpus: str | None, as_json: bool) -> None:
+    """Check a config and its data, plan its memory, and show one prompt."""
     from filterloop.cli.check import check_config
 
-    check_config(config, list(overrides), trial=trial, as_json=as_json)
+    check_config(config, list(overrides), trial=trial, gpus=gpus, as_json=as_json)

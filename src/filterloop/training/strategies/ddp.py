@@ -25,12 +25,16 @@ class Ddp:
         self.adam = new_adam(self._trained, job.config.train, device.type)
         self._exchanging: DistributedDataParallel | None = None
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            for weight in self._trained:
+                # DDP turns a gradient that exists into a view of its bucket, and so no first pass allocates another.
+                weight.grad = weight.new_zeros(()).expand_as(weight)
             # Experts that no token was routed to get no gradient, and ranks run different numbers of forward passes.
             self._exchanging = DistributedDataParallel(
                 model,
                 device_ids=None if device.type == "cpu" else [device],
                 find_unused_parameters=True,
                 broadcast_buffers=False,
+                gradient_as_bucket_view=True,
             )
         self.forward: Forward = self._run
 
@@ -57,7 +61,8 @@ class Ddp:
         if norm.isfinite():
             set_learning_rate(self.adam, learning_rate)
             self.adam.step()
-        self.adam.zero_grad()
+        # The buckets stay in any case, and gradients that were dropped would be allocated again beside them.
+        self.adam.zero_grad(set_to_none=self._exchanging is None)
         return float(norm)
 
     def working_weight(self, name: str) -> Tensor:
