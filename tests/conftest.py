@@ -151,3 +151,11 @@ def mixed_media(tmp_path_factory, vision_model):
         return Intake(folder, vision_model(family), mixed_rows(folder))
 
     return take_in
+
+
+@pytest.fixture(scope="session")
+def model_config(tmp_path_factory):
+    """A published model's name gives a folder that holds only its config."""
+    from model_configs import write_config
+
+    return cache(lambda name: write_config(name, tmp_path_factory.mktemp("config")))

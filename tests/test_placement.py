@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,6 +33,26 @@ from support import config_with
 
 AUTO = "infer={engine: auto, shards: auto}"
 LIBRARIES = {"torch": "2.14.1", "transformers": "5.25.0"}
+H100 = SimpleNamespace(uuid="aa", name="H100", total_memory=80, major=9, minor=0)
+T4 = SimpleNamespace(uuid="bb", name="T4", total_memory=15, major=7, minor=5)
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020)."
+
+
+def probed(monkeypatch, visible, *gpus, driver=0, error=None):
+    """What the probe makes of a stand-in for torch.cuda. Of the three driver files, number `driver` exists."""
+
+    def init():
+        if error:
+            raise RuntimeError(error)
+
+    cuda = SimpleNamespace(init=init, device_count=gpus.__len__, get_device_properties=gpus.__getitem__)
+    cuda.get_arch_list = lambda: ["sm_75", "sm_90a", "compute_120"]
+    monkeypatch.setattr("torch.get_device_module", lambda device_type: cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    files = tuple(__file__ if place == driver else f"{__file__}.absent" for place in range(3))
+    return probe.find_devices("cuda", replace(ACCELERATORS["cuda"], driver_files=files))
 
 
 @pytest.fixture
@@ -140,14 +162,82 @@ def test_a_gpu_is_the_same_by_its_index_and_by_its_uuid():
 
 
 def test_the_probe_tells_each_gpus_model(monkeypatch):
-    gpus = [SimpleNamespace(uuid="aa", name="H100"), SimpleNamespace(uuid="bb", name="A100")]
-    cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2, get_device_properties=gpus.__getitem__)
-    monkeypatch.setattr("torch.get_device_module", lambda device_type: cuda)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
-    assert probe._devices("cuda", replace(ACCELERATORS["cuda"], driver_files=(__file__,))) == [
-        {"name": "3", "identity": "aa", "model": "H100"},
-        {"name": "1", "identity": "bb", "model": "A100"},
-    ]
+    assert probed(monkeypatch, "3,1", H100, T4) == (
+        [
+            {"name": "3", "identity": "aa", "model": "H100", "memory_bytes": 80, "has_bfloat16": True},
+            {"name": "1", "identity": "bb", "model": "T4", "memory_bytes": 15, "has_bfloat16": False},
+        ],
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("visible", "driver", "error", "reason"),
+    [
+        (None, 0, OLD_DRIVER, OLD_DRIVER),
+        (None, 2, OLD_DRIVER, OLD_DRIVER),
+        (None, 0, "Torch not compiled with CUDA enabled", "Torch not compiled with CUDA enabled"),
+        ("7", 0, "No CUDA GPUs are available", "No CUDA GPUs are available (CUDA_VISIBLE_DEVICES is 7)"),
+        ("", 0, OLD_DRIVER, None),
+        ("-1", 0, OLD_DRIVER, None),
+        (None, 0, "No CUDA GPUs are available", None),
+        (None, 2, "Found no NVIDIA driver on your system.", None),
+    ],
+)
+def test_the_probe_tells_a_gpu_that_fails_from_none(monkeypatch, visible, driver, error, reason):
+    assert probed(monkeypatch, visible, driver=driver, error=error) == ([], reason)
+
+
+def test_a_gpu_that_is_older_than_torchs_kernels_is_unusable(monkeypatch):
+    found, reason = probed(monkeypatch, None, SimpleNamespace(name="V100", major=7, minor=0))
+    assert not found
+    assert reason == "V100 has compute capability 7.0, and this build of torch has kernels only from 7.5"
+
+
+def test_the_real_torch_gives_its_reason(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("this machine's GPU works")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises((AssertionError, RuntimeError)) as raised:
+        torch.cuda.init()
+    found, reason = probe.find_devices("cuda", replace(ACCELERATORS["cuda"], driver_files=(__file__,)))
+    assert not found
+    assert reason == " ".join(str(raised.value).split()) or "No CUDA GPUs" in str(raised.value)
+
+
+def test_an_unusable_gpu_is_refused_unless_nothing_needs_it(monkeypatch):
+    monkeypatch.setattr(
+        Prober, "here", lambda *question: Interpreter(versions=LIBRARIES, unusable={"cuda": OLD_DRIVER})
+    )
+    placer = Placer(Path("unused"))
+    for device, place in product(("auto", "cuda"), (placer.training, placer.inference)):
+        with pytest.raises(BadInput, match=r"GPU of this machine: The NVIDIA driver .* too old.*compute.device to cpu"):
+            place(config_with(f"compute.device={device}"))
+    assert placer.training(config_with("compute.device=cpu")).runtime.device == "cpu"
+    assert placer.intake(config_with()).runtime.device == "cpu"
+    assert placer.inference(config_with("infer.engine=openai")).runtime.device == "cpu"
+
+
+def test_a_gpu_without_bfloat16_computes_in_float32(monkeypatch):
+    found = Interpreter(versions=LIBRARIES, devices={"cuda": probed(monkeypatch, None, H100, T4)[0]})
+    monkeypatch.setattr(Prober, "here", lambda *question: found)
+    placer = Placer(Path("unused"))
+    assert placer.training(config_with()).runtime.dtype == placer.inference(config_with()).runtime.dtype == "float32"
+    with pytest.raises(BadInput, match=r"T4 has no bfloat16.*Set compute.dtype to float32"):
+        placer.training(config_with("compute.dtype=bfloat16"))
+    assert [placer.training(config_with(f"compute.processes={count}")).device_bytes for count in (1, 2)] == [80, 15]
+
+
+def test_idle_gpus_are_said(placer_for):
+    def warnings(count, *settings):
+        return placer_for(count).idle_devices(config_with(*settings))
+
+    [warning] = warnings(8, "train.prompts_per_step=2")
+    assert "train.prompts_per_step is 2, so 6 of the 8 GPUs are idle" in warning
+    [warning] = warnings(8, "train.prompts_per_step=8", "per_round.1.train.prompts_per_update=4")
+    assert "train.prompts_per_update is 4, so 4 of the 8" in warning
+    assert warnings(8, "train.prompts_per_step=2", "compute.processes=2") == []
+    assert warnings(0, "train.prompts_per_step=2", "compute.processes=8") == []
 
 
 def test_a_hostfile_is_read_as_people_write_it(tmp_path):

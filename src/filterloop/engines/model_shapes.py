@@ -1,6 +1,5 @@
 """A model's sizes, from its config alone. It is built on torch's meta device, so no weight is read or allocated."""
 
-import math
 import re
 from collections import Counter
 from functools import cache
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 from torch.nn import Module, ModuleDict, ModuleList
 from transformers import AutoConfig, AutoModel
-from transformers.pytorch_utils import Conv1D
 
 from filterloop.engines.models import Model, language_model_class
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
@@ -73,6 +71,7 @@ def _shape_of(model: Model, config: Any, *, has_vision: bool) -> ModelShape:
         sliding_layers=sliding,
         window=window if sliding else 0,
         state_size=sum(kind in _RECURRENT_LAYERS for kind in kinds) * _layer_state_size(text),
+        has_experts=bool(_setting(text, "num_experts_per_tok")),
         has_dense_layers=text.model_type in _DENSE_TYPES,
         can_be_sharded=bool(stacks) and not any(isinstance(module, ModuleList | ModuleDict) for module in experts),
         vision=_vision_shape(model, config) if has_vision else None,
@@ -119,11 +118,12 @@ def _lora_widths(layers: ModuleList) -> dict[str, int]:
     widths: Counter[str] = Counter()
     for path, module in layers.named_modules():
         name = path.rpartition(".")[2]
-        if isinstance(module, torch.nn.Linear | Conv1D):
-            widths[name] += sum(module.weight.shape)
-        elif name == "experts":
-            for part, stacked in module.named_parameters(recurse=False):
-                widths[part] += len(stacked) * sum(stacked.shape[1:]) if stacked.dim() == 3 else 0
+        for part, weight in module.named_parameters(recurse=False):
+            if part == "weight" and weight.dim() == 2:
+                widths[name] += sum(weight.shape)
+            elif name == "experts" and weight.dim() == 3:
+                # PEFT doubles the rank where one tensor holds two projections.
+                widths[part] += (2 if part == "gate_up_proj" else 1) * len(weight) * sum(weight.shape[1:])
     return dict(widths)
 
 
@@ -140,7 +140,7 @@ def _vision_shape(model: Model, config: Any) -> VisionShape:
     width = _setting(vision, "embed_dim", "hidden_size")
     tower = (weight for name, weight in model.named_parameters() if re.fullmatch(VISION_TOWER, name))
     return VisionShape(
-        parameters=sum(math.prod(weight.shape) for weight in tower),
+        parameters=sum(weight.numel() for weight in tower),
         layers=_setting(vision, "depth", "num_hidden_layers"),
         width=width,
         mlp_width=_setting(vision, "intermediate_size") or 4 * width,

@@ -77,7 +77,8 @@ def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, stat
     kept: float = shape.layers * (size * tokens * (shape.width + shape.query_width) if recomputes else layer)
     # The way back through the MLP makes two more of its results, and the layer's own gradients.
     backward = (layer if recomputes else 0) + size * tokens * 2 * (shape.mlp_width + shape.width)
-    backward += 0 if settings.lora else (size + _FLOAT32) * shape.layer_parameters
+    # An adapter on stacked experts is added to their weights, which then get a whole gradient too.
+    backward += 0 if settings.lora and not shape.has_experts else (size + _FLOAT32) * shape.layer_parameters
     if strategy == "ddp" and size != _FLOAT32 and not settings.lora and not (is_dense and recomputes):
         # Autocast keeps its copies of the float32 weights until the pass ends.
         kept += size * (shape.parameters - shape.other_parameters)

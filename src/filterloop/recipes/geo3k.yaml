@@ -1,4 +1,5 @@
 # verl's GRPO on Geometry3K's diagrams, from the parquet files that verl's own preparation writes.
+# It is sized for eight 80 GB GPUs, with the vllm extra: filterloop check geo3k --gpus 8x80
 model: Qwen/Qwen2.5-VL-3B-Instruct
 rounds: 1
 

@@ -1,4 +1,5 @@
-# GRPO on grade-school mathematics, sized for one 80 GB GPU with the vllm extra installed.
+# GRPO on grade-school mathematics.
+# It is sized for one 80 GB GPU, with the vllm extra: filterloop check gsm8k --gpus 1x80
 model: Qwen/Qwen2.5-1.5B-Instruct
 rounds: 4
 reward: gsm8k

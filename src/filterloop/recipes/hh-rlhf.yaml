@@ -1,5 +1,5 @@
 # Anthropic's helpful and harmless dialogues, as verl prepares them: filterloop align hh-rlhf
-# It is sized for one 80 GB GPU.
+# It is sized for one 80 GB GPU: filterloop check hh-rlhf --gpus 1x80
 model: Qwen/Qwen2.5-0.5B-Instruct
 rounds: 3
 

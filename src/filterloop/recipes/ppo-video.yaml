@@ -1,5 +1,6 @@
 # align-anything's PPO on video, with its settings for Qwen2-VL: filterloop align ppo-video
 # It reads NExTQA_preference's and NExTQA's files, with the videos at their `video_path`.
+# It is sized for eight 80 GB GPUs, with the deepspeed extra: filterloop check ppo-video --gpus 8x80
 model: Qwen/Qwen2-VL-7B-Instruct
 rounds: 3 # its three epochs, one in each
 seed: 42

@@ -1,5 +1,6 @@
 # Time-R1's filter loop: temporal grounding in video, with the pool filtered after each epoch.
 # The paths are those of a checkout of https://github.com/xiaomi-research/time-r1, with its videos downloaded.
+# It is sized for two 80 GB GPUs, one for each prompt of a step: filterloop check time-r1 --gpus 2x80
 model: Qwen/Qwen2.5-VL-3B-Instruct
 rounds: 5
 seed: 42

@@ -44,6 +44,7 @@ class ModelShape(Record):
     state_size: int = 0
     """The numbers that all recurrent layers keep for one sequence."""
 
+    has_experts: bool
     has_dense_layers: bool
     """Whether the decoder layers are of Llama's kind, for which training has a backward pass of its own."""
     can_be_sharded: bool
