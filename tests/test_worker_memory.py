@@ -38,7 +38,7 @@ def declare_gpu(patch, total=80, ours=0, others=0, major=9):
         empty_cache=lambda: None,
         mem_get_info=lambda: (int((total - ours - others - 0.5) * GIB), total * GIB),
         memory_allocated=lambda: int(ours * GIB),
-        get_device_properties=lambda device: SimpleNamespace(name="Mine", major=major),
+        get_device_properties=lambda device: SimpleNamespace(name="Mine", major=major, total_memory=total * GIB),
     )
     patch.setattr(torch, "get_device_module", lambda device: cuda)
 

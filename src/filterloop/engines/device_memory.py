@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -19,6 +20,12 @@ class DeviceMemory:
     free: int
     allocated: int
     """By this process's tensors."""
+
+
+def device_properties(runtime: Runtime) -> Any:
+    """Those of the current accelerator. Asking takes none of its memory."""
+    device = device_of(runtime)
+    return torch.get_device_module(device).get_device_properties(device)
 
 
 def device_memory(runtime: Runtime) -> DeviceMemory:
@@ -39,7 +46,7 @@ def least_of_all_ranks(job: RolloutJob, mine: float) -> float:
 
 def plan_for_devices(job: RolloutJob) -> MemoryPlan:
     """Each rank gets the same plan, which is for the smallest device. Raises UnknownShape."""
-    device_bytes = int(least_of_all_ranks(job, device_memory(job.runtime).total))
+    device_bytes = int(least_of_all_ranks(job, device_properties(job.runtime).total_memory))
     has_deepspeed = bool(least_of_all_ranks(job, find_spec("deepspeed") is not None))
     hardware = Hardware(_rank_count(job), device_bytes, has_deepspeed)
     return plan_memory(workload_of(job, hardware, partial(read_shape, trust_remote_code=job.config.trust_remote_code)))

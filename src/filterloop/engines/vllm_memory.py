@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from filterloop.engines.device_memory import device_memory, least_of_all_ranks, plan_for_devices
+from filterloop.engines.device_memory import device_memory, device_properties, least_of_all_ranks, plan_for_devices
 from filterloop.errors import StageFailed
 from filterloop.memory.cures import gib
 from filterloop.memory.plan import USABLE_SHARE, MemoryPlan
@@ -24,7 +24,7 @@ def memory_arguments(job: RolloutJob) -> dict[str, Any]:
     except UnknownShape as error:
         print(f"vLLM's memory is not planned, because {error}.")
         return _without_a_plan(job)
-    needs, total = vllm_needs(plan.work), device_memory(job.runtime).total
+    needs, total = vllm_needs(plan.work), device_properties(job.runtime).total_memory
     share = fixed_share(plan.work) or _share_of_what_is_free(job, plan, needs.least)
     # Beside the trainer, vLLM gives every rank the cache of the one that has least.
     sequences = needs.sequences_in(least_of_all_ranks(job, share * total))

@@ -86,7 +86,11 @@ def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, stat
 
     has_output = not state.scores
     # Triton's kernel works in the tile. On a CPU, torch's operations make three copies of it.
-    tile = min(scored_tokens, _TILE_TOKENS) * _TILE_WORDS * (size + (3 * _FLOAT32 if work.on_cpu else 0))
+    tile = (
+        min(scored_tokens, _TILE_TOKENS)
+        * min(shape.vocabulary, _TILE_WORDS)
+        * (size + (3 * _FLOAT32 if work.on_cpu else 0))
+    )
     table_gradient = 0 if settings.lora else _FLOAT32 * shape.vocabulary * shape.width
     # The output layer's gradient waits for that of the embeddings, if they are one tensor.
     waiting = table_gradient if has_output and shape.ties_embeddings else 0

@@ -2,12 +2,9 @@
 
 from typing import TypeVar
 
-import torch
-
 from filterloop.config.strategies import strategy_of
 from filterloop.devices import NO_BFLOAT16, has_bfloat16
-from filterloop.engines.device_memory import plan_for_devices
-from filterloop.engines.models import device_of
+from filterloop.engines.device_memory import device_properties, plan_for_devices
 from filterloop.errors import BadInput
 from filterloop.memory.cures import gib, why_it_cannot_fit
 from filterloop.memory.plan import MemoryPlan
@@ -46,8 +43,7 @@ def _checked_plan(job: RolloutJob) -> MemoryPlan | None:
     """None on a CPU, and for a model that cannot be planned. Raises BadInput for what cannot work on the devices."""
     if job.runtime.device == "cpu":
         return None
-    place = device_of(job.runtime)
-    device = torch.get_device_module(place).get_device_properties(place)
+    device = device_properties(job.runtime)
     if job.runtime.dtype == "bfloat16" and not has_bfloat16(job.runtime.device, getattr(device, "major", None)):
         raise BadInput(NO_BFLOAT16.format(device.name))
     try:
