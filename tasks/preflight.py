@@ -13,6 +13,7 @@ from filterloop.config.reward_models import TO_BE_TRAINED
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.launch.placement import Placement, Placer
+from filterloop.launch.vllm_support import require_vllm_support
 from filterloop.launch.workers import Worker
 from filterloop.memory.cures import why_it_cannot_fit
 from filterloop.memory.plan import MemoryPlan, plan_memory
@@ -44,6 +45,7 @@ class Upcoming:
     """What tells it from others of its kind, such as "in round 2"."""
     fills_the_context: bool = False
     """Whether prompts may grow to the model's context, as those of games do."""
+    adapter: Path | None = None
 
     @property
     def title(self) -> str:
@@ -71,6 +73,11 @@ def require_workable(stages: Iterable[Upcoming], placer: Placer) -> None:
 
 def examine(stages: Iterable[Upcoming], placer: Placer, *, all_plans: bool = False) -> Findings:
     """Unless `all_plans` are wanted, a stage is planned only if its devices' size is known, and so can refuse it."""
+    stages = list(stages)
+    for stage in stages:
+        if stage.kind in ("train", "infer"):
+            start = Checkpoint(model=stage.model, adapter=stage.adapter)
+            require_vllm_support(stage.config, stage.placement.runtime, start, trains=stage.kind == "train")
     planned = [one for one in stages if _loads_a_model(one) and (all_plans or one.placement.device_bytes)]
     findings = Findings()
     for stage, shapes in zip(planned, _read_shapes(planned, placer), strict=True):
@@ -134,7 +141,8 @@ def _fitting(
 
 def _generating(kind: Kind, config: Config, placement: Placement, start: Checkpoint, report: IntakeReport) -> Upcoming:
     judges, has_media = reward_model_folders(config, placement, start.model), any(report.most_media.values())
-    return Upcoming(kind, config, placement, start.model, report.longest_prompt_tokens, has_media, None, judges)
+    longest = report.longest_prompt_tokens
+    return Upcoming(kind, config, placement, start.model, longest, has_media, None, judges, adapter=start.adapter)
 
 
 def _critic(config: Config, start: Checkpoint) -> Path | None:

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Request
+from filterloop.engines.vllm_memory import memory_arguments
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.media.models import family_of
 from filterloop.records.jobs import LearningJob, RolloutJob
@@ -36,6 +37,7 @@ def engine_arguments(job: RolloutJob, known: Set[str]) -> dict[str, Any]:
         "max_model_len": job.longest_sequence,
         "enable_prefix_caching": True,
         "enforce_eager": job.runtime.device == "cpu",
+        **memory_arguments(job),
     }
     return defaults | (_in_training(job, known) if isinstance(job, LearningJob) else _in_inference(job)) | required
 
@@ -68,7 +70,6 @@ def _in_inference(job: RolloutJob) -> dict[str, Any]:
 
 def _in_training(job: LearningJob, known: Set[str]) -> dict[str, Any]:
     arguments = job.config.infer.vllm_in_training | {
-        "gpu_memory_utilization": job.config.train.vllm_memory_share,
         # vLLM's CPU build takes the calls to sleep and wake, but has no such mode.
         "enable_sleep_mode": job.runtime.device != "cpu",
         "distributed_executor_backend": "external_launcher" if torch.distributed.is_initialized() else "uni",
