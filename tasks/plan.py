@@ -13,7 +13,6 @@ from filterloop.config.loading import needs_ptx
 from filterloop.curriculum.adaptive import needs_similarity
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Fork, PlannedStage, RunSummary
-from filterloop.store.cache import Key
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, find_model
 from filterloop.store.key_changes import explain_miss
@@ -49,7 +48,7 @@ class _Unknown:
 
 
 def plan_run(order: Order, home: Home) -> list[PlannedStage]:
-    record = RunRecord(home, RunSummary(run="dry-run", config=order.config_name, started=""))
+    record = RunRecord(home, RunSummary(run="dry-run", config=order.config_name, started="", resumes=order.resumes))
     run = Run(order.config, home, record, order.reruns, log=lambda message: None)
     with closing(run.placer):
         run.placer.require_all_rounds(order.config)
@@ -135,18 +134,18 @@ class _Planner:
             return described
         else:
             since = run.reruns.since(entry.name, entry.round)
-            key = Key(entry.name, described.version, described.inputs)
+            key = described.key(entry.name)
             has_progress = run.cache.work_folder(key).exists()
-            changes: list[str] = []
+            notes: list[str] = []
             if not has_progress or not run.home.is_locked(key.name):
                 with run.cache.reserved(key):
-                    found, changes = described.find(run, key, since)
+                    found, notes = task.find(described, run, *arguments)
                 if found:
-                    note("cached", [])
+                    note("cached", notes)
                     return described.read(found.folder)
             why = ["it is unfinished, and goes on from its progress"] if has_progress else []
             why += ["an unfinished --rerun asks for it"] if since else []
-            note("compute", why or changes or explain_miss(run.home, entry.title, key))
+            note("compute", why or notes or explain_miss(run.home, entry.title, key))
         return _Unknown(entry.title)
 
 

@@ -34,6 +34,8 @@ class Run:
         self, config: Config, home: Home, record: RunRecord, reruns: Reruns, log: Callable[[str], None]
     ) -> None:
         self.config = config
+        self.requested = config
+        """The settings that it began with. `config` may be one round's or one stage's view of them."""
         self.round: int | None = None
         self.home = home
         self.record = record

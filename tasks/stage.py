@@ -13,6 +13,8 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import task_run
 from prefect.states import Completed
 
+from filterloop.config.schema import Config
+from filterloop.config.section import Section
 from filterloop.errors import Halted, MayPass
 from filterloop.launch.leftovers import cancel_left_jobs
 from filterloop.records.summary import StageSummary
@@ -20,6 +22,7 @@ from filterloop.report.text import duration_text
 from filterloop.store.cache import Key, Published, Workspace
 from filterloop.tasks.live import shown_live
 from filterloop.tasks.run import Run
+from filterloop.tasks.upgrade import key_before_upgrade
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -38,16 +41,8 @@ class Stage(Generic[T]):
     outdated_by: Callable[[Path], str | None] = lambda folder: None
     """For inputs that only computing it reveals, and that no key can hold: which has changed since, if any."""
 
-    def find(self, run: Run, key: Key, since: float) -> tuple[Published | None, list[str]]:
-        """Its stored result; or else what has outdated the latest, if there was one."""
-        changes = []
-
-        def is_current(folder: Path) -> bool:
-            changes.append(self.outdated_by(folder))
-            return changes[-1] is None
-
-        found = run.cache.find(key, since, is_current)
-        return found, [] if found else list(filter(None, changes[:1]))
+    def key(self, name: str) -> Key:
+        return Key(name, self.version, self.inputs)
 
 
 @dataclass(frozen=True)
@@ -64,11 +59,38 @@ class StageTask(Generic[P, T]):
     def entry(self, run: Run) -> StageSummary:
         return StageSummary(round=run.round, name=self.name, subject=self.subject, state="running")
 
+    def find(
+        self, described: Stage[T], run: Run, /, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[Published | None, list[str]]:
+        """Its stored result, with a note if that has an older key; or else what has outdated the latest one."""
+        key, since, changes = described.key(self.name), run.reruns.since(self.name, run.round), []
+
+        def is_current(folder: Path) -> bool:
+            changes.append(described.outdated_by(folder))
+            return changes[-1] is None
+
+        def key_with(config: Config) -> Key:
+            return self.describe(run.seeing(config), *args, **kwargs).key(self.name)
+
+        # An evaluation derives each stage's settings and arguments from its arms and suites.
+        has_own_settings = run.requested.evaluate or any(isinstance(arg, Section) for arg in (*args, *kwargs.values()))
+        # The run's own result comes first, since its later stages were computed from it.
+        earlier = key_before_upgrade(run, self.entry(run).title, key, None if has_own_settings else key_with)
+        if earlier and (found := run.cache.find(earlier[0], since, is_current)):
+            return found, [earlier[1]]
+        found = run.cache.find(key, since, is_current)
+        return found, [] if found else list(filter(None, changes[:1]))
+
     def __call__(self, run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
         entry, started = self.entry(run), time.monotonic()
         run.record.add_stage(entry)
         try:
-            result, was_cached = _as_task(run, entry, lambda: self.describe(run, *args, **kwargs))
+            result, was_cached = _as_task(
+                run,
+                entry,
+                lambda: self.describe(run, *args, **kwargs),
+                lambda described: self.find(described, run, *args, **kwargs),
+            )
         except BaseException as error:
             with suppress(OSError):  # the disk may be full
                 seconds = time.monotonic() - started
@@ -99,7 +121,10 @@ def read_once(read: Callable[[Path], T]) -> Callable[[Path], T]:
     return remembering
 
 
-def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) -> tuple[T, bool]:
+_Find = Callable[[Stage[T]], tuple[Published | None, list[str]]]
+
+
+def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]], find: _Find[T]) -> tuple[T, bool]:
     recovery = run.config.recovery
     outcomes: list[tuple[T, bool] | Halted] = []
 
@@ -114,7 +139,7 @@ def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) ->
     )
     def attempt() -> State[None] | None:
         try:
-            result, was_cached = _find_or_compute(run, entry, describe, is_first_attempt=task_run.run_count <= 1)
+            result, was_cached = _find_or_compute(run, entry, describe, find, is_first_attempt=task_run.run_count <= 1)
         except Halted as halt:
             outcomes.append(halt)
             return Completed(name="Interrupted", message=str(halt))
@@ -134,11 +159,11 @@ def _as_task(run: Run, entry: StageSummary, describe: Callable[[], Stage[T]]) ->
 
 
 def _find_or_compute(
-    run: Run, entry: StageSummary, describe: Callable[[], Stage[T]], *, is_first_attempt: bool
+    run: Run, entry: StageSummary, describe: Callable[[], Stage[T]], find: _Find[T], *, is_first_attempt: bool
 ) -> tuple[T, bool]:
     with run.display.working_on(entry.title):
         described = describe()
-        key = Key(entry.name, described.version, described.inputs)
+        key = described.key(entry.name)
 
         def build(workspace: Workspace) -> None:
             run.record.update_stage(path=str(workspace.output))
@@ -153,9 +178,9 @@ def _find_or_compute(
         with run.cache.reserved(key, run.halt_if_due):
             if is_first_attempt and run.reruns.from_scratch(entry.name, entry.round):
                 run.cache.discard_progress(key)
-            found, changes = described.find(run, key, run.reruns.since(entry.name, entry.round))
-            for change in changes:
-                run.display.say(f"{entry.title} is computed again: {change}.")
+            found, notes = find(described)
+            for note in notes:
+                run.display.say(f"{entry.title} is {note}." if found else f"{entry.title} is computed again: {note}.")
             published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
             # While it is still reserved, so that `gc` never sees it unclaimed.
             run.record.update_stage(path=str(published.folder), mlflow_run=published.mlflow_run)

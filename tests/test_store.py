@@ -11,6 +11,7 @@ from filterloop.store.cache import Key, StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.hub import find_model
+from filterloop.store.key_changes import may_be_an_upgrade
 from filterloop.store.runs import RunRecord, find_run
 from filterloop.store.tracking import Tracking
 from filterloop.store.user_code import fingerprint
@@ -152,3 +153,20 @@ def test_an_adapter_that_names_no_base_model_is_explained(tmp_path, text):
     (tmp_path / "adapter_config.json").write_text(text)
     with pytest.raises(BadInput, match=r"model: .*adapter_config\.json"):
         find_model(config_with(f"model={tmp_path}"))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "may_be"),
+    [
+        ({"libraries": {"torch": "2.13"}}, {"libraries": {"torch": "2.14"}}, True),
+        ({"reward": [{"function": {"version": 2}}]}, {"reward": [{"function": {"version": 3}}]}, True),
+        ({"train": {"passes": 2}}, {"train": {}, "adapter": "b" * 64}, True),
+        ({"weights": "a" * 64}, {"model": {"weights": "a" * 64}}, True),
+        ({"weights": "a" * 64}, {"model": {"weights": "b" * 64}}, False),
+        ({"data": ["a" * 64]}, {"data": [["a" * 64, "b" * 64]]}, False),
+        ({"validation": 0.5}, {"validation": 0.6}, False),
+        ({"runtime": {"dtype": "float32"}}, {"runtime": {"dtype": "bfloat16"}}, False),
+    ],
+)
+def test_an_upgrade_changes_versions_and_labels_but_no_content(before, after, may_be):
+    assert may_be_an_upgrade(Key("train", 1, before), Key("train", 2, after)) == may_be

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -33,6 +33,11 @@ class Key:
     stage: str
     version: int
     inputs: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, stage_folder: Path) -> Self:
+        stored = json.loads((stage_folder / KEY_FILE).read_bytes())
+        return cls(stored["stage"], stored["version"], stored["inputs"])
 
     @property
     def digest(self) -> str:

@@ -1,40 +1,76 @@
-"""Why a stage is not cached: how its key differs from the nearest one that was computed here."""
+"""How two keys differ: why a stage is not cached, and whether an upgrade can be the only cause."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filterloop.files.hashing import canonical_json
-from filterloop.store.cache import KEY_FILE, Key
+from filterloop.store.cache import Key
 from filterloop.store.home import Home
 from filterloop.store.runs import all_runs
 
 _UNSET = object()
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _LONGEST_VALUE = 60
+_STAGE_VERSION = "version of the stage"
+# The inputs that hold a version of our code or of a library.
+_VERSION_INPUT = re.compile(rf"{_STAGE_VERSION}|beliefs|.*\.version|(media )?libraries\..*")
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    before: Any
+    after: Any
+
+    @property
+    def is_stage_version(self) -> bool:
+        return self.name == _STAGE_VERSION
+
+    def __str__(self) -> str:
+        if _DIGEST.search(f"{self.before} {self.after}"):
+            return f"{self.name}: its content has changed"
+        return f"{self.name}: {_text(self.before)} -> {_text(self.after)}"
+
+
+def key_changes(before: Key, after: Key) -> list[Change]:
+    old, new = (json.loads(canonical_json({_STAGE_VERSION: key.version, **key.inputs})) for key in (before, after))
+    return list(_changes("", old, new))
+
+
+def digests_in(key: Key) -> set[str]:
+    return set(_DIGEST.findall(canonical_json(key.inputs)))
+
+
+def may_be_an_upgrade(before: Key, after: Key) -> bool:
+    """A release raises versions, and adds, drops or renames inputs. It edits none of the files that they name."""
+    return digests_in(before) <= digests_in(after) and all(
+        change.before is _UNSET or change.after is _UNSET or _VERSION_INPUT.fullmatch(change.name)
+        for change in key_changes(before, after)
+    )
 
 
 def explain_miss(home: Home, title: str, key: Key) -> list[str]:
-    now = json.loads(canonical_json({"version of the stage": key.version, **key.inputs}))
-    comparisons = [list(_changes("", earlier, now)) for earlier in _earlier_keys(home, title)]
+    """By the nearest key that was computed here."""
+    comparisons = [list(map(str, key_changes(earlier, key))) for earlier in _earlier_keys(home, title)]
     if not comparisons:
         return ["no earlier run has computed it"]
     return min(comparisons, key=len) or ["it was never finished, or its stored result is gone or damaged"]
 
 
-def _earlier_keys(home: Home, title: str) -> Iterator[dict[str, Any]]:
+def _earlier_keys(home: Home, title: str) -> Iterator[Key]:
     """The newest first."""
     for run in reversed(all_runs(home)):
         for path in (stage.path for stage in run.summary().stages if stage.title == title and stage.path):
             with suppress(OSError, ValueError):
-                stored = json.loads(Path(path, KEY_FILE).read_bytes())
-                yield {"version of the stage": stored["version"], **stored["inputs"]}
+                yield Key.read(Path(path))
 
 
-def _changes(name: str, before: Any, after: Any) -> Iterator[str]:
+def _changes(name: str, before: Any, after: Any) -> Iterator[Change]:
     if before == after:
         return
     if all(isinstance(value, dict) or value is _UNSET for value in (before, after)) and any(
@@ -46,10 +82,8 @@ def _changes(name: str, before: Any, after: Any) -> Iterator[str]:
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for index, pair in enumerate(zip(before, after, strict=True)):
             yield from _changes(f"{name}[{index}]" if len(before) > 1 else name, *pair)
-    elif _DIGEST.search(f"{before} {after}"):
-        yield f"{name}: its content has changed"
     else:
-        yield f"{name}: {_text(before)} -> {_text(after)}"
+        yield Change(name, before, after)
 
 
 def _text(value: Any) -> str:
