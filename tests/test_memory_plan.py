@@ -150,7 +150,7 @@ def test_each_cure_fits_when_it_is_typed_in(work, name, settings, changes, first
 def test_a_refusal_names_the_need_and_each_kind_of_cure(work):
     said = why_it_cannot_fit(plan_memory(work(LARGE, kind="sft")))
     assert said.startswith("SFT cannot fit: its update needs")
-    lora, offload, more = said.splitlines()[1:]
+    lora, offload, more = said.splitlines()[2:]
     assert "--set 'align.sft.lora={}'" in lora
     assert "--set compute.offload=optimizer" in offload
     assert "GPUs" in more

@@ -90,7 +90,7 @@ def why_it_cannot_fit(plan: MemoryPlan, title: str | None = None) -> str | None:
         )
     lines = [f"  - {cure}" for cure in cures(work)]
     advice = "It fits with any of these, the cheapest first:" if lines else f"Use a smaller model, or larger {noun}s."
-    return "\n".join([f"{title or TITLES[work.kind]} cannot fit: {cause}. {advice}", *lines])
+    return "\n".join([f"{title or TITLES[work.kind]} cannot fit: {cause}.", advice, *lines])
 
 
 def part_title(part: str) -> str:

@@ -22,6 +22,8 @@ USABLE_SHARE = 0.92
 PARTS = ("weights", "gradients", "optimizer", "reference", "critic", "reward_model", "activations", "vllm", "overhead")
 # Allowances for what is no tensor: CUDA's context or the interpreter's libraries, and NCCL's buffers.
 _DEVICE_OVERHEAD, _HOST_OVERHEAD, _COLLECTIVES_OVERHEAD = GIB, 0.6 * GIB, GIB
+# glibc's heap keeps freed blocks that it cannot use again. This is a share of what an update allocates and frees.
+_HEAP_GAPS = 0.5
 # ZeRO-3 is left out, since it is slower than FSDP2 here and holds more.
 _FASTEST_FIRST: tuple[StrategyName, ...] = ("ddp", "zero2", "fsdp2")
 
@@ -111,7 +113,10 @@ def _training_plan(work: Workload, strategy: StrategyName) -> MemoryPlan:
     moments += [_in_a_pass(work, strategy, work.critic, critic, "critic")] if work.critic and critic else []
     whole = work.number_bytes * work.model.parameters
     moments += [{"weights": whole}] if divides_weights(strategy) else []
-    update = _added(held, max(moments, key=lambda parts: sum(parts.values())))
+    passing = max(moments, key=lambda parts: sum(parts.values()))
+    update = _added(held, passing)
+    if work.on_cpu:
+        update["overhead"] += _HEAP_GAPS * sum(passing.values())
     offloaded = work.hardware.processes * (model.offloaded + (critic.offloaded if critic else 0))
     if not work.generates:
         return MemoryPlan(work, strategy, {"update": update}, offloaded=offloaded)
