@@ -23,6 +23,7 @@ from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, read_job
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
+from filterloop.training.strategies.ddp import Ddp
 from filterloop.workers.device_fit import require_inference_to_fit, with_fitting_strategy
 from filterloop.workers.main import run_job
 from model_configs import MODELS
@@ -188,6 +189,30 @@ def test_ddp_holds_one_copy_of_the_gradients(two_ranks):
         assert later == [buckets] * 6
 
 
+@pytest.mark.lengthy
+def test_weights_that_some_passes_leave_out_get_their_mean_gradient(two_ranks):
+    for rank in two_ranks[1]:
+        assert rank["experts' gradients"] == [[1.5, 0.5, 0, 0], [0, 0, 0.5, 1.5]]
+
+
+class Experts(torch.nn.ModuleList):
+    def forward(self, chosen):
+        return self[chosen].weight.sum()
+
+
+def gradients_of_experts(job, ranks):
+    """In two updates of two passes, each of which uses one expert."""
+    experts, found = Experts(torch.nn.Linear(1, 1, bias=False) for _ in range(4)), []
+    strategy = Ddp(job, experts, ranks.device)
+    for update in [[(0, 0), (3, 3)], [(1, 0), (3, 2)]][ranks.rank]:
+        for place, chosen in enumerate(update):
+            with strategy.accumulating(is_last=place == 1):
+                strategy.backward(strategy.forward(chosen=chosen))
+        found.append([float(expert.weight.grad) for expert in experts])
+        strategy.step(1e-4)
+    return found
+
+
 def run_rank(folder):
     tiny, medium = read_job(folder / "tiny.json"), read_job(folder / "medium.json")
     ranks = Ranks(tiny.runtime, folder / "rendezvous")
@@ -210,6 +235,7 @@ def run_rank(folder):
         "trained tensors": len(policy.trained),
         "trained bytes": policy.trained_bytes,
     }
+    found["experts' gradients"] = gradients_of_experts(tiny, ranks)
     for case, sizes in {"equal": (80, 80), "unequal": (80, 48)}.items():
         with pytest.MonkeyPatch.context() as patch:
             declare_gpu(patch, total=sizes[ranks.rank])
