@@ -108,6 +108,13 @@ def test_check_plans_for_a_cluster_that_is_not_here(placer_on, large_model, tmp_
         check_config("smoke", settings, trial=True, as_json=False, gpus="1x80")
 
 
+def test_check_refuses_what_vllm_cannot_run(placer_on, large_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("FILTERLOOP_HOME", str(tmp_path / "home"))
+    settings = [f"model={large_model}", "infer.engine=auto", "compute.tensor_parallel=8"]
+    with pytest.raises(BadInput, match=r"this qwen2 model: its 28 attention heads .* infer\.engine"):
+        check_config("smoke", settings, trial=False, as_json=False, gpus="8x80")
+
+
 def test_a_run_is_refused_when_its_baseline_would_be_computed(placer_on, model_config):
     computed = []
     baseline = stage("baseline")(lambda run: Stage(1, {}, computed.append, str))

@@ -20,6 +20,7 @@ from filterloop.evaluation.catalogue import find_programme
 from filterloop.evaluation.feasibility import naming
 from filterloop.launch.described import DescribedMachine
 from filterloop.launch.placement import Placer
+from filterloop.records.checkpoints import Checkpoint
 from filterloop.report.text import printable
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, find_model
@@ -83,22 +84,21 @@ def evaluation_stages(config: Config, placer: Placer, jobs: ScratchJobs) -> Iter
         yield Upcoming("prm", own, placer.training(own), trained_prm, _prompt_tokens(config))
     for title, arm in config.evaluate.arms.items():
         name = best_model_of(find_run(Home.locate(), arm.run)) if arm.run else arm.model
-        model, found = jobs.starting_model(with_model(config, name), weights=False).model, find_verifier(arm, config)
+        start, found = jobs.starting_model(with_model(config, name), weights=False), find_verifier(arm, config)
         verifier = found.checkpoint.model if found else trained_prm if arm.prm else None
         for suite in suites_of(config).values():
-            for stage in _stages_of_an_arm(view_of(config, arm, suite), placer, model, verifier, suite):
+            for stage in _stages_of_an_arm(view_of(config, arm, suite), placer, start, verifier, suite):
                 if (loads := (stage.kind, stage.models, stage.placement.runtime, stage.fills_the_context)) not in seen:
                     seen.append(loads)
                     yield replace(stage, qualifier=f"for the arm {title}")
 
 
 def _stages_of_an_arm(
-    view: Config, placer: Placer, model: Path, verifier: Path | None, suite: SuiteConfig | None
+    view: Config, placer: Placer, start: Checkpoint, verifier: Path | None, suite: SuiteConfig | None
 ) -> Iterator[Upcoming]:
     placement, tokens = placer.inference(view), _prompt_tokens(view)
-    stage = Upcoming(
-        "infer", view, placement, model, tokens, reward_models=reward_model_folders(view, placement, model)
-    )
+    judges = reward_model_folders(view, placement, start.model)
+    stage = Upcoming("infer", view, placement, start.model, tokens, reward_models=judges, adapter=start.adapter)
     if suite and suite.games:
         # A game's verifier shares the device, and vLLM must have room for the longest dialogue.
         is_unbounded = placement.runtime.engine == "vllm" and not view.prompt.max_tokens
