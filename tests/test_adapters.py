@@ -71,12 +71,22 @@ def test_an_adapter_stays_apart_from_bfloat16_weights(tiny_model, tmp_path):
     assert any("lora_A" in name for name, _ in found.named_parameters())
 
 
+def rename_weights(adapter, old, new):
+    weights = load_file(file := adapter / "adapter_model.safetensors")
+    save_file({name.replace(old, new): one.clone() for name, one in weights.items()}, file)
+
+
+def test_an_adapter_from_the_whole_of_a_multimodal_model_fits_its_language_model(tiny_model, tmp_path):
+    expected = save_adapter(tiny_model, tmp_path, "dora")(TOKENS).logits
+    rename_weights(tmp_path, ".layers.", ".language_model.layers.")
+    found = with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model), tmp_path)(TOKENS).logits
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
 def test_an_adapter_whose_weights_match_no_layer_is_refused(tiny_model, tmp_path):
-    """So one looks that was trained on the whole of a multimodal model, of which we load the language model."""
     save_adapter(tiny_model, tmp_path, "dora")
-    weights = load_file(file := tmp_path / "adapter_model.safetensors")
-    save_file({name.replace(".layers.", ".language_model.layers."): one.clone() for name, one in weights.items()}, file)
+    rename_weights(tmp_path, ".layers.", ".blocks.")
     with pytest.raises(BadInput, match=r"6 weights of the adapter .* match no layer of LlamaForCausalLM"):
         with_adapter(AutoModelForCausalLM.from_pretrained(tiny_model), tmp_path)
 

@@ -175,3 +175,9 @@ def test_a_hybrid_model_gets_no_more_sequences_than_it_has_state_for(work, tmp_p
 def test_vllm_gets_no_more_sequences_than_its_batch_has_tokens(work):
     assert plan_memory(work(SMALL, kind="infer")).vllm.max_num_seqs == 1024
     assert plan_memory(work(SMALL, "infer.vllm.max_num_batched_tokens=100", kind="infer")).vllm.max_num_seqs == 100
+
+
+@pytest.mark.parametrize(("share", "gb"), [(0.92, 22.5), (0.95, 15.6), (0.99, 80)])
+def test_a_users_share_in_inference_is_not_refused_for_an_allowance(work, share, gb):
+    settings = f"infer.vllm.gpu_memory_utilization={share}", "compute.tensor_parallel=2"
+    assert plan_memory(work(SMALL, *settings, gb=gb, kind="infer")).fits

@@ -33,10 +33,10 @@ class Agreement:
     """For the mean absolute difference between the log-probabilities of likely tokens, at temperature 1."""
 
     @classmethod
-    def of(cls, job: RolloutJob, *, is_quantized: bool = False) -> Self:
+    def of(cls, job: RolloutJob) -> Self:
         trains = isinstance(job, LearningJob)
         arguments = job.config.infer.vllm_in_training if trains else job.config.infer.vllm
-        is_changed = is_quantized or (job.runtime.engine == "vllm" and changes_the_model(arguments))
+        is_changed = job.runtime.engine == "vllm" and changes_the_model(arguments)
         most_gap = _MOST_GAP_OF_A_CHANGED_MODEL if is_changed else _MOST_GAP[job.runtime.dtype]
         return cls(model_type_of(job.tokenizer), "train.engine" if trains else "infer.engine", most_gap)
 

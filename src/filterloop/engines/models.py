@@ -20,10 +20,10 @@ Model = Any
 """A transformers model, or a PEFT model around one."""
 
 
-def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str, **options: Any) -> Model:
-    """The checkpoint's model, without its adapter. `options` are for `from_pretrained`."""
+def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
+    """The checkpoint's model, without its adapter."""
     folder = checkpoint.model
-    model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code, **options)
+    model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code)
     require_weights(folder, missing)
     return model
 
@@ -102,11 +102,16 @@ def load_adapter(model: Model, adapter: Path, *, is_trainable: bool = False) -> 
     """The PEFT model. By itself, PEFT passes over weights that match no layer, and leaves their layers unadapted."""
     from peft import PeftModel
 
-    adapted = PeftModel.from_pretrained(model, adapter, is_trainable=is_trainable, torch_device="cpu")
+    renames = dict(getattr(model, "_checkpoint_conversion_mapping", None) or {})
+    if not hasattr(model.base_model, "language_model"):
+        # The adapter may have been trained on the whole of a multimodal model, of which this is the language model.
+        renames[r"^model\.language_model\."] = "model."
+    options = {"is_trainable": is_trainable, "torch_device": "cpu", "key_mapping": renames}
+    adapted = PeftModel.from_pretrained(model, adapter, **options)
     if adapted.active_peft_config.is_prompt_learning:
         raise BadInput(f"{adapter} holds a learnt prompt. Only adapters that change weights, such as LoRA, work.")
     # Only this call tells what was passed over.
-    loading = adapted.load_adapter(adapter, adapted.active_adapter, is_trainable=is_trainable, torch_device="cpu")
+    loading = adapted.load_adapter(adapter, adapted.active_adapter, **options)
     if unused := loading.unexpected_keys:
         raise BadInput(
             f"{len(unused)} weights of the adapter {adapter} match no layer of {type(model).__name__}, such as "
@@ -132,9 +137,10 @@ def inside_peft(model: Model) -> Model:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def autocast(runtime: Runtime) -> AbstractContextManager[object]:
-    """Compute in the runtime's type, whatever type the weights are kept in."""
-    return torch.autocast(runtime.device, torch.bfloat16, enabled=runtime.dtype == "bfloat16")
+def autocast(runtime: Runtime, *, keeps_casts: bool = True) -> AbstractContextManager[object]:
+    """Compute in the runtime's type, whatever type the weights are kept in. The casts come to a copy of the model."""
+    enabled = runtime.dtype == "bfloat16"
+    return torch.autocast(runtime.device, torch.bfloat16, enabled, cache_enabled=None if keeps_casts else False)
 
 
 def device_of(runtime: Runtime, index: int | None = None) -> torch.device:

@@ -6,10 +6,16 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
+from transformers import AutoModelForImageTextToText, PreTrainedConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from filterloop import heartbeat
 from filterloop.data.prompts import PromptCodec
@@ -19,21 +25,22 @@ from filterloop.engines.models import (
     adapts_tied_ends,
     device_of,
     is_quantized,
+    language_model_class,
     load_adapter,
-    load_base,
+    load_weights,
     release_cached_memory,
+    require_weights,
 )
 from filterloop.engines.protocol import Request
 from filterloop.engines.vllm_engine import VllmEngine
 from filterloop.engines.vllm_weights import checkpoint_weights, write_weights
-from filterloop.errors import BadInput
 from filterloop.records.jobs import InferJob
 from filterloop.records.rollouts import Sampling
 
 
 def start_vllm(job: InferJob, codec: PromptCodec) -> VllmEngine:
     checkpoint = job.checkpoint
-    agreement = Agreement.of(job, is_quantized=is_quantized(checkpoint.model))
+    agreement = Agreement.of(job)
     # transformers goes first, while the devices are free.
     prompt = probe_prompt(job, codec)
     expected = _next_token_logprobs(job, prompt)
@@ -55,18 +62,31 @@ def start_vllm(job: InferJob, codec: PromptCodec) -> VllmEngine:
 def _next_token_logprobs(job: InferJob, prompt: list[int]) -> Tensor | None:
     """transformers', after each of the prompt's tokens."""
     device, checkpoint = device_of(job.runtime), job.checkpoint
-    try:
-        model = load_base(job, checkpoint, job.runtime.dtype, device_map=None if device.type == "cpu" else "auto")
-    except BadInput as refusal:
-        # vLLM has kernels for most kinds of quantization, while transformers needs a library for each.
-        if not is_quantized(checkpoint.model):
-            raise
-        print(f"vLLM is not compared with transformers, which cannot run this quantized model. {refusal}")
+    # For quantized weights transformers needs a library for each method, or fetches a kernel from the Hub and runs it.
+    if is_quantized(checkpoint.model) or not _transformers_class(job):
+        print("vLLM is not compared with transformers, which cannot run this checkpoint by itself.")
         return None
-    model = load_adapter(model, checkpoint.adapter) if checkpoint.adapter else model
+    model = _load(job, device_map=None if device.type == "cpu" else "auto")
     heartbeat.beat()
     logits: Tensor = model(input_ids=torch.tensor([prompt], device=model.device), use_cache=False).logits[0]
     return logits.float().log_softmax(-1).cpu()
+
+
+def _transformers_class(job: InferJob) -> Any:
+    """None for an architecture that only vLLM has. Some, such as Mistral 3, count only as vision models."""
+    settings, _ = PreTrainedConfig.get_config_dict(job.checkpoint.model)
+    kind = settings.get("model_type")
+    has_own_code = job.config.trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", ())
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_own_code:
+        return language_model_class(job.checkpoint.model)
+    return AutoModelForImageTextToText if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else None
+
+
+def _load(job: InferJob, **options: Any) -> Model:
+    folder, adapter, trusts = job.checkpoint.model, job.checkpoint.adapter, job.config.trust_remote_code
+    model, missing = load_weights(_transformers_class(job), folder, job.runtime.dtype, trusts, **options)
+    require_weights(folder, missing)
+    return load_adapter(model, adapter) if adapter else model
 
 
 def _gap(engine: VllmEngine, prompt: list[int], expected: Tensor) -> float:
@@ -85,7 +105,7 @@ def _merge_once(job: InferJob) -> Path | None:
     """The folder of the merged weights, which a stage's shards share. None where vLLM must apply the adapter itself."""
     assert job.checkpoint.adapter
     # Quantization would round most of the adapter away.
-    if is_quantized(job.checkpoint.model) or job.config.infer.quantizes:
+    if is_quantized(job.checkpoint.model) or job.config.infer.quantizes or not _transformers_class(job):
         return None
     folder = job.queue.with_name("merged-weights")
     lock = FileLock(folder.with_suffix(".lock"))
@@ -95,7 +115,7 @@ def _merge_once(job: InferJob) -> Path | None:
         heartbeat.beat()
     try:
         if not (done := folder / "complete").exists():
-            model = load_adapter(load_base(job, job.checkpoint, job.runtime.dtype), job.checkpoint.adapter)
+            model = _load(job)
             if not _can_be_merged(model, job.checkpoint.adapter):
                 return None
             device = device_of(job.runtime)

@@ -164,6 +164,9 @@ def _with_vllm(work: Workload, others: Parts) -> tuple[Parts, VllmPlan | None]:
         return others | {"vllm": needs.least}, None
     if share := fixed_share(work):
         fixed = VllmPlan(share, needs.sequences_in(share * device), max(0, needs.least - share * device), wanted=0)
+        if not work.trains:
+            # The overhead is a guess, and vLLM itself says at once if its share is not free.
+            others = others | {"overhead": min(others["overhead"], math.floor((1 - share) * device))}
         return others | {"vllm": share * device}, fixed
     left = math.floor(100 * (USABLE_SHARE - sum(others.values()) / device))
     share = min(100, max(left, math.ceil(100 * needs.least / device))) / 100

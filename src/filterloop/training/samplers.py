@@ -72,7 +72,8 @@ class _Probe:
         completions = dict(engine.generate([self._request]))[0]
         groups = [(self._request.prompt, [completion.token_ids for completion in completions])]
         model = untempered(self._policy.strategy.forward)
-        with torch.no_grad(), autocast(self._runtime):
+        # vLLM is awake, and leaves no room for a copy of the model.
+        with torch.no_grad(), autocast(self._runtime, keeps_casts=False):
             ours = completion_logprobs(model, groups, self._ranks.device, shared=False)
         theirs = torch.tensor([logp for completion in completions for logp in completion.logprobs or ()])
         for gap in self._ranks.together([float((ours.float().cpu() - theirs).abs().mean())]):
