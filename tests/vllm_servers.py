@@ -38,6 +38,8 @@ class VllmServer:
         environment = os.environ | NO_USAGE_REPORTS | LOOPBACK_ONLY | _VARIABLES
         # For /server_info, vLLM runs uv, which is installed beside this interpreter.
         environment["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        # Without the plugin, the CPU build goes on with its first packed copy of a tied output layer.
+        environment["PYTHONPATH"] = str(Path(__file__).with_name("vllm_cpu"))
         self._process = Process(self._command, environment, self._log, grace_seconds=5)
         wait_for(lambda: is_healthy(self.url) or self._process.poll() is not None, seconds=600)
         assert self._process.poll() is None, self._log.read_text()
