@@ -3,17 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
-from filterloop.curriculum.selection import Standing
+from filterloop.curriculum.evaluation import paired_scores
+from filterloop.curriculum.selection import Rival, Standing
 from filterloop.errors import BadInput
 from filterloop.files import link_or_copy
 from filterloop.files.hashing import digest_of
+from filterloop.records.checkpoints import TrainFolder
+from filterloop.records.intake import Splits
 from filterloop.records.samples import read_ids, write_pool
-from filterloop.records.summary import Fork, StageSummary
+from filterloop.records.stored import read_table
+from filterloop.records.summary import Fork, Rescoring, StageSummary
 from filterloop.store.cache import Published
-from filterloop.store.runs import find_run
+from filterloop.store.runs import RunFolder, find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.keys import reward_inputs, sampling_inputs, vllm_inputs
-from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
 from filterloop.tasks.select import shortage
 from filterloop.tasks.state import Data, LoopState, Pool, SavedState
@@ -29,16 +32,25 @@ def inherit(run: Run, data: Data, fork: Fork) -> LoopState:
     for number in range(fork.round):
         link_or_copy(earlier.state_before(number), run.record.files.state_before(number))
     run.display.say(f"The rounds before round {fork.round} are kept from run {fork.run}.")
-    mention_trained_test_samples(run, data, earlier)
     if scores_still_hold:
         return state
     run.display.say("Validation is now measured differently, so the current and the best model are scored again.")
-    current = revalidate_current(run, data, state.checkpoint).validation.score
-    best = current if state.best == state.checkpoint else revalidate_best(run, data, state.best).validation.score
-    if current is not None and (best is None or current > best):
-        row = next((row for row in run.record.summary.rounds if row.path == str(state.checkpoint.folder)), None)
-        state, best = replace(state, best=state.checkpoint, best_round=row.round if row else None), current
-    return replace(state, standing=Standing(current=current, best=best, last_gain=best))
+    current = revalidate_current(run, data, state.checkpoint).validation
+    best = current if state.best == state.checkpoint else revalidate_best(run, data, state.best).validation
+    summary = run.record.summary
+    own_round = next((row.round for row in summary.rounds if row.path == str(state.checkpoint.folder)), None)
+    scores = {state.best_round: best.score, own_round: current.score}
+    rescored = [Rescoring(before_round=fork.round, round=number, validation=score) for number, score in scores.items()]
+    run.record.update(rescorings=[*(one for one in summary.rescorings if one.before_round < fork.round), *rescored])
+    assert current.rollouts
+    assert best.rollouts
+    of_current, of_best = paired_scores([current.rollouts, best.rollouts], run.config.select.sets)
+    if of_current is not None and of_best is not None and of_current > of_best:
+        state, best = replace(state, best=state.checkpoint, best_round=own_round), current
+    assert best.rollouts
+    files: dict[Rival, Path] = {"current": current.rollouts, "best": best.rollouts, "last_gain": best.rollouts}
+    standing = Standing(current=current.score, best=best.score, last_gain=best.score)
+    return replace(state, standing=standing, validations=files)
 
 
 def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
@@ -53,35 +65,65 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
         baseline_metrics=summary.baseline_metrics,
         baseline_scoring=summary.baseline_scoring,
         rounds=summary.rounds[: fork.round],
+        rescorings=[one for one in summary.rescorings if one.before_round <= fork.round],
         stages=[*run.record.summary.stages, *(s.model_copy(update=update) for s in kept if s.path not in own)],
     )
     for stage in kept:
-        if damage := run.cache.restore(Published(Path(str(stage.path)), str(stage.mlflow_run))):
-            raise BadInput(
-                f"The rounds of run {fork.run} cannot be kept: in {stage.title}, {damage}. "
-                f"Resume that run with --from-round {stage.round or 0}."
-            )
+        _restore(run, fork, stage)
     saved = SavedState.read(earlier.state_before(fork.round))
-    pool = _still_in_the_data(run, data, saved.state.pool)
+    pool = _pool_in_the_new_data(run, data, saved.state.pool, _intake_of(earlier.owner_of_round(fork.round)))
     state = replace(saved.state, pool=pool, stop_reason=shortage(run, pool))
     return state, saved.yardstick == _yardstick(run, data)
 
 
-def _still_in_the_data(run: Run, data: Data, pool: Pool) -> Pool:
-    known = set(read_ids(data.splits.first_pool))
+def _intake_of(run: RunFolder) -> Splits:
+    return Splits(Path(next(str(s.path) for s in run.summary().stages if s.name == "intake" and not s.subject)))
 
-    def known_part(file: Path) -> tuple[Path, int]:
-        before = read_ids(file)
-        if len(ids := [sample_id for sample_id in before if sample_id in known]) < len(before):
-            write_pool(file := run.home.subfolder("pools") / f"{digest_of(ids)[:16]}.parquet", ids)
-        return file, len(ids)
 
-    file, size = known_part(pool.file)
-    if pool.size and not size:
+def _pool_in_the_new_data(run: Run, data: Data, pool: Pool, earlier: Splits) -> Pool:
+    """Samples that have left the data leave the pool, and new ones join it."""
+    samples, before = read_ids(data.splits.first_pool), read_ids(pool.file)
+    known, seen = set(samples), set(read_ids(earlier.first_pool))
+    kept, added = [one for one in before if one in known], [one for one in samples if one not in seen]
+    if before and not kept + added:
         raise BadInput("No sample of the kept pool is among the training samples any more. Use --from-round 0.")
-    if size < pool.size:
-        run.display.say(f"{pool.size - size} samples of the kept pool are no longer in the data, and are left out.")
-    return replace(pool, file=file, size=size, to_score=pool.to_score and known_part(pool.to_score)[0])
+    if len(kept) < len(before):
+        run.display.say(f"{len(before) - len(kept)} samples of the kept pool are no longer in the data, and leave it.")
+    if added:
+        run.display.say(f"{len(added)} samples are new, and join the pool.")
+
+    def holding(ids: list[str], file: Path) -> Path:
+        if ids != read_ids(file):
+            write_pool(file := run.home.subfolder("pools") / f"{digest_of(ids)[:16]}.parquet", ids)
+        return file
+
+    ids, to_score = kept + added, pool.to_score
+    if to_score:
+        to_score = holding(ids + [one for one in read_ids(to_score)[pool.size :] if one in known], to_score)
+    return replace(pool, file=holding(ids, pool.file), size=len(ids), to_score=to_score)
+
+
+def trained_before(run: Run) -> list[Path]:
+    """Tables with the ids of the samples that a fork's kept rounds have trained on. Empty for any other run."""
+    if not (fork := run.record.summary.fork):
+        return []
+    earlier, files = find_run(run.home, fork.run), list[Path]()
+    for stage in earlier.summary().stages:
+        if stage.name == "train" and stage.round is not None and _came_before(stage, fork.round):
+            _restore(run, fork, stage)
+            rollouts = TrainFolder(Path(str(stage.path))).all_rollouts()
+            # An outside trainer may leave no rollouts, and so may have trained on its whole pool.
+            is_known = any(read_table(file, ["sample_id"]).num_rows for file in rollouts)
+            files += rollouts if is_known else [SavedState.read(earlier.state_before(stage.round)).state.pool.file]
+    return files
+
+
+def _restore(run: Run, fork: Fork, stage: StageSummary) -> None:
+    if damage := run.cache.restore(Published(Path(str(stage.path)), str(stage.mlflow_run))):
+        raise BadInput(
+            f"The rounds of run {fork.run} cannot be kept: in {stage.title}, {damage}. "
+            f"Resume that run with --from-round {stage.round or 0}."
+        )
 
 
 def _came_before(stage: StageSummary, round_number: int) -> bool:

@@ -1,6 +1,6 @@
 """Intake: samples with stable ids, in three splits, and the rows that were set aside."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from filterloop.store.cache import Workspace
 from filterloop.store.datasets import dataset_inputs
 from filterloop.store.trackers import usable_trackers
 from filterloop.store.user_code import fingerprint
+from filterloop.tasks.fork import trained_before
 from filterloop.tasks.keys import media_inputs, reward_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
@@ -37,13 +38,20 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
             run.display.say(line)
         return Data(Splits(folder), report, start)
 
-    return describe_reading(run, run.config, start, read)
+    data = run.config.data
+    holds_out = any(spec is not None and not isinstance(spec, list) for spec in (data.test, *data.validation.values()))
+    return describe_reading(run, run.config, start, read, trained=trained_before(run) if holds_out else [])
 
 
 def describe_reading(
-    run: Run, config: Config, start: Checkpoint, read: Callable[[Path], T], replies: Replies | None = None
+    run: Run,
+    config: Config,
+    start: Checkpoint,
+    read: Callable[[Path], T],
+    replies: Replies | None = None,
+    trained: Sequence[Path] = (),
 ) -> Stage[T]:
-    """Of the files in `config.data`."""
+    """Of the files in `config.data`. The samples that `trained` names are not held out."""
     usable_trackers(config.report_to)  # a run that Prefect starts has passed no check of the command's
     data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):
@@ -71,6 +79,7 @@ def describe_reading(
             files=run.data_files,
             replies=replies,
             pairs=run.pairs and run.pairs.folder,
+            trained=list(trained),
         )
         run_worker(run, workspace, "Intake", "intake", job, placement.together())
         report = Splits(workspace.output).report
@@ -104,7 +113,9 @@ def describe_reading(
     if run.pairs and config.align:
         inputs["pairs"] = [run.digests.file(run.pairs.file(split)) for split in ("train", "test")]
         inputs["evaluated prompts"] = None if replies else config.align.evaluated_prompts
-    return Stage(4, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
+    if trained:
+        inputs["trained"] = list(map(run.digests.file, trained))
+    return Stage(5, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 
 def given_prompt_inputs(config: Config) -> dict[str, object]:

@@ -48,7 +48,8 @@ class _Unknown:
 
 
 def plan_run(order: Order, home: Home) -> list[PlannedStage]:
-    record = RunRecord(home, RunSummary(run="dry-run", config=order.config_name, started="", resumes=order.resumes))
+    summary = RunSummary(run="dry-run", config=order.config_name, started="", resumes=order.resumes, fork=order.fork)
+    record = RunRecord(home, summary)
     run = Run(order.config, home, record, order.reruns, log=lambda message: None)
     with closing(run.placer):
         run.placer.require_all_rounds(order.config)

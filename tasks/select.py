@@ -1,9 +1,11 @@
 """Select: what the next round starts from, the best checkpoint so far, and whether to stop."""
 
 from pathlib import Path
+from typing import get_args
 
+from filterloop.curriculum.evaluation import paired_scores
 from filterloop.curriculum.filtering import why_pool_is_too_small
-from filterloop.curriculum.selection import Standing, Verdict, judge
+from filterloop.curriculum.selection import Rival, Standing, Verdict, judge
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Evaluation
 from filterloop.store.cache import Workspace
@@ -16,13 +18,16 @@ def first_state(run: Run, data: Data, validation: Evaluation | None, filtered: P
     pool = filtered or data.whole_pool
     score = validation.score if validation else None
     standing = Standing(current=score, best=score, last_gain=score)
-    return LoopState(data.start, pool, standing, best=data.start, stop_reason=shortage(run, pool))
+    files = dict.fromkeys(get_args(Rival), validation.rollouts) if validation and validation.rollouts else {}
+    return LoopState(data.start, pool, standing, best=data.start, stop_reason=shortage(run, pool), validations=files)
 
 
 @stage("select")
 def select(run: Run, before: LoopState, candidate: Checkpoint, validation: Evaluation, pool: Pool) -> Stage[LoopState]:
+    paired = _paired_gains(run, before, validation)
+
     def compute(workspace: Workspace) -> None:
-        verdict = judge(validation.score, before.standing, run.config.select)
+        verdict = judge(validation.score, before.standing, run.config.select, paired)
         verdict.write(workspace.output / "verdict.json")
         run.tracking.log_metrics(workspace.mlflow_run, {"validation": validation.score, "accepted": verdict.accepted})
 
@@ -32,7 +37,15 @@ def select(run: Run, before: LoopState, candidate: Checkpoint, validation: Evalu
         checkpoint, next_pool = (candidate, pool) if verdict.accepted else (before.checkpoint, before.pool)
         best, best_round = (candidate, run.round) if verdict.is_best else (before.best, before.best_round)
         stop_reason = shortage(run, next_pool) or verdict.stop_reason
-        return LoopState(checkpoint, next_pool, verdict.standing, best, best_round, verdict.accepted, stop_reason)
+        is_gain = verdict.standing.rounds_without_gain == 0
+        becomes: dict[Rival, bool] = {"current": verdict.accepted, "best": verdict.is_best, "last_gain": is_gain}
+        own = validation.rollouts if validation.score is not None else None
+        files = before.validations | {name: own for name, does in becomes.items() if does and own}
+        if "best" in paired:
+            gain = f"{paired['best']:+.3f}"
+            run.display.say(f"On the validation samples graded for both, it differs from the best so far by {gain}.")
+        standing, accepted = verdict.standing, verdict.accepted
+        return LoopState(checkpoint, next_pool, standing, best, best_round, accepted, stop_reason, files)
 
     inputs = {
         "weights": run.digests.weights(candidate),
@@ -41,7 +54,19 @@ def select(run: Run, before: LoopState, candidate: Checkpoint, validation: Evalu
         "select": run.config.select.keyed(),
         "round": run.round,
     }
-    return Stage(1, inputs, compute, read)
+    return Stage(1, inputs | ({"paired gains": paired} if paired else {}), compute, read)
+
+
+def _paired_gains(run: Run, before: LoopState, validation: Evaluation) -> dict[str, float]:
+    """Only where ungraded samples make them differ from the plain differences."""
+    gains: dict[str, float] = {}
+    for name, file in before.validations.items():
+        rival = getattr(before.standing, name)
+        if validation.rollouts and validation.score is not None and rival is not None:
+            ours, theirs = paired_scores([validation.rollouts, file], run.config.select.sets)
+            if ours is not None and theirs is not None and (ours, theirs) != (validation.score, rival):
+                gains[name] = round(ours - theirs, 12)
+    return gains
 
 
 def shortage(run: Run, pool: Pool) -> str | None:

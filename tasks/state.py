@@ -1,9 +1,9 @@
 """What stages hand to one another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from filterloop.curriculum.selection import Standing
+from filterloop.curriculum.selection import Rival, Standing
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.compute import Compute
 from filterloop.records.history import History
@@ -70,6 +70,8 @@ class LoopState:
     accepted: bool = True
     """Whether the round before was kept."""
     stop_reason: str | None = None
+    validations: dict[Rival, Path] = field(default_factory=dict)
+    """The rollouts behind the scores in `standing`."""
 
 
 class SavedState(Document):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from filterloop.curriculum.evaluation import measure
+from filterloop.curriculum.evaluation import measure, paired_scores
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import stream_samples
@@ -21,9 +21,12 @@ def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
         return None
     at_start = test_start(run, data, data.start)
     at_best = at_start if best == data.start else test_best(run, data, best)
+    assert at_start.rollouts
+    assert at_best.rollouts
+    start_score, best_score = paired_scores([at_start.rollouts, at_best.rollouts], None)
     return TestScores(
-        start=at_start.score,
-        best=at_best.score,
+        start=start_score,
+        best=best_score,
         start_metrics=at_start.task_metrics.get("test", {}),
         best_metrics=at_best.task_metrics.get("test", {}),
     )

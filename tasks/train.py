@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from filterloop.curriculum.evaluation import evaluate
+from filterloop.curriculum.evaluation import paired_scores
 from filterloop.curriculum.ordering import easiest_first
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
@@ -152,6 +152,5 @@ def _candidate_step(run: Run, output: TrainFolder) -> int:
         case "latest":
             return steps[-1]
         case "best":
-            return max(
-                steps, key=lambda step: (evaluate(output.validation(step), run.config.select.sets).score or 0, step)
-            )
+            scores = paired_scores(list(map(output.validation, steps)), run.config.select.sets)
+            return max(zip((score or 0 for score in scores), steps, strict=True))[1]

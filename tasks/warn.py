@@ -12,7 +12,15 @@ from filterloop.curriculum.tallies import (
     tally_steps,
     tally_training,
 )
-from filterloop.curriculum.warnings import about_rollouts, collapsing_pool, has_fallen, headline, reward_without_gain
+from filterloop.curriculum.warnings import (
+    about_rollouts,
+    collapsing_pool,
+    destroyed,
+    has_fallen,
+    headline,
+    no_update,
+    reward_without_gain,
+)
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import Event
 from filterloop.records.intake import Splits
@@ -60,6 +68,8 @@ def round_warnings(run: Run, before: LoopState, trained: TrainFolder, inference:
         ),
     ]
     others = (
+        no_update(tallies[0], config),
+        destroyed(run.round, trained.report.loss_over_guessing, config),
         collapsing_pool(run.round, before.pool.size, pool.size, pool.dropped, config),
         _reward_without_gain(run, before, inference.validation.score),
     )

@@ -71,8 +71,24 @@ def test_a_function_that_fails_costs_only_the_rollout_that_it_failed_on():
     with Grader([mine("obeys")], GradingConfig(timeout_seconds=0.5)) as grader:
         [grades] = grader.grade_all([(SAMPLE, attempts("0.5", "hang", "crash", "words", "nan", "1"))])
     assert [grade.score for grade in grades] == [0.5, None, None, None, None, 1]
-    causes = ["took longer than grading.timeout_seconds", "process died", "ValueError", "returned no value"]
+    causes = ["took longer than grading.timeout_seconds", "process died", "ValueError", "returned NaN"]
     assert all(cause in grade.error for cause, grade in zip(causes, grades[1:], strict=False))
+
+
+@pytest.mark.parametrize("group", [["nan"], ["nan", "nan"], ["inf", "-inf"]])
+def test_a_part_that_returns_only_nan_is_not_dropped(group):
+    with Grader([mine("obeys", weight=0.9), mine("varied", weight=0.1)], GradingConfig()) as grader:
+        [grades] = grader.grade_all([(SAMPLE, attempts(*group))])
+    assert {(grade.score, grade.error) for grade in grades} == {(None, "obeys: it returned NaN or an infinity")}
+
+
+@pytest.mark.parametrize("failure", ["raise", "nan", "none"])
+@pytest.mark.parametrize(("failures", "score"), [(2, 1), (3, None)])
+def test_a_failed_grade_is_tried_twice_more(tmp_path, failure, failures, score):
+    part = mine("fails_at_first", options={"log": str(tmp_path / "calls"), "failures": failures, "failure": failure})
+    with Grader([part], GradingConfig()) as grader:
+        [[grade]] = grader.grade_all([(SAMPLE, attempts("a"))])
+    assert (grade.score, (tmp_path / "calls").read_text()) == (score, "...")
 
 
 def test_a_function_that_returns_too_few_values_grades_nothing():

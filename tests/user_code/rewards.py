@@ -123,3 +123,17 @@ def prints(completions, answer, bonus=0):
 async def varied_in_company(completions, folder, expected, **columns):
     await meets_others(["1"], folder, expected)
     return varied(completions)
+
+
+def fails_at_first(completions, log, failures, failure, **columns):
+    with Path(log).open("a") as calls:
+        calls.write(".")
+    if len(Path(log).read_text()) > failures:
+        return [1] * len(completions)
+    if failure == "raise":
+        raise ConnectionError("the judge is away")
+    return [{"nan": float("nan"), "none": None}[failure]] * len(completions)
+
+
+def always_half(completions, **columns):
+    return [0.5] * len(completions)

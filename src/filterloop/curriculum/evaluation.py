@@ -22,7 +22,17 @@ def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) ->
         sets=sets,
         sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
         ungraded_samples=int(samples["score"].isna().sum()),
+        rollouts=rollouts_file,
     )
+
+
+def paired_scores(rollouts_files: Sequence[Path], deciding_sets: Sequence[str] | None) -> list[float | None]:
+    """Each model's score on the samples that were graded for all of them. Leaving out a hard one is no gain."""
+    tables = (read_table(file, ["set", "sample_id", "score"]).to_pandas() for file in rollouts_files)
+    graded = pd.concat([table.groupby(["set", "sample_id"])["score"].mean() for table in tables], axis=1)
+    graded = graded.where(graded.notna().all(axis=1), axis=0)
+    sets = pd.Series(graded.index.get_level_values("set"), graded.index)
+    return [overall_score(_means(scores, sets), deciding_sets) for _, scores in graded.items()]
 
 
 def overall_score(sets: Mapping[str, float | None], deciding_sets: Sequence[str] | None) -> float | None:

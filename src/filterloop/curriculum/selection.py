@@ -1,7 +1,13 @@
 """Whether a round's checkpoint is kept, whether it is the best so far, and whether to go on."""
 
+from collections.abc import Mapping
+from typing import Literal
+
 from filterloop.config.curriculum import SelectConfig
 from filterloop.records.stored import Document, Record
+
+Rival = Literal["current", "best", "last_gain"]
+"""The fields of `Standing` that a round is compared with."""
 
 
 class Standing(Record):
@@ -21,15 +27,21 @@ class Verdict(Document):
     stop_reason: str | None
 
 
-def judge(score: float | None, before: Standing, settings: SelectConfig) -> Verdict:
+def judge(score: float | None, before: Standing, settings: SelectConfig, paired: Mapping[str, float] = {}) -> Verdict:
+    """`paired` has the gain over some of `before`'s scores, by name, on the samples that were graded in both."""
+
+    def gain_over(name: Rival) -> float | None:
+        rival: float | None = getattr(before, name)
+        return None if rival is None or score is None else round(paired.get(name, score - rival), 12)
+
     if score is None:
         # With no validation at all, the latest model is the best guess; it never displaces a measured one.
         accepted = before.current is None or not settings.refuse_worse
         return Verdict(accepted=accepted, is_best=before.best is None, standing=before, stop_reason=None)
-    is_worse = before.current is not None and round(before.current - score, 12) > settings.tolerance
+    is_worse = (gain := gain_over("current")) is not None and -gain > settings.tolerance
     accepted = not (settings.refuse_worse and is_worse)
-    is_best = before.best is None or score >= before.best
-    is_gain = before.last_gain is None or round(score - before.last_gain, 12) > settings.min_gain
+    is_best = (gain := gain_over("best")) is None or gain >= 0
+    is_gain = (gain := gain_over("last_gain")) is None or gain > settings.min_gain
     after = Standing(
         current=score if accepted else before.current,
         best=score if is_best else before.best,

@@ -8,6 +8,9 @@ from statistics import fmean, variance
 from filterloop.config.schema import Config
 from filterloop.curriculum.filtering import describe_dropped
 
+NO_UPDATE = "No update was made"
+DESTROYED = "Training has destroyed the model"
+
 _MOST_CUT_OFF = 0.5
 # A run that learns well reaches three in four towards its end.
 _MOST_EQUAL = 0.75
@@ -16,6 +19,7 @@ _FEWEST_UNGRADED = 4
 _SMALLEST_POOL_SHARE = 0.1
 _SMALLEST_FALL = 0.02
 _STANDARD_ERRORS = 2
+_NEARLY_GUESSING = 0.95
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,28 @@ def equal_rewards(tally: Tally, config: Config) -> str | None:
     return (
         f"Most groups have equal rewards: {tally.equal_groups / tally.groups:.0%} {tally.where}, and these teach "
         f"nothing. {advice}."
+    )
+
+
+def no_update(training: Tally, config: Config) -> str | None:
+    if config.train.algorithm == "ppo" or not training.groups or training.equal_groups < training.groups:
+        return None
+    score = "" if training.score is None else f", with a mean score of {training.score:.2f}"
+    return (
+        f"{NO_UPDATE}: all {training.groups} groups {training.where} had equal rewards{score}, so there was nothing "
+        "to learn. Check `reward` with `filterloop grade`, or raise train.group_size or train.temperature."
+    )
+
+
+def destroyed(round_number: int, loss_over_guessing: tuple[float, float] | None, config: Config) -> str | None:
+    """The loss has doubled, to about that of guessing or beyond. Weights that overflow give just that of guessing."""
+    before, after = loss_over_guessing or (0, 0)
+    if after < max(2 * before, _NEARLY_GUESSING):
+        return None
+    return (
+        f"{DESTROYED}: in round {round_number}, its loss on the best of its first rollouts rose from {before:.2g} to "
+        f"{after:.2g} times that of guessing tokens at random. Lower train.learning_rate "
+        f"({config.train.learning_rate:g})."
     )
 
 

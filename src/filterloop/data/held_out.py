@@ -1,11 +1,12 @@
 """Keeping the prompts of held-out pairs out of all training, whichever file they turn up in."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from filterloop.config.align import AlignConfig
 from filterloop.config.task import DataConfig, Sources
 from filterloop.data.preferences import PairReader
+from filterloop.data.prompt_copies import KnownPrompts
 from filterloop.data.reading import Vet
 from filterloop.data.rows import Pick, Row
 from filterloop.data.splits import SplitReader
@@ -28,9 +29,11 @@ def prompts_in(pairs: Splits, split: str) -> list[str]:
     return list(dict.fromkeys(map(prompt_identity, stream_samples(pairs.file(split)))))
 
 
-def refusing(held_out: Collection[str], vet: Vet) -> Vet:
+def refusing(held_out: Iterable[Sample], vet: Vet) -> Vet:
+    known = KnownPrompts(held_out)
+
     def stricter(sample: Sample) -> str | None:
-        if sample.set == "train" and prompt_identity(sample) in held_out:
+        if sample.set == "train" and sample in known:
             raise ValueError(HELD_OUT)
         return vet(sample)
 
@@ -50,7 +53,7 @@ class AlignedPromptReader(SplitReader):
 
     def __init__(self, settings: DataConfig, vet: Vet, align: AlignConfig, pairs: Splits, **options: Any) -> None:
         held_out = prompts_in(pairs, "test")
-        super().__init__(settings, refusing(set(held_out), vet), **options)
+        super().__init__(settings, refusing(stream_samples(pairs.file("test")), vet), **options)
         self._align = align
         self._options = options
         self._wanted = {

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from filterloop.data.held_out import AlignedPairReader, AlignedPromptReader, prompt_identity, prompts_in, refusing
+from filterloop.data.held_out import AlignedPairReader, AlignedPromptReader, refusing
 from filterloop.data.preferences import ExampleReader, PairReader, StepReader
 from filterloop.data.reading import Vet
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob
+from filterloop.records.samples import stream_samples
 
 
 def reader_for(job: IntakeJob, vet: Vet, **options: Any) -> SplitReader:
@@ -23,10 +24,10 @@ def reader_for(job: IntakeJob, vet: Vet, **options: Any) -> SplitReader:
     if job.replies.separator:
         return StepReader(data, job.replies.separator, vet, **options)
     if job.replies.kind == "examples":
-        return ExampleReader(data, refusing(set(prompts_in(pairs, "test")), vet) if pairs else vet, **options)
+        return ExampleReader(data, refusing(stream_samples(pairs.file("test")), vet) if pairs else vet, **options)
     if isinstance(data.test, list):
         held_out = PairReader(data, **options).samples("test", "test", data.test)
-        vet = refusing(set(map(prompt_identity, held_out)), vet)
+        vet = refusing(held_out, vet)
     return AlignedPairReader(data, vet, **options)
 
 

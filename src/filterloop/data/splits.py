@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
@@ -12,6 +12,7 @@ import numpy as np
 
 from filterloop.config.task import HeldOut, Sources
 from filterloop.data.origins import Origins
+from filterloop.data.prompt_copies import copy_groups
 from filterloop.data.reading import SampleReader
 from filterloop.data.spool import SpooledSet, hash_as_written
 from filterloop.errors import BadInput
@@ -22,7 +23,9 @@ from filterloop.records.stored import write_table
 
 class SplitReader(SampleReader):
     _prompt_hash = staticmethod(hash_as_written)
-    """Samples for which it is equal are held out together."""
+    """Samples are held out in its order, each with all copies of its prompt."""
+    trained_ids: Container[str] = ()
+    """Those of samples that the model has been trained on, which are never held out."""
 
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
         """Writes each split's file, and counts the samples by split and set."""
@@ -68,7 +71,7 @@ class SplitReader(SampleReader):
         self, spool: IO[bytes], split: str, name: str, sources: Sources, unread: Iterator[Sample]
     ) -> SpooledSet:
         earlier = len(self.set_aside)
-        samples = SpooledSet.write(spool, name, unread, self._prompt_hash)
+        samples = SpooledSet.write(spool, name, unread, self._prompt_hash, self.trained_ids)
         set_aside, files = self.set_aside[earlier:], ", ".join(sources)
         if not samples:
             raise BadInput(
@@ -88,14 +91,23 @@ class SplitReader(SampleReader):
 def _count_shared_prompts(one: list[SpooledSet], other: list[SpooledSet]) -> int:
     if not one or not other:
         return 0
-    ours, theirs = (np.concatenate([members.prompt_hashes for members in sets]) for sets in (one, other))
-    return len(np.intersect1d(ours, theirs))
+    groups = copy_groups(np.concatenate([members.loose_hashes for members in (*one, *other)]))
+    return len(np.intersect1d(*np.split(groups, [sum(map(len, one))])))
 
 
 def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple[SpooledSet, SpooledSet]:
-    """Split by a hash of the prompt, so that repeats stay together and neither row order nor the seed matters."""
+    """Split by a hash of the prompt, so that copies stay together and neither row order nor the seed matters."""
     count = size if isinstance(size, int) else max(1, round(size * total))
-    is_held_out = train.prompt_hashes <= np.sort(train.prompt_hashes)[min(count, len(train)) - 1]
+    groups = copy_groups(train.loose_hashes)
+    lowest = np.full(groups.max() + 1, np.iinfo(np.int64).max)
+    np.minimum.at(lowest, groups, train.prompt_hashes)
+    order, is_unseen = lowest[groups], ~np.isin(groups, groups[train.was_trained_on])
+    if (unseen := int(is_unseen.sum())) < min(count, len(train)):
+        raise BadInput(
+            f"data.{split} holds out {count} samples, but the rounds that are kept have trained on all but {unseen}. "
+            f"Give data.{split} a file of its own, add rows to data.train, or use --from-round 0."
+        )
+    is_held_out = is_unseen & (order <= np.sort(order[is_unseen])[min(count, unseen) - 1])
     if is_held_out.all():
         raise BadInput(f"data.{split} holds out {count} samples, which leaves none of the {len(train)} for training.")
     return train[is_held_out], train[~is_held_out]

@@ -1,7 +1,7 @@
 """Samples kept on disk between being read and being dealt out to the splits."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO, Self
@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from filterloop import heartbeat
+from filterloop.data.prompt_copies import loose_hashes
 from filterloop.files.hashing import canonical_json
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import SAMPLE_SCHEMA, Sample, sample_table
@@ -27,25 +28,36 @@ class SpooledSet:
     places: NDArray[np.int64]
     """In the file, rising."""
     prompt_hashes: NDArray[np.int64]
+    loose_hashes: NDArray[np.int64]
     has_media: NDArray[np.bool_]
+    was_trained_on: NDArray[np.bool_]
 
     @classmethod
-    def write(cls, file: IO[bytes], name: str, samples: Iterable[Sample], prompt_hash: Callable[[Sample], int]) -> Self:
-        hashes, has_media, remaining = array("q"), array("b"), iter(samples)
+    def write(
+        cls,
+        file: IO[bytes],
+        name: str,
+        samples: Iterable[Sample],
+        prompt_hash: Callable[[Sample], int],
+        trained_ids: Container[str] = (),
+    ) -> Self:
+        hashes, loose, has_media, trained, remaining = array("q"), array("q"), array("b"), array("b"), iter(samples)
         with pa.ipc.new_stream(file, SAMPLE_SCHEMA) as writer:
             while batch := list(islice(remaining, _ROWS_AT_ONCE)):
                 writer.write_table(sample_table(batch))
                 hashes.extend(map(prompt_hash, batch))
+                loose.extend(one for sample in batch for one in loose_hashes(sample))
                 has_media.extend(bool(sample.media) for sample in batch)
-        return cls(file, name, np.arange(len(hashes)), np.array(hashes, np.int64), np.array(has_media, bool))
+                trained.extend(sample.id in trained_ids for sample in batch)
+        numbers = np.arange(len(hashes)), np.array(hashes, np.int64), np.array(loose, np.int64).reshape(-1, 2)
+        return cls(file, name, *numbers, np.array(has_media, bool), np.array(trained, bool))
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, chosen: slice | NDArray[np.bool_]) -> Self:
-        return replace(
-            self, places=self.places[chosen], prompt_hashes=self.prompt_hashes[chosen], has_media=self.has_media[chosen]
-        )
+        columns = {name: column[chosen] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
+        return replace(self, **columns)
 
     def tables(self) -> Iterator[pa.Table]:
         self.file.seek(0)

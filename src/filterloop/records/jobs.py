@@ -51,6 +51,8 @@ class IntakeJob(Document):
     replies: Replies | None = None
     pairs: Path | None = None
     """What intake made of an aligning run's pairs. No training sample may have a held-out one's prompt."""
+    trained: list[Path] = Field([])
+    """Tables with the ids of the samples that a fork's kept rounds have trained on."""
 
 
 class SimilarityJob(Document):

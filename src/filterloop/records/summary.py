@@ -1,5 +1,6 @@
 """What `run` and `status` report. With --json this is printed as it is, so fields are only ever added."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -25,6 +26,8 @@ class Evaluation(Record):
     """By `set/source`, for samples that name a source."""
     ungraded_samples: int = 0
     task_metrics: Metrics = Field({})
+    rollouts: Path | None = None
+    """The file that it was read from."""
 
     def metrics(self, prefix: str) -> dict[str, float | None]:
         sets = self.sets if len(self.sets) > 1 else {}
@@ -90,6 +93,16 @@ class RoundSummary(Record):
     """Signs that the run is going wrong, each in plain words."""
 
 
+class Rescoring(Record):
+    """A kept checkpoint's validation score, after a fork has changed how validation is measured."""
+
+    before_round: int
+    """The scores of earlier rounds do not compare with it, nor with those of later ones."""
+    round: int | None
+    """That of the checkpoint. None for the starting model."""
+    validation: float | None
+
+
 class Best(Record):
     round: int | None
     """None if no round has matched the starting model."""
@@ -134,6 +147,7 @@ class RunSummary(Document):
     baseline_metrics: Metrics = Field({})
     baseline_scoring: Compute | None = None
     rounds: list[RoundSummary] = Field([])
+    rescorings: list[Rescoring] = Field([])
     warnings: list[str] = Field([])
     """Those of a round that has not finished."""
     best: Best | None = None

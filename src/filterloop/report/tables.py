@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from filterloop.curriculum.filtering import describe_dropped
-from filterloop.curriculum.warnings import headline
-from filterloop.records.summary import PlannedStage, RunSummary
+from filterloop.curriculum.warnings import DESTROYED, NO_UPDATE, headline
+from filterloop.records.summary import PlannedStage, RoundSummary, RunSummary
 from filterloop.report.evaluation import print_evaluation
 from filterloop.report.text import printable, score_text
 
@@ -46,17 +46,31 @@ def _rounds_table(summary: RunSummary) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("round", "pool", "kept", "dropped", "validation", *map(printable, sets), ""):
         table.add_column(heading, justify="left" if heading in ("dropped", "") else "right")
-    best = summary.best
+    best, blanks = summary.best, [""] * len(sets)
+    latest = max((one.before_round for one in summary.rescorings), default=None)
+
+    def note(number: int | None, measured_from: int) -> str:
+        """The mark goes beside the score by which the best was chosen."""
+        return "best" if best and best.round == number and (latest is None or measured_from >= latest) else ""
+
+    def add_rescorings(before_round: int) -> None:
+        if rescored := [one for one in summary.rescorings if one.before_round == before_round]:
+            table.add_section()
+        for one in rescored:
+            name = f"{'start' if one.round is None else one.round}, scored again"
+            table.add_row(name, "", "", "", score_text(one.validation), *blanks, note(one.round, before_round))
+
     if summary.baseline is not None:
-        note = "best" if best and best.round is None else ""
-        table.add_row("start", "", "", "", score_text(summary.baseline), *[""] * len(sets), note)
+        table.add_row("start", "", "", "", score_text(summary.baseline), *blanks, note(None, -1))
     for row in summary.rounds:
+        add_rescorings(row.round)
         dropped = {reason: count for reason, count in row.dropped.items() if reason != "dropped_earlier"}
         scores = [row.validation, *(row.validation_sets.get(name) for name in sets)]
-        note = "refused" if not row.accepted else "best" if best and best.round == row.round else ""
+        mark = note(row.round, row.round) if row.accepted else "refused"
         table.add_row(
-            str(row.round), str(row.pool), str(row.kept), describe_dropped(dropped), *map(score_text, scores), note
+            str(row.round), str(row.pool), str(row.kept), describe_dropped(dropped), *map(score_text, scores), mark
         )
+    add_rescorings(len(summary.rounds))
     return table
 
 
@@ -76,11 +90,27 @@ def _latest_warnings(summary: RunSummary) -> list[str]:
     return lines
 
 
+def _has_warning(row: RoundSummary, kind: str) -> bool:
+    return kind in map(headline, row.warnings)
+
+
+def _doubt_about_the_best(summary: RunSummary) -> str:
+    if not summary.best or summary.best.round is None:
+        return ""
+    rounds = [row for row in summary.rounds if row.accepted and row.round <= summary.best.round]
+    if rounds and all(_has_warning(row, NO_UPDATE) for row in rounds):
+        return ", which has learnt nothing"
+    is_unmeasured = summary.best.validation is None
+    return ", probably destroyed" if is_unmeasured and any(_has_warning(row, DESTROYED) for row in rounds) else ""
+
+
 def _closing_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [f"Run {summary.run} {summary.state}: {states['computed']} stages computed, {states['cached']} cached."]
     if summary.fork:
         lines.append(f"The rounds before round {summary.fork.round} are those of run {summary.fork.run}.")
+    for number in dict.fromkeys(one.before_round for one in summary.rescorings):
+        lines.append(f"Validation changed before round {number}. Scores from before and after that do not compare.")
     unfinished = [stage for stage in summary.stages if stage.state in ("running", "failed")]
     lines += [f"{stage.title}: {'interrupted' if stage.interrupted else stage.state}" for stage in unfinished]
     if summary.reason:
@@ -98,7 +128,7 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.rounds:
         last = summary.rounds[-1]
         lines += [_figures(f"Round {last.round} on {name}", values) for name, values in last.validation_metrics.items()]
-        if last.throughput:
+        if last.throughput and not _has_warning(last, NO_UPDATE):
             lines.append(f"Training, over its last five steps: {last.throughput:,.0f} tokens per second and device.")
     if summary.test:
         lines.append(
@@ -112,7 +142,7 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.best:
         start = "the SFT model" if aligned and aligned.sft_model else "the starting model"
         origin = start if summary.best.round is None else f"round {summary.best.round}"
-        lines.append(f"Best model ({origin}): {summary.best.path}")
+        lines.append(f"Best model ({origin}{_doubt_about_the_best(summary)}): {summary.best.path}")
     if summary.registered:
         lines.append(f"In MLflow's registry: {summary.registered}")
     return lines

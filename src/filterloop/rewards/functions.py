@@ -46,9 +46,14 @@ def load_reward(part: RewardPart) -> RewardFunction:
             values = runner.run(values)
         if isinstance(values, Mapping) or not hasattr(values, "__len__") or len(values) != len(attempts):
             raise TypeError(f"it should return a list with one value for each of the {len(attempts)} completions")
-        return [None if value is None or not math.isfinite(value) else float(value) for value in values]
+        return [None if value is None else _number(value) for value in values]
 
     return call
+
+
+def _number(value: Any) -> float:
+    """Text is no number, even if it spells one."""
+    return float(value) if math.isfinite(value) else math.nan
 
 
 def _trl_arguments(sample: Sample, attempts: Sequence[Attempt]) -> dict[str, Any]:

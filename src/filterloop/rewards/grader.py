@@ -1,5 +1,6 @@
 """Grading in child processes, so that a reward function that hangs or crashes costs only its own grade."""
 
+import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from filterloop.child import Child, ChildDied, ChildTimedOut
 from filterloop.config.task import GradingConfig, RewardPart
 from filterloop.privacy import redact
 from filterloop.records.samples import Sample
+from filterloop.rewards.builtin import is_shaping
 from filterloop.rewards.functions import Attempt, Work, load_reward
 from filterloop.rewards.grades import Grade, Value, combine
 from filterloop.rewards.models import Models
@@ -25,6 +27,9 @@ _Reply = list[float | None] | str
 # Enough that one slow group leaves no process idle, and few enough that grading keeps close behind the engine.
 _GROUPS_AHEAD_PER_PROCESS = 8
 _ROLLOUTS_FOR_A_MODEL = 32
+_RETRIES = 2
+_TIMED_OUT = "it took longer than grading.timeout_seconds"
+_NOT_FINITE = "it returned NaN or an infinity"
 
 
 class Grader:
@@ -103,21 +108,41 @@ class Grader:
     def _values(self, part: int, sample: Sample, attempts: Sequence[Attempt]) -> list[Value]:
         if self._parts[part].model or not self._parts[part].grades(sample.source):
             return [Value(None)] * len(attempts)
+        values = self._call(part, sample, attempts)
+        # A part that others grade beside may decline a whole group. Any other gap is a failure.
+        if values == [Value(None)] * len(values) and not self._is_the_only_task_reward(part, sample):
+            return values
+        # One bad completion must not cost the group its grades, and a user's judge may fail only now and then.
+        for _ in range(_RETRIES if plugins.is_reference(self._parts[part].name) else int(len(attempts) > 1)):
+            values = [
+                self._retry(part, sample, attempt, value) if value.number is None else value
+                for value, attempt in zip(values, attempts, strict=True)
+            ]
+            if any(value.error and value.error.startswith(_TIMED_OUT) for value in values):
+                break
+        return values
+
+    def _retry(self, part: int, sample: Sample, attempt: Attempt, failed: Value) -> Value:
+        """A later None does not erase an error, or the part would count as one that does not apply."""
+        [value] = self._call(part, sample, [attempt])
+        return failed if value == Value(None) else value
+
+    def _call(self, part: int, sample: Sample, attempts: Sequence[Attempt]) -> list[Value]:
         reply = self._ask((part, sample, attempts))
         heartbeat.beat()
-        if not isinstance(reply, str):
-            return [Value(number) for number in reply]
-        if len(attempts) == 1:
-            return [Value(None, reply)]
-        # One bad completion must not cost the group its grades.
-        return [value for attempt in attempts for value in self._values(part, sample, [attempt])]
+        if isinstance(reply, str):
+            return [Value(None, reply)] * len(attempts)
+        return [Value(None, _NOT_FINITE) if number and math.isnan(number) else Value(number) for number in reply]
+
+    def _is_the_only_task_reward(self, part: int, sample: Sample) -> bool:
+        return [one for one in self._parts if one.grades(sample.source) and not is_shaping(one)] == [self._parts[part]]
 
     def _ask(self, question: _Question) -> _Reply:
         child, seconds = self._idle.get(), self._settings.timeout_seconds
         try:
             return child.ask(question, seconds)
         except ChildTimedOut:
-            return f"it took longer than grading.timeout_seconds ({seconds:g})"
+            return f"{_TIMED_OUT} ({seconds:g})"
         except ChildDied:
             return "its process died"
         finally:

@@ -30,6 +30,8 @@ class Progress:
     saved_steps: list[int] = field(default_factory=list)
     unsaved: list[Rollout] = field(default_factory=list)
     """The rollouts since the last of `saved_steps`."""
+    first_loss: float | None = None
+    """`loss_over_guessing` before the first update."""
 
     @property
     def steps(self) -> int:
@@ -41,6 +43,7 @@ class _Index(Document):
 
     metrics: list[dict[str, float]]
     saved_steps: list[int]
+    first_loss: float | None = None
     own_sizes: dict[str, int]
     output_sizes: dict[str, int]
     """Of what training had saved by then, and will not save again."""
@@ -72,7 +75,7 @@ class ResumePoints:
         optimizer.load_weights(point / _WEIGHTS)
         optimizer.load(point / _OPTIMIZER)
         index = _Index.read(point / _INDEX)
-        return Progress(index.metrics, index.saved_steps, read_rollouts(point / _ROLLOUTS))
+        return Progress(index.metrics, index.saved_steps, read_rollouts(point / _ROLLOUTS), index.first_loss)
 
     def write(self, progress: Progress, weights: dict[str, Tensor], adam_state: dict[str, Tensor]) -> None:
         """The point before stays, in case this one does not come out whole."""
@@ -91,6 +94,7 @@ class ResumePoints:
                 _Index(
                     metrics=progress.metrics,
                     saved_steps=progress.saved_steps,
+                    first_loss=progress.first_loss,
                     own_sizes=_sizes([point / name for name in (_WEIGHTS, _OPTIMIZER, _ROLLOUTS)], point),
                     output_sizes=_sizes(saved, self._output),
                 ).write(point / _INDEX)

@@ -1,12 +1,17 @@
 """One step of training in its two halves: sampling graded groups, and learning from them."""
 
+import math
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
+import torch
+
 from filterloop.data.prompts import PromptCodec
+from filterloop.engines.protocol import Completion
 from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers_engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
@@ -17,6 +22,9 @@ from filterloop.rewards.grader import Grader
 from filterloop.training.allocator import keep_freed_memory
 from filterloop.training.grpo import GrpoLearner
 from filterloop.training.learner import Learner
+from filterloop.training.logprobs import completion_logprobs, untempered
+from filterloop.training.micro_batches import Example, MicroBatch
+from filterloop.training.passes import Passes
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
@@ -95,6 +103,24 @@ class Stepper:
             "device_seconds": (batch.seconds + seconds) * self._ranks.count,
             "throughput": tokens / ((batch.seconds + seconds) * self._ranks.count),
         }
+
+    @torch.no_grad()
+    def loss_over_guessing(self, replies: list[tuple[Sample, str]]) -> float | None:
+        """The policy's loss for each token of these replies, over that of a uniform guess. All ranks must call it."""
+        passes, model = Passes(self._job.runtime, self._ranks, self.codec.vision), self.policy.strategy.forward
+        logprobs: list[float] = []
+        for sample, text in replies:
+            prompt, tokens = self.codec.prompt(sample), self.codec.tokenizer.encode(text, add_special_tokens=False)
+            # Text may spell a medium's token, or come to more tokens than were sampled.
+            tokens = [one for one in tokens if one not in self.codec.end_tokens][: self.learner.max_completion_tokens]
+            batch = MicroBatch([Example(prompt.tokens, Completion(tokens), 0, 0, prompt.media)])
+            if tokens:
+                logprobs += passes.run(completion_logprobs, untempered(model), batch, shared=False).tolist()
+        if not logprobs:
+            return None
+        ratio = -fmean(logprobs) / math.log(len(self.codec.tokenizer))
+        # JSON has no NaN.
+        return ratio if math.isfinite(ratio) else sys.float_info.max
 
 
 def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:

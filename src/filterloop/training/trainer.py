@@ -28,6 +28,7 @@ from filterloop.training.stepper import Stepper
 from filterloop.training.trained_model import TrainedModel
 
 _STEPS_IN_THROUGHPUT = 5
+_ROLLOUTS_SCORED_AGAIN = 4
 
 
 class Trainer:
@@ -67,6 +68,8 @@ class Trainer:
             if isinstance(error, Preempted) or not self._is_sharded:
                 self._keep_what_can_be_kept()
             raise
+        saved = read_rollouts(self._output.rollouts(self._saves[0])) if self._ranks.is_first else []
+        first_loss, last_loss = self._progress.first_loss, self._loss_over_guessing(saved)
         if self._ranks.is_first:
             last_steps = self._progress.metrics[-_STEPS_IN_THROUGHPUT:]
             rates = [metrics["throughput"] for metrics in last_steps if "throughput" in metrics]
@@ -77,7 +80,15 @@ class Trainer:
                 shared_prompt=self._why_not_shared is None,
                 throughput=fmean(rates) if rates else None,
                 compute=_compute(self._progress.metrics),
+                loss_over_guessing=None if first_loss is None or last_loss is None else (first_loss, last_loss),
             ).write(self._output.report_file)
+
+    def _loss_over_guessing(self, rollouts: list[Rollout]) -> float | None:
+        """On the first step's best rollouts. Training should make them more likely, and never absurd."""
+        first = [one for one in rollouts if one.step == rollouts[0].step and one.text and one.reward is not None]
+        best = self._ranks.together([sorted(first, key=lambda one: -(one.reward or 0))[:_ROLLOUTS_SCORED_AGAIN]])[0]
+        samples = {sample.id: sample for sample in self._pool}
+        return self._stepper.loss_over_guessing([(samples[one.sample_id], one.text) for one in best])
 
     def _take_remaining_steps(self) -> None:
         config = self._job.config
@@ -121,9 +132,11 @@ class Trainer:
             self._unjudged_errors = []
         on_schedule = before.steps + (job.checkpoint.steps if settings.carry.schedule else 0)
         rate = settings.learning_rate * learning_rate_factor(on_schedule, self._saves[-1], settings.schedule)
+        first_loss = before.first_loss if before.steps else self._loss_over_guessing(batch.rollouts)
         with self._preemption.deferred():
             metrics = self._stepper.learn(batch, rate) | _equal_groups(batch.rollouts)
-            self._progress = Progress([*before.metrics, metrics], before.saved_steps, before.unsaved + batch.rollouts)
+            unsaved = before.unsaved + batch.rollouts
+            self._progress = Progress([*before.metrics, metrics], before.saved_steps, unsaved, first_loss)
             self._updates_after_last_step = self._optimizer.updates
             self._report(self._progress.steps)
         self._say_if_prompts_are_not_shared()

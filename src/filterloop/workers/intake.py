@@ -2,6 +2,9 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow.parquet as pq
 
 from filterloop import heartbeat
 from filterloop.config.align import TRAINED_REWARD_MODEL
@@ -48,6 +51,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
             files=job.files,
             reads_spans=not job.replies and may_grade_spans(config.reward),
         )
+        reader.trained_ids = {one for file in job.trained for one in _ids_in(file)}
         with naming_the_setting(job):
             counts = reader.write(splits)
     if prober:
@@ -65,6 +69,12 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
         example_media=[_describe(shown) for shown in codec.prompt(example).media],
         most_media=vet.most_media,
     ).write(splits.report_file)
+
+
+def _ids_in(file: Path) -> list[str]:
+    """It holds rollouts, or a pool."""
+    column = "sample_id" if "sample_id" in pq.read_schema(file).names else "id"
+    return list(read_table(file, [column])[column].unique().to_pylist())
 
 
 class _Vet:
