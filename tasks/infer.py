@@ -81,7 +81,8 @@ def describe_inference(
 
     def read(folder: Path) -> Inference:
         all_sets = measured(folder)
-        validation = all_sets.model_copy(update={"score": overall_score(all_sets.sets, config.select.sets)})
+        score = overall_score(all_sets.sets, config.select.sets)
+        validation = all_sets.model_copy(update={"score": score, "rollouts": folder / "validation.parquet"})
         return Inference(ids, folder / "train.parquet", validation, history or History(), spent(folder))
 
     scored = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}

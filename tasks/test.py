@@ -34,16 +34,16 @@ def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
 
 def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]:
     config, samples = run.config, data.splits.file("test")
+    measured = read_once(lambda folder: measure(folder / "test.parquet", samples, config))
 
     def compute(workspace: Workspace) -> None:
         max_tokens, occasion = config.prompt.max_completion_tokens, (config.seed, run.round)
         requests = plan_groups(stream_samples(samples), "test", config.select, max_tokens, occasion)
         write_wave(workspace.output / "test.parquet", Shards(run, data, checkpoint, workspace), requests)
-        run.tracking.log_metrics(workspace.mlflow_run, read(workspace.output).metrics("test"))
+        run.tracking.log_metrics(workspace.mlflow_run, measured(workspace.output).metrics("test"))
 
-    @read_once
     def read(folder: Path) -> Evaluation:
-        return measure(folder / "test.parquet", samples, config)
+        return measured(folder).model_copy(update={"rollouts": folder / "test.parquet"})
 
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model)
     inputs |= {"test samples": run.digests.file(samples), "select": sampling_inputs(config.select)}

@@ -93,7 +93,7 @@ def test_checkpoints_are_compared_on_the_samples_graded_in_both(tmp_path, start,
     def validation(name, scores):
         rows = {"sample_id": list("abcd"), "set": ["validation"] * 4, "source": pa.nulls(4, pa.string())}
         write_table(tmp_path / name, pa.table(rows | {"score": pa.array(scores, pa.float64())}))
-        return evaluate(tmp_path / name)
+        return evaluate(tmp_path / name).model_copy(update={"rollouts": tmp_path / name})
 
     quiet, pool = SimpleNamespace(weights=str, say=print, log_metrics=print), Pool(tmp_path, 99, {})
     run = SimpleNamespace(config=config_with(), round=0, digests=quiet, display=quiet, tracking=quiet)

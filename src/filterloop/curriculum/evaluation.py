@@ -22,7 +22,6 @@ def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) ->
         sets=sets,
         sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
         ungraded_samples=int(samples["score"].isna().sum()),
-        rollouts=rollouts_file,
     )
 
 

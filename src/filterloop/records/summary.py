@@ -27,7 +27,7 @@ class Evaluation(Record):
     ungraded_samples: int = 0
     task_metrics: Metrics = Field({})
     rollouts: Path | None = None
-    """The file that it was read from."""
+    """The published file that it was read from."""
 
     def metrics(self, prefix: str) -> dict[str, float | None]:
         sets = self.sets if len(self.sets) > 1 else {}

@@ -86,7 +86,9 @@ def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -
         )
     if best and best.validation is not None and summary.rounds:
         note = "no round has matched the start" if best.round is None else f"best in round {best.round}"
-        yield Card("Validation", score_text(best.validation), note, _known(summary.baseline))
+        # A fork that has changed validation has no starting score that compares.
+        start = None if summary.rescorings else summary.baseline
+        yield Card("Validation", score_text(best.validation), note, _known(start))
     elif scores:
         yield Card("Validation", score_text(scores[0].score), _sureness(scores[0].interval))
     if summary.test:
