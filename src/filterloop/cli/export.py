@@ -36,7 +36,7 @@ def export_run(
         )
     if summary.only_scores:
         raise BadInput(f"Run {chosen.name} only scores, so it has no model or pool. See `filterloop filter --scores`.")
-    if home.holds(folder.resolve()):
+    if home.entry_holding(folder.resolve()):
         raise BadInput(f"--out: {folder} is among the store's stages, which must not change. Name another.")
     model = pool = None
     try:

@@ -10,7 +10,7 @@ from filterloop.errors import BadInput
 from filterloop.report.text import printable, size_text
 from filterloop.store.garbage import find_garbage, remove_garbage
 from filterloop.store.home import Home
-from filterloop.store.runs import RunFolder, all_runs, find_run
+from filterloop.store.runs import RunFolder, all_runs, damaged_runs, find_run
 
 
 def collect(home: Home, forget: Sequence[str], keep: int | None, *, yes: bool, as_json: bool) -> None:
@@ -18,6 +18,12 @@ def collect(home: Home, forget: Sequence[str], keep: int | None, *, yes: bool, a
     garbage = find_garbage(home, [run.name for run in forgotten])
     total = sum(item.size for item in garbage)
     lines = [f"{size_text(item.size):>9}  {item.folder.relative_to(home.folder)}: {item.what}" for item in garbage]
+    lines += [
+        f"No stage can be freed, since {run.damaged_file()} is damaged and that run may need any of them. "
+        f"--forget {run.name} gives it up, all but its best model."
+        for run in damaged_runs(home)
+        if run not in forgotten
+    ]
     if forgotten:
         lines.append(f"Runs to forget, all but their best models: {', '.join(run.name for run in forgotten)}.")
     lines.append(f"{size_text(total)} can be freed.")
@@ -45,4 +51,4 @@ def _runs_to_forget(home: Home, names: Sequence[str], keep: int | None) -> list[
             raise BadInput(f"Run {run.name} is running, so it cannot be forgotten.")
     runs = [run for run in all_runs(home) if not run.forgotten_mark.exists()]
     old = [] if keep is None else runs[: max(0, len(runs) - keep)]
-    return [run for run in runs if run in (*named, *old) and not run.is_alive()]
+    return [run for run in dict.fromkeys([*old, *named]) if not (run.forgotten_mark.exists() or run.is_alive())]

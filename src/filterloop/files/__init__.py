@@ -1,11 +1,14 @@
 """Writing files so that a reader never sees half of one."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 @contextmanager
@@ -21,16 +24,23 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def is_partial(path: Path) -> bool:
+    """Whether it is a temporary file of `replacing`."""
+    return bool(_PARTIAL.fullmatch(path.name))
+
+
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Likewise an empty folder. Its name is fixed, so that what a killed attempt has left goes with the next."""
+    """Likewise an empty folder, which never takes the place of one with files in it.
+
+    Its name is fixed, so that what a killed attempt has left goes with the next.
+    """
     remove(temporary := path.with_name(f".{path.name}.partial"))
     temporary.mkdir(parents=True)
     try:
         yield temporary
         for file in filter(Path.is_file, temporary.rglob("*")):
             flush(file)
-        remove(path)
         temporary.rename(path)
     finally:
         remove(temporary)
@@ -48,7 +58,7 @@ def remove_partial(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

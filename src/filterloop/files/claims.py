@@ -28,6 +28,14 @@ def if_unclaimed(folder: Path) -> Iterator[bool]:
             yield True
 
 
+def was_ever_claimed(folder: Path) -> bool:
+    return _lock_path(folder).exists()
+
+
 def _lock_file(folder: Path) -> TextIO:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    return folder.with_name(f".{folder.name}.lock").open("a+", encoding="utf-8")
+    return _lock_path(folder).open("a+", encoding="utf-8")
+
+
+def _lock_path(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.lock")

@@ -1,6 +1,7 @@
 """What has been learnt from media files. Any of it may be lost, and several processes use it at once."""
 
 import os
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 from filterloop.config.schema import Config
-from filterloop.files import replacing, write_text
+from filterloop.files import is_partial, replacing, write_text
 from filterloop.files.hashing import digest_of, file_digest, remembered
 from filterloop.records.media import MediaAccess
 
@@ -20,6 +21,7 @@ Arrays = Mapping[str, Any]
 
 _REMEMBER_FROM_BYTES = 256 << 10
 _DISK_BLOCK_BYTES = 4096
+_ENTRY = re.compile(r"[0-9a-f]{64}\.npz")
 # Making room lists every file, so it makes more than is needed.
 _SHARE_LEFT_AFTER_MAKING_ROOM = 0.9
 
@@ -84,9 +86,9 @@ class MediaCache:
 
 
 def _evict_down_to(folder: Path, size: float) -> int:
-    """Returns the bytes that are left."""
+    """Returns the bytes that are left. Files of the user's in the same folder neither count nor go."""
     entries = []
-    for file in folder.iterdir():
+    for file in (entry for entry in folder.iterdir() if _ENTRY.fullmatch(entry.name) or is_partial(entry)):
         with suppress(FileNotFoundError):
             entries.append((file.stat().st_mtime_ns, file.stat().st_size, file))
     used = sum(length for _, length, _ in entries)

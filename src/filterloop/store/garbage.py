@@ -1,19 +1,21 @@
-"""What no kept run needs."""
+"""What we have made and no kept run needs."""
 
 import shutil
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from filterloop.files import remove
 from filterloop.files.claims import if_unclaimed
-from filterloop.records.summary import RunSummary
-from filterloop.store.adapters import base_of
 from filterloop.store.home import Home
-from filterloop.store.manifest import free
-from filterloop.store.runs import all_runs
+from filterloop.store.manifest import free, listed_files
+from filterloop.store.needs import CurrentNeeds, Needs, find_needs
+from filterloop.store.ownership import download_folders, key_name, stage_folders
+from filterloop.store.runs import run_folders
 
 
 @dataclass(frozen=True)
@@ -25,106 +27,92 @@ class Garbage:
     """Empty if the whole folder goes."""
 
 
-@dataclass
-class _Needs:
-    folders: set[str] = field(default_factory=set)
-    """Names under stages/ and work/."""
-    optimizers: set[Path] = field(default_factory=set)
-    """Files, and folders all of whose optimizer states are needed."""
-
-
 def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
     """`forgetting` names runs to treat as forgotten."""
-    needs = _needs(home, forgetting)
-    folders = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
-    found = filter(None, (_garbage_in(folder, needs) for folder in folders))
-    unlocked = [garbage for garbage in found if not home.is_locked(_key_name(garbage.folder))]
+    needs = find_needs(home, forgetting)
+    found = [garbage for folder in stage_folders(home, needs.recorded) for garbage in _garbage_in(folder, needs)]
+    unlocked = [garbage for garbage in found if not home.is_locked(key_name(garbage.folder))]
     with _unused_downloads(home) as downloads:
-        return [*unlocked, *downloads]
+        size, what = _size(file for folder in downloads for file in folder.iterdir()), "data that can be fetched again"
+        return [*unlocked, Garbage(home.downloads, what, size)] if downloads else unlocked
 
 
 def remove_garbage(home: Home, shown: list[Garbage]) -> int:
     """Returns the bytes freed. What a run has come to need since it was shown is spared."""
-    freed = 0
+    freed, needs, links = 0, CurrentNeeds(home), _artifact_folders(home)
     for garbage in shown:
         if garbage.folder == home.downloads:
-            with _unused_downloads(home) as downloads:
-                if garbage in downloads:
-                    shutil.rmtree(garbage.folder)
-                    freed += garbage.size
+            freed += _remove_downloads(home)
             continue
-        with suppress(Timeout), FileLock(home.lock(_key_name(garbage.folder)), blocking=False):
-            if not garbage.folder.exists() or _garbage_in(garbage.folder, _needs(home, ())) != garbage:
+        with suppress(Timeout), FileLock(home.lock(key_name(garbage.folder)), blocking=False):
+            if not garbage.folder.exists() or garbage not in _garbage_in(garbage.folder, needs.now()):
                 continue
             is_published = garbage.folder.parent.name == "stages"
-            links = home.artifacts.glob(f"{garbage.folder.name[-8:]}*/artifacts") if is_published else ()
-            for copy in [*links, garbage.folder]:
+            for copy in [*(links[garbage.folder.name[-8:]] if is_published else ()), garbage.folder]:
                 if garbage.files:
                     with suppress(FileNotFoundError):
                         free(copy, garbage.files)
                 else:
-                    shutil.rmtree(copy)
+                    _remove_stage(copy)
             freed += garbage.size
     return freed
 
 
+def _remove_stage(folder: Path) -> None:
+    """The key file goes last, so that what an interrupted `gc` leaves can still be proven to be ours."""
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name in ("key.json", "output")):
+        remove(entry)
+    folder.rmdir()
+
+
+def _artifact_folders(home: Home) -> dict[str, list[Path]]:
+    """MLflow's hard links to the stages, by the start of the run's id, which ends a stage folder's name."""
+    folders = defaultdict(list)
+    for folder in home.artifacts.glob(f"{'[0-9a-f]' * 32}/artifacts"):
+        if not folder.is_symlink():
+            folders[folder.parent.name[:8]].append(folder)
+    return folders
+
+
 @contextmanager
-def _unused_downloads(home: Home) -> Iterator[list[Garbage]]:
+def _unused_downloads(home: Home) -> Iterator[list[Path]]:
     """A run or a single step asks for its files anew when it starts, and may read them until it ends."""
-    if not home.downloads.is_dir() or any(run.is_alive() for run in all_runs(home)):
+    running = (run for run in run_folders(home) if (run.stored_summary() or run.damaged_file()) and run.is_alive())
+    if not download_folders(home) or any(running):
         yield []
         return
     with if_unclaimed(home.downloads) as is_unclaimed:
-        what = "data files that can be fetched again"
-        yield [Garbage(home.downloads, what, _size(list(home.downloads.rglob("*"))))] if is_unclaimed else []
+        yield download_folders(home) if is_unclaimed else []
 
 
-def _needs(home: Home, forgetting: Collection[str]) -> _Needs:
-    needs = _Needs()
-    gone_on_from: set[str | None] = set()
-    for run in reversed(all_runs(home)):
-        latest = run.summary()
-        is_forgotten = run.name in forgetting or run.forgotten_mark.exists()
-        is_kept = latest.state == "running" or run.name in gone_on_from or not is_forgotten
-        if is_kept and not latest.has_reached_its_end:
-            # It has yet to claim the stages and the progress that are waiting for it.
-            gone_on_from |= {latest.resumes, latest.fork.run if latest.fork else None}
-        for summary in (latest, *run.earlier_attempts()):
-            paths = [summary.best.path, base_of(Path(summary.best.path))] if summary.best else []
-            if is_kept and (summary is latest or not latest.has_reached_its_end):
-                paths += [*summary.starting_model, *summary.score_models, *(stage.path for stage in summary.stages)]
-                needs.optimizers |= _optimizers_to_go_on(summary)
-            inside = (Path(path).relative_to(home.folder).parts for path in paths if path and home.holds(Path(path)))
-            needs.folders |= {parts[1] for parts in inside if len(parts) > 1}
-    return needs
+def _remove_downloads(home: Home) -> int:
+    with _unused_downloads(home) as folders:
+        size = _size(file for folder in folders for file in folder.iterdir())
+        for folder in folders:
+            shutil.rmtree(folder)
+        return size
 
 
-def _optimizers_to_go_on(summary: RunSummary) -> set[Path]:
-    """The one that the next round starts from, and those of a round that is under way."""
-    first_open_round = 0 if summary.state == "running" else len(summary.rounds)
-    open_stages = [s.path for s in summary.stages if s.round is not None and s.round >= first_open_round]
-    return {Path(path) for path in (summary.next_optimizer, *open_stages) if path}
-
-
-def _garbage_in(folder: Path, needs: _Needs) -> Garbage | None:
+def _garbage_in(folder: Path, needs: Needs) -> Iterator[Garbage]:
+    if needs.is_unknown:
+        return
     # A stage whose run died while publishing it is still known by its work folder's name.
-    if not {folder.name, _key_name(folder)} & needs.folders:
+    if not {folder.name, key_name(folder)} & needs.folders:
         what = "a stage of no kept run" if folder.parent.name == "stages" else "unfinished work of no kept run"
-        return Garbage(folder, what, _size(list(folder.rglob("*"))))
-    spare = [file for file in sorted(folder.glob("optimizers/*")) if not {folder, file} & needs.optimizers]
-    if spare and folder.name in needs.folders:
-        names = tuple(file.relative_to(folder).as_posix() for file in spare)
-        return Garbage(folder, "optimizer state that no run goes on from", _size(spare), names)
-    return None
+        yield Garbage(folder, what, _size(folder.rglob("*")))
+    elif folder.name in needs.folders:
+        states = listed_files(folder, "optimizers/*")
+        if spare := [file for file in states if not {folder, file} & needs.optimizers]:
+            yield _some_files(folder, "optimizer state that no run goes on from", spare)
 
 
-def _key_name(folder: Path) -> str:
-    return "-".join(folder.name.split("-")[:2])
+def _some_files(folder: Path, what: str, files: list[Path]) -> Garbage:
+    return Garbage(folder, what, _size(files), tuple(file.relative_to(folder).as_posix() for file in files))
 
 
-def _size(paths: list[Path]) -> int:
+def _size(paths: Iterable[Path]) -> int:
     size = 0
     for path in paths:
         with suppress(FileNotFoundError):  # a running loop renames and removes as we look
-            size += path.stat().st_size if path.is_file() else 0
+            size += path.stat().st_size if path.is_file() and not path.is_symlink() else 0
     return size

@@ -1,6 +1,7 @@
 """The folder that holds everything filterloop stores."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from filelock import FileLock, Timeout
 from filterloop.errors import BadInput
 from filterloop.files import write_text
 from filterloop.files.paths import expand_home
+
+STAGE_FOLDER = re.compile(r"[a-z_]+-[0-9a-f]{16}(-[0-9a-f]{8}(\.fetched)?)?")
+"""The stage and its key; once it is published, also its MLflow run."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,20 @@ class Home:
         return True
 
     def holds(self, path: Path) -> bool:
-        return any(path.is_relative_to(self.folder / name) for name in ("stages", "work"))
+        """Whether it is in a stage's folder. The user's own files may lie beside those."""
+        return bool(STAGE_FOLDER.fullmatch(self.entry_holding(path) or ""))
+
+    def entry_holding(self, path: Path) -> str | None:
+        """The name of whatever lies directly in stages/ or work/ and holds the path."""
+        for parent in (self.folder / "stages", self.folder / "work"):
+            if path.is_relative_to(parent):
+                return next(iter(path.relative_to(parent).parts), None)
+        return None
+
+    @property
+    def latest_start(self) -> Path:
+        """Each run rewrites this file as it starts, so that `gc` need not keep reading every run's record."""
+        return self.folder / "locks" / "latest-start"
 
     @property
     def media_cache(self) -> Path:

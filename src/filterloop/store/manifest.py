@@ -56,6 +56,19 @@ def recorded_digest(file: Path) -> str:
     return Manifest.read(folder / _NAME).files[file.relative_to(folder).as_posix()].sha256
 
 
+def listed_files(folder: Path, pattern: str) -> list[Path]:
+    """The stage's own files that match. What a user has added, or moved away behind a link, is not among them."""
+    if not (matches := sorted(folder.glob(pattern))):
+        return []
+    try:
+        listed = Manifest.read(folder / _NAME).files
+    except (OSError, ValidationError):
+        return []
+    names = (file.relative_to(folder) for file in matches)
+    real = folder.resolve()
+    return [folder / name for name in names if name.as_posix() in listed and (real / name).resolve() == real / name]
+
+
 def free(folder: Path, names: Iterable[str]) -> None:
     """Remove some files of a published stage, which still counts as whole."""
     manifest = Manifest.read(folder / _NAME)

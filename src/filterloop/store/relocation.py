@@ -3,17 +3,22 @@
 import json
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from filterloop.config.yaml_text import parse_yaml, yaml_text
+from filterloop.errors import BadInput
 from filterloop.files import write_text
 from filterloop.store.adapters import ADAPTER_CONFIG, base_of, set_base
 from filterloop.store.file_systems import require_locks
 from filterloop.store.home import Home
+from filterloop.store.ownership import stage_folders
+from filterloop.store.runs import run_folders
 
 
 def open_home(*, create: bool = False) -> Home:
@@ -22,26 +27,51 @@ def open_home(*, create: bool = False) -> Home:
     if create:
         home.subfolder("runs")
     note = home.folder / "location"
-    if not (home.folder / "runs").is_dir() or (note.exists() and note.read_text("utf-8") == str(home.folder)):
+    if not (home.folder / "runs").is_dir() or _noted_location(note) == home.folder:
         return home
     with FileLock(home.lock("mlflow")):
-        if note.exists():
-            _follow(home, Path(note.read_text("utf-8")))
+        if old := _noted_location(note):
+            _follow(home, old)
         # Last, so that a move that was only half followed is followed again.
         write_text(note, str(home.folder))
     return home
 
 
+def _noted_location(note: Path) -> Path | None:
+    if not note.exists():
+        return None
+    text = note.read_text("utf-8", errors="replace") if note.is_file() else ""
+    if not text.startswith("/") or "\n" in text:
+        raise BadInput(
+            f"{note} is not filterloop's, which needs that name to note where the store is. "
+            "Rename it, or set FILTERLOOP_HOME to another folder."
+        )
+    return Path(text)
+
+
 def _follow(home: Home, old: Path) -> None:
-    for file in home.folder.glob("runs/**/*.json"):
-        write_text(file, json.dumps(_moved(json.loads(file.read_bytes()), old, home.folder), indent=1))
-    for file in home.folder.glob("runs/*/config.yaml"):
-        write_text(file, yaml_text(_moved(parse_yaml(file.read_bytes()), old, home.folder)))
-    for file in home.folder.glob(f"stages/*/*/step-*/{ADAPTER_CONFIG}"):
-        if (base := base_of(file.parent)) != (moved := _moved(base, old, home.folder)):
-            set_base(file.parent, moved)
+    move = partial(_moved, old=old, new=home.folder)
+    for run in run_folders(home):
+        if run.stored_summary() or run.damaged_file():
+            for file in run.folder.rglob("*.json"):
+                _rewrite(file, json.loads, move, partial(json.dumps, indent=1))
+            _rewrite(run.config, parse_yaml, move, yaml_text)
+    for stage in stage_folders(home):
+        for file in stage.glob(f"*/step-*/{ADAPTER_CONFIG}"):
+            if (base := base_of(file.parent)) != (moved := move(base)):
+                set_base(file.parent, moved)
     if home.database.exists():
         _follow_in_mlflow(home, str(Home(old).artifacts))
+
+
+def _rewrite(file: Path, parse: Callable[[bytes], Any], move: Callable[[Any], Any], dump: Callable[[Any], str]) -> None:
+    """A missing or damaged record must not keep the other runs from following."""
+    try:
+        before = parse(file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return
+    if (after := move(before)) != before:
+        write_text(file, dump(after))
 
 
 def _moved(value: Any, old: Path, new: Path) -> Any:

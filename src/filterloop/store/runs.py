@@ -1,19 +1,24 @@
 """Each run's folder: its summary, settings and log, kept current so that `status` and `logs` need no server."""
 
+import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from filterloop.errors import BadInput, did_you_mean
+from filterloop.files import write_text
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.store.home import Home
 
 DIED = "Its process ended without a result. `filterloop resume` goes on from where it was."
+_RUN_NAME = re.compile(r"[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,28 @@ class RunFolder:
 
     def set_attempt_aside(self) -> RunSummary | None:
         """Prefect's Retry comes back under the same name, and may end before it has caught up."""
-        if not self.summary_file.exists():
+        if not self.stored_summary():
             return None
         summary = self.summary()
         summary.write(self.folder / "attempts" / f"{summary.attempt}.json")
         return summary
 
     def earlier_attempts(self) -> list[RunSummary]:
-        return [RunSummary.read(file) for file in self.folder.glob("attempts/*.json")]
+        """Those that can be read."""
+        return list(filter(None, map(_read, self.folder.glob("attempts/*.json"))))
+
+    def stored_summary(self) -> RunSummary | None:
+        """As its process last wrote it. None if it is missing or damaged, or if the folder is no run's."""
+        return _read(self.summary_file)
+
+    def damaged_file(self) -> Path | None:
+        """A record of this run that cannot be read. A folder of the user's has none, whatever it holds."""
+        if self.stored_summary():
+            return next((file for file in self.folder.glob("attempts/*.json") if not _read(file)), None)
+        # A run that is just starting has its lock and neither of these files.
+        has_begun = self.summary_file.exists() or self.config.exists()
+        is_a_run = Path(self.lock().lock_file).exists() or (_RUN_NAME.fullmatch(self.name) and self.log.exists())
+        return self.summary_file if has_begun and is_a_run and not self.stored_summary() else None
 
     def lock(self) -> FileLock:
         """Held by the run's process, which is how a run that is running is told from one that was killed."""
@@ -92,7 +111,12 @@ class RunFolder:
             return True
 
     def summary(self) -> RunSummary:
-        summary = RunSummary.read(self.summary_file)
+        if not (summary := self.stored_summary()):
+            raise BadInput(
+                f"The record of run {self.name} is damaged: {self.summary_file} cannot be read. "
+                f"`filterloop run {self.config}` goes on with its settings, from the stages that it has computed. "
+                f"`filterloop gc --forget {self.name}` gives the record up."
+            )
         if summary.state != "running" or self.is_alive():
             return summary
         # Read again: it may have ended properly in between.
@@ -115,6 +139,7 @@ class RunRecord:
     def __init__(self, home: Home, summary: RunSummary) -> None:
         self.summary = summary
         self.files = RunFolder.named(home, summary.run)
+        self._home = home
         self._is_alive = False
 
     @contextmanager
@@ -126,6 +151,7 @@ class RunRecord:
             self._is_alive = True
             try:
                 self.update()
+                write_text(self._home.latest_start, uuid.uuid4().hex)
                 yield
             finally:
                 self._is_alive = False
@@ -160,29 +186,65 @@ def run_name(flow_run_id: object) -> str:
     return str(flow_run_id)[-8:]
 
 
+def run_folders(home: Home) -> list[RunFolder]:
+    """Every folder in runs/, which may hold damaged runs and folders of the user's."""
+    return [RunFolder(folder) for folder in sorted(home.folder.glob("runs/*/"))]
+
+
 def all_runs(home: Home) -> list[RunFolder]:
-    """In the order in which they were started."""
-    runs = [RunFolder(file.parent) for file in home.folder.glob("runs/*/summary.json")]
-    return sorted(runs, key=lambda run: RunSummary.read(run.summary_file).started)
+    """Those whose summary can be read, in the order in which they were started."""
+    started = {run: summary.started for run in run_folders(home) if (summary := run.stored_summary())}
+    return sorted(started, key=started.__getitem__)
+
+
+def damaged_runs(home: Home) -> list[RunFolder]:
+    """Without those that have been forgotten."""
+    return [run for run in run_folders(home) if not run.forgotten_mark.exists() and run.damaged_file()]
 
 
 def find_run(home: Home, name: str | None = None) -> RunFolder:
-    """By default, the one started last."""
-    runs = {run.name: run for run in all_runs(home)}
+    """By default, the one started last. A damaged run is found by name, so that it can be forgotten."""
+    if name is not None:
+        named = RunFolder.named(home, run_name(name))
+        if named.folder.parent == home.folder / "runs" and (named.stored_summary() or named.damaged_file()):
+            return named
+    runs = all_runs(home)
+    if name is None:
+        _require_no_later_damage(home, runs[-1] if runs else None)
     if not runs:
         raise BadInput(f"There are no runs in {home.folder}. Start one with `filterloop run`, or set FILTERLOOP_HOME.")
-    if name is None:
-        return [*runs.values()][-1]
-    if run_name(name) not in runs:
-        raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, runs)}")
-    return runs[run_name(name)]
+    if name is not None:
+        raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, (run.name for run in runs))}")
+    return runs[-1]
 
 
 def latest_loop(home: Home) -> RunFolder:
     """A run that only scores or evaluates counts only where there is no other."""
     summaries = ((run, RunSummary.read(run.summary_file)) for run in reversed(all_runs(home)))
     loops = (run for run, summary in summaries if not (summary.only_scores or summary.evaluates))
-    return next(loops, None) or find_run(home)
+    latest = next(loops, None) or find_run(home)
+    _require_no_later_damage(home, latest)
+    return latest
+
+
+def _require_no_later_damage(home: Home, latest: RunFolder | None) -> None:
+    """An older run must not be exported or resumed in the place of one whose start can no longer be read."""
+    started = RunSummary.read(latest.summary_file).started if latest else ""
+    for run in (run for run in damaged_runs(home) if not run.stored_summary()):
+        last_active = (run.log if run.log.exists() else run.folder).stat().st_mtime
+        if datetime.fromtimestamp(last_active, UTC).isoformat() > started:
+            other = f"Name another, such as {latest.name}, or give" if latest else "Give"
+            raise BadInput(
+                f"Run {run.name} may be the latest, but its {run.summary_file} cannot be read. "
+                f"{other} that record up with `filterloop gc --forget {run.name}`."
+            )
+
+
+def _read(summary_file: Path) -> RunSummary | None:
+    try:
+        return RunSummary.read(summary_file)
+    except (OSError, ValidationError):
+        return None
 
 
 def best_model_of(earlier: RunFolder) -> str:
