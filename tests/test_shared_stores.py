@@ -117,7 +117,9 @@ class SeenAs:
     def __init__(self, file, device):
         real = file.stat()
         fields = (real.st_mode, real.st_ino, device, *real[3:])
-        self.stat = lambda: os.stat_result(fields, {"st_mtime_ns": real.st_mtime_ns})
+        self.stat = lambda: os.stat_result(
+            fields, {name: getattr(real, name) for name in ("st_mtime_ns", "st_ctime_ns")}
+        )
 
     def open(self, mode):
         raise LookupError("it was read again")

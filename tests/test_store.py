@@ -92,14 +92,17 @@ def test_a_changed_file_is_never_used(stages, content):
     assert "weights has changed" in stages.said[0]
 
 
-def test_a_large_file_is_read_once_and_again_when_it_changes(tmp_path):
+def test_a_large_file_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
     digests, file = Digests(Home(tmp_path)), tmp_path / "large"
     file.write_bytes(b"a" * (9 << 20))
     first, status = digests.file(file), file.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr("hashlib.file_digest")
+        assert digests.file(file) == first
+        os.link(file, tmp_path / "as-an-artifact")
+        assert digests.file(file) == first
     file.write_bytes(b"b" * (9 << 20))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert digests.file(file) == first
-    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + 10**9))
     assert Digests(Home(tmp_path)).file(file) != first
     with pytest.raises(InputChanged, match="large was edited during the run"):
         digests.file(file)
