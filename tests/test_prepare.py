@@ -153,6 +153,19 @@ def test_a_failure_leaves_the_earlier_files_as_they_were(tmp_path, monkeypatch):
     assert listing(tmp_path / "out") == before
 
 
+@pytest.mark.parametrize("name", ["rm/test.parquet", "set_aside.jsonl"])
+def test_only_files_that_prepare_wrote_are_replaced(tmp_path, name):
+    pairs = write_jsonl(tmp_path / "hh.jsonl", [*hh_rows(4), {"prompt": "Q"}])
+    assert prepare(pairs) == prepare(pairs)
+    if name.endswith(".parquet"):
+        pq.write_table(pa.table({"prompt": ["My own"]}), tmp_path / "out" / name)
+    else:
+        write_jsonl(tmp_path / "out" / name, [{"prompt": "My own"}])
+    before = listing(tmp_path / "out")
+    assert f"{name} is there already, and `prepare` did not write it" in prepare(pairs, status=2)
+    assert listing(tmp_path / "out") == before
+
+
 def shell_with_a_hub(server, tmp_path, names):  # noqa: F811
     for name in names:
         row = {"chosen": f"\n\nHuman: {name}\n\nAssistant: A", "rejected": f"\n\nHuman: {name}\n\nAssistant: B"}

@@ -9,6 +9,7 @@ from typing import get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock
 
 from filterloop.data.pair_sources import PairSource
@@ -16,7 +17,7 @@ from filterloop.data.verl_rows import FLAT_SCHEMA, Extras, flat_pair, verl_rows
 from filterloop.errors import BadInput
 from filterloop.files import remove, write_text
 from filterloop.files.paths import expand_home
-from filterloop.records.intake import describe_set_aside
+from filterloop.records.intake import SetAside, describe_set_aside
 from filterloop.records.preferences import split_pairs
 from filterloop.records.preparation import SET_ASIDE_FILE, Preparation, Use
 from filterloop.records.stored import write_parts
@@ -106,9 +107,23 @@ def _publish(staged: Path, out: Path, names: list[str], inputs: list[Path]) -> N
             raise BadInput(f"Cannot write {target}: a file or folder is in its way. Choose another folder.")
         if target.exists() and any(target.samefile(file) for file in inputs):
             raise BadInput(f"{target} is also the input, and would be overwritten. Choose another folder.")
+        if target.is_symlink() or (target.exists() and not _was_prepared(target)):
+            raise BadInput(
+                f"{target} is there already, and `prepare` did not write it. Move it, or choose another folder."
+            )
     # The old ones go first. A new train file must never lie beside an old test file, which may overlap it.
     for name in names:
         (out / name).unlink(missing_ok=True)
     for name in names:
         (out / name).parent.mkdir(exist_ok=True)
         (staged / name).replace(out / name)
+
+
+def _was_prepared(file: Path) -> bool:
+    try:
+        if file.name != SET_ASIDE_FILE:
+            return b"filterloop.format_version" in (pq.read_schema(file).metadata or {})
+        with file.open(encoding="utf-8") as lines:
+            return all(SetAside.model_validate_json(line).model_dump_json() == line.rstrip("\n") for line in lines)
+    except (OSError, ValueError):
+        return False
