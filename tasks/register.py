@@ -7,6 +7,7 @@ from filelock import FileLock
 from filterloop.errors import FilterloopError, explain
 from filterloop.store.cache import Published
 from filterloop.store.registry import register
+from filterloop.store.verification import require_same_model
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import LoopState
 
@@ -29,6 +30,7 @@ def register_best(run: Run, state: LoopState) -> None:
     }
     tags = {f"filterloop.{fact}": str(value) for fact, value in facts.items() if value is not None}
     try:
+        require_same_model(run.home, summary, best)
         with FileLock(run.home.lock("registry")):
             address = register(run.tracking, name, maker, best.folder, run.digests.weights(best), tags)
     except (FilterloopError, OSError) as fault:

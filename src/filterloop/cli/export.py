@@ -41,12 +41,11 @@ def export_run(
     model = pool = None
     try:
         with redirect_stdout(sys.stderr):
-            if only != "pool":
-                best_checkpoint(summary, folder)  # before anything is written
+            best = None if only == "pool" else best_checkpoint(home, summary, folder)  # before anything is written
             if only != "model":
                 pool = export_pool(home, chosen, round_number, folder, guard_formulas=guard_formulas)
-            if only != "pool":
-                model = export_model(home, summary, load_config(str(chosen.config)), folder, merge=merge)
+            if best:
+                model = export_model(home, summary, load_config(str(chosen.config)), best, folder, merge=merge)
     except OSError as error:
         if is_disk_full(error):
             raise

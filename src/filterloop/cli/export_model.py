@@ -14,9 +14,9 @@ from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import JobFolder, MergeJob
 from filterloop.records.summary import RunSummary
-from filterloop.store.adapters import base_of
 from filterloop.store.home import Home
 from filterloop.store.model_copies import add_tokenizer, copy_model, name_base, set_chat_template
+from filterloop.store.verification import checkpoint_in, require_same_model
 
 _FRAMING = {"system", "template", "chat", "chat_template_args", "stop"}
 
@@ -32,24 +32,25 @@ class ExportedModel:
     notes: list[str]
 
 
-def best_checkpoint(summary: RunSummary, out: Path) -> Checkpoint:
-    """Raises BadInput if it is gone, or if `out` has no room for it."""
+def best_checkpoint(home: Home, summary: RunSummary, out: Path) -> Checkpoint:
+    """Raises BadInput if it is gone or has changed, or if `out` has no room for it."""
     if not summary.best:
         raise BadInput(f"Run {summary.run} has no best model yet.")
     folder = Path(summary.best.path)
-    # A user's adapter may know its base by a name on the Hub.
-    base = summary.starting_model[0] if summary.starting_model[1:] == [str(folder)] else base_of(folder)
-    checkpoint = Checkpoint(model=Path(base), adapter=folder) if base else Checkpoint(model=folder)
+    checkpoint = checkpoint_in(folder, summary)
     for needed in {checkpoint.model, folder}:
         if not (any(needed.glob("*.safetensors")) or any(needed.glob("*.bin"))):
             raise BadInput(f"The best model of run {summary.run} needs the weights in {needed}, which are gone.")
     if taken := [path for path in (out / "model", out / "base") if path.exists() or path.is_symlink()]:
         raise BadInput(f"{taken[0]} is there already. Remove it, name another --out, or add --only pool.")
+    require_same_model(home, summary, checkpoint)
     return checkpoint
 
 
-def export_model(home: Home, summary: RunSummary, config: Config, out: Path, *, merge: bool) -> ExportedModel:
-    best, base = best_checkpoint(summary, out), None
+def export_model(
+    home: Home, summary: RunSummary, config: Config, best: Checkpoint, out: Path, *, merge: bool
+) -> ExportedModel:
+    base = None
     assert summary.best
     with replacing_folder(out / "model") as target:
         if best.adapter and merge:

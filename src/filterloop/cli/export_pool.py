@@ -1,8 +1,10 @@
 """The part of `filterloop export` that hands over a round's pool."""
 
+import filecmp
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filterloop.config.loading import load_config
 from filterloop.config.task import GENERATED, DataConfig, is_url
@@ -15,6 +17,7 @@ from filterloop.data.rows import Pick
 from filterloop.data.source_rows import narrowed, opened_sources, picks_of
 from filterloop.data.sources import find_files, local_files
 from filterloop.errors import BadInput
+from filterloop.files.hashing import digest_of, refresh_digest
 from filterloop.records.intake import Splits
 from filterloop.records.media import read_media_files
 from filterloop.records.samples import read_ids
@@ -24,6 +27,7 @@ from filterloop.store.cache import KEY_FILE
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder
+from filterloop.store.verification import require_intact
 from filterloop.tasks.state import Pool, SavedState
 
 
@@ -42,7 +46,13 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
     intake, data = stage_folder(owner.summary(), None, "intake"), load_config(str(owner.config)).data
     if not (intake and pool.file.exists()):
         raise BadInput(f"The pool of round {number} is gone, as after `filterloop gc --forget`.")
-    splits, ids, files = Splits(intake), read_ids(pool.file), _unchanged_files(home, data, intake)
+    splits = Splits(intake)
+    read = [intake / KEY_FILE, splits.origins, splits.media_files, pool.file, pool.scores]
+    require_intact(home, run.summary(), filter(None, read))
+    ids, files = read_ids(pool.file), _unchanged_files(home, data, intake)
+    # A fork's own pool is in no stage, and is named by its content.
+    if pool.file.parent == home.folder / "pools" and pool.file.stem != digest_of(ids)[:16]:
+        raise BadInput(f"{pool.file} has changed. `filterloop resume {run.name}` writes it again.")
     # An earlier release's intake noted none.
     origins = read_table(splits.origins) if splits.origins.exists() else origins_by_reading(data, files, ids)
     picks, media_folders = picks_of(ids, origins, _scores(pool)), _media_folders(data, splits)
@@ -52,7 +62,7 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
         parts = _parts(used, picks, out / f"pool-{number}", is_apart=bool(why_apart))
         for path in parts:
             require_replaceable(path, [file for _, source in data.sources() for file in local_files(source)])
-        guarded = sum(copy_rows(*part, path, guard_formulas=guard_formulas) for path, part in parts.items())
+        guarded = _write_parts(parts, out, guard_formulas=guard_formulas)
     notes = [f"{why_apart}, so each source file has a part of its own, in the pool's order."] * (len(parts) > 1)
     if media_folders:
         notes.append(
@@ -60,6 +70,20 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
             "Start the trainer there, or set data.media_root."
         )
     return ExportedPool(number, len(ids), list(map(str, parts)), notes + guard_notes(guarded))
+
+
+def _write_parts(parts: dict[Path, tuple[list[DataFile], list[Pick]]], out: Path, *, guard_formulas: bool) -> int:
+    """Returns the cells that needed a guard. Only a file that an equal export has left may be there already."""
+    out.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".pool-", suffix=".partial", dir=out) as scratch:
+        staged = {path: Path(scratch, path.name) for path in parts}
+        guarded = sum(copy_rows(*part, staged[path], guard_formulas=guard_formulas) for path, part in parts.items())
+        for path in parts:
+            if path.is_symlink() or (path.exists() and not filecmp.cmp(path, staged[path], shallow=False)):
+                raise BadInput(f"{path} is there already, with other content. Remove it, or name another --out.")
+        for path in parts:
+            staged[path].replace(path)
+    return guarded
 
 
 def _find_pool(run: RunFolder, wanted: int | None) -> tuple[int, Pool]:
@@ -88,7 +112,10 @@ def _unchanged_files(home: Home, data: DataConfig, intake: Path) -> dict[str, li
             continue
         if not is_url(source) and not local_files(source):
             raise BadInput(f"{source} is gone. {advice}")
-        by_digest = {digests.file(file): file for file in find_files([source], home.downloads)[source]}
+        found = find_files([source], home.downloads)[source]
+        for file in found:
+            refresh_digest(file, home.folder / "digests")
+        by_digest = {digests.file(file): file for file in found}
         needed = read if isinstance(read, list) else [read]
         if not by_digest.keys() >= set(needed):
             raise BadInput(f"{source} has changed since the run read it. {advice}")

@@ -1,18 +1,23 @@
 """The list of a stage's files, written last, by which a damaged output is told from a whole one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Protocol
 
 from pydantic import Field, ValidationError
 
 from filterloop.files import remove_partial
 from filterloop.records.stored import Document, Record
-from filterloop.store.digests import Digests
+from filterloop.store.home import STAGE_FOLDER
 
 _NAME = "manifest.json"
 # What NFS makes of a file that is removed while it is open. It goes by itself.
 _NFS_REMNANT = re.compile(r"\.nfs[0-9a-f]+")
+
+
+class Digests(Protocol):
+    def file(self, path: Path) -> str: ...
 
 
 class Entry(Record):
@@ -48,6 +53,31 @@ def find_damage(folder: Path, digests: Digests) -> str | None:
         elif name not in manifest.freed:
             return f"{name} is missing"
     return None
+
+
+def find_damage_in(folder: Path, part: Path, digests: Digests, suffixes: Collection[str]) -> str | None:
+    """For one file or subfolder that is needed whole. A file added there with one of the `suffixes` is damage too."""
+    try:
+        manifest = Manifest.read(folder / _NAME)
+    except (OSError, ValidationError):
+        return "its manifest is missing or unreadable"
+    listed = {folder / name: entry for name, entry in manifest.files.items() if (folder / name).is_relative_to(part)}
+    present = {part} if part.is_file() else {file for file in part.rglob("*") if file.suffix in suffixes}
+    for file in sorted({*listed, *present}):
+        name = file.relative_to(folder)
+        if file not in listed:
+            return f"{name} has been added"
+        if not file.is_file():
+            return f"{name} is missing"
+        if digests.file(file) != listed[file].sha256:
+            return f"{name} has changed"
+    return None
+
+
+def stage_holding(path: Path) -> Path | None:
+    """The published stage that a path lies in, in this store or in another."""
+    stages = (folder for folder in path.parents if folder.parent.name == "stages")
+    return next((folder for folder in stages if STAGE_FOLDER.fullmatch(folder.name)), None)
 
 
 def recorded_digest(file: Path) -> str:

@@ -44,6 +44,10 @@ def name_base(adapter: Path, base: Path) -> str:
     return name
 
 
+def is_from_the_hub(folder: Path) -> bool:
+    return bool(_HUB_FOLDER.fullmatch(folder.as_posix()))
+
+
 def _model_files(folder: Path) -> list[Path]:
     files = [file for file in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")) if file.is_file()]
     has_safetensors = any(file.suffix == ".safetensors" for file in files)

@@ -6,6 +6,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from filterloop.files import link_or_copy
 from filterloop.store.cache import Published
 from filterloop.store.tracking import Tracking, explaining_faults
 
@@ -18,6 +19,7 @@ def register(tracking: Tracking, name: str, stage: Published, model: Path, diges
     client = tracking.client
     same = client.search_model_versions(f"tags.`{_DIGEST_TAG}` = '{digest}'")
     if not (version := next((version for version in same if version.name == name), None)):
+        _relink_copies(tracking, stage, model)
         _upload_what_is_missing(tracking, stage, model)
         _create_model(client, name)
         # Not the artifacts' own address, which changes when FILTERLOOP_HOME moves.
@@ -32,6 +34,15 @@ def _create_model(client: MlflowClient, name: str) -> None:
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
+
+
+def _relink_copies(tracking: Tracking, stage: Published, model: Path) -> None:
+    """The stage's files have been checked. An artifact that is no hard link to one of them may differ from it."""
+    if artifacts := tracking.local_artifacts(stage.mlflow_run):
+        for file in filter(Path.is_file, model.rglob("*")):
+            copy = artifacts / file.relative_to(stage.folder)
+            if not (copy.exists() and copy.samefile(file)):
+                link_or_copy(file, copy)
 
 
 def _upload_what_is_missing(tracking: Tracking, stage: Published, model: Path) -> None:

@@ -16,6 +16,7 @@ from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import write_text
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.store.home import Home
+from filterloop.store.verification import checkpoint_in, require_same_model
 
 DIED = "Its process ended without a result. `filterloop resume` goes on from where it was."
 _RUN_NAME = re.compile(r"[0-9a-f]{8}")
@@ -252,4 +253,7 @@ def best_model_of(earlier: RunFolder) -> str:
         raise BadInput(f"Run {earlier.name} has no checkpoint.")
     if not Path(best.path).is_dir():
         raise BadInput(f"The best checkpoint of run {earlier.name} is gone from {best.path}.")
+    checkpoint = checkpoint_in(Path(best.path), earlier.summary())
+    if checkpoint.model.is_dir():  # else finding the model says what is missing
+        require_same_model(Home(earlier.folder.parent.parent), earlier.summary(), checkpoint)
     return best.path
