@@ -2,12 +2,59 @@
 
 import re
 from collections.abc import Hashable
+from itertools import chain
 from typing import Any
 
 import yaml
 
+_MOST_LEVELS = 50
+_MOST_REPEATED_CHARACTERS = 1_000_000
+# About what the smallest value takes once it is written out with its indentation.
+_CHARACTERS_PER_VALUE = 10
+
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._level = 0
+        self._repeated_characters = 0
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}
+        """The characters and levels of each finished node, with its aliases written out."""
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        """An alias costs nothing here, but whatever walks through the settings later pays for each repetition."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+
+        def refuse_if(condition: bool, problem: str) -> None:
+            if condition:
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+
+        too_deep = f"values are nested more than {_MOST_LEVELS} levels deep"
+        refuse_if(self._level >= _MOST_LEVELS, too_deep)
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        if isinstance(event, yaml.AliasEvent):
+            refuse_if(node not in self._extents, f"the alias *{event.anchor} lies inside the value that it repeats")
+            characters, levels = self._extents[node]
+            self._repeated_characters += characters
+            refuse_if(self._level + levels > _MOST_LEVELS, too_deep)
+            refuse_if(
+                self._repeated_characters > _MOST_REPEATED_CHARACTERS,
+                f"aliases such as *{event.anchor} repeat more than a megabyte of values. Put large data in a file",
+            )
+        else:
+            self._extents[node] = self._extent(node)
+        return node
+
+    def _extent(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return _CHARACTERS_PER_VALUE + len(node.value), 1
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        extents = [self._extents[child] for child in children]
+        characters = _CHARACTERS_PER_VALUE + sum(characters for characters, _ in extents)
+        return characters, 1 + max((levels for _, levels in extents), default=0)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -23,7 +70,9 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    def ignore_aliases(self, data: object) -> bool:
+        """What is written must be within the loader's limit on aliases."""
+        return True
 
 
 _EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
