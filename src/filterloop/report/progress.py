@@ -59,11 +59,17 @@ class Pace:
         return self._seconds_left
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit, but a run outlives whoever was reading its progress."""
+        self.quiet = True
+
+
 class Display:
     def __init__(self, log: Callable[[str], None]) -> None:
         """Every line also goes to `log`."""
         self._log = log
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars: Progress | None = None
         self._title = ""
         self._last_line = 0.0

@@ -13,7 +13,9 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import DatasetInput, Metric, Param
 from mlflow.exceptions import MlflowException
+from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.rest_utils import http_request
 from mlflow.utils.uri import resolve_uri_if_local
 from requests import RequestException
 
@@ -21,7 +23,7 @@ from filterloop.config.fields import flatten
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, is_disk_full
 from filterloop.files.hashing import canonical_json
-from filterloop.privacy import masked
+from filterloop.privacy import masked, without_credentials
 from filterloop.store.buckets import bucket_fault, require_bucket
 from filterloop.store.curves import Curves, StampedPoint
 from filterloop.store.databases import is_postgres, require_mlflow_database
@@ -34,6 +36,8 @@ _PARENT_TAG = "mlflow.parentRunId"
 _LONGEST_NAME = 250
 _LONGEST_PARAMETER = 6000
 _ARTIFACT_ROOT = "MLFLOW_DEFAULT_ARTIFACT_ROOT"
+_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
+_SECONDS_BETWEEN_WARNINGS = 300
 _OUTAGE = re.compile(
     r"API request to \S+ failed with (timeout )?exception|database is locked"
     r"|psycopg2?\.(OperationalError|errors\.(AdminShutdown|CannotConnectNow))"
@@ -58,6 +62,47 @@ def explaining_faults() -> Iterator[None]:
         raise kind(f"MLflow failed (see MLFLOW_TRACKING_URI): {error}") from None
 
 
+class _OneWarningForAnOutage(logging.Filter):
+    """urllib3 warns of every attempt of every request, and does not say whose they are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not re.match(r"Retrying .*/api/[\d.]+/mlflow", record.getMessage()):
+            return True
+        if time.monotonic() < self._quiet_until:
+            return False
+        self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+        record.msg, record.args = "The MLflow server (MLFLOW_TRACKING_URI) does not answer, and is asked again.", ()
+        return True
+
+
+_OUTAGE_FILTER = _OneWarningForAnOutage()
+
+
+def _require_server(uri: str) -> None:
+    """At the start no work is at stake, so a wrong address is not worth the minutes that the client would wait."""
+    try:
+        http_request(
+            get_default_host_creds(uri),
+            "/api/2.0/mlflow/experiments/get",
+            "GET",
+            max_retries=int(os.environ.get(_RETRIES, 2)),
+            retry_codes=(),
+            raise_on_status=False,
+        )
+    except MlflowException as error:
+        cause: BaseException = error
+        while earlier := cause.__cause__ or cause.__context__:
+            cause = earlier
+        raise MayPass(
+            f"The MLflow server {without_credentials(uri)} does not answer ({cause}). Start it, or correct "
+            "MLFLOW_TRACKING_URI. Without that variable, runs are recorded in FILTERLOOP_HOME."
+        ) from None
+
+
 class Tracking:
     @explaining_faults()
     def __init__(self, home: Home) -> None:
@@ -66,6 +111,9 @@ class Tracking:
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        logging.getLogger("urllib3.connectionpool").addFilter(_OUTAGE_FILTER)
+        if home.tracking_uri.startswith("http"):
+            _require_server(home.tracking_uri)
         if is_postgres(home.tracking_uri):
             require_mlflow_database(home.tracking_uri)
         # Processes that create one SQLite database at the same time all fail.
