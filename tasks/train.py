@@ -1,6 +1,7 @@
 """Train: a round's checkpoints and training rollouts. A rule names one checkpoint as the candidate."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
 from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
+from filterloop.store.freed import require_weights
 from filterloop.store.manifest import recorded_digest
 from filterloop.tasks.critic import critic_for
 from filterloop.tasks.curves import Curve
@@ -51,7 +53,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     curve = Curve(run)
     relay = partial(_relay, run, curve, StepWatch(run, pool))
     if settings.outside.command:
-        return curve.completed_by(describe_outside_training(run, data, start, pool, ordered_pool, relay))
+        outside = describe_outside_training(run, data, start, pool, ordered_pool, relay)
+        return curve.completed_by(_needing_weights(run, start, outside))
 
     def compute(workspace: Workspace) -> None:
         assert run.round is not None
@@ -123,9 +126,21 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     if steering:
         drawing = config.filter.model_dump(include={"explore", "keep_source_shares"})
         inputs["steering"] = history_inputs(run, steering) | drawing
-    return curve.completed_by(
-        Stage(2, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
-    )
+    own = Stage(2, inputs, compute, read, lambda folder: run.lack_of_compute(TrainFolder(folder).report.compute))
+    return curve.completed_by(_needing_weights(run, start, own))
+
+
+def _needing_weights(run: Run, start: Checkpoint, described: Stage[Checkpoint]) -> Stage[Checkpoint]:
+    """A round whose starting weights `gc` has freed can be found in the cache, but cannot be computed."""
+
+    def compute(workspace: Workspace) -> None:
+        if (fork := run.record.summary.fork) and fork.round == run.round:
+            cure = f"`filterloop resume {fork.run} --rerun train` does that. Then fork the run that it makes."
+            require_weights(start, cure)
+        require_weights(start)
+        described.compute(workspace)
+
+    return replace(described, compute=compute)
 
 
 def _mend_bases(adapters: Iterable[Path], base: Path) -> None:

@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from filterloop.cli.main import main
 from filterloop.records.summary import Best, RunSummary, StageSummary
 from filterloop.store import garbage as garbage_module
 from filterloop.store.garbage import find_garbage, remove_garbage
 from filterloop.store.home import Home
 from filterloop.store.runs import RunRecord
+from filterloop.tasks.dead_runs import close_dead_runs
 from filterloop.tasks.reward_models import score_model_folders
+from stored_runs import command
 from support import config_with
 
 TRAIN = "stages/train-aaaaaaaaaaaaaaaa-aaaaaaaa"
@@ -47,12 +47,6 @@ def make_download(home, content="content"):
 
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-
-
-def command(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 def record(home, name, *folders, **fields):
@@ -207,6 +201,14 @@ def test_a_damaged_summary_breaks_no_other_run_and_its_stages_stay(home, damage)
     assert len(list(home.folder.glob("stages/*"))) == 2
     command("gc", "--forget", 1, "--yes")
     assert list(home.folder.glob("stages/*")) == [home.folder / TRAIN]
+
+
+def test_a_run_can_start_beside_a_damaged_record_and_a_folder_of_the_users(home):
+    record(home, "1").files.summary_file.write_text("{")
+    (home.subfolder("runs/mine") / "summary.json").write_text("{}")
+    ended = record(home, "2", state="failed").files
+    close_dead_runs(home)
+    assert list(home.folder.glob("runs/*/closed")) == [ended.closed_mark]
 
 
 def test_an_older_run_is_not_taken_for_a_damaged_latest_one(home):

@@ -14,6 +14,7 @@ from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import JobFolder, MergeJob
 from filterloop.records.summary import RunSummary
+from filterloop.store.freed import require_weights
 from filterloop.store.home import Home
 from filterloop.store.model_copies import add_tokenizer, copy_model, name_base, set_chat_template
 from filterloop.store.verification import checkpoint_in, require_same_model
@@ -38,6 +39,7 @@ def best_checkpoint(home: Home, summary: RunSummary, out: Path) -> Checkpoint:
         raise BadInput(f"Run {summary.run} has no best model yet.")
     folder = Path(summary.best.path)
     checkpoint = checkpoint_in(folder, summary)
+    require_weights(checkpoint)
     for needed in {checkpoint.model, folder}:
         if not (any(needed.glob("*.safetensors")) or any(needed.glob("*.bin"))):
             raise BadInput(f"The best model of run {summary.run} needs the weights in {needed}, which are gone.")

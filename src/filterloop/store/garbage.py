@@ -4,7 +4,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,6 +17,8 @@ from filterloop.store.needs import CurrentNeeds, Needs, find_needs
 from filterloop.store.ownership import download_folders, key_name, stage_folders
 from filterloop.store.runs import run_folders
 
+_WEIGHT_FILES = ("*/step-*/*.safetensors", "*/step-*/*.bin")
+
 
 @dataclass(frozen=True)
 class Garbage:
@@ -25,6 +27,8 @@ class Garbage:
     size: int
     files: tuple[str, ...] = ()
     """Empty if the whole folder goes."""
+    is_weights: bool = False
+    """A fork may still want them, so they go only on request."""
 
 
 def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
@@ -104,6 +108,16 @@ def _garbage_in(folder: Path, needs: Needs) -> Iterator[Garbage]:
         states = listed_files(folder, "optimizers/*")
         if spare := [file for file in states if not {folder, file} & needs.optimizers]:
             yield _some_files(folder, "optimizer state that no run goes on from", spare)
+        if spare := _spare_weights(folder, needs):
+            yield replace(_some_files(folder, "weights that no run goes on from", spare), is_weights=True)
+
+
+def _spare_weights(folder: Path, needs: Needs) -> list[Path]:
+    """A step's critic stays with its checkpoint."""
+    if folder in needs.weights or not folder.name.startswith("train-"):
+        return []
+    files = [file for pattern in _WEIGHT_FILES for file in listed_files(folder, pattern)]
+    return [file for file in files if not {file.parent, folder / "checkpoints" / file.parent.name} & needs.weights]
 
 
 def _some_files(folder: Path, what: str, files: list[Path]) -> Garbage:

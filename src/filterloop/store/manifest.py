@@ -1,7 +1,7 @@
 """The list of a stage's files, written last, by which a damaged output is told from a whole one."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -99,10 +99,17 @@ def listed_files(folder: Path, pattern: str) -> list[Path]:
     return [folder / name for name in names if name.as_posix() in listed and (real / name).resolve() == real / name]
 
 
-def free(folder: Path, names: Iterable[str]) -> None:
+def freed_files(folder: Path) -> dict[Path, str]:
+    """Each with the digest that it had. One that has been put back is not among them."""
+    manifest = Manifest.read(folder / _NAME)
+    gone = (name for name in manifest.freed if name in manifest.files and not (folder / name).exists())
+    return {folder / name: manifest.files[name].sha256 for name in gone}
+
+
+def free(folder: Path, names: Collection[str]) -> None:
     """Remove some files of a published stage, which still counts as whole."""
     manifest = Manifest.read(folder / _NAME)
     freed = sorted({*manifest.freed, *names})
     manifest.model_copy(update={"freed": freed}).write(folder / _NAME)
-    for name in freed:
+    for name in names:
         (folder / name).unlink(missing_ok=True)

@@ -19,6 +19,8 @@ class Needs:
     """Names under stages/ and work/."""
     optimizers: set[Path] = field(default_factory=set)
     """Files, and folders all of whose optimizer states are needed."""
+    weights: set[Path] = field(default_factory=set)
+    """The folders of models, and stages all of whose weights are needed."""
     recorded: set[str] = field(default_factory=set)
     """The key names of the stages of all runs, kept or not."""
     is_unknown: bool = False
@@ -29,6 +31,7 @@ def find_needs(home: Home, forgetting: Collection[str] = ()) -> Needs:
     """`forgetting` names runs to treat as forgotten."""
     needs, forgetting = Needs(), set(forgetting)
     gone_on_from: set[str | None] = set()
+    about_to_be_forked: set[str] = set()
     for run in reversed(all_runs(home)):
         latest = run.summary()
         is_forgotten = run.name in forgetting or run.forgotten_mark.exists()
@@ -36,18 +39,24 @@ def find_needs(home: Home, forgetting: Collection[str] = ()) -> Needs:
         if is_kept and not latest.has_reached_its_end:
             # It has yet to claim the stages and the progress that are waiting for it.
             gone_on_from |= {latest.resumes, latest.fork.run if latest.fork else None}
+            if latest.fork and not latest.rounds:
+                about_to_be_forked.add(latest.fork.run)
         for summary in (latest, *run.earlier_attempts()):
             stages = [stage.path for stage in summary.stages if stage.path]
             needs.recorded |= {key_name(Path(name)) for name in _entries(home, stages)}
             models = _with_base(summary.best.path) if summary.best else []
             if is_kept and (summary is latest or not latest.has_reached_its_end):
+                # The next round starts from the last checkpoint that was accepted.
+                models += [row.path for row in summary.rounds if row.accepted][-1:]
                 models += [*summary.starting_model, *summary.score_models]
                 needs.folders |= _entries(home, stages)
-                needs.optimizers |= _optimizers_to_go_on(summary)
-            needs.folders |= _entries(home, models)
+                open_stages = _open_stages(summary, all_are_open=run.name in about_to_be_forked)
+                needs.optimizers |= open_stages | {Path(path) for path in [summary.next_optimizer] if path}
+                needs.weights |= open_stages
+            _keep_models(home, needs, models)
     for run in filter(RunFolder.damaged_file, run_folders(home)):
         needs.is_unknown |= not (run.name in forgetting or run.forgotten_mark.exists())
-        needs.folders |= _entries(home, _best_in_saved_states(run))
+        _keep_models(home, needs, list(_best_in_saved_states(run)))
     return needs
 
 
@@ -79,6 +88,11 @@ def _content(file: Path) -> bytes | None:
         return None
 
 
+def _keep_models(home: Home, needs: Needs, models: list[str]) -> None:
+    needs.folders |= _entries(home, models)
+    needs.weights |= {_through_links(home, Path(model)) for model in models}
+
+
 def _with_base(model: str) -> list[str]:
     return list(filter(None, [model, base_of(Path(model))]))
 
@@ -96,11 +110,10 @@ def _through_links(home: Home, path: Path) -> Path:
     return stages / real.relative_to(stages.resolve()) if real.is_relative_to(stages.resolve()) else path
 
 
-def _optimizers_to_go_on(summary: RunSummary) -> set[Path]:
-    """The one that the next round starts from, and those of a round that is under way."""
-    first_open_round = 0 if summary.state == "running" else len(summary.rounds)
-    open_stages = [s.path for s in summary.stages if s.round is not None and s.round >= first_open_round]
-    return {Path(path) for path in (summary.next_optimizer, *open_stages) if path}
+def _open_stages(summary: RunSummary, *, all_are_open: bool) -> set[Path]:
+    """Those of a round that is under way, and of any round of a running run."""
+    first = 0 if all_are_open or summary.state == "running" else len(summary.rounds)
+    return {Path(s.path) for s in summary.stages if s.path and s.round is not None and s.round >= first}
 
 
 def _best_in_saved_states(run: RunFolder) -> Iterator[str]:

@@ -112,12 +112,13 @@ def export(**options: Any) -> None:
 @family.command()
 @click.option("--forget", multiple=True, metavar="RUN", help="Keep nothing of this run but its best model.")
 @click.option("--keep", type=click.IntRange(0), metavar="N", help="Forget all but the latest N runs.")
+@click.option("--weights", is_flag=True, help="Also free rounds' weights, all but each run's best and latest.")
 @click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
 @json_option
 @traceback_option
-def gc(forget: tuple[str, ...], keep: int | None, yes: bool, as_json: bool) -> None:
+def gc(forget: tuple[str, ...], keep: int | None, weights: bool, yes: bool, as_json: bool) -> None:
     """Show what no kept run needs, and free it."""
     from filterloop.cli.gc import collect
     from filterloop.store.relocation import open_home
 
-    collect(open_home(), forget, keep, yes=yes, as_json=as_json)
+    collect(open_home(), forget, keep, weights=weights, yes=yes, as_json=as_json)
