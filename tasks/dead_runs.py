@@ -26,7 +26,7 @@ def close_dead_runs(home: Home, *, only_killed: bool = False) -> None:
     A run that has just failed may still be telling Prefect so, which `only_killed` leaves it to do.
     """
     for run in (RunFolder(file.parent) for file in home.folder.glob("runs/*/summary.json")):
-        if run.closed_mark.exists() or (summary := run.summary()).state == "running":
+        if run.closed_mark.exists() or not run.stored_summary() or (summary := run.summary()).state == "running":
             continue
         if only_killed and summary.reason != DIED:
             continue

@@ -6,6 +6,7 @@ from filterloop.records.fitting import FitFolder
 from filterloop.records.intake import Splits
 from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
+from filterloop.store.freed import require_weights
 from filterloop.tasks.curves import Curve, draw_standing
 from filterloop.tasks.register import register_best
 from filterloop.tasks.run import Run
@@ -116,6 +117,7 @@ def report_scores(run: Run, scores: Scores) -> None:
 
 
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
+    require_weights(state.best)
     register_best(run, state)
     run.record.update(state="stopped" if state.stop_reason else "completed", reason=state.stop_reason, test=test)
     with run.unless_mlflow_fails():

@@ -8,6 +8,7 @@ from filterloop.errors import BadInput, InputChanged
 from filterloop.files.hashing import digest_of, file_digest
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.store.adapters import ADAPTER_CONFIG, portable_settings
+from filterloop.store.freed import freed_digests
 from filterloop.store.home import Home
 
 # Smaller files are always read, so that even an edit within one tick of the clock is seen.
@@ -55,7 +56,7 @@ class Digests:
 
     def model(self, folder: Path) -> str:
         files = [file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES and file.is_file()]
-        return digest_of({file.name: self.file(file) for file in files})
+        return digest_of({file.name: self.file(file) for file in files} | freed_digests(folder))
 
     def weights(self, checkpoint: Checkpoint | Critic) -> str:
         model = self.model(checkpoint.model)

@@ -8,6 +8,7 @@ from filterloop.data.hub_retries import with_hub_retries
 from filterloop.errors import BadInput, MayPass
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.store.adapters import ADAPTER_CONFIG, named_base
+from filterloop.store.freed import require_weights
 
 TINY_MODEL = "generated:tiny"
 TINY_VIDEO_MODEL = "generated:tiny-video"
@@ -23,7 +24,10 @@ def find_model(config: Config, *, weights: bool = True) -> Checkpoint:
         folder, adapter = find(*named_base(folder)), folder
     if not (folder / "config.json").is_file():
         raise BadInput(f"model: {folder} holds no config.json, so it is not a transformers model.")
-    return Checkpoint(model=folder, adapter=adapter)
+    checkpoint = Checkpoint(model=folder, adapter=adapter)
+    if weights:
+        require_weights(checkpoint)
+    return checkpoint
 
 
 def model_folder(name: str, revision: str | None, *, trust_remote_code: bool, weights: bool = True) -> Path:
