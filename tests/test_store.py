@@ -6,6 +6,7 @@ from mlflow import MlflowClient
 
 from filterloop.config.operation import StoreConfig
 from filterloop.errors import BadInput, InputChanged
+from filterloop.files.hashing import digest_of
 from filterloop.records.summary import RunSummary
 from filterloop.store.cache import Key, StageCache
 from filterloop.store.digests import Digests
@@ -43,6 +44,17 @@ class Stages:
 @pytest.fixture
 def stages(home, request):
     return Stages(home, request.node.name)
+
+
+def test_a_models_digest_covers_its_additional_chat_templates(home, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    digests = [Digests(home).model(tmp_path)]
+    assert digests == [digest_of({"config.json": Digests(home).file(tmp_path / "config.json")})], "old keys must hold"
+    (tmp_path / "additional_chat_templates").mkdir()
+    for text in ("one", "two"):
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(text)
+        digests.append(Digests(home).model(tmp_path))
+    assert len(set(digests)) == 3
 
 
 def test_a_key_ignores_order_and_nothing_else():
