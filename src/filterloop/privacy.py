@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 NO_USAGE_REPORTS = {
     "DO_NOT_TRACK": "1",
@@ -31,6 +31,20 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PGPASSWORD|PASSWD|KEY|APIKEY|AUTH_STRING|CREDENTIALS?|JWT)(_|$)", re.IGNORECASE
 )
 _SHORTEST_SECRET = 8
+OPTION_SECRET_PREFIX = "FILTERLOOP_SECRET_"
+"""Of the variables that hold the secrets from a config's `options`."""
+# Shorter ones, such as the EMPTY that a local server takes for a key, are ordinary words in a log.
+_SHORTEST_OPTION_SECRET = 6
+# A name that ends so is a credential's, whatever the value. One such as `answer_key` or `stop_token` may not be.
+_CREDENTIAL_NAME = re.compile(
+    r"(^|_)(api_?key|(access|secret|private|subscription)_key|(api|access|auth|bearer|hf|hub)_token|secret"
+    r"|(pg)?password|passwd|passphrase|auth|authorization|credential|jwt|cookie|webhook(_url)?)s?$"
+)
+_WORDS = re.compile(r"[A-Za-z_.]{1,24}\d?|[<\[#].*|.* .*|\d{1,9}")
+_CREDENTIAL_IN_TEXT = re.compile(
+    r"^(?:Bearer|Token) (\S{16,})$|\b(sk-[\w-]{20,}|(?:hf|gh[pos])_[A-Za-z0-9]{20,}|github_pat_\w{20,})"
+    r"|://[^/:@\s]*:([^@\s]+)@|[?&](?:[\w-]*[_-])?(?i:(?:api)?key|token|secret|password|sig|signature)=([^&#\s]+)"
+)
 # A colon that no port follows starts a password, which may hold any character.
 _USER_IN_ADDRESS = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d+(?:[/?#]|$)).*|[^/?#]*)@")
 _PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
@@ -52,6 +66,25 @@ def is_loopback(host: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not Path(value).is_absolute() and len(value) >= _SHORTEST_SECRET
+
+
+def secrets_in_setting(name: str, value: str, *, may_guess: bool = True) -> list[tuple[int, int]]:
+    """The start and end of each secret in an option's or a variable's value.
+
+    Secrets stay out of cache keys, so this is stricter than `is_secret`. Without `may_guess`, a name that merely has
+    a word such as `key` in it does not count.
+    """
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    is_likely = may_guess and is_secret(name.removesuffix("s"), value) and not _WORDS.fullmatch(value)
+    if value and (is_likely or (_CREDENTIAL_NAME.search(name) and not _is_path(value))):
+        scheme = re.match(r"(Bearer|Basic|Token) (?=\S)", value)
+        return [(scheme.end() if scheme else 0, len(value))]
+    return [found.span(found.lastindex or 0) for found in _CREDENTIAL_IN_TEXT.finditer(value)]
+
+
+def _is_path(value: str) -> bool:
+    """A key in base64 may begin with a slash too."""
+    return value.startswith(("/", "~/", "./")) and not re.fullmatch(r"(?=.*\d)(?=.*[A-Z])[A-Za-z0-9/+=]{20,}", value)
 
 
 def holds_a_password(value: str) -> bool:
@@ -91,12 +124,15 @@ def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
         (secret, name)
         for name, value in environment
         for secret in _secrets_in(name, value)
-        if len(secret) >= _SHORTEST_SECRET
+        if len(secret) >= (_SHORTEST_OPTION_SECRET if name.startswith(OPTION_SECRET_PREFIX) else _SHORTEST_SECRET)
     ]
     return sorted(found, key=lambda entry: -len(entry[0]))
 
 
 def _secrets_in(name: str, value: str) -> list[str]:
+    if name.startswith(OPTION_SECRET_PREFIX):
+        # An exception may show it as Python or a URL writes it.
+        return [*value.splitlines(), repr(value)[1:-1], quote(value, safe=""), unquote(value)]
     secrets = value.splitlines() if is_secret(name, value) else []
     if name.endswith("AUTH_STRING"):
         secrets.append(value.partition(":")[2])
