@@ -9,6 +9,7 @@ import pandas as pd
 
 from filterloop import plugins
 from filterloop.config.curriculum import FilterConfig
+from filterloop.config.secrets import with_secrets
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.selection import evenly_spaced, weighted_draw
 from filterloop.kernels.steering import log_priority
@@ -96,8 +97,9 @@ def load_policy(name: str) -> Policy:
     function = plugins.load(name)
 
     def choose(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
+        options = with_secrets(settings.options)
         try:
-            kept = list(function(rows.copy(), rng, **settings.options))
+            kept = list(function(rows.copy(), rng, **options))
         except Exception as error:
             raise BadInput(f"The policy {name} failed: {type(error).__name__}: {error}") from None
         if not all(isinstance(item, str) for item in kept) or len(set(kept) & set(rows["id"])) != len(kept):
