@@ -1,13 +1,22 @@
 """What a run is asked to do: its settings, what it takes over from an earlier run, and what it computes again."""
 
+import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from filterloop.config.loading import load_config
+from filterloop.config.loading import (
+    every_round,
+    load_config,
+    load_config_and_secrets,
+    load_config_to_run,
+    split_secrets,
+)
 from filterloop.config.schema import Config
+from filterloop.config.secrets import references_in
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.summary import Fork, RunSummary
 from filterloop.store.home import Home
@@ -71,7 +80,8 @@ class Request:
             raise BadInput("from_round needs `resume`, the name of the run whose rounds are kept.")
         else:
             name = str(Path(self.config).absolute()) if Path(self.config).is_file() else self.config
-            order = Order(load_config(self.config, self.overrides), name, [*self.overrides], Reruns({}), None, None)
+            config = load_config_to_run(self.config, self.overrides)
+            order = Order(config, name, split_secrets(self.overrides)[0], Reruns({}), None, None)
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
         stages = _STAGES_OF_AN_EVALUATION if self.evaluates else _STAGES
         new = frozenset(_checked_stage(name, rounds, stages) for name in self.rerun)
@@ -95,7 +105,10 @@ class Request:
             raise BadInput(f"--from-round: run {earlier.name} is an evaluation, which has no rounds.")
         if not earlier.config.exists():
             raise BadInput(f"Run {earlier.name} failed before its settings were read. Start it with `filterloop run`.")
-        before, config = load_config(str(earlier.config)), load_config(str(earlier.config), self.overrides)
+        before, stored_secrets = load_config_and_secrets(str(earlier.config))  # an earlier release stored them
+        config = load_config(str(earlier.config), self.overrides)
+        overrides, given_secrets = split_secrets(self.overrides)
+        os.environ.update(stored_secrets | _secrets_in_its_file(summary, config) | dict(os.environ) | given_secrets)
         if config.model != before.model and config.revision == before.revision:
             config = config.model_copy(update={"revision": None})
         fork = summary.fork
@@ -107,7 +120,26 @@ class Request:
             if config.rounds < fork.round:
                 raise BadInput(f"rounds is {config.rounds}, but {fork.round} rounds are to be kept.")
         reruns = Reruns({} if summary.has_reached_its_end else summary.reruns)
-        return Order(config, summary.config, [*summary.overrides, *self.overrides], reruns, earlier.name, fork)
+        overrides = [*split_secrets(summary.overrides)[0], *overrides]
+        return Order(config, summary.config, overrides, reruns, earlier.name, fork)
+
+
+def _secrets_in_its_file(summary: RunSummary, config: Config) -> dict[str, str]:
+    """The file may have been edited since. Each function gets only the secrets that the file gives to that function."""
+    if used := _secret_users(config):
+        with suppress(BadInput):
+            in_file, secrets = load_config_and_secrets(summary.config, summary.overrides)
+            return {name: secrets[name] for name, _ in used & _secret_users(in_file) if name in secrets}
+    return {}
+
+
+def _secret_users(config: Config) -> set[tuple[str, str]]:
+    """Each secret's variable, with the function that gets it."""
+    suites = config.evaluate.suites.values() if config.evaluate else ()
+    parts = [*config.reward, *(part for suite in suites for part in suite.reward or ())]
+    functions = [(part.name, part.options) for part in parts]
+    functions += [(settings.filter.policy, settings.filter.options) for settings in every_round(config)]
+    return {(variable, function) for function, options in functions for variable in references_in(options)}
 
 
 def _checked_stage(name: str, rounds: range, stages: Sequence[str]) -> str:

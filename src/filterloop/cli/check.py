@@ -16,7 +16,7 @@ from filterloop.cli.check_ppo import check_ppo
 from filterloop.cli.preflight import require_runnable
 from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.evaluation_views import only_evaluates
-from filterloop.config.loading import every_round, for_round, load_config
+from filterloop.config.loading import every_round, for_round, load_config_to_run
 from filterloop.config.schema import Config
 from filterloop.curriculum import outside
 from filterloop.curriculum.adaptive import needs_similarity
@@ -39,7 +39,7 @@ def check_config(name: str, overrides: list[str], *, trial: bool, as_json: bool,
         raise BadInput(
             "--trial takes real steps on the real devices, and --gpus only describes some. Give one of them."
         )
-    config = load_config(name, overrides)
+    config = load_config_to_run(name, overrides)
     if only_evaluates(config):
         check_evaluation(name, config, machine, trial=trial, as_json=as_json)
         return

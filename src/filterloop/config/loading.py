@@ -1,5 +1,7 @@
 """From a recipe or a file, its `extends:` chain and overrides, to one Config."""
 
+import json
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from filterloop.config.fields import FIELDS, is_block, is_text
 from filterloop.config.paths import anchored
 from filterloop.config.problems import validate
 from filterloop.config.schema import Config
+from filterloop.config.secrets import hide_secrets, references_in
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import write_text
@@ -42,12 +45,24 @@ _ADAPTIVE_SETTINGS = {
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a recipe, and apply `key=value` overrides."""
+    return load_config_and_secrets(name, overrides)[0]
+
+
+def load_config_to_run(name: str, overrides: Sequence[str] = ()) -> Config:
+    """As `load_config`. The secrets in its options go into our environment, from where its functions get them."""
+    config, secrets = load_config_and_secrets(name, overrides)
+    os.environ.update(secrets)
+    return config
+
+
+def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[Config, dict[str, str]]:
+    """The secrets are by the variables that the config names in their place."""
     document: dict[str, Any] = {}
-    for layer in _layers(name, Path.cwd(), ()):
-        _apply(document, layer)
+    secrets: dict[str, str] = {}
+    layers = list(_layers(name, Path.cwd(), ()))
     changes = [dict(_assignments(dict([_parse_override(override)]), Path.cwd())) for override in overrides]
-    for change in changes:
-        _apply(document, change)
+    for layer in (*layers, *changes):
+        _apply(document, {key: hide_secrets(key, value, secrets) for key, value in layer.items()})
     _apply(document, _command_folders({key for change in changes for key in change}, Path.cwd()))
     document = with_stand_ins(with_implied(document))
     config = validate(document, name)
@@ -56,7 +71,21 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         config = validate(document, name)
     for number in config.per_round:
         for_round(config, number)
-    return config
+    return config, {variable: secrets[variable] for variable in references_in(document) & secrets.keys()}
+
+
+def split_secrets(overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Overrides that may be stored, and the variables with which they mean the same."""
+    secrets: dict[str, str] = {}
+
+    def storable(override: str) -> str:
+        key, value = _parse_override(override)
+        hidden = hide_secrets(key, value, secrets)
+        if references_in(hidden) == references_in(value):
+            return override
+        return f"{key}={json.dumps(hidden, ensure_ascii=False, default=str)}"
+
+    return [storable(override) for override in overrides], secrets
 
 
 def save_config(config: Config, file: Path) -> None:
@@ -184,4 +213,5 @@ def _parse_override(override: str) -> Assignment:
     try:
         return key, parse_yaml(text)
     except ValueError as error:
-        raise BadInput(f"The value in {override!r} is not valid YAML: {error}") from error
+        shown = f"{key}=..." if "options" in override else override  # it may hold a secret
+        raise BadInput(f"The value in {shown!r} is not valid YAML: {error}") from error

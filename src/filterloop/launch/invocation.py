@@ -11,7 +11,7 @@ from pathlib import Path
 import filterloop
 from filterloop.config.compute import StageCompute
 from filterloop.devices import ACCELERATORS
-from filterloop.privacy import LOOPBACK_ONLY, NO_USAGE_REPORTS
+from filterloop.privacy import LOOPBACK_ONLY, NO_USAGE_REPORTS, OPTION_SECRET_PREFIX
 
 RENDEZVOUS = "FILTERLOOP_RENDEZVOUS"
 NO_DEVICES = {kind.visibility: "" for kind in ACCELERATORS.values()}
@@ -58,8 +58,9 @@ class Invoker:
 
 
 def passed_on(stage: StageCompute) -> dict[str, str]:
-    """Our own values of the variables that the stage names without one. They may be secrets: never store them."""
-    return {name: os.environ[name] for name, value in stage.env.items() if value is None and name in os.environ}
+    """Our values of the variables that the stage names without one, and the options' secrets. Never store them."""
+    named = {name for name, value in stage.env.items() if value is None}
+    return {name: value for name, value in os.environ.items() if name in named or name.startswith(OPTION_SECRET_PREFIX)}
 
 
 def after_setup(setup: Sequence[str], command: list[str]) -> list[str]:

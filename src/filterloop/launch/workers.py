@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from filterloop.config.secrets import require_secrets
 from filterloop.errors import BadInput, FilterloopError, MayPass, StageFailed
 from filterloop.faults import DISK_FULL, DISK_FULL_STATUS, host_memory_advice
 from filterloop.launch.grace import grace_seconds_of, recovery_of
@@ -13,7 +14,7 @@ from filterloop.launch.processes import describe_exit, ending_signal, log_tail
 from filterloop.launch.protocol import Handle, Launcher, Resources
 from filterloop.launch.shares import Control
 from filterloop.records.events import Event, EventLog
-from filterloop.records.jobs import Job, JobFolder
+from filterloop.records.jobs import Job, JobFolder, RolloutJob
 
 POLL_SECONDS = 0.1
 _UNREMARKABLE_WAIT_SECONDS = 5
@@ -43,6 +44,9 @@ class Worker:
         self._recovery = recovery_of(job)
         self._last_beat, self._last_beat_seen = 0, time.monotonic()
         if not running:
+            # The worker would say so too, but perhaps after hours in a queue.
+            for part in job.config.reward if isinstance(job, RolloutJob) else ():
+                require_secrets(part.options)
             job.write(folder.job)
         self._handle = running or launcher.submit(folder, resources, grace_seconds_of(job))
         self._told_of_waiting: str | None = None

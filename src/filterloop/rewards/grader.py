@@ -12,6 +12,7 @@ from typing import Self
 
 from filterloop import heartbeat, plugins
 from filterloop.child import Child, ChildDied, ChildTimedOut
+from filterloop.config.secrets import with_secrets
 from filterloop.config.task import GradingConfig, RewardPart
 from filterloop.privacy import redact
 from filterloop.records.samples import Sample
@@ -161,6 +162,7 @@ def _batches(groups: Iterable[Work]) -> Iterator[list[Work]]:
 
 
 def _load_functions(parts: Sequence[RewardPart]) -> Callable[[_Question], _Reply]:
+    parts = [part.model_copy(update={"options": with_secrets(part.options)}) for part in parts]
     functions = {number: load_reward(part) for number, part in enumerate(parts) if not part.model}
 
     def answer(question: _Question) -> _Reply:

@@ -1,5 +1,6 @@
 """Options and arguments that several commands share."""
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,7 +23,20 @@ def traceback_option(command: Command) -> Command:
     )(command)
 
 
-set_option = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a setting.")
+def _without_secrets(context: click.Context, option: click.Parameter, overrides: tuple[str, ...]) -> tuple[str, ...]:
+    """Overrides become a flow run's parameters, which Prefect stores."""
+    if context.resilient_parsing or not any("options" in override for override in overrides):
+        return overrides
+    from filterloop.config.loading import split_secrets
+
+    storable, secrets = split_secrets(overrides)
+    os.environ.update(secrets)
+    return tuple(storable)
+
+
+set_option = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", callback=_without_secrets, help="Change a setting."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document to stdout.")
 guard_option = click.option(
     "--no-formula-guard",
