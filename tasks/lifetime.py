@@ -12,11 +12,9 @@ from prefect.runtime import flow_run
 
 from filterloop.config.align_defaults import require_its_command
 from filterloop.config.loading import save_config
-from filterloop.config.schema import Config
 from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, Halted, explain
 from filterloop.evaluation.feasibility import require_evaluable
-from filterloop.privacy import masked
 from filterloop.records.summary import RunSummary
 from filterloop.report.notify import notify
 from filterloop.report.watching.failures import as_shown
@@ -75,7 +73,7 @@ def open_run(request: Request) -> Iterator[Run]:
                 (require_scorable if request.only_scores else require_feasible)(config)
             run = Run(config, home, record, order.reruns, log)
             run.can_retry = _is_of_a_deployment()
-            for warning in (*new_warnings(home, config.store.shared_folder), *_secrets_in_options(config)):
+            for warning in new_warnings(home, config.store.shared_folder):
                 run.display.say(warning)
             watch_user_code(run)
             _start_tracking(run)
@@ -101,16 +99,6 @@ def open_run(request: Request) -> Iterator[Run]:
             _close(record, run)
             if config and config.notify:
                 notify(config.notify, record.summary, run.display.say if run else log)
-
-
-def _secrets_in_options(config: Config) -> list[str]:
-    return [
-        f"Warning: the reward's option {name} looks like a secret, and the config is stored with the run. "
-        "Have your function read it from the environment."
-        for part in config.reward
-        for name, value in part.options.items()
-        if masked({name: value}, in_options=True) != {name: value}
-    ]
 
 
 def _is_of_a_deployment() -> bool:

@@ -80,7 +80,6 @@ def test_a_loop_outlives_its_run_in_mlflow_and_keeps_a_secret_option_from_it(war
     traps.release()
     assert run.wait(120) == 0, shell.output()
     assert shell.output().count("The curves in MLflow will have gaps") == 1
-    assert "option api_key looks like a secret" in shell.output()
     assert "[secret]" in client.get_run(summary["mlflow_run"]).data.params["reward"]
     stages = shell("status", "--json").json["stages"]
     assert not any("a-made-up-key" in str(client.get_run(stage["mlflow_run"]).data.params) for stage in stages)
