@@ -162,7 +162,9 @@ def test_ray_gives_the_pools_of_a_local_run_with_a_node_killed_during_inference(
         cluster = [f"compute={json.dumps(start_ray(network, temporary))}", "infer.shards=auto"]
         refused = shell.run("smoke", *cluster, "compute.processes=9", status=2)
         assert "GPUs visible: 8, on 2 nodes with up to 5 each" in refused.stderr
-        run = shell.start("run", "smoke", *options(*settings, *cluster, f"per_round.1.compute.infer.env.HOLD={hold}"))
+        run = shell.start(
+            "run", "smoke", *options(*settings, *cluster, f"per_round.1.compute.infer.env.FILTERLOOP_TEST_HOLD={hold}")
+        )
         wait_for(lambda: hold.exists() or run.poll() is not None, LONG_ENOUGH)
         network.kill("node-b")
         result = ended(run, shell)
@@ -248,7 +250,9 @@ def test_slurm_shards_are_found_again_or_stopped(network, shell, tmp_path):
     slurm, hold = Slurm(network), tmp_path / "hold"
     settings = [*SHORT, "rounds=1", "compute.device=cpu", "infer.shards=2", "train.engine=transformers"]
     settings += [f"infer.engine={USER_CODE}/engines.py:HeldOnOneHost"]
-    cluster = f"compute={{launcher: slurm, sbatch: {{nodelist: node-a}}, infer: {{env: {{HOLD: {hold}}}}}}}"
+    cluster = (
+        f"compute={{launcher: slurm, sbatch: {{nodelist: node-a}}, infer: {{env: {{FILTERLOOP_TEST_HOLD: {hold}}}}}}}"
+    )
     shell = shell.with_variables(**slurm.variables)
 
     def kill_once_both_shards_run(run):

@@ -21,7 +21,7 @@ FAULTY += ["recovery.retries=0"]
 )
 def test_a_faulty_shard_fails_the_stage_with_its_last_lines(warm_shell, smoke, fault, cause):
     seed = f"seed={len(fault)}"  # so that no case finds the chunks of another
-    failed = warm_shell.with_variables(FAULT=fault).run("smoke", *FAULTY, seed, status=1)
+    failed = warm_shell.with_variables(FILTERLOOP_TEST_FAULT=fault).run("smoke", *FAULTY, seed, status=1)
     assert failed.json["state"] == "failed"
     assert failed.stages("failed") == [(None, "baseline")]
     for text in (failed.stderr, failed.json["reason"]):
@@ -32,7 +32,7 @@ def test_a_faulty_shard_fails_the_stage_with_its_last_lines(warm_shell, smoke, f
 
 @pytest.mark.slow
 def test_the_next_run_makes_only_the_chunks_that_are_missing(warm_shell, smoke):
-    warm_shell.with_variables(FAULT="publishes-too-few").run("smoke", *FAULTY, status=1)
+    warm_shell.with_variables(FILTERLOOP_TEST_FAULT="publishes-too-few").run("smoke", *FAULTY, status=1)
     baseline = warm_shell.run("smoke", *FAULTY).folder(None, "baseline")
     assert (baseline / "jobs/shard-0.2/worker.log").read_text().count("Published chunk") == 3
     assert rows_of(baseline / "validation.parquet") == rows_of(smoke.folder(None, "baseline") / "validation.parquet")

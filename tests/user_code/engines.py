@@ -15,7 +15,7 @@ from filterloop.records.chunks import ChunkQueue
 
 
 class Faulty(TransformersEngine):
-    """Fails as $FAULT says, once it has made a whole chunk."""
+    """Fails as $FILTERLOOP_TEST_FAULT says, once it has made a whole chunk."""
 
     def __init__(self, job, codec):
         super().__init__(job, codec)
@@ -23,7 +23,7 @@ class Faulty(TransformersEngine):
 
     def generate(self, requests):
         self.chunks_begun += 1
-        fault = os.environ.get("FAULT") if self.chunks_begun > 1 else None
+        fault = os.environ.get("FILTERLOOP_TEST_FAULT") if self.chunks_begun > 1 else None
         answers = list(super().generate(requests))
         print("the engine's last words")
         if fault == "killed":
@@ -39,11 +39,11 @@ class Faulty(TransformersEngine):
 
 
 class HeldOnOneHost(TransformersEngine):
-    """With $HOLD set, node-b claims a chunk and never finishes it. The other hosts wait until it has."""
+    """With $FILTERLOOP_TEST_HOLD set, node-b claims a chunk and never finishes it. The others wait until it has."""
 
     def generate(self, requests):
         requests = list(requests)
-        if hold := os.environ.get("HOLD"):
+        if hold := os.environ.get("FILTERLOOP_TEST_HOLD"):
             if socket.gethostname() == "node-b":
                 Path(hold).touch()
                 time.sleep(3000)
