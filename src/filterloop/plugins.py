@@ -11,6 +11,7 @@ from typing import Any
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files.paths import expand_home
 from filterloop.imports import collect_everything_at_exit
+from filterloop.reads.recorder import recorder
 
 _imported_for_users: set[str] = set()
 
@@ -43,12 +44,14 @@ def import_root(file: Path) -> Path:
 
 
 def load(reference: str) -> Any:
+    """From here on, what the code reads is noted."""
     where, _, name = reference.rpartition(":")
     if where.endswith(".py") and not Path(where).is_file():
         raise BadInput(f"Cannot load {reference}: there is no such file.")
     collect_everything_at_exit()
     try:
-        module = _import_noting_neighbours(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        with recorder().loading(reference):
+            module = _import_noting_neighbours(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:
         raise BadInput(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
     if not callable(getattr(module, name, None)):
@@ -59,6 +62,8 @@ def load(reference: str) -> Any:
 
 def forget_loaded_files() -> None:
     """The next `load` then reads a user's file, and the local modules that it imports, as they are by that time."""
+    if _imported_for_users:
+        recorder().note_anew()
     while _imported_for_users:
         sys.modules.pop(_imported_for_users.pop(), None)
     importlib.invalidate_caches()

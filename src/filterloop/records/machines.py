@@ -16,12 +16,19 @@ class Device(Record):
     has_bfloat16: bool = True
 
 
+class Environment(Record):
+    variables: dict[str, str] = Field({})
+    """The state of each one that is no secret, after the stage's set-up."""
+    python_path: list[str] = Field([])
+
+
 class Interpreter(Record):
     versions: dict[str, str]
     cores: int = 1
     devices: dict[DeviceType, list[Device]] = Field({})
     unusable: dict[DeviceType, str] = Field({})
     """For each kind of device that is present but does not work, torch's reason."""
+    environment: Environment = Environment()
 
     def minor_versions(self, *libraries: str) -> dict[str, str]:
         installed = {name: version for name, version in self.versions.items() if name.partition("-")[0] in libraries}

@@ -15,6 +15,7 @@ from filterloop.child import Child, ChildDied, ChildTimedOut
 from filterloop.config.secrets import with_secrets
 from filterloop.config.task import GradingConfig, RewardPart
 from filterloop.privacy import redact
+from filterloop.reads.recorder import recorder
 from filterloop.records.samples import Sample
 from filterloop.rewards.builtin import is_shaping
 from filterloop.rewards.functions import Attempt, Work, load_reward
@@ -163,6 +164,9 @@ def _batches(groups: Iterable[Work]) -> Iterator[list[Work]]:
 
 def _load_functions(parts: Sequence[RewardPart]) -> Callable[[_Question], _Reply]:
     parts = [part.model_copy(update={"options": with_secrets(part.options)}) for part in parts]
+    for part in filter(lambda part: plugins.is_reference(part.name), parts):
+        recorder().note_options(part.name, part.options)
+        recorder().callers.owner_of_threads = part.name
     functions = {number: load_reward(part) for number, part in enumerate(parts) if not part.model}
 
     def answer(question: _Question) -> _Reply:

@@ -12,8 +12,12 @@ from filterloop import faults, heartbeat
 from filterloop.errors import BadInput, FilterloopError, MayPass
 from filterloop.imports import quick_imports
 from filterloop.privacy import redact, turn_off_usage_reports
+from filterloop.reads.notes import NOTES_VARIABLE, Place, notes_folder
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import InferJob, JobFolder, RolloutJob, read_job
+
+# Any other job that runs a user's code has the surroundings of training.
+_PLACES: dict[str, Place] = {"intake": "intake", "similarity": "intake", "infer": "infer"}
 
 
 def import_worker(kind: str) -> ModuleType:
@@ -31,6 +35,7 @@ def run_job(job_file: Path) -> int:
         job = read_job(job_file)
         kind, on_cpu = job.kind, not isinstance(job, RolloutJob) or job.runtime.device == "cpu"
         print(f"Process {os.getpid()} runs {job_file}")
+        os.environ[NOTES_VARIABLE] = str(notes_folder(folder.folder.absolute(), _PLACES.get(kind, "train")))
         worker = import_worker(kind)
         if isinstance(job, InferJob) and not on_cpu:
             from filterloop.workers.device_fit import require_inference_to_fit

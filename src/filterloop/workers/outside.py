@@ -11,6 +11,7 @@ from filterloop.data.prompts import PromptCodec
 from filterloop.engines.saving import save_whole
 from filterloop.errors import StageFailed
 from filterloop.ports import free_port
+from filterloop.reads.trainer import prepare_recording
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, OutsideJob, Runtime
@@ -33,9 +34,10 @@ def run(job: OutsideJob, folder: JobFolder) -> None:
     [(words, variables)] = ranks.together([_prepare(job, codec)] if ranks.is_first else [])
     if words:
         print(f"$ {shlex.join(words)}", flush=True)
-        variables |= {JOB_VARIABLE: str(folder.job)}
+        directory = Path(job.config.train.outside.folder or ".")
+        variables |= {JOB_VARIABLE: str(folder.job)} | prepare_recording(words, directory)
         with ending_by_the_signal():
-            run_command(words, Path(job.config.train.outside.folder or "."), variables, outside.output)
+            run_command(words, directory, variables, outside.output)
         ranks.together([None])
     if ranks.is_first:
         if holds_models(outside.output):

@@ -1,0 +1,1 @@
+"""Its folder goes on an outside trainer's PYTHONPATH, so it holds nothing but `sitecustomize`."""
