@@ -19,7 +19,9 @@ from filterloop.launch.invocation import passed_on
 from filterloop.records.summary import RunSummary
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
+from filterloop.store.cache import Key
 from filterloop.store.home import Home
+from filterloop.store.key_changes import key_changes, may_be_an_upgrade
 from filterloop.store.runs import RunRecord
 from filterloop.tasks.request import Request
 from support import rows_of, timeline_samples
@@ -165,6 +167,15 @@ def test_a_secret_from_an_override_is_asked_for_again_and_not_replaced_by_the_fi
         errors_of(resolve(resume="abcdefgh").config)
     os.environ["FILTERLOOP_SECRET_REWARD_API_KEY"] = SECRET
     assert options_given(resolve(resume="abcdefgh").config) == {"api_key": SECRET}
+
+
+def test_a_key_that_an_earlier_release_stored_with_the_secret_is_kept_and_not_shown():
+    write_config(api_key=SECRET)
+    keyed = ({"options": {"api_key": SECRET}}, load_config("mine.yaml").reward[0].keyed(), {})
+    stored, now, without = (Key("train", 1, {"reward": [part]}) for part in keyed)
+    assert may_be_an_upgrade(stored, now)
+    said = [str(change) for key in (now, without) for change in key_changes(stored, key)]
+    assert [(SECRET in line, line.partition(":")[0]) for line in said] == [(False, "reward.options.api_key")] * 2
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filterloop.config.secrets import hide_secrets, references_in
 from filterloop.files.hashing import canonical_json
 from filterloop.store.cache import Key
 from filterloop.store.home import Home
@@ -31,10 +32,17 @@ class Change:
     def is_stage_version(self) -> bool:
         return self.name == _STAGE_VERSION
 
+    @property
+    def hides_a_secret(self) -> bool:
+        """An earlier release had the secrets in options in its keys."""
+        return bool(references_in(self.after)) and not references_in(self.before)
+
     def __str__(self) -> str:
+        if self.hides_a_secret:
+            return f"{self.name}: it now holds a secret, which is not stored"
         if _DIGEST.search(f"{self.before} {self.after}"):
             return f"{self.name}: its content has changed"
-        return f"{self.name}: {_text(self.before)} -> {_text(self.after)}"
+        return f"{self.name}: {_text(hide_secrets(self.name, self.before, {}))} -> {_text(self.after)}"
 
 
 def key_changes(before: Key, after: Key) -> list[Change]:
@@ -49,7 +57,10 @@ def digests_in(key: Key) -> set[str]:
 def may_be_an_upgrade(before: Key, after: Key) -> bool:
     """A release raises versions, and adds, drops or renames inputs. It edits none of the files that they name."""
     return digests_in(before) <= digests_in(after) and all(
-        change.before is _UNSET or change.after is _UNSET or _VERSION_INPUT.fullmatch(change.name)
+        change.before is _UNSET
+        or change.after is _UNSET
+        or _VERSION_INPUT.fullmatch(change.name)
+        or change.hides_a_secret
         for change in key_changes(before, after)
     )
 
