@@ -13,6 +13,7 @@ from filterloop.records.rollouts import derive_seed
 from filterloop.records.stored import read_table
 from filterloop.store.cache import Workspace
 from filterloop.store.user_code import fingerprint
+from filterloop.tasks.reads import leave_own_notes
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, read_once, stage
 from filterloop.tasks.state import Data, Pool, Scores
@@ -26,6 +27,7 @@ def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
     def compute(workspace: Workspace) -> None:
         seed = derive_seed(config.seed, run.round, "filter")
         write_decisions(FilterFolder(workspace.output), config, scored, data.similarity, data.splits.first_pool, seed)
+        leave_own_notes(settings.policy, workspace.output)
         kept, dropped = counted(workspace.output)
         run.tracking.log_metrics(workspace.mlflow_run, {"kept": kept, **dropped})
 

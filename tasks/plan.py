@@ -25,6 +25,7 @@ from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.model import tiny_model
 from filterloop.tasks.ptx import with_ptx
+from filterloop.tasks.reads import changed_read
 from filterloop.tasks.replies import examples, preferences
 from filterloop.tasks.request import Order
 from filterloop.tasks.run import Run
@@ -145,6 +146,8 @@ class _Planner:
                     note("cached", notes)
                     return described.read(found.folder)
             why = ["it is unfinished, and goes on from its progress"] if has_progress else []
+            if has_progress and (change := changed_read(run, run.cache.unfinished_output(key))):
+                why = [f"it is unfinished, and starts without its progress: {change}"]
             why += ["an unfinished --rerun asks for it"] if since else []
             note("compute", why or notes or explain_miss(run.home, entry.title, key))
         return _Unknown(entry.title)

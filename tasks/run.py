@@ -21,6 +21,7 @@ from filterloop.report.watching.failures import as_shown, how_to_go_on
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
+from filterloop.store.reads import ReadChecker
 from filterloop.store.runs import RunRecord
 from filterloop.store.tracking import Tracking
 from filterloop.tasks.board import Board
@@ -49,6 +50,7 @@ class Run:
         self.shard_loggers: dict[Path, logging.Logger | logging.LoggerAdapter[Any]] = {}
         """Those of the shards' tasks, by job folder."""
         self.digests = Digests(home)
+        self.reads = ReadChecker(home, self.digests)
         self.data_files: dict[str, list[Path]] = {}
         """Of each source. They are found once, so that a run downloads nothing twice."""
         self.pairs: Splits | None = None

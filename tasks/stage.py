@@ -21,6 +21,7 @@ from filterloop.records.summary import StageSummary
 from filterloop.report.text import duration_text
 from filterloop.store.cache import Key, Published, Workspace
 from filterloop.tasks.live import shown_live
+from filterloop.tasks.reads import changed_read, read_check, storing_reads
 from filterloop.tasks.run import Run
 from filterloop.tasks.upgrade import key_before_upgrade
 
@@ -39,7 +40,10 @@ class Stage(Generic[T]):
     read: Callable[[Path], T]
     """Gives the result from the published folder, whether it was computed now or before."""
     outdated_by: Callable[[Path], str | None] = lambda folder: None
-    """For inputs that only computing it reveals, and that no key can hold: which has changed since, if any."""
+    """For inputs that only computing it reveals, and that no key can hold: which has changed since, if any.
+
+    What the user's code has read is checked for every stage, beside this.
+    """
 
     def key(self, name: str) -> Key:
         return Key(name, self.version, self.inputs)
@@ -64,9 +68,10 @@ class StageTask(Generic[P, T]):
     ) -> tuple[Published | None, list[str]]:
         """Its stored result, with a note if that has an older key; or else what has outdated the latest one."""
         key, since, changes = described.key(self.name), run.reruns.since(self.name, run.round), []
+        check_reads = read_check(run)
 
         def is_current(folder: Path) -> bool:
-            changes.append(described.outdated_by(folder))
+            changes.append(described.outdated_by(folder) or check_reads(folder))
             return changes[-1] is None
 
         def key_with(config: Config) -> Key:
@@ -168,10 +173,11 @@ def _find_or_compute(
         def build(workspace: Workspace) -> None:
             run.record.update_stage(path=str(workspace.output))
             try:
-                with shown_live(run, entry, workspace.output):
-                    described.compute(workspace)
-                # Such as the shards of an earlier run, which would write into what is about to be published.
-                cancel_left_jobs(workspace.output, run.launcher, run.config.recovery.grace_seconds)
+                with storing_reads(run, workspace.output):
+                    with shown_live(run, entry, workspace.output):
+                        described.compute(workspace)
+                    # Such as the shards of an earlier run, which would write into what is about to be published.
+                    cancel_left_jobs(workspace.output, run.launcher, run.config.recovery.grace_seconds)
             finally:
                 describe()  # raises if an input has been edited in the meantime
 
@@ -181,6 +187,10 @@ def _find_or_compute(
             found, notes = find(described)
             for note in notes:
                 run.display.say(f"{entry.title} is {note}." if found else f"{entry.title} is computed again: {note}.")
+            if not found and (change := changed_read(run, unfinished := run.cache.unfinished_output(key))):
+                run.display.say(f"{entry.title} starts without its earlier progress: {change}.")
+                cancel_left_jobs(unfinished, run.launcher, run.config.recovery.grace_seconds)
+                run.cache.discard_progress(key)
             published = found or run.cache.compute(key, entry.title, run.mlflow_run, build)
             # While it is still reserved, so that `gc` never sees it unclaimed.
             run.record.update_stage(path=str(published.folder), mlflow_run=published.mlflow_run)

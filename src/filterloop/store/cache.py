@@ -164,6 +164,9 @@ class StageCache:
     def work_folder(self, key: Key) -> Path:
         return self._home.subfolder("work") / key.name
 
+    def unfinished_output(self, key: Key) -> Path:
+        return Workspace(self.work_folder(key), mlflow_run="").output
+
     def discard_progress(self, key: Key) -> None:
         shutil.rmtree(self.work_folder(key), ignore_errors=True)
 

@@ -25,6 +25,7 @@ class Digests:
         self._first_seen: dict[Path, str] = {}
         self._last_seen_at: dict[Path, float] = {}
         self._watched: list[Path] = []
+        self.model_folders: set[Path] = set()
 
     def file(self, path: Path) -> str:
         now = time.time()
@@ -55,6 +56,7 @@ class Digests:
                     self.file(path)
 
     def model(self, folder: Path) -> str:
+        self.model_folders.add(folder)
         found = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
         files = [file for file in found if file.suffix in MODEL_SUFFIXES and file.is_file()]
         digests = {file.relative_to(folder).as_posix(): self.file(file) for file in files}

@@ -21,16 +21,26 @@ def fingerprint(name: str, digests: Digests) -> object:
     if not plugins.is_reference(name):
         return name
     where, _, attribute = name.rpartition(":")
-    if where.endswith(".py"):
-        file, root, versions = Path(where), plugins.import_root(Path(where)), []
-    else:
-        file, root = _installed_module(where, name)
+    file, versions = locate(name)[0], []
+    if not where.endswith(".py"):
         distributions = metadata.packages_distributions().get(where.partition(".")[0], [])
         versions = sorted(metadata.version(distribution) for distribution in distributions)
-    package = where.partition(".")[0] if not where.endswith(".py") else None
     own = digests.file(file)
-    imported = sorted(digests.file(found) for found in _closure(file, root, package) - {file})
+    imported = sorted(digests.file(found) for found in source_files(name) - {file})
     return {"name": attribute, "source": own, "imports": imported, "versions": versions}
+
+
+def locate(reference: str) -> tuple[Path, Path]:
+    """Its file, and the folder from which that imports its neighbours."""
+    where = reference.rpartition(":")[0]
+    if where.endswith(".py"):
+        return Path(where), plugins.import_root(Path(where))
+    return _installed_module(where, reference)
+
+
+def source_files(reference: str) -> set[Path]:
+    where = reference.rpartition(":")[0]
+    return _closure(*locate(reference), None if where.endswith(".py") else where.partition(".")[0])
 
 
 def command_fingerprint(settings: OutsideConfig, words: Sequence[str], digests: Digests) -> object:
