@@ -17,6 +17,7 @@ from filterloop.store.cache import Published
 from filterloop.store.runs import RunFolder, find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.keys import reward_inputs, sampling_inputs, vllm_inputs
+from filterloop.tasks.reads import changed_read
 from filterloop.tasks.run import Run
 from filterloop.tasks.select import shortage
 from filterloop.tasks.state import Data, LoopState, Pool, SavedState
@@ -73,7 +74,15 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
     saved = SavedState.read(earlier.state_before(fork.round))
     pool = _pool_in_the_new_data(run, data, saved.state.pool, _intake_of(earlier.owner_of_round(fork.round)))
     state = replace(saved.state, pool=pool, stop_reason=shortage(run, pool))
-    return state, saved.yardstick == _yardstick(run, data)
+    return state, saved.yardstick == _yardstick(run, data) and not _reads_have_changed(run, kept)
+
+
+def _reads_have_changed(run: Run, kept: list[StageSummary]) -> bool:
+    """Whether the reward would read something else than it did for the validation scores that are kept."""
+    measured = [stage for stage in kept if stage.name in ("baseline", "infer")]
+    # If that run is a fork too, it has checked or replaced the scores that it inherited.
+    latest = [stage for stage in measured if not stage.inherited] or measured
+    return any(changed_read(run, Path(str(stage.path))) for stage in latest)
 
 
 def _intake_of(run: RunFolder) -> Splits:
