@@ -138,7 +138,8 @@ def _secret_users(config: Config) -> set[tuple[str, str]]:
     suites = config.evaluate.suites.values() if config.evaluate else ()
     parts = [*config.reward, *(part for suite in suites for part in suite.reward or ())]
     functions = [(part.name, part.options) for part in parts]
-    functions += [(settings.filter.policy, settings.filter.options) for settings in every_round(config)]
+    for settings in every_round(config):
+        functions += [(settings.filter.policy, settings.filter.options), ("vllm", settings.infer.vllm)]
     return {(variable, function) for function, options in functions for variable in references_in(options)}
 
 

@@ -24,7 +24,7 @@ from filterloop.store.home import Home
 from filterloop.store.key_changes import key_changes, may_be_an_upgrade
 from filterloop.store.runs import RunRecord
 from filterloop.tasks.request import Request
-from support import rows_of, timeline_samples
+from support import infer_job, rows_of, timeline_samples
 
 SECRET, OTHER = "made-up-4711", "made-up-0815"
 CODE = """
@@ -124,6 +124,15 @@ def test_a_policy_gets_its_secret():
     assert SECRET not in str(order)
     settings, rows = order.config.filter, pd.DataFrame({"id": ["a", SECRET]})
     assert load_policy(settings.policy).choose(rows, settings, np.random.default_rng()) == [SECRET]
+
+
+def test_vllm_gets_its_secret(tmp_path, tiny_model):
+    from filterloop.engines.vllm_arguments import engine_arguments
+
+    write_config()
+    job = infer_job(tmp_path, tiny_model, config=resolve(f"infer.vllm.hf_token={SECRET}").config)
+    assert SECRET not in job.model_dump_json()
+    assert engine_arguments(job, {"hf_token"})["hf_token"] == SECRET
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from filterloop.config.fields import FIELDS, is_block, is_text
 from filterloop.config.paths import anchored
 from filterloop.config.problems import validate
 from filterloop.config.schema import Config
-from filterloop.config.secrets import hide_secrets, references_in
+from filterloop.config.secrets import hide_secrets, may_hold_secrets, references_in
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import write_text
@@ -213,5 +213,5 @@ def _parse_override(override: str) -> Assignment:
     try:
         return key, parse_yaml(text)
     except ValueError as error:
-        shown = f"{key}=..." if "options" in override else override  # it may hold a secret
+        shown = f"{key}=..." if may_hold_secrets(override) else override
         raise BadInput(f"The value in {shown!r} is not valid YAML: {error}") from error

@@ -1,4 +1,4 @@
-"""Secrets in the `options` of a user's function. A config holds only a reference to a variable that has the value.
+"""Secrets in the arguments for a user's function or for vLLM. A config only names a variable that has the value.
 
 So whatever stores or shows a config is safe as it is, and logs lose the value as they lose any secret variable's.
 """
@@ -12,8 +12,14 @@ from filterloop.errors import BadInput
 from filterloop.privacy import OPTION_SECRET_PREFIX, secrets_in_setting
 
 _REFERENCE = re.compile(rf"\$\{{({OPTION_SECRET_PREFIX}\w+)\}}")
+_BLOCKS = ("options", "vllm")
+"""The settings that take any arguments. Every other one refuses a secret, or has no use for one."""
 # They are left out of a variable's name, so that `reward: {...}` and `reward: [{...}]` give the same one.
 _IMPLIED = ("options", "0")
+
+
+def may_hold_secrets(override: str) -> bool:
+    return any(block in override for block in _BLOCKS)
 
 
 def hide_secrets(key: str, value: Any, found: dict[str, str]) -> Any:
@@ -22,7 +28,7 @@ def hide_secrets(key: str, value: Any, found: dict[str, str]) -> Any:
         return {name: hide_secrets(f"{key}.{name}", item, found) for name, item in value.items()}
     if isinstance(value, list):
         return [hide_secrets(f"{key}.{index}", item, found) for index, item in enumerate(value)]
-    if not isinstance(value, str) or "options" not in (path := key.split("."))[:-1]:
+    if not isinstance(value, str) or {*_BLOCKS}.isdisjoint((path := key.split("."))[:-1]):
         return value
     if given := references_in(value):
         # A later layer that names the variable means its present value, and not an earlier layer's.
@@ -52,7 +58,7 @@ def require_secrets(options: dict[str, Any]) -> None:
 
 
 def with_secrets(options: dict[str, Any]) -> dict[str, Any]:
-    """The options as the user gave them. They are only for the call of the user's function."""
+    """The options as the user gave them. They are only for the call that takes them."""
 
     def revealed(value: Any) -> Any:
         if isinstance(value, dict):

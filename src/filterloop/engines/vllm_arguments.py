@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from filterloop.config.secrets import with_secrets
 from filterloop.data.prompts import PromptCodec
 from filterloop.engines.protocol import Request
 from filterloop.engines.vllm_memory import memory_arguments
@@ -39,7 +40,8 @@ def engine_arguments(job: RolloutJob, known: Set[str]) -> dict[str, Any]:
         "enforce_eager": job.runtime.device == "cpu",
         **memory_arguments(job),
     }
-    return defaults | (_in_training(job, known) if isinstance(job, LearningJob) else _in_inference(job)) | required
+    own = _in_training(job, known) if isinstance(job, LearningJob) else _in_inference(job)
+    return defaults | with_secrets(own) | required
 
 
 def sampling_arguments(request: Request, codec: PromptCodec, *, logprobs: bool) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def traceback_option(command: Command) -> Command:
 
 def _without_secrets(context: click.Context, option: click.Parameter, overrides: tuple[str, ...]) -> tuple[str, ...]:
     """Overrides become a flow run's parameters, which Prefect stores."""
-    if context.resilient_parsing or not any("options" in override for override in overrides):
+    from filterloop.config.secrets import may_hold_secrets
+
+    if context.resilient_parsing or not any(map(may_hold_secrets, overrides)):
         return overrides
     from filterloop.config.loading import split_secrets
 
