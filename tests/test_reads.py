@@ -168,12 +168,15 @@ def test_a_file_counts_however_it_is_opened(project):
         "concurrent.futures.ThreadPoolExecutor().submit((HERE / 'in_a_thread.txt').read_text).result()",
         "[file.read_text() for file in HERE.glob('cases/*.txt')], open('answer_key.json')",
         "pyarrow.parquet.read_table(HERE / 'native.parquet'), sqlite3.connect('gold.db')",
+        "numpy.loadtxt(HERE / '.tool/state')",
         "try: open('optional.txt')",
         "except OSError: pass",
         "1",
     )
+    project.write(".tool/state", "1")
     project.compute()
     project.write("cases/notes.md", "")
+    project.write(".tool/state", "2")
     assert project.change() is None
     for name in (*names, "native.parquet", "gold.db"):
         before = Path(name).read_bytes()

@@ -247,12 +247,12 @@ class Recorder:
             return f"/{caller.owner.partition(':')[0].partition('.')[0]}/" in path.partition("-packages")[2]
         if not caller.is_through_a_library:
             return True
+        folder = Path.cwd() if caller.owner == TRAINER or not caller.file else Path(caller.file).parent
+        if Path(path).is_relative_to(folder):
+            # A hidden folder is a tool's, such as the .git that a tracker looks into.
+            return not any(part.startswith(".") for part in Path(path).relative_to(folder).parts[:-1])
         # A trainer's libraries run whole clusters, whose files lie anywhere.
-        if caller.owner == TRAINER:
-            return Path(path).is_relative_to(Path.cwd())
-        is_beside_it = caller.file is not None and Path(path).is_relative_to(Path(caller.file).parent)
-        is_beside_it = is_beside_it and "/.cache/" not in path
-        return is_beside_it or not path.startswith(_OF_LIBRARIES)
+        return caller.owner != TRAINER and not path.startswith(_OF_LIBRARIES)
 
     def _is_scratch(self, path: str) -> bool:
         return not self._scratch.isdisjoint((path, *map(str, Path(path).parents)))
