@@ -19,6 +19,11 @@ _OF_THE_PROCESS = re.compile(
 _PORT_IN_ADDRESS = re.compile(r"(://[^/\s:]+|://\[[\da-f:]+\]|\blocalhost|\b\d+\.\d+\.\d+\.\d+):\d{2,5}\b")
 _USER_IN_ADDRESS = re.compile(r"(?<=://)[^/@\s]*@")
 _ASSIGNMENT = re.compile(r"""\b([A-Za-z][\w-]*)(["']?[ \t]*[:=][ \t]*["']?)((?:Bearer )?[^\s"',]+)""")
+# Most small files are data with none of these, and a reward may read one for each sample.
+_SIGNS_OF_ACCESS = (
+    *("key", "token", "secret", "pass", "auth", "credential", "jwt", "cookie", "webhook", "bearer", "sk-", "hf_"),
+    *("ghp_", "gho_", "ghs_", "github_pat_", "://", "localhost", "127.0.0.1", "port", "proxy", "nccl_"),
+)
 _ONE_WORD = re.compile(r"[\w.+/=-]+")
 _LARGEST_SETTINGS_FILE = 8 << 10
 LARGE_FILE_BYTES = 8 << 20
@@ -71,6 +76,8 @@ def _settings_without_access(file: Path, text: str) -> str:
     """Such as a `.env`, a judge's settings, or a file that holds only a token."""
     if _ONE_WORD.fullmatch(word := text.strip()):
         return _without_access(re.sub(r"\W", "_", file.name.removesuffix(".txt")), word)
+    if not any(map(text.lower().__contains__, _SIGNS_OF_ACCESS)):
+        return text
 
     def assignment(found: re.Match[str]) -> str:
         name, sign, value = found.groups()
