@@ -17,11 +17,13 @@ _QUIET = [
 
 
 @contextmanager
-def browser_page(width=1440, height=1000):
+def browser_page(width=1440, height=1000, auth=None):
+    """`auth` is the user and password to type if a page asks for them."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not chromium:
         pytest.skip("needs Chromium on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=_QUIET) as browser:
-        yield browser.new_page(viewport={"width": width, "height": height})
+        credentials = dict(zip(("username", "password"), auth, strict=True)) if auth else None
+        yield browser.new_page(viewport={"width": width, "height": height}, http_credentials=credentials)

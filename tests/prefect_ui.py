@@ -38,16 +38,22 @@ class PrefectUi:
     def __init__(self, page, shell):
         self.page = page
         self.root = re.search(r"Prefect UI: +(\S+)", shell.output())[1]
+        self._auth = shell.auth
         self._dialogs = []
         if page:
             # Without a GPU, redrawing a run's graph 60 times a second takes a whole core.
             page.add_init_script(_FEW_FRAMES)
             page.set_default_timeout(_MILLISECONDS)
             page.on("dialog", lambda dialog: (self._dialogs.append(dialog.message), dialog.dismiss()))
+            page.goto(f"{self.root}/v2/login")
+            page.get_by_placeholder("admin:pass").fill(shell.password)
+            page.get_by_role("button", name="Login").click()
+            page.wait_for_url(re.compile("dashboard"))
 
     def api(self, path, **body):
         method = "POST" if body else "GET"
-        reply = httpx.request(method, f"{self.root}/api/{path}", json=body or None, trust_env=False, timeout=60)
+        url = f"{self.root}/api/{path}"
+        reply = httpx.request(method, url, json=body or None, auth=self._auth, trust_env=False, timeout=60)
         return reply.raise_for_status().json()
 
     def shows(self, text):

@@ -84,6 +84,17 @@ class Shell:
     def home(self):
         return Path(self.variables.get("FILTERLOOP_HOME") or self.folder / ".filterloop")
 
+    @property
+    def password(self):
+        """The USER:PASSWORD of the servers that `up` has started here, if there is one."""
+        file = self.home / "prefect" / "password"
+        given = self.variables.get("PREFECT_API_AUTH_STRING") or self.variables.get("PREFECT_SERVER_API_AUTH_STRING")
+        return given or (file.read_text().strip() if file.exists() else None)
+
+    @property
+    def auth(self):
+        return tuple(self.password.split(":", 1)) if self.password else None
+
     def with_variables(self, **variables):
         return replace(self, variables=self.variables | variables)
 
@@ -142,8 +153,7 @@ class Shell:
 
 def prefect_states(shell, flow_run):
     """Of a flow run, its subflows and all their tasks."""
-    password = shell.variables.get("PREFECT_API_AUTH_STRING")
-    auth = tuple(password.split(":", 1)) if password else None
+    auth = shell.auth
 
     def find(kind, flow_runs):
         url = f"{shell.variables['PREFECT_API_URL']}/{kind}/filter"

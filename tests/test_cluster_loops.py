@@ -233,8 +233,7 @@ def test_a_trial_and_prefects_cancel_and_retry_reach_the_hosts_of_a_hostfile(net
 
 @pytest.mark.slow
 def test_a_trial_and_prefects_cancel_and_retry_reach_ray(network, tmp_path):
-    password = dict.fromkeys(("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"), "me:made-up")
-    shell = Shell(tmp_path, VARIABLES | password, prefix=network.prefix("head"))
+    shell = Shell(tmp_path, VARIABLES, prefix=network.prefix("head"))
     with (
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as temporary,
         serving(shell, "--host", ADDRESSES["head"]) as up,

@@ -84,7 +84,7 @@ def test_up_and_run_share_a_store_and_no_password_is_written(tmp_path, postgres,
         wait_for(lambda: list(one.home.glob("work/*/output/jobs/*/worker.log")), seconds=400)
         seen["command lines"] = repr(command_lines_under(up.pid))
         assert "filterloop.workers" in seen["command lines"]
-        assert {address.ip for address in listening_addresses(up.pid)} == {"127.0.0.1", "127.0.0.2"}
+        assert {address.ip for address in listening_addresses(up.pid)} == {"127.0.0.2"}
         seen["prefect.toml"] = (one.folder / "prefect.toml").read_text()
         one("logs", "--follow")
         first = one("status", "--json").json
@@ -92,9 +92,9 @@ def test_up_and_run_share_a_store_and_no_password_is_written(tmp_path, postgres,
         assert member.run("smoke").stages("computed") == []
         assert "Set PREFECT_API_AUTH_STRING" in stranger("run", "smoke", status=2).stderr
         ui = re.search(r"MLflow UI: +(\S+)", one.output())[1]
-        assert ui.startswith("http://127.0.0.1:"), "it has no password, and so stays here"
+        assert httpx.get(ui, trust_env=False).status_code == httpx.codes.UNAUTHORIZED
         query = {"run_id": first["stages"][-1]["mlflow_run"], "path": "key.json"}
-        assert httpx.get(f"{ui}/get-artifact", params=query, trust_env=False).json()["stage"] == "test"
+        assert httpx.get(f"{ui}/get-artifact", params=query, auth=one.auth, trust_env=False).json()["stage"] == "test"
         assert up.poll() is None
     weights = weights_of(first["rounds"][-1]["path"])
     seen |= files_in(one.folder)

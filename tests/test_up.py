@@ -46,7 +46,9 @@ def test_the_deployment_runs_smoke(served):
     assert (summary["state"], len(summary["rounds"])) == ("completed", 2)
 
     mlflow = re.search(r"MLflow UI: +(\S+)", shell.output())[1]
-    found = httpx.get(f"{mlflow}/api/2.0/mlflow/runs/get", params={"run_id": summary["mlflow_run"]}, trust_env=False)
+    found = httpx.get(
+        f"{mlflow}/api/2.0/mlflow/runs/get", params={"run_id": summary["mlflow_run"]}, auth=shell.auth, trust_env=False
+    )
     assert found.json()["run"]["info"]["status"] == "FINISHED"
     assert not shell.run("smoke").stages("computed"), "the terminal and the deployment share one store"
 
@@ -106,7 +108,7 @@ def write_hostile_task(folder):
 def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(served):
     shell, _ = served
     gate = write_hostile_task(shell.folder)
-    with browser_page() as page:
+    with browser_page(auth=shell.auth) as page:
         ui = PrefectUi(page, shell)
         # One of the names that the form suggests at random.
         loop = ui.start_from_the_form("filter-loop", config="hostile.yaml", run_name="Tasty-Vicuña")
@@ -229,10 +231,28 @@ def test_prefect_refuses_the_name_said_once(served):
 def test_both_pages_are_served_on_loopback_only(served):
     shell, up = served
     for url in re.findall(r"UI: +(\S+)", shell.output()):
-        assert "<html" in httpx.get(url, trust_env=False, follow_redirects=True).text
+        assert "<html" in httpx.get(url, auth=shell.auth, trust_env=False, follow_redirects=True).text
     addresses = listening_addresses(up.pid)
     assert len(addresses) >= 2
     assert {address.ip for address in addresses} == {"127.0.0.1"}
+
+
+def test_both_servers_refuse_whoever_lacks_the_password(served):
+    shell, _ = served
+    prefect, mlflow = re.findall(r"UI: +(\S+)", shell.output())
+    experiments = f"{mlflow}/ajax-api/2.0/mlflow/experiments/search?max_results=1"
+    for url in (f"{prefect}/api/admin/version", mlflow, experiments):
+        tried = (None, ("filterloop", "a-guess"), shell.auth)
+        assert [httpx.get(url, auth=auth, trust_env=False).status_code for auth in tried] == [401, 401, 200]
+
+
+def test_the_password_is_only_in_two_files_that_only_their_owner_can_read(served):
+    shell, up = served
+    secret = shell.auth[1]
+    files = (file for file in shell.folder.rglob("*") if file.is_file())
+    modes = {file: file.stat().st_mode & 0o777 for file in files if secret.encode() in file.read_bytes()}
+    assert modes == {shell.folder / "prefect.toml": 0o600, shell.home / "prefect/password": 0o600}
+    assert secret not in repr([process.cmdline() for process in family(psutil.Process(up.pid))])
 
 
 def test_nothing_has_tried_to_leave_the_machine(served):

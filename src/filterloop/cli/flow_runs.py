@@ -7,14 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 
+from filterloop.cli.passwords import has_our_prefect_settings, saved_password
 from filterloop.cli.prefect_server import (
-    CLIENT_PASSWORD,
-    SERVER_PASSWORD,
     own_prefect,
     require_admission,
     running_api_url,
 )
-from filterloop.launch.servers import Address, prefect_environment
+from filterloop.launch.servers import CLIENT_PASSWORD, LOOPBACK, SERVER_PASSWORD, Address, prefect_environment
 from filterloop.store.home import Home
 
 
@@ -38,11 +37,17 @@ def running_flows(home: Home) -> Iterator[Callable[[], None]]:
 @contextmanager
 def _prefect_server(home: Home) -> Iterator[Callable[[], None]]:
     """The user's server, or that of `filterloop up`, or one for this run alone, which starts while we import."""
-    if os.environ.get("PREFECT_API_URL"):
+    named, api_url = os.environ.get("PREFECT_API_URL", "").rstrip("/"), running_api_url(home)
+    if named and named.replace("//localhost:", f"//{LOOPBACK}:") != api_url:
+        if has_our_prefect_settings():
+            # The password in that file is for the server of `up`, and must not be sent to this one.
+            os.environ.setdefault(CLIENT_PASSWORD, "")
         yield require_admission
-    elif api_url := running_api_url(home):
+    elif api_url:
         os.environ.update(prefect_environment(home.subfolder("prefect"), api_url))
-        if password := os.environ.get(SERVER_PASSWORD):
+        if password := saved_password(home):
+            os.environ[CLIENT_PASSWORD] = password
+        elif password := os.environ.get(SERVER_PASSWORD):
             os.environ.setdefault(CLIENT_PASSWORD, password)
         yield require_admission
     else:

@@ -9,14 +9,20 @@ from http import HTTPStatus
 import httpx
 from filelock import FileLock
 
+from filterloop.cli.passwords import new_password
 from filterloop.errors import BadInput, StageFailed
-from filterloop.launch.servers import Address, Service, is_healthy, prefect_environment, start_prefect
+from filterloop.launch.servers import (
+    CLIENT_PASSWORD,
+    SERVER_PASSWORD,
+    Address,
+    Service,
+    is_healthy,
+    prefect_environment,
+    start_prefect,
+)
 from filterloop.privacy import is_loopback, without_credentials
 from filterloop.store.databases import is_postgres, require_prefect_database, require_separate_databases, sqlite_file
 from filterloop.store.home import Home
-
-SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
-CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"
 
 
 class OwnPrefect:
@@ -49,8 +55,8 @@ def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[O
     require_separate_databases(home.tracking_uri)
     folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
     os.environ.update(prefect_environment(folder, api_url))
-    if password := os.environ.get(SERVER_PASSWORD):
-        os.environ[CLIENT_PASSWORD] = password
+    # Every user of this machine can reach its loopback address, and could run code through an open server.
+    os.environ[SERVER_PASSWORD] = os.environ[CLIENT_PASSWORD] = os.environ.get(SERVER_PASSWORD) or new_password()
     with ExitStack() as starting:
         # Two servers must not create or migrate the database at once.
         starting.enter_context(FileLock(home.lock("prefect")))
@@ -70,7 +76,7 @@ def require_admission() -> None:
             server = without_credentials(os.environ["PREFECT_API_URL"])
             raise BadInput(
                 f"The Prefect server {server} refuses this run. Set {CLIENT_PASSWORD} to its USER:PASSWORD, or for "
-                "Prefect Cloud, PREFECT_API_KEY."
+                "Prefect Cloud, PREFECT_API_KEY. `filterloop up` says where its password is when it starts."
             ) from None
     except httpx.TransportError:
         pass

@@ -1,30 +1,29 @@
 """`filterloop up`: everything that `prefect deployment run` needs, until Ctrl-C."""
 
 import os
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 import filterloop
-from filterloop.cli.prefect_server import CLIENT_PASSWORD, SERVER_PASSWORD, own_prefect
+from filterloop.cli.passwords import generate_unless_given, password_file, pointing_prefect_at
+from filterloop.cli.prefect_server import own_prefect
 from filterloop.errors import BadInput, StageFailed
 from filterloop.files import write_text
-from filterloop.launch.servers import LOOPBACK, Address, Service, start_mlflow
-from filterloop.privacy import is_loopback
+from filterloop.launch.servers import CLIENT_PASSWORD, SERVER_PASSWORD, Address, Service, start_mlflow
 from filterloop.store.file_systems import new_warnings
 from filterloop.store.home import Home
 from filterloop.store.mlflow_ui import note_own_ui, own_ui_port
 from filterloop.store.relocation import open_home
 
 _WORK_POOL = "filterloop"
-_OUR_SETTINGS = "# Written by `filterloop up`, which removes it when it stops.\n"
 
 
 def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> None:
@@ -38,16 +37,14 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
         print("Starting Prefect and MLflow.", file=sys.stderr)
         address = Address.free(host, port, usual_port=4200)
         os.environ.update(FILTERLOOP_HOME=str(home.folder), PWD=str(Path.cwd()))
+        if generated := generate_unless_given(home):
+            os.environ[SERVER_PASSWORD] = generated
         prefect = stack.enter_context(own_prefect(home, address, for_people=True))
         services = [prefect.service]
-        has_password = bool(os.environ.get(SERVER_PASSWORD))
-        # MLflow's UI has no password, and must not be a way round Prefect's.
-        mlflow_url = _mlflow_ui(home, LOOPBACK if has_password else host, mlflow_port, stack, services)
+        mlflow_url = _mlflow_ui(home, host, mlflow_port, stack, services)
         prefect.wait_until_ready()
         for warning in new_warnings(home):
             print(warning, file=sys.stderr)
-        if not (has_password or is_loopback(host)):
-            print(f"Warning: whoever reaches {host} can run code as you. Set {SERVER_PASSWORD}.", file=sys.stderr)
         _deploy()
         # Imported late, because Prefect reads its settings from the environment once.
         from filterloop.tasks.dead_runs import close_dead_runs
@@ -55,12 +52,17 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
         close_dead_runs(home)
         services.append(stack.enter_context(_start_worker(home, runs)))
         write_text(home.subfolder("prefect") / "api-url", f"{prefect.api_url}\n{socket.gethostname()}")
-        is_found_here = stack.enter_context(_pointing_prefect_at(prefect.api_url))
-        password_hint = f"`prefect` needs the password in {CLIENT_PASSWORD}.\n" if has_password else ""
+        is_found_here = stack.enter_context(pointing_prefect_at(prefect.api_url, generated))
+        # The password itself is not printed, because this output often goes to a log.
+        if generated:
+            source = f"cat {shlex.quote(str(password_file(home)))}"
+            sign_in, for_clients = str(password_file(home)), f'  export {CLIENT_PASSWORD}="$({source})"'
+        else:
+            sign_in, for_clients = SERVER_PASSWORD, f"`prefect` needs the password in {CLIENT_PASSWORD}."
         print(
-            f"Prefect UI: {address.url}\nMLflow UI:  {mlflow_url}\n\n"
+            f"Prefect UI: {address.url}\nMLflow UI:  {mlflow_url}\nSign in with the USER:PASSWORD in {sign_in}.\n\n"
             f"{'In another folder, first' if is_found_here else 'In another terminal, first'}:\n"
-            f"  export PREFECT_API_URL={prefect.api_url}\n{password_hint}"
+            f"  export PREFECT_API_URL={prefect.api_url}\n{for_clients}\n"
             "Start a run:\n  prefect deployment run filter-loop/filter-loop -p config=smoke --watch\n\n"
             "Ready. Ctrl-C stops everything.",
             flush=True,
@@ -121,17 +123,3 @@ def _deploy() -> None:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise StageFailed(f"`prefect deploy` failed:\n{(done.stdout + done.stderr)[-2000:]}")
-
-
-@contextmanager
-def _pointing_prefect_at(api_url: str) -> Iterator[bool]:
-    """Lets `prefect` commands in this folder find the server. A prefect.toml of the user's is left alone."""
-    settings = Path("prefect.toml")
-    is_ours = settings.read_bytes().startswith(_OUR_SETTINGS.encode()) if settings.exists() else os.access(".", os.W_OK)
-    if is_ours:
-        write_text(settings, f'{_OUR_SETTINGS}[api]\nurl = "{api_url}"\n')
-    try:
-        yield is_ours
-    finally:
-        if is_ours:
-            settings.unlink(missing_ok=True)

@@ -15,6 +15,8 @@ from filterloop.errors import BadInput, StageFailed
 from filterloop.launch.processes import Process, describe_exit, log_tail
 
 LOOPBACK = "127.0.0.1"
+SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
+CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"
 _START_SECONDS = 180
 
 
@@ -99,7 +101,9 @@ def start_prefect(folder: Path, address: Address, log: Path, *, for_people: bool
 
 
 def start_mlflow(tracking_uri: str, address: Address, log: Path) -> Service:
-    arguments = ["mlflow", "server", "--host", address.host, "--port", str(address.port), "--workers", "1"]
+    """It asks for the password in SERVER_PASSWORD."""
+    arguments = ["uvicorn", "--factory", "filterloop.launch.mlflow_app:create_app", "--workers", "1"]
+    arguments += ["--host", address.host, "--port", str(address.port)]
     # Through the environment, since the address may hold a password and command lines are public.
     environment = {"MLFLOW_BACKEND_STORE_URI": tracking_uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return Service("The MLflow UI", arguments, environment, log)

@@ -72,7 +72,7 @@ def compare(**options: Any) -> None:
     "--host",
     default="127.0.0.1",
     show_default=True,
-    help="Listen here. Set a password in PREFECT_SERVER_API_AUTH_STRING.",
+    help="Listen here. Both servers ask for a password, and neither encrypts.",
 )
 @click.option("--port", type=click.IntRange(1, 65535), help="Prefect's port.  [default: 4200, or any free one]")
 @click.option("--mlflow-port", type=click.IntRange(1, 65535), help="MLflow's port.  [default: 5000, or any free one]")
