@@ -19,7 +19,7 @@ from filterloop.records.summary import RunSummary
 from filterloop.report.notify import notify
 from filterloop.report.watching.failures import as_shown
 from filterloop.report.watching.run_logs import keep_run_logs_plain
-from filterloop.store.file_systems import new_warnings
+from filterloop.store.file_systems import claim_store, new_warnings
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunRecord, run_name
 from filterloop.tasks.artifacts import show_progress
@@ -33,6 +33,7 @@ from filterloop.tasks.run import Run
 def open_run(request: Request) -> Iterator[Run]:
     keep_run_logs_plain()
     home = open_home(create=True)
+    claim_store(home)
     close_dead_runs(home)
     summary = RunSummary(
         run=run_name(flow_run.id),

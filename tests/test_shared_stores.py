@@ -3,8 +3,9 @@
 import errno
 import os
 import socket
+import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from filelock import FileLock
@@ -16,9 +17,15 @@ from filterloop.files import mounts
 from filterloop.files.hashing import file_digest
 from filterloop.store import file_systems
 from filterloop.store.cache import StageCache
-from filterloop.store.databases import require_mlflow_database, require_prefect_database, require_separate_databases
+from filterloop.store.databases import (
+    PREFECT_DATABASE,
+    prefect_database_url,
+    require_mlflow_database,
+    require_prefect_database,
+    require_separate_databases,
+)
 from filterloop.store.digests import Digests
-from filterloop.store.file_systems import new_warnings
+from filterloop.store.file_systems import claim_database, claim_store, new_warnings
 from filterloop.store.home import Home
 from filterloop.store.manifest import find_damage, write_manifest
 from filterloop.store.relocation import open_home
@@ -26,6 +33,14 @@ from filterloop.store.tracking import Tracking
 from shell import Shell, serving, wait_for
 
 NFS = "nfs4 filer:/export rw,vers=4.2,local_lock=none"
+HOLDING_THE_STORE = """
+from filterloop.store.file_systems import claim_store
+from filterloop.store.home import Home
+
+claim_store(Home.locate())
+print("held", flush=True)
+input()
+"""
 
 
 def mount_line(device, described):
@@ -49,7 +64,6 @@ def mount(tmp_path, monkeypatch):
 def home(tmp_path, monkeypatch):
     home = Home(tmp_path / "home")
     monkeypatch.setenv("FILTERLOOP_HOME", str(home.folder))
-    monkeypatch.setenv("PREFECT_HOME", str(home.folder / "prefect"))
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setattr(file_systems, "_already_given", set())
     return home
@@ -60,33 +74,77 @@ def test_the_real_mount_table_is_understood():
     assert mounts.mount_of(mounts.MOUNT_TABLE / "not/there").kind == "proc"
 
 
-@pytest.mark.parametrize("described", [NFS, "lustre 10.0.0.1@o2ib:/scratch rw,flock", "fuse.sshfs me@host:/ rw"])
-def test_each_sqlite_database_on_a_network_gets_one_warning(home, mount, described):
+@pytest.fixture
+def on_host(tmp_path, home):
+    """Gives a shell on a host of that name, which sees the mount table of `mount`."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, socket\nfrom filterloop.files import mounts\n"
+        f"mounts.MOUNT_TABLE = mounts.Path('{tmp_path}/mounts')\nsocket.gethostname = lambda: os.environ['HOST']"
+    )
+    variables = {"PYTHONPATH": str(tmp_path), "FILTERLOOP_HOME": str(home.folder)}
+    return lambda name, **more: Shell(tmp_path, variables | {"HOST": name} | more)
+
+
+@contextmanager
+def claimed_by(shell):
+    """A process there holds the store, and is then killed."""
+    command = [sys.executable, "-c", HOLDING_THE_STORE]
+    with subprocess.Popen(command, env=shell.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"held\n"
+            yield
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("described", [NFS, "lustre 10.0.0.1@o2ib:/scratch rw,flock"])
+def test_sqlite_on_a_network_is_used_by_one_host_at_a_time(home, mount, on_host, described):
     mount(described)
-    home.note_prefect_sqlite_file(home.folder / "prefect/prefect.db")
-    mlflow, prefect = new_warnings(home)
-    assert f"{home.database} is on a network file system" in mlflow
-    assert "MLFLOW_TRACKING_URI=postgresql+psycopg://" in mlflow
-    assert f"{home.folder}/prefect/prefect.db" in prefect
-    assert "PREFECT_SERVER_DATABASE_CONNECTION_URL=postgresql+asyncpg://" in prefect
-    assert new_warnings(home) == []
+    with claimed_by(on_host("login-1")):
+        with claimed_by(on_host("login-1")):
+            pass
+        with pytest.raises(BadInput, match=r"mlflow\.db .* 'login-1' has it.* MLFLOW_TRACKING_URI=postgresql"):
+            claim_store(home)
+    claim_store(home)
+    assert "'login-1'" not in (refusal := on_host("login-1")("up", status=2).stderr)
+    assert f"{socket.gethostname()!r} has it" in refusal
 
 
-def test_a_local_disk_gets_no_warning(home, mount):
-    mount("ext4 /dev/sda1 rw")
-    home.note_prefect_sqlite_file(home.folder / "prefect/prefect.db")
-    assert new_warnings(home) == []
-
-
-@pytest.mark.parametrize("uri", ["postgresql://me@host/mlflow", "http://host:5000", "sqlite:////proc/elsewhere.db"])
-def test_databases_that_lie_elsewhere_get_no_warning(home, mount, monkeypatch, uri):
+def test_prefects_database_is_kept_to_one_host_too(home, mount, on_host):
     mount(NFS)
+    claim_database(PREFECT_DATABASE, prefect_database_url(home.folder / "prefect"))
+    refusal = on_host("login-2", MLFLOW_TRACKING_URI="sqlite:////proc/elsewhere.db")("up", status=2).stderr
+    assert f"Prefect's SQLite database {home.folder}/prefect/prefect.db" in refusal
+    assert "PREFECT_SERVER_DATABASE_CONNECTION_URL=postgresql+asyncpg://" in refusal
+
+
+@pytest.mark.parametrize(
+    ("described", "uri", "note"),
+    [
+        ("fuse.sshfs me@host:/ rw", "", "mlflow/mlflow.db.host"),
+        ("nfs filer:/export rw,nolock", "postgresql://me@host/mlflow", "locks/store.host"),
+    ],
+)
+def test_without_shared_locks_a_store_stays_with_its_host(home, mount, on_host, monkeypatch, described, uri, note):
+    mount(described)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    home.note_prefect_sqlite_file(None)
-    assert new_warnings(home) == []
-    home.note_prefect_sqlite_file(home.folder / "prefect/prefect.db")
-    monkeypatch.delenv("PREFECT_HOME")
-    assert new_warnings(home) == [], "this process uses a server of the user's"
+    with claimed_by(on_host("login-1", MLFLOW_TRACKING_URI=uri)):
+        pass
+    with pytest.raises(BadInput, match=f"delete {home.folder / note} once nothing runs there"):
+        claim_store(home)
+    (home.folder / note).unlink()
+    claim_store(home)
+
+
+@pytest.mark.parametrize(
+    ("described", "uri"),
+    [("ext4 /dev/sda1 rw", ""), (NFS, "postgresql://me@host/mlflow"), (NFS, "sqlite:////proc/elsewhere.db")],
+)
+def test_a_database_that_is_no_file_on_a_network_binds_no_host(home, mount, monkeypatch, described, uri):
+    mount(described)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    claim_store(home)
+    assert list(home.folder.rglob("*.host")) == new_warnings(home) == []
 
 
 @pytest.mark.parametrize(("kind", "option"), [("lustre", "localflock"), ("nfs", "local_lock=all")])
@@ -188,11 +246,12 @@ def test_a_faulty_address_is_refused_without_being_shown(url):
     assert "sh" not in str(refusal.value)
 
 
-def test_one_database_for_both_is_refused(monkeypatch):
+def test_one_database_for_both_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("PREFECT_API_DATABASE_CONNECTION_URL", "postgresql+asyncpg://me@host:5432/both")
-    require_separate_databases("postgresql://me@host/mlflow")
+    prefect_url = prefect_database_url(tmp_path)
+    require_separate_databases("postgresql://me@host/mlflow", prefect_url)
     with pytest.raises(BadInput, match="both name the database 'both'"):
-        require_separate_databases("postgresql://me@host/both")
+        require_separate_databases("postgresql://me@host/both", prefect_url)
 
 
 def test_an_artifact_root_counts_for_a_new_experiment_and_is_never_ignored(home, monkeypatch, tmp_path):
@@ -211,20 +270,12 @@ def test_an_artifact_root_counts_for_a_new_experiment_and_is_never_ignored(home,
 
 @pytest.mark.slow
 @pytest.mark.loop
-def test_run_up_and_deployment_runs_each_warn_once_and_up_takes_two_runs(tmp_path):
-    (tmp_path / "mounts").write_text(mount_line(tmp_path.stat().st_dev, NFS))
-    (tmp_path / "sitecustomize.py").write_text(
-        f"from filterloop.files import mounts\nmounts.MOUNT_TABLE = mounts.Path('{tmp_path}/mounts')"
-    )
-    (tmp_path / "project").mkdir()
-    shell = Shell(tmp_path / "project", {"PYTHONPATH": str(tmp_path)})
-
-    def warned_of(text):
-        return [text.count(f"{owner}'s SQLite database {shell.home}") for owner in ("MLflow", "Prefect")]
-
-    assert warned_of(shell.run("smoke", "rounds=1").stderr) == [1, 1]
+def test_on_nfs_up_takes_two_runs_and_another_host_runs_only_before_or_after(mount, on_host):
+    mount(NFS)
+    shell, other = on_host("login-1"), on_host("login-2")
+    other.run("smoke", "rounds=1")
     with serving(shell, "--runs", 2), ExitStack() as held:
-        assert warned_of(shell.output()) == [1, 1]
+        assert "'login-1' has it" in other.run("smoke", status=2).stderr
         # Both runs then wait at their first stage.
         for lock in shell.home.glob("locks/*-*.lock"):
             held.enter_context(FileLock(lock))
@@ -233,4 +284,6 @@ def test_run_up_and_deployment_runs_each_warn_once_and_up_takes_two_runs(tmp_pat
             shell("deployment", "run", "filter-loop/filter-loop", *parameters, program="prefect")
         wait_for(lambda: sum("Waiting for" in log.read_text() for log in shell.home.glob("runs/*/run.log")) == 2)
         held.close()
-        assert warned_of(shell("logs", "--follow").stdout) == [1, 1]
+        shell("logs", "--follow")
+        assert other("status", "--json").json["state"] == "completed"
+    assert other.run("smoke", "rounds=1").stages("computed") == []

@@ -21,15 +21,21 @@ from filterloop.launch.servers import (
     start_prefect,
 )
 from filterloop.privacy import is_loopback, without_credentials
-from filterloop.store.databases import is_postgres, require_prefect_database, require_separate_databases, sqlite_file
+from filterloop.store.databases import (
+    PREFECT_DATABASE,
+    is_postgres,
+    prefect_database_url,
+    require_prefect_database,
+    require_separate_databases,
+)
+from filterloop.store.file_systems import claim_database, claim_store
 from filterloop.store.home import Home
 
 
 class OwnPrefect:
-    def __init__(self, home: Home, api_url: str, service: Service, starting: ExitStack) -> None:
+    def __init__(self, api_url: str, service: Service, starting: ExitStack) -> None:
         self.api_url = api_url
         self.service = service
-        self._home = home
         self._starting = starting
 
     def wait_until_ready(self) -> None:
@@ -45,15 +51,16 @@ class OwnPrefect:
             if is_postgres(database):
                 require_prefect_database(database)
             raise
-        self._home.note_prefect_sqlite_file(sqlite_file(database))
         self._starting.close()
 
 
 @contextmanager
 def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[OwnPrefect]:
     """Starts it in the background, and points this process and its children at it."""
-    require_separate_databases(home.tracking_uri)
     folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
+    require_separate_databases(home.tracking_uri, prefect_database_url(folder))
+    claim_store(home)
+    claim_database(PREFECT_DATABASE, prefect_database_url(folder))
     os.environ.update(prefect_environment(folder, api_url))
     # Every user of this machine can reach its loopback address, and could run code through an open server.
     os.environ[SERVER_PASSWORD] = os.environ[CLIENT_PASSWORD] = os.environ.get(SERVER_PASSWORD) or new_password()
@@ -61,7 +68,7 @@ def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[O
         # Two servers must not create or migrate the database at once.
         starting.enter_context(FileLock(home.lock("prefect")))
         with start_prefect(folder, address, home.subfolder("logs") / "prefect.log", for_people=for_people) as service:
-            yield OwnPrefect(home, api_url, service, starting)
+            yield OwnPrefect(api_url, service, starting)
 
 
 def require_admission() -> None:

@@ -46,9 +46,14 @@ def is_postgres(url: str) -> bool:
     return url.startswith("postgres")
 
 
-def require_separate_databases(tracking_uri: str) -> None:
+def prefect_database_url(folder: Path) -> str:
+    """That of a server whose PREFECT_HOME is `folder`. Prefect cannot be asked, since it reads its settings once."""
+    given = os.environ.get(PREFECT_DATABASE.variable) or os.environ.get(_OLDER_PREFECT_VARIABLE)
+    return given or f"sqlite+aiosqlite:///{folder}/prefect.db"
+
+
+def require_separate_databases(tracking_uri: str, prefect_url: str) -> None:
     """MLflow and Prefect each keep their schema's version in a table of the same name."""
-    prefect_url = os.environ.get(PREFECT_DATABASE.variable) or os.environ.get(_OLDER_PREFECT_VARIABLE, "")
     if not (is_postgres(tracking_uri) and is_postgres(prefect_url)):
         return
     urls = _parsed(MLFLOW_DATABASE, tracking_uri), _parsed(PREFECT_DATABASE, prefect_url)
