@@ -27,6 +27,7 @@ from filterloop.privacy import masked, without_credentials
 from filterloop.store.buckets import bucket_fault, require_bucket
 from filterloop.store.curves import Curves, StampedPoint
 from filterloop.store.databases import is_postgres, require_mlflow_database
+from filterloop.store.file_systems import claim_store
 from filterloop.store.home import Home
 
 Ending = Literal["FINISHED", "FAILED", "KILLED"]
@@ -114,6 +115,7 @@ class Tracking:
         logging.getLogger("urllib3.connectionpool").addFilter(_OUTAGE_FILTER)
         if home.tracking_uri.startswith("http"):
             _require_server(home.tracking_uri)
+        claim_store(home)
         if is_postgres(home.tracking_uri):
             require_mlflow_database(home.tracking_uri)
         # Processes that create one SQLite database at the same time all fail.
