@@ -10,7 +10,6 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from filterloop.errors import BadInput
-from filterloop.files import write_text
 from filterloop.files.paths import expand_home
 
 STAGE_FOLDER = re.compile(r"[a-z_]+-[0-9a-f]{16}(-[0-9a-f]{8}(\.fetched)?)?")
@@ -87,17 +86,3 @@ class Home:
     @property
     def is_tracked_by_server(self) -> bool:
         return self.tracking_uri.startswith(("http", "databricks"))
-
-    @property
-    def prefect_sqlite_file(self) -> Path | None:
-        """The database of the Prefect server that this process uses, if it was started for this home on SQLite."""
-        note = self._prefect_sqlite_note
-        is_ours = os.environ.get("PREFECT_HOME") == str(note.parent) and note.exists()
-        return Path(file) if is_ours and (file := note.read_text("utf-8")) else None
-
-    def note_prefect_sqlite_file(self, file: Path | None) -> None:
-        write_text(self._prefect_sqlite_note, str(file or ""))
-
-    @property
-    def _prefect_sqlite_note(self) -> Path:
-        return self.folder / "prefect" / "sqlite-file"
