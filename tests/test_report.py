@@ -1,6 +1,7 @@
 """What the report says, of runs in every state. test_report_page.py has what needs a browser."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,13 +12,16 @@ from pathlib import Path
 
 import numpy as np
 import plotly.graph_objects as go
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
 from filterloop.cli.main import main
+from filterloop.cli.why import explain_sample
 from filterloop.curriculum.histories import rounds_of
 from filterloop.kernels.mean_interval import mean_interval
 from filterloop.records.samples import Sample
+from filterloop.records.stored import write_table
 from filterloop.records.summary import Alignment, Fork
 from filterloop.report.html import samples as sample_table
 from filterloop.report.html.timing import time_spent
@@ -92,6 +96,24 @@ def test_samples_are_told_as_why_tells_them(run):
             assert [text for _, text in told["completions"]] == [example.text for example in one.examples]
             assert samples["rounds"][one.round]["percents"][row] == round(100 * one.score)
         assert samples["inPool"][row] == one.kept
+
+
+def test_a_sample_has_one_status_in_the_report_and_in_why(tmp_path, capsys):
+    run = plain_run(tmp_path / "home", overrides=["filter.policy=time-r1"])
+    first, second = (folder_of(run, n, "filter") / "ledger.parquet" for n in (0, 1))
+    before, after = rows_of(first), rows_of(second)
+    dropped = {row: was["reason"] for row, was in enumerate(before) if not was["kept"]}
+    unscored = {"rollouts": 0, "training_rollouts": 0, "graded": 0, "score": None, "status": "unsure"}
+    for row in dropped:
+        after[row] |= unscored | {"kept": False, "reason": "dropped_earlier"}
+    write_table(second, pa.Table.from_pylist(after))
+
+    samples = embedded(report_of(run), "sample")
+    for one in samples["rounds"]:
+        assert {row: samples["statuses"][one["statuses"][row]]["name"].replace(" ", "_") for row in dropped} == dropped
+    above_the_line = next(row for row in dropped if before[row]["status"] == "trainable")
+    explain_sample(run, f"s{above_the_line}", as_json=False)
+    assert re.findall(r"Round \d: (.*)", capsys.readouterr().out) == ["too_easy"] * 2
 
 
 def test_a_refused_round_leaves_the_pool_as_it_was(run):

@@ -5,7 +5,7 @@ import textwrap
 
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
-from filterloop.curriculum.histories import find_sample, rounds_of
+from filterloop.curriculum.histories import NOT_SCORED, find_sample, rounds_of
 from filterloop.records.samples import Sample, message_text
 from filterloop.report.decisions import decision_sentence, evidence_sentence
 from filterloop.report.excerpts import example_label, shortened
@@ -26,7 +26,8 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
     if as_json:
         fields = {name: getattr(sample, name) for name in ("id", "set", "source", "messages", "answer")}
         told = [
-            one.model_dump() | {"evidence": evidence_sentence(one), "decision": decision}
+            one.model_dump()
+            | {"status": _as_in_the_ledger(one.status), "evidence": evidence_sentence(one), "decision": decision}
             for one, decision in zip(rounds, decisions, strict=True)
         ]
         print(json.dumps({"run": summary.run, "sample": without_nan(fields), "rounds": told}, indent=1))
@@ -41,6 +42,11 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
     elif not rounds:
         lines += ["", "No filter has decided on it yet."]
     print(printable("\n".join(lines)))
+
+
+def _as_in_the_ledger(status: str) -> str:
+    """The JSON keeps to the ledger's words, and its null score says the rest."""
+    return "unsure" if status == NOT_SCORED else status
 
 
 def _settings(run: RunFolder, number: int | None) -> Config:

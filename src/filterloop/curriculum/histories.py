@@ -14,11 +14,12 @@ from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.intake import Splits
 from filterloop.records.ledger import Example, FilterFolder, SampleRound, ScoreFolder
-from filterloop.records.samples import Sample, id_array, read_ids, read_samples
+from filterloop.records.samples import Sample, id_array, places_of, read_ids, read_samples
 from filterloop.records.stored import read_batches, read_table
 from filterloop.records.summary import RunSummary
 
 _MOST_IDS_TO_SUGGEST_FROM = 20_000
+NOT_SCORED = "not_scored"
 
 
 def find_sample(summary: RunSummary, sample_id: str) -> Sample:
@@ -87,17 +88,38 @@ class RoundFiles:
         return found
 
 
+class Statuses:
+    """The one status that each sample is shown with. Ledgers are added in their rounds' order."""
+
+    def __init__(self) -> None:
+        self._earlier = pd.DataFrame({"id": [], "status": []}, dtype=str)
+
+    def judge(self, files: RoundFiles, ledger: pd.DataFrame) -> pd.DataFrame:
+        """The ledger with that status, which is `not_scored` where nothing is known."""
+        reason = ledger["reason"]
+        status = ledger["status"].where(ledger["score"].notna() | (ledger["status"] == "broken"), NOT_SCORED)
+        # A policy may draw the line elsewhere than at 0 and 1, and its line is the one that moves samples.
+        status = status.mask(reason.isin(["too_hard", "too_easy"]), reason)
+        # A sample that is never scored again stays what it was when it was dropped.
+        earlier = self._earlier["status"].reindex(places_of(ledger["id"], self._earlier["id"])).set_axis(ledger.index)
+        judged = ledger.assign(status=status.mask((reason == "dropped_earlier") & earlier.notna(), earlier))
+        if not files.refused:
+            self._earlier = judged[["id", "status"]].reset_index(drop=True)
+        return judged
+
+
 class Histories:
     """Of some samples. Rounds are added in their order."""
 
     def __init__(self, ids: Sequence[str]) -> None:
         self.rounds: dict[str, list[SampleRound]] = {sample_id: [] for sample_id in ids}
         self._is_in_pool = dict.fromkeys(ids, True)
+        self._statuses = Statuses()
 
     def add(self, files: RoundFiles, ledger: pd.DataFrame) -> None:
         examples = files.examples(list(self.rounds))
         # A sample that a fork has added since has no row.
-        rows = ledger[ledger["id"].isin(self.rounds)]
+        rows = self._statuses.judge(files, ledger[ledger["id"].isin(self.rounds)])
         for row in rows.astype(object).where(rows.notna(), None).to_dict("records"):
             name = row["id"]
             told = {"round": files.number, "refused": files.refused, "was_in_pool": self._is_in_pool[name]}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from filterloop.curriculum.histories import Histories, RoundFiles, round_numbers
+from filterloop.curriculum.histories import Histories, RoundFiles, Statuses, round_numbers
 from filterloop.records.intake import Splits
 from filterloop.records.samples import Ids, Sample, message_text, read_samples, stream_samples
 from filterloop.records.stored import read_table
@@ -31,10 +31,11 @@ class SampleTable:
         self._splits = splits
         self._ids: Ids = read_table(splits.file("train"), ["id"])["id"]
         self.standings: list[Standing] = []
+        statuses = Statuses()
         for number in filter(source.is_whole, round_numbers(source.summary)):
             with source.unless_unreadable(f"The ledger ({round_title(number)})"):
                 if files := RoundFiles.find(source.summary, number):
-                    self.standings.append(Standing.of(files, files.ledger(), self._ids))
+                    self.standings.append(Standing.of(files, statuses.judge(files, files.ledger()), self._ids))
 
     def content(self, details: int, thumbnails: int) -> dict[str, Any]:
         order = self._telling_first()[:MOST_ROWS]

@@ -34,12 +34,10 @@ class Standing:
 
     @classmethod
     def of(cls, files: RoundFiles, ledger: pd.DataFrame, ids: Ids) -> Self:
+        """`ledger` is as `Statuses` has judged it."""
         table = ledger[["score", "status", "kept", "reason"]].reindex(places_of(ids, ledger["id"]))
-        # A policy may draw the line elsewhere than at 0 and 1, and its line is the one that moves samples.
-        status = table["reason"].where(table["reason"].isin(["too_hard", "too_easy"]), table["status"])
-        is_known = (table["score"].notna() | (status == "broken")).to_numpy()
-        places = pd.Index([name.replace(" ", "_") for name in STATUSES]).get_indexer(pd.Index(status))
-        return cls(files, table, np.where(is_known & (places >= 0), places, _NOT_SCORED))
+        places = pd.Index([name.replace(" ", "_") for name in STATUSES]).get_indexer(pd.Index(table["status"]))
+        return cls(files, table, np.where(places >= 0, places, _NOT_SCORED))
 
     @property
     def title(self) -> str:
