@@ -66,12 +66,8 @@ class PrefectUi:
         self.shows("or the path of a YAML file")
         self.page.get_by_label("Run Name").fill(run_name)
         self.page.get_by_label("config").first.fill(config)
-        # On SQLite, Prefect refuses a form that meets another write. docs/watching.md says to press again.
-        for _ in range(4):
-            with self.page.expect_response(re.compile("/create_flow_run")) as created:
-                self.page.get_by_role("button", name="Submit").click()
-            if created.value.status != httpx.codes.SERVICE_UNAVAILABLE:
-                break
+        with self.page.expect_response(re.compile("/create_flow_run")) as created:
+            self.page.get_by_role("button", name="Submit").click()
         assert created.value.ok, created.value.text()
         return created.value.json()["id"]
 

@@ -2,7 +2,10 @@
 
 import json
 import re
+import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 
 import httpx
 import psutil
@@ -210,6 +213,20 @@ def test_warnings_and_tables_show_users_text_as_text_in_both_of_prefects_uis(ser
             page.goto(f"{ui.root}{version}/artifacts/artifact/{table}")
             assert printable(policy) in ui.figures()
             ui.require_only_text()
+
+
+def test_a_run_is_created_although_another_write_is_under_way(served):
+    shell, _ = served
+    ui = PrefectUi(None, shell)
+    path = f"deployments/{ui.api('deployments/name/filter-loop/filter-loop')['id']}/create_flow_run"
+    never = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    with closing(sqlite3.connect(shell.home / "prefect/prefect.db", timeout=60)) as other, ThreadPoolExecutor() as pool:
+        other.execute("BEGIN IMMEDIATE")
+        # Like the form, and unlike Prefect's client, this does not try again.
+        created = pool.submit(ui.api, path, state=never)
+        wait([created], timeout=2)
+        other.commit()
+        assert created.result()["state_type"] == "SCHEDULED"
 
 
 def test_every_deployments_form_explains_each_field(served):

@@ -85,7 +85,8 @@ def prefect_environment(folder: Path, api_url: str) -> dict[str, str]:
 
 def start_prefect(folder: Path, address: Address, log: Path, *, for_people: bool) -> Service:
     """A server that is not `for_people` serves one run: it has no UI, and schedules nothing."""
-    arguments = ["prefect", "server", "start", "--host", address.host, "--port", str(address.port)]
+    program = "filterloop.launch.prefect_main" if for_people else "prefect"
+    arguments = [program, "server", "start", "--host", address.host, "--port", str(address.port)]
     arguments += [] if for_people else ["--no-ui", "--no-scheduler", "--no-late-runs"]
     environment = prefect_environment(folder, f"{address.url}/api") | {
         # Relative, so that the UI also works through an ssh tunnel on another port.
