@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+import coolname.data
 from prefect import Flow, flow
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from filterloop.report.text import printable
 from filterloop.report.watching.run_logs import keep_run_logs_plain
@@ -14,8 +15,13 @@ from filterloop.store.runs import run_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Letters of any alphabet: the UI's form suggests Tasty-Vicuña.
-_MADE_UP_BY_PREFECT = re.compile(r"[^\W\d_]+-[^\W\d_]+")
+_WORD_LISTS: dict[str, Any] = coolname.data.config
+# The UI's form suggests one of these adjectives and a short animal, such as Tasty-Vicuña.
+_SUGGESTED_BY_THE_FORM = re.compile(
+    r"(Awesome|Ergonomic|Fantastic|Generic|Gorgeous|Handcrafted|Handmade|Incredible|Intelligent|Licensed|Practical"
+    r"|Refined|Rustic|Sleek|Small|Tasty|Unbranded)-[A-Z]\D{1,5}"
+)
+_ALSO_TYPED_BY_PEOPLE = {"Generic", "Refined", "Small", *_WORD_LISTS["size"]["words"]}
 
 
 def deployed_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
@@ -30,10 +36,24 @@ def named(subject: str) -> str:
 
 
 def _telling_name() -> str:
-    """What the run works on, or what its user has called it."""
-    given, called, name = flow_run.parameters, flow_run.name or "", run_name(flow_run.id)
-    if called and not _MADE_UP_BY_PREFECT.fullmatch(called):
-        return named(called.removesuffix(f" {name}"))
+    given, name = flow_run.parameters, run_name(flow_run.id)
     source = PurePath(str(given.get("config") or given.get("out") or "run")).name.removesuffix(".yaml")
     subject = f"{run_name(given['resume'])} resumed as" if given.get("resume") else source
-    return named(subject)
+    # Only a deployment's run can be given a name.
+    return named(_title(subject, (flow_run.name or "").removesuffix(f" {name}") if deployment.id else ""))
+
+
+def _title(subject: str, called: str) -> str:
+    """What the run's user has called it, or else what it works on. Prefect does not record who chose a name."""
+    adjective, _, animal = called.partition("-")
+    is_from_the_server = adjective in _words("adj_any") and animal in _words("subj")
+    if not (is_from_the_server or _SUGGESTED_BY_THE_FORM.fullmatch(called)):
+        return called or subject
+    # A name such as tiny-llama could be either's.
+    return f"{subject} {called}" if adjective in _ALSO_TYPED_BY_PEOPLE else subject
+
+
+def _words(kind: str) -> set[str]:
+    """Those of one of the lists from which Prefect's server makes up names."""
+    entry = _WORD_LISTS[kind]
+    return {*entry.get("words", ()), *(word for part in entry.get("lists", ()) for word in _words(part))}

@@ -8,11 +8,13 @@ import threading
 
 import numpy as np
 import pytest
+from prefect.utilities.names import generate_slug
 from rich.console import Console
 from rich.text import Text
 
 from filterloop.config.loading import load_config
 from filterloop.errors import BadInput, MayPass, StageFailed
+from filterloop.flows.deployed import _title
 from filterloop.launch.processes import log_tail
 from filterloop.launch.workers import _last_exception
 from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
@@ -115,6 +117,15 @@ def test_a_loops_time_left_follows_the_last_round_that_was_computed():
     assert loop_outlook(cached, 5).lines() == ["20%", "1 of 5 rounds done", "Now round 1 train"]
     stopped = summary_of(rounds=1, state="stopped", reason="The pool is empty.")
     assert loop_outlook(stopped, 5).lines() == ["100% · stopped", "1 of 5 rounds done", "The pool is empty."]
+
+
+def test_a_typed_name_is_kept_and_a_made_up_one_gives_way_to_the_config():
+    for typed in ("lr-test", "no-filter", "Big-Batch", "Tasty-Experiment", "my run"):
+        assert _title("mine", typed) == typed
+    for either in ("tiny-llama", "Small-Batch"):
+        assert _title("mine", either) == f"mine {either}"
+    assert {_title("mine", name) for name in ("", "brave-otter", "Tasty-Vicuña")} == {"mine"}
+    assert all(_title("mine", generate_slug(2)).startswith("mine") for _ in range(300))
 
 
 def test_a_score_on_an_edge_is_in_the_bin_that_starts_there():
