@@ -1,18 +1,25 @@
 """What the Prefect UI shows of a loop: its progress, a page for each round, and a table of them all."""
 
 import json
+from contextlib import suppress
+from functools import lru_cache
 
 from prefect.runtime import flow_run
 
+from filterloop.errors import BadInput
 from filterloop.records.ledger import FilterFolder
 from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table
+from filterloop.records.summary import RunSummary
 from filterloop.report.progress import Advance
+from filterloop.report.stage_times import earlier_seconds
 from filterloop.report.watching.histogram import Histogram
 from filterloop.report.watching.markdown import markdown_text
 from filterloop.report.watching.outlook import Outlook, loop_outlook
 from filterloop.report.watching.rounds import RoundView, round_row
+from filterloop.store.home import Home
 from filterloop.store.mlflow_ui import mlflow_run_url
+from filterloop.store.runs import RunFolder
 from filterloop.tasks.run import Run
 from filterloop.tasks.state import Pool
 
@@ -21,8 +28,19 @@ def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float
     summary = run.record.summary
     if summary.flow_run and not (summary.only_scores or summary.evaluates):
         with run.board.sparing_the_run():
-            outlook = loop_outlook(summary, run.config.rounds, advance, stage_seconds)
+            earlier = earlier_seconds(summary, *_other_runs(run.home, summary.run, summary.attempt))
+            outlook = loop_outlook(summary, run.config.rounds, advance, stage_seconds, earlier)
             show_outlook(run, "progress", outlook, summary.flow_run)
+
+
+@lru_cache(maxsize=1)
+def _other_runs(home: Home, name: str, attempt: int) -> tuple[dict[str, RunSummary], list[RunSummary]]:
+    """The store's runs and this one's earlier attempts, read once for each attempt."""
+    runs = {}
+    for file in home.folder.glob("runs/*/summary.json"):
+        with suppress(OSError, ValueError, BadInput):
+            runs[file.parent.name] = RunSummary.read(file)
+    return runs, RunFolder.named(home, name).earlier_attempts()
 
 
 def show_outlook(run: Run, key: str, outlook: Outlook, owner: str, task: str | None = None) -> None:

@@ -18,7 +18,8 @@ from filterloop.flows.deployed import _title
 from filterloop.launch.processes import log_tail
 from filterloop.launch.workers import _last_exception
 from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
-from filterloop.report.progress import Advance, Display, Pace
+from filterloop.report.progress import Advance, Display, Pace, time_left_text
+from filterloop.report.stage_times import earlier_seconds
 from filterloop.report.watching import worker_logs
 from filterloop.report.watching.failures import as_shown, how_to_go_on
 from filterloop.report.watching.histogram import Histogram
@@ -117,6 +118,27 @@ def test_a_loops_time_left_follows_the_last_round_that_was_computed():
     assert loop_outlook(cached, 5).lines() == ["20%", "1 of 5 rounds done", "Now round 1 train"]
     stopped = summary_of(rounds=1, state="stopped", reason="The pool is empty.")
     assert loop_outlook(stopped, 5).lines() == ["100% · stopped", "1 of 5 rounds done", "The pool is empty."]
+
+
+def test_a_loops_time_left_is_never_less_than_its_stages():
+    last_round = summary_of(
+        (0, "train", "computed", 60), (0, "infer", "computed", 120), (1, "train", "running", None), rounds=1
+    )
+    slower = Advance(5, 10, "steps", seconds_left=600)
+    assert loop_outlook(last_round, 2, slower, stage_seconds=600).news == time_left_text(600 + 120)
+
+
+def test_a_resumed_loop_has_the_time_left_that_its_stages_took_in_earlier_runs():
+    def at(summary, *paths, **fields):
+        stages = [stage.model_copy(update={"path": path}) for stage, path in zip(summary.stages, paths, strict=True)]
+        return summary.model_copy(update={"stages": stages, **fields})
+
+    first = summary_of((0, "train", "computed", 3000), (1, "train", "failed", 1000), rounds=1)
+    second = summary_of((0, "train", "cached", 0), (1, "train", "running", None), rounds=1)
+    first = at(first, "stages/a-1", "work/b/output", run="first")
+    second = at(second, "stages/a-1", "work/b/output", resumes="first")
+    earlier = earlier_seconds(second, {"first": first}, [])
+    assert loop_outlook(second, 3, None, 200, earlier).news == time_left_text(3000 - 1000 - 200 + 3000)
 
 
 def test_a_typed_name_is_kept_and_a_made_up_one_gives_way_to_the_config():

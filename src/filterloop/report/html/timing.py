@@ -1,14 +1,13 @@
 """Where the time went."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.html.charts import COLOURS, Figure, figure, hovering, named_places, titled
 from filterloop.report.html.source import Source
 from filterloop.report.html.text import plot_text, round_title
+from filterloop.report.stage_times import earlier_seconds
 from filterloop.report.text import short_duration_text
 
 
@@ -26,23 +25,11 @@ class Spent:
 
 
 def time_spent(source: Source) -> list[Spent]:
-    summary, attempts = source.summary, source.run.earlier_attempts()
-    others = [*(run for name, run in source.all_summaries.items() if name != summary.run), *attempts]
-    computing = {s.path: s.seconds or 0 for run in others for s in run.stages if s.state == "computed"}
-    unfinished: dict[str, float] = defaultdict(float)
-    for run in (*attempts, *_resumed_runs(source)):
-        for stage in run.stages:
-            if stage.state == "failed":
-                unfinished[_key_name(stage)] += stage.seconds or 0
-    # Each is taken once, since the arms of an evaluation share stages.
+    summary = source.summary
+    earlier = earlier_seconds(summary, source.all_summaries, source.run.earlier_attempts())
     return [
-        Spent(
-            _phase(stage, summary),
-            stage.name,
-            stage.seconds or 0,
-            computing.pop(stage.path, 0) + (unfinished.pop(_key_name(stage), 0) if stage.path else 0),
-        )
-        for stage in summary.stages
+        Spent(_phase(stage, summary), stage.name, stage.seconds or 0, seconds)
+        for stage, seconds in zip(summary.stages, earlier, strict=True)
     ]
 
 
@@ -82,15 +69,3 @@ def _phase(stage: StageSummary, summary: RunSummary) -> str:
     if summary.evaluates:
         return stage.subject if stage.subject and stage.name != "model" else "start"
     return "test" if stage.name == "test" else round_title(stage.round)
-
-
-def _resumed_runs(source: Source) -> Iterator[RunSummary]:
-    summary: RunSummary | None = source.summary
-    while summary and (summary := source.all_summaries.get(summary.resumes or "")):
-        yield summary
-
-
-def _key_name(stage: StageSummary) -> str:
-    """The same for its work folder, work/KEY/output, and for what is published, stages/KEY-RUN."""
-    folder = Path(stage.path or "")
-    return folder.parent.name if folder.name == "output" else folder.name.rpartition("-")[0]

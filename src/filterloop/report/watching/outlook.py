@@ -1,6 +1,9 @@
 """How far a stage or a whole loop has come, and how long it has to go."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 from filterloop.records.summary import RunSummary
 from filterloop.report.progress import Advance, time_left_text
@@ -32,15 +35,21 @@ def stage_outlook(title: str, advance: Advance, has_finished: bool | None = None
     return Outlook(advance.share, news, [title, advance.count])
 
 
-def loop_outlook(summary: RunSummary, rounds: int, advance: Advance | None = None, stage_seconds: float = 0) -> Outlook:
-    """`advance` and `stage_seconds` are those of the stage under way."""
+def loop_outlook(
+    summary: RunSummary,
+    rounds: int,
+    advance: Advance | None = None,
+    stage_seconds: float = 0,
+    earlier: Sequence[float] = (),
+) -> Outlook:
+    """`advance` and `stage_seconds` are those of the stage under way. `earlier` is each stage's time in other runs."""
     done, stage = float(len(summary.rounds)), next(reversed(summary.stages), None)
     details = [f"{len(summary.rounds)} of {rounds} rounds done"]
     news: str | None = summary.state
     if summary.state != "running":
         details.append((summary.reason or "").partition("\n")[0])
     else:
-        news = time_left_text(_seconds_left(summary, rounds, stage_seconds))
+        news = time_left_text(_seconds_left(summary, rounds, advance, stage_seconds, earlier))
         if stage and stage.state == "running":
             details.append(f"Now {stage.title}" + (f": {advance.count}" if advance else ""))
             if stage.round is not None:
@@ -48,12 +57,22 @@ def loop_outlook(summary: RunSummary, rounds: int, advance: Advance | None = Non
     return Outlook(1 if summary.has_reached_its_end else min(0.99, done / max(1, rounds)), news, details)
 
 
-def _seconds_left(summary: RunSummary, rounds: int, stage_seconds: float) -> float | None:
+def _seconds_left(
+    summary: RunSummary, rounds: int, advance: Advance | None, stage_seconds: float, earlier: Sequence[float]
+) -> float | None:
     """At the pace of the latest round that trained, since a shrinking pool makes earlier ones a poor guide."""
-    finished = len(summary.rounds)
-    trained = [s.round for s in summary.stages if s.name == "train" and s.state == "computed" and not s.inherited]
-    guides = [number for number in trained if number is not None and number < finished]
-    if not guides or finished >= rounds:
+    finished, of_stage = len(summary.rounds), advance.seconds_left if advance else None
+    if finished >= rounds:
+        return of_stage
+    # What a stage took to compute is known unless it came from another machine's store.
+    took: dict[int | None, dict[str, float]] = defaultdict(dict)
+    for stage, before in zip(summary.stages, chain(earlier, repeat(0.0)), strict=False):
+        if stage.state == "computed" or before:
+            took[stage.round][stage.name] = before + (0 if stage.inherited else stage.seconds or 0)
+    if not (guides := [took[number] for number in range(finished) if "train" in took[number]]):
         return None
-    pace, spent = (sum(s.seconds or 0 for s in summary.stages if s.round == n) for n in (guides[-1], finished))
-    return max(0, pace - spent - stage_seconds) + pace * (rounds - finished - 1)
+    begun = {stage.name: stage.state for stage in summary.stages if stage.round == finished}
+    left = sum(seconds for name, seconds in guides[-1].items() if name not in begun)
+    for name in (name for name, state in begun.items() if state == "running"):
+        left += max(of_stage or 0, guides[-1].get(name, 0) - took[finished].get(name, 0) - stage_seconds)
+    return left + sum(guides[-1].values()) * (rounds - finished - 1)
