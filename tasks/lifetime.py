@@ -15,14 +15,16 @@ from filterloop.config.loading import save_config
 from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, Halted, explain
 from filterloop.evaluation.feasibility import require_evaluable
-from filterloop.records.summary import RunSummary
+from filterloop.records.summary import Interruption, RunSummary
 from filterloop.report.notify import notify
 from filterloop.report.watching.failures import as_shown
 from filterloop.report.watching.run_logs import keep_run_logs_plain
 from filterloop.store.file_systems import claim_store, new_warnings
 from filterloop.store.relocation import open_home
-from filterloop.store.runs import RunRecord, run_name
+from filterloop.store.runs import RunFolder, RunRecord, run_name
+from filterloop.store.tracking import Ending
 from filterloop.tasks.artifacts import show_progress
+from filterloop.tasks.controls import Controls
 from filterloop.tasks.dead_runs import close_dead_runs
 from filterloop.tasks.keys import watch_user_code
 from filterloop.tasks.request import Request
@@ -34,20 +36,25 @@ def open_run(request: Request) -> Iterator[Run]:
     keep_run_logs_plain()
     home = open_home(create=True)
     claim_store(home)
+    files = RunFolder.named(home, run_name(flow_run.id))
+    if files.summary_file.exists():
+        # After a quick Resume, the paused process may still be saving its progress.
+        with files.lock():
+            pass
     close_dead_runs(home)
     summary = RunSummary(
-        run=run_name(flow_run.id),
+        run=files.name,
         config=request.config if request.resume is None else f"{request.resume} resumed",
         started=datetime.now(UTC).isoformat(),
         flow_run=flow_run.id,
-        attempt=flow_run.run_count,
         pid=os.getpid(),
         only_scores=request.only_scores,
         evaluates=request.evaluates,
         is_arm=request.is_arm,
     )
-    record = RunRecord(home, summary)
-    earlier_attempt = record.files.set_attempt_aside()
+    earlier_attempt = files.set_attempt_aside()
+    attempt = max(flow_run.run_count, earlier_attempt.attempt + 1 if earlier_attempt else 1)
+    record = RunRecord(home, summary.model_copy(update={"attempt": attempt, "pauses": attempt - flow_run.run_count}))
 
     own_logger = get_run_logger()
 
@@ -61,6 +68,10 @@ def open_run(request: Request) -> Iterator[Run]:
 
     run = config = None
     with record.alive():
+        # An arm's comparison has the buttons.
+        controls = Controls(
+            {flow_run.id, flow_run.root_flow_run_id if request.is_arm else flow_run.id}, files.stop_request
+        )
         try:
             order = request.resolve(home, earlier_attempt)
             config = order.config
@@ -89,17 +100,33 @@ def open_run(request: Request) -> Iterator[Run]:
             yield run
         except Halted as halt:
             record.update(state="stopped", reason=str(halt))
+        except KeyboardInterrupt:
+            _note_interruption(record, "cancelled")
+            raise
         except BaseException as error:
             failure = error
             if isinstance(error, Exception):
                 failure = run.failure(error) if run else as_shown(error)
             with suppress(OSError):  # the disk may be full
                 record.update(state="failed", reason=explain(failure))
-            raise failure  # noqa: B904 (it has its cause)
+            controls.end()
+            if not (controls.interruption and isinstance(error, Exception)):
+                raise failure  # noqa: B904 (it has its cause)
         finally:
+            controls.end()
+            if controls.interruption and record.summary.state != "completed":
+                _note_interruption(record, controls.interruption)
             _close(record, run)
             if config and config.notify:
                 notify(config.notify, record.summary, run.display.say if run else log)
+        controls.leave_flow(
+            record.summary.reason or f"Run {summary.run} had completed when it was {controls.interruption}."
+        )
+
+
+def _note_interruption(record: RunRecord, interruption: Interruption) -> None:
+    with suppress(OSError):
+        record.update(**dict(record.summary.interrupted_by(interruption)))
 
 
 def _is_of_a_deployment() -> bool:
@@ -119,7 +146,7 @@ def _start_tracking(run: Run) -> None:
 
 def _close(record: RunRecord, run: Run | None) -> None:
     summary = record.summary
-    record.log(f"Run {summary.run} {summary.state}. {summary.reason or ''}".strip())
+    record.log(f"Run {summary.run} {summary.state_text}. {summary.reason or ''}".strip())
     if run and summary.stages:
         show_progress(run)
         run.board.wait()
@@ -128,7 +155,8 @@ def _close(record: RunRecord, run: Run | None) -> None:
         if run:
             run.placer.close()
             if summary.mlflow_run:
-                run.tracking.end_loop(summary.mlflow_run, "FAILED" if summary.state == "failed" else "FINISHED")
-        # After a failure, Prefect has yet to hear of it, and the process may be killed before it does.
-        if summary.state != "failed":
+                ending: Ending = "FAILED" if summary.state == "failed" else "FINISHED"
+                run.tracking.end_loop(summary.mlflow_run, "KILLED" if summary.interruption else ending)
+        # Prefect has yet to hear of a failure or an interruption, and the process may be killed before it does.
+        if summary.state != "failed" and not summary.interruption:
             record.files.closed_mark.touch()

@@ -12,7 +12,7 @@ from shell import wait_for
 HOSTILE = "<script>alert(1)</script> [a](http://evil.test) | <b>b</b> \x1b[31m`c`"
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")
 
-_STATES = "Scheduled|Pending|Running|Completed|Cached|Failed|Crashed|AwaitingRetry"
+_STATES = "Scheduled|Pending|Running|Completed|Cached|Failed|Crashed|AwaitingRetry|Cancelled|Suspended"
 _MILLISECONDS = 90_000
 _FEW_FRAMES = """
 window.requestAnimationFrame = draw => setTimeout(() => draw(performance.now()), 1000);
@@ -120,11 +120,23 @@ class PrefectUi:
         self._picture()
         return dict(zip(cells[::2], cells[1::2], strict=True))
 
-    def retry(self, run):
+    def menu(self, run):
         self.open(run, "Details")
         self.page.get_by_role("button", name="Open menu").first.click()
-        self.page.get_by_role("menuitem", name="Retry").click()
-        self.page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+        self.page.get_by_role("menuitem", name="Delete").wait_for()
+        return self.page.get_by_role("menuitem").all_inner_texts()
+
+    def press(self, run, item, confirmation):
+        self.menu(run)
+        self.page.get_by_role("menuitem", name=item).click()
+        with self.page.expect_response(
+            lambda reply: reply.request.method != "GET" and f"flow_runs/{run}" in reply.url
+        ) as sent:
+            self.page.locator("[role$=dialog]").get_by_role("button", name=confirmation, exact=True).click()
+        assert sent.value.ok
+
+    def retry(self, run):
+        self.press(run, "Retry", "Retry")
         self.shows("Flow run scheduled for retry")
 
     def require_only_text(self):

@@ -56,7 +56,11 @@ def test_ending_the_orchestrator_ends_every_descendant_and_loses_no_step(shell, 
     traps.release()
     assert "Traceback" not in shell.output()
     dead = shell("status", "--json").json
-    assert dead["state"] == "failed"
+    assert (dead["state"], dead["interruption"]) == (
+        ("stopped", "cancelled") if number == signal.SIGINT else ("failed", None)
+    )
+    if number == signal.SIGINT:
+        assert prefect_states(shell, dead["flow_run"])[0] == "Cancelled"
 
     resumed = shell("resume", "--json")
     assert (resumed.json["state"], resumed.json["resumes"]) == ("completed", dead["run"])

@@ -77,6 +77,7 @@ def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resu
     traps.release()
     wait_for(lambda: not {"Running", "Cancelling"} & set(prefect_states(shell, running["flow_run"])))
     assert prefect_states(shell, running["flow_run"])[0] == ending
+    assert shell("status", "--json").json["state"] == ("stopped" if ending == "Cancelled" else "failed")
 
     shell("flow-run", "retry", running["flow_run"], program="prefect")
     wait_for(lambda: prefect_states(shell, running["flow_run"])[0] in ("Completed", "Failed"))

@@ -13,6 +13,7 @@ from filterloop.cli.prefect_server import (
     require_admission,
     running_api_url,
 )
+from filterloop.errors import StageFailed
 from filterloop.launch.servers import CLIENT_PASSWORD, LOOPBACK, SERVER_PASSWORD, Address, prefect_environment
 from filterloop.store.home import Home
 
@@ -23,15 +24,35 @@ def running_flows(home: Home) -> Iterator[Callable[[], None]]:
     # Prefect catches SIGTERM while the flow runs and then passes it on, which must not skip our own cleaning up.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with redirect_stdout(sys.stderr), _prefect_server(home) as wait_for_server:
+        is_ready = False
 
         def get_ready() -> None:
+            nonlocal is_ready
             _leave_the_terminal_to_us()
             wait_for_server()
+            is_ready = True
 
         try:
-            yield get_ready
-        finally:
-            _deliver_events()
+            try:
+                yield get_ready
+            finally:
+                _deliver_events()
+        except BaseException as error:
+            if is_ready:
+                _end_interrupted_run(home, error)
+            raise
+
+
+def _end_interrupted_run(home: Home, error: BaseException) -> None:
+    """Without a deployment, no worker gives a run its last state, or turns Prefect's signals into an exit."""
+    from prefect.exceptions import PrefectSignal
+
+    from filterloop.tasks.dead_runs import close_dead_runs
+
+    if isinstance(error, KeyboardInterrupt | PrefectSignal):
+        close_dead_runs(home)
+    if isinstance(error, PrefectSignal):
+        raise StageFailed(str(error) or "Prefect has ended the run.") from None
 
 
 @contextmanager

@@ -27,11 +27,11 @@ def _cancel_jobs_left_by(run: RunFolder) -> int:
 
 
 def stop_run(run: RunFolder) -> None:
-    if (state := run.summary().state) != "running":
+    if (summary := run.summary()).state != "running":
         if count := _cancel_jobs_left_by(run):
             print(f"Run {run.name} had ended, but {count} of its jobs had not. They have now.", file=sys.stderr)
             return
-        raise BadInput(f"Run {run.name} is not running: its state is {state}.")
+        raise BadInput(f"Run {run.name} is not running: its state is {summary.state_text}.")
     run.stop_request.touch()
     print(f"Waiting for run {run.name} to keep its progress and stop.", file=sys.stderr)
     while run.is_alive():

@@ -1,7 +1,7 @@
 """What `run` and `status` report. With --json this is printed as it is, so fields are only ever added."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -11,6 +11,9 @@ from filterloop.records.stored import Document, Record
 
 StageState = Literal["computed", "cached", "failed", "running"]
 RunState = Literal["completed", "stopped", "failed", "running"]
+Interruption = Literal["cancelled", "paused", "deleted"]
+
+_WHAT_HAPPENED = {"cancelled": "cancelled", "paused": "paused in Prefect", "deleted": "deleted in Prefect"}
 
 
 Metrics = dict[str, dict[str, float]]
@@ -137,6 +140,8 @@ class RunSummary(Document):
     state: RunState = "running"
     reason: str | None = None
     """Why it stopped or failed."""
+    interruption: Interruption | None = None
+    """What a person did, in Prefect or with Ctrl-C, that stopped it."""
     set_aside: int = 0
     broken: int = 0
     alignment: Alignment | None = None
@@ -176,9 +181,24 @@ class RunSummary(Document):
     pid: int | None = None
     flow_run: str | None = None
     attempt: int = 1
-    """Prefect's count, which its Retry raises."""
+    """Prefect's Retry and Resume each raise it."""
+    pauses: int = 0
+    """The attempts that Resume began, which Prefect's own count leaves out."""
     mlflow_run: str | None = None
 
     @property
     def has_reached_its_end(self) -> bool:
-        return self.state in ("completed", "stopped") and not any(stage.interrupted for stage in self.stages)
+        was_interrupted = self.interruption or any(stage.interrupted for stage in self.stages)
+        return self.state in ("completed", "stopped") and not was_interrupted
+
+    @property
+    def state_text(self) -> str:
+        return self.interruption or self.state
+
+    def interrupted_by(self, interruption: Interruption) -> Self:
+        way = "Repeating its command" if self.is_arm or self.only_scores else f"`filterloop resume {self.run}`"
+        way = f"Resume in Prefect, or {way[0].lower()}{way[1:]}," if interruption == "paused" else way
+        reason = f"It was {_WHAT_HAPPENED[interruption]}. {way} goes on from here."
+        stages = [s.model_copy(update={"interrupted": True}) if s.state == "failed" else s for s in self.stages]
+        changes = {"state": "stopped", "interruption": interruption, "reason": reason, "stages": stages}
+        return self.model_copy(update=changes)

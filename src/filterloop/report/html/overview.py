@@ -61,7 +61,7 @@ def ending(source: Source) -> Ending | None:
     if summary.has_reached_its_end:
         return Ending("Stopped early", summary.reason)
     later = [run.run for run in source.all_summaries.values() if run.resumes == summary.run]
-    title = f"{summary.state.capitalize()}{where}"
+    title = f"{summary.state_text.capitalize()}{where}"
     return Ending(title, summary.reason, _command_to_go_on(source), later[-1] if later else None)
 
 

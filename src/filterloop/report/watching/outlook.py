@@ -10,6 +10,8 @@ from filterloop.report.progress import Advance, time_left_text
 
 # Where in its round a long stage begins. Each is drawn as half of it, and the short ones that follow as nothing.
 _BEGINS_AT = {"train": 0.0, "infer": 0.5}
+_NOW = "Now "
+NOT_FINISHED = "not finished"
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,16 @@ def stage_outlook(title: str, advance: Advance, has_finished: bool | None = None
     """`has_finished` is None while the stage runs."""
     if has_finished:
         return Outlook(1, "done", [title])
-    news = time_left_text(advance.seconds_left) if has_finished is None else "not finished"
+    news = time_left_text(advance.seconds_left) if has_finished is None else NOT_FINISHED
     return Outlook(advance.share, news, [title, advance.count])
+
+
+def after_the_end(lines: Sequence[str], news: str) -> list[str] | None:
+    """New `lines` for a card whose process could not write its last. None if the card already tells of an end."""
+    percent, _, told = lines[0].partition(" · ")
+    if told and not told.endswith(" left"):
+        return None
+    return [f"{percent} · {news}", *(line for line in lines[1:] if not line.startswith(_NOW))]
 
 
 def loop_outlook(
@@ -45,13 +55,13 @@ def loop_outlook(
     """`advance` and `stage_seconds` are those of the stage under way. `earlier` is each stage's time in other runs."""
     done, stage = float(len(summary.rounds)), next(reversed(summary.stages), None)
     details = [f"{len(summary.rounds)} of {rounds} rounds done"]
-    news: str | None = summary.state
+    news: str | None = summary.state_text
     if summary.state != "running":
         details.append((summary.reason or "").partition("\n")[0])
     else:
         news = time_left_text(_seconds_left(summary, rounds, advance, stage_seconds, earlier))
         if stage and stage.state == "running":
-            details.append(f"Now {stage.title}" + (f": {advance.count}" if advance else ""))
+            details.append(f"{_NOW}{stage.title}" + (f": {advance.count}" if advance else ""))
             if stage.round is not None:
                 done += _BEGINS_AT.get(stage.name, 1) + (advance.share / 2 if advance else 0)
     return Outlook(1 if summary.has_reached_its_end else min(0.99, done / max(1, rounds)), news, details)
