@@ -106,7 +106,9 @@ def _doubt_about_the_best(summary: RunSummary) -> str:
 
 def _closing_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
-    lines = [f"Run {summary.run} {summary.state}: {states['computed']} stages computed, {states['cached']} cached."]
+    lines = [
+        f"Run {summary.run} {summary.state_text}: {states['computed']} stages computed, {states['cached']} cached."
+    ]
     if summary.fork:
         lines.append(f"The rounds before round {summary.fork.round} are those of run {summary.fork.run}.")
     for number in dict.fromkeys(one.before_round for one in summary.rescorings):
