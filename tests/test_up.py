@@ -3,7 +3,6 @@
 import json
 import re
 import sqlite3
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
@@ -28,6 +27,7 @@ from traps import Traps, family
 pytestmark = pytest.mark.loop
 
 SECRET = "a-made-up-key"
+NEVER = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,6 @@ def test_a_run_that_is_cancelled_or_killed_leaves_nothing_running_and_retry_resu
         shell("flow-run", "cancel", running["flow_run"], program="prefect")
     else:
         processes[0].kill()
-        time.sleep(10)  # Prefect's worker reports the crash a second time, which would undo a retry
     wait_for(lambda: are_gone(processes))
     traps.release()
     wait_for(lambda: not {"Running", "Cancelling"} & set(prefect_states(shell, running["flow_run"])))
@@ -220,14 +219,22 @@ def test_a_run_is_created_although_another_write_is_under_way(served):
     shell, _ = served
     ui = PrefectUi(None, shell)
     path = f"deployments/{ui.api('deployments/name/filter-loop/filter-loop')['id']}/create_flow_run"
-    never = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
     with closing(sqlite3.connect(shell.home / "prefect/prefect.db", timeout=60)) as other, ThreadPoolExecutor() as pool:
         other.execute("BEGIN IMMEDIATE")
         # Like the form, and unlike Prefect's client, this does not try again.
-        created = pool.submit(ui.api, path, state=never)
+        created = pool.submit(ui.api, path, state=NEVER)
         wait([created], timeout=2)
         other.commit()
         assert created.result()["state_type"] == "SCHEDULED"
+
+
+def test_a_workers_late_report_of_a_crash_does_not_undo_a_retry(served):
+    ui = PrefectUi(None, served[0])
+    deployment = ui.api("deployments/name/filter-loop/filter-loop")["id"]
+    run = ui.api(f"deployments/{deployment}/create_flow_run", state=NEVER)["id"]
+    for message, state in (("Flow run infrastructure exited with status -9.", "SCHEDULED"), ("Another.", "CRASHED")):
+        ui.api(f"flow_runs/{run}/set_state", state={"type": "CRASHED", "message": message})
+        assert ui.api(f"flow_runs/{run}")["state_type"] == state
 
 
 def test_every_deployments_form_explains_each_field(served):

@@ -1,27 +1,52 @@
-"""`python -m prefect`, for a server whose SQLite transactions wait for each other.
-
-Prefect begins most of them deferred. One that reads and then writes fails at once if another has written in between,
-and the server answers 503. Its Python client tries again, but its UI does not.
-"""
+"""`python -m prefect`, for a server on which what a person does in the UI is not refused or undone."""
 
 from contextlib import AbstractAsyncContextManager
+from typing import Any
 
+import prefect.server.models  # noqa: F401 (Prefect's policies cannot be imported before it)
 from prefect.cli import app
 from prefect.server.database.configurations import AioSqliteConfiguration
 from prefect.server.database.dependencies import set_database_config
+from prefect.server.orchestration.core_policy import CoreFlowPolicy
+from prefect.server.orchestration.dependencies import temporary_flow_policy
+from prefect.server.orchestration.rules import FlowRunOrchestrationRule
+from prefect.server.schemas.states import State, StateType
 from prefect.settings import get_current_settings
 from sqlalchemy.ext.asyncio import AsyncSession, AsyncSessionTransaction
 
 
 class _ImmediateTransactions(AioSqliteConfiguration):
+    """Prefect begins most transactions deferred, and one of those fails at once if it meets another's write.
+
+    The server then answers 503, on which Prefect's Python client tries again, but its UI does not.
+    """
+
     def begin_transaction(  # type: ignore[override]
         self, session: AsyncSession, with_for_update: bool = False
     ) -> AbstractAsyncContextManager[AsyncSessionTransaction]:
         return super().begin_transaction(session, with_for_update=True)
 
 
+class _KeepRetry(FlowRunOrchestrationRule):
+    """A worker reports a process's crash twice, seconds apart. The second report would undo a Retry in between."""
+
+    FROM_STATES = {StateType.SCHEDULED}  # noqa: RUF012 (Prefect declares it so)
+    TO_STATES = {StateType.CRASHED}  # noqa: RUF012 (Prefect declares it so)
+
+    async def before_transition(self, initial_state: State | None, proposed_state: State | None, context: Any) -> None:
+        if proposed_state and (proposed_state.message or "").startswith("Flow run infrastructure exited"):
+            await self.abort_transition("That crash is of an earlier attempt.")
+
+
+class _FlowPolicy(CoreFlowPolicy):
+    @staticmethod
+    def priority() -> list[Any]:
+        return [_KeepRetry, *CoreFlowPolicy.priority()]
+
+
 if __name__ == "__main__":
     database = get_current_settings().server.database.connection_url
     if database and (url := database.get_secret_value()).startswith("sqlite"):
         set_database_config(_ImmediateTransactions(connection_url=url))
-    app()
+    with temporary_flow_policy(_FlowPolicy):
+        app()
