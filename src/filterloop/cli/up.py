@@ -76,7 +76,7 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
 
 
 def _start_worker(home: Home, runs: int) -> Service:
-    arguments = ["prefect", "worker", "start", "--pool", _WORK_POOL, "--limit", str(runs)]
+    arguments = ["filterloop.launch.prefect_worker", "worker", "start", "--pool", _WORK_POOL, "--limit", str(runs)]
     environment = {"PREFECT_WORKER_QUERY_SECONDS": "2"}
     return Service("The Prefect worker", arguments, environment, home.subfolder("logs") / "worker.log")
 
