@@ -21,7 +21,8 @@ from filterloop.store.home import Home
 from filterloop.store.runs import DIED, RunFolder
 from filterloop.store.tracking import Tracking
 
-_OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
+# Prefect 3.7 requires the name.
+_OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}, "name": None}
 _SECONDS_TO_SETTLE = 10
 
 
