@@ -14,7 +14,7 @@ from filterloop.records.jobs import FitJob
 from filterloop.store.cache import Workspace
 from filterloop.tasks.curves import Curve
 from filterloop.tasks.intake import given_prompt_inputs
-from filterloop.tasks.keys import media_inputs
+from filterloop.tasks.keys import rendering_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.workers import start_worker
@@ -85,7 +85,7 @@ def describe_fitting(
         "runtime": placement.runtime.model_dump(),
         "libraries": placement.libraries,
         "seed": config.seed,
-        **media_inputs(run, start.model, placement),
+        **rendering_inputs(run, start.model, placement),
     }
     return curve.completed_by(Stage(1, inputs, compute, FitFolder))
 

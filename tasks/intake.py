@@ -20,7 +20,7 @@ from filterloop.store.datasets import dataset_inputs
 from filterloop.store.trackers import usable_trackers
 from filterloop.store.user_code import fingerprint
 from filterloop.tasks.fork import trained_before
-from filterloop.tasks.keys import media_inputs, reward_inputs
+from filterloop.tasks.keys import rendering_inputs, reward_inputs
 from filterloop.tasks.run import Run
 from filterloop.tasks.stage import Stage, stage
 from filterloop.tasks.state import Data
@@ -104,7 +104,7 @@ def describe_reading(
         "trust_remote_code": config.trust_remote_code,
         "prompt": config.prompt.keyed(),
         "libraries": placement.interpreter.minor_versions("transformers", "tokenizers"),
-        **media_inputs(run, start.model, placement),
+        **rendering_inputs(run, start.model, placement),
     }
     if replies:
         inputs |= {"replies": replies.model_dump(exclude={"setting"}), "prompt": given_prompt_inputs(config)}

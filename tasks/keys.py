@@ -27,6 +27,8 @@ from filterloop.tasks.reward_models import (
 )
 from filterloop.tasks.run import Run
 
+_USER_REWARDS_VERSION = 2
+"""Raise it whenever the values that a user's function returns are read differently."""
 _VLLM_WEIGHTS_VERSION = 2
 """Raise it whenever weights or adapters reach vLLM with other values."""
 _VLLM_MEMORY_FOR_TIME = {
@@ -63,12 +65,14 @@ def _part_inputs(run: Run, part: RewardPart) -> dict[str, Any]:
     function: object
     if part.model:
         # The folder's digest covers its tokenizer and its calibration.
-        function = {"model": run.digests.model(reward_model_folder(part, run.config)), "version": MODELS_VERSION}
+        folder = reward_model_folder(part, run.config)
+        function = {"model": run.digests.model(folder), "version": MODELS_VERSION, **_template_inputs(run, folder)}
     elif builtin := builtin_reward(part):
         function = {"name": part.name, "version": builtin.version}
     else:
         function = fingerprint(part.name, run.digests)
-    return {"function": function, "files": [run.digests.file(Path(file)) for file in part.files], **part.keyed()}
+    inputs = {"function": function, "files": [run.digests.file(Path(file)) for file in part.files], **part.keyed()}
+    return inputs | ({"version": _USER_REWARDS_VERSION} if plugins.is_reference(part.name) else {})
 
 
 def _settle_reward_models(run: Run) -> None:
@@ -100,7 +104,7 @@ def rollout_inputs(
         "libraries": placement.libraries,
         "seed": config.seed,
         "round": run.round,
-        **media_inputs(run, tokenizer, placement),
+        **rendering_inputs(run, tokenizer, placement),
         **({"vllm weights": _VLLM_WEIGHTS_VERSION} if runtime.engine in ("vllm", "vllm-server") else {}),
         **({} if trains else adapter_inputs(checkpoint, placement)),
     }
@@ -116,12 +120,18 @@ def vllm_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in _VLLM_MEMORY_FOR_TIME | VLLM_PARALLELISM}
 
 
-def media_inputs(run: Run, model: Path, placement: Placement) -> dict[str, Any]:
-    """How media are shown. What they hold is in the samples, as digests."""
+def rendering_inputs(run: Run, model: Path, placement: Placement) -> dict[str, Any]:
+    """What a prompt's tokens depend on, beside the files directly in the model's folder. Media are in the samples."""
     if not family_of(model):
-        return {}
+        return _template_inputs(run, model)
     libraries = placement.interpreter.minor_versions(*LIBRARIES)
-    return {"media": run.config.media.keyed(), "media libraries": {"filterloop": VERSION, **libraries}}
+    media = {"media": run.config.media.keyed(), "media libraries": {"filterloop": VERSION, **libraries}}
+    return media | _template_inputs(run, model)
+
+
+def _template_inputs(run: Run, model: Path) -> dict[str, Any]:
+    digests = {file.name: run.digests.file(file) for file in model.glob("additional_chat_templates/*.jinja")}
+    return {"chat templates": digests} if digests else {}
 
 
 def history_inputs(run: Run, history: History) -> dict[str, Any]:

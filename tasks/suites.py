@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from filterloop.tasks.leaks import mention_trained_test_samples
-
 from filterloop.config.evaluation import ArmConfig, SuiteConfig
 from filterloop.config.evaluation_views import NO_REWARD, split_of, view_of
 from filterloop.evaluation.catalogue import Programme, clemcore_version
@@ -22,7 +20,8 @@ from filterloop.store.cache import Workspace
 from filterloop.store.runs import find_run
 from filterloop.tasks.entrants import Entrant
 from filterloop.tasks.intake import describe_reading, given_prompt_inputs
-from filterloop.tasks.keys import adapter_inputs, media_inputs, rollout_inputs
+from filterloop.tasks.keys import adapter_inputs, rendering_inputs, rollout_inputs
+from filterloop.tasks.leaks import mention_trained_test_samples
 from filterloop.tasks.run import Run
 from filterloop.tasks.shards import Shards, write_wave
 from filterloop.tasks.stage import Stage, stage
@@ -97,7 +96,7 @@ def _verify(run: Run, data: Data, samples: Path, rollouts: Path, arm: ArmConfig,
         "prompt": given_prompt_inputs(run.config),
         "runtime": placement.runtime.model_dump(),
         "libraries": placement.libraries,
-        **media_inputs(run, verifier.checkpoint.model, placement),
+        **rendering_inputs(run, verifier.checkpoint.model, placement),
     }
     return Stage(1, inputs, compute, lambda folder: folder / ROLLOUTS)
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
@@ -16,6 +17,7 @@ from filterloop.store.key_changes import may_be_an_upgrade
 from filterloop.store.runs import RunRecord, find_run
 from filterloop.store.tracking import Tracking
 from filterloop.store.user_code import fingerprint
+from filterloop.tasks.keys import rendering_inputs
 from support import config_with
 
 KEY = Key("train", 1, {"train": {"learning_rate": 1e-5}, "R1@0.5": "x" * 7000})
@@ -46,15 +48,17 @@ def stages(home, request):
     return Stages(home, request.node.name)
 
 
-def test_a_models_digest_covers_its_additional_chat_templates(home, tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    digests = [Digests(home).model(tmp_path)]
-    assert digests == [digest_of({"config.json": Digests(home).file(tmp_path / "config.json")})], "old keys must hold"
+def test_a_key_covers_a_models_additional_chat_templates(home, tmp_path):
+    def inputs():
+        return rendering_inputs(SimpleNamespace(digests=Digests(home)), tmp_path, None)
+
+    found = [inputs()]
+    assert found == [{}], "old keys must hold"
     (tmp_path / "additional_chat_templates").mkdir()
     for text in ("one", "two"):
         (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(text)
-        digests.append(Digests(home).model(tmp_path))
-    assert len(set(digests)) == 3
+        found.append(inputs())
+    assert len(set(map(digest_of, found))) == 3
 
 
 def test_a_key_ignores_order_and_nothing_else():

@@ -57,10 +57,8 @@ class Digests:
 
     def model(self, folder: Path) -> str:
         self.model_folders.add(folder)
-        found = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
-        files = [file for file in found if file.suffix in MODEL_SUFFIXES and file.is_file()]
-        digests = {file.relative_to(folder).as_posix(): self.file(file) for file in files}
-        return digest_of(digests | freed_digests(folder))
+        files = [file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES and file.is_file()]
+        return digest_of({file.name: self.file(file) for file in files} | freed_digests(folder))
 
     def weights(self, checkpoint: Checkpoint | Critic) -> str:
         model = self.model(checkpoint.model)
