@@ -92,7 +92,8 @@ def _count_shared_prompts(one: list[SpooledSet], other: list[SpooledSet]) -> int
     if not one or not other:
         return 0
     groups = copy_groups(np.concatenate([members.loose_hashes for members in (*one, *other)]))
-    return len(np.intersect1d(*np.split(groups, [sum(map(len, one))])))
+    ours, theirs = np.split(groups, [sum(map(len, one))])
+    return len(np.intersect1d(ours, theirs))
 
 
 def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple[SpooledSet, SpooledSet]:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -56,7 +56,8 @@ class SpooledSet:
         return len(self.places)
 
     def __getitem__(self, chosen: slice | NDArray[np.bool_]) -> Self:
-        columns = {name: column[chosen] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
+        arrays = {name: column for name, column in vars(self).items() if isinstance(column, np.ndarray)}
+        columns: dict[str, Any] = {name: column[chosen] for name, column in arrays.items()}
         return replace(self, **columns)
 
     def tables(self) -> Iterator[pa.Table]:
