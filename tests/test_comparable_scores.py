@@ -118,15 +118,16 @@ def test_training_measures_whether_it_has_destroyed_the_model(tiny_model, tmp_pa
 @pytest.mark.parametrize(
     ("setting", "warning", "doubt"),
     [
-        ("train.learning_rate=1e3", "Training has destroyed the model", "probably destroyed"),
+        ("train.learning_rate=1e3", "Training has destroyed the model", "which training has probably destroyed"),
         (f"reward={USER_CODE}/rewards.py:always_half", "No update was made", "which has learnt nothing"),
     ],
 )
-def test_a_run_says_when_its_best_model_is_worthless(warm_shell, setting, warning, doubt):
+def test_a_run_says_when_its_best_model_is_worthless(warm_shell, tmp_path, setting, warning, doubt):
     plain = ["rounds=1", "train.steps=1", "data.validation={}", "test.enabled=false", "filter.policy=none"]
     printed = warm_shell("status", warm_shell.run("smoke", setting, *plain).json["run"]).stdout
     assert f"Warning: {warning}" in printed
     assert f"Best model (round 0, {doubt})" in printed
+    assert doubt in warm_shell("export", "--only=model", "--out", tmp_path).stdout
     assert ("tokens per second" in printed) == (warning != "No update was made")
 
 

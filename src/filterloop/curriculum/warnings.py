@@ -7,6 +7,7 @@ from statistics import fmean, variance
 
 from filterloop.config.schema import Config
 from filterloop.curriculum.filtering import describe_dropped
+from filterloop.records.summary import RoundSummary, RunSummary
 
 NO_UPDATE = "No update was made"
 DESTROYED = "Training has destroyed the model"
@@ -40,6 +41,24 @@ class Tally:
 
 def headline(warning: str) -> str:
     return warning.partition(":")[0]
+
+
+def has_warning(row: RoundSummary, kind: str) -> bool:
+    return kind in map(headline, row.warnings)
+
+
+def doubt_about_the_best(summary: RunSummary) -> str | None:
+    if not summary.best or summary.best.round is None:
+        return None
+    rounds = [row for row in summary.rounds if row.accepted and row.round <= summary.best.round]
+    if rounds and all(has_warning(row, NO_UPDATE) for row in rounds):
+        return "which has learnt nothing"
+    is_unmeasured = summary.best.validation is None
+    return (
+        "which training has probably destroyed"
+        if is_unmeasured and any(has_warning(row, DESTROYED) for row in rounds)
+        else None
+    )
 
 
 def about_rollouts(tallies: Iterable[Tally], config: Config) -> list[str]:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from filterloop.curriculum.filtering import describe_dropped
-from filterloop.curriculum.warnings import DESTROYED, NO_UPDATE, headline
-from filterloop.records.summary import PlannedStage, RoundSummary, RunSummary
+from filterloop.curriculum.warnings import NO_UPDATE, doubt_about_the_best, has_warning, headline
+from filterloop.records.summary import PlannedStage, RunSummary
 from filterloop.report.evaluation import print_evaluation
 from filterloop.report.text import printable, score_text
 
@@ -90,20 +90,6 @@ def _latest_warnings(summary: RunSummary) -> list[str]:
     return lines
 
 
-def _has_warning(row: RoundSummary, kind: str) -> bool:
-    return kind in map(headline, row.warnings)
-
-
-def _doubt_about_the_best(summary: RunSummary) -> str:
-    if not summary.best or summary.best.round is None:
-        return ""
-    rounds = [row for row in summary.rounds if row.accepted and row.round <= summary.best.round]
-    if rounds and all(_has_warning(row, NO_UPDATE) for row in rounds):
-        return ", which has learnt nothing"
-    is_unmeasured = summary.best.validation is None
-    return ", probably destroyed" if is_unmeasured and any(_has_warning(row, DESTROYED) for row in rounds) else ""
-
-
 def _closing_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [
@@ -130,7 +116,7 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.rounds:
         last = summary.rounds[-1]
         lines += [_figures(f"Round {last.round} on {name}", values) for name, values in last.validation_metrics.items()]
-        if last.throughput and not _has_warning(last, NO_UPDATE):
+        if last.throughput and not has_warning(last, NO_UPDATE):
             lines.append(f"Training, over its last five steps: {last.throughput:,.0f} tokens per second and device.")
     if summary.test:
         lines.append(
@@ -144,7 +130,8 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     if summary.best:
         start = "the SFT model" if aligned and aligned.sft_model else "the starting model"
         origin = start if summary.best.round is None else f"round {summary.best.round}"
-        lines.append(f"Best model ({origin}{_doubt_about_the_best(summary)}): {summary.best.path}")
+        description = ", ".join(filter(None, [origin, doubt_about_the_best(summary)]))
+        lines.append(f"Best model ({description}): {summary.best.path}")
     if summary.registered:
         lines.append(f"In MLflow's registry: {summary.registered}")
     return lines
