@@ -145,4 +145,6 @@ def _yardstick(run: Run, data: Data) -> str:
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), sampling_inputs(config.select), config.select.sets]
     settings += filter(None, [config.media.keyed(), vllm_inputs(config.infer.vllm)])
-    return digest_of([*settings, reward_inputs(run), run.digests.file(data.splits.file("validation"))])
+    # An upgrade that reads a reward's failures differently measures the same thing.
+    rewards = [{name: value for name, value in part.items() if name != "version"} for part in reward_inputs(run)]
+    return digest_of([*settings, rewards, run.digests.file(data.splits.file("validation"))])

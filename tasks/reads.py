@@ -1,5 +1,6 @@
 """A stage is outdated when something has changed that the user's code read for it, and that no key holds."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +11,8 @@ from pathlib import Path
 from filterloop import plugins
 from filterloop.config.schema import Config
 from filterloop.errors import FilterloopError, InputChanged
-from filterloop.reads.notes import TRAINER, append_notes, new_notes_file, notes_folder
+from filterloop.files import write_text
+from filterloop.reads.notes import TRAINER, append_notes, known_variables_file, new_notes_file, notes_folder
 from filterloop.reads.recorder import recorder
 from filterloop.reads.states import python_path, variable_states
 from filterloop.records.machines import Environment
@@ -45,6 +47,7 @@ def read_check(run: Run) -> Callable[[Path], str | None]:
 @contextmanager
 def storing_reads(run: Run, output: Path) -> Iterator[None]:
     """Around an attempt at a stage. A failed one's reads decide whether its progress is used."""
+    _note_known_variables(run, output)
     try:
         yield
     except BaseException:
@@ -58,6 +61,17 @@ def storing_reads(run: Run, output: Path) -> Iterator[None]:
         )
         error.unchanged_until = math.inf  # the next attempt tells by the stored reads whether the progress holds
         raise error
+
+
+def _note_known_variables(run: Run, output: Path) -> None:
+    """Only their names. They are for a later run, if this one is killed before it can store the reads."""
+    context, known = _context(run), {}
+    if len(context.code) == 1 and not run.config.train.outside.command:
+        return
+    for place in ("intake", "train", "infer"):
+        with suppress(FilterloopError):  # a run that only scores need not be able to train
+            known[place] = sorted(context.environment(place).variables)
+    write_text(known_variables_file(output), json.dumps(known))
 
 
 def leave_own_notes(reference: str, output: Path) -> None:

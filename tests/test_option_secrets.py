@@ -16,6 +16,7 @@ from filterloop.config.yaml_text import yaml_text
 from filterloop.curriculum.policies import load_policy
 from filterloop.errors import BadInput
 from filterloop.launch.invocation import passed_on
+from filterloop.reads.states import variable_state
 from filterloop.records.summary import RunSummary
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
@@ -83,6 +84,25 @@ def stored_run(*overrides):
         save_config(order.config, record.files.config)
         record.update(state="failed")
     return record.files
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("answer_key", "data/answers.json"),
+        ("answer_key", "runs/20261231/gold.jsonl"),
+        ("answer_key", "reward_model.ground_truth"),
+        ("key", "gpt4_answer"),
+        ("token_encoding", "o200k_base"),
+        ("token_counter", "Qwen/Qwen2.5-0.5B"),
+        ("stop_tokens", "\n\nQuestion:"),
+        ("TOKEN_PENALTY", "0.000125"),
+    ],
+)
+def test_an_ordinary_value_under_a_name_with_key_or_token_stays_in_the_key(name, value):
+    write_config(**{name: value})
+    assert resolve().config.reward[0].keyed()["options"] == {name: value}
+    assert variable_state(name.upper(), value)
 
 
 def test_secrets_reach_the_function_and_are_in_no_config_or_key():

@@ -269,6 +269,35 @@ def test_unfinished_progress_is_outdated_too(project, is_killed):
     assert "gold.txt" in project.change()
 
 
+def test_after_a_kill_a_variable_that_only_the_job_had_costs_no_progress(project):
+    project.reward("os.environ['SET_BY_A_SCRIPT'] + os.environ['TOLERANCE']")
+    os.environ["TOLERANCE"] = "20"
+    (never_left := storing_reads(project.run(), project.output())).__enter__()
+    with mock.patch.dict(os.environ, SET_BY_A_SCRIPT="1"):
+        project.grade()
+    assert project.change() is None
+    del os.environ["TOLERANCE"]
+    assert "TOLERANCE" in project.change()
+    del never_left
+
+
+def test_a_log_that_a_program_appends_to_may_be_there_already(project):
+    project.reward("os.system('echo $$ >> one.log && echo $$ >>two.log')")
+    for name in ("one.log", "two.log"):
+        os.utime(project.write(name, "from an earlier run"), (1, 1))
+    project.compute()
+    project.compute("two")
+    assert project.change() is None
+
+
+def test_a_file_from_the_future_is_not_taken_for_a_programs_output(project):
+    project.reward("os.system('true')", "open('gold.txt').read()")
+    os.utime(project.write("gold.txt", "1"), (2**32, 2**32))
+    project.compute()
+    project.write("gold.txt", "2")
+    assert "gold.txt" in project.change()
+
+
 def test_a_result_without_a_record_does_not_stand_in_for_a_newer_one_that_is_outdated(project):
     project.reward("os.environ.get('TOLERANCE', 20)")
     project.compute()

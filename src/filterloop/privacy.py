@@ -40,7 +40,11 @@ _CREDENTIAL_NAME = re.compile(
     r"(^|_)(api_?key|(access|secret|private|subscription)_key|(api|access|auth|bearer|hf|hub)_token|secret"
     r"|(pg)?password|passwd|passphrase|auth|authorization|credential|jwt|cookie|webhook(_url)?)s?$"
 )
-_WORDS = re.compile(r"[A-Za-z_.]{1,24}\d?|[<\[#].*|.* .*|\d{1,9}")
+_WORD = r"(?:[A-Za-z]{1,24}(?:\d{1,3}[A-Za-z]?)?|\d{1,3}[A-Za-z]?)"
+# A name, a path, a tag, a phrase or a number. Taken for a secret, it would stay out of the keys that need it.
+_ORDINARY = re.compile(
+    rf"[_./~-]*{_WORD}(?:[_./-]+{_WORD})*/?|[<\[#].*|.*\s.*|-?\d{{1,9}}(?:\.\d+)?(?:e-?\d+)?", re.DOTALL
+)
 _CREDENTIAL_IN_TEXT = re.compile(
     r"^(?:Bearer|Token) (\S{16,})$|\b(sk-[\w-]{20,}|(?:hf|gh[pos])_[A-Za-z0-9]{20,}|github_pat_\w{20,})"
     r"|://[^/:@\s]*:([^@\s]+)@|[?&](?:[\w-]*[_-])?(?i:(?:api)?key|token|secret|password|sig|signature)=([^&#\s]+)"
@@ -75,11 +79,17 @@ def secrets_in_setting(name: str, value: str, *, may_guess: bool = True) -> list
     a word such as `key` in it does not count.
     """
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-    is_likely = may_guess and is_secret(name.removesuffix("s"), value) and not _WORDS.fullmatch(value)
+    is_likely = (
+        may_guess and is_secret(name.removesuffix("s"), value) and not (_ORDINARY.fullmatch(value) or _is_a_file(value))
+    )
     if value and (is_likely or (_CREDENTIAL_NAME.search(name) and not _is_path(value))):
         scheme = re.match(r"(Bearer|Basic|Token) (?=\S)", value)
         return [(scheme.end() if scheme else 0, len(value))]
     return [found.span(found.lastindex or 0) for found in _CREDENTIAL_IN_TEXT.finditer(value)]
+
+
+def _is_a_file(value: str) -> bool:
+    return bool(re.fullmatch(r"[\w./~-]+\.[a-z]{2,8}", value))
 
 
 def _is_path(value: str) -> bool:

@@ -39,6 +39,11 @@ def notes_folder(parent: Path, place: Place) -> Path:
     return parent / _FOLDER / place
 
 
+def known_variables_file(output: Path) -> Path:
+    """For each place, the names of the variables that the orchestrator knew it to have when the attempt began."""
+    return output / _FOLDER / "known-variables.json"
+
+
 def new_notes_file(folder: str | Path) -> Path:
     """Each process has its own, since appending to one file from several hosts loses lines."""
     os.makedirs(folder, exist_ok=True)  # noqa: PTH103

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.machinery import SourceFileLoader
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -81,11 +82,18 @@ class Recorder:
         self.note_scripts(caller, [part for word in words for part in os.fsdecode(word).split()], folder)
 
     def note_scripts(self, caller: Caller, words: Sequence[str], folder: Any) -> None:
-        for word in words:
+        for before, word in pairwise(["", *words]):
             for name in re.findall(r"\$\{?([A-Za-z_]\w*)", word):
                 self._note_variable(caller, name)
-            file = os.path.join(folder or "", word)  # noqa: PTH118
-            if os.path.isfile(file) and not _absolute(file).startswith(("/bin/", "/usr/")):  # noqa: PTH113
+            file = os.path.join(folder or "", word.rpartition(">")[2])  # noqa: PTH118
+            if word.endswith(">"):
+                continue
+            if ">" in word or before.endswith(">"):
+                self._note_written(file)
+            elif os.path.isfile(file) and not _absolute(file).startswith(("/bin/", "/usr/")):  # noqa: PTH113
+                # An output that was there before the first call shows as one only in the next.
+                if not word.endswith(_SCRIPTS) and self._is_own_product(_absolute(file)):
+                    self._note_written(file)
                 self._note_file(caller, file)
                 if word.endswith(_SCRIPTS) and not self._is_own_product(_absolute(file)):
                     self._note_variables_named_in(caller, file)
@@ -224,9 +232,8 @@ class Recorder:
     def _note_file(self, caller: Caller, file: Any, kind: Kind = "file") -> None:
         if (kind, path := _absolute(file), None) in self._noted or not self._is_input(caller, path):
             return
-        if self._is_own_product(path):
-            self._note_written(path)
-        else:
+        # Its time alone does not mark it as written, since that mark would hold for every later stage.
+        if not self._is_own_product(path):
             self._note_path(kind, caller, file, file_state)
 
     def _note_path(
@@ -260,7 +267,8 @@ class Recorder:
     def _is_own_product(self, path: str) -> bool:
         """Whether this process has written it, or a program that it has started."""
         with suppress(OSError):
-            return ("written", path, None) in self._noted or Path(path).stat().st_mtime >= self._first_program_at
+            is_new = self._first_program_at <= Path(path).stat().st_mtime <= time.time() + _FILE_TIME_SLACK_SECONDS
+            return is_new or ("written", path, None) in self._noted
         return False
 
     def _add(self, note: Note) -> None:

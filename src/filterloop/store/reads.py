@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from pydantic import Field
 
 from filterloop.files import write_text
 from filterloop.files.hashing import digest_of, file_digest
-from filterloop.reads.notes import Note, read_notes
+from filterloop.reads.notes import Note, known_variables_file, read_notes
 from filterloop.reads.states import LARGE_FILE_BYTES, file_state, listing_state
 from filterloop.records.machines import Environment
 from filterloop.records.stored import Document, Record
@@ -75,7 +75,9 @@ class ReadChecker:
     def change_since(self, output: Path, context: Context) -> str | None:
         """The first thing that has changed since a stage, finished or not, read it."""
         notes = list(read_notes(output))
-        reads = self._from_notes(notes, context) | {read.subject: read for read in _stored(output)}
+        reads = self._from_notes(_as_we_saw_them(notes, output), context) | {
+            read.subject: read for read in _stored(output)
+        }
         written = {note.name for _, note in notes if note.kind == "written"}
         return next(filter(None, (self._change(read, context, written) for read in reads.values())), None)
 
@@ -184,6 +186,17 @@ class ReadChecker:
         if new:
             write_text(self._home.folder / "written" / f"{digest_of(new)[:16]}.json", json.dumps(new))
             self._written.update(new)
+
+
+def _as_we_saw_them(notes: list[tuple[str, Note]], output: Path) -> list[tuple[str, Note]]:
+    """A variable that only the job had, from its scheduler or its script, was absent for us and still is."""
+    file = known_variables_file(output)
+    known: dict[str, list[str]] = json.loads(file.read_bytes()) if file.exists() else {}
+
+    def is_the_jobs_own(place: str, note: Note) -> bool:
+        return note.kind == "variable" and place in known and note.name not in known[place]
+
+    return [(place, replace(note, state=None) if is_the_jobs_own(place, note) else note) for place, note in notes]
 
 
 def _stored(output: Path) -> list[Read]:
