@@ -69,7 +69,7 @@ def test_several_clusters_are_refused(command, monkeypatch, clusters):
 
 
 def test_a_line_that_names_the_cluster_is_no_node(command):
-    command("sinfo", "echo 'CLUSTER: dawn'; echo 'a|4|main*|gpu:2|infinite'")
+    command("sinfo", "echo 'CLUSTER: dawn'; echo 'a|4|main*|gpu:2|infinite|n/a'")
     assert [(node.name, node.devices) for node in nodes_of(None)] == [("a", {"cuda": 2})]
 
 

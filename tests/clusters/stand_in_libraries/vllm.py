@@ -12,6 +12,13 @@ if os.environ.get("THIS_VLLM") == "calls the driver":
 if os.environ.get("THIS_VLLM") == "is broken":
     raise ImportError("undefined symbol")
 
-LLM = EngineArgs = SamplingParams = LoRARequest = RequestOutputKind = None
-for module in ("lora", "lora.request", "sampling_params"):
+LLM = EngineArgs = SamplingParams = LoRARequest = RequestOutputKind = get_model_loader = None
+BaseModelLoader = object
+
+
+def register_model_loader(name):
+    return lambda loader: loader
+
+
+for module in ("lora", "lora.request", "sampling_params", "model_executor", "model_executor.model_loader"):
     sys.modules[f"vllm.{module}"] = sys.modules[__name__]
