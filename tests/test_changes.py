@@ -134,7 +134,7 @@ def test_a_reward_edited_in_mid_run_is_never_mixed_in_and_can_be_mended_from_the
     mended = project("resume", "--from-round", 2, "--json")
     assert "now differs from this run in filter.policy" in mended.stderr
     assert "1 samples of the kept pool are no longer in the data" in mended.stderr
-    assert mended.json["rounds"][2]["pool"] == 11
+    assert mended.json["rounds"][2]["pool"] == 12, "the renamed row leaves the pool, and joins it as a new one"
     assert mended.json["rounds"][:2] == failed.json["rounds"]
     assert [name for number, name in mended.stages("computed") if number is not None] == list(ROUND)
     assert mended.json["best"]["validation"] <= 0.1 < failed.json["best"]["validation"], "old scores must not compete"

@@ -41,5 +41,5 @@ def report_run(run: str | None, out: Path | None, details: int, thumbnails: int,
 def _require_harmless(file: Path, home: Home) -> None:
     if file.exists() and file.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--out: {file} exists, and would be lost. Give a name that ends in .html.")
-    if home.holds(file.resolve()):
+    if home.entry_holding(file.resolve()):
         raise BadInput(f"--out: {file} is among the store's stages, which must not change. Name another.")
