@@ -138,12 +138,13 @@ def test_a_fork_with_more_rows_trains_on_them_and_validates_on_none_that_it_trai
     old, new = write_jsonl(tmp_path / "old.jsonl", rows[:20]), write_jsonl(tmp_path / "new.jsonl", rows[20:])
     settings = [f"data={{train: {old}, validation: 4, test: null}}", "rounds=1", "filter.policy=none"]
     first = warm_shell.run("smoke", *settings)
-    changes = ["--from-round", 1, "--set=rounds=2", f"--set=data.train=[{old}, {new}]"]
+    # The larger hold-out needs more samples, and the old rows that it would take next have been trained on.
+    changes = ["--from-round", 1, "--set=rounds=2", f"--set=data.train=[{old}, {new}]", "--set=data.validation=8"]
     fork = warm_shell("resume", first.json["run"], *changes, "--json")
     trained = [{row["sample_id"] for row in rows_of(next(fork.folder(n, "train").glob("rollouts/*")))} for n in (0, 1)]
     splits = Splits(fork.folder(None, "intake"))
     assert not set(read_ids(splits.file("validation"))) & (trained[0] | trained[1])
-    assert (len(trained[0]), len(trained[1])) == (16, 28)
+    assert (len(trained[0]), len(trained[1])) == (16, 24)
     table = warm_shell("status", fork.json["run"]).stdout
     rescored = {one["round"]: one["validation"] for one in fork.json["rescorings"]}
     assert re.search(rf"0, scored again +{rescored[0]:.3f}", table)
