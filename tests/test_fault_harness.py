@@ -26,7 +26,7 @@ COMMON = [
 ]
 VARIANTS = {
     "whole": ["train={passes: 2, carry: {optimizer: true}, schedule: {kind: linear}, loss: {kl_weight: 0.05}}"],
-    "lora": ["train={lora: {}, checkpoint: best, learning_rate: 0.01}", "baseline.score_pool=true"],
+    "lora": ["train={lora: {}, checkpoint: best, learning_rate: 0.003}", "baseline.score_pool=true"],
     "adaptive": ["filter.policy=adaptive", "score.budget=48", "train.save_steps=3", "compute.processes=2"],
     "two-ranks": ["compute.processes=2", "infer.shards=2", "train.prompts_per_update=2"],
 }
