@@ -2,7 +2,6 @@
 
 import gc
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from filterloop.privacy import LOOPBACK_ONLY
 from filterloop.records.jobs import read_job
 from filterloop.training.policy import Policy
 from filterloop.training.ranks import Ranks
 from strategies import KEEPING_NOTHING, case, deepspeed_file
 from support import train_job
+from two_ranks import run_two_ranks
 
 
 @pytest.mark.parametrize(
@@ -29,16 +28,7 @@ def test_a_rank_holds_only_its_share_of_the_model_and_the_reference(tiny_model, 
         zero = KEEPING_NOTHING["zero_optimization"] | {"reduce_bucket_size": 100}
         settings.append(deepspeed_file(tmp_path, {"zero_optimization": zero}))
     train_job(tmp_path, tiny_model, *settings, runtime={"dtype": "bfloat16"}).write(tmp_path / "job.json")
-    variables = os.environ | LOOPBACK_ONLY | {"WORLD_SIZE": "2"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, tmp_path], env=variables | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(__file__, tmp_path)
     weights = sum(weight.numel() for weight in load_file(tiny_model / "model.safetensors").values())
     for rank in "01":
         assert int((tmp_path / rank).read_text()) / weights == pytest.approx(bytes_per_weight, abs=0.3)

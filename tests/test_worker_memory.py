@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +15,6 @@ from filterloop.faults import host_memory_advice, is_out_of_memory, memory_advic
 from filterloop.launch.grace import grace_seconds_of, resume_point_bytes
 from filterloop.launch.slurm_requests import SlurmNode, grace_within_time_limit
 from filterloop.memory.workloads import GIB
-from filterloop.privacy import LOOPBACK_ONLY
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.records.evaluation import Playing, Verifier
 from filterloop.records.events import EventLog
@@ -28,6 +26,7 @@ from filterloop.workers.device_fit import require_inference_to_fit, with_fitting
 from filterloop.workers.main import run_job
 from model_configs import MODELS
 from support import infer_job, train_job
+from two_ranks import run_two_ranks
 
 MEDIUM, LARGE = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 ON_A_GPU = {"device": "cuda", "dtype": "bfloat16", "engine": "vllm"}
@@ -154,16 +153,7 @@ def two_ranks(tiny_model, model_config, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     train_job(folder, tiny_model).write(folder / "tiny.json")
     train_job(folder, model_config(MEDIUM), runtime=ON_A_GPU).write(folder / "medium.json")
-    variables = os.environ | LOOPBACK_ONLY | {"WORLD_SIZE": "2"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, folder], env=variables | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(__file__, folder)
     return folder, [json.loads((folder / rank).read_text()) for rank in "01"]
 
 
