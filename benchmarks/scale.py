@@ -19,9 +19,8 @@ from filterloop.config.loading import load_config
 from filterloop.curriculum.adaptive.history import scoring_evidence, write_evidence
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.ledger import write_decisions, write_scores
-from filterloop.kernels.curriculum.traits import quantile_codes
-from filterloop.records.history import History
-from filterloop.records.ledger import FilterFolder, ScoreFolder
+from filterloop.kernels.curriculum.evidence import quantile_codes
+from filterloop.records.ledger import FilterFolder, History, ScoreFolder
 from filterloop.records.samples import write_pool
 from filterloop.records.stored import write_table
 

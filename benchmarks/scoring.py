@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from filterloop.kernels.curriculum.traits import Trait, quantile_codes, quantity
+from filterloop.kernels.curriculum.evidence import Trait, quantile_codes, quantity
 from toy.decisions import BUDGETS, ROUNDS, Round, describe, errors_of_plans, saving
 
 _SAMPLES = 2000

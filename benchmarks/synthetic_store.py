@@ -13,9 +13,8 @@ from filterloop.curriculum.filtering import count_dropped
 from filterloop.curriculum.ledger import write_decisions, write_scores
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
-from filterloop.records.history import History
 from filterloop.records.intake import IntakeReport, Splits
-from filterloop.records.ledger import FilterFolder, ScoreFolder
+from filterloop.records.ledger import FilterFolder, History, ScoreFolder
 from filterloop.records.samples import Sample, write_pool, write_samples
 from filterloop.records.stored import read_table, write_table
 from filterloop.records.summary import Best, RoundSummary, RunSummary, StageSummary

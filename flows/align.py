@@ -10,11 +10,11 @@ from filterloop.flows.loop import run_loop
 from filterloop.flows.preflight import after_preflight
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
-from filterloop.runtime.critic import critic_for
 from filterloop.runtime.lifetime import open_run
 from filterloop.runtime.preflight import Upcoming, alignment_stages, loop_stages
 from filterloop.runtime.reporting import report_pairs, report_reward_model, report_sft
 from filterloop.runtime.request import Request
+from filterloop.runtime.reward_models import critic_for
 from filterloop.runtime.run import Run
 from filterloop.tasks.fit import reward_model, sft
 from filterloop.tasks.model import starting_model

@@ -8,12 +8,11 @@ from prefect.runtime import flow_run
 from filterloop.comparison.arms import Allowance, control_arms
 from filterloop.comparison.results import compare_arms
 from filterloop.config.loading import load_config
-from filterloop.flows.deployed import deployed_flow, named
+from filterloop.flows.deployed import deployed_flow, named, never_reuse_earlier_attempts
 from filterloop.flows.loop import run_loop
-from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.records.compute import Measure
 from filterloop.records.summary import RunSummary
-from filterloop.runtime.arms import keep_comparison, next_round_rule, require_whole, seeds_from
+from filterloop.runtime.comparisons import keep_comparison, next_round_rule, require_whole, seeds_from
 from filterloop.runtime.lifetime import open_run
 from filterloop.runtime.request import Request
 

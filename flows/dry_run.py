@@ -29,8 +29,7 @@ from filterloop.tasks.fit import reward_model, sft
 from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.model import tiny_model
-from filterloop.tasks.ptx import with_ptx
-from filterloop.tasks.replies import examples, preferences
+from filterloop.tasks.replies import examples, preferences, with_ptx
 from filterloop.tasks.score import score
 from filterloop.tasks.select import first_state, select
 from filterloop.tasks.similarity import with_similarity

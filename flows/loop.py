@@ -10,11 +10,9 @@ from prefect import flow
 from filterloop.config.loading import needs_ptx
 from filterloop.curriculum.adaptive.policy import needs_similarity
 from filterloop.errors import StopRequested
-from filterloop.flows.backoff import shorten_first_pauses
-from filterloop.flows.deployed import deployed_flow
+from filterloop.flows.deployed import deployed_flow, never_reuse_earlier_attempts, shorten_first_pauses
 from filterloop.flows.fork import inherit, save_state
 from filterloop.flows.preflight import after_preflight
-from filterloop.flows.subflows import never_reuse_earlier_attempts
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.runtime.lifetime import open_run
 from filterloop.runtime.preflight import loop_stages
@@ -28,7 +26,7 @@ from filterloop.tasks.filter import filter_pool
 from filterloop.tasks.infer import infer
 from filterloop.tasks.intake import intake
 from filterloop.tasks.model import starting_model
-from filterloop.tasks.ptx import with_ptx
+from filterloop.tasks.replies import with_ptx
 from filterloop.tasks.score import score
 from filterloop.tasks.select import first_state, select
 from filterloop.tasks.similarity import with_similarity

@@ -5,9 +5,9 @@ from typing import Any
 
 from prefect import get_run_logger
 
-from filterloop.data.preferences.sources import PairSource
+from filterloop.data.preferences.preparing import PairSource
 from filterloop.flows.deployed import deployed_flow
-from filterloop.records.preparation import Use
+from filterloop.records.preferences import Use
 from filterloop.store.home import Home
 from filterloop.store.remote import Destination
 from filterloop.tasks.prepare import copy, write

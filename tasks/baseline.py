@@ -1,7 +1,7 @@
 """Baseline: the starting model's validation score, and if asked its rollouts on the training samples."""
 
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.history import History
+from filterloop.records.ledger import History
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data, Inference

@@ -9,7 +9,7 @@ from filterloop.curriculum.adaptive.waves import budget, scoring_plan
 from filterloop.curriculum.evaluation import measure, overall_score
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.compute import Compute
-from filterloop.records.history import History
+from filterloop.records.ledger import History
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, plan_groups
 from filterloop.records.samples import read_ids, stream_samples
 from filterloop.records.stored import Document, read_table, writing_table

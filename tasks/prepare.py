@@ -6,9 +6,8 @@ from pathlib import Path
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from filterloop.data.preferences.preparing import prepare_files
-from filterloop.data.preferences.sources import PairSource
-from filterloop.records.preparation import Preparation, Use
+from filterloop.data.preferences.preparing import PairSource, prepare_files
+from filterloop.records.preferences import Preparation, Use
 from filterloop.store.remote import Destination
 
 

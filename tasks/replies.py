@@ -1,16 +1,19 @@
 """Intake of given replies: preference pairs, and examples to imitate."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from filterloop.config.align_defaults import pairs_data
 from filterloop.config.task import DataConfig
+from filterloop.config.training import PTX_FILES
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import Replies
 from filterloop.report.intake import describe_replies
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
+from filterloop.runtime.state import Data
 from filterloop.tasks.intake import describe_reading
 
 
@@ -37,3 +40,16 @@ def _describe(
         return Splits(folder)
 
     return describe_reading(run, run.config.model_copy(update={"data": data}), start, read, replies)
+
+
+# MERGED: Intake of the supervised examples that PPO mixes in.
+@stage("examples", "ptx")
+def with_ptx(run: Run, data: Data) -> Stage[Data]:
+    reading = examples.describe(run, data.start, run.config.train.ppo.ptx.as_data(run.config.data), PTX_FILES)
+    return Stage(
+        reading.version,
+        reading.inputs,
+        reading.compute,
+        lambda folder: replace(data, ptx=reading.read(folder)),
+        reading.outdated_by,
+    )

@@ -17,8 +17,8 @@ from filterloop.records.rollouts import GroupRequest, plan_groups
 from filterloop.records.samples import Sample, stream_samples
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.models import VERSION as MODELS_VERSION
+from filterloop.runtime.kept_rounds import mention_trained_test_samples
 from filterloop.runtime.keys import adapter_inputs, rendering_inputs, rollout_inputs
-from filterloop.runtime.leaks import mention_trained_test_samples
 from filterloop.runtime.run import Run
 from filterloop.runtime.shards import Shards, write_wave
 from filterloop.runtime.stage import Stage, stage

@@ -6,17 +6,17 @@ from functools import partial
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import paired_scores
-from filterloop.curriculum.ordering import easiest_first
+from filterloop.curriculum.policies import easiest_first
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.events import Event
-from filterloop.records.history import History
 from filterloop.records.jobs import TrainJob
+from filterloop.records.ledger import History
 from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
-from filterloop.runtime.critic import critic_for
 from filterloop.runtime.curves import Curve
 from filterloop.runtime.keys import history_inputs, rollout_inputs, sampling_inputs
+from filterloop.runtime.reward_models import critic_for
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data, Pool

@@ -12,8 +12,7 @@ from filterloop.curriculum.adaptive.policy import are_wanted, assess
 from filterloop.curriculum.adaptive.waves import score_in_waves
 from filterloop.curriculum.scores import Tally
 from filterloop.kernels.curriculum.beliefs import Beliefs
-from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.kernels.curriculum.traits import Trait
+from filterloop.kernels.curriculum.evidence import Evidence, Trait
 
 ROUNDS = 5
 FIXED = 16

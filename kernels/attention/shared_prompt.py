@@ -13,6 +13,8 @@ A model's output is read only in the branches, and need not be right in the pref
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -21,8 +23,41 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from filterloop.kernels.attention.kept_results import kept
 from filterloop.kernels.attention.spans import Spans, attend, attend_backward, join
+
+# MERGED: Results that gradient checkpointing keeps, because they are small and slow to compute again.
+Results = tuple[Tensor, ...]
+_Compute = Callable[[], Results]
+
+_obtain: ContextVar[Callable[[_Compute], Results] | None] = ContextVar("obtain", default=None)
+
+
+def kept(compute: _Compute) -> Results:
+    """For the forward pass of an autograd function."""
+    obtain = _obtain.get()
+    return obtain(compute) if obtain else compute()
+
+
+def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """The `context_fn` of torch's `checkpoint`, for one backward pass."""
+    results: list[Results] = []
+
+    def record(compute: _Compute) -> Results:
+        found = compute()
+        results.append(tuple(tensor.detach() for tensor in found))
+        return found
+
+    return _obtaining(record), _obtaining(lambda compute: results.pop(0))
+
+
+@contextmanager
+def _obtaining(obtain: Callable[[_Compute], Results]) -> Iterator[None]:
+    before = _obtain.set(obtain)
+    try:
+        yield
+    finally:
+        _obtain.reset(before)
+
 
 Tokens = Sequence[int]
 TokenGroup = tuple[Tokens, Sequence[Tokens]]

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from filterloop.kernels.arrays import Floats, Ints
-from filterloop.kernels.curriculum.beta_binomial import chance_of_only_hits
-from filterloop.kernels.curriculum.evidence import TRAINED_ALONE, Evidence
-from filterloop.kernels.curriculum.rates import Rates
-from filterloop.kernels.curriculum.traits import Trait
+from filterloop.kernels.curriculum.evidence import TRAINED_ALONE, Evidence, Trait
+from filterloop.kernels.curriculum.rates import Rates, chance_of_only_hits
 
 EVERY_SAMPLE = slice(None)
 _ITERATIONS_FROM_SCRATCH = 5

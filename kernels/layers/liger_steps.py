@@ -7,7 +7,7 @@ from liger_kernel.ops.rope import rope_backward, rope_forward
 from liger_kernel.ops.swiglu import swiglu_backward, swiglu_forward
 from torch import Tensor
 
-from filterloop.kernels.layers.steps import LayerSteps, Pair
+from filterloop.kernels.layers.dense_layer import LayerSteps, Pair
 
 
 class LigerSteps(LayerSteps):

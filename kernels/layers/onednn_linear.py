@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from filterloop.kernels.layers.steps import LayerSteps
+from filterloop.kernels.layers.dense_layer import LayerSteps
 
 _MOST_ROWS = 1024
 _ROW_STEP = 64

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.files.paths import expand_home
+from filterloop.files import expand_home
 from filterloop.imports import collect_everything_at_exit
 from filterloop.reads.recorder import recorder
 

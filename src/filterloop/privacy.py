@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import socket
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
@@ -165,3 +166,12 @@ def _secrets_in(name: str, value: str) -> list[str]:
         if value.count(password) == 1:
             secrets += [password, unquote(password)]
     return secrets
+
+
+# MERGED: A port at which the ranks of a job can meet.
+def free_port() -> int:
+    """On every interface. It is not held, so use it at once."""
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port: int = probe.getsockname()[1]
+        return port

@@ -11,10 +11,16 @@ import pytest
 from common import USER_CODE, config_with, rows_of, run_worker, shared, timeline_rows, train_job, write_jsonl
 from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.selection import Verdict
-from filterloop.curriculum.tallies import tally_training
-from filterloop.curriculum.warnings import DESTROYED, NO_SIGNAL, NO_UPDATE, destroyed, doubt_about_the_best, no_update
-from filterloop.data.prompt_copies import KnownPrompts, copy_groups, loose_hashes
-from filterloop.data.splits import SplitReader
+from filterloop.curriculum.warnings import (
+    DESTROYED,
+    NO_SIGNAL,
+    NO_UPDATE,
+    destroyed,
+    doubt_about_the_best,
+    no_update,
+    tally_training,
+)
+from filterloop.data.splits import KnownPrompts, SplitReader, copy_groups, loose_hashes
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.intake import Splits

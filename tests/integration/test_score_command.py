@@ -8,7 +8,7 @@ from common import rows_of, write_jsonl
 from filterloop.api.filtering import filter
 from filterloop.api.scoring import score
 from filterloop.cli.main import main
-from filterloop.config.servers import KEY_VARIABLE
+from filterloop.config.inference import KEY_VARIABLE
 from filterloop.errors import BadInput
 from mock_servers import Reply, chat_answer, mock_server
 from shell import prefect_states

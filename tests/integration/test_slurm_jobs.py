@@ -11,7 +11,7 @@ from clusters.network import Network
 from clusters.slurm import Slurm
 from common import config_with
 from filterloop.errors import BadInput, StageFailed
-from filterloop.launch.leftovers import cancel_left_jobs
+from filterloop.launch.launchers import cancel_left_jobs
 from filterloop.launch.placement import Placer
 from filterloop.launch.slurm.jobs import SlurmLauncher
 from filterloop.records.jobs import JobFolder

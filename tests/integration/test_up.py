@@ -18,8 +18,7 @@ from filterloop.records.compute import Compute
 from filterloop.records.summary import RoundSummary
 from filterloop.report.comparison import comparison_page
 from filterloop.report.text import printable
-from filterloop.runtime.ui.histogram import Histogram
-from filterloop.runtime.ui.rounds import RoundView
+from filterloop.runtime.ui.artifacts import Histogram, RoundView
 from prefect_ui import HOSTILE, SHOWN, PrefectUi
 from shell import Shell, are_gone, listening_addresses, prefect_states, serving, wait_for
 from traps import Traps, family

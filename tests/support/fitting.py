@@ -7,8 +7,7 @@ from common import run_worker
 from filterloop.config.align_defaults import pairs_data
 from filterloop.config.loading import load_config
 from filterloop.launch.protocol import Resources
-from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.fitting import FitFolder
+from filterloop.records.checkpoints import Checkpoint, FitFolder
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import FitJob, IntakeJob, JobFolder, Replies, Runtime
 from filterloop.workers import intake

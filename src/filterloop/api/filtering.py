@@ -21,11 +21,10 @@ from filterloop.data.io.copying import copy_rows, require_output, require_replac
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import Pick
 from filterloop.data.io.score_columns import DIFFICULTY, USUAL_COLUMNS, scores_by_id, scores_in_column, whole_rows
-from filterloop.data.origins import origins_by_reading
-from filterloop.data.source_rows import picks_of
+from filterloop.data.source_rows import origins_by_reading, picks_of
 from filterloop.errors import BadInput
-from filterloop.files.paths import expand_home
-from filterloop.report.copies import guard_notes
+from filterloop.files import expand_home
+from filterloop.report.intake import guard_notes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from filterloop.config.data_options import data_settings
-from filterloop.config.media import MediaConfig
+from filterloop.config.task import MediaConfig
 from filterloop.data.answers import answer_vet
 from filterloop.data.io.sources import find_files
 from filterloop.data.reading import PAST_THE_END, SampleReader

@@ -13,7 +13,7 @@ from filterloop.errors import BadInput, StageFailed
 from filterloop.launch.processes import Process, describe_exit
 from filterloop.launch.workers import POLL_SECONDS
 from filterloop.records.stored import read_table
-from filterloop.report.scores import require_writable, write_scores
+from filterloop.report.tables import require_writable, write_scores
 from filterloop.runtime.request import Request
 from filterloop.store.home import Home
 

@@ -22,13 +22,12 @@ from filterloop.curriculum.adaptive.policy import needs_similarity
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.adaptive.waves import most_scoring_rollouts, scoring_plan
 from filterloop.errors import BadInput
-from filterloop.launch.described import DescribedMachine
-from filterloop.launch.placement import Placement, Placer
+from filterloop.launch.placement import DescribedMachine, Placement, Placer
 from filterloop.media.models import family_of
 from filterloop.records.intake import IntakeReport
+from filterloop.report.check import project
 from filterloop.report.intake import describe_intake
 from filterloop.report.text import printable
-from filterloop.report.trial import project
 from filterloop.runtime.preflight import alignment_stages, loop_stages
 from filterloop.runtime.reward_models import describe_reward_models
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from filterloop.cli.run import check_request, run_flow, start
-from filterloop.comparison.evaluation.files import write_results
+from filterloop.comparison.evaluation.results import write_results
 from filterloop.errors import BadInput
 from filterloop.report.tables import print_summary
 from filterloop.runtime.request import Request

@@ -47,7 +47,7 @@ def _end_interrupted_run(home: Home, error: BaseException) -> None:
     """Without a deployment, no worker gives a run its last state, or turns Prefect's signals into an exit."""
     from prefect.exceptions import PrefectSignal
 
-    from filterloop.runtime.ui.dead_runs import close_dead_runs
+    from filterloop.runtime.ui.controls import close_dead_runs
 
     if isinstance(error, KeyboardInterrupt | PrefectSignal):
         close_dead_runs(home)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from filterloop.data.preferences.preparing import prepare_files
-from filterloop.data.preferences.sources import PairSource
-from filterloop.records.preparation import Use
+from filterloop.data.preferences.preparing import PairSource, prepare_files
+from filterloop.records.preferences import Use
 from filterloop.report.text import printable
 from filterloop.store.home import Home
 from filterloop.store.remote import Destination

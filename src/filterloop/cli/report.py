@@ -6,9 +6,8 @@ from pathlib import Path
 from filterloop.errors import BadInput
 from filterloop.faults import is_disk_full
 from filterloop.files import write_text
-from filterloop.report.html.arms import own_arm_of
 from filterloop.report.html.page import render_page
-from filterloop.report.html.source import Source
+from filterloop.report.html.source import Source, own_arm_of
 from filterloop.report.html.text import shown
 from filterloop.report.text import size_text
 from filterloop.store.home import Home

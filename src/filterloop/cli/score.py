@@ -10,7 +10,7 @@ from filterloop.cli.flow_runs import running_flows
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.imports import quick_imports
 from filterloop.records.summary import RunSummary
-from filterloop.report.scores import print_scores, require_writable, write_scores
+from filterloop.report.tables import print_scores, require_writable, write_scores
 from filterloop.runtime.request import Request
 from filterloop.store.relocation import open_home
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from filterloop.config.loading import for_round, load_config
 from filterloop.errors import BadInput
-from filterloop.launch.launchers import Launchers
-from filterloop.launch.leftovers import cancel_left_jobs
+from filterloop.launch.launchers import Launchers, cancel_left_jobs
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder
 

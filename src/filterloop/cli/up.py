@@ -46,7 +46,7 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
         prefect.wait_until_ready()
         _deploy()
         # Imported late, because Prefect reads its settings from the environment once.
-        from filterloop.runtime.ui.dead_runs import close_dead_runs
+        from filterloop.runtime.ui.controls import close_dead_runs
 
         close_dead_runs(home)
         services.append(stack.enter_context(_start_worker(home, runs)))

@@ -7,8 +7,7 @@ from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.curriculum.histories import NOT_SCORED, find_sample, rounds_of
 from filterloop.records.samples import Sample, message_text
-from filterloop.report.decisions import decision_sentence, evidence_sentence
-from filterloop.report.excerpts import example_label, shortened
+from filterloop.report.decisions import decision_sentence, evidence_sentence, example_label, shortened
 from filterloop.report.text import printable, without_nan
 from filterloop.store.runs import RunFolder
 

@@ -4,9 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from filterloop.config.reward_models import TO_BE_TRAINED
 from filterloop.config.section import UNKEYED, Section
-from filterloop.config.task import HeldOut, Sources, as_files, as_files_or_held_out
+from filterloop.config.task import TO_BE_TRAINED, HeldOut, Sources, as_files, as_files_or_held_out
 from filterloop.config.training import Beta, LoraConfig, ScheduleConfig, TrainConfig
 
 TRAINED_REWARD_MODEL = f"{TO_BE_TRAINED}trained"

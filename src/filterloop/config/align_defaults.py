@@ -6,9 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from filterloop.config.align import TRAINED_REWARD_MODEL, AlignConfig
-from filterloop.config.reward_models import model_options
 from filterloop.config.schema import Config
-from filterloop.config.task import DataConfig, RewardPart
+from filterloop.config.task import DataConfig, RewardPart, model_options
 from filterloop.errors import BadInput
 
 HELD_OUT_SET = "held-out"

@@ -15,8 +15,8 @@ from pydantic import (
 
 from filterloop.config.align import FitConfig
 from filterloop.config.curriculum import RolloutPlan
+from filterloop.config.inference import InferenceServerConfig
 from filterloop.config.section import UNKEYED, Section
-from filterloop.config.servers import InferenceServerConfig
 from filterloop.config.task import RewardPart, Role, Sources, as_files, as_list
 
 Strategy = Literal["greedy", "sample", "majority", "best-of-n", "random"]

@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from filterloop.config.curriculum import SelectConfig
 from filterloop.config.evaluation import ArmConfig, SuiteConfig
+from filterloop.config.inference import InferenceServerConfig
 from filterloop.config.schema import Config
-from filterloop.config.servers import InferenceServerConfig
 from filterloop.config.task import GENERATED, PromptConfig, RewardPart
 from filterloop.errors import BadInput
 

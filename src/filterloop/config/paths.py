@@ -6,9 +6,9 @@ from typing import Any
 
 from filterloop import plugins
 from filterloop.config.fields import general
-from filterloop.config.ppo import NEW_CRITIC
 from filterloop.config.task import GENERATED, HELD_OUT_AS_TEXT, is_url
-from filterloop.files.paths import expand_home
+from filterloop.config.training import NEW_CRITIC
+from filterloop.files import expand_home
 
 _REPLY_FILES = ("align.preferences", "align.held_out", "align.sft.data", "train.ppo.ptx.data")
 _PATHS = (

@@ -3,11 +3,21 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from filterloop.config.section import UNKEYED, Section
+from filterloop.errors import BadInput, did_you_mean
 
 GENERATED = "generated:"
 MODEL_REWARD = "model"
@@ -205,3 +215,72 @@ class GradingConfig(Section):
     """A stage fails when more than this share of its rollouts cannot be graded."""
     concurrency: Annotated[PositiveInt, UNKEYED] = 1
     """The most calls of reward functions that a worker has under way at once, each in a process of its own."""
+
+
+# MERGED: Settings of how images and videos are shown to the model.
+_PIXELS_PER_TOKEN = 28 * 28
+
+
+class MediaConfig(Section):
+    fps: PositiveFloat | None = None
+    """Frames taken from each second of a video. Unset: 2 for Qwen, and the processor's own for SmolVLM2."""
+    min_frames: PositiveInt = 4
+    """The fewest frames to take, if the video has that many."""
+    max_frames: PositiveInt | None = None
+    """The most frames to take. Unset: 768 for Qwen, and the processor's own for SmolVLM2."""
+    video_pixels: PositiveInt = 3584 * _PIXELS_PER_TOKEN
+    """Qwen: what a video's frames share. Two frames make one set of tokens, and count once."""
+    min_frame_pixels: PositiveInt = 16 * _PIXELS_PER_TOKEN
+    """Qwen: smaller frames are enlarged, even beyond `video_pixels`."""
+    max_frame_pixels: PositiveInt = 768 * _PIXELS_PER_TOKEN
+    """Qwen: larger frames are shrunk."""
+    min_image_pixels: PositiveInt | None = None
+    """Qwen: smaller images are enlarged. Unset: the processor's own."""
+    max_image_pixels: PositiveInt | None = None
+    """Larger images are shrunk; for SmolVLM2, to a square of whole tiles that is no larger. Unset: the processor's."""
+    cache_gb: Annotated[NonNegativeFloat, UNKEYED] = 20.0
+    """Decoded frames and a frozen tower's features are kept on disk up to this size. The longest unused go first."""
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        for name in ("frame_pixels", "image_pixels"):
+            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if low and high and low > high:
+                raise ValueError(f"min_{name} ({low}) is above max_{name} ({high})")
+        return self
+
+
+# MERGED: The options of a reward that is a model.
+Block = TypeVar("Block", bound=Section)
+
+TO_BE_TRAINED = "align:"
+"""Starts the name of a model that a later stage makes."""
+
+
+class ModelOptions(Section):
+    center: float | None = None
+    scale: PositiveFloat | None = None
+    device: Literal["auto", "cpu"] = "auto"
+    prompt: dict[str, Any] = Field({})
+
+
+def model_options(part: RewardPart) -> ModelOptions:
+    return _validated(ModelOptions, part.options, "options")
+
+
+def model_prompt(part: RewardPart, policy: PromptConfig) -> PromptConfig:
+    """The model is asked what the policy was asked, but in its own chat template."""
+    cut = ("max_tokens", "truncation") if policy.truncation not in (None, "error") else ()
+    shared = policy.model_dump(include={"system", "template", "chat_template_args", *cut})
+    return _validated(PromptConfig, shared | model_options(part).prompt, "options.prompt")
+
+
+def _validated(kind: type[Block], values: dict[str, Any], key: str) -> Block:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        names, cause = list(map(str, problem["loc"][:1])), problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            cause = f"a model has no such option. {did_you_mean(names[0], kind.model_fields)}"
+        raise BadInput(f"{'.'.join(['reward', key, *names])}: {cause}") from None

@@ -14,8 +14,7 @@ from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.filtering import filter_samples, survive_an_outage
 from filterloop.curriculum.scores import TALLIED_COLUMNS, Tally
 from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.records.history import History
-from filterloop.records.ledger import FilterFolder, ScoreFolder
+from filterloop.records.ledger import FilterFolder, History, ScoreFolder
 from filterloop.records.samples import Ids, id_array, places_of, write_pool
 from filterloop.records.stored import read_table, write_table
 

@@ -1,7 +1,9 @@
 """Filter policies: which of the scored samples make the next pool."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from filterloop.config.secrets import with_secrets
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.curriculum.selection import evenly_spaced, weighted_draw
 from filterloop.kernels.curriculum.steering import log_priority
+from filterloop.records.samples import Sample
+from filterloop.records.stored import read_table
 
 _TIME_R1_HIGHEST = 0.7
 _USUAL_GROUP_SIZE = 8
@@ -107,3 +111,16 @@ def load_policy(name: str) -> Policy:
         return kept[: settings.max_samples]
 
     return Policy(choose, not_chosen="not_chosen")
+
+
+# MERGED: The order in which a round meets its samples.
+def easiest_first(samples: Sequence[Sample], scores_file: Path | None) -> list[str]:
+    """By the latest score, or else by the row's `prior_score`. Ties, and last those with neither, keep their order."""
+    rows = read_table(scores_file, ["id", "score"]).to_pylist() if scores_file else []
+    latest = {row["id"]: row["score"] for row in rows}
+
+    def ease(sample: Sample) -> float:
+        scores = (latest.get(sample.id), sample.columns.get("prior_score"))
+        return next((score for score in scores if isinstance(score, int | float) and not math.isnan(score)), -math.inf)
+
+    return [sample.id for sample in sorted(samples, key=ease, reverse=True)]

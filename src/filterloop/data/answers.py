@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from filterloop.data.formats.fields import find_key, get_field
 from filterloop.data.reading import Vet
-from filterloop.records.options import option_texts
+from filterloop.records.literals import option_texts
 from filterloop.records.samples import Sample
 from filterloop.rewards.answers import options
 from filterloop.rewards.builtin import why_unmatchable

@@ -6,14 +6,14 @@ from typing import Any
 
 from filterloop.data import word_lists  # Stored configs name its reward by this path, so it cannot move.
 from filterloop.errors import BadInput
-from filterloop.toys import clips, one_event, timeline
+from filterloop.toys import clips, timeline
 
 _SETS = {
     "timeline": (timeline.VERSION, timeline.timeline_rows),
     "clips": (clips.VERSION, clips.clip_rows),
     "blank-clips": (clips.VERSION, clips.blank_clip_rows),
-    "one-event": (one_event.VERSION, one_event.one_event_rows),
-    "one-event-steps": (one_event.VERSION, one_event.labelled_step_rows),
+    "one-event": (timeline.ONE_EVENT_VERSION, timeline.one_event_rows),
+    "one-event-steps": (timeline.ONE_EVENT_VERSION, timeline.labelled_step_rows),
     "word-lists": (word_lists.VERSION, word_lists.word_list_rows),
 }
 

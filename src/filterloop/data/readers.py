@@ -4,8 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from filterloop.data.preferences.held_out import AlignedPairReader, AlignedPromptReader, refusing
-from filterloop.data.preferences.readers import ExampleReader, PairReader, StepReader
+from filterloop.data.preferences.readers import (
+    AlignedPairReader,
+    AlignedPromptReader,
+    ExampleReader,
+    PairReader,
+    StepReader,
+    refusing,
+)
 from filterloop.data.reading import Vet
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput

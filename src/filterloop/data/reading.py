@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filterloop.config.task import GENERATED, DataConfig, Sources
-from filterloop.data.formats.builtin import format_of, load_format
+from filterloop.data.formats.builtin import format_of, is_time_r1, load_format
 from filterloop.data.formats.fields import ANSWER_KEYS, column_name, first_column, get_field
-from filterloop.data.formats.mapping import map_columns, roles_by_column
+from filterloop.data.formats.layouts import map_columns, roles_by_column
 from filterloop.data.formats.messages import has_media_columns
 from filterloop.data.formats.samples import Options, has_own_id, read_row
-from filterloop.data.formats.time_r1 import is_time_r1
 from filterloop.data.formats.unseen import UnseenColumns
 from filterloop.data.generated import generated_rows
 from filterloop.data.io.cells import is_a_list_of_texts, read_cells
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import TOO_DEEP, Pick, Row, require_shallow
-from filterloop.data.prompts.templates import columns_in
+from filterloop.data.prompts.rendering import columns_in
 from filterloop.errors import BadInput, Broken, Unusable
 from filterloop.plugins import is_reference
 from filterloop.records.intake import SetAside

@@ -1,9 +1,9 @@
 """From a completion to what is graded."""
 
+from filterloop.data.prompts.chat_template import END_THINK, THINK
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.turn_form import END_THINK, THINK
 from filterloop.engines.protocol import Reported
-from filterloop.records.prompts import Prompt
+from filterloop.records.samples import Prompt
 from filterloop.rewards.functions import Attempt
 
 

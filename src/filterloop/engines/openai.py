@@ -10,12 +10,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.rendering import has_prefill
-from filterloop.data.prompts.reply_text import reply_text
+from filterloop.data.prompts.rendering import has_prefill, reply_text
 from filterloop.data.prompts.tool_use import with_arguments_as_text, with_call_ids, with_calls_as_text
 from filterloop.engines.protocol import Completion, Reported, Request
-from filterloop.engines.server_client import Refused, ServerClient
-from filterloop.engines.server_media import image_urls, require_no_video
+from filterloop.engines.server_client import Refused, ServerClient, image_urls, require_no_video
 from filterloop.errors import BadInput, RetryableError, StageFailed
 from filterloop.records.jobs import RolloutJob
 from filterloop.records.rollouts import Sampling

@@ -9,8 +9,8 @@ from filterloop.engines.attempts import attempt_of, read_tokens
 from filterloop.engines.protocol import Completion, Engine, Reported, Request
 from filterloop.errors import StageFailed
 from filterloop.records.media import Shown
-from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
+from filterloop.records.samples import Prompt
 from filterloop.rewards.functions import Attempt, Work
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Grade

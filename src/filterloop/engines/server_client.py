@@ -1,9 +1,11 @@
 """Asking an HTTP server many things at once, with patience when it is busy or away."""
 
+import base64
+import io
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from http import HTTPStatus
 from itertools import count, islice
@@ -13,8 +15,11 @@ from urllib.parse import urlsplit
 import httpx
 
 from filterloop import heartbeat
-from filterloop.config.servers import KEY_VARIABLE, ServerConfig
+from filterloop.config.inference import KEY_VARIABLE, ServerConfig
+from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput, RetryableError
+from filterloop.records.jobs import RolloutJob
+from filterloop.records.media import Shown
 
 T = TypeVar("T")
 
@@ -126,3 +131,29 @@ def _root_cause(error: BaseException) -> BaseException:
     while cause := error.__cause__ or error.__context__:
         error = cause
     return error
+
+
+# MERGED: Images as a server is sent them.
+_NO_VIDEO = "A server is sent text and images, but the data holds video. Use the engine vllm or transformers."
+
+
+def require_no_video(job: RolloutJob) -> None:
+    if job.media.most.get("video"):
+        raise BadInput(_NO_VIDEO)
+
+
+def image_urls(codec: PromptCodec, media: Sequence[Shown]) -> list[str]:
+    """Each holds the pixels that our own engines would show, so the server opens no file and fetches nothing."""
+    if not (media and codec.vision):
+        return []
+    # `require_no_video` misses the videos of a model that takes their frames as images.
+    if any(shown.medium.kind == "video" for shown in media):
+        raise BadInput(_NO_VIDEO)
+    from PIL import Image
+
+    urls = []
+    for shown in media:
+        file = io.BytesIO()
+        Image.fromarray(codec.vision.library.pixels(shown.medium, shown.view)[0]).save(file, "png", compress_level=1)
+        urls.append(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
+    return urls

@@ -75,3 +75,9 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+# MERGED: Paths as people write them.
+def expand_home(path: str | Path) -> Path:
+    """As in a shell, `~name` stays if there is no such user. Path's own method raises, without naming the path."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

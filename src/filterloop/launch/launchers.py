@@ -1,15 +1,20 @@
 """From `compute.launcher` to a launcher."""
 
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from filterloop import plugins
-from filterloop.config.compute import ComputeConfig
+from filterloop.config.compute import ComputeConfig, Grace
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.launch.hostfile import HostfileLauncher
+from filterloop.launch.hosts import HostfileLauncher
 from filterloop.launch.local.launcher import LocalLauncher
-from filterloop.launch.protocol import Launcher
+from filterloop.launch.protocol import Launcher, Resources
 from filterloop.launch.slurm.allocation import AllocationLauncher, is_in_allocation
+from filterloop.launch.workers import LEAST_GRACE_SECONDS, grace_seconds_of
+from filterloop.records.jobs import JobFolder, read_job
 
 _BUILT_IN = ("local", "hostfile", "ray", "slurm")
 _SETTINGS_OF_A_LAUNCHER = {"launcher", "hostfile", "ssh", "ray_address", "slurm_allocation"}
@@ -69,3 +74,24 @@ def _open(links: Path, settings: ComputeConfig) -> Launcher:
 def _require_extra(extra: str, module: str) -> None:
     if not find_spec(module):
         raise BadInput(f"compute.launcher is {extra}, which needs filterloop's `{extra}` extra: {module} is missing.")
+
+
+# MERGED: Jobs that have outlived the run which submitted them.
+_MOST_AT_ONCE = 64
+
+
+def cancel_left_jobs(output: Path, launcher: Launcher, grace_seconds: Grace) -> int:
+    """Those of the stage with this output folder. Returns how many there were."""
+    jobs = map(JobFolder, output.glob("jobs/*"))
+    found = (launcher.attach(job, Resources(), _grace_of(job, grace_seconds)) for job in jobs)
+    with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+        return len(list(pool.map(lambda handle: handle.cancel(), filter(None, found))))
+
+
+def _grace_of(folder: JobFolder, setting: Grace) -> float:
+    if setting != "auto":
+        return setting
+    try:
+        return grace_seconds_of(read_job(folder.job), setting)
+    except (OSError, ValidationError):  # its run died before it had written the job
+        return LEAST_GRACE_SECONDS

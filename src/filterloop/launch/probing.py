@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from filterloop.config.compute import StageCompute
 from filterloop.devices import ACCELERATORS, DeviceChoice, DeviceType
 from filterloop.errors import BadInput
-from filterloop.launch.invocation import Invoker, passed_on, worker_environment
+from filterloop.launch.processes import Invoker, passed_on, worker_environment
 from filterloop.launch.shares import Control, Share
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Interpreter

@@ -3,26 +3,75 @@
 The share comes as a line on standard input, so that no secret is in a command or a file. It ends when that closes.
 """
 
+import fcntl
+import hashlib
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from filterloop.devices import ACCELERATORS
 from filterloop.files import write_text
-from filterloop.launch.device_locks import take_free
-from filterloop.launch.invocation import NO_DEVICES, RENDEZVOUS, rank_variables, thread_limit, worker_environment
 from filterloop.launch.local.forking import ForkedProcess
-from filterloop.launch.processes import Process
+from filterloop.launch.processes import (
+    NO_DEVICES,
+    RENDEZVOUS,
+    Process,
+    rank_variables,
+    thread_limit,
+    worker_environment,
+)
 from filterloop.launch.protocol import worst_status
 from filterloop.launch.shares import ENDED, Control, Share, read_if_there
-from filterloop.ports import free_port
+from filterloop.privacy import free_port
 from filterloop.records.jobs import JobFolder
+from filterloop.records.machines import Device
+
+# MERGED: Locks by which all filterloop runs on a host, of any user and any store, keep off each other's devices.
+# Not the temporary folder, which schedulers and users set to one of their own.
+_USUAL_FOLDER = "/tmp/filterloop-devices"
+
+
+def take_free(candidates: Sequence[Device], count: int, held: ExitStack) -> list[Device] | None:
+    """All or none, so that two jobs never each wait for the other's. The locks end with `held`, or with the process."""
+    folder = Path(os.environ.get("FILTERLOOP_DEVICE_LOCKS") or _USUAL_FOLDER)
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)
+    with ExitStack() as choosing, ExitStack() as taken:
+        _lock(folder / "choosing", choosing, wait=True)
+        chosen: list[Device] = []
+        for device in candidates:
+            name = hashlib.sha256(device.identity.encode()).hexdigest()[:16]
+            if len(chosen) < count and _lock(folder / name, taken, wait=False):
+                chosen.append(device)
+        if len(chosen) < count:
+            return None
+        held.enter_context(taken.pop_all())
+        return chosen
+
+
+def _lock(file: Path, held: ExitStack, *, wait: bool) -> bool:
+    """Opened only to read, since the file may be another user's."""
+    with suppress(FileExistsError):
+        created = os.open(file, os.O_CREAT | os.O_EXCL)
+        os.fchmod(created, 0o644)
+        os.close(created)
+    descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        os.close(descriptor)
+        return False
+    held.callback(os.close, descriptor)
+    return True
+
 
 T = TypeVar("T")
 

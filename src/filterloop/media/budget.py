@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from filterloop.config.media import MediaConfig
+from filterloop.config.task import MediaConfig
 from filterloop.kernels.vision import fitted_size, frame_indices, tiled_size
 from filterloop.records.media import Facts, Medium, View
 

@@ -4,26 +4,116 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from queue import LifoQueue
-from typing import Self
+from typing import IO, Literal, Self
 
+import httpx
+
+from filterloop import heartbeat
 from filterloop.child import Child, ChildDied, ChildTimedOut
 from filterloop.config.task import DataConfig
-from filterloop.errors import Broken
+from filterloop.errors import Broken, Unusable
 from filterloop.media.budget import Budget
 from filterloop.media.cache import MediaCache
-from filterloop.media.downloads import download
-from filterloop.media.library import DECODER
-from filterloop.media.probes import Probe, prepare_to_probe
-from filterloop.records.media import EMBEDDED, Facts, MediaFiles, Medium
+from filterloop.media.library import DECODER, read_frames, read_image, read_timeline
+from filterloop.media.video import cropped
+from filterloop.privacy import without_credentials
+from filterloop.records.media import EMBEDDED, Facts, Kind, MediaFiles, Medium
 from filterloop.records.samples import Sample
+
+
+# MERGED: What a child process finds out about one media file, by reading all that a model would be shown of it.
+@dataclass(frozen=True)
+class Probe:
+    kind: Kind
+    file: Path
+    digest: str
+    start: float | None
+    end: float | None
+    already_cut: Literal["auto", True, False]
+
+
+def prepare_to_probe(budget: Budget, cache: MediaCache) -> Callable[[Probe], Facts | Broken]:
+    def answer(probe: Probe) -> Facts | Broken:
+        try:
+            return _facts(probe, budget, cache)
+        except Broken as error:
+            return error
+
+    return answer
+
+
+def _facts(probe: Probe, budget: Budget, cache: MediaCache) -> Facts:
+    def open_file() -> IO[bytes]:
+        return probe.file.open("rb")
+
+    if probe.kind == "image":
+        with open_file() as file:
+            image = read_image(file)
+        return Facts(probe.digest, image.height, image.width)
+    timeline = read_timeline(cache, open_file, probe.digest)
+    frames, rate = timeline.even_frames()
+    kept = cropped(frames, rate, probe.start, probe.end, probe.already_cut)
+    facts = Facts(probe.digest, timeline.height, timeline.width, len(kept), rate, kept.start)
+    read_frames(cache, open_file, facts, budget.video(facts))
+    return facts
+
+
+# MERGED: Fetching media that rows name by URL, from the hosts that the config allows and no others.
+_TIMEOUT_SECONDS = 60
+_SECONDS_BEFORE_RETRIES = (1, 4)
+_LARGEST_BYTES = 8 << 30
+
+
+def download(url: str, target: Path, hosts: Sequence[str]) -> None:
+    def require_allowed(request: httpx.Request) -> None:
+        """Called before each request, and so for redirects too."""
+        address = request.url
+        if address.scheme not in ("http", "https"):
+            raise Unusable("only http and https URLs can be fetched", without_credentials(address))
+        if not {"*", address.host} & {host.lower() for host in hosts}:
+            raise Unusable(
+                f"its URL is not fetched, because data.url_hosts does not list {address.host}",
+                without_credentials(address),
+            )
+
+    try:
+        address = httpx.URL(url)
+        require_allowed(httpx.Request("GET", address))
+    except httpx.InvalidURL:
+        raise Unusable("its URL is malformed") from None
+    for wait_seconds in (*_SECONDS_BEFORE_RETRIES, None):
+        try:
+            with httpx.Client(event_hooks={"request": [require_allowed]}, timeout=_TIMEOUT_SECONDS) as client:
+                return _save(client, address, target)
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            problem, may_pass = f"its URL answers with status {status}", status == 429 or status >= 500
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            problem = f"its URL cannot be fetched ({type(error).__name__})"
+            may_pass = isinstance(error, httpx.TransportError)
+        if wait_seconds is None or not may_pass:
+            break
+        time.sleep(wait_seconds)
+    raise Broken(problem, without_credentials(address))
+
+
+def _save(client: httpx.Client, address: httpx.URL, target: Path) -> None:
+    with client.stream("GET", address, follow_redirects=True) as response, target.open("wb") as file:
+        for part in response.raise_for_status().iter_bytes():
+            file.write(part)
+            heartbeat.beat()
+            if file.tell() > _LARGEST_BYTES:
+                raise Broken(f"its URL gives more than {_LARGEST_BYTES >> 30} GiB", without_credentials(address))
+
 
 _MOST_CHILDREN = 16
 _SECONDS_FOR_A_FILE = 600

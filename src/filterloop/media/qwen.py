@@ -10,7 +10,7 @@ from torch.nn import Module
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from filterloop.config.media import MediaConfig
+from filterloop.config.task import MediaConfig
 from filterloop.kernels.arrays import Ints
 from filterloop.kernels.vision import Grid, grid_positions
 from filterloop.media.budget import Budget

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from filterloop.config.media import MediaConfig
+from filterloop.config.task import MediaConfig
 from filterloop.media.budget import Budget
 from filterloop.media.video import Pixels
 from filterloop.media.vision import Vision, video_metadata

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Identity, Module
 from transformers.video_utils import VideoMetadata
 
-from filterloop.config.media import MediaConfig
+from filterloop.config.task import MediaConfig
 from filterloop.kernels.arrays import Ints
 from filterloop.media.budget import Budget
 from filterloop.media.library import Library

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filterloop.config.reward_models import model_options
 from filterloop.config.schema import Config
-from filterloop.config.task import RewardPart
+from filterloop.config.task import RewardPart, model_options
 from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.jobs import FitJob, InferJob, LearningJob, RolloutJob, Runtime
-from filterloop.records.shapes import ModelShape
+from filterloop.records.machines import ModelShape
 
 GIB = 1 << 30
 Kind = Literal["train", "sft", "reward_model", "prm", "infer", "verify"]

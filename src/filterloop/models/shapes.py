@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModel
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.memory.workloads import UnknownShape
 from filterloop.models.loading import Model, language_model_class
-from filterloop.records.shapes import ModelShape, VisionShape
+from filterloop.records.machines import ModelShape, VisionShape
 
 _DENSE_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid"}

@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from filterloop.kernels.attention.shared_prompt import PackedRow, Run, TokenGroup, shared_prompt_attention
 from filterloop.media.models import FAMILIES
 from filterloop.models.loading import Model
-from filterloop.models.media_inputs import MediaInputs
+from filterloop.models.towers import MediaInputs
 
 Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Takes a layer's queries, keys and values, each [tokens, heads, width], and its scale."""

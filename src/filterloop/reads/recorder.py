@@ -15,9 +15,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from filterloop.reads.callers import Caller, Callers, is_installed
+from filterloop.reads.callers import SCRIPTS, Caller, Callers, files_named_in, is_installed, module_files
 from filterloop.reads.notes import NOTES_VARIABLE, TRAINER, Kind, Note, append_notes, new_notes_file
-from filterloop.reads.scripts import SCRIPTS, files_named_in, module_files
 from filterloop.reads.states import file_state, is_of_the_process, listing_state, python_path, variable_state
 
 _IMPORT_SYSTEM = ("importlib._bootstrap_external", "_frozen_importlib_external", "zipimport")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from filterloop.records.compute import Compute
 from filterloop.records.stored import Document, Record
@@ -91,3 +91,41 @@ class TrainFolder:
     @property
     def report(self) -> TrainReport:
         return TrainReport.read(self.report_file)
+
+
+# MERGED: What SFT and the training of a reward model leave behind.
+class FitReport(Document):
+    steps: int
+    trainer: Literal["trl", "own"]
+    held_out: dict[str, float]
+    """`loss`, and for a reward model `accuracy`. Empty if nothing is held out."""
+
+
+@dataclass(frozen=True)
+class FitFolder:
+    folder: Path
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def report_file(self) -> Path:
+        """Written last."""
+        return self.folder / "report.json"
+
+    @property
+    def report(self) -> FitReport:
+        return FitReport.read(self.report_file)
+
+
+# MERGED: What a trial measured.
+class TrialReport(Document):
+    peak_memory_bytes: int
+    """Of one training process: on its GPU, or else in main memory."""
+    truncated_share: float
+    generation_seconds: float
+    """For each rollout, with all processes at work."""
+    update_seconds: float
+    """Likewise."""
+    trained_bytes: int

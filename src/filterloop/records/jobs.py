@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from filterloop.config.operation import RecoveryConfig
+from filterloop.config.compute import RecoveryConfig
 from filterloop.config.schema import Config
 from filterloop.devices import DeviceType
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import Playing, Verifying
-from filterloop.records.history import History
+from filterloop.records.ledger import History
 from filterloop.records.media import MediaAccess
 from filterloop.records.stored import Document, Record
 

@@ -79,3 +79,17 @@ class SampleRound(LedgerRow):
     was_in_pool: bool
     refused: bool
     examples: list[Example]
+
+
+# MERGED: Where the rollouts are that the beliefs are made from.
+class History(Record):
+    similarity: Path | None = None
+    """Unset in a loop that keeps no beliefs."""
+    evidence: tuple[Path, ...] = ()
+    """Of the earlier rounds that were not refused."""
+    training_rollouts: tuple[Path, ...] = ()
+    """Of this round."""
+    first_step: int = 0
+    """Steps taken before this round."""
+    step: int = 0
+    """Steps taken by the model that is now asked about."""

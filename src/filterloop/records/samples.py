@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from filterloop.records.media import Medium
+from filterloop.records.media import Medium, Shown
 from filterloop.records.stored import read_batches, read_table, write_parts, write_table
 
 Message = dict[str, Any]
@@ -127,3 +127,15 @@ def read_ids(path: Path) -> list[str]:
     """The ids of a pool or a split, in order."""
     ids: list[str] = read_table(path, ["id"])["id"].to_pylist()
     return ids
+
+
+# MERGED: A sample as a model takes it.
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    media: tuple[Shown, ...] = ()
+    tokens_cut: int = 0
+    opening: str = ""
+    """The start of the assistant's turn that the tokens hold, with its reasoning in `<think>` tags."""
+    remark: str | None = None
+    """What a user should know about prompts like this one, in the plural."""

@@ -1,9 +1,8 @@
 """A comparison as a table and a verdict for each control."""
 
 from filterloop.records.comparison import Arm, Comparison
-from filterloop.report.markdown import markdown_table, markdown_text
 from filterloop.report.rows import print_rows
-from filterloop.report.text import score_text
+from filterloop.report.text import markdown_table, markdown_text, score_text
 
 _UNEQUAL = 0.1
 

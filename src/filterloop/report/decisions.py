@@ -1,7 +1,7 @@
 """A round's evidence on one sample, and the decision that followed, in plain sentences."""
 
 from filterloop.config.schema import Config
-from filterloop.records.ledger import SampleRound
+from filterloop.records.ledger import Example, SampleRound
 
 _PICKING_POLICIES = ("none", "random")
 
@@ -72,3 +72,14 @@ def _policy_name(config: Config) -> str:
     settings = config.filter
     rules = {"band": f" ({settings.low:g} < score < {settings.high:g})", "time-r1": " (0 < score <= 0.7)"}
     return f"the policy `{settings.policy.rpartition('/')[2]}`{rules.get(settings.policy, '')}"
+
+
+# MERGED: Parts of prompts and completions, for `why` and the report.
+def shortened(text: str, longest: int) -> str:
+    """The end of a long text is kept too, since that is where an answer is."""
+    return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
+
+
+def example_label(example: Example) -> str:
+    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
+    return f"{example.made_for}, {grade}{', cut off' * (example.finish_reason == 'length')}"

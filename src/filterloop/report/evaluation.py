@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from filterloop.records.comparison import Difference
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
-from filterloop.report.rows import print_rows
+from filterloop.report.text import print_rows
 
 _OFTEN = 0.1
 

@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from filterloop.privacy import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -39,3 +42,22 @@ def short_duration_text(seconds: float) -> str:
 def without_nan(value: object) -> Any:
     """JSON has no NaN, which a table's empty cell may hold."""
     return json.loads(json.dumps(value), parse_constant=lambda name: None)
+
+
+# MERGED: Markdown in which users' text stays text.
+_MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+\-!|~&$=.:@]")
+# Renderers make links of bare addresses even when those are escaped, but not across a comment.
+_WITHIN_AN_ADDRESS = re.compile(r"(?<=\\:)(?=//)|(?<=www)(?=\\\.)|(?<=\S)(?=\\@)", re.IGNORECASE)
+
+
+def markdown_text(text: str) -> str:
+    """On one line, so that it also fits a table's cell."""
+    line = " ".join(printable(redact(text)).split())
+    return _WITHIN_AN_ADDRESS.sub("<!---->", _MARKUP.sub(r"\\\g<0>", line))
+
+
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Of plain text: a column of names, then columns of figures."""
+    head, *body = ([markdown_text(cell) for cell in row] for row in (headings, *rows))
+    rule = [":--", *["--:"] * (len(head) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))

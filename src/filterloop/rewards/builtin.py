@@ -10,8 +10,8 @@ from filterloop.config.task import RewardPart
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.plugins import is_reference
 from filterloop.records.samples import Sample, message_text
-from filterloop.rewards.answers import choices, formulas, mathematics, notation, numbers, options, spans, tags, texts
-from filterloop.rewards.answers.turns import Turn
+from filterloop.rewards.answers import formulas, mathematics, numbers, options, spans, tags, texts
+from filterloop.rewards.answers.tags import Turn
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,9 @@ def _math(turn: Turn, sample: Sample, mode: str) -> float:
 def _at_either_scale(text: str, sample: Sample) -> Iterator[tuple[str, object]]:
     """The completion and the answer. A question that speaks of millions may want them counted, or written out."""
     yield text, sample.answer
-    if notation.SCALE_WORD.search(f"{text} {sample.answer}"):
+    if numbers.SCALE_WORD.search(f"{text} {sample.answer}"):
         question = " ".join(map(message_text, sample.messages))
-        scaled = partial(notation.in_the_questions_scale, question=question)
+        scaled = partial(numbers.in_the_questions_scale, question=question)
         yield scaled(text), scaled(sample.answer) if isinstance(sample.answer, str) else sample.answer
 
 
@@ -148,7 +148,7 @@ def _exact_match(turn: Turn, sample: Sample, mode: str) -> float:
 def choice_of(turn: Turn, sample: Sample) -> str | None:
     offered = options.options_of(sample)
     known, letters = offered or options.option_in_answer(sample.answer), "".join(offered) or ascii_uppercase
-    return turn.read(lambda text: choices.read_choice(text, known, letters, turn.is_cut_off))
+    return turn.read(lambda text: options.read_choice(text, known, letters, turn.is_cut_off))
 
 
 def _multiple_choice(turn: Turn, sample: Sample, mode: str) -> float:

@@ -1,10 +1,11 @@
 """From each reward's value to a rollout's reward and task score."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from filterloop.config.task import RewardPart
-from filterloop.errors import BadInput
+from filterloop.config.task import GradingConfig, RewardPart
+from filterloop.errors import BadInput, StageFailed
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 
 _ROUNDING_SLACK = 1e-6
@@ -69,3 +70,24 @@ def _as_score(part: RewardPart, number: float, calibrated: float | None) -> floa
             "`range: [lowest, highest]`, or set `shaping: true` if it does not say whether the task was solved."
         )
     return min(1.0, max(0.0, score))
+
+
+# MERGED: A grader that keeps failing must fail the stage, or training would quietly learn nothing.
+# A few early failures are not yet a broken grader.
+ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
+
+
+def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> bool:
+    """`errors` has one entry per rollout, None if it was graded; or it is a Counter of those."""
+    counts = Counter(errors)
+    return counts.total() - counts[None] <= settings.max_failed_share * counts.total()
+
+
+def require_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> None:
+    if not has_enough_grades(everything := Counter(errors), settings):
+        counts = Counter({error: count for error, count in everything.items() if error is not None})
+        raise StageFailed(
+            f"{counts.total()} of {everything.total()} rollouts could not be graded, more than "
+            f"grading.max_failed_share ({settings.max_failed_share:g}) allows. "
+            f"The most common cause: {counts.most_common(1)[0][0]}"
+        )

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from filterloop import plugins
 from filterloop.child import Child, ChildDied
-from filterloop.config.reward_models import model_options
-from filterloop.config.task import RewardPart
+from filterloop.config.task import RewardPart, model_options
 from filterloop.errors import RetryableError
 from filterloop.records.calibration import Calibration
 from filterloop.records.jobs import RolloutJob

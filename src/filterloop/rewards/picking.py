@@ -12,9 +12,8 @@ from filterloop.config.task import RewardPart
 from filterloop.records.samples import Sample
 from filterloop.rewards.answers import numbers, spans
 from filterloop.rewards.answers.statements import first_sentence, may_guess, statements
-from filterloop.rewards.answers.tags import answer_text
+from filterloop.rewards.answers.tags import Turn, answer_text
 from filterloop.rewards.answers.texts import plain_text
-from filterloop.rewards.answers.turns import Turn
 from filterloop.rewards.builtin import choice_of, is_shaping, span_of
 
 _AGGREGATIONS: dict[Aggregation, Callable[[Sequence[float]], float]] = {

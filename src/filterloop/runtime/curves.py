@@ -7,13 +7,11 @@ from typing import TypeVar
 from filterloop.config.loading import load_config
 from filterloop.privacy import masked
 from filterloop.records.checkpoints import TrainFolder
-from filterloop.records.events import Event
-from filterloop.records.steps import Steps, reported_steps
+from filterloop.records.events import Event, Steps, reported_steps
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage
 from filterloop.store.cache import Workspace
-from filterloop.store.tracking.curves import Curves
-from filterloop.store.tracking.trackers import Point, TrackedRun, Tracker, usable_trackers
+from filterloop.store.tracking.trackers import Curves, Point, TrackedRun, Tracker, usable_trackers
 
 T = TypeVar("T")
 

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import TrainFolder
+from filterloop.records.intake import Splits
+from filterloop.records.samples import read_ids
 from filterloop.records.stored import read_table
 from filterloop.records.summary import Fork, StageSummary
 from filterloop.runtime.run import Run
-from filterloop.runtime.state import SavedState
+from filterloop.runtime.state import Data, SavedState
 from filterloop.store.cache import Published
-from filterloop.store.runs import find_run
+from filterloop.store.runs import RunFolder, find_run
 
 
 def trained_before(run: Run) -> list[Path]:
@@ -38,3 +40,17 @@ def restore(run: Run, fork: Fork, stage: StageSummary) -> None:
 def came_before(stage: StageSummary, round_number: int) -> bool:
     is_earlier = stage.name != "test" if stage.round is None else stage.round < round_number
     return is_earlier and stage.state in ("computed", "cached")
+
+
+# MERGED: A held-out test split moves when other rows are set aside, perhaps onto rows that were trained on.
+def mention_trained_test_samples(run: Run, data: Data, earlier: RunFolder) -> None:
+    # The ids of a test file of its own may be those of other rows in the training file.
+    if isinstance(run.config.data.test, list) or not data.report.test:
+        return
+    pools = (Splits(Path(s.path)).first_pool for s in earlier.summary().stages if s.name == "intake" and s.path)
+    trained = {sample_id for pool in pools if pool.exists() for sample_id in read_ids(pool)}
+    if count := len(trained.intersection(read_ids(data.splits.file("test")))):
+        run.display.say(
+            f"{count} of the {data.report.test} test samples were training samples of run {earlier.name}, so its "
+            "model's test score may be too high. Keep that run's data and prompt settings, or give data.test a file."
+        )

@@ -13,7 +13,7 @@ from filterloop.curriculum.adaptive.history import BELIEFS_VERSION
 from filterloop.launch.placement import Placement
 from filterloop.media.models import LIBRARIES, VERSION, family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.history import History
+from filterloop.records.ledger import History
 from filterloop.rewards.builtin import builtin_reward
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.runtime.reward_models import (

@@ -21,10 +21,8 @@ from filterloop.runtime.keys import watch_user_code
 from filterloop.runtime.request import Request
 from filterloop.runtime.run import Run
 from filterloop.runtime.ui.artifacts import show_progress
-from filterloop.runtime.ui.controls import Controls
-from filterloop.runtime.ui.dead_runs import close_dead_runs
-from filterloop.runtime.ui.failures import as_shown
-from filterloop.runtime.ui.run_logs import keep_run_logs_plain
+from filterloop.runtime.ui.controls import Controls, close_dead_runs
+from filterloop.runtime.ui.logs import as_shown, keep_run_logs_plain
 from filterloop.store.file_systems import claim_store, require_shared_locks, warning_about_locks
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunFolder, RunRecord, run_name

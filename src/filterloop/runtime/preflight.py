@@ -8,9 +8,9 @@ from pathlib import Path
 from filterloop.config.align import FitConfig
 from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.loading import for_round
-from filterloop.config.ppo import NEW_CRITIC
-from filterloop.config.reward_models import TO_BE_TRAINED
 from filterloop.config.schema import Config
+from filterloop.config.task import TO_BE_TRAINED
+from filterloop.config.training import NEW_CRITIC
 from filterloop.errors import BadInput
 from filterloop.launch.placement import Placement, Placer
 from filterloop.launch.vllm_support import require_vllm_support
@@ -21,9 +21,8 @@ from filterloop.memory.workloads import TITLES, Hardware, Kind, Workload, reward
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.jobs import JobFolder, ShapesJob
-from filterloop.records.shapes import ModelShape, Shapes
-from filterloop.runtime.critic import critic_for
-from filterloop.runtime.reward_models import reward_model_folder
+from filterloop.records.machines import ModelShape, Shapes
+from filterloop.runtime.reward_models import critic_for, reward_model_folder
 
 # By the text of a model's config, which is all that its shape depends on. A text in place of a shape says why not.
 _known_shapes: dict[tuple[bytes, bool], ModelShape | str] = {}

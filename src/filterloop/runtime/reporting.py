@@ -1,18 +1,53 @@
 """Report: the run's summary and its curves in MLflow, kept current as the loop goes. It is cheap, so never cached."""
 
+from pathlib import Path
+
+from filelock import FileLock
+
 from filterloop.curriculum.filtering import describe_dropped
 from filterloop.curriculum.warnings import doubt_about_the_best
-from filterloop.records.checkpoints import Checkpoint, TrainFolder
-from filterloop.records.fitting import FitFolder
+from filterloop.errors import FilterloopError, explain
+from filterloop.records.checkpoints import Checkpoint, FitFolder, TrainFolder
 from filterloop.records.intake import Splits
 from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
 from filterloop.runtime.curves import Curve, draw_standing
-from filterloop.runtime.register import register_best
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import Inference, LoopState, Pool, Scores
 from filterloop.runtime.warn import round_warnings, trainings, warn
+from filterloop.store.cache import Published
 from filterloop.store.gc.freed import require_weights
+from filterloop.store.tracking.registry import register
+from filterloop.store.verification import require_same_model
+
+
+# MERGED: The best model as a version in MLflow's registry.
+def register_best(run: Run, state: LoopState) -> None:
+    """`gc` keeps the best model of every run, and with it the artifacts that the version points to."""
+    name, best, summary = run.config.register_as, state.best, run.record.summary
+    if not name or summary.is_arm or run.record.files.stop_request.exists():
+        return
+    trainings = (stage for stage in summary.stages if stage.name in ("train", "sft") and stage.mlflow_run)
+    stages = (Published(Path(str(stage.path)), str(stage.mlflow_run)) for stage in trainings)
+    if not (maker := next((stage for stage in stages if best.folder.is_relative_to(stage.folder)), None)):
+        run.display.say(f"No version of {name} is registered, since the best model is the starting one.")
+        return
+    facts = {
+        "run": summary.run,
+        "round": state.best_round,
+        "validation": state.standing.best,
+        "doubt": summary.best and summary.best.doubt,
+        "base_model": best.adapter and best.model,
+    }
+    tags = {f"filterloop.{fact}": str(value) for fact, value in facts.items() if value is not None}
+    try:
+        require_same_model(run.home, summary, best)
+        with FileLock(run.home.lock("registry")):
+            address = register(run.tracking, name, maker, best.folder, run.digests.weights(best), tags)
+    except (FilterloopError, OSError) as fault:
+        run.display.say(f"The best model is not registered, and `filterloop resume` tries again. {explain(fault)}")
+    else:
+        run.record.update(registered=address)
 
 
 def report_standing(run: Run, state: LoopState) -> None:

@@ -1,18 +1,23 @@
 """Finding the reward models that a config names, in folders or on the Hub."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
 
-from filterloop.config.ppo import NEW_CRITIC
-from filterloop.config.reward_models import TO_BE_TRAINED, model_prompt
+from filterloop.config.evaluation import ArmConfig, PrmConfig
+from filterloop.config.evaluation_views import with_model
 from filterloop.config.schema import Config
-from filterloop.config.task import RewardPart
+from filterloop.config.task import TO_BE_TRAINED, RewardPart, model_prompt
+from filterloop.config.training import NEW_CRITIC
 from filterloop.errors import BadInput
 from filterloop.models.score_files import find_head
+from filterloop.records.checkpoints import Checkpoint, Critic
+from filterloop.records.evaluation import StepLayout, Verifier
 from filterloop.records.jobs import IntakeJob, Job, RolloutJob
 from filterloop.rewards.models import calibration_of
-from filterloop.store.hub import model_folder
+from filterloop.store.hub import find_model, model_folder
+from filterloop.store.vocabularies import why_inputs_differ
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
@@ -108,3 +113,83 @@ def score_model_folders(config: Config) -> list[str]:
         names += [arm.prm.model if arm.prm else arm.reward_model for arm in config.evaluate.arms.values()]
         names += [part.model for suite in config.evaluate.suites.values() for part in suite.reward or ()]
     return [name for name in names if name and Path(name).is_absolute()]
+
+
+# MERGED: Where PPO's critic comes from.
+_NEW_HEAD = "The critic starts as the policy's model with a new head"
+
+
+def critic_for(config: Config, start: Checkpoint, say: Callable[[str], None]) -> Critic | None:
+    """What a round's critic starts from: that of the checkpoint, if it has one. None unless the round is PPO's."""
+    if config.train.algorithm != "ppo":
+        return None
+    if start.critic:
+        return start.critic
+    folder = None
+    if (name := config.train.ppo.critic) is None:
+        folder = _reward_model(config, start.model, say)
+    elif name != NEW_CRITIC:
+        folder = _named_critic(config, name, start.model)
+    return Critic(model=folder) if folder else Critic(model=start.model, is_language_model=True)
+
+
+def _reward_model(config: Config, policy: Path, say: Callable[[str], None]) -> Path | None:
+    """The first that is trained on and can serve."""
+    obstacles = []
+    for part in existing_models(config):
+        if part.weight > 0 and not part.score_only:
+            folder = reward_model_folder(part, config)
+            why = why_inputs_differ(folder, policy) if find_head(folder).reads_each_token else "it is an encoder"
+            if not why:
+                say(f"The critic starts as the reward model {part.model}.")
+                return folder
+            obstacles.append(f"The reward model {part.model} cannot give a value for each token, because {why}.")
+    if obstacles:
+        say(" ".join([*obstacles, f"{_NEW_HEAD}."]))
+    else:
+        say(f"{_NEW_HEAD}, since no reward model is trained on and train.ppo.critic is unset.")
+    return None
+
+
+def _named_critic(config: Config, name: str, policy: Path) -> Path:
+    folder = critic_folder(name, config)
+    if why := why_inputs_differ(folder, policy):
+        raise BadInput(
+            f"train.ppo.critic: {name} cannot give a value for each of the policy's tokens, because {why}. Name a "
+            f"score model that was trained from the policy's model, or `{NEW_CRITIC}` for a new head on the policy."
+        )
+    return folder
+
+
+# MERGED: Finding the reward model that an arm picks its replies by.
+def find_verifier(arm: ArmConfig, config: Config) -> Verifier | None:
+    if arm.reward_model:
+        folder = find_score_model(arm.reward_model, "reward_model", trust_remote_code=config.trust_remote_code)
+        return Verifier(checkpoint=Checkpoint(model=folder))
+    if arm.prm and arm.prm.model:
+        found = find_model(with_model(config, arm.prm.model))
+        if not found.adapter:
+            _require_classifier(found.model, arm.prm.good_label or 0)
+        return process_verifier(arm.prm, found)
+    return None
+
+
+def process_verifier(settings: PrmConfig, checkpoint: Checkpoint) -> Verifier:
+    given = settings.model_dump(include={"separator", "marker", "chat", "good_label"}, exclude_none=True)
+    if own := StepLayout.beside(checkpoint.folder):
+        # Another policy may well end its steps otherwise. What the model reads must stay as it was in training.
+        if other := [name for name in given.keys() - {"separator"} if given[name] != getattr(own, name)]:
+            raise BadInput(f"prm.{other[0]}: the model was trained with {getattr(own, other[0])!r}. Unset it.")
+        return Verifier(checkpoint=checkpoint, steps=own.model_copy(update=given))
+    if not settings.separator:
+        raise BadInput('prm.separator: give the text between steps that the model was trained with, such as "\\n\\n".')
+    return Verifier(checkpoint=checkpoint, steps=StepLayout(**{"marker": settings.separator} | given))
+
+
+def _require_classifier(folder: Path, good_label: int) -> None:
+    """The worker would find out too, but only after the candidates have been generated."""
+    settings = json.loads((folder / "config.json").read_bytes())
+    if (kinds := settings.get("architectures")) and not any(kind.endswith("Classification") for kind in kinds):
+        raise BadInput(f"prm.model: {folder} holds a {kinds[0]}, and no classifier of tokens or sequences.")
+    if good_label >= (labels := len(settings.get("id2label", range(2)))) > 1:
+        raise BadInput(f"prm.good_label is {good_label}, but the model has {labels} labels.")

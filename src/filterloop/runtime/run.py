@@ -18,7 +18,7 @@ from filterloop.records.intake import Splits
 from filterloop.report.progress import Display
 from filterloop.runtime.request import Reruns
 from filterloop.runtime.ui.board import Board
-from filterloop.runtime.ui.failures import as_shown, how_to_go_on
+from filterloop.runtime.ui.logs import as_shown, how_to_go_on
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home

@@ -16,7 +16,7 @@ from prefect.states import Completed
 from filterloop.config.schema import Config
 from filterloop.config.section import Section
 from filterloop.errors import RetryableError, StopRequested
-from filterloop.launch.leftovers import cancel_left_jobs
+from filterloop.launch.launchers import cancel_left_jobs
 from filterloop.records.summary import StageSummary
 from filterloop.report.text import duration_text
 from filterloop.runtime.reads import changed_read, read_check, storing_reads

@@ -6,9 +6,8 @@ from pathlib import Path
 from filterloop.curriculum.selection import Rival, Standing
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.compute import Compute
-from filterloop.records.history import History
 from filterloop.records.intake import IntakeReport, Splits
-from filterloop.records.ledger import ScoreFolder
+from filterloop.records.ledger import History, ScoreFolder
 from filterloop.records.stored import Document
 from filterloop.records.summary import Evaluation
 

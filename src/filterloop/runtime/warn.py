@@ -4,22 +4,20 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from filterloop.curriculum.tallies import (
-    RECENT_STEPS,
-    read_outcomes,
-    step_rewards,
-    tally_rollouts,
-    tally_steps,
-    tally_training,
-)
 from filterloop.curriculum.warnings import (
+    RECENT_STEPS,
     about_rollouts,
     collapsing_pool,
     destroyed,
     has_fallen,
     headline,
     no_update,
+    read_outcomes,
     reward_without_gain,
+    step_rewards,
+    tally_rollouts,
+    tally_steps,
+    tally_training,
 )
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import Event

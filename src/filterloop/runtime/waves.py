@@ -12,10 +12,10 @@ from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.adaptive.waves import score_in_waves
 from filterloop.kernels.arrays import Ints
 from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.records.history import History
+from filterloop.records.ledger import History
 from filterloop.records.rollouts import derive_seed, plan_training_groups
 from filterloop.records.samples import stream_samples
-from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER
+from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER
 from filterloop.runtime.run import Run
 from filterloop.runtime.shards import Shards
 from filterloop.runtime.state import Data

@@ -4,10 +4,9 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from filterloop.launch.grace import grace_seconds_of
 from filterloop.launch.protocol import Resources
 from filterloop.launch.shares import Control
-from filterloop.launch.workers import Worker
+from filterloop.launch.workers import Worker, grace_seconds_of
 from filterloop.records.events import Event
 from filterloop.records.jobs import Job, JobFolder, TinyModelJob, read_job
 from filterloop.runtime.reward_models import with_folders

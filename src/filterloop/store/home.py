@@ -10,7 +10,7 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from filterloop.errors import BadInput
-from filterloop.files.paths import expand_home
+from filterloop.files import expand_home
 
 STAGE_FOLDER = re.compile(r"[a-z_]+-[0-9a-f]{16}(-[0-9a-f]{8}(\.fetched)?)?")
 """The stage and its key; once it is published, also its MLflow run."""

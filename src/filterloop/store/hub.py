@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from filterloop.config.schema import Config
-from filterloop.data.io.hub_retries import with_hub_retries
+from filterloop.data.io.hub import with_hub_retries
 from filterloop.errors import BadInput, RetryableError
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.store.adapters import ADAPTER_CONFIG, named_base

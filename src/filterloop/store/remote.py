@@ -8,7 +8,7 @@ from posixpath import basename, dirname
 
 from filterloop.config.task import may_hold_a_secret
 from filterloop.errors import BadInput, StageFailed
-from filterloop.records.preparation import is_prepared_table
+from filterloop.records.preferences import is_prepared_table
 
 # These have neither folders nor renaming. Asked for a folder, s3fs would make a bucket of any mistyped name.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs"}

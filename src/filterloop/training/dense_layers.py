@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from filterloop.kernels.attention.shared_prompt import PackedRow
-from filterloop.kernels.layers.dense_layer import LayerCall, dense_layer
+from filterloop.kernels.layers.dense_layer import LayerCall, LayerSteps, dense_layer
 from filterloop.kernels.layers.onednn_linear import OneDnnSteps
-from filterloop.kernels.layers.steps import LayerSteps
-from filterloop.models.cpu_matmul import suits_onednn
-from filterloop.models.fused_layers import is_gated_by_silu, suits_liger
+from filterloop.models.fused_layers import is_gated_by_silu, suits_liger, suits_onednn
 from filterloop.models.loading import Model, autocast, standing_in
 from filterloop.models.shared_prompt import PackedAttention, computing_dtype, takes_own_attention
 from filterloop.records.jobs import Runtime

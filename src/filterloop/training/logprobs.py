@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import add_fused_lm_head
 
-from filterloop.kernels.attention.kept_results import checkpoint_contexts
-from filterloop.kernels.attention.shared_prompt import PackedRow, TokenGroup
+from filterloop.kernels.attention.shared_prompt import PackedRow, TokenGroup, checkpoint_contexts
 from filterloop.models.loading import Model, name_backbone
-from filterloop.models.media_inputs import MediaInputs
 from filterloop.models.shared_prompt import NO_LABEL, allow_own_attention, packed_inputs, padded_inputs
+from filterloop.models.towers import MediaInputs
 
 
 def prepare_for_logprobs(model: Model, temperature: float) -> None:

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from filterloop.config.ppo import PpoConfig
-from filterloop.config.training import LossConfig, TrainConfig
+from filterloop.config.training import LossConfig, PpoConfig, TrainConfig
+from filterloop.kernels.rl.advantages import generalized_advantages, shaped_rewards
 from filterloop.kernels.rl.losses import clipped_policy_loss, clipped_value_loss, importance_weights
-from filterloop.kernels.rl.returns import generalized_advantages, shaped_rewards
 from filterloop.training.micro_batches import MicroBatch
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from filterloop.engines.protocol import Completion
 from filterloop.kernels.attention.shared_prompt import TokenGroup
 from filterloop.records.media import Shown
-from filterloop.records.prompts import Prompt
+from filterloop.records.samples import Prompt
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from filterloop import heartbeat
 from filterloop.engines.protocol import Completion
 from filterloop.models.loading import autocast
-from filterloop.models.media_inputs import MediaInputs
+from filterloop.models.towers import MediaInputs
 from filterloop.records.jobs import Runtime
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.distributed.ranks import Ranks

@@ -11,9 +11,8 @@ from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Engine, Request
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.vllm.agreement import Agreement, Disagreement, probe_prompt
-from filterloop.engines.vllm.served_weights import ServedWeights
-from filterloop.engines.vllm.server import VllmServerEngine
-from filterloop.engines.vllm.unread_weights import UnreadWeights
+from filterloop.engines.vllm.server import ServedWeights, VllmServerEngine
+from filterloop.engines.vllm.weights import UnreadWeights
 from filterloop.errors import BadInput
 from filterloop.models.loading import autocast, release_cached_memory
 from filterloop.records.jobs import LearningJob

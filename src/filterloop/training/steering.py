@@ -9,8 +9,8 @@ from filterloop.curriculum.adaptive.history import believe
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.kernels.curriculum.steering import Steering
-from filterloop.records.history import History
 from filterloop.records.jobs import TrainJob
+from filterloop.records.ledger import History
 from filterloop.records.rollouts import Rollout, derive_seed
 from filterloop.records.samples import Sample, places_of
 

@@ -15,8 +15,7 @@ from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
-from filterloop.models.cpu_matmul import speed_up_products
-from filterloop.models.fused_layers import fuse_layers
+from filterloop.models.fused_layers import fuse_layers, speed_up_products
 from filterloop.models.loading import Model, load_adapter, move_buffers, replace_weights, save_whole, standing_in
 from filterloop.models.towers import Tower
 from filterloop.records.checkpoints import Checkpoint

@@ -16,7 +16,7 @@ from filterloop.records.jobs import TrainJob
 from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, write_rollouts
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
-from filterloop.rewards.health import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
+from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
 from filterloop.training.adapters import ignored_lora_settings
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.guessing import best_of_first_step

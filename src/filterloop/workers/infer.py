@@ -14,8 +14,7 @@ from filterloop.engines.protocol import Engine
 from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
-from filterloop.models.cpu_matmul import speed_up_products
-from filterloop.models.fused_layers import fuse_layers
+from filterloop.models.fused_layers import fuse_layers, speed_up_products
 from filterloop.models.loading import device_of, load_base, with_adapter
 from filterloop.models.towers import Tower
 from filterloop.records.chunks import ChunkQueue, Claim, rest_after_looking

@@ -13,7 +13,7 @@ from filterloop.data.formats.unseen import names_in_rewards
 from filterloop.data.io.cells import may_grade_spans
 from filterloop.data.preferences.reply_vet import ReplyVet
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.scored_text import ScoredText
+from filterloop.data.prompts.replies import ScoredText
 from filterloop.data.readers import naming_the_setting, reader_for
 from filterloop.errors import BadInput, Unusable
 from filterloop.files import remove

@@ -10,19 +10,17 @@ from filterloop.config.outside import filled
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import StageFailed
 from filterloop.models.loading import load_merged, save_whole
-from filterloop.ports import free_port
+from filterloop.privacy import free_port
 from filterloop.reads.trainer import prepare_recording
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, OutsideJob, Runtime
 from filterloop.records.outside import JOB_VARIABLE, OutsideFolder
 from filterloop.records.rollouts import write_rollouts
-from filterloop.rewards.health import require_enough_grades
+from filterloop.rewards.grades import require_enough_grades
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.outside.handover import plain_model, trl_file
-from filterloop.training.outside.health import examine, probes
-from filterloop.training.outside.process import run_command
-from filterloop.training.outside.result import find_result, holds_models, load_result
+from filterloop.training.outside.handover import plain_model, run_command, trl_file
+from filterloop.training.outside.result import examine, find_result, holds_models, load_result, probes
 from filterloop.training.preemption import ending_by_the_signal
 
 # The devices are the trainer's alone.

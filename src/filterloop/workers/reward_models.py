@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 
 from filterloop import heartbeat
-from filterloop.config.reward_models import model_options
-from filterloop.config.task import RewardPart
+from filterloop.config.task import RewardPart, model_options
 from filterloop.data.prompts.rendering import without_prefill
-from filterloop.data.prompts.scored_text import ScoredText
+from filterloop.data.prompts.replies import ScoredText
 from filterloop.devices import has_bfloat16
 from filterloop.engines.protocol import Completion
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
@@ -19,9 +18,8 @@ from filterloop.errors import StageFailed
 from filterloop.faults import is_out_of_memory
 from filterloop.memory.activations import REWARD_PASS_TOKENS
 from filterloop.models.loading import autocast, device_of
-from filterloop.models.media_inputs import MediaInputs
 from filterloop.models.score_models import completion_scores, load_score_model
-from filterloop.models.towers import Tower
+from filterloop.models.towers import MediaInputs, Tower
 from filterloop.records.calibration import Calibration
 from filterloop.records.jobs import RolloutJob
 from filterloop.rewards.functions import Work

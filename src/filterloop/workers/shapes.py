@@ -3,7 +3,7 @@
 from filterloop.memory.workloads import UnknownShape
 from filterloop.models.shapes import read_shape
 from filterloop.records.jobs import JobFolder, ShapesJob
-from filterloop.records.shapes import Shapes
+from filterloop.records.machines import Shapes
 
 
 def run(job: ShapesJob, folder: JobFolder) -> None:

@@ -8,10 +8,10 @@ from statistics import fmean
 
 import torch
 
+from filterloop.records.checkpoints import TrialReport
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import Sample, read_ids, read_samples
-from filterloop.records.trial import TrialReport
-from filterloop.rewards.health import require_enough_grades
+from filterloop.rewards.grades import require_enough_grades
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.schedule import step_batches
 from filterloop.training.stepper import Stepper

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from filterloop.config.task import RewardPart
 from filterloop.data.prompts.rendering import without_prefill
-from filterloop.data.prompts.steps import StepCodec
+from filterloop.data.prompts.replies import StepCodec
 from filterloop.engines.rollouts import Group
 from filterloop.errors import BadInput
 from filterloop.models.loading import autocast, device_of
-from filterloop.models.step_models import StepModel, Stepped
+from filterloop.models.score_models import StepModel, Stepped
 from filterloop.records.evaluation import CANDIDATES, StepLayout, Verifier
 from filterloop.records.jobs import InferJob
 from filterloop.records.rollouts import GroupRequest, Rollout

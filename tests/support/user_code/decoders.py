@@ -4,11 +4,11 @@ import os
 import signal
 import time
 
-from filterloop.media import probes
+from filterloop.media import prober
 
 
 def prepare_to_probe(budget, cache):
-    real = probes.prepare_to_probe(budget, cache)
+    real = prober.prepare_to_probe(budget, cache)
 
     def answer(probe):
         if probe.file.stem == "crashes":

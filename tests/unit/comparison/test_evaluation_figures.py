@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 from common import vectors
-from filterloop.comparison.evaluation.arms import differences, random_twin
 from filterloop.comparison.evaluation.feasibility import naming, require_evaluable
+from filterloop.comparison.evaluation.results import differences, random_twin
 from filterloop.config.evaluation import PrmConfig
 from filterloop.config.evaluation_views import split_of, suites_of, view_of
 from filterloop.config.loading import load_config, save_config

@@ -16,7 +16,7 @@ from filterloop.config.task import GradingConfig
 from filterloop.config.yaml_text import yaml_text
 from filterloop.curriculum.policies import load_policy
 from filterloop.errors import BadInput
-from filterloop.launch.invocation import passed_on
+from filterloop.launch.processes import passed_on
 from filterloop.launch.servers.parameters import storable
 from filterloop.reads.states import variable_state
 from filterloop.records.summary import RunSummary

@@ -16,7 +16,7 @@ from filterloop.kernels.curriculum.doubt import chance_of_being_trainable
 from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.runtime import reward_models
-from filterloop.runtime.critic import critic_for
+from filterloop.runtime.reward_models import critic_for
 from filterloop.training.schedule import learning_rate_factor
 from ppo_support import save_score_model
 

@@ -11,12 +11,11 @@ from scipy import special, stats
 from common import config_with
 from filterloop.curriculum.adaptive.waves import score_in_waves
 from filterloop.kernels.curriculum.beliefs import Beliefs
-from filterloop.kernels.curriculum.beta_binomial import chance_of_only_hits, fading, log_chance, slope_and_information
 from filterloop.kernels.curriculum.doubt import chance_of_being_trainable, score_and_interval
-from filterloop.kernels.curriculum.evidence import Evidence
+from filterloop.kernels.curriculum.evidence import Evidence, category, quantile_codes, quantity
+from filterloop.kernels.curriculum.rates import chance_of_only_hits, fading, log_chance, slope_and_information
 from filterloop.kernels.curriculum.selection import highest
 from filterloop.kernels.curriculum.steering import Steering
-from filterloop.kernels.curriculum.traits import category, quantile_codes, quantity
 
 
 @pytest.fixture

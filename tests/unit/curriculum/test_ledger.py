@@ -16,8 +16,7 @@ from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.ledger import write_decisions, write_scores
 from filterloop.curriculum.policies import POLICIES
 from filterloop.errors import BadInput
-from filterloop.records.history import History
-from filterloop.records.ledger import FilterFolder, SampleRound, ScoreFolder
+from filterloop.records.ledger import FilterFolder, History, SampleRound, ScoreFolder
 from filterloop.records.rollouts import ROLLOUT_SCHEMA
 from filterloop.records.samples import Sample, read_ids, write_pool
 from filterloop.records.stored import write_rows

@@ -5,8 +5,15 @@ from types import SimpleNamespace
 import pytest
 
 from common import config_with
-from filterloop.curriculum.tallies import step_rewards, tally_steps, tally_training
-from filterloop.curriculum.warnings import Tally, about_rollouts, collapsing_pool, reward_without_gain
+from filterloop.curriculum.warnings import (
+    Tally,
+    about_rollouts,
+    collapsing_pool,
+    reward_without_gain,
+    step_rewards,
+    tally_steps,
+    tally_training,
+)
 from filterloop.records.events import Event, EventLog
 from filterloop.records.rollouts import Rollout, write_rollouts
 from filterloop.records.summary import RoundSummary, RunSummary

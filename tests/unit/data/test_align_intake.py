@@ -5,8 +5,8 @@ import pytest
 from common import write_jsonl
 from filterloop.config.align_defaults import require_its_command, sft_data, trains_reward_model, with_trained_model
 from filterloop.config.loading import load_config, save_config
-from filterloop.config.reward_models import model_prompt
-from filterloop.data.preferences.held_out import HELD_OUT
+from filterloop.config.task import model_prompt
+from filterloop.data.preferences.readers import HELD_OUT
 from filterloop.errors import BadInput
 from filterloop.records.samples import read_samples
 from fitting import align_config, take_in

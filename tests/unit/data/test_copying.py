@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from filterloop.config.task import DataConfig
+from filterloop.data.io.cells import guarded, unguarded
 from filterloop.data.io.copying import copy_rows
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.formula_guard import guarded, unguarded
 from filterloop.data.io.rows import Pick
 from filterloop.data.io.sources import find_files
 from filterloop.data.source_rows import write_source_rows

@@ -22,10 +22,10 @@ from filterloop.config.yaml_text import parse_yaml
 from filterloop.data.io import columnar, json_files, tables, text_files
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.score_columns import scores_in_column
-from filterloop.data.prompts.templates import templated_messages
+from filterloop.data.prompts.rendering import templated_messages
 from filterloop.data.reading import SampleReader
 from filterloop.errors import BadInput, Broken
-from filterloop.media.images import read_image
+from filterloop.media.library import read_image
 from filterloop.media.video import scan
 from media_files import blotches, png, write_parquet, write_video
 

@@ -15,7 +15,7 @@ from filterloop.api.inspecting import inspect
 from filterloop.config.task import DataConfig, PromptConfig, RewardPart
 from filterloop.data.formats.unseen import names_in_rewards
 from filterloop.data.preferences.readers import ExampleReader, PairReader
-from filterloop.data.prompts.templates import templated_messages
+from filterloop.data.prompts.rendering import templated_messages
 from filterloop.data.reading import SampleReader
 from filterloop.data.splits import SplitReader
 from filterloop.records.intake import Splits

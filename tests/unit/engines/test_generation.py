@@ -11,7 +11,7 @@ from devices import each_device
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Completion, Request
 from filterloop.engines.rollouts import RolloutMaker
-from filterloop.engines.transformers import shared_decoder
+from filterloop.engines.transformers import decoders
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.errors import StageFailed
 from filterloop.kernels.attention.group_cache import GroupCache
@@ -58,8 +58,8 @@ def test_tokens_are_drawn_in_proportion(top_k, top_p, expected, possible):
 @each_device
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_decoding_of_a_ragged_batch_equals_that_of_transformers(tiny_model, family, device, monkeypatch, capsys):
-    monkeypatch.setattr(shared_decoder, "_FIRST_ROOM", 3)
-    monkeypatch.setattr(shared_decoder, "_TOKENS_IN_A_PREFILL", 5)
+    monkeypatch.setattr(decoders, "_FIRST_ROOM", 3)
+    monkeypatch.setattr(decoders, "_TOKENS_IN_A_PREFILL", 5)
     model = random_model(family, device)
     engine, codec = engine_for(tiny_model, model=model)
     stock, ends = random_model(family), list(codec.end_tokens)

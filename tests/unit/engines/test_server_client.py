@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from common import config_with
-from filterloop.config.servers import KEY_VARIABLE, ServerConfig
+from filterloop.config.inference import KEY_VARIABLE, ServerConfig
 from filterloop.engines import server_client
 from filterloop.engines.server_client import ServerClient
 from filterloop.errors import BadInput, RetryableError

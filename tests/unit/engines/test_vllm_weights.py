@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from common import USER_CODE, config_with, timeline_samples, train_job
 from filterloop.engines.protocol import Completion
 from filterloop.engines.vllm.agreement import Disagreement, gap_beyond_truncation
-from filterloop.engines.vllm.unread_weights import UnreadWeights
+from filterloop.engines.vllm.weights import UnreadWeights
 from filterloop.errors import BadInput
 from filterloop.kernels.layers.rounding import round_stochastically
 from filterloop.launch.vllm_support import require_vllm_support

@@ -5,11 +5,9 @@ import pytest
 import torch
 
 from common import vectors
-from filterloop.config.ppo import PpoConfig
-from filterloop.config.training import LossConfig, TrainConfig
+from filterloop.config.training import LossConfig, PpoConfig, TrainConfig
 from filterloop.engines.protocol import Completion
-from filterloop.kernels.rl.advantages import rollout_weights
-from filterloop.kernels.rl.returns import generalized_advantages, shaped_rewards
+from filterloop.kernels.rl.advantages import generalized_advantages, rollout_weights, shaped_rewards
 from filterloop.training.losses import actor_loss, critic_loss
 from filterloop.training.micro_batches import Example, MicroBatch
 

@@ -15,17 +15,16 @@ from common import config_with
 from filterloop.config.compute import ComputeConfig, StageCompute
 from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
-from filterloop.launch.hostfile import read_hostfile
-from filterloop.launch.invocation import Invoker
+from filterloop.launch.hosts import read_hostfile
 from filterloop.launch.launchers import Launchers
-from filterloop.launch.placement import Placer
+from filterloop.launch.placement import Placer, gather, scatter
 from filterloop.launch.probing import Prober
+from filterloop.launch.processes import Invoker
 from filterloop.launch.protocol import Node, Resources, Survey
 from filterloop.launch.shares import by_node, whole_job
+from filterloop.launch.slurm.commands import count_devices, minutes, sbatch_options
 from filterloop.launch.slurm.jobs import SlurmLauncher
-from filterloop.launch.slurm.requests import count_devices, minutes, sbatch_options
 from filterloop.launch.slurm.task import tasks_per_node
-from filterloop.launch.spreading import gather, scatter
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Interpreter
 from filterloop.workers import probe

@@ -6,8 +6,7 @@ import subprocess
 import pytest
 
 from filterloop.errors import BadInput, RetryableError
-from filterloop.launch.slurm.commands import ask_slurm, environment_for, outside_our_allocation
-from filterloop.launch.slurm.requests import nodes_of
+from filterloop.launch.slurm.commands import ask_slurm, environment_for, nodes_of, outside_our_allocation
 
 CONNECTION = {
     "SLURM_CONF": "/etc/other.conf",

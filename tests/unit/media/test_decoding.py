@@ -12,14 +12,13 @@ from PIL import Image
 
 from common import vectors
 from filterloop.config.loading import load_config
-from filterloop.config.media import MediaConfig
+from filterloop.config.task import MediaConfig
 from filterloop.errors import Broken
 from filterloop.media import video
 from filterloop.media.budget import Budget
 from filterloop.media.cache import MediaCache
-from filterloop.media.images import read_image
-from filterloop.media.library import read_frames
-from filterloop.media.probes import Probe, prepare_to_probe
+from filterloop.media.library import read_frames, read_image
+from filterloop.media.prober import Probe, prepare_to_probe
 from filterloop.records.media import Facts
 from media_files import blotches, numbered_frames, numbers_on, write_video
 

@@ -8,8 +8,7 @@ from common import USER_CODE
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.upcoming import expect_samples
 from filterloop.errors import StageFailed
-from filterloop.media.library import Library
-from filterloop.media.read_ahead import ReadAhead
+from filterloop.media.library import Library, ReadAhead
 from filterloop.records.chunks import ChunkQueue
 from filterloop.records.events import EventLog
 from filterloop.records.media import Medium, View

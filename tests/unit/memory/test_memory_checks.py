@@ -12,9 +12,8 @@ from filterloop.cli.check import check_config
 from filterloop.config.loading import load_config
 from filterloop.errors import BadInput
 from filterloop.flows.preflight import after_preflight
-from filterloop.launch.described import DescribedMachine
 from filterloop.launch.launchers import Launchers
-from filterloop.launch.placement import Placer
+from filterloop.launch.placement import DescribedMachine, Placer
 from filterloop.memory.workloads import GIB
 from filterloop.recipes import RECIPES
 from filterloop.records.checkpoints import Checkpoint

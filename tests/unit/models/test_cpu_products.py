@@ -6,8 +6,8 @@ from torch.nn.functional import linear
 
 from filterloop.kernels.layers import onednn_linear as torch_onednn_linear
 from filterloop.kernels.layers.onednn_linear import onednn_linear
-from filterloop.models import cpu_matmul
-from filterloop.models.cpu_matmul import speed_up_products
+from filterloop.models import fused_layers
+from filterloop.models.fused_layers import speed_up_products
 from filterloop.records.jobs import Runtime
 from filterloop.training.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from random_models import random_model
@@ -64,7 +64,7 @@ def test_inputs_are_not_kept_under_a_frozen_weight():
 
 @pytest.mark.parametrize("way", ["whole", "checkpointed", "lora"])
 def test_a_model_learns_the_same(way, products, monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(fused_layers, "_FEWEST_WEIGHTS", 1)
 
     def results(change):
         model = random_model("qwen2")

@@ -15,8 +15,7 @@ from filterloop.data.prompts.codec import PromptCodec
 from filterloop.launch.protocol import Resources
 from filterloop.media.library import Library
 from filterloop.models.loading import autocast
-from filterloop.models.media_inputs import MediaInputs
-from filterloop.models.towers import Tower
+from filterloop.models.towers import MediaInputs, Tower
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.chunks import ChunkQueue
 from filterloop.records.rollouts import plan_groups

@@ -17,7 +17,7 @@ from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_
 from filterloop.errors import BadInput
 from filterloop.launch.protocol import Resources
 from filterloop.media.vision import video_metadata
-from filterloop.models.media_inputs import MediaInputs
+from filterloop.models.towers import MediaInputs
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.rollouts import Sampling
 from filterloop.training.dense_layers import use_dense_layers

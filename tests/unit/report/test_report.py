@@ -25,7 +25,7 @@ from filterloop.records.samples import Sample
 from filterloop.records.stored import write_table
 from filterloop.records.summary import Alignment, Best, Fork, Rescoring
 from filterloop.report.html import samples as sample_table
-from filterloop.report.html.timing import time_spent
+from filterloop.report.html.overview import time_spent
 from filterloop.store.runs import RunFolder
 from reports import amend, compared, embedded, plain_run, readable, report_of, source_of
 from synthetic_store import write_run

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import common
-from filterloop.api.completions import CompletionReader
+from filterloop.api.grading import CompletionReader
 from filterloop.config.task import RewardPart
 from filterloop.data.formats.builtin import load_format
 from filterloop.data.io.rows import Row

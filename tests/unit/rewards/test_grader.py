@@ -13,13 +13,11 @@ from filterloop.engines.rollouts import RolloutMaker
 from filterloop.errors import BadInput, StageFailed
 from filterloop.kernels.rl.advantages import group_advantages
 from filterloop.records.checkpoints import TrainFolder
-from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import GroupRequest, Sampling
-from filterloop.records.samples import Sample
+from filterloop.records.samples import Prompt, Sample
 from filterloop.rewards.functions import Attempt, load_reward
 from filterloop.rewards.grader import Grader
-from filterloop.rewards.grades import Value, combine
-from filterloop.rewards.health import require_enough_grades
+from filterloop.rewards.grades import Value, combine, require_enough_grades
 
 SAMPLE = Sample("id", "prompt", [0, 10])
 

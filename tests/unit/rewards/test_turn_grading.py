@@ -4,7 +4,7 @@ import pytest
 
 from filterloop.api.grading import grade as grade_rows
 from filterloop.config.task import RewardPart
-from filterloop.curriculum.span_metrics import span_figures
+from filterloop.curriculum.evaluation import span_figures
 from filterloop.records.samples import Sample, write_samples
 from filterloop.rewards.builtin import BUILTIN_REWARDS
 from filterloop.rewards.functions import Attempt, load_reward

@@ -11,8 +11,8 @@ from filterloop.errors import BadInput
 from filterloop.records.intake import Splits
 from filterloop.records.samples import write_pool
 from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
-from filterloop.report.scores import require_writable
-from filterloop.runtime.leaks import mention_trained_test_samples
+from filterloop.report.tables import require_writable
+from filterloop.runtime.kept_rounds import mention_trained_test_samples
 from filterloop.runtime.request import Request
 from filterloop.store.home import Home
 from filterloop.store.runs import RunRecord, find_run

@@ -21,10 +21,9 @@ from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
 from filterloop.report.progress import Advance, Display, Pace, time_left_text
 from filterloop.report.stage_times import earlier_seconds
 from filterloop.runtime.ui import board, worker_logs
-from filterloop.runtime.ui.failures import as_shown, how_to_go_on
-from filterloop.runtime.ui.histogram import Histogram
+from filterloop.runtime.ui.artifacts import Histogram
+from filterloop.runtime.ui.logs import as_shown, how_to_go_on, keep_run_logs_plain
 from filterloop.runtime.ui.outlook import loop_outlook
-from filterloop.runtime.ui.run_logs import keep_run_logs_plain
 from filterloop.runtime.ui.worker_logs import WorkerLogs
 from filterloop.store.home import Home
 from filterloop.store.tracking.mlflow_ui import mlflow_run_url, note_own_ui, own_ui_port

@@ -11,7 +11,7 @@ import pytest
 from common import config_with
 from filterloop.records.summary import Best, RunSummary, StageSummary
 from filterloop.runtime.reward_models import score_model_folders
-from filterloop.runtime.ui.dead_runs import close_dead_runs
+from filterloop.runtime.ui.controls import close_dead_runs
 from filterloop.store.gc import garbage as garbage_module
 from filterloop.store.gc.garbage import find_garbage, remove_garbage
 from filterloop.store.home import Home

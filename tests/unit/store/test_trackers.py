@@ -10,15 +10,13 @@ from common import config_with
 from curves import OFFLINE, in_tensorboard, in_wandb, wandb_exit_status
 from filterloop.api.check.preflight import require_runnable
 from filterloop.errors import BadInput, RetryableError, StageFailed
-from filterloop.records.events import Event, EventLog
+from filterloop.records.events import Event, EventLog, reported_steps
 from filterloop.records.intake import IntakeReport, Splits
-from filterloop.records.steps import reported_steps
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.tracking import trackers
-from filterloop.store.tracking.curves import Curves
 from filterloop.store.tracking.datasets import dataset_inputs
-from filterloop.store.tracking.trackers import Point, TrackedRun, Tracker, usable_trackers
+from filterloop.store.tracking.trackers import Curves, Point, TrackedRun, Tracker, usable_trackers
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 from mlflow.artifacts import download_artifacts
 
 from common import config_with, timeline_samples
-from filterloop.config.operation import StoreConfig
+from filterloop.config.compute import StoreConfig
 from filterloop.curriculum.selection import Standing
 from filterloop.data.generated import generated_version
 from filterloop.errors import BadInput
@@ -18,7 +18,7 @@ from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.samples import write_pool
 from filterloop.records.stored import write_table
 from filterloop.records.summary import Best
-from filterloop.runtime.register import register_best
+from filterloop.runtime.reporting import register_best
 from filterloop.runtime.state import LoopState, Pool, SavedState
 from filterloop.store.cache import Key, StageCache
 from filterloop.store.digests import Digests

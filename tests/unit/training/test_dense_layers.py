@@ -11,8 +11,8 @@ from peft import LoraConfig, get_peft_model
 from devices import each_device, run_in_tritons_interpreter
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.kernels.attention.shared_prompt import PackedRow, TwoCalls
+from filterloop.kernels.layers.dense_layer import LayerSteps
 from filterloop.kernels.layers.onednn_linear import OneDnnSteps
-from filterloop.kernels.layers.steps import LayerSteps
 from filterloop.models.fused_layers import fuse_layers
 from filterloop.models.loading import autocast
 from filterloop.records.jobs import Runtime

@@ -20,11 +20,10 @@ from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.models.score_models import load_score_model
 from filterloop.models.shared_prompt import padded_inputs
-from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
+from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder, TrialReport
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import read_samples, write_samples
-from filterloop.records.trial import TrialReport
 from filterloop.store.hub import find_model
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.ptx import PtxExamples

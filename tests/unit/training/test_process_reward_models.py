@@ -15,13 +15,13 @@ from transformers import (
 
 from common import config_with, infer, infer_job, timeline_samples
 from filterloop.config.evaluation import ArmConfig, PrmConfig
-from filterloop.data.preferences.step_rows import step_row
-from filterloop.data.prompts.steps import StepCodec
+from filterloop.data.preferences.reply_forms import step_row
+from filterloop.data.prompts.replies import StepCodec
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import StepLayout, Verifier
 from filterloop.records.samples import Sample
-from filterloop.runtime.verifiers import find_verifier, process_verifier
+from filterloop.runtime.reward_models import find_verifier, process_verifier
 from filterloop.workers.verifying import load_verifier
 
 LAYOUT = StepLayout(separator=" ", marker=" ")

@@ -13,10 +13,9 @@ from common import USER_CODE, rows_of, run_worker, timeline_samples, train_job
 from devices import NEEDS_A_GPU
 from filterloop.errors import BadInput, RetryableError, StageFailed
 from filterloop.launch.protocol import Resources
-from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
+from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport, TrialReport
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import write_samples
-from filterloop.records.trial import TrialReport
 from filterloop.training.distributed.units import require_experts_in_one_module
 from random_models import random_model
 from strategies import (

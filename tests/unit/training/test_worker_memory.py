@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from common import infer_job, train_job
-from filterloop.engines.vllm.memory import memory_arguments
+from filterloop.engines.vllm.arguments import memory_arguments
 from filterloop.errors import BadInput, StageFailed
 from filterloop.faults import host_memory_advice, is_out_of_memory, memory_advice
-from filterloop.launch.grace import grace_seconds_of, resume_point_bytes
-from filterloop.launch.slurm.requests import SlurmNode, grace_within_time_limit
+from filterloop.launch.slurm.commands import SlurmNode, grace_within_time_limit
+from filterloop.launch.workers import grace_seconds_of, resume_point_bytes
 from filterloop.memory.workloads import GIB
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.records.evaluation import Playing, Verifier

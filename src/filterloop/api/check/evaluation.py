@@ -11,19 +11,18 @@ from pathlib import Path
 from filterloop.api.check.jobs import ScratchJobs, folder_for_scratch
 from filterloop.api.check.memory import check_memory
 from filterloop.api.check.preflight import require_ready_to_evaluate
-from filterloop.comparison.evaluation.arms import differences
 from filterloop.comparison.evaluation.catalogue import find_game_suite
 from filterloop.comparison.evaluation.feasibility import naming
+from filterloop.comparison.evaluation.results import differences
 from filterloop.config.evaluation import SuiteConfig
 from filterloop.config.evaluation_views import suites_of, view_of, with_model
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
-from filterloop.launch.described import DescribedMachine
-from filterloop.launch.placement import Placer
+from filterloop.launch.placement import DescribedMachine, Placer
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.report.text import printable
 from filterloop.runtime.preflight import Upcoming, fitting_config, reward_model_folders
-from filterloop.runtime.verifiers import find_verifier
+from filterloop.runtime.reward_models import find_verifier
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, find_model
 from filterloop.store.runs import best_model_of, find_run

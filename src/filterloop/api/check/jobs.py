@@ -8,11 +8,10 @@ from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.data.io.sources import find_files
 from filterloop.launch.placement import Placer
 from filterloop.launch.workers import Worker
-from filterloop.records.checkpoints import Checkpoint
+from filterloop.records.checkpoints import Checkpoint, TrialReport
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, Job, JobFolder, Replies, SimilarityJob, TinyModelJob, TrialJob
 from filterloop.records.media import MediaAccess
-from filterloop.records.trial import TrialReport
 from filterloop.runtime.reward_models import with_folders
 from filterloop.store.home import Home
 from filterloop.store.hub import TINY_MODELS, TINY_VIDEO_MODEL, find_model

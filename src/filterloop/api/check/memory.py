@@ -10,7 +10,7 @@ from filterloop.errors import BadInput
 from filterloop.launch.placement import Placer
 from filterloop.memory.cures import gib
 from filterloop.memory.plan import MemoryPlan
-from filterloop.report.memory import describe_plan
+from filterloop.report.check import describe_plan
 from filterloop.runtime.preflight import Findings, Upcoming, examine
 
 _ANOTHER_MACHINE = "`--gpus 8x80` plans for a machine with eight 80 GB GPUs."

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from filterloop.config.align_defaults import trains_reward_model
-from filterloop.config.ppo import PTX_FILES
 from filterloop.config.schema import Config
+from filterloop.config.training import PTX_FILES
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import Replies
 from filterloop.report.intake import describe_replies
-from filterloop.runtime.critic import critic_for
+from filterloop.runtime.reward_models import critic_for
 
 
 def check_ppo(

@@ -7,9 +7,9 @@ from filterloop.comparison.evaluation.feasibility import naming, require_evaluab
 from filterloop.config.align_defaults import require_its_command
 from filterloop.config.evaluation_views import suites_of
 from filterloop.config.loading import needs_ptx
-from filterloop.config.ppo import PTX_FILES, PtxConfig
 from filterloop.config.schema import Config
 from filterloop.config.task import GENERATED, is_url
+from filterloop.config.training import PTX_FILES, PtxConfig
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.data.io.sources import local_files
 from filterloop.errors import BadInput

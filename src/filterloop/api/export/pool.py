@@ -21,7 +21,7 @@ from filterloop.records.intake import Splits
 from filterloop.records.media import read_media_files
 from filterloop.records.samples import read_ids
 from filterloop.records.stored import read_table
-from filterloop.report.copies import guard_notes
+from filterloop.report.intake import guard_notes
 from filterloop.runtime.state import Pool, SavedState
 from filterloop.store.cache import KEY_FILE
 from filterloop.store.digests import Digests

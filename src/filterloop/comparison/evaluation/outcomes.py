@@ -11,7 +11,7 @@ import numpy as np
 
 from filterloop.config.evaluation import ArmConfig
 from filterloop.config.schema import Config
-from filterloop.curriculum.span_metrics import span_figures
+from filterloop.curriculum.evaluation import span_figures
 from filterloop.errors import StageFailed
 from filterloop.kernels.evaluation import (
     Episodes,

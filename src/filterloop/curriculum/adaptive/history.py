@@ -9,7 +9,7 @@ import pyarrow as pa
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.kernels.curriculum.beliefs import Beliefs
 from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.records.history import History
+from filterloop.records.ledger import History
 from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table, write_table
 

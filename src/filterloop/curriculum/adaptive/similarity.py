@@ -17,7 +17,7 @@ from filterloop import heartbeat, plugins
 from filterloop.config.curriculum import SimilarConfig
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.arrays import Ints
-from filterloop.kernels.curriculum.traits import Trait, category, quantile_codes, quantity, standardised_vectors
+from filterloop.kernels.curriculum.evidence import Trait, category, quantile_codes, quantity, standardised_vectors
 from filterloop.records.samples import Sample, message_text
 from filterloop.records.stored import read_table, write_table
 

@@ -1,7 +1,9 @@
 """`data.format`: the rows that need more than finding their columns, and a user's own function."""
 
+import math
 import re
 from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any
 
 from filterloop import plugins
@@ -12,12 +14,155 @@ from filterloop.data.formats.fields import (
     column_name,
     find_key,
     get_field,
+    has_column,
     is_plain,
     map_leaves,
 )
-from filterloop.data.formats.nextqa import is_nextqa, nextqa_row
-from filterloop.data.formats.time_r1 import is_time_r1, time_r1_row
 from filterloop.errors import BadInput, did_you_mean
+
+# MERGED: NExTQA: its own tables of questions with five options, and align-anything's list of questions with an answer.
+_LETTERS = "ABCDE"
+_OPTIONS = [f"a{index}" for index in range(len(_LETTERS))]
+_INSTRUCTION = "Answer with the letter of the right option."
+
+
+def is_nextqa(row: Fields) -> bool:
+    return _has_options(row) or _is_open_ended(row)
+
+
+def _has_options(row: Fields) -> bool:
+    return all(has_column(row, (name,)) for name in (*_OPTIONS, "question", "answer"))
+
+
+def _is_open_ended(row: Fields) -> bool:
+    has_columns = all(has_column(row, (name,)) for name in ("video_path", "output", "prompt"))
+    return has_columns and not has_column(row, (*ANSWER_KEYS, "video", "videos"))
+
+
+def nextqa_row(row: Fields) -> Fields:
+    if _has_options(row):
+        return _multiple_choice(row)
+    if _is_open_ended(row):
+        return row | {"videos": get_field(row, ("video_path",)), "answer": get_field(row, ("output",))}
+    raise ValueError("not a NExTQA row, which has question, answer and a0 to a4, or prompt, output and video_path")
+
+
+def _multiple_choice(row: Fields) -> Fields:
+    question, options = get_field(row, ("question",)), [get_field(row, (name,)) for name in _OPTIONS]
+    if not isinstance(question, str) or not question.strip():
+        raise ValueError("its question has no text")
+    if None in options:
+        raise ValueError("one of its options, a0 to a4, is empty")
+    choices = [str(option).strip() for option in options]
+    lines = [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, choices, strict=True)]
+    known: Fields = {
+        "prompt": "\n".join([question.strip(), *lines, _INSTRUCTION]),
+        "answer": _letter(str(get_field(row, ("answer",))).strip(), choices, is_original=has_column(row, ("qid",))),
+        "choices": choices,
+    }
+    if (video := get_field(row, ("video", "video_id"))) is not None:
+        is_a_name = isinstance(video, str | int) and not PurePosixPath(str(video)).suffix
+        known["video"] = f"{video}.mp4" if is_a_name else video
+        # A qid counts the questions on one video.
+        if isinstance(video, str | int) and (qid := get_field(row, ("qid",))) is not None:
+            known["id"] = get_field(row, ("id",)) or f"{PurePosixPath(str(video)).stem}_{qid}"
+    return {key: value for key, value in row.items() if column_name(key) not in known} | known
+
+
+def _letter(answer: str, choices: list[str], *, is_original: bool) -> str:
+    """NExTQA gives the option's place from 0. Copies of it give its letter or its text."""
+    if place := re.fullmatch(r"([0-4])(\.0)?", answer):
+        if not is_original and answer in choices and choices[int(place[1])] != answer:
+            raise ValueError("its answer is one option's text and another's place from 0; give the option's letter")
+        return _LETTERS[int(place[1])]
+    if len(answer) == 1 and answer in _LETTERS:
+        return answer
+    if choices.count(answer) == 1:
+        return _LETTERS[choices.index(answer)]
+    raise ValueError("its answer is neither 0 to 4, A to E, nor the text of one option")
+
+
+# MERGED: Time-R1's annotation and benchmark files.
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
+_RANGE = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*-\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*")
+
+
+def is_time_r1(row: Fields) -> bool:
+    return (_is_annotation(row) or _is_benchmark(row)) and not has_column(row, ("messages", "prompt"))
+
+
+def _is_annotation(row: Fields) -> bool:
+    has_columns = all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
+    return has_columns and not has_column(row, ("question",))
+
+
+def _is_benchmark(row: Fields) -> bool:
+    has_a_range = has_column(row, ("question",)) and _RANGE.fullmatch(str(get_field(row, ("answer",))))
+    return bool(has_a_range) and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
+
+
+def time_r1_row(row: Fields) -> Fields:
+    """The video and then the query, which `prompt.template` can turn into a question."""
+    extra: Fields
+    if _is_annotation(row):
+        names, extra = ("video", "sentence", "timestamp", "video_start", "video_end"), {}
+        if not math.isnan(score := score_of(get_field(row, ("difficulty",)))):
+            extra = {"prior_score": score}
+    elif has_column(row, ("path",)) and has_column(row, ("question",)):
+        names, extra = ("path", "question", "answer", "start", "end"), {"data_source": _data_set(row)}
+    else:
+        raise ValueError("not a Time-R1 row, which has video, sentence and timestamp, or path, question and answer")
+    video, query, span, start, end = (get_field(row, (name,)) for name in names)
+    if not isinstance(query, str) or not query.strip():
+        raise ValueError(f"its {names[1]} has no text")
+    if not video:
+        raise ValueError("it names no video")
+    content = [
+        {"type": "video", "video": video, "video_start": start, "video_end": end},
+        {"type": "text", "text": query},
+    ]
+    others = {key: value for key, value in row.items() if key.strip().lower() != "answer"}
+    if (duration := number_of(get_field(row, ("duration",)))) > 0:
+        extra["duration"] = duration
+    return others | extra | {"messages": [{"role": "user", "content": content}], "answer": _span(span)}
+
+
+def score_of(difficulty: Any) -> float:
+    """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
+    score = number_of(difficulty) / 100
+    return score if 0 <= score <= 1 else math.nan
+
+
+def with_difficulty(row: Fields, score: float | None) -> Fields:
+    """Only an annotation that has this column gets the new value, so that a file keeps its schema."""
+    if score is None or math.isnan(score) or not _is_annotation(row):
+        return row
+    return row | {key: round(100 * score, 10) for key in row if key.strip().lower() == "difficulty"}
+
+
+def number_of(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _span(value: Any) -> list[float]:
+    ends = match.groups() if isinstance(value, str) and (match := _RANGE.fullmatch(value)) else value
+    span = [number_of(end) for end in ends] if isinstance(ends, list | tuple) else []
+    if len(span) != 2 or not math.isfinite(span[1] - span[0]):
+        raise ValueError("its span is not a start and an end in seconds")
+    if span[0] >= span[1]:
+        raise ValueError("its span has no length")
+    return span
+
+
+def _data_set(row: Fields) -> str | None:
+    """The benchmark's `source` is the path of another data set's file."""
+    bins, source = get_field(row, ("bins",)), get_field(row, ("source",))
+    name = get_field(row, ("data_source", "dataset_name")) or (isinstance(bins, dict) and bins.get("dataset"))
+    return str(name) if name else source and PurePosixPath(str(source)).stem
+
 
 Format = Callable[[Fields], Fields]
 """Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import math
-from collections.abc import Container
+import re
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
-from filterloop.data.formats import questions
-from filterloop.data.formats.chats import is_labelled_bad, read_tools, verdict_column
+from filterloop.data.formats.builtin import number_of
 from filterloop.data.formats.fields import (
     ANSWER_KEYS,
     ID_KEYS,
@@ -21,13 +23,125 @@ from filterloop.data.formats.fields import (
     is_blank,
 )
 from filterloop.data.formats.layouts import PROMPT_COLUMNS, USUAL, Found, Mapped, Roles, find_roles
-from filterloop.data.formats.messages import as_conversation, read_prompt, without_media
-from filterloop.data.formats.prefills import is_a_prefill
-from filterloop.data.formats.time_r1 import number_of
+from filterloop.data.formats.messages import (
+    as_conversation,
+    is_labelled_bad,
+    read_prompt,
+    read_tools,
+    verdict_column,
+    without_media,
+)
 from filterloop.data.io.rows import LONGEST_PROMPT
 from filterloop.files.hashing import canonical_json
-from filterloop.records.options import lettered, option_texts
-from filterloop.records.samples import Sample, message_text
+from filterloop.records.literals import lettered, option_texts
+from filterloop.records.samples import Message, Sample, message_text
+from filterloop.rewards.answers.numbers import bare_number, true_number
+from filterloop.rewards.answers.statements import statements
+
+# MERGED: Whether a row's closing assistant message is the start of a reply, or a whole one that would give the answer away.  # noqa: E501
+_OPEN_TAG = re.compile(r"<\w+>\s*\Z")
+_OPEN_END = re.compile(r"[:,{\[(=]\s*\Z")
+_ONE_WORD = re.compile(r"\s*\w+\.?\s*")
+_NUMBER = re.compile(r"-?\d(?:[\d,./]*\d)?")
+
+
+def is_a_prefill(message: Message, answer: Any, row: Fields, *, is_trl_prompt: bool) -> bool:
+    """In TRL's `prompt` column, a closing assistant message is a prefill even if the row has no answer."""
+    text = message["content"]
+    if "tool_calls" in message or not text.strip():
+        return False
+    if _OPEN_TAG.search(text):
+        return True
+    if "</answer>" in text or verdict_column(row) or bare_number(text.strip()) is not None:
+        return False
+    if any(statement.text.strip("$\\{(*") and not statement.may_open_the_working for statement in statements(text)):
+        return False
+    if answer is None:
+        return is_trl_prompt and not _ONE_WORD.fullmatch(text)
+    if is_trl_prompt:
+        return bool(_OPEN_END.search(text)) or not _holds(text, answer)
+    # OpenR1 and NuminaMath have a worked solution in `messages`, beside the problem and its answer.
+    is_a_copy = find_key(row, ("problem", "question", "solution")) is not None
+    return bool(_OPEN_END.search(text)) or not (is_a_copy or _ONE_WORD.fullmatch(text) or _holds(text, answer))
+
+
+def _holds(text: str, answer: Any) -> bool:
+    if isinstance(answer, list):
+        return any(_holds(text, one) for one in answer)
+    with suppress(ValueError):
+        value = true_number(answer)
+        if any(bare_number(number) == value for number in _NUMBER.findall(text)):
+            return True
+    words = str(answer).strip()
+    # The answer A is not the article.
+    text, words = (text, words) if len(words) == 1 else (text.casefold(), words.casefold())
+    return words in text and bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text))
+
+
+# MERGED: The whole question: a row's context before its text, and its input and options after it.
+_LONGEST_WORD = 20
+_LABEL = r"(?<![\w.])(?:[A-Za-z]|[A-Za-z]*\d{1,2}) ?(?:[):\]]|\.(?!\d)| -)[*\"' ]{0,4}"
+_READY_MADE = ("<|", "<\uff5c", "<s>", "<bos>", "<start_of_turn>", "[INST]")
+
+
+def as_text(value: Any) -> str | None:
+    """A text, a number, or paragraphs in a list. None for anything else, and for blank text."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = "\n\n".join(item.strip() for item in value)
+    return str(value) if type(value) in (str, int, float) and str(value).strip() else None
+
+
+def as_input(value: Any) -> str | None:
+    """An instruction's input may also be data to work on, which is shown as JSON."""
+    return (
+        json.dumps(value, ensure_ascii=False, default=str)
+        if value and isinstance(value, list | dict)
+        else as_text(value)
+    )
+
+
+def is_ready_made(prompt: str) -> bool:
+    """Whether a chat template has been applied to it, so that nothing can be put around it."""
+    return prompt.lstrip().startswith(_READY_MADE) and bool(re.search(r"(?i)assistant|model|\[/INST\]", prompt))
+
+
+def has_text(prompt: str, text: str) -> bool:
+    whole, part = " ".join(prompt.split()), " ".join(text.split())
+    if " " in part or len(part) > _LONGEST_WORD:
+        return part in whole
+    # One word, such as the input "2", may be in the question by chance, and so counts only as a line of its own.
+    return any(line.strip().rpartition(": ")[2] == part for line in prompt.splitlines())
+
+
+def has_options(prompt: str, options: Sequence[str], *, needs_labels: bool) -> bool:
+    """Whether it has each after a label. Where the answer is an option's text, a plain list of words will do."""
+    whole, parts = " ".join(prompt.split()), [" ".join(option.split()) for option in options]
+    if not all(part in whole for part in parts):
+        return False
+    if all(re.search(_LABEL + re.escape(part), whole) for part in parts):
+        return True
+    # Numbers in a row may be the question's own, as in "the mean of 1, 2, 3, 4".
+    are_words = any(re.search(r"[^\W\d]", part) for part in parts)
+    return are_words and not needs_labels and bool(re.search(r"\W{1,20}".join(map(re.escape, parts)), whole))
+
+
+def surrounded(prompt: str | list[Message], before: Sequence[str], after: str) -> str | list[Message]:
+    """Puts text around the prompt, or around its last user message. Leading images and videos stay in front."""
+    opening = "".join(f"{text.strip()}\n\n" for text in before)
+    if not opening and not after:
+        return prompt
+    if isinstance(prompt, str):
+        return opening + (prompt.rstrip() if after else prompt) + after
+    place = max(place for place, message in enumerate(prompt) if message["role"] == "user")
+    content = prompt[place]["content"]
+    if isinstance(content, str):
+        content = surrounded(content, before, after)
+    else:
+        media = list(takewhile(lambda part: part["type"] != "text", content))
+        parts = [*media, {"type": "text", "text": opening}, *content[len(media) :], {"type": "text", "text": after}]
+        content = [part for part in parts if part.get("text") != ""]
+    return [*prompt[:place], prompt[place] | {"content": content}, *prompt[place + 1 :]]
+
 
 _NUMBER_KEYS = ("duration", "prior_score")
 _LOOSE_ANSWERS = {"label", "target", "correct", "gold"}
@@ -159,29 +273,29 @@ def _completed(sample: Sample, roles: Roles, templated: Container[str]) -> tuple
     ):
         return sample, []
     shown = "\n".join(map(message_text, sample.messages))
-    if questions.is_ready_made(shown):
+    if is_ready_made(shown):
         return sample, []
     before, after, added = [], "", list[str]()
     for found in roles.context:
-        if (text := questions.as_text(value(found))) and not questions.has_text(shown, text):
+        if (text := as_text(value(found))) and not has_text(shown, text):
             added += found.columns
             before.append(text)
-    if (text := questions.as_input(value(roles.input))) and not questions.has_text(shown, text):
+    if (text := as_input(value(roles.input))) and not has_text(shown, text):
         added += roles.input.columns
         after += f"\n\n{text}"
     if options := option_texts(value(roles.options)):
         added += roles.options.columns
-        if not questions.has_options(shown, options, needs_labels=str(sample.answer).strip() not in options):
+        if not has_options(shown, options, needs_labels=str(sample.answer).strip() not in options):
             after += f"\n{lettered(options)}"
             # The graders look for the options under one name.
             listed = {} if has_column(sample.columns, ("options", "choices")) else {"choices": options}
             sample = replace(sample, answer=roles.letter or sample.answer, columns=sample.columns | listed)
     system = value(roles.system)
-    is_new = isinstance(system, str) and system.strip() and not questions.has_text(shown, system)
+    is_new = isinstance(system, str) and system.strip() and not has_text(shown, system)
     has_own = sample.messages[0]["role"] == "system"
     return replace(
         sample,
-        prompt=questions.surrounded(sample.prompt, before, after),
+        prompt=surrounded(sample.prompt, before, after),
         system=system if is_new and not has_own else None,
         tools=read_tools(value(roles.tools)),
     ), added

@@ -9,11 +9,10 @@ from typing import Literal
 from filterloop.data.formats.layouts import PROMPT_COLUMNS
 from filterloop.data.io import columnar, workbooks
 from filterloop.data.io.columnar import ColumnarFile
-from filterloop.data.io.compression import open_decompressed, uncompressed_name
 from filterloop.data.io.json_files import is_json, is_json_list, read_json_rows
 from filterloop.data.io.rows import Row
 from filterloop.data.io.tables import Header, find_header, read_table_rows
-from filterloop.data.io.text_files import TextFile
+from filterloop.data.io.text_files import TextFile, open_decompressed, uncompressed_name
 from filterloop.data.io.workbooks import Sheet
 from filterloop.errors import BadInput
 

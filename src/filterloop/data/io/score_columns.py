@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filterloop.data.formats.builtin import number_of, score_of
 from filterloop.data.formats.fields import Fields, column_name, get_field
-from filterloop.data.formats.mapping import find_column
-from filterloop.data.formats.time_r1 import number_of, score_of
+from filterloop.data.formats.layouts import find_column
 from filterloop.data.io.cells import read_cells
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import Row

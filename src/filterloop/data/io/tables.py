@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from filterloop.data.formats.fields import column_name
-from filterloop.data.io.formula_guard import unguarded
+from filterloop.data.io.cells import unguarded
 from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Row
 from filterloop.data.io.text_files import TextFile
 from filterloop.errors import BadInput

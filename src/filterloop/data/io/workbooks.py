@@ -1,10 +1,11 @@
 """Reading an Excel workbook's table, which then follows the rules of a CSV file."""
 
+import io
 import re
 import warnings
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -14,9 +15,9 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from filterloop.data.io.compression import open_seekable
-from filterloop.data.io.rows import LARGEST_ROW, Row
+from filterloop.data.io.rows import LARGEST_ROW, Pick, Row, missing_row, turns_by_row
 from filterloop.data.io.tables import RECORDS_SEARCHED, Header, best_header, rows_of_records
+from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
 
 # Quoted text, escaped characters, padding, colours and locales say nothing of the number.
@@ -225,3 +226,56 @@ def _cell(stored: Any) -> Cell:
 def _lacks_result(stored: Any, *, doubts_zeros: bool) -> bool:
     """A result that is empty text has a type, and no value."""
     return bool(stored.data_type != "str" if stored.value is None else doubts_zeros and stored.value == 0)
+
+
+# MERGED: Writing chosen rows of workbooks. A cell keeps its value and number format, and text never becomes a formula.
+# XML cannot hold control characters, so Excel spells them as _x001B_.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
+_NO_TIME = datetime(1980, 1, 1)
+
+
+def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+    import openpyxl
+    from openpyxl.writer.excel import ExcelWriter
+
+    header = sheets[0].header
+    rows = [[Cell(text) for text in header.cells[: len(header.names)]], *_picked(sheets, picks)]
+    book = openpyxl.Workbook(write_only=True)
+    page = book.create_sheet(sheets[0].name)
+    for row in rows:
+        page.append([_written(page, cell) for cell in row])
+    # Without the time of writing, here and on the archive's members, equal rows give equal files.
+    book.properties.created = book.properties.modified = _NO_TIME
+    ExcelWriter(book, zipfile.ZipFile(spool, "w")).save()
+    with zipfile.ZipFile(spool) as dated, zipfile.ZipFile(content := io.BytesIO(), "w") as undated:
+        for name in dated.namelist():
+            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
+    target.write(content.getvalue())
+
+
+def _picked(sheets: Sequence[Sheet], picks: Sequence[Pick]) -> list[list[Cell]]:
+    """With their columns in the order of the first sheet."""
+    rows: list[list[Cell]] = [[] for _ in picks]
+    for place, sheet in enumerate(sheets):
+        turns, order = turns_by_row(picks, place), list(map(sheet.header.names.index, sheets[0].header.names))
+        for number, cells in sheet.cells():
+            if number in turns:
+                if problem := next((cell.problem for cell in cells if cell.problem), None):
+                    raise BadInput(f"{sheet.path}, row {number}: {problem}.")
+                rows[turns.pop(number)] = [cells[column] for column in order]
+        if turns:
+            raise missing_row(sheet.path, turns)
+    return rows
+
+
+def _written(page: Any, cell: Cell) -> Any:
+    from openpyxl.cell import WriteOnlyCell
+
+    if isinstance(cell.value, str):
+        written = WriteOnlyCell(page, _CONTROL.sub(lambda found: f"_x{ord(found[0]):04X}_", cell.value))
+        # openpyxl would store =A1 as a formula. The prefix keeps it text when someone edits the cell.
+        written.quotePrefix, written.data_type = written.data_type != "s", "s"
+    else:
+        written = WriteOnlyCell(page, cell.value)
+    written.number_format = cell.number_format
+    return written

@@ -1,8 +1,11 @@
 """Writing preference pairs as verl's files. The pairs wait on disk, since the split depends on their number."""
 
+import os
+import re
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import get_args
@@ -11,15 +14,211 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from filterloop.data.preferences.sources import PairSource
-from filterloop.data.preferences.verl_rows import FLAT_SCHEMA, Extras, flat_pair, verl_rows
+from filterloop import plugins
+from filterloop.config.data_options import data_settings
+from filterloop.config.task import GENERATED, DataConfig
+from filterloop.data.formats.fields import Fields
+from filterloop.data.io.sources import find_files
+from filterloop.data.preferences.readers import PairReader
 from filterloop.errors import BadInput
-from filterloop.files import remove, write_text
-from filterloop.files.paths import expand_home
+from filterloop.files import expand_home, remove, write_text
+from filterloop.privacy import holds_a_password
 from filterloop.records.intake import SetAside, describe_set_aside
-from filterloop.records.preferences import split_pairs
-from filterloop.records.preparation import SET_ASIDE_FILE, Preparation, Use, is_prepared_table
+from filterloop.records.media import Medium
+from filterloop.records.preferences import SET_ASIDE_FILE, Pair, Preparation, Use, is_prepared_table, split_pairs
+from filterloop.records.samples import Message, Sample
 from filterloop.records.stored import write_parts
+
+# MERGED: Pairs as the rows of verl's `sft`, `rm` and `rl` files.
+_TEXT = pa.string()
+_MESSAGES = pa.list_(pa.struct({"role": _TEXT, "content": _TEXT}))
+_IMAGES = pa.list_(pa.struct({"bytes": pa.binary(), "path": _TEXT}))
+_VIDEO = {"video": _TEXT, "video_start": pa.float64(), "video_end": pa.float64(), "bytes": pa.binary()}
+_COLUMNS: dict[Use, dict[str, pa.DataType]] = {
+    "sft": {"prompt": _TEXT, "response": _TEXT},
+    "rm": {"prompt": _TEXT, "chosen": _TEXT, "rejected": _TEXT},
+    "rl": {
+        "prompt": _MESSAGES,
+        "chosen": _TEXT,
+        "rejected": _TEXT,
+        "data_source": _TEXT,
+        "ability": _TEXT,
+        "reward_model": pa.struct({"style": _TEXT, "ground_truth": _TEXT}),
+        "extra_info": pa.struct({"split": _TEXT, "index": pa.int64()}),
+    },
+}
+_SPEAKERS = {"user": "Human"}
+
+FLAT_SCHEMA = pa.schema(
+    dict.fromkeys(("chosen", "rejected", "response", "data_source"), _TEXT)
+    | {"messages": _MESSAGES, "images": _IMAGES, "videos": pa.list_(pa.struct(_VIDEO))}
+)
+
+
+def flat_pair(pair: Pair, data_source: str) -> Fields:
+    """All that any of the files needs, in FLAT_SCHEMA."""
+    sample = pair.sample
+    return {
+        "chosen": pair.chosen,
+        "rejected": pair.rejected,
+        "response": sample.answer,
+        "data_source": data_source,
+        "messages": [{"role": message["role"], "content": with_markers(message)} for message in sample.messages],
+        "images": [{"bytes": m.content, "path": _place(m)} for m in sample.media if m.kind == "image"],
+        "videos": [
+            {"video": _place(m), "video_start": m.start, "video_end": m.end, "bytes": m.content}
+            for m in sample.media
+            if m.kind == "video"
+        ],
+    }
+
+
+def with_markers(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", f"<{part['type']}>") for part in content)
+
+
+def verl_rows(use: Use, flat: Fields, index: int, *, chosen_only: bool) -> list[Fields]:
+    """They have more keys than a file has columns."""
+    messages = flat["messages"]
+    if use == "rl":
+        truth = {"style": "model", "ground_truth": flat["response"]}
+        about = {"ability": "alignment", "reward_model": truth, "extra_info": {"split": "train", "index": index}}
+        return [flat | {"prompt": messages} | about]
+    row = flat | {"prompt": _as_one_text(messages)}
+    if use == "rm":
+        return [row]
+    replies = [flat["chosen"]] if chosen_only else [flat["chosen"], flat["rejected"]]
+    return [row | {"response": r, "messages": [*messages, {"role": "assistant", "content": r}]} for r in replies]
+
+
+@dataclass
+class Extras:
+    """The columns beyond verl's own for text, which a file has only if some pair needs them."""
+
+    has_turns: bool = False
+    has_images: bool = False
+    video_keys: set[str] = field(default_factory=set)
+
+    def note(self, flat: Fields) -> None:
+        self.has_turns |= len(flat["messages"]) > 1
+        self.has_images |= bool(flat["images"])
+        self.video_keys |= {key for video in flat["videos"] for key, value in video.items() if value is not None}
+
+    def schema(self, use: Use) -> pa.Schema:
+        columns = dict(_COLUMNS[use])
+        if self.has_turns and use != "rl":
+            columns["messages"] = _MESSAGES
+        if self.has_images:
+            columns["images"] = _IMAGES
+        if self.video_keys:
+            columns["videos"] = pa.list_(pa.struct({k: kind for k, kind in _VIDEO.items() if k in self.video_keys}))
+        return pa.schema(columns)
+
+
+def _as_one_text(messages: list[Message]) -> str:
+    """Several turns are written as hh-rlhf writes them."""
+    if len(messages) == 1:
+        return str(messages[0]["content"])
+    turns = (f"\n\n{_SPEAKERS.get(turn['role'], turn['role'].title())}: {turn['content']}" for turn in messages)
+    return "".join(turns) + "\n\nAssistant:"
+
+
+def _place(medium: Medium) -> str | None:
+    return None if medium.content is not None else medium.location
+
+
+# MERGED: What `prepare` reads: files or a Hub data set's training split, and the media that their rows name.
+_HUB = "hf://datasets/"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/#]+)?(#[\w-]+)?")
+_DATA_FILE = re.compile(r".*\.(parquet|json|jsonl|ndjson|csv|tsv|txt|arrow|xlsx|gz|zst|xz|bz2)", re.IGNORECASE)
+# Unlike #train, these take the split from several folders. Not train_*: train_sft and train_prefs are two splits.
+_TRAINING_FILES = ("data/train[-.]*", "train[-.]*", "*/train[-.]*")
+_NOT_FOUND = "pairs name a media file that is not there, and keep its path as it is written (see --media-root)"
+
+
+class PairSource:
+    def __init__(self, sources: Sequence[str], downloads: Path, format: str, media_root: str | None) -> None:
+        if media_root and not Path(media_root).is_dir():
+            raise BadInput(f"There is no folder {media_root} for media.")
+        settings = data_settings(list(map(_as_address, sources)), format, None, media_root)
+        if format != "auto" and not plugins.is_reference(format):
+            raise BadInput(
+                f"The form of pairs is found by itself. A format is your own file.py:function, not {format}."
+            )
+        found = {source: _find(source, downloads) for source in settings.train}
+        self.files = [file for files in found.values() for file in files]
+        self.name = _name(settings.train[0])
+        self.reader = PairReader(settings, _vet, takes_media=True, prober=_Gatherer(settings), files=found)
+
+
+class _Gatherer:
+    """Takes the prober's place, and decodes nothing. An image goes into its row, and a video gets its whole path."""
+
+    rows_at_once = 0
+
+    def __init__(self, settings: DataConfig) -> None:
+        self._folders = settings.media_folders()
+
+    def begin(self, sample: Sample, source: int) -> Callable[[], Sample]:
+        return lambda: replace(sample, media=tuple(_gathered(m, self._folders[source]) for m in sample.media))
+
+
+def _gathered(medium: Medium, folder: Path) -> Medium:
+    if not _is_a_path(medium) or not os.access(file := (folder / medium.location).absolute(), os.R_OK):
+        return medium
+    content = file.read_bytes() if medium.kind == "image" and file.is_file() else None
+    return replace(medium, location=str(file), content=content)
+
+
+def _is_a_path(medium: Medium) -> bool:
+    return medium.content is None and not medium.is_url
+
+
+def _vet(sample: Sample) -> str | None:
+    text = "".join(map(with_markers, sample.messages))
+    kinds = [medium.kind for medium in sample.media]
+    if any(text.count(f"<{kind}>") != kinds.count(kind) for kind in set(kinds)):
+        raise ValueError("its text has an <image> or <video> that stands for no medium")
+    if any(medium.is_url and holds_a_password(medium.location) for medium in sample.media):
+        raise ValueError("the URL of one of its media holds a password, which would be copied into the files")
+    if any("tool_calls" in message for message in sample.messages):
+        raise ValueError("its prompt has tool calls, for which verl's files have no place")
+    if sample.tools:
+        return "pairs have tools, for which verl's files have no place"
+    paths = [Path(medium.location) for medium in sample.media if _is_a_path(medium)]
+    if not all(path.is_absolute() and os.access(path, os.R_OK) for path in paths):
+        return _NOT_FOUND
+    if any(value for message in sample.messages for key, value in message.items() if key not in ("role", "content")):
+        return "pairs have messages with more than a role and content, which is all that is kept"
+    return None
+
+
+def _as_address(source: str) -> str:
+    """OWNER/NAME is on the Hub, unless it could be a path that was mistyped."""
+    is_an_id = _HUB_ID.fullmatch(source) and not _DATA_FILE.fullmatch(source) and not Path(source).parent.is_dir()
+    return _HUB + source if is_an_id else source
+
+
+def _find(source: str, downloads: Path) -> list[Path]:
+    if source.startswith(GENERATED):
+        raise BadInput(f"{source} is no file. Name a file, a URL or a Hub data set.")
+    if source.startswith(_HUB) and _HUB_ID.fullmatch(source.removeprefix(_HUB)) and "#" not in source:
+        for pattern in _TRAINING_FILES:
+            try:
+                return find_files([split := f"{source}/{pattern}"], downloads)[split]
+            except BadInput as error:
+                if error.__cause__:  # the Hub failed, which is more than a pattern without files
+                    raise BadInput(str(error).replace(split, source)) from error
+        source += "#train"
+    return find_files([source], downloads)[source]
+
+
+def _name(source: str) -> str:
+    if source.startswith(_HUB):
+        return re.split("[@#]", "/".join(source.removeprefix(_HUB).split("/")[:2]))[0]
+    return re.split("[.#]", Path(source).name)[0]
+
 
 _ROWS_AT_ONCE = 64
 

@@ -1,16 +1,28 @@
 """Reading preference pairs and supervised examples, from all that samples are read from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from filterloop import plugins
-from filterloop.config.task import DataConfig
+from filterloop.config.align import AlignConfig
+from filterloop.config.task import DataConfig, Sources
 from filterloop.data.formats.fields import ANSWER_KEYS, RESPONSE_KEYS, Fields
-from filterloop.data.preferences.reply_forms import CHOSEN_KEYS, REJECTED_KEYS, example_row, pair_row
-from filterloop.data.preferences.step_rows import STEP_KEYS, step_row
+from filterloop.data.io.rows import Pick, Row
+from filterloop.data.preferences.reply_forms import (
+    CHOSEN_KEYS,
+    REJECTED_KEYS,
+    STEP_KEYS,
+    example_row,
+    pair_row,
+    step_row,
+)
 from filterloop.data.reading import Vet
-from filterloop.data.splits import SplitReader
+from filterloop.data.splits import KnownPrompts, SplitReader
+from filterloop.files.hashing import digest_of
+from filterloop.records.intake import Splits
 from filterloop.records.preferences import Pair
+from filterloop.records.rollouts import derive_seed
+from filterloop.records.samples import Sample, message_text, stream_samples
 
 
 class _ReplyReader(SplitReader):
@@ -60,3 +72,91 @@ class ExampleReader(_ReplyReader):
 
     def _rewrite(self, row: Fields) -> Fields:
         return example_row(row, self._settings.columns)
+
+
+# MERGED: Keeping the prompts of held-out pairs out of all training, whichever file they turn up in.
+HELD_OUT = "its prompt is that of a held-out pair"
+_NOT_WANTED = "its prompt is not wanted here"
+
+
+def prompt_identity(sample: Sample) -> str:
+    """Media count by their content, since two files may name one video differently."""
+    said = [(message["role"], message_text(message).strip()) for message in sample.messages]
+    return digest_of([said, [(one.known.digest, one.known.first_frame, one.known.frames) for one in sample.media]])
+
+
+def prompts_in(pairs: Splits, split: str) -> list[str]:
+    return list(dict.fromkeys(map(prompt_identity, stream_samples(pairs.file(split)))))
+
+
+def refusing(held_out: Iterable[Sample], vet: Vet) -> Vet:
+    known = KnownPrompts(held_out)
+
+    def stricter(sample: Sample) -> str | None:
+        if sample.set == "train" and sample in known:
+            raise ValueError(HELD_OUT)
+        return vet(sample)
+
+    return stricter
+
+
+class AlignedPairReader(PairReader):
+    """Holds out together all pairs that the later stages take for one prompt."""
+
+    @staticmethod
+    def _prompt_hash(sample: Sample) -> int:
+        return derive_seed(prompt_identity(sample))
+
+
+class AlignedPromptReader(SplitReader):
+    """The loop's samples. A split whose files are those of the pairs gets its share of their prompts, each once."""
+
+    def __init__(self, settings: DataConfig, vet: Vet, align: AlignConfig, pairs: Splits, **options: Any) -> None:
+        held_out = prompts_in(pairs, "test")
+        super().__init__(settings, refusing(stream_samples(pairs.file("test")), vet), **options)
+        self._align = align
+        self._options = options
+        self._wanted = {
+            "train": set(prompts_in(pairs, "train")) - set(held_out),
+            "validation": set(held_out[::2][: align.evaluated_prompts]),
+            "test": set(held_out[1::2][: align.evaluated_prompts] or held_out),
+        }
+
+    def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, Pick]]:
+        if sources != (self._align.preferences if split == "train" else self._align.held_out_sources):
+            yield from super().samples_with_origins(split, name, sources)
+            return
+        # The pairs' own faults have been reported, so only what the loop refuses is set aside here.
+        wanted, refusals = set(self._wanted[split]), set()
+
+        def choose(sample: Sample) -> str | None:
+            if (identity := prompt_identity(sample)) not in wanted:
+                raise ValueError(_NOT_WANTED)
+            wanted.remove(identity)
+            try:
+                return self._vet(sample)
+            except ValueError as error:
+                refusals.add(str(error))
+                raise
+
+        reader = _PairsReadAgain(self._settings, choose, **self._options)
+        reader.seed, reader.remarks = "train" if sources == self._align.preferences else "test", self.remarks
+
+        def keep_refusals() -> None:
+            self.set_aside += [row for row in reader.set_aside if row.reason in refusals]
+            reader.set_aside.clear()
+
+        for sample, origin in reader.samples_with_origins(split, name, sources):
+            keep_refusals()
+            yield sample, origin
+            if not wanted:
+                return
+        keep_refusals()
+
+
+class _PairsReadAgain(PairReader):
+    seed: str
+    """That with which generated pairs were first made."""
+
+    def _rows(self, source: str, seed: str) -> Iterator[Row]:
+        return super()._rows(source, self.seed)

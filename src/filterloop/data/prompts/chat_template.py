@@ -1,6 +1,10 @@
 """A model's chat template, with the config's arguments."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import Any
 
 from filterloop.records.samples import Message
@@ -67,3 +71,187 @@ def _in_parts(messages: list[Message]) -> list[Message]:
         else message
         for message in messages
     ]
+
+
+# MERGED: How a chat template writes the assistant's turn. It is found out by rendering small dialogues, not from a list.  # noqa: E501
+THINK, END_THINK = "<think>", "</think>"
+MARK = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]|◁/?\w+▷"
+"""What looks like a control token, whether or not the tokenizer has it."""
+
+_QUESTION, _REPLY, _FOLLOW_UP, _REASONING = "QUESTIONx", "REPLYx", "FOLLOWUPx", "REASONINGx"
+_ASKED: list[Message] = [{"role": "user", "content": _QUESTION}]
+_CLOSES_REASONING = re.compile(r"(?=.*(?:think|thought))(\W*?)(/|END_|end_)(.*)", re.DOTALL | re.IGNORECASE)
+# A shorter one, such as a closing quote, would also end a reply in its middle.
+_SHORTEST_PLAIN_END = 3
+
+
+@dataclass(frozen=True)
+class TurnForm:
+    """The defaults are those of a model without a template. The examples are ChatML's or gpt-oss's."""
+
+    user_start: str = ""
+    """`<|im_start|>user`."""
+    first_words: tuple[str, ...] = ()
+    """What a prompt starts with, without a system message and with one."""
+    header: str = ""
+    """All between a question and the assistant's turn: `<|im_end|>\\n<|im_start|>assistant\\n`."""
+    opening: str = ""
+    """What the generation prompt begins of the turn: `<think>\\n`."""
+    reasoning_start: str = THINK
+    reasoning_end: str = END_THINK
+    answer_start: str = ""
+    """`<|channel|>final<|message|>`."""
+    closing: str = ""
+    """All that follows a dialogue's last reply: `<|im_end|>\\n`."""
+    ends: tuple[str, ...] = ()
+    """Each of these ends the turn: `<|im_end|>`."""
+    writes_bos: bool = False
+
+    def opening_of(self, prompt: str) -> str:
+        """What the template has begun of the turn. It can depend on the messages, as with `/no_think`."""
+        if self.opening and prompt.endswith(self.opening):
+            return self.opening
+        if self.header and prompt.endswith(self.header):
+            return ""
+        start, end = re.escape(self.reasoning_start), re.escape(self.reasoning_end)
+        found = re.search(rf"(?:{start}\s*)?(?:{end}\s*)?\Z", prompt[-200:])
+        return found[0] if found else ""
+
+    def has_reasoning(self, text: str) -> bool:
+        return self.reasoning_start in text or self.reasoning_end in text
+
+    def is_reasoning(self, text: str) -> bool:
+        """Whether the text ends inside its reasoning."""
+        return self.reasoning_start in text.rpartition(self.reasoning_end)[2]
+
+    def retagged(self, turn: str) -> str:
+        """A turn, or a part of one, with its reasoning in `<think>` tags, and no other marks."""
+        tagged = turn.replace(self.reasoning_end, END_THINK).replace(self.reasoning_start, THINK)
+        tagged = tagged.replace(self.answer_start, "") if self.answer_start else tagged
+        return tagged.lstrip() if tagged != turn and tagged.lstrip().startswith(THINK) else tagged
+
+    def in_own_marks(self, turn: str) -> str:
+        """The reverse of `retagged`, for a turn that begins with its reasoning."""
+        if not turn.startswith(THINK) or self.reasoning_start == THINK:
+            return turn
+        turn = turn.replace(THINK, self.reasoning_start, 1)
+        return turn.replace(END_THINK, self.reasoning_end + self.answer_start, 1)
+
+
+def turn_form(template: ChatTemplate) -> TurnForm:
+    reply: Message = {"role": "assistant", "content": _REPLY}
+    # Templates know reasoning under one of these names.
+    reasoned = reply | dict.fromkeys(("reasoning_content", "thinking", "reasoning"), _REASONING)
+    prompt = _tried(template.prompt, _ASKED)
+    last, thought = (_tried(template.dialogue, [*_ASKED, message]) for message in (reply, reasoned))
+    instructed = _tried(template.prompt, [{"role": "system", "content": _QUESTION}, *_ASKED])
+    starts = [text.partition(_QUESTION)[0] for text in (prompt, instructed)]
+    earlier = _followed_up(template, _REPLY)
+    generation = _between(prompt, _QUESTION)
+    before_reply, before_reasoning = _between(last, _QUESTION, _REPLY), _between(thought, _QUESTION, _REASONING)
+    after_reasoning = _between(thought, _REASONING, _REPLY)
+
+    marks = _named_marks(after_reasoning + generation + template.source) or _stripped_marks(template)
+    start, end = marks or (THINK, END_THINK)
+    marked = re.compile(f"{re.escape(start)}|{re.escape(end)}")
+    leads = (generation, *filter(None, (before_reply, before_reasoning)))
+    header = _common_prefix([marked.split(lead)[0] for lead in leads])
+    answer_start = marked.split(before_reply.removeprefix(header))[-1].strip()
+    if not marks and before_reasoning.removeprefix(header).strip() and after_reasoning.strip():
+        # Reasoning is a message of its own, as in gpt-oss.
+        start = before_reasoning.removeprefix(header).strip()
+        end = after_reasoning.strip().removesuffix(answer_start) or answer_start
+
+    added = [token for token in template.tokenizer.get_added_vocab() if token.strip() and token in last + earlier]
+    splitter = re.compile("|".join([*map(re.escape, sorted(added, key=len, reverse=True)), MARK]))
+    closing, between = _between(last, _REPLY), _between(earlier, _REPLY, _FOLLOW_UP)
+    if closing == generation:  # the template adds the generation prompt unasked
+        closing = "".join(_pieces(closing, splitter)[:1])
+    return TurnForm(
+        user_start=_user_start(starts[0], between, splitter),
+        first_words=tuple(dict.fromkeys(word for start in starts for word in start.split()[:1])),
+        header=header,
+        opening=generation.removeprefix(header),
+        reasoning_start=start,
+        reasoning_end=end,
+        answer_start=answer_start if re.search(MARK, answer_start) else "",
+        closing=closing,
+        ends=tuple(one for one in _ends(closing, between, splitter) if one not in after_reasoning),
+        writes_bos=bool((bos := template.tokenizer.bos_token) and prompt.startswith(bos)),
+    )
+
+
+def _tried(render: Callable[[list[Message]], str], messages: list[Message]) -> str:
+    try:
+        return render(messages)
+    except ValueError:
+        return ""
+
+
+def _followed_up(template: ChatTemplate, reply: str) -> str:
+    turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": _FOLLOW_UP}]
+    return _tried(template.prompt, _ASKED + turns)
+
+
+def _between(text: str, first: str, second: str | None = None) -> str:
+    """Empty if either is absent."""
+    rest = text.rpartition(first)[2] if first in text else ""
+    return rest if second is None else rest.rpartition(second)[0]
+
+
+def _common_prefix(texts: list[str]) -> str:
+    return "".join(same[0] for same in takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False)))
+
+
+def _named_marks(text: str) -> tuple[str, str] | None:
+    """A pair that says what it is, such as `[THINK]` and `[/THINK]`."""
+    marks = re.findall(MARK, text)
+    for mark in marks:
+        if found := _CLOSES_REASONING.fullmatch(mark):
+            before, closer, name = found.groups()
+            openers = [""] if closer == "/" else ["START_", "BEGIN_", "start_", "begin_"]
+            starts = [before + opener + name for opener in openers]
+            return next((start for start in starts if start in marks), starts[0]), mark
+    return None
+
+
+def _stripped_marks(template: ChatTemplate) -> tuple[str, str] | None:
+    """The pair whose contents the template drops from earlier turns, as Gemma 4's does."""
+    marks = list(dict.fromkeys(re.findall(MARK, template.source)))
+
+    def is_stripped(reply: str) -> bool:
+        shown = _followed_up(template, reply)
+        return _REPLY in shown and _REASONING not in shown
+
+    for start in (mark for mark in marks if is_stripped(_REPLY + mark + _REASONING)):
+        for end in (mark for mark in marks if is_stripped(start + _REASONING + mark + _REPLY)):
+            # A name may follow the mark, as in `<|channel>thought`.
+            named = re.search(re.escape(start) + "[a-z]+", template.source)
+            return named[0] if named else start, end
+    return None
+
+
+def _pieces(text: str, splitter: re.Pattern[str]) -> list[str]:
+    """Marks, and the plain text between them."""
+    return list(filter(None, re.split(f"({splitter.pattern})", text)))
+
+
+def _ends(closing: str, between: str, splitter: re.Pattern[str]) -> list[str]:
+    """`closing` follows the last reply of a dialogue, and `between` an earlier one."""
+    pieces = _pieces(closing, splitter)
+    shared = [piece for piece, so_far in zip(pieces, accumulate(pieces), strict=True) if between.startswith(so_far)]
+
+    def telling(some: list[str]) -> list[str]:
+        return [one.rstrip() for one in some if splitter.fullmatch(one) or len(one.strip()) >= _SHORTEST_PLAIN_END]
+
+    # Where nothing closes a turn, as in GLM, the start of the next one ends it.
+    ends = telling(shared)[-1:] or telling(pieces)[-1:] + telling(_pieces(between, splitter))[:1]
+    return list(dict.fromkeys(ends))
+
+
+def _user_start(before_first: str, before_later: str, splitter: re.Pattern[str]) -> str:
+    """The last mark or text that stands before every question, apart from the mark that closes a role's name."""
+    pieces = _pieces(_common_prefix([before_first[::-1], before_later[::-1]])[::-1], splitter)
+    places = [place for place, piece in enumerate(pieces) if piece.strip()]
+    named = [place for place in places if "user" in pieces[place].lower()] or places
+    return "".join(pieces[named[-1] :]).strip() if named else ""

@@ -10,16 +10,21 @@ from typing import TYPE_CHECKING, Any, Self
 from transformers import AutoTokenizer
 
 from filterloop.config.task import PromptConfig
-from filterloop.data.prompts.chat_template import ChatTemplate
-from filterloop.data.prompts.rendering import Renderer
-from filterloop.data.prompts.reply_text import reply_text
-from filterloop.data.prompts.turn_form import END_THINK, THINK, TurnForm, turn_form
+from filterloop.data.prompts.chat_template import END_THINK, THINK, ChatTemplate, TurnForm, turn_form
+from filterloop.data.prompts.rendering import Renderer, reply_text
 from filterloop.errors import BadInput
-from filterloop.kernels.truncation import cut_out
 from filterloop.media.models import family_of
 from filterloop.records.jobs import IntakeJob, RolloutJob
-from filterloop.records.prompts import Prompt
-from filterloop.records.samples import Message, Sample
+from filterloop.records.samples import Message, Prompt, Sample
+
+
+# MERGED: verl's ways of cutting a prompt.
+def cut_out(length: int, limit: int, side: str) -> range:
+    """The places that go, so that at most `limit` tokens stay."""
+    excess = max(0, length - limit)
+    start = {"left": 0, "middle": limit // 2, "right": limit}[side]
+    return range(start, start + excess)
+
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision

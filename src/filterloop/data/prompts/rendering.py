@@ -1,15 +1,130 @@
 """From a sample to the text that a model continues."""
 
+import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from itertools import groupby, takewhile
+from typing import TYPE_CHECKING, Any
 
-from filterloop.config.task import PromptConfig
-from filterloop.data.prompts.chat_template import ChatTemplate
-from filterloop.data.prompts.ready_made import ReadyMade, ready_made
-from filterloop.data.prompts.templates import templated_messages
+from filterloop.config.task import PLACEHOLDER, PromptConfig
+from filterloop.data.formats.fields import column_name, first_column, value_at
+from filterloop.data.prompts.chat_template import MARK, THINK, ChatTemplate, TurnForm
 from filterloop.data.prompts.tool_use import showable, unlisted_tools, with_calls_as_text
-from filterloop.data.prompts.turn_form import TurnForm
 from filterloop.records.samples import Message, Sample, message_text
+
+# MERGED: Prompts that a chat template has already been applied to, as in data that was prepared for one model.
+# DeepSeek's bars are U+FF5C.
+_CONTROL = r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<(?:start|end)_of_turn>|\[/?INST\]"
+# GLM's prompts start with [gMASK].
+_STARTS_WITH_MARK = re.compile(rf"{MARK}|\[\w+\]<")
+
+
+def _role(names: str, instruction: str) -> re.Pattern[str]:
+    """A role is named within a control token, or right after one."""
+    within = rf"<[|\uff5c]\w*(?:{names})\w*[|\uff5c]>"
+    after = rf"(?:{_CONTROL})(?:{names})\b(?:<\|(?:end_header_id|im_sep)\|>)?"
+    return re.compile(rf"(?:{within}|{after}|{re.escape(instruction)})\n*", re.IGNORECASE)
+
+
+_ANY_USER, _ANY_ASSISTANT = _role("user", "[INST]"), _role("assistant|model|chatbot", "[/INST]")
+
+
+@dataclass(frozen=True)
+class ReadyMade:
+    text: str
+    opening: str
+    """All that follows the last assistant's header."""
+    question: slice | None
+    """Where the last user message is. None for another model's template, whose turns are not known."""
+
+
+def ready_made(text: str, form: TurnForm) -> ReadyMade | None:
+    """It starts as a template does, has a user's turn, and ends in an assistant's turn that is still open.
+
+    A question that mentions or quotes special tokens does not do all three.
+    """
+    is_marked = _STARTS_WITH_MARK.match(text.lstrip()) is not None
+    header = form.header.strip()
+    if form.user_start and header and (is_marked or text.startswith((form.user_start, *form.first_words))):
+        asked, found, rest = text.rpartition(header)
+        opening = rest.removeprefix(form.header[len(form.header.rstrip()) :])
+        # Where turns are marked by plain words, text that follows the last one may as well be about the dialogue.
+        may_follow = re.search(MARK, header) or opening.strip() in ("", form.opening.strip(), form.reasoning_start)
+        if found and form.user_start in asked and may_follow and _is_open(opening, form):
+            return ReadyMade(text, opening, _last_question(asked, form.user_start))
+    turns = list(_ANY_ASSISTANT.finditer(text)) if is_marked else []
+    if turns and _ANY_USER.search(text, 0, turns[-1].start()):
+        opening = text[turns[-1].end() :]
+        if _is_open(opening, form) and not re.search(_CONTROL, opening):
+            return ReadyMade(text, opening, None)
+    return None
+
+
+def _is_open(turn: str, form: TurnForm) -> bool:
+    return not (turn.rstrip().endswith("?") or any(end in turn for end in form.ends))
+
+
+def _last_question(asked: str, user_start: str) -> slice:
+    """The role's name is a whole word after a mark or a line break, since the question may hold it too."""
+    starts = re.finditer(rf"(?:^|(?<=[>\]\n])|(?=[<\[])){re.escape(user_start)}(?:(?<=\W)\s*|\n)", asked)
+    return slice(max((start.end() for start in starts), default=0), len(asked.rstrip()))
+
+
+# MERGED: Applying `prompt.template` and `prompt.system` to a sample's messages.
+def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:
+    """Raises ValueError, with the reason, for a sample that does not fit the template."""
+    messages = [dict(message) for message in sample.messages]
+    last = next(message for message in reversed(messages) if message["role"] == "user")
+    if isinstance(last["content"], str):
+        last["content"] = "".join(part["text"] for part in _filled(settings.template, [_text(last["content"])], sample))
+    else:
+        last["content"] = _joined(_filled(settings.template, last["content"], sample))
+    if settings.system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": settings.system})
+    return messages
+
+
+def columns_in(template: str) -> set[str]:
+    """The names of the columns that it shows, whole or in part."""
+    paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
+    return {name for path in paths for name in (column_name(path), first_column(path))}
+
+
+def _filled(template: str, parts: list[Message], sample: Sample) -> list[Message]:
+    """Media that come before all text stay in front. The others stay within {prompt}, and each is shown once."""
+    pieces = PLACEHOLDER.split(template)
+    if "prompt" in pieces[1::2]:
+        filled = list(takewhile(lambda part: not _is_text(part), parts))
+        parts = parts[len(filled) :]
+    else:
+        filled = [part for part in parts if not _is_text(part)]
+    for index, piece in enumerate(pieces):
+        if index % 2 == 0:
+            filled.append(_text(piece))
+        elif piece == "prompt":
+            filled += parts
+            parts = list(filter(_is_text, parts))
+        elif (value := value_at(sample.columns, column := piece.removeprefix("row."))) is None:
+            raise ValueError(f"prompt.template uses the column {column!r}, which the row lacks")
+        else:
+            filled.append(_text(value))
+    return filled
+
+
+def _joined(parts: list[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for is_text, run in groupby((part for part in parts if part.get("text") != ""), _is_text):
+        members = list(run)
+        joined += [_text("".join(part["text"] for part in members))] if is_text else members
+    return joined
+
+
+def _text(value: Any) -> Message:
+    return {"type": "text", "text": str(value)}
+
+
+def _is_text(part: Message) -> bool:
+    return bool(part["type"] == "text")
+
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -145,3 +260,48 @@ def has_prefill(sample: Sample) -> bool:
 
 def without_prefill(sample: Sample) -> Sample:
     return replace(sample, prompt=sample.prompt[:-1]) if sample.prompt and has_prefill(sample) else sample
+
+
+# MERGED: From a given reply to the text that follows the prompt when the model gives that reply.
+def reply_text(renderer: Renderer, sample: Sample, reply: str | Message) -> str:
+    """It ends with the template's closing. Raises ValueError, with the reason.
+
+    The reply may be the whole turn, or go on from what the prompt has begun of it.
+    """
+    message: Message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+    prompt, form = renderer.prompt(sample), renderer.form
+    text = message_text(with_calls_as_text(message))
+    if not renderer.template:
+        return text.removeprefix(prompt.opening)
+    text = form.in_own_marks(text)
+    # gpt-oss's template refuses its own marks in a message.
+    has_other_marks = form.reasoning_start != THINK and form.has_reasoning(text) and not message.get("tool_calls")
+    if not (prompt.is_ready_made or has_prefill(sample) or has_other_marks):
+        # The template decides what stands between its marker and the reply.
+        whole = renderer.dialogue(sample, message | {"content": message_text(message).lstrip()})
+        rest = whole[len(prompt.text) :]
+        if whole.startswith(prompt.text) and _keeps_reasoning(form, text, prompt.opening + rest):
+            return rest
+        if message.get("tool_calls") and form.header and form.header in whole:
+            return _after(form, prompt.opening, whole.rpartition(form.header)[2])
+    return _after(form, prompt.opening, text) + form.closing
+
+
+def _keeps_reasoning(form: TurnForm, reply: str, turn: str) -> bool:
+    """Templates may strip a reply's reasoning, or put a block of their own in front of it."""
+    if not form.has_reasoning(reply):
+        return True
+    start, end = form.reasoning_start, form.reasoning_end
+    reasoning = reply.partition(end)[0].rpartition(start)[2].strip()
+    has_same_marks = turn.count(end) == reply.count(end) and turn.count(start) in (reply.count(start), 1)
+    return reasoning in turn and has_same_marks
+
+
+def _after(form: TurnForm, opening: str, reply: str) -> str:
+    """The reply without what the prompt already holds of it."""
+    if opening.strip() and reply.lstrip().startswith(opening.strip()):
+        rest = reply.lstrip().removeprefix(opening.strip())
+        return rest.removeprefix(opening[len(opening.rstrip()) :])
+    if opening.strip() == form.reasoning_start and not form.has_reasoning(reply):
+        return form.reasoning_end + form.answer_start + reply  # it would otherwise be reasoning, and no answer
+    return reply

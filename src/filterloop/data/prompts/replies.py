@@ -1,8 +1,18 @@
 """The tokens of a reply that is given as text or as a message. They follow those of `codec.prompt(sample)`."""
 
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from filterloop.config.schema import Config
+from filterloop.config.task import PromptConfig, RewardPart, model_prompt
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.reply_text import reply_text
-from filterloop.records.samples import Message, Sample
+from filterloop.data.prompts.rendering import reply_text
+from filterloop.errors import BadInput, Unusable
+from filterloop.media.models import family_of
+from filterloop.records.evaluation import StepLayout
+from filterloop.records.media import MediaAccess
+from filterloop.records.samples import Message, Prompt, Sample
 
 
 def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
@@ -27,3 +37,100 @@ def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
         if places := [place for place, token in enumerate(tokens) if token in ends]:
             return tokens[: places[-1] + 1]
     return tokens
+
+
+# MERGED: What a reward model reads: a sample and a reply's text, in its own chat template and tokens.
+_TO_CUT = "reward.options.prompt takes max_tokens and truncation"
+
+
+class ScoredText:
+    """Its methods raise ValueError, with the reason, for what the model cannot take."""
+
+    def __init__(self, part: RewardPart, config: Config, media: MediaAccess) -> None:
+        folder, vision = Path(str(part.model)), None
+        if family_of(folder):
+            from filterloop.media.families import load_vision
+
+            vision = load_vision(folder, config, media)
+        self._settings = model_prompt(part, config.prompt)
+        self.codec = PromptCodec(folder, self._settings, trust_remote_code=config.trust_remote_code, vision=vision)
+        # An encoder may have fewer positions than its config says, and a decoder more than its tokenizer does.
+        has_separator = self.codec.tokenizer.sep_token_id is not None and not self.codec.uses_template
+        own_limit = self.codec.tokenizer.model_max_length if has_separator else math.inf
+        self.most_tokens: float = min(self.codec.context_tokens or math.inf, own_limit)
+
+    def prompt(self, sample: Sample) -> Prompt:
+        """The same for all of a group's replies, so that their scores can be compared."""
+        if sample.media and not self.codec.vision:
+            raise ValueError("it has images or videos, and the reward model takes only text")
+        try:
+            prompt = self.codec.prompt(sample)
+        except ValueError as error:
+            raise ValueError(f"for the reward model, {error}") from error
+        limit = min(self._settings.max_tokens or math.inf, self.most_tokens - 1)
+        if len(prompt.tokens) > limit:
+            reason = f"the prompt is longer than {limit} of the reward model's tokens ({_TO_CUT})"
+            raise Unusable(reason, f"{len(prompt.tokens)} tokens")
+        if not prompt.tokens:
+            raise ValueError("the prompt has no tokens")
+        return prompt
+
+    def reply(self, sample: Sample, prompt: Prompt, text: str) -> list[int]:
+        """It is never cut: a policy would learn that what comes last is not judged."""
+        tokens = scored_tokens(self.codec, sample, text)
+        if len(prompt.tokens) + len(tokens) > self.most_tokens:
+            raise ValueError(
+                f"with its prompt it is longer than the reward model's {self.most_tokens} tokens ({_TO_CUT})"
+            )
+        return tokens
+
+    def remark_on(self, sample: Sample, completion_tokens: int) -> str | None:
+        """For intake, which also learns here whether the chat template takes a reply."""
+        prompt = self.prompt(sample)
+        self.reply(sample, prompt, "")
+        if len(prompt.tokens) + completion_tokens > self.most_tokens:
+            return "prompts leave the reward model less room than max_completion_tokens; a longer reply is not graded"
+        return "prompts are cut for the reward model" if prompt.tokens_cut else None
+
+
+# MERGED: A reply as steps, in the tokens of a process reward model. Its training and its use share this one reading.
+class StepCodec:
+    def __init__(self, model: Path, layout: StepLayout, config: Config) -> None:
+        asked = config.prompt.model_dump(include={"system", "template", "chat_template_args"})
+        settings = PromptConfig(**asked, chat=layout.chat)
+        self.prompts = PromptCodec(model, settings, trust_remote_code=config.trust_remote_code)
+        self._layout = layout
+        self._marker = self._encode(layout.marker)
+        if not self._marker:
+            raise BadInput(f"The tokenizer in {model} makes no token of {layout.marker!r}. Give prm.marker.")
+
+    def prompt(self, sample: Sample, *, framed: bool = False) -> list[int]:
+        """Raises ValueError, with the reason. `framed` keeps an encoder's [CLS] and [SEP] around it."""
+        if sample.media:
+            raise ValueError("it has images or videos, and a process reward model takes only text")
+        tokens, first = self.prompts.encode(sample), self.prompts.tokenizer.bos_token_id
+        if self._layout.chat or framed:
+            return tokens
+        # TRL's training takes nothing that the tokenizer would add, and then adds the first token itself.
+        tokens = self._encode(self.prompts.render(sample))
+        return tokens if first is None else [first, *tokens]
+
+    def split(self, reply: str) -> list[str]:
+        return [step for step in reply.split(self._layout.separator) if step.strip()]
+
+    def steps(self, steps: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Their tokens, and the place of each one's last.
+
+        Steps and markers are tokenized apart. Together, a full stop and two line breaks may be one token, which the
+        model has never been asked for a score at.
+        """
+        tokens: list[int] = []
+        ends = []
+        for step in steps:
+            tokens += self._encode(step.strip()) + self._marker
+            ends.append(len(tokens) - 1)
+        return tokens, ends
+
+    def _encode(self, text: str) -> list[int]:
+        tokens: list[int] = self.prompts.tokenizer.encode(text, add_special_tokens=False)
+        return tokens

@@ -16,18 +16,16 @@ from torch import Tensor
 from filterloop import heartbeat
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Completion, Request
-from filterloop.engines.transformers.cuda_graphs import Replayer
-from filterloop.engines.transformers.decoders import Decoder, PlainDecoder
-from filterloop.engines.transformers.shared_decoder import SharedDecoder
+from filterloop.engines.transformers.decoders import Decoder, PlainDecoder, Replayer, SharedDecoder
 from filterloop.engines.transformers.sharing_probe import why_decoding_differs, why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.kernels.rl.sampling import draw_tokens
 from filterloop.models.loading import Model, autocast, device_of, load_base, standing_in, with_adapter
-from filterloop.models.media_inputs import MediaInputs
 from filterloop.models.shared_prompt import allow_own_attention
+from filterloop.models.towers import MediaInputs
 from filterloop.records.jobs import RolloutJob
-from filterloop.records.prompts import Prompt
 from filterloop.records.rollouts import Sampling
+from filterloop.records.samples import Prompt
 
 # A batch's pixels go through the vision tower at once. This is about twelve videos at the default budget.
 _PIXELS_IN_A_BATCH = 64 << 20

@@ -4,12 +4,11 @@ from pathlib import Path
 
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
-from filterloop.launch.invocation import NO_DEVICES, Invoker, rank_variables, thread_limit, worker_environment
 from filterloop.launch.local.forking import ForkedJob, ForkedProcess, ForkServer, can_be_forked, is_forked_with_vllm
 from filterloop.launch.probing import Prober, choose_device, why_unusable
+from filterloop.launch.processes import NO_DEVICES, Invoker, rank_variables, thread_limit, worker_environment
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
-from filterloop.launch.shares import whole_job
-from filterloop.launch.supervised import SUPERVISOR, SupervisedJob
+from filterloop.launch.shares import SUPERVISOR, SupervisedJob, whole_job
 from filterloop.records.jobs import JobFolder, read_job
 from filterloop.records.machines import Device
 

@@ -7,8 +7,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Completed, Failed
 
-from filterloop.launch.invocation import NO_DEVICES
-from filterloop.launch.processes import describe_exit
+from filterloop.launch.processes import NO_DEVICES, describe_exit
 from filterloop.launch.shares import ENDED, Share
 from filterloop.launch.supervisor import Supervisor
 

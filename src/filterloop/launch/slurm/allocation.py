@@ -8,10 +8,8 @@ from pathlib import Path
 from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.launch.hosts import HostsLauncher
-from filterloop.launch.shares import Share
-from filterloop.launch.slurm.commands import ask_slurm, environment_for
-from filterloop.launch.slurm.requests import count_devices
-from filterloop.launch.supervised import SUPERVISOR, SupervisedJob
+from filterloop.launch.shares import SUPERVISOR, Share, SupervisedJob
+from filterloop.launch.slurm.commands import ask_slurm, count_devices, environment_for
 
 # Each step sees all that the job has on its node. The supervisors share that out.
 _STEP = ["--nodes=1", "--ntasks=1", "--overlap", "--whole", "--export=ALL", "--quiet", "--job-name=filterloop"]

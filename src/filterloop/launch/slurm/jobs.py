@@ -1,9 +1,14 @@
 """Running each job as a SLURM job of its own, through submitit. Such a job outlives a killed orchestrator."""
 
 import os
+import re
 import shlex
 import shutil
+import signal
 import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,26 +17,118 @@ from submitit.core.utils import FailedJobError, JobPaths
 
 from filterloop.config.compute import StageCompute
 from filterloop.devices import DeviceChoice
-from filterloop.launch.grace import recovery_of
-from filterloop.launch.invocation import Invoker
+from filterloop.errors import BadInput, FilterloopError, RetryableError, StageFailed
 from filterloop.launch.probing import Prober, choose_device
+from filterloop.launch.processes import Invoker, log_tail
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
-from filterloop.launch.shares import Control, whole_job
-from filterloop.launch.slurm.commands import UNSET_JWT, Queue, ask_slurm, outside_our_allocation, refusal
-from filterloop.launch.slurm.handle import SlurmJob, submitit_folder
-from filterloop.launch.slurm.requests import (
+from filterloop.launch.shares import SPARE_SECONDS, Control, whole_job
+from filterloop.launch.slurm.commands import (
     UNBIND_GPUS,
+    UNSET_JWT,
+    Queue,
+    QueuedJob,
     SlurmNode,
     as_arguments,
+    ask_slurm,
     grace_within_time_limit,
     nodes_of,
+    outside_our_allocation,
     overriding_variables,
+    refusal,
     require_usable_time,
     sbatch_options,
     srun_options,
 )
 from filterloop.launch.slurm.task import run_task
+from filterloop.launch.workers import recovery_of
 from filterloop.records.jobs import JobFolder, read_job
+
+# MERGED: Following one submitted SLURM job, through requeues and preemptions.
+_SECONDS_BETWEEN_ASKING = 10
+_NEVER_RUNS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|Invalid|NeverSatisfied|PerJob")
+# A controller that has just started, or is being configured, may give such a reason for a while.
+_SECONDS_UNTIL_BELIEVED = 120
+
+
+def submitit_folder(job: JobFolder) -> Path:
+    return (Control(job).folder / "submitit").resolve()
+
+
+class SlurmJob:
+    def __init__(
+        self, job_id: str, job: JobFolder, queue: Queue, submit_again: Callable[[], str], grace_seconds: float
+    ) -> None:
+        self._id = job_id
+        self._job = job
+        self._control = Control(job)
+        self._queue = queue
+        self._submit_again = submit_again
+        self._grace_seconds = grace_seconds
+        self._is_cancelled = False
+        self._last_hopeful = time.monotonic()
+        self._seen: QueuedJob | None = None
+
+    def poll(self) -> int | None:
+        if (queued := self._look()) and not queued.has_ended:
+            if not (queued.state == "PENDING" and _NEVER_RUNS.search(queued.reason)):
+                self._last_hopeful = time.monotonic()
+            elif time.monotonic() - self._last_hopeful > _SECONDS_UNTIL_BELIEVED:
+                raise BadInput(f"SLURM will never start job {self._id}: {queued.reason}. Check compute.sbatch.")
+            return None
+        state = queued.state if queued else None
+        if state == "COMPLETED":
+            return 0
+        if self._is_cancelled:
+            return -signal.SIGTERM
+        if state == "PREEMPTED":  # by a cluster that does not requeue
+            self._id, self._seen = self._submit_again(), None
+            return None
+        statuses = self._control.statuses()
+        if (state == "FAILED" and any(statuses)) or (state is None and statuses):
+            return self._control.verdict(statuses)
+        raise self._failure(state)
+
+    def waiting_for(self) -> str | None:
+        queued = self._look()
+        if not queued or queued.has_ended or queued.state in ("RUNNING", "COMPLETING"):
+            return None
+        return f"SLURM, as job {self._id}" + f" ({queued.reason})" * (queued.reason != "None")
+
+    def cancel(self) -> None:
+        if self._has_ended():
+            return
+        self._is_cancelled = True
+        # scancel would leave it only the cluster's KillWait to keep its progress.
+        self._control.ask_to_end()
+        self._wait_until(lambda: self._has_ended() or self.waiting_for() is not None)
+        if not self._has_ended():
+            with suppress(FilterloopError):
+                ask_slurm("scancel", self._id)
+            self._wait_until(self._has_ended)
+
+    def _look(self) -> QueuedJob | None:
+        """The controller is asked rarely, except when the job's files show that its answer has changed."""
+        if self._seen and self._seen.has_ended:
+            return self._seen
+        seems_to_run = self._job.heartbeat.exists() and not self._control.status_file(0).exists()
+        is_stale = self._seen and (self._seen.state == "PENDING") == seems_to_run
+        self._seen = self._queue.last_known(self._id, 1 if is_stale or self._is_cancelled else _SECONDS_BETWEEN_ASKING)
+        return self._seen
+
+    def _has_ended(self) -> bool:
+        return not (queued := self._look()) or queued.has_ended
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._grace_seconds + SPARE_SECONDS
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+    def _failure(self, state: str | None) -> FilterloopError:
+        kind = StageFailed if state in ("CANCELLED", "DEADLINE", "OUT_OF_MEMORY", "FAILED") else RetryableError
+        ending = f"ended as {state}" if state else "has vanished"
+        advice = " Ask for more with compute.sbatch.mem." * (state == "OUT_OF_MEMORY")
+        own_log = JobPaths(submitit_folder(self._job), self._id, 0).stdout
+        return kind(f"SLURM job {self._id} {ending}.{advice}\n{log_tail(own_log)}")
 
 
 class SlurmLauncher(Invoker):

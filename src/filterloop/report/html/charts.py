@@ -1,10 +1,20 @@
 """What all charts have in common. A figure is plotly's JSON."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
+from filterloop.comparison.arms import charges
+from filterloop.kernels.comparison import Curve, mean_curve
 from filterloop.records.comparison import Difference
-from filterloop.report.html.text import plot_text
+from filterloop.records.compute import Measure
+from filterloop.records.summary import RunSummary
+from filterloop.report.html.source import STATUS_COLOURS, STATUSES, ArmRuns, Standing, Validated, interval_text
+from filterloop.report.html.text import plot_text, round_title
 
 Trace = dict[str, Any]
 Figure = dict[str, Any]
@@ -74,3 +84,212 @@ def differences_figure(differences: Sequence[tuple[str, Difference]], title: str
     x = titled(title) | {"zeroline": True, "zerolinecolor": INK, "rangemode": "tozero"}
     y = named_places(names) | {"range": [len(found) - 0.5, -0.5], "fixedrange": True}
     return figure([trace | hovering(labels)], x, y, height=90 + 40 * len(found), showlegend=False)
+
+
+# MERGED: How samples' scores are spread, for a run in which they have not moved yet.
+_EDGES = np.arange(21) / 20
+
+
+def spread_figure(standing: Standing) -> Figure:
+    scores, traces = standing.table["score"].to_numpy(float), []
+    for place, (status, colour) in enumerate(STATUS_COLOURS.items()):
+        if not len(own := scores[standing.statuses == place]):
+            continue
+        counts = np.histogram(own[~np.isnan(own)], _EDGES)[0].tolist()
+        labels = [
+            (f"{low:.2f} to {high:.2f}", f"{count:,} {status}")
+            for (low, high), count in zip(pairwise(_EDGES), counts, strict=True)
+        ]
+        bars = {"type": "bar", "x": (_EDGES[:-1] + _EDGES[1] / 2).tolist(), "y": counts, "marker": {"color": colour}}
+        traces.append(bars | {"name": f"{len(own):,} {status}"} | hovering(labels))
+    x, y = titled(f"score ({standing.title})") | {"range": [0, 1]}, titled("training samples")
+    return figure(traces, x, y, barmode="stack", bargap=0.08, showlegend=True)
+
+
+# MERGED: How samples moved between statuses: a stacked bar for each round, and ribbons from one to the next.
+_BAR_WIDTH = 0.26
+_ALONG = np.linspace(0, 1, 17)
+_EASED = _ALONG**2 * (3 - 2 * _ALONG)
+
+
+@dataclass(frozen=True)
+class _Ribbon:
+    place: int
+    before: str
+    after: str
+    count: int
+    bottoms: tuple[int, int]
+    """Where it leaves one bar, and where it meets the next."""
+
+    def outline(self) -> list[tuple[float | None, float | None]]:
+        x = (self.place + _BAR_WIDTH / 2 + (1 - _BAR_WIDTH) * _ALONG).round(3)
+        y = (self.bottoms[0] + (self.bottoms[1] - self.bottoms[0]) * _EASED).round(2)
+        return [*zip(x, y, strict=True), *zip(x[::-1], y[::-1] + self.count, strict=True), (None, None)]
+
+
+def count_moves(before: Standing, after: Standing) -> NDArray[np.intp]:
+    """[status before, status after]"""
+    kinds = len(STATUSES)
+    return np.bincount(before.statuses * kinds + after.statuses, minlength=kinds**2).reshape(kinds, kinds)
+
+
+def moves_figure(standings: Sequence[Standing]) -> Figure:
+    ribbons, titles = list(_ribbons(standings)), [standing.title for standing in standings]
+    counts = np.array([np.bincount(standing.statuses, minlength=len(STATUSES)) for standing in standings])
+    traces = []
+    for status, own in zip(STATUSES, counts.T.tolist(), strict=True):
+        if any(own):
+            traces.append(_bars(status, own, titles))
+        if leaving := [ribbon for ribbon in ribbons if ribbon.before == status]:
+            traces += _ribbon_traces(status, leaving, titles)
+    x = named_places(titles, most=8) | {"range": [-0.25, len(titles) - 0.75]}
+    y = titled("training samples") | {"showgrid": False, "range": [0, int(counts[0].sum())]}
+    chart = figure(traces, x, y, barmode="stack", showlegend=True, uniformtext={"mode": "hide", "minsize": 11})
+    # Hiding a status would restack the bars under their ribbons.
+    chart["layout"]["legend"] |= {"itemclick": False, "itemdoubleclick": False}
+    return chart
+
+
+def _ribbons(standings: Sequence[Standing]) -> Iterator[_Ribbon]:
+    for place, pair in enumerate(pairwise(standings)):
+        moves = count_moves(*pair)
+        leaves = moves.cumsum().reshape(moves.shape) - moves
+        meets = moves.T.cumsum().reshape(moves.shape).T - moves
+        for move in zip(*moves.nonzero(), strict=True):
+            ends = int(leaves[move]), int(meets[move])
+            yield _Ribbon(place, STATUSES[move[0]], STATUSES[move[1]], int(moves[move]), ends)
+
+
+def _bars(status: str, counts: list[int], titles: Sequence[str]) -> Trace:
+    return hovering([(title, f"{count:,} {status}") for title, count in zip(titles, counts, strict=True)]) | {
+        "type": "bar",
+        "name": status,
+        "y": counts,
+        "width": _BAR_WIDTH,
+        "marker": {"color": STATUS_COLOURS[status]},
+        "text": [f"{count:,}" for count in counts],
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
+    }
+
+
+def _ribbon_traces(status: str, ribbons: Sequence[_Ribbon], titles: Sequence[str]) -> list[Trace]:
+    """The shapes, and an unseen point in the middle of each to hover over."""
+    common = {"type": "scatter", "showlegend": False}
+    x, y = map(list, zip(*(point for ribbon in ribbons for point in ribbon.outline()), strict=True))
+    fill = {"mode": "none", "fill": "toself", "fillcolor": faded(STATUS_COLOURS[status], 0.28), "hoverinfo": "skip"}
+    labels = [
+        (f"{titles[one.place]} → {titles[one.place + 1]}", f"{one.before} → {one.after}: {one.count:,}")
+        for one in ribbons
+    ]
+    # Two ribbons that swap places cross halfway, so the points are before that.
+    middles = {
+        "mode": "markers",
+        "marker": {"opacity": 0},
+        "x": [one.outline()[5][0] for one in ribbons],
+        "y": [(one.outline()[5][1] or 0) + one.count / 2 for one in ribbons],
+    }
+    return [common | fill | {"x": x, "y": y}, common | middles | hovering(labels)]
+
+
+# MERGED: The validation score against compute.
+Axis = Measure | Literal["rounds"]
+_TITLES: dict[Axis, str] = {
+    "tokens": "tokens generated + 3 x tokens trained",
+    "seconds": "device-seconds",
+    "rounds": "rounds trained",
+}
+
+
+def score_figures(
+    summary: RunSummary, scores: Sequence[Validated], arms: Sequence[ArmRuns], first: Measure
+) -> dict[str, Figure]:
+    """One for each axis that is known: an outside trainer does not say what it has spent."""
+    if not scores:
+        return {}
+    runs = [summary, *(run for arm in arms for run in arm.runs)]
+    is_charged = all(row.training and row.scoring for run in runs for row in run.rounds)
+    axes: Sequence[Axis] = list(dict.fromkeys([first, *_TITLES])) if is_charged and summary.rounds else ["rounds"]
+    return {axis: _figure(summary, scores, arms, axis) for axis in axes}
+
+
+def _figure(summary: RunSummary, scores: Sequence[Validated], arms: Sequence[ArmRuns], axis: Axis) -> Figure:
+    traces = [
+        trace for number, arm in enumerate(arms) for trace in _arm_traces(arm, axis, COLOURS[number % len(COLOURS)])
+    ]
+    for number, (name, stretch) in enumerate(_comparable_stretches(summary, scores).items()):
+        colour = INK if arms else COLOURS[number % len(COLOURS)]
+        traces.append(_own_trace(summary, stretch, axis, colour) | {"name": name})
+    x = titled(_TITLES[axis]) | ({"dtick": max(1, len(summary.rounds) // 8)} if axis == "rounds" else {})
+    return figure(traces, x, titled("validation score"), showlegend=len(traces) > 1)
+
+
+def _comparable_stretches(summary: RunSummary, scores: Sequence[Validated]) -> dict[str, list[Validated]]:
+    """A line for each way of measuring. A fork's begins with the kept checkpoints that it has scored again."""
+    stretches: dict[int, list[Validated]] = {start: [] for start in (-1, *(r.before_round for r in summary.rescorings))}
+    for one in sorted(summary.rescorings, key=lambda one: _place(one.round)):
+        if one.validation is not None:
+            stretches[one.before_round].append(Validated(one.round, one.validation, None))
+    for score in scores:
+        stretches[max(start for start in stretches if start <= _place(score.round))].append(score)
+    return {
+        "this run" if start < 0 else f"as measured from round {start}": stretch
+        for start, stretch in stretches.items()
+        if stretch
+    }
+
+
+def _place(round_number: int | None) -> int:
+    return -1 if round_number is None else round_number
+
+
+def _spent(summary: RunSummary, axis: Axis) -> dict[int | None, float]:
+    numbers = [row.round for row in summary.rounds]
+    spent = [number + 1 for number in numbers] if axis == "rounds" else [one.cost(axis) for one in charges(summary)]
+    return dict(zip([None, *numbers], [0, *spent], strict=True))
+
+
+def _own_trace(summary: RunSummary, scores: Sequence[Validated], axis: Axis, colour: str) -> Trace:
+    spent, values = _spent(summary, axis), [one.score for one in scores]
+    refused = {row.round for row in summary.rounds if not row.accepted}
+    labels = [
+        (
+            round_title(one.round) + ", refused" * (one.round in refused),
+            f"{one.score:.3f}" + (f" (95%: {interval_text(one.interval)})" if one.interval else ""),
+        )
+        for one in scores
+    ]
+    return hovering(labels) | {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "x": [spent[one.round] for one in scores],
+        "y": values,
+        "line": {"color": colour, "width": 2},
+        "marker": {"size": 9, "symbol": ["x" if one.round in refused else "circle" for one in scores]},
+        "error_y": error_bars(values, [one.interval for one in scores]) | {"color": faded(colour, 0.55)},
+    }
+
+
+def _arm_traces(arm: ArmRuns, axis: Axis, colour: str) -> list[Trace]:
+    """The mean over seeds, on a band from the lowest to the highest."""
+    if not (curves := [curve for run in arm.runs if (curve := _curve(run, axis))[0]]):
+        return []
+    spent, mean = mean_curve(curves)
+    seeds = np.array([np.interp(spent, *curve) for curve in curves])
+    lowest, highest = seeds.min(0), seeds.max(0)
+    labels = [
+        (arm.name, f"{value:.3f}, the mean of {len(curves)} seeds ({low:.3f} to {high:.3f})")
+        for value, low, high in zip(mean, lowest, highest, strict=True)
+    ]
+    common = {"type": "scatter", "mode": "lines", "legendgroup": colour}
+    band = {"x": [*spent, *spent[::-1]], "y": [*lowest, *highest[::-1]], "line": {"width": 0}, "hoverinfo": "skip"}
+    line = {"name": plot_text(arm.name), "x": spent.tolist(), "y": mean.tolist(), "line": {"color": colour, "width": 2}}
+    filled = {"fill": "toself", "fillcolor": faded(colour, 0.14), "showlegend": False}
+    return [common | band | filled, common | line | hovering(labels)]
+
+
+def _curve(run: RunSummary, axis: Axis) -> Curve:
+    scores = [run.baseline, *(row.validation for row in run.rounds)]
+    known = [(x, score) for x, score in zip(_spent(run, axis).values(), scores, strict=True) if score is not None]
+    return [float(x) for x, _ in known], [score for _, score in known]

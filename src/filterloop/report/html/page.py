@@ -19,16 +19,11 @@ from filterloop.records.intake import Splits
 from filterloop.report.comparison import arm_rows, closing_lines
 from filterloop.report.evaluation import evaluation_notes, evaluation_rows
 from filterloop.report.html import overview
-from filterloop.report.html.arms import comparison_of, runs_of
-from filterloop.report.html.charts import Figure, differences_figure
-from filterloop.report.html.held_out import validation_scores
-from filterloop.report.html.moves_chart import moves_figure
+from filterloop.report.html.charts import Figure, differences_figure, moves_figure, score_figures, spread_figure
+from filterloop.report.html.overview import time_figure, time_rows, time_spent
 from filterloop.report.html.samples import SampleTable
-from filterloop.report.html.score_chart import score_figures
-from filterloop.report.html.source import Source
-from filterloop.report.html.spread_chart import spread_figure
+from filterloop.report.html.source import Source, comparison_of, runs_of, validation_scores
 from filterloop.report.html.text import last_part, shown
-from filterloop.report.html.timing import time_figure, time_rows, time_spent
 from filterloop.report.intake import describe_intake
 
 _ASSETS = Path(__file__).with_name("assets")

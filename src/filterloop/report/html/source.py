@@ -1,17 +1,29 @@
 """The run that is reported on, and a list of what the report has to do without."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
+from filterloop.curriculum.filtering import KEPT
+from filterloop.curriculum.histories import RoundFiles
 from filterloop.errors import BadInput, explain
+from filterloop.kernels.stats import mean_interval
+from filterloop.records.comparison import Comparison
+from filterloop.records.samples import Ids, places_of
+from filterloop.records.stored import read_table
 from filterloop.records.summary import RunSummary, StageSummary
+from filterloop.report.html.text import last_part, round_title
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, all_runs
 
@@ -85,3 +97,139 @@ class Source:
 
     def _finished_stages(self) -> list[StageSummary]:
         return [stage for stage in self.summary.stages if stage.path and stage.state in ("computed", "cached")]
+
+
+# MERGED: The comparison that a run belongs to, and its arms' runs.
+@dataclass(frozen=True)
+class ArmRuns:
+    name: str
+    runs: list[RunSummary]
+
+
+def comparison_of(source: Source) -> Comparison | None:
+    """The latest that has the run as an arm, or that has repeated it from the cache as its own."""
+    files = source.home.folder.glob("comparisons/*.json")
+    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
+        with source.unless_unreadable(f"The comparison {file.stem}"):
+            comparison = Comparison.read(file)
+            is_an_arm = any(one.run == source.run.name for arm in comparison.arms for one in arm.runs)
+            if is_an_arm or any(_stages(run) == _stages(source.summary) for run in runs_of(source, comparison)[0].runs):
+                return comparison
+    return None
+
+
+def own_arm_of(source: Source) -> RunFolder | None:
+    """If the run is a control: the config's own run with the same seed."""
+    if comparison := comparison_of(source):
+        own, *controls = comparison.arms
+        seeds = [one.seed for arm in controls for one in arm.runs if one.run == source.run.name]
+        for one in own.runs:
+            if one.seed in seeds and one.run in source.all_summaries:
+                return RunFolder(source.run.folder.with_name(one.run))
+    return None
+
+
+def runs_of(source: Source, comparison: Comparison) -> list[ArmRuns]:
+    known = source.all_summaries
+    return [
+        ArmRuns(last_part(arm.name), [known[one.run] for one in arm.runs if one.run in known])
+        for arm in comparison.arms
+    ]
+
+
+def _stages(summary: RunSummary) -> set[str | None]:
+    return {stage.path for stage in summary.stages}
+
+
+# MERGED: Where every training sample stood after each round.
+STATUS_COLOURS = {
+    "too hard": "#d9603b",
+    "trainable": "#2563c9",
+    "too easy": "#3fb28f",
+    "unsure": "#e5b94e",
+    "broken": "#6b3f8f",
+    "not scored": "#c4cad4",
+}
+STATUSES = list(STATUS_COLOURS)
+_NOT_SCORED = STATUSES.index("not scored")
+
+
+@dataclass(frozen=True)
+class Standing:
+    files: RoundFiles
+    table: pd.DataFrame
+    """The ledger, in the order of the run's samples. One that a fork has added since has an empty row."""
+    statuses: NDArray[np.int64]
+    """Places in STATUSES."""
+
+    @classmethod
+    def of(cls, files: RoundFiles, ledger: pd.DataFrame, ids: Ids) -> Self:
+        """`ledger` is as `Statuses` has judged it."""
+        table = ledger[["score", "status", "kept", "reason"]].reindex(places_of(ids, ledger["id"]))
+        places = pd.Index([name.replace(" ", "_") for name in STATUSES]).get_indexer(pd.Index(table["status"]))
+        return cls(files, table, np.where(places >= 0, places, _NOT_SCORED))
+
+    @property
+    def title(self) -> str:
+        return round_title(self.files.number) + " (refused)" * self.files.refused
+
+    @property
+    def kept(self) -> NDArray[np.bool_]:
+        return self.table["kept"].eq(True).to_numpy(bool)
+
+    def decisions(self) -> tuple[list[str], NDArray[np.intp]]:
+        """Each in a few words, and every sample's place among them."""
+        places, reasons = pd.factorize(self.table["reason"].fillna("not in the data yet"))
+        words = [reason.replace("_", " ") for reason in reasons]
+        kept = [word if word == KEPT else f"kept: {word}" for word in words]
+        return [*kept, *(f"left out: {word}" for word in words)], places + len(words) * ~self.kept
+
+
+# MERGED: Scores on validation and test, with their intervals.
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Validated:
+    round: int | None
+    score: float
+    interval: Interval | None
+
+
+def validation_scores(source: Source) -> list[Validated]:
+    summary = source.summary
+    scores = {None: summary.baseline} | {row.round: row.validation for row in summary.rounds}
+    return [
+        Validated(number, score, _validation_interval(source, number))
+        for number, score in scores.items()
+        if score is not None
+    ]
+
+
+def interval_on_test(source: Source) -> Interval | None:
+    """Of the best model, which is the last to be tested."""
+    subjects = [stage.subject for stage in source.summary.stages if stage.name == "test"]
+    if subjects and (folder := source.folder(None, "test", subjects[-1])):
+        with source.unless_unreadable("The test rollouts"):
+            return _interval(folder / "test.parquet", None)
+    return None
+
+
+def interval_text(interval: Interval | None) -> str:
+    return f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else ""
+
+
+def _validation_interval(source: Source, number: int | None) -> Interval | None:
+    folder, config = source.folder(number, "baseline" if number is None else "infer"), source.settings(number)
+    if folder and config:
+        with source.unless_unreadable(f"The validation rollouts ({round_title(number)})"):
+            return _interval(folder / "validation.parquet", config.select.sets)
+    return None
+
+
+def _interval(rollouts_file: Path, deciding_sets: Sequence[str] | None) -> Interval | None:
+    """Samples are what is drawn, so the rollouts of one count as one score."""
+    rollouts = read_table(rollouts_file, ["set", "sample_id", "score"]).to_pandas()
+    samples = rollouts.groupby(["set", "sample_id"])["score"].mean().dropna()
+    sets = [own.to_numpy() for name, own in samples.groupby("set") if not deciding_sets or name in deciding_sets]
+    return mean_interval(sets) if sets else None

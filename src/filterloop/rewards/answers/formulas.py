@@ -4,7 +4,7 @@ import math
 import re
 from unittest import mock
 
-from filterloop.rewards.answers.notation import without_separators
+from filterloop.rewards.answers.numbers import without_separators
 
 _LONGEST = 1000
 _UNIT = (

@@ -1,27 +1,156 @@
 """What the Prefect UI shows of a loop: its progress, a page for each round, and a table of them all."""
 
+import base64
 import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
+from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
 from prefect.runtime import flow_run
 
 from filterloop.errors import BadInput
+from filterloop.records.compute import Compute
 from filterloop.records.ledger import FilterFolder
 from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table
-from filterloop.records.summary import RunSummary
-from filterloop.report.markdown import markdown_text
+from filterloop.records.summary import RoundSummary, RunSummary
 from filterloop.report.progress import Advance
 from filterloop.report.stage_times import earlier_seconds
+from filterloop.report.text import markdown_table, markdown_text, score_text, short_duration_text
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import Pool
-from filterloop.runtime.ui.histogram import Histogram
 from filterloop.runtime.ui.outlook import Outlook, loop_outlook
-from filterloop.runtime.ui.rounds import RoundView, round_row
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder
 from filterloop.store.tracking.mlflow_ui import mlflow_run_url
+
+# MERGED: Samples by score, as a small SVG image. Importing a plotting library would take longer than a cached round.
+_BINS = 10
+_WIDTH, _HEIGHT, _MARGIN, _TOP, _BASE = 640, 250, 20, 46, 205
+# Each can be read on the UI's light and on its dark background.
+_KEPT, _DROPPED, _INK = "#3b82f6", "#b4bcc8", "#7c8594"
+
+
+@dataclass(frozen=True)
+class Histogram:
+    kept: list[int]
+    dropped: list[int]
+    unscored: int
+
+    @classmethod
+    def of(cls, scores: NDArray[np.float64], is_kept: NDArray[np.bool_]) -> Self:
+        is_scored = np.isfinite(scores)
+        # Not np.histogram, by whose edges a score of 0.3 lies below 0.3.
+        bins = (scores[is_scored] * _BINS + 1e-9).astype(int).clip(0, _BINS - 1)
+        kept, dropped = (np.bincount(bins[is_kept[is_scored] == side], minlength=_BINS) for side in (True, False))
+        return cls(kept.tolist(), dropped.tolist(), int((~is_scored).sum()))
+
+    @property
+    def totals(self) -> list[int]:
+        return [kept + dropped for kept, dropped in zip(self.kept, self.dropped, strict=True)]
+
+    def data_url(self) -> str:
+        step, scale = (_WIDTH - 2 * _MARGIN) / _BINS, (_BASE - _TOP) / max(1, *self.totals)
+        shapes = [_box(_MARGIN, _BASE, _WIDTH - 2 * _MARGIN, 1, _INK), _label(_WIDTH / 2, _HEIGHT - 6, "score")]
+        for start, name, colour in ((_MARGIN, "kept", _KEPT), (_MARGIN + 70, "dropped", _DROPPED)):
+            shapes += [_box(start, 6, 12, 12, colour), _label(start + 17, 17, name, "start")]
+        for number, (kept, total) in enumerate(zip(self.kept, self.totals, strict=True)):
+            left, top = _MARGIN + number * step, _BASE - total * scale
+            shapes.append(_box(left + 2, top, step - 4, (total - kept) * scale, _DROPPED))
+            shapes.append(_box(left + 2, _BASE - kept * scale, step - 4, kept * scale, _KEPT))
+            shapes.append(_label(left + step / 2, top - 6, f"{total:,}" if total else ""))
+        shapes += [_label(_MARGIN + edge * step, _BASE + 19, f"{edge / _BINS:g}") for edge in range(_BINS + 1)]
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} '
+            f'{_HEIGHT}" font-family="sans-serif" font-size="13" fill="{_INK}">{"".join(shapes)}</svg>'
+        )
+        return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+
+
+def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
+
+
+def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+
+
+# MERGED: A finished round as a page, and as a row among the others.
+_MOST_SOURCES = 30
+
+
+@dataclass(frozen=True)
+class RoundView:
+    summary: RoundSummary
+    readmitted: int
+    histogram: Histogram
+    mlflow_links: Mapping[str, str]
+
+    def headline(self) -> str:
+        row, count = self.summary, len(self.summary.warnings)
+        parts = [f"Validation {score_text(row.validation)}", f"kept {row.kept:,}"]
+        parts += ["refused"] * (not row.accepted) + [f"{count} warning{'s' * (count > 1)}"] * bool(count)
+        return " · ".join(parts)
+
+    def page(self) -> str:
+        return "\n\n".join(self._blocks())
+
+    def _blocks(self) -> Iterator[str]:
+        row, histogram = self.summary, self.histogram
+        if not row.accepted:
+            yield "> **Refused.** The next round starts from the checkpoint and pool that this one started from."
+        yield from (f"> **Warning:** {markdown_text(warning)}" for warning in row.warnings)
+        if self.mlflow_links:
+            yield "In MLflow: " + " · ".join(f"[{markdown_text(n)}]({url})" for n, url in self.mlflow_links.items())
+        yield markdown_table([f"Round {row.round}", ""], self._figures())
+        yield "### Training samples by score"
+        if any(histogram.totals):
+            counts = ", ".join(map(str, histogram.totals))
+            yield f"![Samples in each tenth of the score: {counts}]({histogram.data_url()})"
+        if histogram.unscored:
+            yield f"Without a score in this round: {histogram.unscored:,}."
+        parts = (row.validation_sets if len(row.validation_sets) > 1 else {}) | row.validation_sources
+        if parts:
+            yield "### Validation"
+            shown = islice(parts.items(), _MOST_SOURCES)
+            yield markdown_table(["Set and source", "Score"], [(name, score_text(score)) for name, score in shown])
+            if len(parts) > _MOST_SOURCES:
+                yield f"`filterloop status --json` has {len(parts) - _MOST_SOURCES:,} more."
+
+    def _figures(self) -> Iterator[tuple[str, str]]:
+        row = self.summary
+        yield "Validation score", score_text(row.validation)
+        yield "Pool", f"{row.pool:,}"
+        yield "Kept for the next round", f"{row.kept:,}"
+        yield "Of those, re-admitted", f"{self.readmitted:,}"
+        for reason, count in row.dropped.items():
+            yield f"Dropped: {reason.removeprefix('dropped_').replace('_', ' ')}", f"{count:,}"
+        for work, compute in (("Training", row.training), ("Scoring", row.scoring)):
+            if compute:
+                trained = f", {compute.trained_tokens:,} trained" * (work == "Training")
+                yield f"{work}: tokens", f"{compute.generated_tokens:,} generated{trained}"
+                yield f"{work}: device time", short_duration_text(compute.device_seconds)
+
+
+def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
+    """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
+    compute = (row.training or Compute()) + (row.scoring or Compute())
+    return {
+        "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
+        "pool": f"{row.pool:,}",
+        "kept": f"{row.kept:,}",
+        "dropped": f"{sum(row.dropped.values()):,}",
+        "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
+        "validation": score_text(row.validation),
+        "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
+        "device time": short_duration_text(compute.device_seconds) if row.training else "-",
+        "warnings": str(len(row.warnings)),
+    }
 
 
 def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float = 0) -> None:

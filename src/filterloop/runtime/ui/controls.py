@@ -2,16 +2,28 @@
 
 import contextvars
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+from filelock import Timeout
+from httpx import HTTPError
 from prefect import get_client
-from prefect.client.schemas.objects import State
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import Abort, ObjectNotFound, Pause
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Crashed
 
-from filterloop.records.summary import Interruption
+from filterloop.errors import FilterloopError
+from filterloop.records.summary import Interruption, RunSummary
+from filterloop.runtime.ui.outlook import NOT_FINISHED, after_the_end
+from filterloop.store.home import Home
+from filterloop.store.runs import DIED, RunFolder
+from filterloop.store.tracking.mlflow import Tracking
 
 _SECONDS_BETWEEN_LOOKS = 2
 _SECONDS_TO_END = 5
@@ -48,8 +60,8 @@ class Controls:
             is_last = self._has_ended.wait(_SECONDS_BETWEEN_LOOKS)
             # A server that is away is no reason to stop training.
             with suppress(Exception):
-                for flow_run in self._flow_runs:
-                    self._look_at(UUID(flow_run), is_last=is_last)
+                for flow_run_id in self._flow_runs:
+                    self._look_at(UUID(flow_run_id), is_last=is_last)
         if not self._has_ended.is_set():
             with suppress(OSError):
                 self._stop_request.touch()
@@ -70,3 +82,74 @@ class Controls:
         # A deployment's worker ends a cancelled run by itself.
         elif state.is_cancelled() or (state.is_cancelling() and (is_last or not flow_run.deployment_id)):
             self.interruption = "cancelled"
+
+
+# MERGED: Closing, in Prefect and MLflow, what a killed or interrupted process has left Running.
+# Prefect 3.7 requires the name.
+_OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}, "name": None}
+_SECONDS_TO_SETTLE = 10
+
+
+def close_dead_runs(home: Home, *, only_killed: bool = False) -> None:
+    """A run that cannot be closed now, because a server is away, is closed by a later call.
+
+    A run that has just failed may still be telling Prefect so, which `only_killed` leaves it to do.
+    """
+    for run in (RunFolder(file.parent) for file in home.folder.glob("runs/*/summary.json")):
+        if run.closed_mark.exists() or not run.stored_summary() or (summary := run.summary()).state == "running":
+            continue
+        if only_killed and summary.reason != DIED and not _has_settled(run, summary):
+            continue
+        with suppress(Timeout, FilterloopError, HTTPError, OSError), run.lock().acquire(blocking=False):
+            if RunSummary.read(run.summary_file).attempt == summary.attempt:
+                _close(home, run, summary)
+
+
+def _has_settled(run: RunFolder, summary: RunSummary) -> bool:
+    """Prefect records a task's last state some seconds after it is sent, and ours would take its place."""
+    return bool(summary.interruption) and time.time() - run.summary_file.stat().st_mtime > _SECONDS_TO_SETTLE
+
+
+def _close(home: Home, run: RunFolder, summary: RunSummary) -> None:
+    summary.write(run.summary_file)
+    if summary.flow_run:
+        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+            _close_in_prefect(client, client.read_flow_run(UUID(summary.flow_run)), run, summary)
+    if summary.mlflow_run:
+        Tracking(home).end_loop(summary.mlflow_run, "KILLED")
+    run.closed_mark.touch()
+
+
+def _close_in_prefect(client: SyncPrefectClient, loop: FlowRun, run: RunFolder, summary: RunSummary) -> None:
+    rounds = client.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate({"parent_flow_run_id": {"any_": [loop.id]}})
+    )
+    ids = [one.id for one in (loop, *rounds)]
+    # A worker kills a cancelled run that takes too long to end.
+    if summary.reason == DIED and loop.state and (loop.state.is_cancelling() or loop.state.is_cancelled()):
+        summary = summary.interrupted_by("cancelled")
+        summary.write(run.summary_file)
+    ending = Cancelled if summary.interruption else Crashed
+    for task in client.read_task_runs(
+        flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": ids}}),
+        task_run_filter=TaskRunFilter.model_validate({"state": _OPEN}),
+    ):
+        client.set_task_run_state(task.id, ending(message=summary.reason), force=True)
+    # Retry or Resume may already have the loop's own run going again, perhaps in this process.
+    goes_on = summary.interruption == "paused" or str(loop.id) == flow_run.id
+    goes_on = goes_on or loop.run_count != summary.attempt - summary.pauses
+    for one in rounds if goes_on else [*rounds, loop]:
+        # Prefect takes Ctrl-C for a crash. After a retry, a crash may be an earlier attempt's.
+        is_false_crash = one.state_type == "CRASHED" and summary.interruption == "cancelled" and summary.attempt == 1
+        if one.state_type in ("RUNNING", "CANCELLING") or is_false_crash:
+            client.set_flow_run_state(one.id, ending(message=summary.reason), force=True)
+    _end_progress_cards(client, ids, summary)
+
+
+def _end_progress_cards(client: SyncPrefectClient, flow_runs: list[UUID], summary: RunSummary) -> None:
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": flow_runs}, "type": {"any_": ["progress"]}})
+    for card in client.read_artifacts(artifact_filter=wanted):
+        news = NOT_FINISHED if card.task_run_id else summary.state_text
+        if card.description and (lines := after_the_end(card.description.split("\n\n"), news)):
+            changes = {"description": "\n\n".join(lines)}
+            client.request("PATCH", "/artifacts/{id}", path_params={"id": card.id}, json=changes)

@@ -28,7 +28,7 @@ from filterloop.store.databases import is_postgres, require_mlflow_database
 from filterloop.store.file_systems import claim_store
 from filterloop.store.home import Home
 from filterloop.store.tracking.buckets import bucket_fault, require_bucket
-from filterloop.store.tracking.curves import Curves, StampedPoint
+from filterloop.store.tracking.trackers import Curves, StampedPoint
 
 Ending = Literal["FINISHED", "FAILED", "KILLED"]
 

@@ -31,7 +31,6 @@ def start_strategy(job: LearningJob, model: Model, device: torch.device) -> Stra
 
         return Fsdp2(job, model, device)
     start_deepspeed(job.runtime)
-    from filterloop.training.distributed.zero2 import Zero2
-    from filterloop.training.distributed.zero3 import Zero3
+    from filterloop.training.distributed.zero import Zero2, Zero3
 
     return Zero2(job, model, device) if name == "zero2" else Zero3(job, model, device)

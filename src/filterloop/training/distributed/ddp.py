@@ -8,8 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from filterloop.models.loading import Model
 from filterloop.records.jobs import LearningJob
-from filterloop.training.distributed.adam import new_adam, set_learning_rate, state_of
-from filterloop.training.distributed.protocol import Forward, Part
+from filterloop.training.distributed.protocol import Forward, Part, new_adam, set_learning_rate, state_of
 
 
 class Ddp:

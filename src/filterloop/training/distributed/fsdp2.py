@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from filterloop.errors import StageFailed
 from filterloop.models.loading import Model
 from filterloop.records.jobs import LearningJob
-from filterloop.training.distributed.adam import new_adam, set_learning_rate, state_of
-from filterloop.training.distributed.protocol import Forward, Part
+from filterloop.training.distributed.protocol import Forward, Part, new_adam, set_learning_rate, state_of
 from filterloop.training.distributed.units import decoder_layers
 
 

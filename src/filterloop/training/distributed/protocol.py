@@ -1,11 +1,13 @@
 """What the trainer needs of a strategy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
+from filterloop.config.training import TrainConfig
 from filterloop.models.loading import Model
 
 Part = Literal["weight", "exp_avg", "exp_avg_sq", "step"]
@@ -49,3 +51,26 @@ class Strategy(Protocol):
         ...
 
     def write(self, name: str, part: Part, whole: Tensor) -> None: ...
+
+
+# MERGED: AdamW as every strategy runs it.
+_FUSED_ON = ("cpu", "cuda")
+
+
+def new_adam(weights: Iterable[Tensor] | list[dict[str, Any]], settings: TrainConfig, on: str) -> torch.optim.AdamW:
+    """`on` is the type of the device that takes the steps."""
+    return torch.optim.AdamW(weights, betas=settings.betas, weight_decay=settings.weight_decay, fused=on in _FUSED_ON)
+
+
+def state_of(adam: torch.optim.AdamW, weight: Tensor) -> dict[str, Tensor]:
+    """torch makes the state in the first step, but resuming has to fill it before."""
+    state: dict[str, Tensor] = adam.state[weight]
+    if not state:
+        state["step"] = torch.zeros((), device=weight.device if adam.defaults["fused"] else "cpu")
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+    return state
+
+
+def set_learning_rate(adam: torch.optim.AdamW, learning_rate: float) -> None:
+    for group in adam.param_groups:
+        group["lr"] = learning_rate

@@ -10,16 +10,17 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed import utils
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from filterloop.errors import StageFailed
 from filterloop.media.models import VISION_TOWER
-from filterloop.models.loading import Model, autocast
+from filterloop.models.loading import Model, autocast, move_buffers
 from filterloop.records.jobs import LearningJob, Runtime
-from filterloop.training.distributed.adam import new_adam, set_learning_rate, state_of
 from filterloop.training.distributed.deepspeed_setup import deepspeed_config
-from filterloop.training.distributed.protocol import Forward, Part
+from filterloop.training.distributed.protocol import Forward, Part, new_adam, set_learning_rate, state_of
+from filterloop.training.distributed.units import decoder_layers
 
 
 class Outline(Module):
@@ -128,3 +129,91 @@ class Zero(ABC):
 
     @abstractmethod
     def _scatter(self, weight: Any, part: Part, whole: Tensor) -> None: ...
+
+
+# MERGED: ZeRO-2: each rank has the whole model in the compute type, and a share of the gradients and of all float32 state.  # noqa: E501
+class Zero2(Zero):
+    stage = 2
+    divides_weights = False
+
+    def __init__(self, job: LearningJob, model: Model, device: torch.device) -> None:
+        super().__init__(job, model, device)
+        # DeepSpeed would find each weight's place in Adam's state only after the first step.
+        self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def place_frozen(self, model: Model) -> Forward:
+        placed: Forward = model.to(self._device)
+        return placed
+
+    def working_weight(self, name: str) -> Tensor:
+        whole: Tensor = self._weights[name].data
+        return whole
+
+    def _place(self, model: Model) -> Outline:
+        return Outline(model.to(self._device), [], self._runtime)
+
+    def _flat_weights(self) -> Iterable[tuple[int, Tensor]]:
+        return enumerate(self._engine.optimizer.single_partition_of_fp32_groups)
+
+    def _gather(self, weight: Any, part: Part) -> Tensor:
+        whole: Tensor
+        if part != "weight":
+            whole = utils.safe_get_full_optimizer_state(weight, part)
+        else:
+            whole = utils.safe_get_full_fp32_param(weight) if weight.requires_grad else weight.data
+        return whole
+
+    def _scatter(self, weight: Any, part: Part, whole: Tensor) -> None:
+        if part == "weight":
+            utils.safe_set_full_fp32_param(weight, whole)
+            weight.data.copy_(whole)
+        else:
+            utils.safe_set_full_optimizer_state(weight, whole, part)
+
+
+# MERGED: ZeRO-3: each rank has an equal slice of every flattened weight, and of all that is kept for it.
+class Zero3(Zero):
+    stage = 3
+    divides_weights = True
+
+    def place_frozen(self, model: Model) -> Forward:
+        return partial(self._run, self._start_engine(model, None))
+
+    def working_weight(self, name: str) -> Tensor:
+        weight = self._weights[name]
+        return self._joined(weight, weight.ds_tensor)
+
+    def _place(self, model: Model) -> Outline:
+        outline = Outline(model, decoder_layers(model), self._runtime)
+        # A weight at a time. The engine would first move all of them to the device.
+        deepspeed.zero.Init(outline, config_dict_or_path=self._config, dtype=self._dtype)
+        move_buffers(model, self._device)
+        return outline
+
+    def _flat_weights(self) -> Iterable[tuple[int, Tensor]]:
+        zero = self._engine.optimizer
+        return [(zero.sub_group_to_group_id[at], flat) for at, flat in enumerate(zero.fp32_partitioned_groups_flat)]
+
+    def _gather(self, weight: Any, part: Part) -> Tensor:
+        if part != "weight":
+            return self._joined(weight, utils.safe_get_local_optimizer_state(weight, part))
+        own = utils.safe_get_local_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
+        return self._joined(weight, own)
+
+    def _joined(self, weight: Any, own: Tensor) -> Tensor:
+        padded = torch.empty(torch.distributed.get_world_size() * len(own), dtype=own.dtype, device=self._device)
+        torch.distributed.all_gather_into_tensor(padded, own.detach().to(self._device))
+        return padded[: weight.ds_numel].view(weight.ds_shape)
+
+    def _scatter(self, weight: Any, part: Part, whole: Tensor) -> None:
+        # DeepSpeed's function for a whole tensor fails if the ranks do not divide its size.
+        size = weight.ds_tensor.numel()
+        own = whole.flatten()[torch.distributed.get_rank() * size :][:size]
+        own = torch.nn.functional.pad(own, (0, size - len(own)))
+        if part == "weight":
+            utils.safe_set_local_fp32_param(weight, own)
+            # Small weights stay gathered, and that copy would be stale.
+            weight.partition()
+            weight.ds_tensor.data.copy_(own)
+        else:
+            utils.safe_set_local_optimizer_state(weight, own, part)

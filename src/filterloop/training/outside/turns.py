@@ -4,8 +4,7 @@ from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.attempts import attempt_of, read_tokens
 from filterloop.engines.protocol import Reported
 from filterloop.records.jobs import OutsideJob
-from filterloop.records.prompts import Prompt
-from filterloop.records.samples import Message, Sample, message_text
+from filterloop.records.samples import Message, Prompt, Sample, message_text
 from filterloop.rewards.functions import Attempt
 
 

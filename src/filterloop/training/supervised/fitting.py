@@ -10,16 +10,15 @@ from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput
 from filterloop.models.loading import save_whole, with_adapter
+from filterloop.records.checkpoints import FitFolder, FitReport
 from filterloop.records.events import EventLog
-from filterloop.records.fitting import FitFolder, FitReport
 from filterloop.records.jobs import FitJob
 from filterloop.records.samples import Sample, read_samples
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.optimizer import Optimizer
 from filterloop.training.supervised.batches import Batcher
 from filterloop.training.supervised.loop import TrainingLoop
-from filterloop.training.supervised.objectives import Objective, Preference, Sft
-from filterloop.training.supervised.steps import Steps
+from filterloop.training.supervised.objectives import Objective, Preference, Sft, Steps
 from filterloop.training.trained_model import TrainedModel
 
 _OBJECTIVES: dict[str, Callable[[FitJob, PromptCodec], Objective]] = {

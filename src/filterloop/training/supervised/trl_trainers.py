@@ -17,11 +17,11 @@ from filterloop import heartbeat
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.kernels.rl.losses import accuracy, mean_squares
 from filterloop.models.loading import Model, autocast
-from filterloop.models.media_inputs import MediaInputs
 from filterloop.models.shared_prompt import padded_inputs
+from filterloop.models.towers import MediaInputs
 from filterloop.records.jobs import FitJob
-from filterloop.training.distributed.adam import set_learning_rate
 from filterloop.training.distributed.ddp import Ddp
+from filterloop.training.distributed.protocol import set_learning_rate
 from filterloop.training.micro_batches import MicroBatch
 from filterloop.training.passes import Sums
 from filterloop.training.supervised.batches import Batcher

@@ -1,16 +1,23 @@
 """What a comparison needs around its runs."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 
 from prefect import get_run_logger
 from prefect.runtime import flow_run
 
 from filterloop.comparison.arms import Allowance
+from filterloop.comparison.evaluation.catalogue import GameSuite
+from filterloop.comparison.evaluation.outcomes import Outcomes
+from filterloop.comparison.evaluation.results import arm_results, write_playpen_scores
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput, StageFailed
+from filterloop.records.checkpoints import FitFolder
 from filterloop.records.comparison import Comparison
+from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 from filterloop.records.summary import RunSummary
 from filterloop.report.comparison import comparison_page
+from filterloop.report.evaluation import evaluation_metrics, evaluation_notes, evaluation_rows
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import LoopState
 from filterloop.runtime.ui.board import Board
@@ -50,3 +57,34 @@ def keep_comparison(comparison: Comparison) -> None:
     board = Board(get_run_logger().info, is_retry=flow_run.run_count > 1)
     board.show("comparison", "markdown", comparison_page(comparison), "The arms, at equal compute.", flow_run.id)
     board.wait()
+
+
+# MERGED: An evaluation's one table, published only when every arm has finished every suite.
+def report_evaluation(
+    run: Run, outcomes: Mapping[str, Outcomes], game_suites: Mapping[str, GameSuite], prm: FitFolder | None
+) -> None:
+    suites = {
+        name: SuiteFacts(
+            measure=game_suites[name].measure if name in game_suites else "score",
+            size=own.size,
+            left_out=own.left_out,
+            comparable_with_playpen=game_suites[name].is_playpens if name in game_suites else None,
+        )
+        for name, own in outcomes.items()
+    }
+    report = EvaluationReport(
+        arms=arm_results(run.config, outcomes),
+        suites=suites,
+        prm=prm and str(prm.model),
+        prm_accuracy=prm and prm.report.held_out.get("accuracy"),
+    )
+    write_playpen_scores(report, run.record.files.folder)
+    rows = evaluation_rows(report)
+    # The last note may hold a path, which Markdown would garble.
+    notes = evaluation_notes(report.model_copy(update={"prm": None}))
+    run.board.show("evaluation", "table", json.dumps(rows), "\n\n".join(note.strip() for note in notes), flow_run.id)
+    with run.unless_mlflow_fails():
+        run.tracking.log_metrics(run.mlflow_run, evaluation_metrics(report))
+        run.tracking.log_table(run.mlflow_run, rows, "evaluation.json")
+        run.tracking.log_table(run.mlflow_run, [{"note": note} for note in evaluation_notes(report)], "notes.json")
+    run.record.update(state="completed", evaluation=report)

@@ -1,14 +1,19 @@
 """How arms differ: in their settings, and in their results."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 
 from filterloop.comparison.evaluation.outcomes import Outcomes
 from filterloop.comparison.results import judged_difference
 from filterloop.config.evaluation import ArmConfig
 from filterloop.config.evaluation_views import server_of
 from filterloop.config.schema import Config
+from filterloop.files import write_text
 from filterloop.records.comparison import Difference
-from filterloop.records.evaluation import ArmResult
+from filterloop.records.evaluation import ROLLOUTS, ArmResult, EvaluationReport
+from filterloop.records.stored import read_batches
+from filterloop.records.summary import RunSummary
 
 
 def model_name(arm: ArmConfig, config: Config) -> str:
@@ -79,3 +84,42 @@ def _settings(arm: ArmConfig, config: Config) -> dict[str, object]:
 def _difference(outcomes: Outcomes, name: str, other: str | None) -> Difference | None:
     interval = outcomes.difference(name, other) if other else None
     return judged_difference(*interval) if interval else None
+
+
+# MERGED: An evaluation's results in the files of playpen and clembench.
+def write_results(summary: RunSummary, folder: Path) -> None:
+    report = summary.evaluation
+    assert report
+    write_text(folder / "evaluation.json", report.model_dump_json(indent=1))
+    write_playpen_scores(report, folder)
+    for stage in summary.stages:
+        if stage.name == "play":
+            suite, _, arm = str(stage.subject).partition(", ")
+            _write_clem_results(Path(str(stage.path), ROLLOUTS), folder / suite / arm)
+
+
+def write_playpen_scores(report: EvaluationReport, folder: Path) -> None:
+    for arm in report.arms:
+        if scores := _playpen_scores(report, arm):
+            write_text(folder / f"{arm.name}.val.json", json.dumps(scores))
+
+
+def _write_clem_results(episodes: Path, folder: Path) -> None:
+    """`folder` is a model's among the results that `clem eval` and `clem transcribe` read."""
+    for batch in read_batches(episodes):
+        for files in batch["text"].to_pylist():
+            for name, text in json.loads(files).items():
+                (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(text, encoding="utf-8")
+
+
+def _playpen_scores(report: EvaluationReport, arm: ArmResult) -> dict[str, float | bool]:
+    """Of each measure, the suite that playpen plays, or else the first."""
+    scores: dict[str, float | bool] = {}
+    for measure in ("clemscore", "statscore"):
+        if suites := {name: facts for name, facts in report.suites.items() if facts.measure == measure}:
+            name = max(suites, key=lambda name: bool(suites[name].comparable_with_playpen))
+            scores[measure] = arm.scores[name]
+            if not suites[name].comparable_with_playpen:
+                scores["comparable_with_playpen"] = False
+    return scores
