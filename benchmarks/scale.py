@@ -18,7 +18,7 @@ import pyarrow as pa
 from filterloop.config.loading import load_config
 from filterloop.curriculum.adaptive.history import scoring_evidence, write_evidence
 from filterloop.curriculum.adaptive.similarity import Similarity
-from filterloop.curriculum.ledger import write_decisions, write_scores
+from filterloop.curriculum.policies import policy_of
 from filterloop.kernels.curriculum.evidence import quantile_codes
 from filterloop.records.ledger import FilterFolder, History, ScoreFolder
 from filterloop.records.samples import write_pool
@@ -61,8 +61,8 @@ def write_inputs(folder: Path, samples: int) -> History:
 def score_and_filter(folder: Path, history: History, policy: str) -> dict[str, float]:
     config = load_config("demo", [f"filter.policy={policy}", "score.plan=fixed"])
     scored, ids, started = ScoreFolder(folder / policy), folder / "ids.parquet", time.perf_counter()
-    write_scores(scored, config, history, folder / "scoring.parquet", ids, ids)
-    write_decisions(FilterFolder(folder / policy), config, scored, history.similarity, ids, 0)
+    policy_of(config).write_scores(scored, history, folder / "scoring.parquet", ids, ids)
+    policy_of(config).write_decisions(FilterFolder(folder / policy), scored, history.similarity, ids, 0)
     seconds = time.perf_counter() - started
     # Not getrusage, whose peak a process inherits from the one that started it.
     peak_kb = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))

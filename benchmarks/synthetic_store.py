@@ -10,7 +10,7 @@ import pyarrow as pa
 from filterloop.config.loading import load_config, save_config
 from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.filtering import count_dropped
-from filterloop.curriculum.ledger import write_decisions, write_scores
+from filterloop.curriculum.policies import policy_of
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
 from filterloop.records.intake import IntakeReport, Splits
@@ -71,8 +71,8 @@ def write_run(
         TrainReport(steps=1, saved_steps=[1], skipped_groups=0, shared_prompt=True).write(trained.report_file)
         write_rollouts(scoring := inferred / "train.parquet", ids, "train", 0.7 * (number + 1))
         history = History(training_rollouts=trained.all_rollouts())
-        write_scores(scored, config, history, scoring, splits.first_pool, splits.first_pool)
-        write_decisions(filtered, config, scored, None, splits.first_pool, seed)
+        policy_of(config).write_scores(scored, history, scoring, splits.first_pool, splits.first_pool)
+        policy_of(config).write_decisions(filtered, scored, None, splits.first_pool, seed)
         decisions = read_table(filtered.decisions).to_pandas()
         rows.append(
             RoundSummary(

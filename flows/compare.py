@@ -8,13 +8,15 @@ from prefect.runtime import flow_run
 from filterloop.comparison.arms import Allowance, control_arms
 from filterloop.comparison.results import compare_arms
 from filterloop.config.loading import load_config
-from filterloop.flows.deployed import deployed_flow, named, never_reuse_earlier_attempts
-from filterloop.flows.loop import run_loop
+from filterloop.flows.deployed import deployed_flow, named
+from filterloop.flows.order import run_loop
 from filterloop.records.compute import Measure
 from filterloop.records.summary import RunSummary
 from filterloop.runtime.comparisons import keep_comparison, next_round_rule, require_whole, seeds_from
 from filterloop.runtime.lifetime import open_run
+from filterloop.runtime.prefect_executor import never_reuse_earlier_attempts
 from filterloop.runtime.request import Request
+from filterloop.tasks.model import starting_model
 
 
 @deployed_flow("compare")
@@ -61,5 +63,5 @@ def compare(
 def _arm(config: str, overrides: list[str], title: str, allowance: Allowance | None) -> RunSummary:
     with open_run(Request(config, overrides, is_arm=True)) as run:
         run.display.say(f"Arm {title}: run {run.record.summary.run}.")
-        run_loop(run, next_round_rule(run, allowance))
+        run_loop(run, starting_model(run), next_round_rule(run, allowance))
     return require_whole(run.record.summary, is_control=allowance is not None)

@@ -3,16 +3,14 @@
 import inspect
 import os
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, wraps
+from functools import wraps
 from pathlib import PurePath
 from typing import Any, ParamSpec, TypeVar
 
 import coolname.data
-from prefect import Flow, Task, get_client
-from prefect.client import base
+from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 
@@ -101,25 +99,3 @@ def _words(kind: str) -> set[str]:
     """Those of one of the lists from which Prefect's server makes up names."""
     entry = _WORD_LISTS[kind]
     return {*entry.get("words", ()), *(word for part in entry.get("lists", ()) for word in _words(part))}
-
-
-# MERGED: Asking a busy Prefect server again without a long pause.
-_SOONER: dict[float, float] = {2: 0.1, 4: 0.5}
-
-
-@cache
-def shorten_first_pauses() -> None:
-    """On SQLite, the server refuses a write that meets another, as a round's start often does. The other takes
-    milliseconds, but the client pauses for 2, 4, 8… seconds, and has no setting for that."""
-    if with_jitter := vars(base).get("clamped_poisson_interval"):
-        vars(base)["clamped_poisson_interval"] = lambda pause, jitter: with_jitter(_SOONER.get(pause, pause), jitter)
-
-
-# MERGED: Subflows under Prefect's Retry and Resume.
-def never_reuse_earlier_attempts(subflow: Flow[..., Any]) -> None:
-    """Prefect matches a retry's subflows to the earlier ones by their count, and 3.7 then asks those for results that
-    we do not store. Counting on from a fresh number gives each attempt its own, whose stages are found in our cache."""
-    context = FlowRunContext.get()
-    # Resume does not raise Prefect's count of attempts, so a deployment's run may be a later one at any count.
-    if context and context.flow_run and (context.flow_run.deployment_id or context.flow_run.run_count > 1):
-        context.task_run_dynamic_keys[Task(fn=subflow.fn).task_key] = time.time_ns()

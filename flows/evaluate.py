@@ -1,4 +1,4 @@
-"""Arms on suites."""
+"""An evaluation: each arm on each suite."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,25 +9,24 @@ from filterloop.comparison.evaluation.feasibility import naming
 from filterloop.comparison.evaluation.outcomes import GameOutcomes, Outcomes, SampleOutcomes
 from filterloop.config.evaluation import ArmConfig
 from filterloop.config.evaluation_views import suites_of, view_of, with_model
-from filterloop.config.loading import load_config
+from filterloop.config.loading import load_config, save_config
 from filterloop.flows.deployed import deployed_flow
 from filterloop.records.checkpoints import Checkpoint, FitFolder
 from filterloop.runtime.comparisons import report_evaluation
 from filterloop.runtime.lifetime import open_run
 from filterloop.runtime.request import Request
-from filterloop.runtime.reward_models import find_verifier, process_verifier
+from filterloop.runtime.reward_models import find_verifier, process_verifier, with_evaluated_commits
 from filterloop.runtime.run import Run
 from filterloop.store.runs import best_model_of, find_run
 from filterloop.tasks.fit import train_prm
 from filterloop.tasks.model import language_model
 from filterloop.tasks.suites import ResolvedArm, answer_suite, play_suite
 
-# MERGED: An evaluation's arms, each with its model and its reward model found.
 _HOW_IT_IS_ASKED = {"system", "template", "chat", "chat_template", "chat_template_args"}
 
 
 def resolve_arm(run: Run, name: str, arm: ArmConfig, known: dict[str | None, Checkpoint]) -> ResolvedArm:
-    """Without a reward model that is yet to be trained. `known` has the models that earlier arms have found."""
+    """Leaves out a reward model that is yet to be trained. `known` has the models that earlier arms have found."""
     model = _best_model(run, arm.run) if arm.run else arm.model
     view = view_of(with_model(run.config, model), arm, None)
     if view.infer.engine == "openai":
@@ -70,6 +69,9 @@ def evaluate(
         rerun: Stages to compute although they are cached, such as generate.
     """
     with open_run(Request(config, overrides or (), resume, None, rerun or (), evaluates=True)) as run:
+        with run.display.working_on("finding the models"):
+            run.config = with_evaluated_commits(run.config)
+        save_config(run.config, run.record.files.config)
         suites, game_suites = suites_of(run.config), {}
         for name, suite in suites.items():
             if suite and suite.games:

@@ -2,42 +2,46 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from filterloop.curriculum.evaluation import paired_scores
 from filterloop.curriculum.selection import Rival, Standing
 from filterloop.errors import BadInput
 from filterloop.files import link_or_copy
 from filterloop.files.hashing import digest_of
+from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
 from filterloop.records.samples import read_ids, write_pool
 from filterloop.records.summary import Fork, Rescoring, StageSummary
+from filterloop.runtime.executor import derived, unknown_among
 from filterloop.runtime.kept_rounds import came_before, restore
-from filterloop.runtime.keys import reward_inputs, sampling_inputs, vllm_inputs
+from filterloop.runtime.keys import reward_inputs, vllm_inputs
 from filterloop.runtime.reads import changed_read
 from filterloop.runtime.run import Run
+from filterloop.runtime.stage import side_effect
 from filterloop.runtime.state import Data, LoopState, Pool, SavedState
 from filterloop.store.runs import RunFolder, find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.select import shortage
 
 
+@side_effect
 def save_state(run: Run, data: Data, state: LoopState, before_round: int) -> None:
     SavedState(state=state, yardstick=_validation_fingerprint(run, data)).write(
         run.record.files.state_before(before_round)
     )
 
 
+@derived
 def inherit(run: Run, data: Data, fork: Fork) -> LoopState:
     state, scores_still_hold = inherited_state(run, data, fork)
-    earlier = find_run(run.home, fork.run)
-    for number in range(fork.round):
-        link_or_copy(earlier.state_before(number), run.record.files.state_before(number))
-    run.display.say(f"The rounds before round {fork.round} are kept from run {fork.run}.")
+    _take_over(run, fork, scores_still_hold)
     if scores_still_hold:
         return state
-    run.display.say("Validation is now measured differently, so the current and the best model are scored again.")
     current = revalidate_current(run, data, state.checkpoint).validation
     best = current if state.best == state.checkpoint else revalidate_best(run, data, state.best).validation
+    if (unknown := unknown_among(current, best)) is not None:
+        return replace(state, standing=cast(Standing, unknown), best=cast(Checkpoint, unknown))
     summary = run.record.summary
     own_round = next((row.round for row in summary.rounds if row.path == str(state.checkpoint.folder)), None)
     scores = {state.best_round: best.score, own_round: current.score}
@@ -54,8 +58,18 @@ def inherit(run: Run, data: Data, fork: Fork) -> LoopState:
     return replace(state, standing=standing, validations=files)
 
 
+@side_effect
+def _take_over(run: Run, fork: Fork, scores_still_hold: bool) -> None:
+    earlier = find_run(run.home, fork.run)
+    for number in range(fork.round):
+        link_or_copy(earlier.state_before(number), run.record.files.state_before(number))
+    run.display.say(f"The rounds before round {fork.round} are kept from run {fork.run}.")
+    if not scores_still_hold:
+        run.display.say("Validation is now measured differently, so the current and the best model are scored again.")
+
+
 def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
-    """What the fork's first round starts from, and whether its validation scores compare with new ones."""
+    """Returns what the fork's first round starts from, and whether its validation scores compare with new ones."""
     earlier = find_run(run.home, fork.run)
     summary = earlier.summary()
     kept = [stage for stage in summary.stages if came_before(stage, fork.round)]
@@ -113,9 +127,9 @@ def _pool_in_the_new_data(run: Run, data: Data, pool: Pool, earlier: Splits) -> 
 
 
 def _validation_fingerprint(run: Run, data: Data) -> str:
-    """How a validation score is measured. The seed, the choice of engine and the hardware are taken for noise."""
+    """Digests how a validation score is measured. The seed, the engine and the hardware are taken for noise."""
     config = run.config
-    settings = [config.prompt.keyed(), config.grading.keyed(), sampling_inputs(config.select), config.select.sets]
+    settings = [config.prompt.keyed(), config.grading.keyed(), config.select.sampling_inputs(), config.select.sets]
     settings += filter(None, [config.media.keyed(), vllm_inputs(config.infer.vllm)])
     # An upgrade that reads a reward's failures differently measures the same thing.
     rewards = [{name: value for name, value in part.items() if name != "version"} for part in reward_inputs(run)]

@@ -1,18 +1,12 @@
 """Scoring alone, for use beside any trainer."""
 
-from functools import partial
 from typing import Any
 
 from filterloop.flows.deployed import deployed_flow
-from filterloop.flows.preflight import after_preflight
+from filterloop.flows.order import run_scoring
 from filterloop.runtime.lifetime import open_run
-from filterloop.runtime.preflight import scoring_stages
-from filterloop.runtime.reporting import report_baseline, report_scores
 from filterloop.runtime.request import Request
-from filterloop.tasks.baseline import baseline
-from filterloop.tasks.intake import intake
 from filterloop.tasks.model import starting_model
-from filterloop.tasks.score import score
 
 
 @deployed_flow("score")
@@ -25,9 +19,5 @@ def score_samples(config: str = "demo", overrides: list[str] | None = None, reru
         rerun: Generate the rollouts again although they are cached.
     """
     with open_run(Request.to_score(config, overrides or (), rerun=rerun)) as run:
-        data = intake(run, starting_model(run))
-        upcoming = partial(scoring_stages, run.config, run.placer, data.start, data.report)
-        inference = after_preflight(baseline, upcoming)(run, data)
-        report_baseline(run, inference)
-        report_scores(run, score(run, data, inference))
+        run_scoring(run, starting_model(run))
     return run.record.summary.model_dump(mode="json")

@@ -4,10 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from filterloop.curriculum.adaptive.history import BELIEFS_VERSION
-from filterloop.curriculum.adaptive.policy import fewest_samples
 from filterloop.curriculum.filtering import count_dropped
-from filterloop.curriculum.ledger import write_decisions
+from filterloop.curriculum.policies import policy_of
 from filterloop.records.ledger import FilterFolder
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.stored import read_table
@@ -26,7 +24,9 @@ def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
 
     def compute(workspace: Workspace) -> None:
         seed = derive_seed(config.seed, run.round, "filter")
-        write_decisions(FilterFolder(workspace.output), config, scored, data.similarity, data.splits.first_pool, seed)
+        policy_of(config).write_decisions(
+            FilterFolder(workspace.output), scored, data.similarity, data.splits.first_pool, seed
+        )
         leave_own_notes(settings.policy, workspace.output)
         kept, dropped = counted(workspace.output)
         run.tracking.log_metrics(workspace.mlflow_run, {"kept": kept, **dropped})
@@ -44,13 +44,7 @@ def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
         "seed": config.seed,
         "round": run.round,
     }
-    if settings.policy == "adaptive":
-        inputs |= {
-            "beliefs": BELIEFS_VERSION,
-            "fewest": fewest_samples(config),
-            "similarity": data.similarity and run.digests.file(data.similarity),
-        }
-    return Stage(2, inputs, compute, read)
+    return Stage(2, inputs | policy_of(config).filter_inputs(run.digests.file, data.similarity), compute, read)
 
 
 def _count_decisions(folder: Path) -> tuple[int, dict[str, int]]:

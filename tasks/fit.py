@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-from filterloop.config.align import FitConfig
+from filterloop.config.align import FitConfig, RewardModelConfig, SftConfig
 from filterloop.config.align_defaults import pairs_data, sft_data
 from filterloop.config.evaluation import PrmTrainingConfig
-from filterloop.config.evaluation_views import NO_REWARD, with_model
+from filterloop.config.evaluation_views import with_model
 from filterloop.config.task import DataConfig, PromptConfig
 from filterloop.errors import BadInput
 from filterloop.media.models import family_of
@@ -59,6 +59,9 @@ def describe_fitting(
             job = FitJob(
                 objective=objective,
                 separator=settings.separator if isinstance(settings, PrmTrainingConfig) else None,
+                sft=settings if isinstance(settings, SftConfig) else SftConfig(),
+                regularization=settings.regularization if isinstance(settings, RewardModelConfig) else 0,
+                trainer=config.align.trainer if config.align else "auto",
                 config=config,
                 runtime=placement.runtime,
                 checkpoint=start,
@@ -115,7 +118,7 @@ def train_prm(run: Run, known: dict[str | None, Checkpoint]) -> FitFolder:
     own = {
         "data": DataConfig(train=settings.data, test=settings.held_out),
         "prompt": PromptConfig(**run.config.prompt.model_dump(include={"system", "template", "chat_template_args"})),
-        "reward": NO_REWARD,
+        "reward": [],
         "evaluate": None,
     }
     run = run.seeing(run.config.model_copy(update=own))

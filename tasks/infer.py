@@ -1,24 +1,26 @@
 """Infer: a checkpoint's graded rollouts on validation, and on the samples that the filter will choose from."""
 
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import pyarrow.compute as pc
 
-from filterloop.curriculum.adaptive.waves import budget, scoring_plan
 from filterloop.curriculum.evaluation import measure, overall_score
+from filterloop.curriculum.policies import policy_of
+from filterloop.curriculum.policy import ScoringPlan
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.compute import Compute
 from filterloop.records.ledger import History
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, plan_groups
 from filterloop.records.samples import read_ids, stream_samples
-from filterloop.records.stored import Document, read_table, writing_table
-from filterloop.runtime.keys import history_inputs, rollout_inputs, sampling_inputs
+from filterloop.records.stored import Document, writing_table
+from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER
+from filterloop.runtime.keys import asks_an_unpinned_server, rollout_inputs
 from filterloop.runtime.run import Run
 from filterloop.runtime.shards import Shards
 from filterloop.runtime.stage import Stage, read_once, stage
 from filterloop.runtime.state import Data, Inference, Pool
-from filterloop.runtime.waves import adaptive_inputs, score_adaptively
 from filterloop.store.cache import Workspace
 
 _REPORT = "report.json"
@@ -46,7 +48,8 @@ def describe_inference(
 ) -> Stage[Inference]:
     """Without a history no filter follows, and only validation is scored."""
     config, splits = run.config, data.splits
-    plan, most_rollouts = scoring_plan(config) if history else None, budget(config, pool.size)
+    plan, samples = policy_of(config).scoring if history else ScoringPlan(config), splits.file("train")
+    history = history or History()
     ids = splits.first_pool if config.score.over == "all" else pool.to_score or pool.file
     measured = read_once(lambda folder: measure(folder / "validation.parquet", splits.file("validation"), config))
 
@@ -55,21 +58,19 @@ def describe_inference(
         requests = plan_groups(
             stream_samples(splits.file("validation")), "validation", config.select, max_tokens, seed_parts
         )
-        if plan == "fixed":
-            samples = stream_samples(splits.file("train"), read_table(ids, ["id"])["id"])
-            requests = chain(requests, plan_groups(samples, "train", config.score, max_tokens, seed_parts))
+        requests = chain(requests, plan.first_wave(samples, ids, run.round))
         on_second_try = read_ids(pool.to_score)[pool.size :] if pool.to_score else []
         with (
             writing_table(workspace.output / "train.parquet", ROLLOUT_SCHEMA) as keep_scored,
             writing_table(workspace.output / "validation.parquet", ROLLOUT_SCHEMA) as keep_validation,
             Shards(run, data, checkpoint, workspace, on_second_try) as shards,
         ):
-            for rollouts in shards.wave(requests, more_to_come=most_rollouts * (plan == "adaptive")):
+            for rollouts in shards.wave(requests, more_to_come=plan.later_rollouts(pool.size)):
                 is_scored = pc.equal(rollouts["split"], "train")
                 keep_scored(rollouts.filter(is_scored))
                 keep_validation(rollouts.filter(pc.invert(is_scored)))
-            if history and plan == "adaptive":
-                score_adaptively(run, data, history, most_rollouts, shards, keep_scored)
+            wave = partial(shards.wave, judged_from=ROLLOUTS_BEFORE_JUDGING_THE_GRADER)
+            plan.later_waves(samples, history, pool.size, run.round, wave, keep_scored)
         _Report(scoring=shards.scoring).write(workspace.output / _REPORT)
         metrics = measured(workspace.output).metrics("validation")
         run.tracking.log_metrics(workspace.mlflow_run, metrics | {"rollouts": shards.rollouts} | dict(shards.scoring))
@@ -79,16 +80,11 @@ def describe_inference(
         score = overall_score(all_sets.sets, config.select.sets)
         validation = all_sets.model_copy(update={"score": score, "rollouts": folder / "validation.parquet"})
         spent = _Report.read(folder / _REPORT).scoring
-        return Inference(ids, folder / "train.parquet", validation, history or History(), spent)
+        return Inference(ids, folder / "train.parquet", validation, history, spent)
 
-    scored = {"samples": run.digests.file(splits.file("train")), "ids": run.digests.file(ids)}
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model) | {
         "validation samples": run.digests.file(splits.file("validation")),
-        "select": sampling_inputs(config.select),
-        "pool": scored if plan == "fixed" else None,
-        "score": sampling_inputs(config.score) if plan == "fixed" else None,
+        "select": config.select.sampling_inputs(),
+        **plan.inputs(run.digests.file, samples, ids, history, pool.size),
     }
-    if history and plan == "adaptive" and most_rollouts:
-        inputs["pool"] = {"samples": scored["samples"], "beliefs": history_inputs(run, history)}
-        inputs["score"] = adaptive_inputs(config, most_rollouts)
-    return Stage(3, inputs, compute, read)
+    return Stage(3, inputs, compute, read, expires=asks_an_unpinned_server(config))

@@ -20,7 +20,7 @@ def starting_model(run: Run) -> Checkpoint:
     with run.display.working_on("finding the model"):
         start = find_model(run.config, weights=run.config.infer.engine != "openai")
     run.record.update(starting_model=[str(folder) for folder in (start.model, start.adapter) if folder])
-    if not Path(run.config.model).is_dir():
+    if run.executor.computes and not Path(run.config.model).is_dir():
         # The Hub's folder is named by its commit. With that noted, a resume is not upset by a push to the model.
         save_config(run.config.model_copy(update={"revision": start.folder.name}), run.record.files.config)
     return start
@@ -31,7 +31,7 @@ def tiny_model(run: Run) -> Stage[Checkpoint]:
     placement, sees_video = run.placer.intake(run.config), run.config.model == TINY_VIDEO_MODEL
 
     def compute(workspace: Workspace) -> None:
-        job = TinyModelJob(output=workspace.output / "model", sees_video=sees_video, recovery=run.config.recovery)
+        job = TinyModelJob(output=workspace.output / "model", sees_video=sees_video, config=run.config)
         run_worker(run, workspace, "Building the model", "model", job, placement.together())
 
     libraries = placement.interpreter.minor_versions("torch", "transformers", "tokenizers")

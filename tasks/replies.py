@@ -1,10 +1,11 @@
-"""Intake of given replies: preference pairs, and examples to imitate."""
+"""Intake of given replies: preference pairs, and the examples that SFT or PPO's PTX imitates."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from filterloop.config.align_defaults import pairs_data
+from filterloop.config.schema import Config
 from filterloop.config.task import DataConfig
 from filterloop.config.training import PTX_FILES
 from filterloop.records.checkpoints import Checkpoint
@@ -25,24 +26,27 @@ def preferences(run: Run, start: Checkpoint) -> Stage[Splits]:
 
 @stage("examples")
 def examples(run: Run, start: Checkpoint, data: DataConfig, setting: str) -> Stage[Splits]:
-    """`setting` is that which names `data.train`."""
+    """`setting` is the one in which the user has named these files."""
     return _describe(run, start, data, "examples", setting)
 
 
 def _describe(
     run: Run, start: Checkpoint, data: DataConfig, kind: Literal["pairs", "examples"], setting: str
 ) -> Stage[Splits]:
-    replies = Replies(kind=kind, setting=setting, max_tokens=run.config.align.max_tokens if run.config.align else None)
-
     def read(folder: Path) -> Splits:
         for line in describe_replies(Splits(folder).report, kind):
             run.display.say(line)
         return Splits(folder)
 
-    return describe_reading(run, run.config.model_copy(update={"data": data}), start, read, replies)
+    return describe_reading(
+        run, run.config.model_copy(update={"data": data}), start, read, replies_of(run.config, kind, setting)
+    )
 
 
-# MERGED: Intake of the supervised examples that PPO mixes in.
+def replies_of(config: Config, kind: Literal["pairs", "examples"], setting: str) -> Replies:
+    return Replies(kind=kind, setting=setting, max_tokens=config.align.max_tokens if config.align else None)
+
+
 @stage("examples", "ptx")
 def with_ptx(run: Run, data: Data) -> Stage[Data]:
     reading = examples.describe(run, data.start, run.config.train.ppo.ptx.as_data(run.config.data), PTX_FILES)

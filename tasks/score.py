@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from filterloop.curriculum.adaptive.policy import keeps_beliefs
-from filterloop.curriculum.ledger import write_scores
+from filterloop.curriculum.policies import policy_of
 from filterloop.records.ledger import ScoreFolder
-from filterloop.runtime.keys import history_inputs
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data, Inference, Scores
@@ -14,17 +12,17 @@ from filterloop.store.cache import Workspace
 
 @stage("score")
 def score(run: Run, data: Data, inference: Inference) -> Stage[Scores]:
-    config, history = run.config, inference.history
+    policy, history = policy_of(run.config), inference.history
 
     def compute(workspace: Workspace) -> None:
         files = inference.train_rollouts, inference.scored_ids, data.splits.first_pool
         run.tracking.log_metrics(
-            workspace.mlflow_run, write_scores(ScoreFolder(workspace.output), config, history, *files)
+            workspace.mlflow_run, policy.write_scores(ScoreFolder(workspace.output), history, *files)
         )
 
     def read(folder: Path) -> Scores:
         files = ScoreFolder(folder)
-        return Scores(files, (*history.evidence, files.evidence) if keeps_beliefs(config) else history.evidence)
+        return Scores(files, policy.evidence_after(history, files))
 
     inputs: dict[str, object] = {
         "rollouts": run.digests.file(inference.train_rollouts),
@@ -33,7 +31,4 @@ def score(run: Run, data: Data, inference: Inference) -> Stage[Scores]:
         "all ids": run.digests.file(data.splits.first_pool),
         "round": run.round,
     }
-    if keeps_beliefs(config):
-        trainable = {"group_size": config.train.group_size, "min_chance": config.filter.min_chance}
-        inputs |= {"beliefs": history_inputs(run, history), "trainable": trainable}
-    return Stage(2, inputs, compute, read)
+    return Stage(2, inputs | policy.score_inputs(run.digests.file, history), compute, read)

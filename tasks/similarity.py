@@ -1,4 +1,4 @@
-"""The part of intake that only beliefs need: what the training samples have in common."""
+"""The part of intake that only a policy with a posterior needs: what the training samples have in common."""
 
 from dataclasses import replace
 
@@ -18,7 +18,9 @@ def with_similarity(run: Run, data: Data) -> Stage[Data]:
     config, samples = run.config, data.splits.file("train")
 
     def compute(workspace: Workspace) -> None:
-        job = SimilarityJob(config=config, samples=samples, output=workspace.output / _FILE)
+        job = SimilarityJob(
+            config=config, settings=config.filter.similar, samples=samples, output=workspace.output / _FILE
+        )
         placement = run.placer.intake(config, with_device=bool(config.filter.similar.embedding))
         run_worker(run, workspace, "Comparing the samples", "similarity", job, placement.together())
 

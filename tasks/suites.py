@@ -8,7 +8,7 @@ from pathlib import Path
 from filterloop.comparison.evaluation.catalogue import GameSuite, clemcore_version
 from filterloop.comparison.evaluation.outcomes import Answers, groups_in
 from filterloop.config.evaluation import ArmConfig, SuiteConfig
-from filterloop.config.evaluation_views import NO_REWARD, split_of, view_of
+from filterloop.config.evaluation_views import split_of, view_of
 from filterloop.files.hashing import digest_of
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import CANDIDATES, ROLLOUTS, Playing, Verifier, Verifying
@@ -18,7 +18,7 @@ from filterloop.records.samples import Sample, stream_samples
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.runtime.kept_rounds import mention_trained_test_samples
-from filterloop.runtime.keys import adapter_inputs, rendering_inputs, rollout_inputs
+from filterloop.runtime.keys import adapter_inputs, asks_an_unpinned_server, rendering_inputs, rollout_inputs
 from filterloop.runtime.run import Run
 from filterloop.runtime.shards import Shards, write_wave
 from filterloop.runtime.stage import Stage, stage
@@ -52,7 +52,7 @@ def answer_suite(run: Run, name: str, suite: SuiteConfig | None, resolved: Resol
         # A reward model needs no engine, and has each device to itself.
         infer = run.config.infer.model_copy(update={"engine": "transformers"})
         compute = run.config.compute.model_copy(update={"tensor_parallel": 1})
-        alone = run.seeing(run.config.model_copy(update={"infer": infer, "compute": compute, "reward": NO_REWARD}))
+        alone = run.seeing(run.config.model_copy(update={"infer": infer, "compute": compute, "reward": []}))
         verdicts = _verify.about(subject)(alone, data, samples, rollouts, resolved.arm, resolved.verifier)
     return Answers(resolved.arm, run.config, samples, len(data.report.set_aside) if suite else 0, rollouts, verdicts)
 
@@ -84,7 +84,7 @@ def _generate(run: Run, data: Data, samples: Path, arm: ArmConfig) -> Stage[Path
 
     inputs = rollout_inputs(run, run.placer.inference(run.config), data.start, data.start.model)
     inputs |= {"samples": run.digests.file(samples), "sampling": arm.plan.keyed()}
-    return Stage(2, inputs, compute, lambda folder: folder / ROLLOUTS)
+    return Stage(2, inputs, compute, lambda folder: folder / ROLLOUTS, expires=asks_an_unpinned_server(run.config))
 
 
 @stage("verify")
@@ -142,7 +142,8 @@ def _play(run: Run, game_suite: GameSuite, resolved: ResolvedArm) -> Stage[Path]
         "picking": task.model_dump(include={"strategy", "aggregation"}),
         "verifier": resolved.verifier and _verifier_inputs(run, resolved.verifier),
     }
-    return Stage(2, inputs, compute, lambda folder: folder / ROLLOUTS)
+    del inputs["reward"]  # A game scores itself.
+    return Stage(2, inputs, compute, lambda folder: folder / ROLLOUTS, expires=asks_an_unpinned_server(run.config))
 
 
 def _requests(run: Run, samples: Iterable[Sample], arm: ArmConfig) -> Iterator[GroupRequest]:

@@ -7,7 +7,8 @@ from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import stream_samples
 from filterloop.records.summary import Evaluation, TestScores
-from filterloop.runtime.keys import rollout_inputs, sampling_inputs
+from filterloop.runtime.executor import derived
+from filterloop.runtime.keys import rollout_inputs
 from filterloop.runtime.run import Run
 from filterloop.runtime.shards import Shards, write_wave
 from filterloop.runtime.stage import Stage, read_once, stage
@@ -16,11 +17,16 @@ from filterloop.store.cache import Workspace
 
 
 def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
-    """Two stages, so that further rounds do not test the starting model again."""
-    if not (run.config.test.enabled and data.report.test):
+    """These are two stages, so that further rounds do not test the starting model again."""
+    if not run.config.test.enabled or run.config.data.test is None or data.report.test == 0:
         return None
     at_start = test_start(run, data, data.start)
     at_best = at_start if best == data.start else test_best(run, data, best)
+    return _scores(at_start, at_best)
+
+
+@derived
+def _scores(at_start: Evaluation, at_best: Evaluation) -> TestScores:
     assert at_start.rollouts
     assert at_best.rollouts
     start_score, best_score = paired_scores([at_start.rollouts, at_best.rollouts], None)
@@ -46,7 +52,7 @@ def _describe(run: Run, data: Data, checkpoint: Checkpoint) -> Stage[Evaluation]
         return measured(folder).model_copy(update={"rollouts": folder / "test.parquet"})
 
     inputs = rollout_inputs(run, run.placer.inference(config), checkpoint, data.start.model)
-    inputs |= {"test samples": run.digests.file(samples), "select": sampling_inputs(config.select)}
+    inputs |= {"test samples": run.digests.file(samples), "select": config.select.sampling_inputs()}
     return Stage(3, inputs, compute, read)
 
 

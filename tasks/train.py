@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import paired_scores
-from filterloop.curriculum.policies import easiest_first
+from filterloop.curriculum.policies import policy_of
+from filterloop.curriculum.rules import easiest_first
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.events import Event
@@ -15,7 +16,7 @@ from filterloop.records.ledger import History
 from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
 from filterloop.runtime.curves import Curve
-from filterloop.runtime.keys import history_inputs, rollout_inputs, sampling_inputs
+from filterloop.runtime.keys import rollout_inputs
 from filterloop.runtime.reward_models import critic_for
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
@@ -26,6 +27,7 @@ from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
 from filterloop.store.gc.freed import require_weights
 from filterloop.store.manifest import recorded_digest
+from filterloop.store.user_code import fingerprint
 from filterloop.tasks.outside import describe_outside_training
 
 
@@ -39,9 +41,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     critic = critic_for(config, start, notices.append)
     ptx = data.ptx if settings.mixes_in_ptx else None
     validation = data.splits.file("validation") if settings.checkpoint == "best" else None
-    is_sorted, steering = settings.order == "easiest-first", None
-    if config.filter.policy == "adaptive" and config.filter.steer and settings.order == "shuffled":
-        steering = History(similarity=data.similarity, evidence=pool.evidence, first_step=start.steps, step=start.steps)
+    is_sorted, policy = settings.order == "easiest-first", policy_of(config)
+    history = History(similarity=data.similarity, evidence=pool.evidence, first_step=start.steps, step=start.steps)
 
     def ordered_pool(folder: Path) -> Path:
         if not is_sorted:
@@ -84,7 +85,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             validation=validation,
             output=workspace.output,
             resume_points=workspace.folder / "resume",
-            steering=steering,
+            steering=policy.steering(history),
             ptx=ptx.folder if ptx else None,
         )
         worker = start_worker(run, workspace, "Training", "train", job, placement.together())
@@ -115,7 +116,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         "reference": digests.weights(reference) if settings.has_reference else None,
         "optimizer": recorded_digest(optimizer) if optimizer else None,
         "steps_before": start.steps if settings.carry.schedule else 0,
-        "validation": {"samples": digests.file(validation), **sampling_inputs(config.select)} if validation else None,
+        "validation": {"samples": digests.file(validation), **config.select.sampling_inputs()} if validation else None,
     }
     if critic:
         inputs["critic"] = digests.weights(critic)
@@ -123,9 +124,9 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         inputs["ptx"] = {"examples": digests.file(ptx.file("train")), "steps_before": start.steps}
     if is_sorted and pool.scores:
         inputs["scores"] = digests.file(pool.scores)
-    if steering:
-        drawing = config.filter.model_dump(include={"explore", "keep_source_shares"})
-        inputs["steering"] = history_inputs(run, steering) | drawing
+    for name, value in settings.loss.model_dump(include={"kind", "advantage"}, exclude_defaults=True).items():
+        inputs[f"loss {name}"] = fingerprint(value, digests)
+    inputs |= policy.train_inputs(digests.file, history)
     return curve.completed_by(_needing_weights(run, start, Stage(3, inputs, compute, read)))
 
 

@@ -1,31 +1,64 @@
-"""GRPO's advantages, and the weights that turn token losses into an update's loss."""
+"""The advantage estimators that `train.loss.advantage` names, PPO's GAE, and the weights that average token losses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from filterloop.kernels.arrays import Floats
 
 
-def group_advantages(rewards: Sequence[float | None], *, scale: bool, epsilon: float) -> Floats:
-    """(reward - mean) / (standard deviation + epsilon) within one group.
+@dataclass(frozen=True)
+class AdvantageOptions:
+    scale: bool
+    epsilon: float
 
-    A missing reward takes no part in the statistics and gets no advantage. A group of one has no baseline, so,
-    as in verl, it uses mean 0 and deviation 1.
+
+Estimator = Callable[[Floats, AdvantageOptions], Floats]
+"""From the rewards of a group's graded rollouts to their advantages."""
+
+
+def grpo_advantages(rewards: Floats, options: AdvantageOptions) -> Floats:
+    """The reward minus the group's mean, over the group's standard deviation."""
+    return (rewards - float(rewards.mean())) / (float(rewards.std(ddof=1)) + options.epsilon if options.scale else 1.0)
+
+
+def rloo_advantages(rewards: Floats, options: AdvantageOptions) -> Floats:
+    """The reward minus the mean of the group's other rollouts."""
+    return rewards - (float(rewards.sum()) - rewards) / (len(rewards) - 1)
+
+
+def maxrl_advantages(rewards: Floats, options: AdvantageOptions) -> Floats:
+    """The reward minus the group's mean, over that mean, so that rare successes count for more."""
+    return (rewards - float(rewards.mean())) / (float(rewards.mean()) + options.epsilon)
+
+
+ESTIMATORS: dict[str, Estimator] = {"grpo": grpo_advantages, "rloo": rloo_advantages, "maxrl": maxrl_advantages}
+
+
+def group_advantages(
+    rewards: Sequence[float | None], *, scale: bool, epsilon: float, estimator: Estimator = grpo_advantages
+) -> Floats:
+    """A missing reward takes no part in the estimate, and gets no advantage.
+
+    A group of one has no baseline, so, as in verl, it uses mean 0 and deviation 1.
     """
     values = np.array(rewards, dtype=np.float64)
     graded = ~np.isnan(values)
-    advantages = np.zeros_like(values)
-    known = values[graded]
+    advantages, known = np.zeros_like(values), values[graded]
+    if estimator is maxrl_advantages and (known < 0).any():
+        raise ValueError(f"it divides by the mean reward, so none may be negative, and one is {known.min():g}")
     if len(values) == 1:
-        mean, deviation = 0.0, 1.0
-    elif len(known) < 2 or np.ptp(known) <= 1e-12 * np.abs(known).max():
-        # The mean of equal floats can differ from them by a rounding error, which scaling would blow up.
-        return advantages
-    else:
-        mean, deviation = float(known.mean()), float(known.std(ddof=1))
-    advantages[graded] = (known - mean) / (deviation + epsilon if scale else 1.0)
+        advantages[graded] = known / (1.0 + epsilon if scale else 1.0)
+    # The mean of equal floats can differ from them by a rounding error, which scaling would blow up.
+    elif len(known) and (estimator not in ESTIMATORS.values() or np.ptp(known) > 1e-12 * np.abs(known).max()):
+        advantages[graded] = estimator(known, AdvantageOptions(scale, epsilon))
     return advantages
+
+
+def overlong_penalty(tokens: int, limit: int, last_tokens: int) -> float:
+    """DAPO's penalty grows from 0 to 1 over the `last_tokens` before the length limit."""
+    return min(1.0, max(0.0, (tokens - limit + last_tokens) / last_tokens))
 
 
 def rollout_weights(lengths: Sequence[Sequence[int]], average: str, max_tokens: int) -> list[Floats]:
@@ -54,7 +87,6 @@ def rollout_weights(lengths: Sequence[Sequence[int]], average: str, max_tokens: 
     return [weights(group) for group in groups]
 
 
-# MERGED: PPO's rewards and advantages for one completion. Arrays have an entry for each of its tokens, and no padding.
 def shaped_rewards(reward: float, log_ratios: Floats, *, kl_weight: float, clip: float) -> Floats:
     """Each token pays for its log-ratio of policy to reference, and the last one also earns the rollout's reward."""
     rewards = -kl_weight * log_ratios
@@ -63,9 +95,9 @@ def shaped_rewards(reward: float, log_ratios: Floats, *, kl_weight: float, clip:
 
 
 def generalized_advantages(rewards: Floats, values: Floats, *, gamma: float, gae_lambda: float) -> Floats:
-    """A(t) = surprise(t) + gamma * lambda * A(t + 1). The returns, which the critic learns, are these plus `values`.
+    """A(t) = TD error(t) + gamma * lambda * A(t + 1). The returns, which the critic learns, are these plus `values`.
 
-    values[t] is that of all before token t, and nothing has a value after the last token.
+    values[t] is the value of the text before token t, and nothing has a value after the last token.
     """
     advantages: Floats = rewards + gamma * np.append(values[1:], 0.0) - values
     for place in reversed(range(len(advantages) - 1)):

@@ -7,7 +7,6 @@ import pytest
 from common import config_with, infer_job, run_worker, train_job, write_jsonl
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.openai import OpenAiEngine
-from filterloop.engines.rollouts import RolloutMaker, generate
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.vllm.server import VllmServerEngine
 from filterloop.launch.protocol import Resources
@@ -15,6 +14,7 @@ from filterloop.records.chunks import ChunkQueue
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
+from filterloop.rollouts.source import SingleTurnSource, generate
 from scripted_models import build_scripted_models
 from vllm_servers import vllm_server
 
@@ -67,7 +67,9 @@ def tokens_until_the_end(text):
 def test_a_models_turns_get_the_right_score_and_format(models, tmp_path, grader, model):
     job = infer_job(tmp_path, models / model)
     codec = PromptCodec.for_job(job)
-    groups = RolloutMaker(TransformersEngine(job, codec), codec, grader, "").make(requests_for(job, GRADES[model]))
+    groups = SingleTurnSource(TransformersEngine(job, codec), codec, grader, "").groups(
+        requests_for(job, GRADES[model])
+    )
     rollouts = [group.rollouts[0] for group in groups]
     assert {one.sample_id: (one.score, one.parts["format"]) for one in rollouts} == GRADES[model]
 

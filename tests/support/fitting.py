@@ -33,6 +33,9 @@ def take_in(folder, model, config, kind=None, pairs=None):
 def fit_job(folder, model, objective, config, pairs, dtype="float32"):
     train = getattr(config.align, objective).as_train(config.train)
     return FitJob(
+        sft=config.align.sft,
+        regularization=config.align.reward_model.regularization,
+        trainer=config.align.trainer,
         objective=objective,
         config=config.model_copy(update={"train": train, "data": pairs_data(config)}),
         runtime=Runtime(device="cpu", dtype=dtype, engine="transformers"),

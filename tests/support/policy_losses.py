@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-
-from filterloop.engines.protocol import Completion
-from filterloop.kernels.rl.advantages import rollout_weights
 from filterloop.training.grpo import grpo_loss
-from filterloop.training.micro_batches import Example, MicroBatch
+
+from filterloop.kernels.rl.advantages import rollout_weights
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import Example, MicroBatch
 
 
 def double(values):
@@ -20,7 +20,7 @@ def loss_of(case, advantages, settings):
     lengths = mask.sum(1).tolist()
     [weights] = rollout_weights([lengths], case["mode"], max_tokens=mask.shape[1])
     batch = MicroBatch(
-        [Example([0], Completion([0] * n), a, w) for n, a, w in zip(lengths, advantages, weights, strict=True)],
+        [Example([0], Trajectory([0] * n), a, w) for n, a, w in zip(lengths, advantages, weights, strict=True)],
         old_logp=double(case["old_logp"])[mask] if "old_logp" in case else None,
         reference_logp=double(case["ref_logp"])[mask] if "ref_logp" in case else None,
     )

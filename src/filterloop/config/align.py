@@ -4,7 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import (
+    HELD_OUT,
+    SOURCES,
+    UNKEYED,
+    Section,
+)
 from filterloop.config.task import TO_BE_TRAINED, HeldOut, Sources, as_files, as_files_or_held_out
 from filterloop.config.training import Beta, LoraConfig, ScheduleConfig, TrainConfig
 
@@ -52,7 +57,7 @@ class SftConfig(FitConfig):
     """AdamW's peak learning rate."""
     enabled: Annotated[bool, UNKEYED] = True
     """If false, the reward model and the loop start from `model`."""
-    data: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, UNKEYED] = None
+    data: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, UNKEYED, SOURCES] = None
     """Prompts with the replies to imitate, named as `data.train` is. Unset: the pairs."""
     replies: Literal["chosen", "both"] = "chosen"
     """Which replies of the pairs are imitated. verl takes both."""
@@ -66,9 +71,9 @@ class RewardModelConfig(FitConfig):
 
 
 class AlignConfig(Section):
-    preferences: Annotated[Sources, BeforeValidator(as_files)] | None = None
+    preferences: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, SOURCES] = None
     """The pairs of replies, named as `data.train` is; or `generated:word-lists:N`."""
-    held_out: Annotated[Sources | HeldOut, BeforeValidator(as_files_or_held_out)] = 0.25
+    held_out: Annotated[Sources | HeldOut, BeforeValidator(as_files_or_held_out), HELD_OUT] = 0.25
     """The pairs on whose prompts no stage trains: files, or a count or share of `preferences`."""
     limit: PositiveInt | None = None
     """Use at most this many pairs for training, and as many held-out ones."""

@@ -15,7 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from filterloop.config.section import Section
+from filterloop.config.section import (
+    HOOK,
+    PATH,
+    Section,
+)
 from filterloop.config.task import as_list
 from filterloop.devices import DeviceChoice
 from filterloop.privacy import holds_a_password, is_secret
@@ -89,9 +93,9 @@ class StageCompute(Section):
 
 
 class ComputeConfig(StageCompute):
-    launcher: str = "local"
+    launcher: Annotated[str, HOOK] = "local"
     """Where workers run: `local`, `hostfile`, `ray`, `slurm`, or your own class."""
-    hostfile: str | None = None
+    hostfile: Annotated[str | None, PATH] = None
     """For `hostfile`: a file of lines such as `node1 slots=8`."""
     ssh: Annotated[Text, AfterValidator(_splits_into_words)] = "ssh"
     """For `hostfile`: the ssh command and its options."""
@@ -110,7 +114,7 @@ class ComputeConfig(StageCompute):
     `compute.deepspeed`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What ZeRO and FSDP2 keep in the host's memory: Adam's state, or the weights too."""
-    deepspeed: str | None = None
+    deepspeed: Annotated[str | None, PATH] = None
     """A DeepSpeed JSON file of your own."""
     tensor_parallel: PositiveInt = 1
     """The devices of each vLLM shard in inference."""
@@ -176,7 +180,7 @@ class RecoveryConfig(Section):
 
 
 class StoreConfig(Section):
-    shared_folder: str | None = None
+    shared_folder: Annotated[str | None, PATH] = None
     """With an MLflow server: a folder that all your machines reach. Large files go there instead of being uploaded."""
     upload_limit_mb: NonNegativeFloat = 100.0
     """Files above this size count as large."""

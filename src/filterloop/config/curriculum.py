@@ -4,7 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import (
+    UNKEYED,
+    USER_CODE,
+    WHOLE_LOOP,
+    Section,
+)
 
 Score = Annotated[float, Field(ge=0, le=1)]
 
@@ -27,6 +32,10 @@ class RolloutPlan(Section):
             )
         return self
 
+    def sampling_inputs(self) -> dict[str, Any]:
+        """Returns the keyed settings that say how a block samples, without what else it decides."""
+        return {name: value for name, value in self.keyed().items() if name in RolloutPlan.model_fields}
+
 
 class ScoreConfig(RolloutPlan):
     rollouts: PositiveInt = 8
@@ -44,12 +53,12 @@ class ScoreConfig(RolloutPlan):
 class SimilarConfig(Section):
     columns: list[str] | None = None
     """The columns by which samples are alike, beside their source and length. Unset: all that hold plain values."""
-    embedding: Annotated[str | None, UNKEYED] = None
+    embedding: Annotated[str | None, UNKEYED, USER_CODE] = None
     """`ngrams`, or your own function from a list of texts to their vectors."""
 
 
 class FilterConfig(Section):
-    policy: Annotated[str, UNKEYED] = "adaptive"
+    policy: Annotated[str, UNKEYED, USER_CODE] = "adaptive"
     """Or `none`, `time-r1`, `band`, `gaussian`, `random` or your own."""
     max_samples: PositiveInt | None = None
     """The most samples to keep. `none` ignores it."""
@@ -73,7 +82,7 @@ class FilterConfig(Section):
     """With `adaptive` and `train.order: shuffled`, each step draws its samples by what the round has shown so far."""
     keep_source_shares: bool = False
     """`adaptive` gives each source the share that it has in the training data."""
-    similar: SimilarConfig = SimilarConfig()
+    similar: Annotated[SimilarConfig, WHOLE_LOOP] = SimilarConfig()
 
 
 class SelectConfig(RolloutPlan):

@@ -16,7 +16,15 @@ from pydantic import (
 from filterloop.config.align import FitConfig
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.inference import InferenceServerConfig
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import (
+    MODEL,
+    PATH,
+    PROGRAM,
+    SOURCES,
+    UNKEYED,
+    USER_CODE,
+    Section,
+)
 from filterloop.config.task import RewardPart, Role, Sources, as_files, as_list
 
 Strategy = Literal["greedy", "sample", "majority", "best-of-n", "random"]
@@ -28,7 +36,7 @@ _USUAL_CANDIDATES = 4
 
 
 class PrmConfig(Section):
-    model: Text | None = None
+    model: Annotated[Text | None, MODEL] = None
     """A token or sequence classifier, or its LoRA adapter: a folder or a Hugging Face name. Unset: `train_prm`'s."""
     aggregation: Aggregation = "min"
     """How the steps' scores become a reply's."""
@@ -48,7 +56,7 @@ class PrmConfig(Section):
 
 
 class ArmConfig(Section):
-    model: Text | None = None
+    model: Annotated[Text | None, MODEL] = None
     """As the config's `model`, or `OWNER/NAME@REVISION`. Unset: that one."""
     run: Text | None = None
     """In place of `model`: the name of a run, whose best checkpoint is taken."""
@@ -66,9 +74,9 @@ class ArmConfig(Section):
     """Top-k sampling; 0 is off."""
     max_completion_tokens: PositiveInt | None = None
     """Replaces that of the prompt."""
-    reward_model: Text | None = None
+    reward_model: Annotated[Text | None, MODEL] = None
     """For `best-of-n`: an outcome reward model, as a reward's `model`."""
-    prm: PrmConfig | None = None
+    prm: Annotated[PrmConfig | None, MODEL] = None
     """For `best-of-n`: a process reward model. `prm: {}` is that of `train_prm`."""
 
     @model_validator(mode="after")
@@ -101,15 +109,15 @@ class ArmConfig(Section):
 
 
 class GamesConfig(Section):
-    clembench: Text
+    clembench: Annotated[Text, PATH]
     """The folder of a clembench checkout."""
-    python: Text
+    python: Annotated[Text, PROGRAM]
     """An interpreter that has clemcore 3.3 and the games' requirements."""
     names: Annotated[list[Text], BeforeValidator(as_list)] = Field([])
     """The games to play."""
     benchmark: Annotated[Text | None, BeforeValidator(lambda tag: str(tag) if type(tag) is float else tag)] = None
     """In place of `names`: all games with this tag, such as `2.0` or `static_1.0`."""
-    playpen_instances: Files | None = None
+    playpen_instances: Annotated[Files | None, SOURCES] = None
     """playpen's validation list, with `game`, `experiment` and `task_id`. Unset: all instances."""
     at_once: Literal["auto"] | PositiveInt = "auto"
     """Episodes of a chunk that a shard plays together. `auto` is 1 on a CPU, and otherwise 8."""
@@ -122,7 +130,7 @@ class GamesConfig(Section):
 
 
 class SuiteConfig(Section):
-    data: Files | None = None
+    data: Annotated[Files | None, SOURCES] = None
     """Its samples, named as `data.train` is."""
     games: GamesConfig | None = None
     """In place of `data`: dialogue games."""
@@ -132,11 +140,11 @@ class SuiteConfig(Section):
     """Replaces the config's `reward`."""
     prompt: dict[str, Any] = Field({})
     """Settings that replace those under `prompt`."""
-    format: str | None = None
+    format: Annotated[str | None, USER_CODE] = None
     """Replaces `data.format`."""
     columns: dict[Role, Text | None] | None = None
     """Replaces `data.columns`."""
-    media_root: str | None = None
+    media_root: Annotated[str | None, PATH] = None
     """Replaces `data.media_root`."""
 
     @model_validator(mode="after")
@@ -151,9 +159,9 @@ class SuiteConfig(Section):
 class PrmTrainingConfig(FitConfig):
     learning_rate: PositiveFloat = 1e-5
     """AdamW's peak learning rate."""
-    data: Annotated[Files, UNKEYED]
+    data: Annotated[Files, UNKEYED, SOURCES]
     """Rows with a `prompt`, its steps in `completions`, and `labels` that say which are good."""
-    model: Annotated[Text | None, UNKEYED] = None
+    model: Annotated[Text | None, UNKEYED, MODEL] = None
     """The language model that it starts from. Unset: the config's."""
     separator: Text = "\n\n"
     """The text between steps."""

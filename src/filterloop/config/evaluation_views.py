@@ -1,4 +1,4 @@
-"""The config as one arm on one suite sees it, which is all that the loop's stages need to serve an evaluation."""
+"""The settings of one arm on one suite, resolved from the config, the arm and the suite."""
 
 from typing import Any
 
@@ -8,24 +8,10 @@ from filterloop.config.curriculum import SelectConfig
 from filterloop.config.evaluation import ArmConfig, SuiteConfig
 from filterloop.config.inference import InferenceServerConfig
 from filterloop.config.schema import Config
-from filterloop.config.task import GENERATED, PromptConfig, RewardPart
+from filterloop.config.task import GENERATED, PromptConfig
 from filterloop.errors import BadInput
 
-# Every config has data and a reward. These stand in where only the suites have any.
-NO_DATA = [f"{GENERATED}nothing:1"]
-NO_REWARD = [RewardPart(name="format")]
 TEST_SUITE = "test"
-
-
-def with_stand_ins(document: dict[str, Any]) -> dict[str, Any]:
-    data = document.get("data") or {}
-    if document.get("evaluate") is None or not isinstance(data, dict):
-        return document
-    return document | {"reward": document.get("reward") or "format", "data": {"train": NO_DATA} | data}
-
-
-def only_evaluates(config: Config) -> bool:
-    return config.evaluate is not None and (config.data.train == NO_DATA or config.reward == NO_REWARD)
 
 
 def suites_of(config: Config) -> dict[str, SuiteConfig | None]:
@@ -33,7 +19,7 @@ def suites_of(config: Config) -> dict[str, SuiteConfig | None]:
     assert config.evaluate
     if config.evaluate.suites:
         return dict(config.evaluate.suites)
-    if config.data.test is None or (config.data.train == NO_DATA and not isinstance(config.data.test, list)):
+    if config.data.test is None or (not config.data.train and not isinstance(config.data.test, list)):
         raise BadInput("There is nothing to evaluate on. Give evaluate.suites, or data.test.")
     if config.align and config.data.test == config.align.preferences:
         raise BadInput(
@@ -61,7 +47,7 @@ def view_of(config: Config, arm: ArmConfig, suite: SuiteConfig | None) -> Config
     elif config.infer.engine == "openai" and not server_of(config, arm):
         changes["infer"] = config.infer.model_copy(update={"engine": "auto"})
     if suite and suite.games:
-        changes["reward"] = NO_REWARD
+        changes["reward"] = []
     elif suite and suite.data:
         own = suite.model_dump(include={"format", "columns", "media_root"}, exclude_none=True)
         files = {"train": suite.data, "test": None}
@@ -80,7 +66,7 @@ def server_of(config: Config, arm: ArmConfig) -> InferenceServerConfig | None:
 
 
 def split_of(view: Config) -> str:
-    """That which holds the suite's samples."""
+    """Returns the split that holds the suite's samples."""
     return "train" if view.data.test is None else "test"
 
 

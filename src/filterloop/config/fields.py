@@ -1,17 +1,18 @@
 """Settings by their dotted keys."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from filterloop import plugins
 from filterloop.config.schema import Config
-from filterloop.config.section import Section
+from filterloop.config.section import USER_CODE, Mark, Section
 
 
 def section_of(field: FieldInfo) -> type[Section] | None:
-    """The block of settings that a field holds, alone or in a list."""
+    """Returns the block of settings that a field holds, alone or in a list."""
     kinds = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
@@ -26,8 +27,38 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 FIELDS = dict(_walk(Config, ""))
 
 
+def marked(mark: Mark) -> tuple[str, ...]:
+    return tuple(key for key, field in FIELDS.items() if mark in field.metadata)
+
+
+def with_marked(value: Any, mark: Mark, change: Callable[[str], str]) -> Any:
+    """Returns a block, or a list or mapping of blocks, with `change` applied to each text that bears the mark."""
+    if isinstance(value, list):
+        return [with_marked(item, mark, change) for item in value]
+    if isinstance(value, dict):
+        return {name: with_marked(item, mark, change) for name, item in value.items()}
+    if not isinstance(value, Section):
+        return value
+    fields = type(value).model_fields
+    changes = {
+        name: change(own) if isinstance(own, str) and mark in fields[name].metadata else with_marked(own, mark, change)
+        for name, own in value
+    }
+    return value.model_copy(update=changes)
+
+
+def user_code(section: Section, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each setting that names code of the user's on which results depend, with its `file.py:name`."""
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from user_code(value, f"{prefix}{name}.")
+        elif USER_CODE in type(section).model_fields[name].metadata and isinstance(value, str):
+            if plugins.is_reference(value):
+                yield prefix + name, value
+
+
 def general(key: str) -> str:
-    """With NAME in place of the name that a user has given to an arm or a suite."""
+    """Returns the key with NAME in place of the name that a user has given to an arm or a suite."""
     return re.sub(r"^(evaluate\.(?:arms|suites))\.[^.]+", r"\1.NAME", key)
 
 
@@ -44,7 +75,7 @@ def is_text(key: str) -> bool:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested values under dotted names."""
+    """Yields nested values under dotted names."""
     for name, value in values.items():
         if isinstance(value, dict) and value:
             yield from flatten(value, f"{prefix}{name}.")

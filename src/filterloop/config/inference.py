@@ -7,7 +7,13 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from filterloop.config.compute import Count
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import (
+    PATH,
+    PROGRAM,
+    UNKEYED,
+    USER_CODE,
+    Section,
+)
 
 # MERGED: Settings of running servers that rollouts come from.
 KEY_VARIABLE = "FILTERLOOP_API_KEY"
@@ -35,13 +41,15 @@ class ServerConfig(Section):
 
 class InferenceServerConfig(ServerConfig):
     model: Annotated[str, Field(min_length=1)] | None = None
-    """The model's name on the server. In cache keys it stands for the weights."""
+    """The model's name on the server."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """Any text that you change whenever the weights behind that name change. With it, later runs reuse the replies."""
     api: Literal["auto", "chat", "completions"] = "auto"
     """`chat` sends messages, and `completions` token ids. `auto` is `chat` where that gives the same prompt."""
 
 
 class TrainingServerConfig(ServerConfig):
-    weights_folder: Annotated[str | None, UNKEYED] = None
+    weights_folder: Annotated[str | None, UNKEYED, PATH] = None
     """Where each step's weights are put for the server, which must see the same path. Unset: in the store."""
 
 
@@ -65,7 +73,7 @@ def changes_the_model(arguments: Mapping[str, Any]) -> bool:
 
 
 class InferConfig(Section):
-    engine: Annotated[str, UNKEYED] = "auto"
+    engine: Annotated[str, UNKEYED, USER_CODE] = "auto"
     """`auto` (vLLM where it can run), `vllm`, `transformers`, `openai` (not for the loop), or your own class."""
     shards: Annotated[Count, UNKEYED] = "auto"
     """Inference workers. `auto` is one per GPU, or one on a CPU."""
@@ -77,7 +85,7 @@ class InferConfig(Section):
     """Arguments for vLLM's `LLM`. Training uses them too, except those of parallelism and quantization, and
     `gpu_memory_utilization`."""
     server: Annotated[InferenceServerConfig, UNKEYED] = InferenceServerConfig()
-    python: Annotated[str | None, UNKEYED] = None
+    python: Annotated[str | None, UNKEYED, PROGRAM] = None
     """The interpreter for inference. Unset: this one."""
 
     @property

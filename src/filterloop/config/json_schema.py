@@ -10,10 +10,9 @@ from typing import Any, get_args, get_origin
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
-from filterloop.config.fields import FIELDS, section_of
-from filterloop.config.loading import _PER_ROUND_BLOCKS, _WHOLE_LOOP_ONLY
+from filterloop.config.fields import FIELDS, marked, section_of
 from filterloop.config.schema import Config
-from filterloop.config.section import Section
+from filterloop.config.section import PER_ROUND, WHOLE_LOOP, Section
 from filterloop.recipes import RECIPES
 
 Schema = dict[str, Any]
@@ -27,6 +26,7 @@ _SHORT_FORMS: dict[str, Callable[[Schema], list[Schema]]] = {
     "as_list": lambda own: [own["items"]],
     "_as_destinations": lambda own: [own["items"], _NULL],
     "as_files": lambda own: [_TEXT],
+    "as_optional_files": lambda own: [_TEXT],
     "as_files_or_held_out": lambda own: [_TEXT],
     "_from_name": lambda own: [],
     "_as_text": lambda own: [{"type": "integer"}],
@@ -90,7 +90,7 @@ def json_schema() -> Schema:
 def _round(blocks: dict[str, Schema]) -> Schema:
     return {
         "type": ["object", "null"],
-        "properties": {name: blocks[name] for name in _PER_ROUND_BLOCKS},
+        "properties": {name: blocks[name] for name in marked(PER_ROUND)},
         "patternProperties": _in_rounds("^"),
         "additionalProperties": False,
     }
@@ -98,9 +98,10 @@ def _round(blocks: dict[str, Schema]) -> Schema:
 
 def _in_rounds(start: str) -> dict[str, Schema]:
     """The keys that can be set for one round, each after the pattern `start`."""
-    blocks = {_exactly(name): {"$ref": f"#/properties/{name}"} for name in _PER_ROUND_BLOCKS}
+    blocks = {_exactly(name): {"$ref": f"#/properties/{name}"} for name in marked(PER_ROUND)}
     allowed, barred = (
-        tuple(f"^{re.escape(key)}" for key in keys) for keys in ([f"{b}." for b in _PER_ROUND_BLOCKS], _WHOLE_LOOP_ONLY)
+        tuple(f"^{re.escape(key)}" for key in keys)
+        for keys in ([f"{b}." for b in marked(PER_ROUND)], marked(WHOLE_LOOP))
     )
     keys = {key: value for key, value in _dotted(Config) if key.startswith(allowed) and not key.startswith(barred)}
     return {start + key[1:]: value for key, value in (keys if start == "^" else blocks | keys).items()}

@@ -11,29 +11,38 @@ from pydantic_core import ErrorDetails
 
 from filterloop.config.align_defaults import with_implied, without_implied
 from filterloop.config.curriculum import RolloutPlan
-from filterloop.config.evaluation_views import with_stand_ins
-from filterloop.config.fields import FIELDS, general, is_block, is_text, section_of
+from filterloop.config.fields import FIELDS, general, is_block, is_text, marked, section_of
 from filterloop.config.paths import anchored
 from filterloop.config.schema import Config
 from filterloop.config.secrets import hide_secrets, may_hold_secrets, references_in
+from filterloop.config.section import PER_ROUND, WHOLE_LOOP
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import expand_home, write_text
 from filterloop.recipes import RECIPES
 
 
-# MERGED: Pydantic's findings as sentences that name the key.
 def validate(document: dict[str, Any], origin: str) -> Config:
+    # A value that fits no member of a union is reported once for each member, and those belong on one line.
+    problems = {key: ["this setting is required"] for key in _missing_for_a_loop(document)}
     try:
-        return Config.model_validate(document)
+        config = Config.model_validate(document)
     except ValidationError as error:
-        # A value that fits no member of a union is reported once per member; those belong on one line.
-        problems: dict[str, list[str]] = {}
-        for details in error.errors():
-            key, message = _explain(details)
+        for key, message in map(_explain, error.errors()):
             problems.setdefault(key, []).append(message)
+    if problems:
         lines = [f"{key}: {'; or '.join(messages)}" for key, messages in problems.items()]
-        raise BadInput("\n  ".join([f"{origin} has settings that cannot be used:", *lines])) from None
+        raise BadInput("\n  ".join([f"{origin} has settings that cannot be used:", *lines]))
+    return config
+
+
+def _missing_for_a_loop(document: dict[str, Any]) -> list[str]:
+    data = document.get("data", {})
+    given = {
+        "reward": document.get("reward", []),
+        "data.train": data.get("train", []) if isinstance(data, dict) else data,
+    }
+    return [key for key, value in given.items() if value == [] and document.get("evaluate") is None]
 
 
 def _explain(details: ErrorDetails) -> tuple[str, str]:
@@ -66,18 +75,6 @@ def _suggest(names: list[str]) -> str:
 Assignment = tuple[str, Any]
 
 _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
-# Anything else would make one round's scores, samples or weights unusable in the next.
-_PER_ROUND_BLOCKS = ("train", "score", "filter", "infer", "compute")
-_WHOLE_LOOP_ONLY = (
-    "train.lora",
-    "train.freeze_vision",
-    "train.carry",
-    "train.max_completion_tokens",
-    "filter.similar",
-    "train.ppo.critic",
-    *(f"train.ppo.ptx.{name}" for name in ("data", "limit", "media_root")),
-)
-
 _BAND_BOUNDS = {"filter.low", "filter.high"}
 _FIXED_SCORING = {"score.over", *(f"score.{name}" for name in RolloutPlan.model_fields)}
 
@@ -102,8 +99,10 @@ def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[C
     changes = [dict(_assignments(dict([_parse_override(override)]), Path.cwd())) for override in overrides]
     for layer in (*layers, *changes):
         _apply(document, {key: hide_secrets(key, value, secrets) for key, value in layer.items()})
+    if document.get("evaluate") is not None and document.get("reward", []) is None:
+        del document["reward"]
     _apply(document, _command_folders({key for change in changes for key in change}, Path.cwd()))
-    document = with_stand_ins(with_implied(document))
+    document = with_implied(document)
     config = validate(document, name)
     _require_a_policy_for_bounds(config)
     if _asks_for_fixed_scoring(config):
@@ -138,10 +137,10 @@ def for_round(config: Config, number: int | None) -> Config:
     if number not in config.per_round:
         return config
     for key in config.per_round[number]:
-        if key.partition(".")[0] not in _PER_ROUND_BLOCKS or key.startswith(_WHOLE_LOOP_ONLY):
+        if key.partition(".")[0] not in marked(PER_ROUND) or key.startswith(marked(WHOLE_LOOP)):
             raise BadInput(
                 f"per_round.{number}: {key} cannot be set for one round. Settings under "
-                f"{', '.join(_PER_ROUND_BLOCKS)} can, except {', '.join(_WHOLE_LOOP_ONLY)}."
+                f"{', '.join(marked(PER_ROUND))} can, except {', '.join(marked(WHOLE_LOOP))}."
             )
     document = config.model_dump()
     _apply(document, config.per_round[number])

@@ -10,7 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from filterloop.config.compute import Text, without_secrets
-from filterloop.config.section import Section
+from filterloop.config.section import (
+    PATH,
+    Section,
+)
 from filterloop.config.task import as_list
 
 PATHS = ("model", "data", "output")
@@ -50,7 +53,7 @@ def _inside_output(pattern: str) -> str:
 class OutsideConfig(Section):
     command: Annotated[Annotated[list[Text], AfterValidator(_checked)] | None, BeforeValidator(_as_words)] = None
     """A command that trains `{model}` on `{data}` and saves it in `{output}`, in place of our trainer."""
-    folder: str | None = None
+    folder: Annotated[str | None, PATH] = None
     """Where it runs. Unset: the folder of the file that gives the command."""
     data: Literal["original", "trl"] = "original"
     """`{data}` is the pool in the format that came in, or as JSON Lines for TRL, with `prompt.template` applied."""
@@ -58,7 +61,7 @@ class OutsideConfig(Section):
     """The trained model's folder inside `{output}`, or a pattern. Unset: `{output}` itself, or else its last model."""
     launch: Literal["once", "per-process"] = "once"
     """Run it `once`, with all of one host's devices, or `per-process` with the variables that torchrun sets."""
-    files: Annotated[list[str], BeforeValidator(as_list)] = Field([])
+    files: Annotated[list[str], BeforeValidator(as_list), PATH] = Field([])
     """Files that it reads, beside the scripts and configs that it names. Editing one trains again."""
 
 

@@ -1,4 +1,7 @@
-"""The whole config."""
+"""The whole config, and the specs: the parts of it that each kind of job carries.
+
+`Config` is every spec at once, so the orchestrator hands it to any job. The job's file then holds only the spec.
+"""
 
 from typing import Annotated, Any
 
@@ -9,51 +12,31 @@ from filterloop.config.compute import ComputeConfig, Destinations, ModelName, Re
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
 from filterloop.config.evaluation import EvaluateConfig
 from filterloop.config.inference import InferConfig
-from filterloop.config.section import Section
+from filterloop.config.section import HOOK, MODEL, PER_ROUND, USER_CODE, Section
 from filterloop.config.task import DataConfig, GradingConfig, MediaConfig, PromptConfig, RewardPart, as_list
 from filterloop.config.training import TrainConfig
 
 
-class Config(Section):
-    model: Annotated[str, Field(min_length=1)]
-    """A Hugging Face name, a folder with a model or a LoRA adapter, `generated:tiny` or `generated:tiny-video`."""
-    revision: str | None = None
-    """The branch, tag or commit of a Hugging Face model."""
+class WorkerSpec(Section):
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    rounds: PositiveInt = 3
-    """How many times to train, score and filter."""
+    recovery: RecoveryConfig = RecoveryConfig()
+
+
+class RolloutSpec(WorkerSpec):
+    """What it takes to load a model, show it prompts, and grade what it generates."""
+
     seed: NonNegativeInt = 42
     """Every random choice derives from it."""
-    reward: Annotated[list[RewardPart], Field(min_length=1), BeforeValidator(as_list)]
+    reward: Annotated[list[RewardPart], BeforeValidator(as_list), USER_CODE] = Field([])
     """One reward, or a list whose weighted sum is trained on."""
-    per_round: dict[NonNegativeInt, dict[str, Any]] = Field({})
-    """Settings for single rounds, such as `{0: {train.epochs: 2}}`."""
-    max_hours: PositiveFloat | None = None
-    """A time budget. When it is spent, the round under way is interrupted and the best model so far is tested."""
-    notify: str | None = None
-    """A function of yours, as `file.py:name`, that is called with the run's summary when it ends or fails."""
-    report_to: Destinations = Field([])
-    """Where the [curves](tracking.md) go beside MLflow: `tensorboard`, `wandb`, a list, `all` or `none`."""
-    register_as: ModelName | None = None
-    """The name under which the best model becomes a version in MLflow's registry."""
-    data: DataConfig
-    align: AlignConfig | None = None
+    data: DataConfig = DataConfig()
     prompt: PromptConfig = PromptConfig()
     media: MediaConfig = MediaConfig()
     grading: GradingConfig = GradingConfig()
-    baseline: BaselineConfig = BaselineConfig()
-    train: TrainConfig = TrainConfig()
-    infer: InferConfig = InferConfig()
-    score: ScoreConfig = ScoreConfig()
-    filter: FilterConfig = FilterConfig()
-    select: SelectConfig = SelectConfig()
-    test: TestConfig = TestConfig()
-    evaluate: EvaluateConfig | None = None
-    """What `filterloop evaluate` compares."""
-    compute: ComputeConfig = ComputeConfig()
-    recovery: RecoveryConfig = RecoveryConfig()
-    store: StoreConfig = StoreConfig()
+    train: Annotated[TrainConfig, PER_ROUND] = TrainConfig()
+    infer: Annotated[InferConfig, PER_ROUND] = InferConfig()
+    compute: Annotated[ComputeConfig, PER_ROUND] = ComputeConfig()
 
     @property
     def training_completion_tokens(self) -> int:
@@ -71,3 +54,48 @@ class Config(Section):
     @property
     def devices_per_vllm_shard(self) -> int:
         return self.tensor_parallel * int(self.infer.vllm.get("pipeline_parallel_size", 1))
+
+
+class IntakeSpec(RolloutSpec):
+    align: AlignConfig | None = None
+
+
+class TrainSpec(RolloutSpec):
+    """Training also steers by the filter policy, and may score its checkpoints on validation."""
+
+    filter: Annotated[FilterConfig, PER_ROUND] = FilterConfig()
+    select: SelectConfig = SelectConfig()
+
+
+class _RunSettings(Section):
+    """The settings that only the orchestrator reads."""
+
+    model: Annotated[str, Field(min_length=1), MODEL]
+    """A Hugging Face name, a folder with a model or a LoRA adapter, `generated:tiny` or `generated:tiny-video`."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hugging Face model."""
+    rounds: PositiveInt = 3
+    """How many times to train, score and filter."""
+    per_round: dict[NonNegativeInt, dict[str, Any]] = Field({})
+    """Settings for single rounds, such as `{0: {train.epochs: 2}}`."""
+    max_hours: PositiveFloat | None = None
+    """A time budget. When it is spent, the round under way is interrupted and the best model so far is tested."""
+    notify: Annotated[str | None, HOOK] = None
+    """A function of yours, as `file.py:name`, that is called with the run's summary when it ends or fails."""
+    report_to: Destinations = Field([])
+    """Where the [curves](tracking.md) go beside MLflow: `tensorboard`, `wandb`, a list, `all` or `none`."""
+    register_as: ModelName | None = None
+    """The name under which the best model becomes a version in MLflow's registry."""
+    baseline: BaselineConfig = BaselineConfig()
+    score: Annotated[ScoreConfig, PER_ROUND] = ScoreConfig()
+    test: TestConfig = TestConfig()
+    evaluate: EvaluateConfig | None = None
+    """What `filterloop evaluate` compares."""
+    store: StoreConfig = StoreConfig()
+
+
+class Config(IntakeSpec, TrainSpec, _RunSettings):
+    @property
+    def only_evaluates(self) -> bool:
+        """An evaluation's suites may bring their own data and rewards, which a loop cannot do without."""
+        return self.evaluate is not None and not (self.data.train and self.reward)

@@ -16,7 +16,15 @@ from pydantic import (
     model_validator,
 )
 
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import (
+    HELD_OUT,
+    MODEL,
+    PATH,
+    SOURCES,
+    UNKEYED,
+    USER_CODE,
+    Section,
+)
 from filterloop.errors import BadInput, did_you_mean
 
 GENERATED = "generated:"
@@ -80,6 +88,10 @@ def as_files(value: object) -> Sources:
     return files
 
 
+def as_optional_files(value: object) -> Sources:
+    return [] if value == [] else as_files(value)
+
+
 def as_files_or_held_out(value: object) -> Sources | HeldOut | None:
     if isinstance(value, str) and HELD_OUT_AS_TEXT.fullmatch(value):
         value = int(value) if value.isdigit() else float(value)
@@ -97,19 +109,19 @@ def _named_sets(value: object) -> object:
 
 
 class DataConfig(Section):
-    train: Annotated[Sources, BeforeValidator(as_files), UNKEYED]
+    train: Annotated[Sources, BeforeValidator(as_optional_files), UNKEYED, SOURCES] = Field([])
     """A file, folder, pattern, URL, `hf://datasets/…` or list of those; `generated:timeline:N`; `generated:clips:N`."""
-    validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED] = Field({})
+    validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED, HELD_OUT] = Field({})
     """As `train`; or a count or share to hold out of `train`; or a mapping from set names to either."""
-    test: Annotated[Sources | HeldOut | None, BeforeValidator(as_files_or_held_out), UNKEYED] = None
+    test: Annotated[Sources | HeldOut | None, BeforeValidator(as_files_or_held_out), UNKEYED, HELD_OUT] = None
     """As `train`, or a count or share to hold out of it. Only the test stage reads it."""
     limit: PositiveInt | None = None
     """Use at most this many samples of each split and validation set, counted from the top."""
-    format: Annotated[str, UNKEYED] = "auto"
+    format: Annotated[str, UNKEYED, USER_CODE] = "auto"
     """`auto`, `chat`, `gsm8k`, `nextqa`, `time-r1`, `verl`, or your own function from a row to a chat row."""
     columns: dict[Role, Annotated[str, Field(min_length=1)] | None] = Field({})
     """Which column holds what, such as `{prompt: task, answer: result.value}`. `context: null` ignores a context."""
-    media_root: Annotated[str | None, UNKEYED] = None
+    media_root: Annotated[str | None, UNKEYED, PATH] = None
     """The folder at which the rows' media paths start. Unset: that of each data file."""
     already_cut: Literal["auto", True, False] = "auto"
     """Whether the file of a row with a crop holds just that part. `auto` tells by each file's length."""
@@ -164,9 +176,9 @@ class PromptConfig(Section):
 
 
 class RewardPart(Section):
-    name: Annotated[str, UNKEYED]
+    name: Annotated[str, UNKEYED, USER_CODE]
     """`iou`, `iou_v2`, `format`, `gsm8k`, `math`, `geo3k`, `exact_match`, `multiple_choice`, or your own function."""
-    model: Annotated[str | None, Field(min_length=1), UNKEYED] = None
+    model: Annotated[str | None, Field(min_length=1), UNKEYED, MODEL] = None
     """In place of `name`: a [reward model](rewards.md#a-reward-model)'s folder, or `OWNER/NAME[@REVISION]`."""
     weight: float = 1.0
     """Its weight in the reward, and in the task score."""
@@ -180,7 +192,7 @@ class RewardPart(Section):
     """The lowest and highest value of a task reward, which become the scores 0 and 1."""
     options: dict[str, Any] = Field({})
     """Keyword arguments for the function, such as a built-in's `mode`."""
-    files: Annotated[list[str], BeforeValidator(as_list), UNKEYED] = Field([])
+    files: Annotated[list[str], BeforeValidator(as_list), UNKEYED, PATH] = Field([])
     """Files that your function reads. Editing one recomputes what was graded with it."""
 
     @model_validator(mode="before")

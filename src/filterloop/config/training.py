@@ -14,7 +14,16 @@ from pydantic import (
 
 from filterloop.config.inference import TrainingServerConfig
 from filterloop.config.outside import OutsideConfig
-from filterloop.config.section import UNKEYED, Section
+from filterloop.config.section import (
+    MODEL,
+    PATH,
+    PROGRAM,
+    SOURCES,
+    UNKEYED,
+    USER_CODE,
+    WHOLE_LOOP,
+    Section,
+)
 from filterloop.config.task import DataConfig, Sources, as_files
 
 # MERGED: Settings that only PPO reads.
@@ -24,15 +33,15 @@ _Rate = Annotated[float, Field(ge=0, le=1)]
 
 
 class PtxConfig(Section):
-    data: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, UNKEYED] = None
+    data: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, UNKEYED, SOURCES, WHOLE_LOOP] = None
     """Prompts with replies to imitate, in files that are named as for `data.train`. Unset: no PTX."""
     weight: PositiveFloat = 16.0
     """With PTX, the actor follows (its own loss + this times the cross-entropy) / 2."""
     examples_per_update: PositiveInt | None = None
     """Unset: as many as an update has prompts."""
-    limit: Annotated[PositiveInt | None, UNKEYED] = 25_000
+    limit: Annotated[PositiveInt | None, UNKEYED, WHOLE_LOOP] = 25_000
     """Use at most this many examples, counted from the top."""
-    media_root: Annotated[str | None, UNKEYED] = None
+    media_root: Annotated[str | None, UNKEYED, PATH, WHOLE_LOOP] = None
     """The folder at which the examples' media paths start. Unset: that of each file."""
 
     def as_data(self, loop: DataConfig) -> DataConfig:
@@ -42,7 +51,7 @@ class PtxConfig(Section):
 
 
 class PpoConfig(Section):
-    critic: Annotated[Annotated[str, Field(min_length=1)] | None, UNKEYED] = None
+    critic: Annotated[Annotated[str, Field(min_length=1)] | None, UNKEYED, MODEL, WHOLE_LOOP] = None
     """The score model that the critic starts from, as a folder or `OWNER/NAME[@REVISION]`; or `policy`, for a new head
     on the policy. Unset: the reward model, if there is one that can serve, and else `policy`."""
     critic_learning_rate: PositiveFloat | None = None
@@ -64,14 +73,18 @@ class PpoConfig(Section):
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_GRPO_ONLY = ("scale_advantages", "advantage_epsilon", "kl_weight", "kl", "average")
+_GRPO_ONLY = ("advantage", "scale_advantages", "advantage_epsilon", "kl_weight", "kl", "average")
 
 
 class LossConfig(Section):
+    kind: Annotated[str, UNKEYED, USER_CODE] = "ppo"
+    """The [policy loss](training.md#the-loss): `ppo`, which is the clipped surrogate, `gspo`, `cispo` or your own."""
+    advantage: Annotated[str, UNKEYED, USER_CODE] = "grpo"
+    """How a group's rewards become advantages: `grpo`, `rloo`, `maxrl` or your own."""
     scale_advantages: bool = True
-    """Divide by the group's standard deviation. Dr. GRPO does not."""
+    """`grpo` divides by the group's standard deviation. Dr. GRPO does not."""
     advantage_epsilon: NonNegativeFloat = 1e-4
-    """Added to that deviation. Time-R1 and TRL use 1e-4, verl 1e-6."""
+    """Added to that deviation, or to `maxrl`'s mean. Time-R1 and TRL use 1e-4, verl 1e-6."""
     clip_low: Share = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: PositiveFloat = 0.2
@@ -95,6 +108,14 @@ class LossConfig(Section):
     """Leave completions that were cut off out of the loss, as DAPO does."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     """Tokens from vLLM are weighted by trainer probability over engine probability, up to this. Null: unweighted."""
+    importance: Literal["token-cap", "token-mask", "sequence-cap", "sequence-mask"] = "token-cap"
+    """Whether that weight is a token's or its whole rollout's, and whether above the cap it is the cap or 0."""
+    entropy_weight: NonNegativeFloat = 0.0
+    """The weight of a bonus for the mean entropy of the update's tokens."""
+    overlong_tokens: NonNegativeInt = 0
+    """Over this many tokens before the length limit, a penalty on the reward grows from 0 to 1, as in DAPO."""
+    overlong_weight: PositiveFloat = 1.0
+    """The weight of that penalty."""
 
 
 class ScheduleConfig(Section):
@@ -151,7 +172,7 @@ class TrainConfig(Section):
     """Nucleus sampling; 1 is off."""
     top_k: NonNegativeInt = 0
     """Top-k sampling; 0 is off."""
-    max_completion_tokens: PositiveInt | None = None
+    max_completion_tokens: Annotated[PositiveInt | None, WHOLE_LOOP] = None
     """Replaces `prompt.max_completion_tokens` in training."""
     learning_rate: PositiveFloat = 1e-6
     """AdamW's peak learning rate."""
@@ -164,11 +185,11 @@ class TrainConfig(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
     ppo: PpoConfig = PpoConfig()
-    lora: LoraConfig | None = None
+    lora: Annotated[LoraConfig | None, WHOLE_LOOP] = None
     """Train adapters instead of all weights. `lora: {}` takes the defaults."""
-    freeze_vision: bool = False
+    freeze_vision: Annotated[bool, WHOLE_LOOP] = False
     """Keep the vision tower as it is. The merger that joins it to the language model is still trained."""
-    carry: CarryConfig = CarryConfig()
+    carry: Annotated[CarryConfig, WHOLE_LOOP] = CarryConfig()
     save_steps: PositiveInt | None = None
     """Save a checkpoint every this many steps, and at the end. Unset: after each of `epochs`, or after all `steps`."""
     checkpoint: Annotated[Literal["earliest", "latest", "best"], UNKEYED] = "latest"
@@ -185,7 +206,7 @@ class TrainConfig(Section):
     """Recompute activations to save memory. `auto` is on for a GPU."""
     share_prompt: Annotated[bool, UNKEYED] = True
     """Compute a group's prompt once, in training and in the transformers engine, where the architecture allows."""
-    python: Annotated[str | None, UNKEYED] = None
+    python: Annotated[str | None, UNKEYED, PROGRAM] = None
     """The interpreter for intake and training. Unset: this one."""
     outside: Annotated[OutsideConfig, UNKEYED] = OutsideConfig()
 
@@ -205,10 +226,10 @@ class TrainConfig(Section):
         return {name: value for name, value in super().keyed().items() if name != "ppo" or self.algorithm == "ppo"}
 
     def unread_settings(self) -> list[str]:
-        """Those that were changed, but belong to the other algorithm."""
+        """Returns the settings that were changed, but belong to the other algorithm."""
         if self.algorithm == "grpo":
             return ["train.ppo"] if self.ppo != PpoConfig() else []
-        return [f"train.loss.{name}" for name in self.loss.keyed() if name in _GRPO_ONLY]
+        return [f"train.loss.{name}" for name in self.loss.model_dump(exclude_defaults=True) if name in _GRPO_ONLY]
 
     @property
     def has_reference(self) -> bool:

@@ -3,16 +3,17 @@
 import numpy as np
 
 from filterloop import plugins
-from filterloop.config.evaluation_views import only_evaluates
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
-from filterloop.curriculum.adaptive.policy import keeps_beliefs
+from filterloop.config.training import LossConfig
 from filterloop.curriculum.adaptive.similarity import NGRAMS
-from filterloop.curriculum.adaptive.waves import scoring_plan
 from filterloop.curriculum.outside import require_usable
-from filterloop.curriculum.policies import POLICIES, load_policy
+from filterloop.curriculum.policies import policy_of
+from filterloop.curriculum.rules import RULES, load_rule
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.curriculum.beliefs import compared_rollouts
+from filterloop.kernels.rl.advantages import ESTIMATORS
+from filterloop.kernels.rl.policy_losses import POLICY_LOSSES
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 
 _ENGINES = ("auto", "vllm", "transformers", "openai")
@@ -30,8 +31,9 @@ def require_feasible(config: Config) -> None:
 
 
 def require_scorable(config: Config) -> None:
-    """For a run that neither trains nor filters."""
-    _check_reward(config)
+    """For a run that neither trains nor filters. The settings of a game have no reward."""
+    if config.reward or config.evaluate:
+        _check_reward(config)
     _check_selection(config)
     _check_notify(config)
     _check_inference(config)
@@ -45,7 +47,7 @@ def _check_notify(config: Config) -> None:
 
 
 def _check_reward(config: Config) -> None:
-    if only_evaluates(config):
+    if config.only_evaluates:
         raise BadInput("This config is for `filterloop evaluate`. A loop also needs data.train and a reward.")
     for part in config.reward:
         builtin_reward(part)
@@ -89,8 +91,20 @@ def _check_round(config: Config) -> None:
             "infer.engine: the loop cannot use `openai`, since the server does not have each round's checkpoint. "
             "It is for `filterloop score`. Use `auto`; to train with a server, set train.engine to vllm-server."
         )
+    _check_loss(config.train.loss, config.training_completion_tokens)
     _check_inference(config)
     _check_filter(config)
+
+
+def _check_loss(loss: LossConfig, completion_tokens: int) -> None:
+    for setting, name, known in (("kind", loss.kind, POLICY_LOSSES), ("advantage", loss.advantage, ESTIMATORS)):
+        if name not in known and not plugins.is_reference(name):
+            hint = did_you_mean(name, known)
+            raise BadInput(f"train.loss.{setting}: there is no {name!r}. {hint} Name your own as file.py:function.")
+    if loss.overlong_tokens > completion_tokens:
+        raise BadInput(f"train.loss.overlong_tokens is more than a completion's limit of {completion_tokens} tokens.")
+    if loss.overlong_tokens and loss.advantage == "maxrl":
+        raise BadInput("train.loss.overlong_tokens makes rewards negative, which maxrl cannot take. Unset one of them.")
 
 
 def _check_inference(config: Config) -> None:
@@ -116,7 +130,7 @@ def _is_right_or_wrong(config: Config) -> bool:
     return one_each and all(reward and reward.right_or_wrong for reward in map(builtin_reward, task))
 
 
-def _check_beliefs(config: Config) -> None:
+def _check_posterior(config: Config) -> None:
     embedding, size = config.filter.similar.embedding, compared_rollouts(config.train.group_size)
     if embedding and embedding != NGRAMS and not plugins.is_reference(embedding):
         raise BadInput(f"filter.similar.embedding: there is no {embedding!r}. Use {NGRAMS}, or file.py:function.")
@@ -129,18 +143,23 @@ def _check_beliefs(config: Config) -> None:
 
 def _check_filter(config: Config) -> None:
     settings = config.filter
-    policy = load_policy(settings.policy)
+    policy = load_rule(settings.policy)
     if settings.policy != "none" and settings.min_samples > (settings.max_samples or settings.min_samples):
         raise BadInput("filter: max_samples is below min_samples, so the loop could only stop.")
     if settings.policy == "band" and settings.low >= settings.high:
         raise BadInput(f"filter: band keeps {settings.low:g} < score < {settings.high:g}, and no score is.")
-    if scoring_plan(config) == "adaptive" and settings.policy in POLICIES and settings.policy != "adaptive":
+    if (
+        policy.reads_scores
+        and config.score.plan == "adaptive"
+        and settings.policy in RULES
+        and settings.policy != "adaptive"
+    ):
         raise BadInput(
             f"score.plan: `adaptive` gives beliefs, which are never exactly 0 or 1, so {settings.policy} would drop no "
             "sample for that. Use it with the policy `adaptive` or one of your own, or unset it."
         )
-    if keeps_beliefs(config):
-        _check_beliefs(config)
+    if policy_of(config).has_posterior:
+        _check_posterior(config)
         return
     if not _is_right_or_wrong(config):
         return

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from filterloop.config.curriculum import FilterConfig
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.rules import load_rule
 from filterloop.curriculum.scores import first_that_holds
 from filterloop.records.samples import Ids, id_array, places_of
 
@@ -15,7 +15,7 @@ def filter_samples(
     scores: pd.DataFrame, all_ids: Ids, settings: FilterConfig, seed: int
 ) -> tuple[list[str], pd.DataFrame]:
     """The next pool, in order, and a table of id, kept and reason for `all_ids`."""
-    policy = load_policy(settings.policy)
+    policy = load_rule(settings.policy)
     scores = scores.reset_index(drop=True)
     score = scores["score"].to_numpy(float)
     cases = [("broken", ~np.isfinite(score) & policy.reads_scores), ("too_hard", policy.too_hard(score, settings))]

@@ -1,126 +1,19 @@
-"""Filter policies: which of the scored samples make the next pool."""
+"""From `filter.policy` and `score.plan` to the policy that the stages ask."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from filterloop.config.loading import every_round
+from filterloop.config.schema import Config
+from filterloop.curriculum.adaptive.policy import AdaptivePolicy, PosteriorPolicy
+from filterloop.curriculum.policy import FilterPolicy
+from filterloop.curriculum.rules import load_rule
 
-import numpy as np
-import pandas as pd
-
-from filterloop import plugins
-from filterloop.config.curriculum import FilterConfig
-from filterloop.config.secrets import with_secrets
-from filterloop.errors import BadInput, did_you_mean
-from filterloop.kernels.curriculum.selection import evenly_spaced, weighted_draw
-from filterloop.kernels.curriculum.steering import log_priority
-from filterloop.records.samples import Sample
-from filterloop.records.stored import read_table
-
-_TIME_R1_HIGHEST = 0.7
-_USUAL_GROUP_SIZE = 8
+_MORE_THAN_A_RULE: dict[str, type[FilterPolicy]] = {"adaptive": AdaptivePolicy}
 
 
-def _any_score(score: Any, settings: FilterConfig) -> Any:
-    return np.zeros(np.shape(score), dtype=bool)
+def policy_of(config: Config) -> FilterPolicy:
+    name = config.filter.policy
+    scores_in_waves = config.score.plan == "adaptive" and load_rule(name).reads_scores
+    return _MORE_THAN_A_RULE.get(name, PosteriorPolicy if scores_in_waves else FilterPolicy)(config)
 
 
-@dataclass(frozen=True)
-class Policy:
-    choose: Callable[[pd.DataFrame, FilterConfig, np.random.Generator], list[str]]
-    """Picks and orders ids from the rows that are neither broken, too hard nor too easy."""
-    too_hard: Callable[[Any, FilterConfig], Any] = _any_score
-    too_easy: Callable[[Any, FilterConfig], Any] = _any_score
-    reads_scores: bool = True
-    not_chosen: str = "over_max_samples"
-    """The reason recorded for a row that `choose` leaves out."""
-
-
-def _draw(rows: pd.DataFrame, log_weights: Any, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    """At most max_samples rows, in their present order, on which the draw does not depend."""
-    by_id = rows[["id"]].assign(log_weight=log_weights).sort_values("id")
-    drawn = weighted_draw(by_id["log_weight"].to_numpy(float), settings.max_samples or len(rows), rng)
-    return by_id["id"].iloc[drawn].sort_index().tolist()
-
-
-def _everything(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    return rows["id"].tolist()
-
-
-def _uniform(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    return _draw(rows, 0.0, settings, rng)
-
-
-def _gaussian(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    return _draw(rows, -((rows["score"] - settings.mean) ** 2) / (2 * settings.std**2), settings, rng)
-
-
-def _easiest_first(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    ordered = rows.sort_values("score", ascending=False, kind="stable")
-    return list(ordered["id"].iloc[evenly_spaced(len(rows), settings.max_samples or len(rows))])
-
-
-def _chance_to_differ(score: Any) -> Any:
-    return 1 - score**_USUAL_GROUP_SIZE - (1 - score) ** _USUAL_GROUP_SIZE
-
-
-def _likeliest_to_differ(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    return _draw(rows, log_priority(_chance_to_differ(rows["score"].to_numpy(float)), np.zeros(1, int)), settings, rng)
-
-
-POLICIES = {
-    # For a file of bare scores, each of which is taken as a pass rate. In the loop, adaptive.py decides.
-    "adaptive": Policy(
-        _likeliest_to_differ,
-        too_hard=lambda score, settings: (score < 0.5) & (_chance_to_differ(score) < settings.min_chance),
-        too_easy=lambda score, settings: (score >= 0.5) & (_chance_to_differ(score) < settings.min_chance),
-    ),
-    "none": Policy(_everything, reads_scores=False),
-    "random": Policy(_uniform, reads_scores=False),
-    "band": Policy(
-        _uniform,
-        too_hard=lambda score, settings: score <= settings.low,
-        too_easy=lambda score, settings: score >= settings.high,
-    ),
-    "gaussian": Policy(_gaussian, too_hard=lambda score, settings: score <= 0),
-    "time-r1": Policy(
-        _easiest_first,
-        too_hard=lambda score, settings: score <= 0,
-        too_easy=lambda score, settings: score > _TIME_R1_HIGHEST,
-    ),
-}
-
-
-def load_policy(name: str) -> Policy:
-    if name in POLICIES:
-        return POLICIES[name]
-    if not plugins.is_reference(name):
-        hint = did_you_mean(name, POLICIES)
-        raise BadInput(f"filter.policy: there is no policy {name!r}. {hint} Name your own as file.py:function.")
-    function = plugins.load(name)
-
-    def choose(rows: pd.DataFrame, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-        options = with_secrets(settings.options)
-        try:
-            kept = list(function(rows.copy(), rng, **options))
-        except Exception as error:
-            raise BadInput(f"The policy {name} failed: {type(error).__name__}: {error}") from None
-        if not all(isinstance(item, str) for item in kept) or len(set(kept) & set(rows["id"])) != len(kept):
-            raise BadInput(f"The policy {name} must return values of the `id` column that it is given, each once.")
-        return kept[: settings.max_samples]
-
-    return Policy(choose, not_chosen="not_chosen")
-
-
-# MERGED: The order in which a round meets its samples.
-def easiest_first(samples: Sequence[Sample], scores_file: Path | None) -> list[str]:
-    """By the latest score, or else by the row's `prior_score`. Ties, and last those with neither, keep their order."""
-    rows = read_table(scores_file, ["id", "score"]).to_pylist() if scores_file else []
-    latest = {row["id"]: row["score"] for row in rows}
-
-    def ease(sample: Sample) -> float:
-        scores = (latest.get(sample.id), sample.columns.get("prior_score"))
-        return next((score for score in scores if isinstance(score, int | float) and not math.isnan(score)), -math.inf)
-
-    return [sample.id for sample in sorted(samples, key=ease, reverse=True)]
+def needs_similarity(config: Config) -> bool:
+    return any(policy_of(settings).has_posterior for settings in every_round(config))

@@ -106,6 +106,10 @@ class FitFolder:
     folder: Path
 
     @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(model=self.model)
+
+    @property
     def model(self) -> Path:
         return self.folder / "model"
 

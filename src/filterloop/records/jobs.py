@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from filterloop.config.compute import RecoveryConfig
-from filterloop.config.schema import Config
+from filterloop.config.align import SftConfig
+from filterloop.config.curriculum import SimilarConfig
+from filterloop.config.schema import IntakeSpec, RolloutSpec, TrainSpec, WorkerSpec
 from filterloop.devices import DeviceType
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import Playing, Verifying
@@ -26,28 +27,28 @@ class TinyModelJob(Document):
     kind: Literal["model"] = "model"
     sees_video: bool = False
     output: Path
-    recovery: RecoveryConfig = RecoveryConfig()
+    config: WorkerSpec = WorkerSpec()
 
 
 class Replies(Record):
-    """Says that the rows to take in come with replies."""
+    """The rows to take in come with replies."""
 
     kind: Literal["pairs", "examples", "steps"]
     setting: str
-    """That which names the files."""
+    """The setting that names the files."""
     max_tokens: int | None = None
     separator: str | None = None
-    """Of steps."""
+    """The text between a reply's steps."""
 
 
 class IntakeJob(Document):
     kind: Literal["intake"] = "intake"
-    config: Config
+    config: IntakeSpec
     tokenizer: Path
     output: Path
     media: MediaAccess = MediaAccess()
     files: dict[str, list[Path]] = Field({})
-    """What each of the config's sources stands for. One that is not here is itself a file."""
+    """The files of each data source. A source that is not here is itself a file."""
     replies: Replies | None = None
     pairs: Path | None = None
     """What intake made of an aligning run's pairs. No training sample may have a held-out one's prompt."""
@@ -57,40 +58,41 @@ class IntakeJob(Document):
 
 class SimilarityJob(Document):
     kind: Literal["similarity"] = "similarity"
-    config: Config
+    config: WorkerSpec
+    settings: SimilarConfig
     samples: Path
     output: Path
 
 
 class ShapesJob(Document):
     kind: Literal["shapes"] = "shapes"
-    config: Config
+    config: WorkerSpec
     models: list[Path]
     output: Path
 
 
 class MergeJob(Document):
     kind: Literal["merge"] = "merge"
-    config: Config
+    config: WorkerSpec
     checkpoint: Checkpoint
     output: Path
 
 
 class RolloutJob(Document):
-    """What it takes to generate and grade."""
+    """A job that generates and grades."""
 
-    config: Config
+    config: RolloutSpec
     runtime: Runtime
     checkpoint: Checkpoint
     checkpoint_digest: str
     tokenizer: Path
-    """Always the starting model, so that token ids cannot drift between stages."""
+    """This is always the starting model, so that token ids cannot drift between stages."""
     longest_prompt_tokens: int
     media: MediaAccess = MediaAccess()
 
     @property
     def longest_sequence(self) -> int:
-        """That an engine may have to hold, in training or in validation."""
+        """The most tokens that an engine may have to hold, in training or in validation."""
         return self.longest_prompt_tokens + self.config.most_completion_tokens
 
 
@@ -104,7 +106,7 @@ class InferJob(RolloutJob):
 
 
 class LearningJob(RolloutJob):
-    """What it takes to learn from rollouts too."""
+    """A job that trains a model."""
 
     round: int
     reference: Checkpoint
@@ -117,11 +119,12 @@ class LearningJob(RolloutJob):
 
 class TrainJob(LearningJob):
     kind: Literal["train"] = "train"
+    config: TrainSpec
     validation: Path | None
     """If given, each checkpoint is scored on these samples."""
     resume_points: Path
     steering: History | None = None
-    """If given, each step draws its samples by the beliefs."""
+    """If given, each step draws its samples by the posterior."""
 
 
 class FitJob(LearningJob):
@@ -130,9 +133,18 @@ class FitJob(LearningJob):
     kind: Literal["fit"] = "fit"
     objective: Literal["sft", "reward_model", "prm"]
     separator: str | None = None
-    """Of a process reward model's steps."""
+    """The text between a process reward model's steps."""
+    sft: SftConfig = SftConfig()
+    regularization: float = 0.0
+    """The weight in a reward model's loss of the scores' mean square."""
+    trainer: Literal["auto", "own"] = "auto"
     held_out: Path | None
     resume_points: Path
+
+    @property
+    def block(self) -> str:
+        """The block in which the user wrote the settings that this job has under `train`."""
+        return "evaluate.train_prm" if self.objective == "prm" else f"align.{self.objective}"
 
 
 class TrialJob(LearningJob):
@@ -146,7 +158,7 @@ class OutsideJob(RolloutJob):
     data: Path | None
     """The pool in the format that came in, if the trainer is to get that."""
     values: dict[str, Any]
-    """Of the command's placeholders, apart from the paths."""
+    """The values of the command's placeholders, apart from the paths."""
     folder: Path
     output: Path
 

@@ -9,7 +9,7 @@ from typing import Literal
 import pyarrow as pa
 
 from filterloop.config.curriculum import RolloutPlan
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.files.hashing import canonical_json
 from filterloop.records.samples import Sample
 from filterloop.records.stored import Record, read_table, write_rows
@@ -18,7 +18,7 @@ Split = Literal["train", "validation", "test"]
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on `parts` alone, so that no result depends on the order of the work."""
+    """Returns a seed that depends on `parts` alone, so that no result depends on the order of the work."""
     return int.from_bytes(hashlib.sha256(canonical_json(parts).encode()).digest()[:8]) >> 1
 
 
@@ -43,7 +43,7 @@ class GroupRequest(Record):
 def plan_groups(
     samples: Iterable[Sample], split: Split, plan: RolloutPlan, max_tokens: int, seed_parts: tuple[object, ...]
 ) -> Iterator[GroupRequest]:
-    """One request per sample. `seed_parts` holds the run's seed and whatever else tells these rollouts from others."""
+    """Returns a request for each sample. `seed_parts` holds the run's seed and whatever else tells these rollouts from others."""
     sampling = Sampling(temperature=plan.temperature, top_p=plan.top_p, top_k=plan.top_k, max_tokens=max_tokens)
     return (
         GroupRequest(
@@ -58,10 +58,10 @@ def plan_groups(
 
 
 def plan_training_groups(
-    samples: Iterable[Sample], rollouts: int, config: Config, seed_parts: tuple[object, ...]
+    samples: Iterable[Sample], rollouts: int, config: RolloutSpec, seed_parts: tuple[object, ...]
 ) -> Iterator[GroupRequest]:
     train = config.train
-    # Constructed unchecked: a group that can only repeat itself is refused when the config is loaded.
+    # It needs no validation: a group that can only repeat itself is refused when the config is loaded.
     plan = RolloutPlan.model_construct(
         rollouts=rollouts, temperature=train.temperature, top_p=train.top_p, top_k=train.top_k
     )

@@ -180,6 +180,7 @@ class RunSummary(Document):
     next_optimizer: str | None = None
     """The optimizer state that a further round would start from."""
     started: str
+    first_attempt_started: str | None = None
     pid: int | None = None
     flow_run: str | None = None
     attempt: int = 1

@@ -59,6 +59,6 @@ class ModelsInAChild:
 
 
 def _prepare(job: str, finds_device: bool) -> Callable[[Any], Any]:
-    serve = plugins.load("filterloop.workers.reward_models:serve")
+    serve = plugins.load("filterloop.rollouts.reward_models:serve")
     answer: Callable[[Any], Any] = serve(RolloutJob.model_validate_json(job), finds_device)
     return answer

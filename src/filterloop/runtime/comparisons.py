@@ -1,4 +1,4 @@
-"""What a comparison needs around its runs."""
+"""What `compare` needs around its runs, and the reports of `compare` and `evaluate`."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -59,7 +59,6 @@ def keep_comparison(comparison: Comparison) -> None:
     board.wait()
 
 
-# MERGED: An evaluation's one table, published only when every arm has finished every suite.
 def report_evaluation(
     run: Run, outcomes: Mapping[str, Outcomes], game_suites: Mapping[str, GameSuite], prm: FitFolder | None
 ) -> None:
@@ -73,7 +72,7 @@ def report_evaluation(
         for name, own in outcomes.items()
     }
     report = EvaluationReport(
-        arms=arm_results(run.config, outcomes),
+        arms=arm_results(run.requested, outcomes),
         suites=suites,
         prm=prm and str(prm.model),
         prm_accuracy=prm and prm.report.held_out.get("accuracy"),

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from filterloop import plugins
-from filterloop.config.curriculum import RolloutPlan
+from filterloop.config.fields import user_code
 from filterloop.config.inference import VLLM_PARALLELISM
 from filterloop.config.loading import every_round, save_config
+from filterloop.config.schema import Config
 from filterloop.config.task import RewardPart
-from filterloop.curriculum.adaptive.history import BELIEFS_VERSION
 from filterloop.launch.placement import Placement
 from filterloop.media.models import LIBRARIES, VERSION, family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.ledger import History
 from filterloop.rewards.builtin import builtin_reward
 from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.runtime.reward_models import (
@@ -50,9 +49,10 @@ def watch_user_code(run: Run) -> None:
         if not part.model or part in existing_models(run.config):
             _part_inputs(run, part)
     for config in every_round(run.config):
-        fingerprint(config.filter.policy, run.digests)
-        fingerprint(config.infer.engine, run.digests)
-    fingerprint(run.config.filter.similar.embedding or "", run.digests)
+        for setting, reference in user_code(config):
+            # Only intake runs a data format, so a later edit does no harm.
+            if setting != "data.format" and not setting.startswith("evaluate."):
+                fingerprint(reference, run.digests)
     run.digests.watch_files_seen_so_far()
     plugins.forget_loaded_files()
 
@@ -88,7 +88,7 @@ def _settle_reward_models(run: Run) -> None:
 def rollout_inputs(
     run: Run, placement: Placement, checkpoint: Checkpoint, tokenizer: Path, *, trains: bool = False
 ) -> dict[str, Any]:
-    """What generating and grading depend on, apart from the samples and how they are sampled."""
+    """Returns what generating and grading depend on, apart from the samples and how they are sampled."""
     config, runtime = run.config, placement.runtime
     vllm = vllm_inputs(config.infer.vllm_in_training if trains else config.infer.vllm)
     is_served = runtime.engine == "openai"
@@ -116,12 +116,12 @@ def adapter_inputs(checkpoint: Checkpoint, placement: Placement) -> dict[str, An
 
 
 def vllm_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that can change what is generated, such as quantization."""
+    """Returns the arguments that can change what is generated, such as quantization."""
     return {name: value for name, value in arguments.items() if name not in _VLLM_MEMORY_FOR_TIME | VLLM_PARALLELISM}
 
 
 def rendering_inputs(run: Run, model: Path, placement: Placement) -> dict[str, Any]:
-    """What a prompt's tokens depend on, beside the files directly in the model's folder. Media are in the samples."""
+    """Returns what a prompt's tokens depend on, beside the samples and the files directly in the model's folder."""
     if not family_of(model):
         return _template_inputs(run, model)
     libraries = placement.interpreter.minor_versions(*LIBRARIES)
@@ -134,17 +134,6 @@ def _template_inputs(run: Run, model: Path) -> dict[str, Any]:
     return {"chat templates": digests} if digests else {}
 
 
-def history_inputs(run: Run, history: History) -> dict[str, Any]:
-    assert history.similarity
-    return {
-        "version": BELIEFS_VERSION,
-        "similarity": run.digests.file(history.similarity),
-        "evidence": [run.digests.file(file) for file in history.evidence],
-        "training rollouts": [run.digests.file(file) for file in history.training_rollouts],
-        "steps": [history.first_step, history.step],
-    }
-
-
-def sampling_inputs(plan: RolloutPlan) -> dict[str, Any]:
-    """How a block samples, without what else it decides."""
-    return {name: value for name, value in plan.keyed().items() if name in RolloutPlan.model_fields}
+def asks_an_unpinned_server(config: Config) -> bool:
+    """A server does not say which weights it has, so only a `revision` can tell that they are still the same."""
+    return config.infer.engine == "openai" and not config.infer.server.revision

@@ -15,12 +15,15 @@ from filterloop.config.align_defaults import require_its_command
 from filterloop.config.loading import every_round, save_config
 from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, StopRequested, explain
+from filterloop.launch.placement import Placer
 from filterloop.records.summary import Interruption, RunSummary
 from filterloop.report.notify import notify
 from filterloop.runtime.keys import watch_user_code
+from filterloop.runtime.prefect_executor import PrefectExecutor
 from filterloop.runtime.request import Request
 from filterloop.runtime.run import Run
 from filterloop.runtime.ui.artifacts import show_progress
+from filterloop.runtime.ui.board import Board
 from filterloop.runtime.ui.controls import Controls, close_dead_runs
 from filterloop.runtime.ui.logs import as_shown, keep_run_logs_plain
 from filterloop.store.file_systems import claim_store, require_shared_locks, warning_about_locks
@@ -54,6 +57,8 @@ def open_run(request: Request) -> Iterator[Run]:
     attempt = max(flow_run.run_count, earlier_attempt.attempt + 1 if earlier_attempt else 1)
     record = RunRecord(home, summary.model_copy(update={"attempt": attempt, "pauses": attempt - flow_run.run_count}))
 
+    if earlier_attempt:
+        record.update(first_attempt_started=earlier_attempt.first_attempt_started or earlier_attempt.started)
     own_logger = get_run_logger()
 
     def log(message: str) -> None:
@@ -83,7 +88,9 @@ def open_run(request: Request) -> Iterator[Run]:
                 (require_scorable if request.only_scores else require_feasible)(config)
             for settings in every_round(config):
                 require_shared_locks(home, settings.compute.launcher)
-            run = Run(config, home, record, order.reruns, log)
+            run = Run(config, home, record, PrefectExecutor(), Placer(home.subfolder("links")), order.reruns, log)
+            run.board = Board(run.display.say, is_retry=attempt > 1)
+            run.open_store()
             run.can_retry = _is_of_a_deployment()
             if warning := warning_about_locks(config.store.shared_folder):
                 run.display.say(warning)

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from filterloop.config.align import FitConfig
 from filterloop.config.align_defaults import trains_reward_model
@@ -23,8 +24,13 @@ from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.jobs import JobFolder, ShapesJob
 from filterloop.records.machines import ModelShape, Shapes
 from filterloop.runtime.reward_models import critic_for, reward_model_folder
+from filterloop.runtime.run import Run
+from filterloop.runtime.stage import Stage, StageTask
+from filterloop.store.cache import Workspace
 
-# By the text of a model's config, which is all that its shape depends on. A text in place of a shape says why not.
+T = TypeVar("T")
+P = ParamSpec("P")
+# A shape depends only on the text of the model's config. A string in place of a shape says why there is none.
 _known_shapes: dict[tuple[bytes, bool], ModelShape | str] = {}
 
 
@@ -41,7 +47,7 @@ class Upcoming:
     critic: Path | None = None
     reward_models: Sequence[Path] = ()
     qualifier: str = ""
-    """What tells it from others of its kind, such as "in round 2"."""
+    """The words that tell it from others of its kind, such as "in round 2"."""
     fills_the_context: bool = False
     """Whether prompts may grow to the model's context, as those of games do."""
     adapter: Path | None = None
@@ -58,7 +64,7 @@ class Upcoming:
 @dataclass
 class Findings:
     plans: list[tuple[str, MemoryPlan]] = field(default_factory=list)
-    """Each with its stage's title."""
+    """Each plan comes with its stage's title."""
     notes: list[str] = field(default_factory=list)
 
     def require_all_to_fit(self) -> None:
@@ -90,7 +96,7 @@ def examine(stages: Iterable[Upcoming], placer: Placer, *, all_plans: bool = Fal
 def loop_stages(
     config: Config, placer: Placer, start: Checkpoint, report: IntakeReport, first_round: int = 0
 ) -> Iterator[Upcoming]:
-    """Training and inference, once for each set of settings that they will run with."""
+    """Yields training and inference, once for each set of settings that they will run with."""
     rounds = range(first_round, max(config.rounds, first_round + 1))  # a control arm may run more rounds
     own = [number for number in rounds if number in config.per_round]
     # The baseline and the test have the common settings, whatever the rounds have.
@@ -111,7 +117,7 @@ def scoring_stages(config: Config, placer: Placer, start: Checkpoint, report: In
 def alignment_stages(
     config: Config, placer: Placer, start: Checkpoint, taught: Splits | None, pairs: Splits | None
 ) -> Iterator[Upcoming]:
-    """SFT and the reward model, each with its rows."""
+    """Yields SFT and the reward model's training, if they have rows."""
     assert config.align
     if config.align.sft.enabled and taught:
         yield _fitting("sft", config, config.align.sft, placer, start, taught.report)
@@ -119,12 +125,22 @@ def alignment_stages(
         yield _fitting("reward_model", config, config.align.reward_model, placer, start, pairs.report)
 
 
+def stages_from_alignment(
+    config: Config, placer: Placer, start: Checkpoint, taught: Splits | None, pairs: Splits | None
+) -> Iterator[Upcoming]:
+    yield from alignment_stages(config, placer, start, taught, pairs)
+    rows = pairs or taught
+    assert rows
+    # The loop's prompts are taken in later. What cannot fit with the shortest is refused now.
+    yield from loop_stages(config, placer, start, rows.report.model_copy(update={"longest_prompt_tokens": 1}))
+
+
 def fitting_config(config: Config, settings: FitConfig) -> Config:
     return config.model_copy(update={"train": settings.as_train(config.train)})
 
 
 def reward_model_folders(config: Config, placement: Placement, policy: Path) -> list[Path]:
-    """Of those that share the device. One that `align` has yet to train has the policy's shape."""
+    """Returns the reward models that share the device. One that `align` has yet to train has the policy's shape."""
     return [
         policy if str(part.model).startswith(TO_BE_TRAINED) else reward_model_folder(part, config)
         for part in reward_models_on_the_device(config, placement.runtime)
@@ -179,7 +195,7 @@ def _workload(stage: Upcoming, shape_of: Callable[[Path], ModelShape]) -> Worklo
 
 
 def _read_shapes(stages: Sequence[Upcoming], placer: Placer) -> list[Callable[[Path], ModelShape] | str]:
-    """For each stage its models' shapes, or why one of them has none. One worker reads all that are new."""
+    """Returns each stage's shapes, or why one of its models has none. One worker reads all that are new."""
     if not stages:
         return []
     config = stages[0].config
@@ -198,3 +214,18 @@ def _read_shapes(stages: Sequence[Upcoming], placer: Placer) -> list[Callable[[P
     shapes = {folder: shape for folder, shape in known.items() if isinstance(shape, ModelShape)}
     failures = ([str(known[folder]) for folder in stage.models if folder not in shapes] for stage in stages)
     return [reasons[0] if reasons else shapes.__getitem__ for reasons in failures]
+
+
+def after_preflight(task: StageTask[P, T], upcoming: Callable[[], Iterable[Upcoming]]) -> StageTask[P, T]:
+    """Refuses a run that cannot work before this stage computes. `upcoming` gives it and the stages that follow."""
+
+    def describe(run: Run, /, *arguments: P.args, **options: P.kwargs) -> Stage[T]:
+        stage = task.describe(run, *arguments, **options)
+
+        def compute(workspace: Workspace) -> None:
+            require_workable(upcoming(), run.placer)
+            stage.compute(workspace)
+
+        return replace(stage, compute=compute)
+
+    return replace(task, describe=describe)

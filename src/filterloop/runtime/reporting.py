@@ -13,17 +13,18 @@ from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary
 from filterloop.report.text import score_text
 from filterloop.runtime.curves import Curve, draw_standing
 from filterloop.runtime.run import Run
+from filterloop.runtime.stage import side_effect
 from filterloop.runtime.state import Inference, LoopState, Pool, Scores
 from filterloop.runtime.warn import round_warnings, trainings, warn
 from filterloop.store.cache import Published
 from filterloop.store.gc.freed import require_weights
-from filterloop.store.tracking.registry import register
 from filterloop.store.verification import require_same_model
 
 
-# MERGED: The best model as a version in MLflow's registry.
 def register_best(run: Run, state: LoopState) -> None:
     """`gc` keeps the best model of every run, and with it the artifacts that the version points to."""
+    from filterloop.store.tracking.registry import register
+
     name, best, summary = run.config.register_as, state.best, run.record.summary
     if not name or summary.is_arm or run.record.files.stop_request.exists():
         return
@@ -50,8 +51,9 @@ def register_best(run: Run, state: LoopState) -> None:
         run.record.update(registered=address)
 
 
+@side_effect
 def report_standing(run: Run, state: LoopState) -> None:
-    """Before the first round of its own. A fork's curves begin with the rounds that it has inherited."""
+    """Call it before the run's first own round. A fork's curves begin with the rounds that it has inherited."""
     run.record.update(**_standing(state, run.record.summary.rounds))
     summary = run.record.summary
     draw_standing(run, 0, score=summary.baseline, pool=summary.rounds[0].pool if summary.rounds else state.pool.size)
@@ -62,11 +64,13 @@ def report_standing(run: Run, state: LoopState) -> None:
             run.display.say(f"Warning: {warning}")
 
 
+@side_effect
 def report_pairs(run: Run, pairs: Splits) -> None:
     report = pairs.report
     _note_alignment(run, pairs=report.train, held_out_pairs=report.test, set_aside_pairs=len(report.set_aside))
 
 
+@side_effect
 def report_sft(run: Run, tuned: FitFolder) -> None:
     loss = tuned.report.held_out.get("loss")
     _note_alignment(run, sft_model=str(tuned.model), sft_loss=loss)
@@ -76,12 +80,13 @@ def report_sft(run: Run, tuned: FitFolder) -> None:
         run.display.say(f"SFT: loss {loss:.3f} on the held-out pairs' chosen replies.")
 
 
+@side_effect
 def report_reward_model(run: Run, trained: FitFolder) -> None:
     accuracy = trained.report.held_out["accuracy"]
     _note_alignment(run, reward_model=str(trained.model), reward_accuracy=accuracy)
     with run.unless_mlflow_fails():
         run.tracking.log_metrics(run.mlflow_run, {"reward_model/accuracy": accuracy})
-    warning = " That is no better than chance, so the loop has little to learn from it." * (accuracy <= 0.5)
+    warning = " That is no better than chance, so the loop has little to learn from it." if accuracy <= 0.5 else ""
     run.display.say(f"The reward model ranks {accuracy:.1%} of the held-out pairs rightly.{warning}")
 
 
@@ -89,6 +94,7 @@ def _note_alignment(run: Run, **found: object) -> None:
     run.record.update(alignment=(run.record.summary.alignment or Alignment()).model_copy(update=found))
 
 
+@side_effect
 def report_baseline(run: Run, inference: Inference) -> None:
     validation = inference.validation
     run.record.update(baseline_scoring=inference.scoring)
@@ -100,6 +106,7 @@ def report_baseline(run: Run, inference: Inference) -> None:
     run.display.say(f"Baseline: validation {score_text(validation.score)}.")
 
 
+@side_effect
 def report_round(
     run: Run, before: LoopState, after: LoopState, candidate: Checkpoint, inference: Inference, pool: Pool
 ) -> None:
@@ -131,6 +138,7 @@ def report_round(
     if validation.ungraded_samples:
         line += f" {validation.ungraded_samples} validation samples could not be graded and do not count."
     run.display.say(line if row.accepted else f"{line} Its checkpoint and pool are refused.")
+    run.executor.show_round(run, before.pool, pool)
 
 
 def _log_round(run: Run, row: RoundSummary) -> None:
@@ -148,11 +156,13 @@ def _log_round(run: Run, row: RoundSummary) -> None:
     draw_standing(run, row.round + 1, score=row.validation, pool=row.kept if row.accepted else row.pool)
 
 
+@side_effect
 def report_scores(run: Run, scores: Scores) -> None:
     run.record.update(state="completed", scores=str(scores.files.scores))
     run.display.say(f"The scores are in {scores.files.scores}")
 
 
+@side_effect
 def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
     require_weights(state.best)
     register_best(run, state)

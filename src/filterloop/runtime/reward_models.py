@@ -1,14 +1,17 @@
-"""Finding the reward models that a config names, in folders or on the Hub."""
+"""Finding the reward models, the critic and the verifiers that a config names, in folders or on the Hub."""
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
 from filterloop.config.evaluation import ArmConfig, PrmConfig
 from filterloop.config.evaluation_views import with_model
+from filterloop.config.fields import with_marked
 from filterloop.config.schema import Config
-from filterloop.config.task import TO_BE_TRAINED, RewardPart, model_prompt
+from filterloop.config.section import MODEL
+from filterloop.config.task import GENERATED, TO_BE_TRAINED, RewardPart, model_prompt
 from filterloop.config.training import NEW_CRITIC
 from filterloop.errors import BadInput
 from filterloop.models.score_files import find_head
@@ -48,7 +51,7 @@ def critic_folder(name: str, config: Config) -> Path:
 
 
 def existing_models(config: Config) -> list[RewardPart]:
-    """The parts that are models, without any that `align` has yet to train."""
+    """Returns the parts that are models, without any that `align` has yet to train."""
     return [part for part in config.reward if part.model and not part.model.startswith(TO_BE_TRAINED)]
 
 
@@ -67,7 +70,7 @@ def describe_reward_models(config: Config) -> Iterator[str]:
 
 
 def with_commits(config: Config) -> Config:
-    """With that saved, a resume is not upset by a push to a reward model or to the critic."""
+    """Names the Hub's reward models and critic by their commits, so that a push to one does not upset a resume."""
 
     def pinned(name: str, folder: Path) -> str:
         return name if Path(name).is_dir() else f"{name.partition('@')[0]}@{folder.name}"
@@ -78,8 +81,27 @@ def with_commits(config: Config) -> Config:
     return _renamed(config, lambda part, folder: pinned(str(part.model), folder))
 
 
+def with_evaluated_commits(config: Config) -> Config:
+    """As `with_commits`, for all the Hub's models that an evaluation names."""
+    assert config.evaluate
+
+    def pinned(name: str) -> str:
+        repository, _, revision = name.partition("@")
+        if Path(name).is_absolute() or Path(name).is_dir() or name.startswith((GENERATED, TO_BE_TRAINED)):
+            return name
+        # Whoever needs the model then says what is wrong, and names its arm or suite.
+        with suppress(BadInput):
+            return f"{repository}@{model_folder(repository, revision or None, trust_remote_code=False, weights=False).name}"
+        return name
+
+    arms, prm = config.evaluate.arms.values(), config.evaluate.train_prm
+    if any(not (arm.model or arm.run) for arm in arms) or (prm and not prm.model):
+        config = with_model(config, pinned(f"{config.model}@{config.revision}" if config.revision else config.model))
+    return config.model_copy(update={"evaluate": with_marked(config.evaluate, MODEL, pinned)})
+
+
 def with_folders(job: AnyJob) -> AnyJob:
-    """A worker downloads nothing."""
+    """Names the job's reward models by their folders, since a worker downloads nothing."""
     changes = {}
     if isinstance(job, IntakeJob | RolloutJob):
         changes["config"] = _renamed(job.config, lambda part, folder: str(folder))
@@ -107,7 +129,7 @@ def _folder(name: str, trust_remote_code: bool) -> Path:
 
 
 def score_model_folders(config: Config) -> list[str]:
-    """All that the config names on this machine."""
+    """Returns the folders of all score models that the config names on this machine."""
     names = [named_critic(config), *(part.model for part in config.reward)]
     if config.evaluate:
         names += [arm.prm.model if arm.prm else arm.reward_model for arm in config.evaluate.arms.values()]
@@ -115,12 +137,11 @@ def score_model_folders(config: Config) -> list[str]:
     return [name for name in names if name and Path(name).is_absolute()]
 
 
-# MERGED: Where PPO's critic comes from.
 _NEW_HEAD = "The critic starts as the policy's model with a new head"
 
 
 def critic_for(config: Config, start: Checkpoint, say: Callable[[str], None]) -> Critic | None:
-    """What a round's critic starts from: that of the checkpoint, if it has one. None unless the round is PPO's."""
+    """Returns the critic that a round starts from, which is the checkpoint's if it has one. Only PPO has any."""
     if config.train.algorithm != "ppo":
         return None
     if start.critic:
@@ -134,7 +155,7 @@ def critic_for(config: Config, start: Checkpoint, say: Callable[[str], None]) ->
 
 
 def _reward_model(config: Config, policy: Path, say: Callable[[str], None]) -> Path | None:
-    """The first that is trained on and can serve."""
+    """Returns the first reward model that is trained on and can serve as the critic."""
     obstacles = []
     for part in existing_models(config):
         if part.weight > 0 and not part.score_only:
@@ -161,7 +182,6 @@ def _named_critic(config: Config, name: str, policy: Path) -> Path:
     return folder
 
 
-# MERGED: Finding the reward model that an arm picks its replies by.
 def find_verifier(arm: ArmConfig, config: Config) -> Verifier | None:
     if arm.reward_model:
         folder = find_score_model(arm.reward_model, "reward_model", trust_remote_code=config.trust_remote_code)

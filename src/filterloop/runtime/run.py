@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filterloop.config.align_defaults import with_trained_model
 from filterloop.config.loading import for_round, load_config, save_config
@@ -16,23 +16,39 @@ from filterloop.launch.placement import Placer
 from filterloop.launch.protocol import Launcher
 from filterloop.records.intake import Splits
 from filterloop.report.progress import Display
+from filterloop.runtime.executor import Executor, Unknown
 from filterloop.runtime.request import Reruns
-from filterloop.runtime.ui.board import Board
 from filterloop.runtime.ui.logs import as_shown, how_to_go_on
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.reads import ReadChecker
 from filterloop.store.runs import RunRecord
-from filterloop.store.tracking.mlflow import Tracking
+
+if TYPE_CHECKING:
+    from filterloop.runtime.ui.board import Board
 
 
 class Run:
-    """Not a dataclass, because Prefect would walk through one and send its contents to the server."""
+    """This is no dataclass, because Prefect would walk through one and send its contents to the server."""
+
+    board: "Board"
+    """Only a real run has one."""
 
     def __init__(
-        self, config: Config, home: Home, record: RunRecord, reruns: Reruns, log: Callable[[str], None]
+        self,
+        config: Config,
+        home: Home,
+        record: RunRecord,
+        executor: Executor,
+        placer: Placer,
+        reruns: Reruns,
+        log: Callable[[str], None],
     ) -> None:
+        self.executor = executor
+        self.placer = placer
+        self.waits_for: Unknown | None = None
+        """A result that was not computed, and on which these settings depend."""
         self.config = config
         self.requested = config
         """The settings that it began with. `config` may be one round's or one stage's view of them."""
@@ -43,22 +59,25 @@ class Run:
         self.can_retry = False
         """Whether a deployment started it, so that Prefect's Retry works."""
         self.display = Display(log)
-        self.board = Board(self.display.say, is_retry=record.summary.attempt > 1)
         self.readmitted: dict[int, int] = {}
-        """By round, for the board. A fork lacks those that it has inherited."""
+        """The samples that came back in each round, for the board. A fork lacks the rounds that it has inherited."""
         self.shard_loggers: dict[Path, logging.Logger | logging.LoggerAdapter[Any]] = {}
-        """Those of the shards' tasks, by job folder."""
+        """The loggers of the shards' tasks, by job folder."""
         self.digests = Digests(home)
         self.reads = ReadChecker(home, self.digests)
         self.data_files: dict[str, list[Path]] = {}
-        """Of each source. They are found once, so that a run downloads nothing twice."""
+        """The files of each source. They are found once, so that a run downloads nothing twice."""
         self.pairs: Splits | None = None
-        """Those of a run that aligns, once they have been taken in."""
-        self.placer = Placer(home.subfolder("links"))
-        self.tracking = Tracking(home)
-        self.cache = StageCache(home, config.store, self.tracking, self.digests, self.display.say)
+        """The preference pairs of a run that aligns, once they have been taken in."""
         self._started = time.monotonic()
         self._mlflows_faults: set[str] = set()
+
+    def open_store(self) -> None:
+        """A check does without the store, and is spared the import of MLflow."""
+        from filterloop.store.tracking.mlflow import Tracking
+
+        self.tracking = Tracking(self.home)
+        self.cache = StageCache(self.home, self.config.store, self.tracking, self.digests, self.display.say)
 
     @property
     def mlflow_run(self) -> str:
@@ -70,36 +89,40 @@ class Run:
         return self.placer.launchers.get(self.config.compute)
 
     def in_round(self, number: int) -> "Run":
-        """The same run, with that round's settings."""
+        """Returns the same run, with that round's settings."""
         view = copy.copy(self)
         view.config, view.round = for_round(self.config, number), number
         return view
 
     def with_pairs(self, pairs: Splits) -> "Run":
-        """The same run, in which no later intake lets a held-out pair's prompt into training."""
+        """Returns the same run, in which no later intake lets a held-out pair's prompt into training."""
         view = copy.copy(self)
-        view.pairs = pairs
+        view.pairs, view.waits_for = pairs, pairs if isinstance(pairs, Unknown) else self.waits_for
         return view
 
     def with_reward_model(self, folder: Path) -> "Run":
-        """The same run, with the reward model that it has trained in the config."""
+        """Returns the same run, with the reward model that it has trained in the config."""
+        if isinstance(folder, Unknown):
+            view = copy.copy(self)
+            view.waits_for = folder
+            return view
         return self.seeing(with_trained_model(self.config, folder))
 
     def seeing(self, config: Config) -> "Run":
-        """The same run, with other settings for some of its stages."""
+        """Returns the same run, with other settings for some of its stages."""
         view = copy.copy(self)
         view.config = config
         return view
 
     def amend(self, overrides: list[str]) -> None:
-        """Change the settings of rounds to come. They are saved, so that `resume` repeats them."""
+        """Changes the settings of rounds to come. They are saved, so that `resume` repeats them."""
         self.config = load_config(str(self.record.files.config), overrides)
         save_config(self.config, self.record.files.config)
         self.record.update(overrides=[*self.record.summary.overrides, *overrides])
 
     @contextmanager
     def unless_mlflow_fails(self) -> Iterator[None]:
-        """For what the summary holds too, and so is not worth a run."""
+        """Surrounds the logging of what the summary holds too, which is not worth failing a run for."""
         try:
             yield
         except FilterloopError as fault:
@@ -108,11 +131,11 @@ class Run:
                 self.display.say(f"MLflow will lack some figures, which does not affect the run. {fault}")
 
     def failure(self, error: Exception) -> FilterloopError:
-        """For an error that ends the run."""
+        """Returns the error that ends the run, with how to go on."""
         return as_shown(error, how_to_go_on(self.record.summary, error, can_retry=self.can_retry))
 
     def stop_if_due(self) -> None:
-        """Called before and during long work. The time budget interrupts only rounds, so that the test still runs."""
+        """Call it before and during long work. The time budget interrupts only rounds, so that the test still runs."""
         self.digests.require_watched_files_unchanged()
         if self.record.files.stop_request.exists():
             raise StopRequested("It was asked to stop. `filterloop resume` goes on from here.")

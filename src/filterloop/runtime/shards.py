@@ -2,20 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from prefect import get_run_logger, task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
-from prefect.futures import PrefectFuture
-from prefect.states import Completed
 
 from filterloop.errors import FilterloopError, StageFailed
 from filterloop.launch.processes import log_tail
@@ -38,22 +33,15 @@ from filterloop.store.cache import Workspace
 from filterloop.store.gc.freed import require_weights
 
 
-# MERGED: The workers of one inference stage. Each is shown as a Prefect task.
-@task(name="shard", cache_policy=NO_CACHE, persist_result=False)
-def _show_shard(run: Run, folder: Path, has_run_to_its_end: Future[bool]) -> State[None] | None:
-    run.shard_loggers[folder] = get_run_logger()
-    return None if has_run_to_its_end.result() else Completed(name="Interrupted")
-
-
 @dataclass(frozen=True)
 class _Shard:
     worker: Worker
     outcome: Future[bool]
-    task: PrefectFuture[Any]
+    wait_until_shown: Callable[[], None]
 
 
 class ShardTeam:
-    """One thread watches them all, however many there are."""
+    """The workers of one inference stage. One thread watches them all, however many there are."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -66,7 +54,7 @@ class ShardTeam:
 
     def add(self, number: int, worker: Worker) -> None:
         name, outcome = f"{self._run.record.summary.stages[-1].title} shard {number}", Future[bool]()
-        shown = _show_shard.with_options(task_run_name=lambda: name).submit(self._run, worker.folder.folder, outcome)
+        shown = self._run.executor.show_shard(self._run, name, worker.folder.folder, outcome)
         self._shards[number] = _Shard(worker, outcome, shown)
 
     def unfinished(self) -> list[Worker]:
@@ -91,7 +79,7 @@ class ShardTeam:
             for shard in self._open():
                 shard.outcome.set_result(False)
             for shard in self._shards.values():
-                shard.task.wait()
+                shard.wait_until_shown()
 
     def _open(self) -> list[_Shard]:
         return [shard for shard in self._shards.values() if not shard.outcome.done()]
@@ -158,12 +146,12 @@ class Shards:
         with self._held:
             if exception_type is None:
                 self._queue.close()
-                # One that still waits for its devices is no longer needed.
+                # A shard that still waits for its devices is no longer needed.
                 while not all(worker.is_waiting for worker in self._team.unfinished()):
                     time.sleep(POLL_SECONDS)
 
     def wave(self, requests: Iterable[GroupRequest], more_to_come: int = 0, judged_from: int = 0) -> Iterator[pa.Table]:
-        """Every requested rollout, exactly once, in the order of the requests, chunk by chunk.
+        """Yields every requested rollout, exactly once, in the order of the requests, chunk by chunk.
 
         `more_to_come` is the most rollouts that later waves will ask for, so that enough shards are started.
         With fewer than `judged_from` rollouts so far, those that could not be graded fail nothing.
@@ -172,12 +160,12 @@ class Shards:
         self._spare_chunks = max(self._spare_chunks, more_to_come // self._run.config.infer.batch_size)
         self._wait_for(chunks)
         yield from map(self._read, chunks)
-        # Over all waves: a small one may hold little else than the samples that cannot be graded.
+        # All waves count together, since a small one may hold little else than the samples that cannot be graded.
         if self._errors.total() >= judged_from:
             require_enough_grades(self._errors, self._run.config.grading)
 
     def _unless_halted(self, requests: Iterable[GroupRequest]) -> Iterator[GroupRequest]:
-        """Posting millions of them takes minutes."""
+        """Posting millions of requests takes minutes."""
         for number, request in enumerate(requests, 1):
             if number % _REQUESTS_BETWEEN_CHECKS == 0:
                 self._run.stop_if_due()

@@ -8,24 +8,24 @@ from filterloop.launch.protocol import Resources
 from filterloop.launch.shares import Control
 from filterloop.launch.workers import Worker, grace_seconds_of
 from filterloop.records.events import Event
-from filterloop.records.jobs import Job, JobFolder, TinyModelJob, read_job
+from filterloop.records.jobs import Job, JobFolder, read_job
 from filterloop.runtime.reward_models import with_folders
 from filterloop.runtime.run import Run
 from filterloop.store.cache import Workspace
 
-# The work folder is named by the stage's key. These are the settings that a worker heeds and a key leaves out.
+# The work folder is named by the stage's key, which leaves out some settings of these blocks that a worker heeds.
 _HOW_IT_RUNS = {"compute", "grading", "infer", "media", "recovery", "train"}
 
 
 def find_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job, resources: Resources) -> Worker | None:
-    """One that runs with other settings is ended."""
+    """A worker that runs with other settings is ended."""
     if not (folder := workspace.latest_job(name)):
         return None
     handle = run.launcher.attach(folder, resources, grace_seconds_of(job))
     if handle and _runs_alike(folder, job):
         run.display.say(f"{title} goes on in the job that an earlier run submitted.")
         return Worker(title, job, folder, resources, run.launcher, running=handle)
-    Control(folder).ask_to_end()  # it may be another launcher's
+    Control(folder).ask_to_end()  # It may be another launcher's.
     if handle:
         handle.cancel()
     return None
@@ -48,7 +48,5 @@ def run_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job, 
 def _runs_alike(folder: JobFolder, job: Job) -> bool:
     with suppress(OSError, ValidationError):
         earlier = read_job(folder.job)
-        if isinstance(job, TinyModelJob) or isinstance(earlier, TinyModelJob):
-            return earlier == job
         return earlier.config.model_dump(include=_HOW_IT_RUNS) == job.config.model_dump(include=_HOW_IT_RUNS)
     return False

@@ -1,26 +1,28 @@
-"""Learning from one step's groups: all of it that does not depend on the algorithm."""
+"""Learning from one step's groups: what all algorithms share, and GRPO."""
 
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from filterloop.engines.rollouts import Group
 from filterloop.engines.transformers.sharing_probe import MOST_NOISE, why_prompts_cannot_be_shared
 from filterloop.engines.vllm.agreement import Agreement, gap_beyond_truncation
 from filterloop.errors import StageFailed
-from filterloop.kernels.rl.advantages import rollout_weights
+from filterloop.kernels.rl.advantages import overlong_penalty, rollout_weights
 from filterloop.models.loading import autocast
 from filterloop.records.jobs import LearningJob
+from filterloop.rollouts.groups import Group
+from filterloop.rollouts.micro_batches import Example, MicroBatch, micro_batches
 from filterloop.training.critic import CriticModel
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.logprobs import completion_logprobs
-from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
+from filterloop.training.logprobs import completion_logprobs, completion_logprobs_and_entropy
+from filterloop.training.losses import PolicyLoss
 from filterloop.training.optimizer import Optimizer
 from filterloop.training.passes import Passes, Sums
 from filterloop.training.policy import Policy
@@ -32,9 +34,10 @@ if TYPE_CHECKING:
 
 class Learner(ABC):
     critic: CriticModel | None = None
-    _token_means: tuple[str, ...] = ("clipped", "kl", "engine_gap")
+    _token_means: tuple[str, ...] = ("clipped", "kl", "entropy", "engine_gap")
+    """The sums that become metrics as means over the tokens in the loss."""
     _update_means: tuple[str, ...] = ("loss",)
-    """Which of the sums become metrics, and as means over what."""
+    """The sums that become metrics as means over the updates."""
 
     def __init__(self, job: LearningJob, policy: Policy, ranks: Ranks, vision: "Vision | None" = None) -> None:
         self._job = job
@@ -43,6 +46,7 @@ class Learner(ABC):
         self._ranks = ranks
         self._passes = Passes(job.runtime, ranks, vision)
         self.max_completion_tokens = job.config.training_completion_tokens
+        self._loss = PolicyLoss(self._settings.loss)
         self._is_checked = False
         self.why_not_shared: str | None = "train.share_prompt is off"
         if self._settings.share_prompt:
@@ -53,8 +57,8 @@ class Learner(ABC):
         """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
         if not self._is_checked:
             with self._policy.whole():
-                mine = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
-            self.why_not_shared, self._is_checked = next(filter(None, self._ranks.all_gather([mine])), None), True
+                why = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
+            self.why_not_shared, self._is_checked = next(filter(None, self._ranks.all_gather([why])), None), True
         updates, skipped = self._plan(groups)
         with torch.no_grad():
             self._note_before_updates(updates)
@@ -76,13 +80,13 @@ class Learner(ABC):
             **{name: total[name] / len(norms["grad_norm"]) for name in self._update_means},
             **{name: sum(each) / len(each) for name, each in norms.items()},
             "skipped_groups": total["skipped_groups"],
-            "trained_tokens": total["tokens"] + total["other_tokens"],
+            "trained_tokens": total["computed_tokens"],
             **{name: total[name] / total["tokens"] for name in self._token_means if name in total},
         }
 
     @abstractmethod
     def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
-        """The rollouts that have a gradient."""
+        """Returns the rollouts that have a gradient."""
 
     @abstractmethod
     def _update(
@@ -96,8 +100,21 @@ class Learner(ABC):
         Agreement.of(self._job).require(unexplained, "on a step's rollouts (engine_gap)", self._settings.temperature)
 
     def _counted_tokens(self, group: Group) -> list[int]:
-        masks = self._settings.loss.mask_truncated
-        return [0 if masks and one.finish_reason == "length" else one.completion_tokens for one in group.rollouts]
+        """Returns each rollout's tokens in the loss."""
+        masks, pairs = self._settings.loss.mask_truncated, zip(group.rollouts, group.trajectories, strict=True)
+        return [0 if masks and one.finish_reason == "length" else tokens.sampled_tokens for one, tokens in pairs]
+
+    def _rewards(self, group: Group) -> list[float | None]:
+        """Returns the rewards that are trained on, which overlong shaping lowers."""
+        if not (last_tokens := self._settings.loss.overlong_tokens):
+            return [rollout.reward for rollout in group.rollouts]
+        limit, weight = self.max_completion_tokens, self._settings.loss.overlong_weight
+        return [
+            None
+            if one.reward is None
+            else one.reward - weight * overlong_penalty(one.completion_tokens, limit, last_tokens)
+            for one in group.rollouts
+        ]
 
     def _why_it_cannot_share(self, trained: TrainedModel) -> str | None:
         with trained.whole(), autocast(self._job.runtime):
@@ -110,8 +127,9 @@ class Learner(ABC):
     @torch.no_grad()
     def _why_sharing_is_wrong(self, group: Group) -> str | None:
         """Real lengths and media can show what the probe at the start cannot."""
-        examples = [Example(group.prompt, completion, 0, 0, group.media) for completion in group.completions[-2:]]
-        plain = self._passes.run(completion_logprobs, self._policy.model, MicroBatch(examples[-1:]), shared=False)
+        examples = [Example(group.prompt, trajectory, 0, 0, group.media) for trajectory in group.trajectories[-2:]]
+        last = MicroBatch(examples[-1:])
+        plain = last.masked(self._passes.run(completion_logprobs, self._policy.model, last, shared=False))
         shared = self._logprobs(self._policy.model, MicroBatch(examples))[-len(plain) :]
         gap = float((shared - plain).abs().mean())
         if gap > MOST_NOISE[self._job.runtime.dtype] / min(1, self._settings.temperature):
@@ -119,25 +137,27 @@ class Learner(ABC):
         return None
 
     def _plan(self, groups: list[Group]) -> tuple[list[list[MicroBatch]], int]:
-        """This rank's micro-batches for each update, and how many of its groups have nothing to teach."""
+        """Returns this rank's micro-batches for each update, and how many of its groups have nothing to teach."""
         lengths = self._ranks.all_gather([self._counted_tokens(group) for group in groups])
-        mine = dict(zip(self._ranks.shard(list(range(len(lengths)))), groups, strict=True))
+        own_groups = dict(zip(self._ranks.shard(list(range(len(lengths)))), groups, strict=True))
         size = self._settings.prompts_per_update or len(lengths)
         updates, skipped = [], 0
         for start in range(0, len(lengths), size):
             weights = rollout_weights(lengths[start : start + size], self._settings.average, self.max_completion_tokens)
             by_group = [
-                self._examples_of(mine[position], group_weights.tolist())
+                self._examples_of(own_groups[position], group_weights.tolist())
                 for position, group_weights in enumerate(weights, start)
-                if position in mine
+                if position in own_groups
             ]
             skipped += by_group.count([])
             examples = (example for own in by_group for example in own)
-            updates.append(micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared))
+            batches = micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared)
+            tokens = sum(map(sum, lengths[start : start + size]))
+            updates.append([replace(batch, update_tokens=tokens) for batch in batches])
         return self._passes.with_placeholders(self._policy, updates), skipped
 
     def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
-        """Note what later updates compare against, while the weights are still the sampler's."""
+        """Notes what later updates compare against, while the weights are still the sampler's."""
         # In a first update that is never repeated, the current log-probabilities are the old ones.
         for update in updates[1 if self._settings.passes == 1 else 0 :]:
             for batch in update:
@@ -148,7 +168,38 @@ class Learner(ABC):
                     batch.reference_logp = self._logprobs(reference, batch)
 
     def _logprobs(self, model: Forward, batch: MicroBatch) -> Tensor:
-        return self._passes.run(completion_logprobs, model, batch, shared=not self.why_not_shared)
+        return self._token_outputs(completion_logprobs, model, batch)
+
+    def _logprobs_and_entropy(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        if not self._settings.loss.entropy_weight:
+            return self._logprobs(model, batch), None
+        logp, entropy = self._token_outputs(completion_logprobs_and_entropy, model, batch)
+        return logp, entropy
+
+    def _token_outputs(self, read: Callable[..., Tensor], model: Forward, batch: MicroBatch) -> Tensor:
+        return batch.masked(self._passes.run(read, model, batch, shared=not self.why_not_shared))
+
+
+class GrpoLearner(Learner):
+    """A rollout's advantage comes from the rewards of its group."""
+
+    def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
+        advantages = self._loss.advantages(self._rewards(group)).tolist()
+        return [
+            Example(group.prompt, trajectory, advantage, weight, group.media)
+            for trajectory, advantage, weight in zip(group.trajectories, advantages, weights, strict=True)
+            if weight and (advantage or not self._loss.needs_an_advantage)
+        ]
+
+    def _update(
+        self, update: list[MicroBatch], learning_rate: float, seed_parts: tuple[int, int]
+    ) -> tuple[list[Sums], dict[str, float]]:
+        sums = self._passes.accumulate(self._policy, (update, self._batch_loss))
+        return sums, {"grad_norm": finite(self.optimizer.step(learning_rate))}
+
+    def _batch_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
+        logp, entropy = self._logprobs_and_entropy(model, batch)
+        return self._loss.grpo(logp, batch, entropy)
 
 
 def finite(norm: float, whose: str = "The", setting: str = "train.learning_rate") -> float:

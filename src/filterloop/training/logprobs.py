@@ -13,13 +13,16 @@ from filterloop.models.loading import Model, name_backbone
 from filterloop.models.shared_prompt import NO_LABEL, allow_own_attention, packed_inputs, padded_inputs
 from filterloop.models.towers import MediaInputs
 
+_Scored = tuple[Any, Tensor | int]
+"""A model's output, and the index of the completions' tokens in it."""
 
-def prepare_for_logprobs(model: Model, temperature: float) -> None:
+
+def prepare_for_logprobs(model: Model, temperature: float, *, with_entropy: bool = False) -> None:
     """Call once on a plain model, before PEFT or DDP wraps it. It still generates as before."""
     name_backbone(model)
     add_fused_lm_head(model)
     plain = model.forward
-    add_fused_lm_head(model, temperature=temperature)
+    add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy") if with_entropy else ("log_probs",))
     tempered = model.forward
 
     @wraps(tempered)
@@ -45,16 +48,26 @@ def _drop_unlabelled_states(backbone: Model, arguments: object, options: dict[st
 def completion_logprobs(
     model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
 ) -> Tensor:
-    """The log-probability of every completion token, in one flat tensor. `media` has a prompt for each group."""
-    return (_packed if shared else _padded)(model, groups, device, media)
+    """Returns the log-probability of every completion token, in one flat tensor. `media` has each group's prompt."""
+    output, scored = (_packed if shared else _padded)(model, groups, device, media)
+    logprobs: Tensor = output.log_probs[scored]
+    return logprobs
+
+
+def completion_logprobs_and_entropy(
+    model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
+) -> Tensor:
+    """Returns two rows: the log-probabilities, and the entropy at each token. The model must be prepared for it."""
+    output, scored = (_packed if shared else _padded)(model, groups, device, media)
+    return torch.stack([output.log_probs[scored], output.entropy[scored]])
 
 
 def untempered(model: Model) -> Model:
-    """For text that was not sampled, to which the sampling temperature does not apply."""
+    """The sampling temperature does not apply to text that was not sampled."""
     return partial(model, untempered=True)
 
 
-def _packed(model: Model, groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None) -> Tensor:
+def _packed(model: Model, groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None) -> _Scored:
     row = PackedRow(groups, device)
     output = model(
         **packed_inputs(row, device, media),
@@ -63,11 +76,9 @@ def _packed(model: Model, groups: Sequence[TokenGroup], device: torch.device, me
         unlabelled_tokens=row.prefix_tokens,
         fused_lm_head=True,
     )
-    logprobs: Tensor = output.log_probs[0]
-    return logprobs
+    return output, 0
 
 
-def _padded(model: Model, groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None) -> Tensor:
+def _padded(model: Model, groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None) -> _Scored:
     inputs, labels = padded_inputs(groups, device, media)
-    logprobs: Tensor = model(**inputs, shift_labels=labels, fused_lm_head=True).log_probs[labels != NO_LABEL]
-    return logprobs
+    return model(**inputs, shift_labels=labels, fused_lm_head=True), labels != NO_LABEL

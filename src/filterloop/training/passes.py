@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from filterloop import heartbeat
-from filterloop.engines.protocol import Completion
 from filterloop.models.loading import autocast
 from filterloop.models.towers import MediaInputs
 from filterloop.records.jobs import Runtime
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import Example, MicroBatch
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.micro_batches import Example, MicroBatch
 from filterloop.training.trained_model import TrainedModel
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ Sums = dict[str, float]
 Loss = Callable[[Forward, MicroBatch], tuple[Tensor, Sums]]
 """A micro-batch's share of the update's loss, which is a sum over all micro-batches of all ranks."""
 
-_PLACEHOLDER = Example(prompt=[0], completion=Completion([0]), advantage=0.0, weight=0.0)
+_PLACEHOLDER = Example(prompt=[0], trajectory=Trajectory([0]), advantage=0.0, weight=0.0)
 
 
 class Passes:

@@ -35,7 +35,8 @@ class Policy(TrainedModel):
 
     def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
         model = load_merged(self._job, checkpoint, dtype)
-        prepare_for_logprobs(model, self._job.config.train.temperature)
+        settings = self._job.config.train
+        prepare_for_logprobs(model, settings.temperature, with_entropy=bool(settings.loss.entropy_weight))
         return model
 
     def _add_frozen_adapters(self, model: Model) -> None:
@@ -68,7 +69,7 @@ class Policy(TrainedModel):
             weight.requires_grad_(name in self._trained_names)
 
     def checkpoint_weights(self, *, text_only: bool = False) -> Weights:
-        """For vLLM. Under a sharded strategy all ranks must take all of them."""
+        """Returns the weights for vLLM. Under a sharded strategy every rank must iterate over all of them."""
         require_sendable(self.model)
         names = {weight: name for name, weight in self.model.named_parameters()}
 

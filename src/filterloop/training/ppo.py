@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.engines.rollouts import Group
 from filterloop.models.score_models import completion_values
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import LearningJob
+from filterloop.rollouts.groups import Group
+from filterloop.rollouts.micro_batches import Example, MicroBatch, micro_batches
 from filterloop.training.critic import CriticModel
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.learner import Learner, finite
 from filterloop.training.logprobs import completion_logprobs, untempered
-from filterloop.training.losses import actor_loss, critic_loss
-from filterloop.training.micro_batches import Example, MicroBatch, micro_batches
+from filterloop.training.losses import critic_loss
 from filterloop.training.passes import Loss, Sums
 from filterloop.training.policy import Policy
 from filterloop.training.ptx import PtxExamples, ptx_loss
@@ -48,9 +48,9 @@ class PpoLearner(Learner):
 
     def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
         return [
-            Example(group.prompt, completion, 0.0, weight, group.media, rollout.reward)
-            for completion, rollout, weight in zip(group.completions, group.rollouts, weights, strict=True)
-            if weight and rollout.reward is not None
+            Example(group.prompt, trajectory, 0.0, weight, group.media, reward)
+            for trajectory, reward, weight in zip(group.trajectories, self._rewards(group), weights, strict=True)
+            if weight and reward is not None
         ]
 
     def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
@@ -69,7 +69,8 @@ class PpoLearner(Learner):
         return sums, norms | {"critic_grad_norm": finite(norm, "The critic's", "train.ppo.critic_learning_rate")}
 
     def _actor_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
-        loss, sums = actor_loss(self._logprobs(model, batch), batch, self._settings)
+        logp, entropy = self._logprobs_and_entropy(model, batch)
+        loss, sums = self._loss.actor(logp, batch, self._settings.ppo, entropy)
         return self._actor_share * loss, sums
 
     def _ptx_parts(self, seed_parts: tuple[int, int]) -> list[tuple[list[MicroBatch], Loss]]:
@@ -77,8 +78,8 @@ class PpoLearner(Learner):
             return []
         examples = self._ptx.examples(*seed_parts)
         # Sharing was checked only up to the length of a rollout, and an attention window may end beyond that.
-        lengths = [len(example.prompt) + len(example.completion.token_ids) for example in examples]
-        # On all ranks alike, since the two paths give gradients in different orders.
+        lengths = [len(example.prompt) + len(example.trajectory.token_ids) for example in examples]
+        # All ranks decide alike, since the two paths give gradients in different orders.
         shared = not self.why_not_shared and max(self._ranks.all_gather(lengths)) <= self._longest_sequence
 
         def loss_of(model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
@@ -92,4 +93,4 @@ class PpoLearner(Learner):
         return critic_loss(self._values(model, batch), batch, self._settings.ppo)
 
     def _values(self, model: Forward, batch: MicroBatch) -> Tensor:
-        return self._passes.run(completion_values, model, batch, shared=not self.why_not_shared)
+        return self._token_outputs(completion_values, model, batch)

@@ -9,34 +9,33 @@ from statistics import fmean
 import torch
 
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.engines.protocol import Completion
-from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
+from filterloop.rollouts.groups import Group, Trajectory
+from filterloop.rollouts.micro_batches import Example, MicroBatch
+from filterloop.rollouts.source import SingleTurnSource
 from filterloop.training.allocator import keep_freed_memory
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.grpo import GrpoLearner
 from filterloop.training.guessing import over_guessing
-from filterloop.training.learner import Learner
+from filterloop.training.learner import GrpoLearner, Learner
 from filterloop.training.logprobs import completion_logprobs, untempered
-from filterloop.training.micro_batches import Example, MicroBatch
 from filterloop.training.passes import Passes
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
-from filterloop.training.samplers import start_sampler
+from filterloop.training.weight_sync import start_engine
 
 
 @dataclass(frozen=True)
 class Batch:
     groups: list[Group]
-    """This rank's."""
+    """The groups of this rank."""
     rollouts: list[Rollout]
-    """Those of all ranks."""
+    """The rollouts of all ranks."""
     seconds: float
     steps_done: int
 
@@ -52,11 +51,11 @@ class Stepper:
             self.learner = PpoLearner(job, self.policy, ranks, self.codec)
         else:
             self.learner = GrpoLearner(job, self.policy, ranks, self.codec.vision)
-        self._sampler = start_sampler(job, self.codec, self.policy, ranks)
-        # Only now, so that what loading has freed is not kept.
+        self._synced = start_engine(job, self.codec, self.policy, ranks)
+        # This comes last, so that what loading has freed is not kept.
         if job.runtime.device == "cpu":
             keep_freed_memory()
-        self._maker = RolloutMaker(self._sampler.engine, self.codec, grader, job.checkpoint_digest)
+        self._source = SingleTurnSource(self._synced.engine, self.codec, grader, job.checkpoint_digest)
 
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
         config = self._job.config
@@ -73,8 +72,8 @@ class Stepper:
         """`following` is the next step's samples, where they are known."""
         started = time.perf_counter()
         self._read_ahead([request.sample for request in requests], list(following))
-        make = partial(self._maker.make, self._ranks.shard(requests), steps_done)
-        with self._sampler.sampling(self.learner.optimizer.updates):
+        make = partial(self._source.groups, self._ranks.shard(requests), steps_done)
+        with self._synced.sampling(self.learner.optimizer.updates):
             groups = preemption.droppable(make) if preemption else make()
         everyone = self._ranks.all_gather([group.rollouts for group in groups])
         rollouts = [rollout for group in everyone for rollout in group]
@@ -84,13 +83,13 @@ class Stepper:
         if self.codec.vision:
             tower = self.policy.tower if self._job.runtime.engine == "transformers" else None
             shares = map(self._ranks.shard, steps)
-            expect_samples(self.codec.vision, tower, {tuple(sample.id for sample in mine): mine for mine in shares})
+            expect_samples(self.codec.vision, tower, {tuple(sample.id for sample in own): own for own in shares})
 
     def learn(self, batch: Batch, learning_rate: float) -> dict[str, float]:
         """Returns the step's metrics."""
         started = time.perf_counter()
         metrics = self.learner.learn(batch.groups, learning_rate, batch.steps_done) | _rollout_metrics(batch.rollouts)
-        if self.learner.why_not_shared and isinstance(engine := self._sampler.engine, TransformersEngine):
+        if self.learner.why_not_shared and isinstance(engine := self._synced.engine, TransformersEngine):
             engine.why_not_shared = self.learner.why_not_shared
         seconds = time.perf_counter() - started
         tokens = sum(rollout.prompt_tokens + rollout.completion_tokens for rollout in batch.rollouts)
@@ -105,14 +104,14 @@ class Stepper:
 
     @torch.no_grad()
     def loss_over_guessing(self, replies: list[tuple[Sample, str]]) -> float | None:
-        """The policy's loss for each token of these replies, over that of a uniform guess. All ranks must call it."""
+        """Returns the policy's loss on these replies, over that of a uniform guess. All ranks must call it."""
         passes, model = Passes(self._job.runtime, self._ranks, self.codec.vision), self.policy.strategy.forward
         logprobs: list[float] = []
         for sample, text in replies:
             prompt, tokens = self.codec.prompt(sample), self.codec.tokenizer.encode(text, add_special_tokens=False)
             # Text may spell a medium's token, or come to more tokens than were sampled.
             tokens = [one for one in tokens if one not in self.codec.end_tokens][: self.learner.max_completion_tokens]
-            batch = MicroBatch([Example(prompt.tokens, Completion(tokens), 0, 0, prompt.media)])
+            batch = MicroBatch([Example(prompt.tokens, Trajectory(tokens), 0, 0, prompt.media)])
             if tokens:
                 logprobs += passes.run(completion_logprobs, untempered(model), batch, shared=False).tolist()
         return over_guessing(logprobs, len(self.codec.tokenizer))

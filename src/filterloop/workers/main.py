@@ -38,7 +38,7 @@ def run_job(job_file: Path) -> int:
         os.environ[NOTES_VARIABLE] = str(notes_folder(folder.folder.absolute(), _PLACES.get(kind, "train")))
         worker = import_worker(kind)
         if isinstance(job, InferJob) and not on_cpu:
-            from filterloop.workers.device_fit import require_inference_to_fit
+            from filterloop.training.device_fit import require_inference_to_fit
 
             require_inference_to_fit(job)
         worker.run(job, folder)

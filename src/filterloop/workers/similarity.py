@@ -6,4 +6,4 @@ from filterloop.records.samples import read_samples
 
 
 def run(job: SimilarityJob, folder: JobFolder) -> None:
-    Similarity.of(read_samples(job.samples), job.config.filter.similar).write(job.output)
+    Similarity.of(read_samples(job.samples), job.settings).write(job.output)

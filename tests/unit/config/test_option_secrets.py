@@ -14,7 +14,7 @@ from filterloop.config.compute import StageCompute
 from filterloop.config.loading import load_config, save_config
 from filterloop.config.task import GradingConfig
 from filterloop.config.yaml_text import yaml_text
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.rules import load_rule
 from filterloop.errors import BadInput
 from filterloop.launch.processes import passed_on
 from filterloop.launch.servers.parameters import storable
@@ -147,7 +147,7 @@ def test_a_policy_gets_its_secret():
     order = resolve("filter.policy=mine.py:keep", f"filter.options.api_key={SECRET}")
     assert SECRET not in str(order)
     settings, rows = order.config.filter, pd.DataFrame({"id": ["a", SECRET]})
-    assert load_policy(settings.policy).choose(rows, settings, np.random.default_rng()) == [SECRET]
+    assert load_rule(settings.policy).choose(rows, settings, np.random.default_rng()) == [SECRET]
 
 
 def test_vllm_gets_its_secret(tmp_path, tiny_model):

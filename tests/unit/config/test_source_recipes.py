@@ -8,7 +8,7 @@ import pytest
 from common import vectors
 from filterloop.config.loading import for_round, load_config
 from filterloop.curriculum.evaluation import grounding_figures
-from filterloop.curriculum.policies import easiest_first
+from filterloop.curriculum.rules import easiest_first
 from filterloop.kernels.rl.advantages import group_advantages
 from filterloop.kernels.rl.losses import kl_estimate
 from filterloop.records.samples import Sample

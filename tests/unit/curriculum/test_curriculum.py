@@ -12,7 +12,7 @@ from common import USER_CODE, vectors
 from filterloop.config.curriculum import FilterConfig, SelectConfig
 from filterloop.curriculum.evaluation import evaluate
 from filterloop.curriculum.filtering import count_dropped, filter_samples, why_pool_is_too_small
-from filterloop.curriculum.policies import POLICIES
+from filterloop.curriculum.rules import RULES
 from filterloop.curriculum.scores import Tally
 from filterloop.curriculum.selection import Standing, judge
 from filterloop.errors import BadInput
@@ -58,7 +58,7 @@ def test_every_sample_gets_its_reason():
 
 @given(
     st.lists(st.sampled_from([None, 0, 1]) | st.floats(0, 1), max_size=30),
-    st.sampled_from(list(POLICIES)),
+    st.sampled_from(list(RULES)),
     st.none() | st.integers(1, 10),
 )
 def test_decisions_are_complete_and_ignore_input_order(values, policy, max_samples):

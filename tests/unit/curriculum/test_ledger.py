@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from common import USER_CODE, config_with, rows_of
 from filterloop.config.curriculum import SimilarConfig
 from filterloop.curriculum.adaptive.similarity import Similarity
-from filterloop.curriculum.ledger import write_decisions, write_scores
-from filterloop.curriculum.policies import POLICIES
+from filterloop.curriculum.policies import policy_of
+from filterloop.curriculum.rules import RULES
 from filterloop.errors import BadInput
 from filterloop.records.ledger import FilterFolder, History, SampleRound, ScoreFolder
 from filterloop.records.rollouts import ROLLOUT_SCHEMA
@@ -52,8 +52,8 @@ class Rounds:
         known = {"similarity": self.similarity, "evidence": self.evidence, "training_rollouts": [folder / "training"]}
         scored, self.filtered = ScoreFolder(folder), FilterFolder(folder)
         history = History(**known, first_step=step - 10, step=step)
-        write_scores(scored, self.config, history, folder / "scoring", folder / "scored", self.ids)
-        write_decisions(self.filtered, self.config, scored, self.similarity, self.ids, seed=self.number)
+        policy_of(self.config).write_scores(scored, history, folder / "scoring", folder / "scored", self.ids)
+        policy_of(self.config).write_decisions(self.filtered, scored, self.similarity, self.ids, seed=self.number)
         self.evidence += (scored.evidence,)
         self.pool, rows = read_ids(self.filtered.pool), rows_of(self.filtered.ledger)
         assert [row["id"] for row in rows] == read_ids(self.ids)
@@ -164,7 +164,7 @@ GROUPS = st.lists(st.sampled_from([None, 0, 0, 1, 1, 0.4]), max_size=5)
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(GROUPS, GROUPS), min_size=1, max_size=12),
-    st.sampled_from([*POLICIES, "adaptive", "adaptive"]),
+    st.sampled_from([*RULES, "adaptive", "adaptive"]),
     st.none() | st.integers(1, 8),
     st.booleans(),
 )

@@ -11,11 +11,11 @@ from common import config_with, rows_of
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.replies import scored_tokens, taught_tokens
-from filterloop.engines.attempts import attempt_of, read_tokens
 from filterloop.records.rollouts import read_rollouts, write_rollouts
 from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
+from filterloop.rollouts.episodes import attempt_of, read_tokens
 from scripted_models import CHATML, OPENS, PLAIN, TAGS, byte_tokenizer, recited
 
 ASKED = {"role": "user", "content": "Six sevens?"}

@@ -12,11 +12,11 @@ from PIL import Image
 from common import config_with, infer_job, write_jsonl
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.openai import OpenAiEngine
-from filterloop.engines.rollouts import RolloutMaker
 from filterloop.errors import BadInput, RetryableError, StageFailed
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
+from filterloop.rollouts.source import SingleTurnSource
 from media_files import Intake, mixed_rows
 from mock_servers import Reply, chat_answer, mock_server
 from scripted_models import PLAIN, byte_tokenizer
@@ -40,8 +40,8 @@ def ask(tiny_model, tmp_path, grader):
         with mock_server(answer) as server:
             job = infer_job(tmp_path, model, f"infer.server={{url: '{server.url}', model: m}}", *overrides, **changes)
             codec = PromptCodec.for_job(job)
-            maker = RolloutMaker(OpenAiEngine(job, codec), codec, grader, "digest")
-            groups = maker.make(plan_groups(samples, "train", job.config.score, 8, (0,)))
+            maker = SingleTurnSource(OpenAiEngine(job, codec), codec, grader, "digest")
+            groups = maker.groups(plan_groups(samples, "train", job.config.score, 8, (0,)))
         return [rollout for group in groups for rollout in group.rollouts], server.calls
 
     return rollouts

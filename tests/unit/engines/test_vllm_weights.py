@@ -17,10 +17,10 @@ from filterloop.launch.vllm_support import require_vllm_support
 from filterloop.models import fused_layers
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import Runtime
+from filterloop.rollouts.reward_models import grader_for
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
 from filterloop.training.stepper import Stepper
-from filterloop.workers.reward_models import grader_for
 from random_models import random_model
 from vllm_families import build_family
 

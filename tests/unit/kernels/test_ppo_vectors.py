@@ -6,10 +6,10 @@ import torch
 
 from common import vectors
 from filterloop.config.training import LossConfig, PpoConfig, TrainConfig
-from filterloop.engines.protocol import Completion
 from filterloop.kernels.rl.advantages import generalized_advantages, rollout_weights, shaped_rewards
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import Example, MicroBatch
 from filterloop.training.losses import actor_loss, critic_loss
-from filterloop.training.micro_batches import Example, MicroBatch
 
 
 def unpadded(case, rows):
@@ -23,7 +23,7 @@ def flat(case, name):
 def batch_of(case, **known):
     lengths = [sum(mask) for mask in case["mask"]]
     weights = np.concatenate(rollout_weights([[length] for length in lengths], PpoConfig().average, 0))
-    return MicroBatch([Example([0], Completion([0] * n), 0, w) for n, w in zip(lengths, weights, strict=True)], **known)
+    return MicroBatch([Example([0], Trajectory([0] * n), 0, w) for n, w in zip(lengths, weights, strict=True)], **known)
 
 
 def test_shaped_rewards():

@@ -14,10 +14,10 @@ from filterloop.records.events import EventLog
 from filterloop.records.media import Medium, View
 from filterloop.records.rollouts import plan_groups
 from filterloop.rewards.grader import Grader
+from filterloop.rollouts.shard import claims_read_ahead
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.stepper import Stepper
 from filterloop.training.trainer import Trainer
-from filterloop.workers.infer import claims_read_ahead
 from media_files import Intake, blotches, png
 
 PATIENCE_SECONDS = 30

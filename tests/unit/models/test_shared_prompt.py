@@ -10,15 +10,15 @@ from transformers import AutoModelForCausalLM
 
 from common import USER_CODE, run_worker, train_job, weights_of
 from devices import each_device, on_a_gpu
-from filterloop.engines.protocol import Completion
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import BadInput
 from filterloop.kernels.attention.shared_prompt import PackedRow, TwoCalls
 from filterloop.models.fused_layers import fuse_layers
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, Runtime
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import Example, micro_batches
 from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
-from filterloop.training.micro_batches import Example, micro_batches
 from plain_logprobs import GROUPS, by_definition, with_checkpointing, with_gradient
 from random_models import random_model
 
@@ -191,7 +191,7 @@ def test_the_first_batch_finds_what_the_probe_missed_and_the_log_says_so(tiny_mo
 
 @pytest.mark.parametrize("budget", [1, 10, 14, 1000])
 def test_micro_batches_keep_to_their_budget_and_lose_nothing(budget):
-    examples = [Example(prompt, Completion(tokens), 1, 1) for prompt, completions in GROUPS for tokens in completions]
+    examples = [Example(prompt, Trajectory(tokens), 1, 1) for prompt, completions in GROUPS for tokens in completions]
     batches = micro_batches(examples, budget, shared=True)
     assert [example for batch in batches for example in batch.examples] == examples
     for batch in batches:
@@ -210,6 +210,6 @@ def test_micro_batches_keep_to_their_budget_and_lose_nothing(budget):
     ],
 )
 def test_a_prompt_is_computed_as_seldom_as_the_budget_allows(groups, prompt, completion, passes):
-    examples = [Example([group] * prompt, Completion([0] * completion), 1, 1) for group in range(groups)]
+    examples = [Example([group] * prompt, Trajectory([0] * completion), 1, 1) for group in range(groups)]
     batches = micro_batches([example for example in examples for _ in range(8)], 8192, shared=True)
     assert [len(PackedRow(batch.token_groups(), CPU).tokens) for batch in batches] == passes

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from common import USER_CODE, rows_of, run_worker
 from devices import each_device
-from filterloop.engines.protocol import Completion, Request
+from filterloop.engines.protocol import Request
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import BadInput
@@ -20,9 +20,10 @@ from filterloop.media.vision import video_metadata
 from filterloop.models.towers import MediaInputs
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.rollouts import Sampling
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import Example, micro_batches
 from filterloop.training.dense_layers import use_dense_layers
 from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
-from filterloop.training.micro_batches import Example, micro_batches
 from media_files import Intake, blotches, png, write_video
 from plain_logprobs import with_checkpointing, with_gradient
 from vision_models import QWEN, VISION_FAMILIES
@@ -76,7 +77,7 @@ def with_adapter(model):
 
 def our_logprobs(model, taken, indices, *, shared, completions=COMPLETIONS):
     prompts = [taken.prompts[index] for index in indices]
-    examples = [Example(p.tokens, Completion(tokens), 1, 1, p.media) for p in prompts for tokens in completions]
+    examples = [Example(p.tokens, Trajectory(tokens), 1, 1, p.media) for p in prompts for tokens in completions]
     [batch] = micro_batches(examples, 10**6, shared=shared)
     media = MediaInputs(taken.codec.vision, batch.prompts(), CPU)
     return completion_logprobs(model, batch.token_groups(), CPU, shared=shared, media=media)

@@ -9,7 +9,6 @@ import pytest
 from common import USER_CODE, infer, rows_of, run_worker, train_job
 from filterloop.config.task import GradingConfig, RewardPart
 from filterloop.engines.protocol import Completion, Reported
-from filterloop.engines.rollouts import RolloutMaker
 from filterloop.errors import BadInput, StageFailed
 from filterloop.kernels.rl.advantages import group_advantages
 from filterloop.records.checkpoints import TrainFolder
@@ -18,6 +17,7 @@ from filterloop.records.samples import Prompt, Sample
 from filterloop.rewards.functions import Attempt, load_reward
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Value, combine, require_enough_grades
+from filterloop.rollouts.source import SingleTurnSource
 
 SAMPLE = Sample("id", "prompt", [0, 10])
 
@@ -158,7 +158,7 @@ def test_rollouts_are_the_same_at_any_concurrency():
     made = []
     for concurrency in (1, 2):
         with Grader(parts, GradingConfig(concurrency=concurrency)) as grader:
-            made.append(list(RolloutMaker(engine, codec, grader, "digest").stream(requests)))
+            made.append(list(SingleTurnSource(engine, codec, grader, "digest").stream(requests)))
     assert made[0] == made[1]
     assert [position for position, _ in made[1]] == list(reversed(range(40)))
     for position, group in made[1]:

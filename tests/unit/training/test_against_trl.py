@@ -8,11 +8,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from common import train_job
-from filterloop.engines.protocol import Completion
-from filterloop.engines.rollouts import Group
 from filterloop.records.rollouts import Rollout
+from filterloop.rollouts.groups import Group, Trajectory
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.grpo import GrpoLearner
+from filterloop.training.learner import GrpoLearner
 from filterloop.training.policy import Policy
 
 END = 0
@@ -55,7 +54,7 @@ def our_gradients(job):
             )
             for tokens, reward in zip(COMPLETIONS, REWARDS[name], strict=True)
         ]
-        return Group(PROMPTS[name], [Completion(tokens) for tokens in COMPLETIONS], rollouts)
+        return Group(PROMPTS[name], [Trajectory(tokens) for tokens in COMPLETIONS], rollouts)
 
     return start, found, learner.learn([group(name) for name in PROMPTS], LEARNING_RATE)
 

@@ -10,12 +10,11 @@ from common import train_job
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.replies import taught_tokens
-from filterloop.engines.protocol import Completion
-from filterloop.engines.rollouts import Group
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
 from filterloop.records.rollouts import Rollout
 from filterloop.records.samples import read_samples
+from filterloop.rollouts.groups import Group, Trajectory
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
@@ -39,7 +38,7 @@ def group_of(prompt, answers):
     def rollout(tokens, reward):
         return Rollout("a", "train", "train", None, 0, "", 0, "", "stop", len(prompt), len(tokens), {}, reward, 0, None)
 
-    return Group(prompt, [Completion(tokens) for tokens, _ in answers], [rollout(*answer) for answer in answers])
+    return Group(prompt, [Trajectory(tokens) for tokens, _ in answers], [rollout(*answer) for answer in answers])
 
 
 @dataclass

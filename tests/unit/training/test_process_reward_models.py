@@ -21,8 +21,8 @@ from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import StepLayout, Verifier
 from filterloop.records.samples import Sample
+from filterloop.rollouts.verifiers import load_verifier
 from filterloop.runtime.reward_models import find_verifier, process_verifier
-from filterloop.workers.verifying import load_verifier
 
 LAYOUT = StepLayout(separator=" ", marker=" ")
 SAMPLE = Sample("id", "When does Ann read a book?")

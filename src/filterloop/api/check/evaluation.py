@@ -1,26 +1,19 @@
 """`filterloop check`, for the block `evaluate`."""
 
-import json
-import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-from filterloop.api.check.jobs import ScratchJobs, folder_for_scratch
-from filterloop.api.check.memory import check_memory
 from filterloop.api.check.preflight import require_ready_to_evaluate
+from filterloop.api.check.rehearsal import ScratchJobs
 from filterloop.comparison.evaluation.catalogue import find_game_suite
 from filterloop.comparison.evaluation.feasibility import naming
 from filterloop.comparison.evaluation.results import differences
 from filterloop.config.evaluation import SuiteConfig
 from filterloop.config.evaluation_views import suites_of, view_of, with_model
 from filterloop.config.schema import Config
-from filterloop.errors import BadInput
-from filterloop.launch.placement import DescribedMachine, Placer
+from filterloop.launch.placement import Placer
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.report.text import printable
 from filterloop.runtime.preflight import Upcoming, fitting_config, reward_model_folders
 from filterloop.runtime.reward_models import find_verifier
 from filterloop.store.home import Home
@@ -28,26 +21,6 @@ from filterloop.store.hub import TINY_MODELS, find_model
 from filterloop.store.runs import best_model_of, find_run
 
 _USUAL_PROMPT_TOKENS = 1024
-
-
-def check_evaluation(
-    name: str, config: Config, machine: DescribedMachine | None, *, trial: bool, as_json: bool
-) -> None:
-    """For a config that only evaluates."""
-    if trial:
-        raise BadInput("--trial takes training steps, and this config only evaluates.")
-    with (
-        redirect_stdout(sys.stderr),
-        tempfile.TemporaryDirectory(dir=None if machine else folder_for_scratch(config)) as scratch,
-        closing(Placer(Path(scratch), machine)) as placer,
-    ):
-        lines = list(describe_evaluation(config))
-        of_memory, plans = check_memory(evaluation_stages(config, placer, ScratchJobs(placer, Path(scratch))), placer)
-    if as_json:
-        print(json.dumps({"config": config.model_dump(mode="json"), "memory": plans}, indent=1))
-    else:
-        verdict = f"{name} is ready for `filterloop evaluate`{f' on {machine}' if machine else ''}."
-        print(printable("\n".join([*lines, *of_memory, "", verdict])))
 
 
 def describe_evaluation(config: Config) -> Iterator[str]:

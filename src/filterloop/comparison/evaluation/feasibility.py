@@ -6,9 +6,8 @@ from contextlib import contextmanager
 
 from filterloop.config.align_defaults import trains_reward_model
 from filterloop.config.evaluation import ArmConfig
-from filterloop.config.evaluation_views import NO_REWARD, server_of, suites_of, view_of
+from filterloop.config.evaluation_views import server_of, suites_of, view_of
 from filterloop.config.schema import Config
-from filterloop.config.task import RewardPart
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.errors import BadInput
 
@@ -32,11 +31,9 @@ def require_evaluable(config: Config) -> None:
         for arm_name, arm in config.evaluate.arms.items():
             with naming(f"The arm {arm_name} on the suite {name}"):
                 view = view_of(config, arm, suite)
-                if suite and suite.games:
-                    view = view.model_copy(update={"reward": [RewardPart(name="exact_match")]})  # it needs none
-                elif view.reward == NO_REWARD:
+                if not (view.reward or (suite and suite.games)):
                     raise BadInput("there is no reward. Give the suite or the config one.")
-                elif trains_reward_model(view):
+                if trains_reward_model(view):
                     raise BadInput("its reward is yet to be trained. Name the folder that `filterloop status` gives.")
                 require_scorable(view)
 

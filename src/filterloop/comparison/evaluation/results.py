@@ -19,7 +19,7 @@ from filterloop.records.summary import RunSummary
 def model_name(arm: ArmConfig, config: Config) -> str:
     if server := server_of(config, arm):
         return str(server.model)
-    return f"run {arm.run}" if arm.run else arm.model or config.model
+    return f"run {arm.run}" if arm.run else arm.model or "@".join(filter(None, (config.model, config.revision)))
 
 
 def differences(arm: ArmConfig, other: ArmConfig, config: Config) -> list[str]:

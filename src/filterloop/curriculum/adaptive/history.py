@@ -1,7 +1,9 @@
 """Evidence from rollouts, its files, and the beliefs that follow from it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,7 @@ from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table, write_table
 
 BELIEFS_VERSION = 1
-"""It is in cache keys. Raise it whenever a change to the beliefs, the steering or the waves changes a result."""
+"""Cache keys hold this. Raise it whenever a change to the beliefs, the steering or the waves changes a result."""
 
 
 def training_evidence(history: History, similarity: Similarity) -> Evidence:
@@ -44,7 +46,18 @@ def write_evidence(path: Path, evidence: Evidence, similarity: Similarity) -> No
 
 
 def _read_evidence(path: Path, similarity: Similarity) -> Evidence:
-    """Without the samples that a fork has taken out of the data."""
+    """Leaves out the samples that a fork has taken out of the data."""
     table = read_table(path)
     rows = places_of(table["id"], similarity.ids)
     return Evidence(rows[rows >= 0], **{name: table[name].to_numpy()[rows >= 0] for name in table.column_names[1:]})
+
+
+def history_inputs(digest: Callable[[Path], str], history: History) -> dict[str, Any]:
+    assert history.similarity
+    return {
+        "version": BELIEFS_VERSION,
+        "similarity": digest(history.similarity),
+        "evidence": [digest(file) for file in history.evidence],
+        "training rollouts": [digest(file) for file in history.training_rollouts],
+        "steps": [history.first_step, history.step],
+    }

@@ -1,40 +1,103 @@
 """The `adaptive` policy: what the beliefs say of each sample, and the pool that follows."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from filterloop.config.curriculum import FilterConfig
-from filterloop.config.loading import every_round
 from filterloop.config.schema import Config
-from filterloop.curriculum.adaptive.waves import scoring_plan
+from filterloop.curriculum.adaptive.history import (
+    BELIEFS_VERSION,
+    believe,
+    history_inputs,
+    scoring_evidence,
+    training_evidence,
+    write_evidence,
+)
+from filterloop.curriculum.adaptive.similarity import Similarity
+from filterloop.curriculum.adaptive.waves import WaveScoring
+from filterloop.curriculum.ledger import count_statuses, in_order, observed, tally_file, write_frame
+from filterloop.curriculum.policy import Digest, FilterPolicy, FixedScoring, Inputs, ScoringPlan
 from filterloop.curriculum.scores import first_that_holds
 from filterloop.kernels.arrays import Ints
 from filterloop.kernels.curriculum.beliefs import Beliefs
 from filterloop.kernels.curriculum.doubt import chance_of_being_trainable, score_and_interval
+from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.kernels.curriculum.selection import highest
 from filterloop.kernels.curriculum.steering import log_priority
+from filterloop.records.ledger import History, ScoreFolder
+from filterloop.records.samples import Ids
+from filterloop.records.stored import read_table
 
 SURE = 0.75
 """A sample is `unsure` while neither side of the decision has this chance."""
 _WRONG_ANSWERS_THAT_SETTLE_IT = 4
 
 
-def keeps_beliefs(config: Config) -> bool:
-    return config.filter.policy == "adaptive" or scoring_plan(config) == "adaptive"
+class PosteriorPolicy(FilterPolicy):
+    """Scores come from a posterior over all rollouts so far. The pool is still chosen by a rule, such as a user's."""
+
+    has_posterior = True
+
+    @property
+    def scoring(self) -> ScoringPlan:
+        return (FixedScoring if self.config.score.plan == "fixed" else WaveScoring)(self.config)
+
+    def write_scores(
+        self, output: ScoreFolder, history: History, scoring_rollouts: Path, scored_ids: Path, all_ids: Path
+    ) -> dict[str, float]:
+        assert history.similarity
+        similarity = Similarity.read(history.similarity)
+        scoring = scoring_evidence(read_table(scoring_rollouts, ["sample_id", "score"]), history.step, similarity)
+        evidence = Evidence.joined(training_evidence(history, similarity), scoring)
+        write_evidence(output.evidence, evidence, similarity)
+        beliefs = believe(history, similarity, evidence)
+        seen = observed(history.training_rollouts, tally_file(scoring_rollouts, similarity.ids), similarity.ids)
+        scores = assess(seen, beliefs, self.config.train.group_size, self.config.filter.min_chance)
+        write_frame(output.scores, scores)
+        influences = zip(similarity.traits(), beliefs.influences().tolist(), strict=True)
+        return count_statuses(scores) | {f"influence/{name}": influence for name, influence in influences}
+
+    def score_inputs(self, digest: Digest, history: History) -> Inputs:
+        trainable = {"group_size": self.config.train.group_size, "min_chance": self.config.filter.min_chance}
+        return {"beliefs": history_inputs(digest, history), "trainable": trainable}
+
+    def evidence_after(self, history: History, scored: ScoreFolder) -> tuple[Path, ...]:
+        return *history.evidence, scored.evidence
 
 
-def needs_similarity(config: Config) -> bool:
-    return any(map(keeps_beliefs, every_round(config)))
+class AdaptivePolicy(PosteriorPolicy):
+    """The posterior also chooses the pool, and each training step's samples."""
+
+    def steering(self, history: History) -> History | None:
+        return history if self.config.filter.steer and self.config.train.order == "shuffled" else None
+
+    def train_inputs(self, digest: Digest, history: History) -> Inputs:
+        drawing = self.config.filter.model_dump(include={"explore", "keep_source_shares"})
+        return {"steering": history_inputs(digest, history) | drawing} if self.steering(history) else {}
+
+    def choose(
+        self, scores: pd.DataFrame, ids: Ids, similarity: Path | None, seed: int
+    ) -> tuple[list[str], pd.DataFrame]:
+        assert similarity
+        settings, rng = self.config.filter, np.random.default_rng(seed)
+        sources = Similarity.read(similarity).sources if settings.keep_source_shares else None
+        decisions = in_order(choose_pool(scores, sources, settings, fewest_samples(self.config), rng), ids)
+        return decisions.loc[decisions["kept"], "id"].tolist(), decisions
+
+    def filter_inputs(self, digest: Digest, similarity: Path | None) -> Inputs:
+        fewest = fewest_samples(self.config)
+        return {"beliefs": BELIEFS_VERSION, "fewest": fewest, "similarity": similarity and digest(similarity)}
 
 
 def assess(seen: pd.DataFrame, beliefs: Beliefs, group_size: int, min_chance: float) -> pd.DataFrame:
     """`seen` has the round's own figures, a row for each sample of the beliefs. Its scores give way to theirs."""
     score, low, high = score_and_interval(beliefs)
     trainable = chance_of_being_trainable(beliefs, group_size, min_chance)
-    # However well its neighbours do. They can bring it back a round later.
+    # This holds however well similar samples do. They can bring it back a round later.
     was_only_wrong = (seen["graded"] >= _WRONG_ANSWERS_THAT_SETTLE_IT) & (seen["score"] == 0) & ~beliefs.has_scored
     status = first_that_holds(
         [
@@ -62,14 +125,14 @@ def are_wanted(scores: pd.DataFrame) -> NDArray[np.bool_]:
 
 
 def fewest_samples(config: Config) -> int:
-    """Enough for a round in which no sample need be used twice."""
+    """Returns enough for a round in which no sample need be used twice."""
     return max((config.train.steps or 1) * config.train.prompts_per_step, config.filter.min_samples)
 
 
 def choose_pool(
     scores: pd.DataFrame, sources: Ints | None, settings: FilterConfig, fewest: int, rng: np.random.Generator
 ) -> pd.DataFrame:
-    """`kept` and `reason` for each row of `assess`'s table. With `sources`, each keeps its share."""
+    """Returns `kept` and `reason` for each row of `assess`'s table. With `sources`, each keeps its share."""
     status, is_wanted = scores["status"], are_wanted(scores)
     is_usable = (status != "broken").to_numpy()
     wanted = int(is_wanted.sum())

@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from filterloop.config.schema import Config
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.adaptive.history import believe, history_inputs, scoring_evidence, training_evidence
+from filterloop.curriculum.adaptive.similarity import Similarity
+from filterloop.curriculum.policy import Digest, Inputs, ScoringPlan, Wave
 from filterloop.kernels.arrays import Ints
 from filterloop.kernels.curriculum.beliefs import Beliefs
 from filterloop.kernels.curriculum.doubt import chance_of_being_trainable, worth_of_asking
 from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.kernels.curriculum.selection import highest
+from filterloop.records.ledger import History
+from filterloop.records.rollouts import derive_seed, plan_training_groups
+from filterloop.records.samples import stream_samples
 
 _WAVES = 6
 _ROLLOUTS_AT_A_TIME = 4
@@ -21,21 +27,53 @@ _SHARE_OF_TRAINING = 0.05
 _SURE_ENOUGH_FOR_A_PLACE = 0.9
 
 Ask = Callable[[Ints, int, int], Evidence]
-"""Generates and grades: the samples, the rollouts for each, and the wave's number."""
+"""Generates and grades, given the samples' rows, the rollouts for each, and the wave's number."""
 
 
-def most_scoring_rollouts(config: Config, pool_size: int, candidates: int) -> int:
-    plan = scoring_plan(config)
-    return budget(config, pool_size) if plan == "adaptive" else candidates * config.score.rollouts * (plan == "fixed")
+class WaveScoring(ScoringPlan):
+    def later_rollouts(self, pool_size: int) -> int:
+        return budget(self.config, pool_size)
 
+    def later_waves(
+        self,
+        samples: Path,
+        history: History,
+        pool_size: int,
+        round_number: int | None,
+        wave: Wave,
+        keep: Callable[[pa.Table], None],
+    ) -> None:
+        """Each wave follows from those before it, so a second attempt asks for the same chunks, and finds them."""
+        assert history.similarity
+        config, similarity = self.config, Similarity.read(history.similarity)
+        made = np.zeros(len(similarity.ids), np.int32)
 
-def scoring_plan(config: Config) -> Literal["fixed", "adaptive"] | None:
-    """None for a policy that reads no scores."""
-    if not load_policy(config.filter.policy).reads_scores:
-        return None
-    if config.score.plan == "auto":
-        return "adaptive" if config.filter.policy == "adaptive" else "fixed"
-    return config.score.plan
+        def ask(rows: Ints, rollouts: int, number: int) -> Evidence:
+            chosen = stream_samples(samples, similarity.ids.take(rows))
+            requests = plan_training_groups(chosen, rollouts, config, (config.seed, round_number, "wave", number))
+            made_before, tallied, start = made[rows].repeat(rollouts), [], 0
+            for table in wave(requests):
+                indices = table["index"].to_numpy() + made_before[start : start + len(table)]
+                keep(table.set_column(table.column_names.index("index"), "index", pa.array(indices)))
+                tallied.append(table.select(["sample_id", "score"]))
+                start += len(table)
+            made[rows] += rollouts
+            return scoring_evidence(pa.concat_tables(tallied), history.step, similarity)
+
+        trained = training_evidence(history, similarity)
+        beliefs = believe(history, similarity, trained)
+        ungradable = np.setdiff1d(trained.rows, trained.rows[trained.graded > 0])
+        rng = np.random.default_rng(derive_seed(config.seed, round_number, "waves"))
+        score_in_waves(beliefs, config, self.later_rollouts(pool_size), ask, rng, ungradable.tolist())
+
+    def inputs(self, digest: Digest, samples: Path, ids: Path, history: History, pool_size: int) -> Inputs:
+        if not (most := self.later_rollouts(pool_size)):
+            return super().inputs(digest, samples, ids, history, pool_size)
+        sampling = {"group_size", "temperature", "top_p", "top_k", "max_completion_tokens"}
+        decision = {"min_chance", "max_samples", "keep_source_shares"}
+        settings = self.config.train.model_dump(include=sampling) | self.config.filter.model_dump(include=decision)
+        pool = {"samples": digest(samples), "beliefs": history_inputs(digest, history)}
+        return {"pool": pool, "score": {"budget": most} | settings}
 
 
 def budget(config: Config, pool_size: int) -> int:

@@ -1,11 +1,11 @@
 """Reads an outside trainer's completions as our own engines' are read."""
 
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.engines.attempts import attempt_of, read_tokens
 from filterloop.engines.protocol import Reported
 from filterloop.records.jobs import OutsideJob
 from filterloop.records.samples import Message, Prompt, Sample, message_text
 from filterloop.rewards.functions import Attempt
+from filterloop.rollouts.episodes import attempt_of, read_tokens
 
 
 class TurnReader:

@@ -1,4 +1,4 @@
-"""What is learnt from given replies: to imitate them, or to tell the chosen from the rejected."""
+"""The supervised objectives: SFT, a reward model on preference pairs, and a process reward model on labelled steps."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from filterloop.config.align import AlignConfig
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.replies import StepCodec, scored_tokens, taught_tokens
 from filterloop.kernels.rl.losses import accuracy, preference_losses
@@ -19,9 +18,10 @@ from filterloop.records.evaluation import StepLayout
 from filterloop.records.jobs import FitJob, LearningJob
 from filterloop.records.preferences import Example, Pair
 from filterloop.records.samples import Prompt, Sample
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import MicroBatch
 from filterloop.training.critic import with_seeded_head
 from filterloop.training.logprobs import completion_logprobs
-from filterloop.training.micro_batches import MicroBatch
 from filterloop.training.passes import Sums
 from filterloop.training.policy import Policy
 from filterloop.training.trained_model import TrainedModel
@@ -32,19 +32,14 @@ class Objective(ABC):
         self._job = job
         self._codec = codec
 
-    @property
-    def _settings(self) -> AlignConfig:
-        assert self._job.config.align
-        return self._job.config.align
-
     def prompt(self, sample: Sample) -> Prompt:
         return self._codec.prompt(sample)
 
-    def signs(self, sample: Sample) -> tuple[int, ...]:
+    def labels(self, sample: Sample) -> tuple[bool, ...]:
         return ()
 
-    def kept(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
-        """Those of `read` that count."""
+    def in_the_loss(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
+        """Returns the outputs of `read` that enter the loss."""
         return outputs
 
     @abstractmethod
@@ -52,27 +47,27 @@ class Objective(ABC):
 
     @abstractmethod
     def plain_model(self, dtype: str) -> Model:
-        """What an adapter that has been trained is merged into."""
+        """Returns the model that a trained adapter is merged into."""
 
     @abstractmethod
-    def replies(self, sample: Sample) -> list[list[int]]: ...
+    def replies(self, sample: Sample) -> list[Trajectory]: ...
 
     @abstractmethod
-    def size(self, sample: Sample, replies: list[list[int]]) -> int:
-        """How many of the things that the loss is a mean over."""
+    def size(self, sample: Sample, replies: list[Trajectory]) -> int:
+        """Returns the sample's count of what the loss is a mean over: tokens, pairs or steps."""
 
     @staticmethod
     @abstractmethod
     def read(model: Model, *arguments: object, **options: object) -> Tensor:
-        """The outputs that the loss is made from. For `Passes.run`."""
+        """Runs the model for `Passes.run`, and returns the outputs that the loss is made from."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:
-        """The micro-batch's share of the update's loss and metrics."""
+        """Returns the micro-batch's share of the update's loss and metrics."""
 
     @abstractmethod
     def conclude(self, held_out: Tensor, folder: Path) -> dict[str, float]:
-        """The held-out metrics from those outputs. `folder` has the saved model."""
+        """Returns the metrics of the held-out rows' outputs. `folder` has the saved model."""
 
 
 class Sft(Objective):
@@ -85,14 +80,14 @@ class Sft(Objective):
         # A starting adapter is trained on, and so is part of the new one.
         return load_merged(self._job, Checkpoint(model=self._job.checkpoint.model), dtype)
 
-    def replies(self, sample: Sample) -> list[list[int]]:
-        settings = self._settings.sft
+    def replies(self, sample: Sample) -> list[Trajectory]:
+        settings = self._job.sft
         chosen_only = settings.replies == "chosen" or sample.set != "train"
         examples = [Example.of(sample)] if settings.data else Pair.of(sample).examples(chosen_only=chosen_only)
-        return [taught_tokens(self._codec, sample, example.response) for example in examples]
+        return [Trajectory(taught_tokens(self._codec, sample, example.response)) for example in examples]
 
-    def size(self, sample: Sample, replies: list[list[int]]) -> int:
-        return sum(map(len, replies))
+    def size(self, sample: Sample, replies: list[Trajectory]) -> int:
+        return sum(reply.sampled_tokens for reply in replies)
 
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:
         loss = batch.weighted_sum(-outputs)
@@ -113,24 +108,24 @@ class ScoreObjective(Objective):
 class Preference(ScoreObjective):
     read = staticmethod(completion_scores)  # type: ignore[assignment]
 
-    def replies(self, sample: Sample) -> list[list[int]]:
+    def replies(self, sample: Sample) -> list[Trajectory]:
         pair = Pair.of(sample)
-        return [scored_tokens(self._codec, sample, reply) for reply in (pair.chosen, pair.rejected)]
+        return [Trajectory(scored_tokens(self._codec, sample, reply)) for reply in (pair.chosen, pair.rejected)]
 
-    def size(self, sample: Sample, replies: list[list[int]]) -> int:
+    def size(self, sample: Sample, replies: list[Trajectory]) -> int:
         return 1
 
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:
         # A placeholder has one score, and no weight.
         chosen, rejected = outputs[::2], outputs[1::2] if len(outputs) > 1 else outputs
         weight = batch.examples[0].weight
-        loss = weight * preference_losses(chosen, rejected, self._settings.reward_model.regularization).sum()
+        loss = weight * preference_losses(chosen, rejected, self._job.regularization).sum()
         return loss, {"loss": float(loss.detach()), "accuracy": weight * len(chosen) * accuracy(chosen, rejected)}
 
     def conclude(self, held_out: Tensor, folder: Path) -> dict[str, float]:
         Calibration.fit(held_out.tolist()).write_beside(folder)
         chosen, rejected = held_out[::2], held_out[1::2]
-        loss = preference_losses(chosen, rejected, self._settings.reward_model.regularization).mean()
+        loss = preference_losses(chosen, rejected, self._job.regularization).mean()
         return {"loss": float(loss), "accuracy": accuracy(chosen, rejected)}
 
 
@@ -145,9 +140,8 @@ def _with_head(job: LearningJob, dtype: str) -> Model:
     return with_seeded_head(load_merged(job, job.checkpoint, dtype), job.config.seed)
 
 
-# MERGED: What a process reward model learns: whether each step of a reply is good.
 class Steps(ScoreObjective):
-    """Its outputs are margins: a step's logit, negated if the step is bad."""
+    """A process reward model's objective. Its outputs are margins: a step's logit, negated if the step is bad."""
 
     read = staticmethod(completion_values)  # type: ignore[assignment]
 
@@ -160,22 +154,21 @@ class Steps(ScoreObjective):
     def prompt(self, sample: Sample) -> Prompt:
         return Prompt(self._steps.prompt(sample))
 
-    def replies(self, sample: Sample) -> list[list[int]]:
-        # A value is that of all before its token, so the last step needs one after it.
-        return [[*self._steps.steps(sample.columns["completions"])[0], 0]]
-
-    def signs(self, sample: Sample) -> tuple[int, ...]:
+    def replies(self, sample: Sample) -> list[Trajectory]:
+        # A value is that of the text before its token, so the last step needs a token after it.
         tokens, ends = self._steps.steps(sample.columns["completions"])
-        labels = {end + 1: 1 if good else -1 for end, good in zip(ends, sample.columns["labels"], strict=True)}
-        return tuple(labels.get(place, 0) for place in range(len(tokens) + 1))
+        return [Trajectory([*tokens, 0], mask=[place - 1 in ends for place in range(len(tokens) + 1)])]
 
-    def size(self, sample: Sample, replies: list[list[int]]) -> int:
+    def labels(self, sample: Sample) -> tuple[bool, ...]:
+        return tuple(map(bool, sample.columns["labels"]))
+
+    def size(self, sample: Sample, replies: list[Trajectory]) -> int:
         return len(sample.columns["labels"])
 
-    def kept(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
-        # A placeholder has no signs.
-        signs = [sign for one in batch.examples for sign in one.signs or [0] * len(one.completion.token_ids)]
-        return (outputs * outputs.new_tensor(signs))[torch.tensor(signs, device=outputs.device) != 0]
+    def in_the_loss(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
+        signs = [1 if is_good else -1 for example in batch.examples for is_good in example.labels]
+        # A placeholder has a token, but no label.
+        return batch.masked(outputs)[: len(signs)] * outputs.new_tensor(signs)
 
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:
         weight = batch.examples[0].weight

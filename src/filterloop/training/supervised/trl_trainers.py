@@ -20,12 +20,12 @@ from filterloop.models.loading import Model, autocast
 from filterloop.models.shared_prompt import padded_inputs
 from filterloop.models.towers import MediaInputs
 from filterloop.records.jobs import FitJob
+from filterloop.rollouts.micro_batches import MicroBatch
 from filterloop.training.distributed.ddp import Ddp
 from filterloop.training.distributed.protocol import set_learning_rate
-from filterloop.training.micro_batches import MicroBatch
+from filterloop.training.loop import TrainingLoop
 from filterloop.training.passes import Sums
-from filterloop.training.supervised.batches import Batcher
-from filterloop.training.supervised.loop import Step, TrainingLoop
+from filterloop.training.supervised.batches import SupervisedSteps
 from filterloop.training.trained_model import TrainedModel
 
 # From these accelerate would conclude that it is one of several processes, or is to use a strategy of its own.
@@ -33,15 +33,13 @@ _LAUNCHERS_VARIABLES = ("ACCELERATE_", "LOCAL_RANK", "RANK", "WORLD_SIZE", "PMI_
 
 
 class _InOurLoop:
-    """Comes before one of TRL's trainers. A batch of its loader is a step, which is cut as our own trainer cuts it."""
+    """A mixin for TRL's trainers. Each batch of the loader is a step, which is cut as our own trainer cuts it."""
 
     args: Any
     train_dataset: Dataset
 
-    def follow(
-        self, job: FitJob, loop: TrainingLoop, steps: Iterator[Step], batcher: Batcher, codec: PromptCodec
-    ) -> None:
-        self._job, self._loop, self._steps, self._batcher, self._vision = job, loop, steps, batcher, codec.vision
+    def follow(self, job: FitJob, steps: SupervisedSteps, codec: PromptCodec) -> None:
+        self._job, self._steps, self._vision = job, steps, codec.vision
 
     def _prepare_dataset(self, dataset: Dataset, *others: object) -> Dataset:
         return dataset
@@ -50,19 +48,18 @@ class _InOurLoop:
         return DataLoader(self.train_dataset, batch_size=None)
 
     def training_step(self, model: Model, inputs: object, num_items_in_batch: object = None) -> Tensor:
-        step, total = next(self._steps), torch.zeros((), device=self.args.device)
+        total = torch.zeros((), device=self.args.device)
         self._sums: list[Sums] = []
-        for batch in self._batcher.batches(step.samples, step.following):
+        for batch in self._steps.next_batches():
             self._weight = batch.examples[0].weight
             heartbeat.beat()
             total += super().training_step(model, self._inputs(batch))  # type: ignore[misc]
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        self._norm = float(torch.nn.utils.get_total_norm(gradients))
-        self._loop.require_finite(self._norm)
+        self._norm = self._steps.finite(float(torch.nn.utils.get_total_norm(gradients)))
         return total
 
     def note_step(self) -> None:
-        self._loop.note_step(self._sums, self._norm)
+        self._steps.end(self._sums, self._norm)
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
         raise NotImplementedError
@@ -86,15 +83,14 @@ class _Reward(_InOurLoop, RewardTrainer):  # type: ignore[misc]
         """The chosen replies come first."""
         ordered = [*batch.examples[::2], *batch.examples[1::2]]
         # `padded_inputs` leaves out a completion's last token.
-        return padded_inputs([(one.prompt, [[*one.completion.token_ids, 0]]) for one in ordered], self.args.device)[0]
+        return padded_inputs([(one.prompt, [[*one.trajectory.token_ids, 0]]) for one in ordered], self.args.device)[0]
 
     def compute_loss(self, model: Model, inputs: dict[str, Any], **others: object) -> Tensor:
-        assert self._job.config.align
         with autocast(self._job.runtime):
             ranking, outputs = super().compute_loss(model, inputs, return_outputs=True)
         chosen, rejected = outputs.logits[:, 0].chunk(2)
         # TRL's own penalty is on the sum of a pair's scores, and lets their difference grow without bound.
-        penalty = self._job.config.align.reward_model.regularization * mean_squares(chosen, rejected).mean()
+        penalty = self._job.regularization * mean_squares(chosen, rejected).mean()
         share = len(chosen) * self._weight
         loss: Tensor = share * (ranking + penalty)
         self._sums.append({"loss": float(loss.detach()), "accuracy": share * accuracy(chosen, rejected)})
@@ -112,9 +108,7 @@ class _AfterEachStep(TrainerCallback):  # type: ignore[misc]
         self._trainer.note_step()
 
 
-def train_with_trl(
-    job: FitJob, trained: TrainedModel, loop: TrainingLoop, steps: Iterator[Step], batcher: Batcher, codec: PromptCodec
-) -> None:
+def train_with_trl(job: FitJob, trained: TrainedModel, steps: SupervisedSteps, codec: PromptCodec) -> None:
     assert isinstance(trained.strategy, Ddp)
     for name in [name for name in os.environ if name.startswith(_LAUNCHERS_VARIABLES)]:
         del os.environ[name]
@@ -140,20 +134,20 @@ def train_with_trl(
         trainer = (_Sft if is_sft else _Reward)(
             trained.model,
             arguments,
-            train_dataset=Dataset.from_dict({"step": range(loop.steps_done, loop.steps)}),
+            train_dataset=Dataset.from_dict({"step": range(steps.left)}),
             processing_class=tokenizer,
             optimizers=(adam, torch.optim.lr_scheduler.ConstantLR(adam, factor=1.0)),
         )
-        trainer.follow(job, loop, steps, batcher, codec)
+        trainer.follow(job, steps, codec)
         trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(_AfterEachStep(trainer, loop, adam))
+        trainer.add_callback(_AfterEachStep(trainer, steps.loop, adam))
         trainer.train()
     trained.model.eval()
 
 
 @contextmanager
 def _keeping_its_configs(model: Model) -> Iterator[None]:
-    """The trainers write their special tokens into them, and turn the cache off."""
+    """TRL's trainers write their special tokens into the model's configs, and turn its cache off."""
     configs = filter(None, (model.config, model.config.get_text_config(), getattr(model, "generation_config", None)))
     before = [(config, dict(vars(config))) for config in configs]
     yield

@@ -6,12 +6,11 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from filterloop import heartbeat, plugins
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Engine
-from filterloop.engines.rollouts import Group, RolloutMaker
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.upcoming import expect_samples
 from filterloop.models.fused_layers import fuse_layers, speed_up_products
@@ -22,9 +21,10 @@ from filterloop.records.evaluation import Verifying
 from filterloop.records.jobs import InferJob, JobFolder
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
-from filterloop.workers.playing import Player, longest_dialogue
-from filterloop.workers.reward_models import grader_for
-from filterloop.workers.verifying import Verification
+from filterloop.rollouts.games import GameSource, longest_dialogue
+from filterloop.rollouts.reward_models import grader_for
+from filterloop.rollouts.source import RolloutSource, SingleTurnSource
+from filterloop.rollouts.verifiers import Verification
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -33,15 +33,11 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 600
 
 
-class Maker(Protocol):
-    def stream(self, requests: Iterable[GroupRequest]) -> Iterator[tuple[int, Group]]: ...
-
-
 def run(job: InferJob, folder: JobFolder) -> None:
     queue = ChunkQueue(job.queue)
     batches_on_cpu = job.runtime.device == "cpu" and job.runtime.engine != "openai"
     with ExitStack() as held:
-        maker, vision, tower = _set_up(job, held)
+        source, vision, tower = _set_up(job, held)
         last_needed = time.monotonic()
         while True:
             # Read first: a wave posted just before the queue closes is then still seen.
@@ -51,7 +47,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
             share = 1 if batches_on_cpu else max(1, math.ceil(len(queue.unfinished()) / job.shards))
             claims = claims_read_ahead(job, queue, vision, tower) if vision else queue.claims(job.shard)
             for first in claims:
-                work_through(chain([first], islice(claims, share - 1)), maker, queue)
+                work_through(chain([first], islice(claims, share - 1)), source, queue)
                 began = last_needed = time.monotonic()
             if is_last_look or (began - last_needed > _PATIENCE_SECONDS and queue.is_abandoned):
                 return
@@ -59,17 +55,17 @@ def run(job: InferJob, folder: JobFolder) -> None:
             rest_after_looking(began, job.shards)
 
 
-def _set_up(job: InferJob, held: ExitStack) -> tuple[Maker, "Vision | None", Tower | None]:
+def _set_up(job: InferJob, held: ExitStack) -> tuple[RolloutSource, "Vision | None", Tower | None]:
     if isinstance(job.task, Verifying):
         return Verification(job, job.task.verifier), None, None
     codec = PromptCodec.for_job(job)
     if task := job.task:
         job = job.model_copy(update={"longest_prompt_tokens": longest_dialogue(job, codec)})
-        player = Player(job, task, codec, lambda: _start_engine(job, codec)[0])
-        return held.enter_context(closing(player)), None, None
+        games = GameSource(job, task, codec, lambda: _start_engine(job, codec)[0])
+        return held.enter_context(closing(games)), None, None
     grader = held.enter_context(grader_for(job))
     engine, tower = _start_engine(job, codec)
-    return RolloutMaker(engine, codec, grader, job.checkpoint_digest), codec.vision, tower
+    return SingleTurnSource(engine, codec, grader, job.checkpoint_digest), codec.vision, tower
 
 
 def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:
@@ -112,7 +108,7 @@ def claims_read_ahead(job: InferJob, queue: ChunkQueue, vision: "Vision", tower:
         yield claim
 
 
-def work_through(claims: Iterable[Claim], maker: Maker, queue: ChunkQueue) -> None:
+def work_through(claims: Iterable[Claim], source: RolloutSource, queue: ChunkQueue) -> None:
     """Feed the engine from one chunk after another, and publish each as its last group arrives."""
     owners: list[tuple[Claim, dict[int, list[Rollout]]] | None] = []
 
@@ -122,7 +118,7 @@ def work_through(claims: Iterable[Claim], maker: Maker, queue: ChunkQueue) -> No
             yield from claim.requests
 
     since = time.perf_counter()
-    for position, group in maker.stream(requests()):
+    for position, group in source.stream(requests()):
         owner, owners[position] = owners[position], None
         assert owner is not None
         claim, groups = owner

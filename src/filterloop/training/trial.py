@@ -12,11 +12,11 @@ from filterloop.records.checkpoints import TrialReport
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grades import require_enough_grades
+from filterloop.rollouts.reward_models import grader_for
+from filterloop.training.device_fit import with_fitting_strategy
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.schedule import step_batches
 from filterloop.training.stepper import Stepper
-from filterloop.workers.device_fit import with_fitting_strategy
-from filterloop.workers.reward_models import grader_for
 
 _ORDINARY_STEPS = 3
 

@@ -12,7 +12,6 @@ from filterloop.config.task import RewardPart, model_options
 from filterloop.data.prompts.rendering import without_prefill
 from filterloop.data.prompts.replies import ScoredText
 from filterloop.devices import has_bfloat16
-from filterloop.engines.protocol import Completion
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
 from filterloop.faults import is_out_of_memory
@@ -26,7 +25,8 @@ from filterloop.rewards.functions import Work
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Value
 from filterloop.rewards.models import calibration_of
-from filterloop.training.micro_batches import Example, micro_batches
+from filterloop.rollouts.groups import Trajectory
+from filterloop.rollouts.micro_batches import Example, micro_batches
 
 _ON_THE_HOST = {"device": "cpu", "dtype": "float32"}
 
@@ -105,14 +105,14 @@ class RewardModel:
             return {attempt.turn: Value(None, str(error)) for attempt in attempts}
         for text in dict.fromkeys(attempt.turn for attempt in attempts):
             try:
-                reply = Completion(self.text.reply(sample, prompt, text))
+                reply = Trajectory(self.text.reply(sample, prompt, text))
                 entries[text] = Example(prompt.tokens, reply, advantage=0, weight=0, media=prompt.media)
             except ValueError as error:
                 entries[text] = Value(None, str(error))
         return entries
 
     def _raw_scores(self, examples: list[Example]) -> list[float]:
-        longest = max(len(example.prompt) + len(example.completion.token_ids) for example in examples)
+        longest = max(len(example.prompt) + len(example.trajectory.token_ids) for example in examples)
         vision, raw = self.text.codec.vision, list[float]()
         with torch.no_grad(), autocast(self._runtime):
             # Rounded up, so that the model is probed only a few times.

@@ -1,4 +1,4 @@
-"""Cutting an update's rollouts into forward passes."""
+"""Cutting trajectories into forward passes, for training and for reward models."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,25 +7,26 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from filterloop.engines.protocol import Completion
 from filterloop.kernels.attention.shared_prompt import TokenGroup
 from filterloop.records.media import Shown
 from filterloop.records.samples import Prompt
+from filterloop.rollouts.groups import Trajectory
 
 
 @dataclass(frozen=True)
 class Example:
-    """A rollout as the loss sees it."""
+    """A trajectory with its prompt, and with what the loss needs to know of it."""
 
     prompt: list[int]
-    completion: Completion
+    trajectory: Trajectory
     advantage: float
     weight: float
+    """The factor on the sum of its tokens' losses."""
     media: tuple[Shown, ...] = ()
     reward: float = 0.0
-    """For PPO, which works out an advantage for each token from it."""
-    signs: tuple[int, ...] = ()
-    """For a process reward model: 1 at each token that follows a good step, and -1 at each after a bad one."""
+    """PPO works out an advantage for each token from this."""
+    labels: tuple[bool, ...] = ()
+    """For a process reward model: whether the step that ends at each token of the mask is good."""
 
     @property
     def whole_prompt(self) -> Prompt:
@@ -35,26 +36,43 @@ class Example:
 
 @dataclass
 class MicroBatch:
+    """The examples of one forward pass. Each tensor is flat, with an entry for each token in the loss."""
+
     examples: list[Example] = field(default_factory=list)
+    update_tokens: int = 0
+    """The tokens in the loss of the whole update, on all ranks."""
     old_logp: Tensor | None = None
     reference_logp: Tensor | None = None
     old_values: Tensor | None = None
     advantages: Tensor | None = None
-    """These two are PPO's. Like the others, they have an entry for each completion token."""
 
     @property
     def lengths(self) -> list[int]:
-        return list(map(_length, self.examples))
+        """Each example's tokens in the loss."""
+        return [example.trajectory.sampled_tokens for example in self.examples]
+
+    @property
+    def computed_tokens(self) -> int:
+        """The tokens after the prompts, in the loss or not."""
+        return sum(map(_length, self.examples))
 
     def token_groups(self) -> list[TokenGroup]:
         return [
-            (prompt.tokens, [example.completion.token_ids for example in examples])
+            (prompt.tokens, [example.trajectory.token_ids for example in examples])
             for prompt, examples in groupby(self.examples, key=lambda example: example.whole_prompt)
         ]
 
     def prompts(self) -> list[Prompt]:
-        """That of each token group."""
+        """Returns the prompt of each token group."""
         return [prompt for prompt, _ in groupby(example.whole_prompt for example in self.examples)]
+
+    def masked(self, outputs: Tensor) -> Tensor:
+        """Of outputs with an entry for each computed token, returns those of the tokens in the loss."""
+        trajectories = [example.trajectory for example in self.examples]
+        if all(one.mask is None for one in trajectories):
+            return outputs
+        mask = [is_sampled for one in trajectories for is_sampled in one.mask or [True] * len(one.token_ids)]
+        return outputs[..., torch.tensor(mask, device=outputs.device)]
 
     def per_token(self, value: Callable[[Example], float], like: Tensor) -> Tensor:
         lengths = torch.tensor(self.lengths, device=like.device)
@@ -64,12 +82,12 @@ class MicroBatch:
         return (token_losses * self.per_token(lambda example: example.weight, token_losses)).sum()
 
     def engine_logp(self, like: Tensor) -> Tensor | None:
-        known = [logp for example in self.examples for logp in example.completion.logprobs or ()]
-        return like.new_tensor(known) if known else None
+        known = [logp for example in self.examples for logp in example.trajectory.logprobs or ()]
+        return self.masked(like.new_tensor(known)) if known else None
 
 
 def micro_batches(examples: Iterable[Example], max_tokens: int, *, shared: bool) -> list[MicroBatch]:
-    """Passes of up to `max_tokens`, counting a shared prompt once, and padding where prompts are not shared."""
+    """Returns passes of up to `max_tokens`, counting a shared prompt once, and padding where prompts are not shared."""
     return [MicroBatch(held) for held in (_packed if shared else _padded)(examples, max_tokens)]
 
 
@@ -114,4 +132,4 @@ def _padded(examples: Iterable[Example], max_tokens: int) -> list[list[Example]]
 
 
 def _length(example: Example) -> int:
-    return len(example.completion.token_ids)
+    return len(example.trajectory.token_ids)

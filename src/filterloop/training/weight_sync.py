@@ -25,27 +25,27 @@ _PROBE_ROLLOUTS = 4
 _PROBE_TOKENS = 16
 
 
-class Sampler(Protocol):
+class SyncedEngine(Protocol):
     """All ranks must build it, and enter `sampling`, together."""
 
     @property
     def engine(self) -> Engine: ...
 
     def sampling(self, updates: int) -> AbstractContextManager[None]:
-        """Inside, the engine has the policy's weights. `updates` counts how often those have changed."""
+        """Within this block the engine has the policy's weights. `updates` counts how often those have changed."""
         ...
 
 
-def start_sampler(job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks) -> Sampler:
+def start_engine(job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks) -> SyncedEngine:
     if job.runtime.engine == "transformers":
-        return _TransformersSampler(job, codec, policy)
+        return _SharedWeights(job, codec, policy)
     probe = _Probe(job, codec, policy, ranks)
     if job.runtime.engine == "vllm-server":
-        return _ServerSampler(job, codec, policy, ranks, probe)
-    return _ColocatedSampler(job, codec, policy, probe)
+        return _VllmServer(job, codec, policy, ranks, probe)
+    return _ColocatedVllm(job, codec, policy, probe)
 
 
-class _TransformersSampler:
+class _SharedWeights:
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy) -> None:
         self._policy = policy
         with policy.whole():
@@ -56,7 +56,7 @@ class _TransformersSampler:
 
 
 class _Probe:
-    """It follows every copy of the weights, because `engine_gap` is blind in a step whose groups are all skipped."""
+    """A probe follows every copy of the weights, because `engine_gap` is blind in a step whose groups are all skipped."""
 
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks) -> None:
         self.agreement = Agreement.of(job)
@@ -79,7 +79,7 @@ class _Probe:
             self.agreement.require(gap, "on a probe with the trainer's weights")
 
 
-class _ColocatedSampler:
+class _ColocatedVllm:
     """vLLM on the trainer's own device. It holds memory only while it samples."""
 
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, probe: _Probe) -> None:
@@ -110,8 +110,8 @@ class _ColocatedSampler:
         self.engine.sleep()
 
 
-class _ServerSampler:
-    """Every rank asks the server for its own rollouts, and the first sends the weights."""
+class _VllmServer:
+    """Every rank asks the server for its own rollouts, and the main one sends the weights."""
 
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks, probe: _Probe) -> None:
         self.engine = VllmServerEngine(job, codec)

@@ -1,4 +1,4 @@
-"""Drawing each step's samples by the beliefs, which follow the round's own rollouts."""
+"""Drawing each step's samples by the posterior, which follows the round's own rollouts."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -16,7 +16,7 @@ from filterloop.records.samples import Sample, places_of
 
 
 class SteeredPool:
-    """It stores nothing. After a resume it is shown the saved rollouts again, and so chooses as it would have."""
+    """The pool stores nothing. After a resume it is shown the saved rollouts again, and so chooses as it would have."""
 
     def __init__(self, job: TrainJob, history: History, pool: Sequence[Sample]) -> None:
         assert history.similarity
@@ -34,7 +34,7 @@ class SteeredPool:
         return [self._samples[row] for row in rng.permutation(self._steering.choose(count, rng)).tolist()]
 
     def observe(self, rollouts: Sequence[Rollout]) -> None:
-        """Those of one or more whole steps, in order."""
+        """Takes the rollouts of one or more whole steps, in order."""
         for step, members in groupby(rollouts, key=lambda rollout: rollout.step):
             rows, scores = zip(*((self._rows[rollout.sample_id], rollout.score) for rollout in members), strict=True)
             steps = np.full(len(rows), self._first_step + step)

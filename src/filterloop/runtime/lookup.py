@@ -1,24 +1,63 @@
-"""A resumed run keeps its finished stages when only an upgrade has changed their keys."""
+"""Finding a stage's stored result. A resumed run keeps its stages when only an upgrade has changed their keys."""
 
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.config.section import Section
 from filterloop.errors import FilterloopError
 from filterloop.records.summary import StageSummary
+from filterloop.runtime.reads import read_check
 from filterloop.runtime.run import Run
+from filterloop.runtime.stage import Stage, StageTask
 from filterloop.store.cache import KEY_FILE, Key, Published
 from filterloop.store.key_changes import digests_in, key_changes, may_be_an_upgrade
 from filterloop.store.runs import RunFolder
+
+T = TypeVar("T")
+
+
+def find_stored(
+    task: StageTask[..., T], described: Stage[T], run: Run, /, *args: Any, **kwargs: Any
+) -> tuple[Published | None, list[str]]:
+    """Returns the stored result, with a note if its key is an older one; or else why the latest is outdated."""
+    key, since, changes = described.key(task.name), run.reruns.since(task.name, run.round), []
+    check_reads = read_check(run)
+
+    def is_current(folder: Path) -> bool:
+        changes.append(described.outdated_by(folder) or check_reads(folder))
+        return changes[-1] is None
+
+    def key_with(config: Config) -> Key:
+        return task.describe(run.seeing(config), *args, **kwargs).key(task.name)
+
+    # An evaluation derives each stage's settings and arguments from its arms and suites.
+    has_own_settings = run.requested.evaluate or any(isinstance(arg, Section) for arg in (*args, *kwargs.values()))
+    # The run's own result comes first, since its later stages were computed from it.
+    earlier = key_before_upgrade(run, task.entry(run).title, key, None if has_own_settings else key_with)
+    if earlier and (found := run.cache.find(earlier[0], since, is_current)):
+        return found, [earlier[1]]
+    found = run.cache.find(key, since, is_current)
+    if found and described.expires and not (found := run.cache.find(key, max(since, _first_start(run)), is_current)):
+        return None, ["the server may have other weights by now. Set its `revision` to reuse replies"]
+    return found, [] if found else list(filter(None, changes[:1]))
+
+
+def _first_start(run: Run) -> float:
+    """Returns when this run began, or the first of the runs that it resumes."""
+    summary = run.record.summary
+    while summary.resumes and (earlier := RunFolder.named(run.home, summary.resumes)).summary_file.exists():
+        summary = earlier.summary()
+    return datetime.fromisoformat(summary.first_attempt_started or summary.started).timestamp()
 
 
 def key_before_upgrade(
     run: Run, title: str, key: Key, key_with: Callable[[Config], Key] | None
 ) -> tuple[Key, str] | None:
-    """The key under which a run that this one resumes finished the stage, and a sentence that says so.
+    """Returns the key under which a run that this one resumes finished the stage, and a sentence that says so.
 
     A setting that leaves its default adds an input to a key, and so may an upgrade. `key_with` tells the two apart: it
     gives the stage's key under other settings, and is None if the stage gets some of them as arguments.
@@ -37,7 +76,7 @@ def key_before_upgrade(
 
 
 def _stored_keys(run: Run, title: str) -> Iterator[tuple[RunFolder, Key]]:
-    """The newest first. A resume may have ended before it came to a stage that the run before it had finished."""
+    """Yields the newest first. A resume may have ended before it came to a stage that the run before it had finished."""
     name = run.record.summary.resumes
     while name and (earlier := RunFolder.named(run.home, name)).summary_file.exists():
         summary = earlier.summary()

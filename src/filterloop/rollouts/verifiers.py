@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from filterloop.config.task import RewardPart
 from filterloop.data.prompts.rendering import without_prefill
 from filterloop.data.prompts.replies import StepCodec
-from filterloop.engines.rollouts import Group
 from filterloop.errors import BadInput
 from filterloop.models.loading import autocast, device_of
 from filterloop.models.score_models import StepModel, Stepped
@@ -16,7 +15,8 @@ from filterloop.records.jobs import InferJob
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt
-from filterloop.workers.reward_models import RewardModel
+from filterloop.rollouts.groups import Group
+from filterloop.rollouts.reward_models import RewardModel
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""What a rollout source gives, and a learner takes."""
+
+from dataclasses import dataclass
+
+from filterloop.records.media import Shown
+from filterloop.records.rollouts import Rollout
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """The tokens that follow a prompt. `logprobs` and `mask` have an entry for each of them."""
+
+    token_ids: list[int]
+    logprobs: list[float] | None = None
+    """The engine's log-probabilities, if they may differ from the trainer's. The loss then corrects for that."""
+    mask: list[bool] | None = None
+    """Which tokens the policy sampled, and so enter the loss. None stands for all, as in a single turn."""
+    weights_version: int = 0
+    """The training steps that the sampling weights had taken since they were loaded."""
+
+    def __post_init__(self) -> None:
+        if any(values is not None and len(values) != len(self.token_ids) for values in (self.logprobs, self.mask)):
+            raise ValueError("a trajectory's tokens, log-probabilities and mask must have one length")
+
+    @property
+    def sampled_tokens(self) -> int:
+        return len(self.token_ids) if self.mask is None else sum(self.mask)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rollouts of one prompt. Each has its tokens in `trajectories`, and its text and grades in `rollouts`."""
+
+    prompt: list[int]
+    trajectories: list[Trajectory]
+    rollouts: list[Rollout]
+    media: tuple[Shown, ...] = ()
