@@ -1,10 +1,11 @@
 """How data files are read, with no model and no config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from filterloop.config.data_options import data_settings
 from filterloop.config.task import MediaConfig
@@ -12,7 +13,9 @@ from filterloop.data.answers import answer_vet
 from filterloop.data.io.sources import find_files
 from filterloop.data.reading import PAST_THE_END, SampleReader
 from filterloop.records.intake import SetAside
+from filterloop.records.media import Medium
 from filterloop.records.samples import Sample
+from filterloop.report.text import without_nan
 from filterloop.store.home import Home
 
 _ROWS_THAT_TELL_THE_TASK = 200
@@ -52,3 +55,25 @@ def inspect(
         samples = list(reader.samples("train", "train", settings.train))
     found = next((name for name, _ in reader.formats.most_common(1)), format)
     return Inspection(found, samples, reader.set_aside, reader.warnings, reader.remarks[PAST_THE_END])
+
+
+def sample_json(sample: Sample) -> dict[str, Any]:
+    media = iter(sample.media)
+    messages = [message | {"content": _with_media(message["content"], media)} for message in sample.messages]
+    described = {"id": sample.id, "messages": messages, "answer": without_nan(sample.answer), "source": sample.source}
+    return described | ({"tools": sample.tools} if sample.tools else {})
+
+
+def _with_media(content: Any, media: Iterator[Medium]) -> Any:
+    if isinstance(content, str):
+        return content
+    return [part if part["type"] == "text" else _part(next(media)) for part in content]
+
+
+def _part(medium: Medium) -> dict[str, Any]:
+    part: dict[str, Any] = {"type": medium.kind, medium.kind: medium.label}
+    part |= {"video_start": medium.start, "video_end": medium.end}
+    if facts := medium.facts:
+        part |= {"width": facts.width, "height": facts.height}
+        part["seconds"] = facts.frames / facts.rate if medium.kind == "video" else None
+    return {name: value for name, value in part.items() if value is not None}

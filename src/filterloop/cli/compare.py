@@ -1,36 +1,26 @@
-"""`filterloop compare`: its flow, in this process."""
+"""`filterloop compare`: a config against control arms."""
 
-import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from typing import Any
 
-from filterloop.api.check.preflight import require_runnable
-from filterloop.cli.flow_runs import running_flows
-from filterloop.comparison.arms import control_arms
-from filterloop.config.loading import load_config
-from filterloop.imports import quick_imports
-from filterloop.records.comparison import Comparison
-from filterloop.records.compute import Measure
-from filterloop.report.comparison import print_comparison
-from filterloop.store.relocation import open_home
+import click
+
+from filterloop.cli.options import json_option, set_option, traceback_option
 
 
-def compare_config(
-    config: str,
-    overrides: Sequence[str],
-    arms: Sequence[str],
-    seeds: int,
-    by: Measure,
-    target: float | None,
-    as_json: bool,
-) -> None:
-    with redirect_stdout(sys.stderr):
-        require_runnable(load_config(config, overrides))
-        control_arms(config, overrides, arms)
-    with running_flows(open_home()) as get_ready:
-        with quick_imports():
-            from filterloop.flows.compare import compare
+@click.command()
+@click.argument("config")
+@set_option
+@click.option("--arm", "arms", multiple=True, metavar="POLICY", help="A control.  [default: none and random]")
+@click.option("--seeds", type=click.IntRange(2), default=3, show_default=True, help="Runs of each arm.")
+@click.option(
+    "--by", type=click.Choice(["tokens", "seconds"]), default="tokens", show_default=True, help="What is kept equal."
+)
+@click.option("--target", type=click.FloatRange(0, 1), help="Report the compute to reach this validation score.")
+@json_option
+@traceback_option
+def compare(as_json: bool, **options: Any) -> None:
+    """Run a config against control arms at equal compute."""
+    from filterloop.api.running import run_comparison
+    from filterloop.report.tables import print_comparison
 
-        get_ready()
-        found = compare(config, list(overrides), list(arms), seeds, by, target)
-    print_comparison(Comparison.model_validate(found), as_json=as_json)
+    print_comparison(run_comparison(**options), as_json=as_json)

@@ -11,7 +11,6 @@ from click.types import StringParamType
 
 from filterloop.recipes import RECIPES
 
-SHELLS = ("bash", "zsh", "fish")
 _ANY_FILE = "file"
 
 # Both shells put a space after a word, but one that ends in `.`, `=` or `/` goes on. Fish knows that.
@@ -27,11 +26,21 @@ _ZSH_WITHOUT_SPACE = """compadd -U -V unsorted -S '' -- ${(M)completions:#*[.=/]
         compadd -U -V unsorted -- ${completions:#*[.=/]}"""
 
 
-def script(shell: str, program: click.Command) -> str:
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands in a shell.
+
+    \b
+    bash:  eval "$(filterloop completion bash)"
+    zsh:   eval "$(filterloop completion zsh)"
+    fish:  filterloop completion fish | source
+    """
     kind = get_completion_class(shell)
     assert kind
-    source = kind(program, {}, "filterloop", "_FILTERLOOP_COMPLETE").source()
-    return source + _BASH_WITHOUT_SPACE if shell == "bash" else source.replace(_ZSH_ADDING, _ZSH_WITHOUT_SPACE)
+    source = kind(context.find_root().command, {}, "filterloop", "_FILTERLOOP_COMPLETE").source()
+    click.echo(source + _BASH_WITHOUT_SPACE if shell == "bash" else source.replace(_ZSH_ADDING, _ZSH_WITHOUT_SPACE))
 
 
 class _Completed(StringParamType):
@@ -88,7 +97,7 @@ _BY_PARAMETER = {
 }
 
 
-def completing(command: click.Command) -> click.Command:
+def add_completion(command: click.Command) -> click.Command:
     """A parameter's name says what it holds, in every command."""
     for parameter in command.params:
         if parameter.type is click.STRING:

@@ -1,20 +1,42 @@
-"""`filterloop evaluate`."""
+"""`filterloop evaluate`: comparing checkpoints and ways of decoding."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from filterloop.cli.run import check_request, run_flow, start
-from filterloop.comparison.evaluation.results import write_results
+import click
+
+from filterloop.cli.options import (
+    json_option,
+    set_option,
+    traceback_option,
+)
+from filterloop.cli.run import start
 from filterloop.errors import BadInput
-from filterloop.report.tables import print_summary
-from filterloop.runtime.request import Request
-from filterloop.store.relocation import open_home
 
 
-def evaluate_config(
+@click.command()
+@click.argument("config", default="demo-eval")
+@set_option
+@click.option("--rerun", multiple=True, metavar="STAGE", help="Compute a stage although it is cached.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A new folder for the table, playpen's ARM.val.json and clembench's results.",
+)
+@click.option("--detach", is_flag=True, help="Run in the background, and print the run's name.")
+@json_option
+@traceback_option
+def evaluate(
     config: str, overrides: Sequence[str], rerun: Sequence[str], out: Path | None, detach: bool, as_json: bool
 ) -> None:
+    """Compare arms on data sets and dialogue games. CONFIG defaults to demo-eval."""
+    from filterloop.api.running import check_request, run_flow
+    from filterloop.comparison.evaluation.results import write_results
+    from filterloop.report.tables import print_summary
+    from filterloop.runtime.request import Request
+    from filterloop.store.relocation import open_home
+
     request, home = Request(config, overrides, rerun=rerun, evaluates=True), open_home()
     if out and detach:
         raise BadInput(

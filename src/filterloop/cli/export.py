@@ -1,19 +1,37 @@
-"""`filterloop export`: a run's best model and a pool, in a folder that outlives the store."""
+"""`filterloop export`: a run's best model and a pool."""
 
 import json
-import sys
-from collections.abc import Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
-from filterloop.api.export.model import ExportedModel, best_checkpoint, export_model
-from filterloop.api.export.pool import ExportedPool, export_pool
-from filterloop.config.loading import load_config
-from filterloop.errors import BadInput
-from filterloop.faults import is_disk_full
+import click
+
+from filterloop.cli.options import (
+    guard_option,
+    json_option,
+    traceback_option,
+)
 from filterloop.report.text import printable, score_text
-from filterloop.store.relocation import open_home
-from filterloop.store.runs import find_run, latest_loop
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="The folder.  [default: export-RUN]")
+@click.option("--only", type=click.Choice(["model", "pool"]), help="Leave the other out.")
+@click.option(
+    "--round",
+    "round_number",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The pool for round N.  [default: the last kept]",
+)
+@click.option("--merge", is_flag=True, help="Fold a LoRA adapter into its base model.")
+@guard_option
+@json_option
+@traceback_option
+def export(**options: Any) -> None:
+    """Copy out the best model, and a pool in its data's format."""
+    export_run(**options)
 
 
 def export_run(
@@ -25,43 +43,18 @@ def export_run(
     guard_formulas: bool,
     as_json: bool,
 ) -> None:
-    if (only == "model" and round_number is not None) or (only == "pool" and merge):
-        raise BadInput("--round chooses a pool and --merge is for the model. --only leaves that one out.")
-    home = open_home()
-    chosen = find_run(home, run) if run else latest_loop(home)
-    summary, folder = chosen.summary(), (out or Path(f"export-{chosen.name}")).absolute()
-    if summary.is_arm and not run:
-        raise BadInput(
-            f"The latest run, {chosen.name}, is an arm of a comparison, and may be a control. Name the run to export."
-        )
-    if summary.only_scores:
-        raise BadInput(f"Run {chosen.name} only scores, so it has no model or pool. See `filterloop filter --scores`.")
-    if home.entry_holding(folder.resolve()):
-        raise BadInput(f"--out: {folder} is among the store's stages, which must not change. Name another.")
-    model = pool = None
-    try:
-        with redirect_stdout(sys.stderr):
-            best = None if only == "pool" else best_checkpoint(home, summary, folder)  # before anything is written
-            if only != "model":
-                pool = export_pool(home, chosen, round_number, folder, guard_formulas=guard_formulas)
-            if best:
-                model = export_model(home, summary, load_config(str(chosen.config)), best, folder, merge=merge)
-    except OSError as error:
-        if is_disk_full(error):
-            raise
-        raise BadInput(f"Cannot export to {folder}: {error}") from None
+    from filterloop.api.export.run import export_results
+
+    summary, model, pool = export_results(run, out, only, round_number, merge=merge, guard_formulas=guard_formulas)
     if as_json:
-        print(json.dumps({"run": chosen.name, "model": model and vars(model), "pool": pool and vars(pool)}, indent=1))
-    else:
-        state = "" if summary.has_reached_its_end else ", which has not reached its end"
-        print(printable("\n".join([f"From run {chosen.name}{state}:", *_lines(model, pool)])))
-
-
-def _lines(model: ExportedModel | None, pool: ExportedPool | None) -> Iterator[str]:
+        print(json.dumps({"run": summary.run, "model": model and vars(model), "pool": pool and vars(pool)}, indent=1))
+        return
+    lines = [f"From run {summary.run}{'' if summary.has_reached_its_end else ', which has not reached its end'}:"]
     if model:
         which = "the starting model, which no round has matched" if model.round is None else f"from round {model.round}"
-        yield f"{model.path} is the best model, {which} (validation {score_text(model.validation)})."
-        yield from (f"  {note}" for note in model.notes)
+        lines.append(f"{model.path} is the best model, {which} (validation {score_text(model.validation)}).")
+        lines += [f"  {note}" for note in model.notes]
     if pool:
-        yield f"The pool for round {pool.round} has {pool.samples} samples, in {', '.join(pool.paths)}."
-        yield from (f"  {note}" for note in pool.notes)
+        lines.append(f"The pool for round {pool.round} has {pool.samples} samples, in {', '.join(pool.paths)}.")
+        lines += [f"  {note}" for note in pool.notes]
+    print(printable("\n".join(lines)))

@@ -5,20 +5,39 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from filterloop.api.grading import Graded, grade
-from filterloop.cli.columns import column_mapping
-from filterloop.config.yaml_text import parse_yaml
+import click
+
+from filterloop.cli.options import (
+    column_mapping,
+    column_option,
+    format_option,
+    json_option,
+    traceback_option,
+)
 from filterloop.errors import BadInput
-from filterloop.records.calibration import Calibration
 from filterloop.report.text import printable, score_text
+
+if TYPE_CHECKING:
+    from filterloop.api.grading import Graded
+
 
 _REASONS_SHOWN = 5
 
 
-def grade_file(
+@click.command()
+@click.argument("file")
+@click.option("--reward", required=True, metavar="NAME", help="Such as math, file.py:function, or a reward model.")
+@click.option("--mode", metavar="NAME", help="A built-in reward's mode, such as verl.")
+@click.option("--option", "options", multiple=True, metavar="KEY=VALUE", help="A keyword argument for the reward.")
+@format_option
+@column_option
+@click.option("--concurrency", type=click.IntRange(1), default=1, show_default=True, help="Rows graded at once.")
+@click.option("--timeout", type=float, default=60, show_default=True, metavar="SECONDS", help="The limit for one row.")
+@json_option
+@traceback_option
+def grade(
     file: str,
     reward: str,
     mode: str | None,
@@ -29,9 +48,12 @@ def grade_file(
     timeout: float,
     as_json: bool,
 ) -> None:
+    """Grade rows that each have a completion and an answer."""
+    from filterloop.api import grading
+
     arguments = dict(map(_option, options)) | ({} if mode is None else {"mode": mode})
     with redirect_stdout(sys.stderr):
-        results = grade(
+        results = grading.grade(
             file,
             reward,
             options=arguments,
@@ -53,6 +75,8 @@ def grade_file(
 
 
 def _option(text: str) -> tuple[str, Any]:
+    from filterloop.config.yaml_text import parse_yaml
+
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise BadInput(f"--option {text}: write it as KEY=VALUE.")
@@ -62,11 +86,15 @@ def _option(text: str) -> tuple[str, Any]:
         raise BadInput(f"--option {text}: its value is not valid YAML: {error}") from None
 
 
-def _raw_values(results: list[Graded]) -> list[float]:
+def _raw_values(results: list["Graded"]) -> list[float]:
     return [result.raw for result in results if result.raw is not None]
 
 
-def _summary(results: list[Graded]) -> Iterator[str]:
+def _summary(results: list["Graded"]) -> Iterator[str]:
+    from statistics import fmean
+
+    from filterloop.records.calibration import Calibration
+
     scores = [result.score for result in results if result.score is not None]
     yield f"Graded {len(scores)} of {len(results)} rows" + (f", with a mean of {fmean(scores):.3f}." if scores else ".")
     if len(set(raw := _raw_values(results))) > 1:

@@ -2,31 +2,50 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
-from filterloop.api.inspecting import inspect
-from filterloop.cli.columns import column_mapping
+import click
+
+from filterloop.cli.options import (
+    column_mapping,
+    column_option,
+    format_option,
+    json_option,
+    traceback_option,
+)
 from filterloop.errors import BadInput
-from filterloop.records.intake import describe_set_aside
-from filterloop.records.media import Medium
-from filterloop.records.samples import Sample
-from filterloop.report.text import printable, without_nan
+from filterloop.report.text import printable
 
 
-def inspect_files(
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@format_option
+@column_option
+@click.option("--media", is_flag=True, help="Also open every image and video.")
+@click.option(
+    "--media-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where media paths start.  [default: FILE's folder]",
+)
+@json_option
+@traceback_option
+def inspect(
     files: Sequence[str], format_name: str, columns: Sequence[str], media: bool, media_root: Path | None, as_json: bool
 ) -> None:
+    """Show how data files are read, and what is set aside."""
+    from filterloop.api import inspecting
+    from filterloop.records.intake import describe_set_aside
+
     mapping = column_mapping(columns)
     with redirect_stdout(sys.stderr):
-        found = inspect(*files, format=format_name, columns=mapping, open_media=media, media_root=media_root)
+        found = inspecting.inspect(*files, format=format_name, columns=mapping, open_media=media, media_root=media_root)
     samples, names = found.samples, ", ".join(files)
     if as_json:
         document = {
             "format": found.format,
-            "samples": [_described(sample) for sample in samples],
+            "samples": [inspecting.sample_json(sample) for sample in samples],
             "set_aside": [row.model_dump() for row in found.set_aside],
             "warnings": found.warnings,
             "spans_past_the_end": found.spans_past_the_end,
@@ -39,27 +58,5 @@ def inspect_files(
         lines += found.warnings
         if not media and (count := sum(len(sample.media) for sample in samples)):
             lines.append(f"Its {count} images and videos were not opened. Add --media to check them.")
-        first = json.dumps(_described(samples[0]), indent=1, ensure_ascii=False)
+        first = json.dumps(inspecting.sample_json(samples[0]), indent=1, ensure_ascii=False)
         print(printable("\n".join([*lines, "", "The first sample:", first])))
-
-
-def _described(sample: Sample) -> dict[str, Any]:
-    media = iter(sample.media)
-    messages = [message | {"content": _with_media(message["content"], media)} for message in sample.messages]
-    described = {"id": sample.id, "messages": messages, "answer": without_nan(sample.answer), "source": sample.source}
-    return described | ({"tools": sample.tools} if sample.tools else {})
-
-
-def _with_media(content: Any, media: Iterator[Medium]) -> Any:
-    if isinstance(content, str):
-        return content
-    return [part if part["type"] == "text" else _part(next(media)) for part in content]
-
-
-def _part(medium: Medium) -> dict[str, Any]:
-    part: dict[str, Any] = {"type": medium.kind, medium.kind: medium.label}
-    part |= {"video_start": medium.start, "video_end": medium.end}
-    if facts := medium.facts:
-        part |= {"width": facts.width, "height": facts.height}
-        part["seconds"] = facts.frames / facts.rate if medium.kind == "video" else None
-    return {name: value for name, value in part.items() if value is not None}

@@ -1,30 +1,41 @@
-"""The program: all families of commands, and how an error ends it."""
+"""The program: its commands, and how it deals with an error or a closed pipe."""
 
 import io
 import os
+import stat
 import sys
-from typing import cast
+from typing import Any, TextIO, cast
 
 import click
 
-from filterloop.cli.commands import aligning, configs, evaluating, preferences, runs, starting, steps
-from filterloop.cli.commands.options import WANTS_TRACEBACK
-from filterloop.cli.completion import completing
-from filterloop.cli.pipes import outlive_closed_pipes
+from filterloop.cli.compare import compare
+from filterloop.cli.completion import add_completion, completion
+from filterloop.cli.configs import check, init, schema
+from filterloop.cli.evaluate import evaluate
+from filterloop.cli.export import export
+from filterloop.cli.filter import filter_
+from filterloop.cli.gc import gc
+from filterloop.cli.grade import grade
+from filterloop.cli.inspect import inspect
+from filterloop.cli.logs import logs
+from filterloop.cli.options import WANTS_TRACEBACK
+from filterloop.cli.prepare import prepare
+from filterloop.cli.report import report
+from filterloop.cli.run import align, resume, run
+from filterloop.cli.runs import status, stop, why
+from filterloop.cli.score import score
+from filterloop.cli.up import up
 from filterloop.errors import FilterloopError, explain
 from filterloop.faults import is_disk_full
 from filterloop.imports import collect_seldom
 from filterloop.privacy import turn_off_usage_reports, without_credentials
 from filterloop.report.text import printable
 
-_FAMILIES = (
-    aligning.family,
-    configs.family,
-    evaluating.family,
-    preferences.family,
-    runs.family,
-    starting.family,
-    steps.family,
+_COMMANDS = (
+    *(init, schema, check, completion),
+    *(run, align, resume, compare, evaluate, up),
+    *(status, logs, why, report, stop, export, gc),
+    *(inspect, prepare, grade, score, filter_),
 )
 _NOT_RESUMED = ("compare", "score")
 _LONG_RUNNING = ("align", "compare", "evaluate", "resume", "run", "score", "up")
@@ -76,9 +87,36 @@ def _unreachable_prefect(error: Exception) -> FilterloopError | None:
     )
 
 
+class _Pipe(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            # The descriptor itself, so that native code and children can write to it too.
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self.fileno())
+            return len(data)
+
+
+def _outlive_closed_pipes() -> None:
+    """Any print could otherwise end a run, such as one in a user's policy. The run's log keeps every line."""
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        sys.stdout = _unbreakable(sys.stdout)
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        sys.stderr = _unbreakable(sys.stderr)
+
+
+def _unbreakable(stream: TextIO) -> TextIO:
+    if not stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
+        return stream
+    stream.flush()
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
+
+
 @click.group(
     cls=_Commands,
-    commands=[completing(command) for family in _FAMILIES for command in family.commands.values()],
+    commands=[add_completion(command) for command in _COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="filterloop")
@@ -89,4 +127,4 @@ def main(context: click.Context) -> None:
     CONFIG is a YAML file or the name of a recipe. RUN is a run's name, and defaults to the latest.
     """
     if context.invoked_subcommand in _LONG_RUNNING:
-        outlive_closed_pipes()
+        _outlive_closed_pipes()

@@ -1,21 +1,35 @@
-"""`filterloop prepare`: the steps of its flow, without the wait for a Prefect server."""
+"""`filterloop prepare`: the steps of the prepare flow, without the wait for a Prefect server."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from filterloop.data.preferences.preparing import PairSource, prepare_files
-from filterloop.records.preferences import Use
+import click
+
+from filterloop.cli.options import json_option, traceback_option
 from filterloop.report.text import printable
-from filterloop.store.home import Home
-from filterloop.store.remote import Destination
+
+if TYPE_CHECKING:
+    from filterloop.records.preferences import Use
 
 
-def prepare_pairs(
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="Gets sft/, rm/ and rl/.")
+@click.option("--only", multiple=True, type=click.Choice(["sft", "rm", "rl"]), help="Make just this one.")
+@click.option("--chosen-only", is_flag=True, help="Leave the rejected replies out of sft.")
+@click.option("--copy-to", metavar="URL", help="Also copy the files there, such as s3://BUCKET/FOLDER.")
+@click.option("--data-source", metavar="NAME", help="rl's data_source.  [default: a row's own, or FILE's name]")
+@click.option("--media-root", metavar="DIRECTORY", help="Where media paths start.  [default: FILE's folder]")
+@click.option("--format", "format_name", default="auto", metavar="FILE.py:NAME", help="Rewrites each row first.")
+@json_option
+@traceback_option
+def prepare(
     files: Sequence[str],
     out: Path,
-    only: Sequence[Use],
+    only: Sequence["Use"],
     chosen_only: bool,
     copy_to: str | None,
     data_source: str | None,
@@ -24,6 +38,14 @@ def prepare_pairs(
     as_json: bool,
 ) -> None:
     # A user's format runs in this process, and its prints must not spoil --json.
+    """Write preference pairs as verl's sft, rm and rl files.
+
+    FILE may also be a pattern, a URL, or a Hub data set such as Dahoas/full-hh-rlhf.
+    """
+    from filterloop.data.preferences.preparing import PairSource, prepare_files
+    from filterloop.store.home import Home
+    from filterloop.store.remote import Destination
+
     with redirect_stdout(sys.stderr):
         destination = Destination(copy_to) if copy_to else None
         source = PairSource(files, Home.locate().downloads, format_name, media_root)

@@ -1,35 +1,75 @@
 """`filterloop run`, `align` and `resume`."""
 
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from filterloop.api.check.preflight import require_ready_to_evaluate, require_runnable
-from filterloop.cli.detach import start_detached
-from filterloop.cli.flow_runs import running_flows
-from filterloop.errors import BadInput
+import click
+
+from filterloop.cli.options import starting_options
 from filterloop.imports import quick_imports
-from filterloop.records.summary import RunSummary
-from filterloop.report.tables import print_plan, print_summary
-from filterloop.runtime.request import Order, Request
-from filterloop.store.home import Home
-from filterloop.store.relocation import open_home
-from filterloop.store.runs import RunFolder, run_name
+from filterloop.recipes import RECIPES
+
+if TYPE_CHECKING:
+    from filterloop.runtime.request import Request
 
 
-def start(request: Request, *, dry_run: bool, detach: bool, as_json: bool) -> None:
+@click.command(epilog=f"Recipes: {', '.join(RECIPES)}.")
+@click.argument("config", default="demo")
+@starting_options
+def run(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool) -> None:
+    """Run the loop in this terminal. CONFIG defaults to demo."""
+    with quick_imports():
+        from filterloop.runtime.request import Request
+
+    start(Request(config, overrides, rerun=rerun), **how)
+
+
+@click.command()
+@click.argument("config", default="demo-align")
+@starting_options
+def align(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool) -> None:
+    """Run SFT, a reward model and PPO. CONFIG defaults to demo-align."""
+    with quick_imports():
+        from filterloop.runtime.request import Request
+
+    start(Request(config, overrides, rerun=rerun, aligns=True), **how)
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option(
+    "--from-round", type=click.IntRange(0), metavar="N", help="Keep the rounds before N, whatever has changed."
+)
+@starting_options
+def resume(
+    run: str | None, from_round: int | None, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool
+) -> None:
+    """Go on with a run, with the settings that it had."""
+    from filterloop.api.running import mention_edited_config, run_to_resume
+    from filterloop.runtime.request import Request
+
+    earlier = run_to_resume(run)
+    mention_edited_config(earlier)
+    request = Request(
+        overrides=overrides,
+        resume=earlier.name,
+        from_round=from_round,
+        rerun=rerun,
+        evaluates=earlier.summary().evaluates,
+    )
+    start(request, **how)
+
+
+def start(request: "Request", *, dry_run: bool, detach: bool, as_json: bool) -> None:
+    with quick_imports():
+        from filterloop.api.running import check_request, dry_run_flow, run_flow, start_detached
+        from filterloop.report.tables import print_plan, print_summary
+        from filterloop.store.relocation import open_home
+
     home = open_home()
     request, order = check_request(request, home)
     if dry_run:
-        if request.evaluates:
-            raise BadInput("--dry-run plans a loop, and this is an evaluation.")
-        with redirect_stdout(sys.stderr):
-            with quick_imports():
-                from filterloop.flows.dry_run import plan_run
-
-            plan = plan_run(order, open_home(create=True))
-        print_plan(plan, as_json=as_json)
+        print_plan(dry_run_flow(request, order), as_json=as_json)
     elif detach:
         summary = start_detached(request, home)
         print(summary.model_dump_json(indent=1) if as_json else summary.run)
@@ -43,36 +83,3 @@ def start(request: Request, *, dry_run: bool, detach: bool, as_json: bool) -> No
         elif summary.rounds:
             print_summary(summary.model_copy(update={"reason": None}), as_json=False)
         raise_if_failed()
-
-
-def check_request(request: Request, home: Home) -> tuple[Request, Order]:
-    # A user's policy runs in this process, and its prints must not spoil --json.
-    with redirect_stdout(sys.stderr):
-        order = request.resolve(home)
-        if request.evaluates:
-            require_ready_to_evaluate(order.config)
-            return request, order
-        request = replace(request, aligns=request.aligns or order.config.align is not None)
-        require_runnable(order.config, aligns=request.aligns)
-    return request, order
-
-
-def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], object]]:
-    """The run's summary, and a function that raises what made it fail."""
-    with running_flows(home) as get_ready:
-        with quick_imports():
-            from filterloop.flows.align import align
-            from filterloop.flows.evaluate import evaluate
-            from filterloop.flows.loop import filter_loop
-
-        get_ready()
-        overrides, rerun = list(request.overrides), list(request.rerun)
-        if request.evaluates:
-            state = evaluate(request.config, overrides, request.resume, rerun, return_state=True)
-        else:
-            flow = align if request.aligns else filter_loop
-            state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
-    run = RunFolder.named(home, run_name(state.state_details.flow_run_id))
-    if not run.summary_file.exists():
-        state.result()
-    return run.summary(), state.result

@@ -1,35 +1,23 @@
-"""`filterloop score`: its flow, in this process."""
+"""`filterloop score`: a model's scores on its training samples, for use beside any trainer."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 
-from filterloop.api.check.preflight import require_data_files, require_reward_models
-from filterloop.cli.flow_runs import running_flows
-from filterloop.curriculum.feasibility import require_scorable
-from filterloop.imports import quick_imports
-from filterloop.records.summary import RunSummary
-from filterloop.report.tables import print_scores, require_writable, write_scores
-from filterloop.runtime.request import Request
-from filterloop.store.relocation import open_home
+import click
+
+from filterloop.cli.options import json_option, set_option, traceback_option
 
 
-def score_config(config: str, overrides: Sequence[str], out: Path | None, rerun: bool, as_json: bool) -> None:
-    home = open_home()
-    with redirect_stdout(sys.stderr):
-        settings = Request.to_score(config, overrides).resolve(home).config
-        require_scorable(settings)
-        require_data_files(settings)
-        require_reward_models(settings)
-    if out:
-        require_writable(out, settings)
-    with running_flows(home) as get_ready:
-        with quick_imports():
-            from filterloop.flows.score import score_samples
+@click.command()
+@click.argument("config")
+@set_option
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Gets the scores, as .jsonl or .parquet.")
+@click.option("--rerun", is_flag=True, help="Generate the rollouts again although they are cached.")
+@json_option
+@traceback_option
+def score(config: str, overrides: Sequence[str], out: Path | None, rerun: bool, as_json: bool) -> None:
+    """Score a config's model on its training samples."""
+    from filterloop.api.running import run_scoring
+    from filterloop.report.tables import print_scores
 
-        get_ready()
-        summary = RunSummary.model_validate(score_samples(config, list(overrides), rerun))
-    if out and summary.scores:
-        write_scores(Path(summary.scores), out)
-    print_scores(summary, out, as_json=as_json)
+    print_scores(run_scoring(config, overrides, out, rerun=rerun), out, as_json=as_json)

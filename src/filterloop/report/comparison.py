@@ -1,7 +1,6 @@
 """A comparison as a table and a verdict for each control."""
 
 from filterloop.records.comparison import Arm, Comparison
-from filterloop.report.rows import print_rows
 from filterloop.report.text import markdown_table, markdown_text, score_text
 
 _UNEQUAL = 0.1
@@ -30,13 +29,6 @@ def comparison_page(comparison: Comparison) -> str:
     rows = arm_rows(comparison)
     table = markdown_table([*rows[0]], ([*row.values()] for row in rows))
     return "\n\n".join([table, *map(markdown_text, closing_lines(comparison))])
-
-
-def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
-    if as_json:
-        print(comparison.model_dump_json(indent=1))
-        return
-    print_rows(arm_rows(comparison), closing_lines(comparison), to_the_left=("arm",))
 
 
 def closing_lines(comparison: Comparison) -> list[str]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from filterloop.records.comparison import Difference
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
-from filterloop.report.text import print_rows
 
 _OFTEN = 0.1
 
@@ -58,10 +57,6 @@ def evaluation_metrics(report: EvaluationReport) -> dict[str, float | None]:
                     own |= {name: difference.mean, f"{name}_low": difference.low, f"{name}_high": difference.high}
             metrics |= {f"{suite}/{arm.name}/{name}".replace("@", "_at_"): value for name, value in own.items()}
     return metrics
-
-
-def print_evaluation(report: EvaluationReport) -> None:
-    print_rows(evaluation_rows(report), list(evaluation_notes(report)), to_the_left=("suite", "arm"))
 
 
 def _describe(suite: str, facts: SuiteFacts) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,12 @@ from filterloop.curriculum.warnings import NO_UPDATE, has_warning, headline
 from filterloop.data.io.sources import local_files
 from filterloop.errors import BadInput
 from filterloop.files import replacing
+from filterloop.records.comparison import Comparison
+from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.stored import read_table, write_table
 from filterloop.records.summary import PlannedStage, RunSummary
-from filterloop.report.evaluation import print_evaluation
+from filterloop.report.comparison import arm_rows, closing_lines
+from filterloop.report.evaluation import evaluation_notes, evaluation_rows
 from filterloop.report.text import printable, score_text
 
 
@@ -28,10 +31,10 @@ def print_summary(summary: RunSummary, *, as_json: bool) -> None:
         return
     console = Console(markup=False, highlight=False, emoji=False)
     if summary.evaluation:
-        print_evaluation(summary.evaluation)
+        _print_evaluation(summary.evaluation)
     if summary.rounds or summary.baseline is not None:
         console.print(_rounds_table(summary))
-    console.print(printable("\n".join(_closing_lines(summary))), soft_wrap=True)
+    console.print(printable("\n".join(_summary_lines(summary))), soft_wrap=True)
 
 
 def print_plan(plan: list[PlannedStage], *, as_json: bool) -> None:
@@ -46,6 +49,28 @@ def print_plan(plan: list[PlannedStage], *, as_json: bool) -> None:
     print(
         f"{line}, and {states['depends']} unless their inputs come out as before." if states["depends"] else f"{line}."
     )
+
+
+def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
+    if as_json:
+        print(comparison.model_dump_json(indent=1))
+        return
+    _print_rows(arm_rows(comparison), closing_lines(comparison), left_aligned=("arm",))
+
+
+def _print_evaluation(report: EvaluationReport) -> None:
+    _print_rows(evaluation_rows(report), list(evaluation_notes(report)), left_aligned=("suite", "arm"))
+
+
+def _print_rows(rows: list[dict[str, str]], notes: list[str], left_aligned: Collection[str]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in rows[0]:
+        table.add_column(heading, justify="left" if heading in left_aligned else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table)
+    console.print(printable("\n".join(notes)), soft_wrap=True)
 
 
 def _rounds_table(summary: RunSummary) -> Table:
@@ -98,7 +123,7 @@ def _latest_warnings(summary: RunSummary) -> list[str]:
     return lines
 
 
-def _closing_lines(summary: RunSummary) -> list[str]:
+def _summary_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [
         f"Run {summary.run} {summary.state_text}: {states['computed']} stages computed, {states['cached']} cached."

@@ -16,8 +16,8 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from common import USER_CODE, config_with, timeline_rows
 from filterloop.api.inspecting import inspect
+from filterloop.api.running import run_to_resume
 from filterloop.cli.main import main
-from filterloop.cli.resume import run_to_resume
 from filterloop.config.loading import save_config
 from filterloop.curriculum.selection import Standing
 from filterloop.files.hashing import file_digest

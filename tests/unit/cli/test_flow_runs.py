@@ -6,11 +6,11 @@ import sys
 PROGRAM = """
 import importlib, sys
 
-for module in ("main", "run", "resume", "compare", "score", "evaluate", "up"):
-    importlib.import_module(f"filterloop.cli.{module}")
+for module in ("cli.main", "api.running", "api.serving", "report.tables", "comparison.evaluation.results"):
+    importlib.import_module(f"filterloop.{module}")
     assert "prefect" not in sys.modules, module
 
-from filterloop.cli.run import check_request
+from filterloop.api.running import check_request
 from filterloop.store.home import Home
 from filterloop.runtime.request import Request
 

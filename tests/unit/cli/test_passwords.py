@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from filterloop.cli import flow_runs
-from filterloop.cli.passwords import generate_unless_given, password_file, pointing_prefect_at, saved_password
+from filterloop.api import prefect_server
+from filterloop.api.passwords import generate_unless_given, password_file, pointing_prefect_at, saved_password
 from filterloop.errors import BadInput
 from filterloop.launch.servers.services import CLIENT_PASSWORD, SERVER_PASSWORD
 from filterloop.store.home import Home
@@ -18,7 +18,7 @@ from shell import Shell
 UP = "http://127.0.0.1:4200/api"
 RUN_WITH_A_SERVER_OF_ITS_OWN = """
 import os, httpx
-from filterloop.cli.flow_runs import running_flows
+from filterloop.api.prefect_server import running_flows
 from filterloop.store.home import Home
 
 with running_flows(Home.locate()) as get_ready:
@@ -82,9 +82,9 @@ def test_a_file_system_that_ignores_permissions_gets_no_password(home, tmp_path,
     [("", True), (UP, True), ("http://localhost:4200/api/", True), ("http://127.0.0.1:9/api", False)],
 )
 def test_a_run_gives_the_password_to_the_server_of_up_and_to_no_other(home, monkeypatch, named, is_given):
-    monkeypatch.setattr(flow_runs, "running_api_url", lambda home: UP)
+    monkeypatch.setattr(prefect_server, "running_api_url", lambda home: UP)
     os.environ["PREFECT_API_URL"] = named
-    with pointing_prefect_at(UP, password := generate_unless_given(home)), flow_runs._prefect_server(home):
+    with pointing_prefect_at(UP, password := generate_unless_given(home)), prefect_server._prefect_server(home):
         assert os.environ[CLIENT_PASSWORD] == (password if is_given else "")
 
 

@@ -18,12 +18,12 @@ from click.testing import CliRunner
 
 from common import REPOSITORY, rows_of
 from filterloop.cli.main import main
-from filterloop.cli.why import explain_sample
 from filterloop.curriculum.histories import rounds_of
 from filterloop.kernels.stats import mean_interval
 from filterloop.records.samples import Sample
 from filterloop.records.stored import write_table
 from filterloop.records.summary import Alignment, Best, Fork, Rescoring
+from filterloop.report.decisions import explain_sample
 from filterloop.report.html import samples as sample_table
 from filterloop.report.html.overview import time_spent
 from filterloop.store.runs import RunFolder
@@ -289,7 +289,7 @@ def test_the_command_harms_no_file_and_explains_bad_input(run, command, tmp_path
 
 
 def test_it_imports_neither_torch_nor_a_server_and_its_assets_are_shipped():
-    code = "import sys, filterloop.cli.report; assert not {'torch', 'prefect', 'mlflow'} & sys.modules.keys()"
+    code = "import sys, filterloop.cli.report, filterloop.report.html.page; assert not {'torch', 'prefect', 'mlflow'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
     patterns = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
     package = REPOSITORY / "src/filterloop"

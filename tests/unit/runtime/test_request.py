@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from common import config_with
+from filterloop.api.running import mention_edited_config, run_to_resume
 from filterloop.cli.export import export_run
 from filterloop.cli.logs import show_logs
-from filterloop.cli.resume import mention_edited_config, run_to_resume
 from filterloop.config.loading import save_config
 from filterloop.errors import BadInput
 from filterloop.records.intake import Splits

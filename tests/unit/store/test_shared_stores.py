@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from filelock import FileLock
 
-from filterloop.cli import prefect_server
+from filterloop.api import prefect_server
 from filterloop.config.compute import StoreConfig
 from filterloop.errors import BadInput
 from filterloop.files import mounts

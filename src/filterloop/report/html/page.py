@@ -13,6 +13,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from filterloop.errors import BadInput
+from filterloop.faults import is_disk_full
+from filterloop.files import write_text
 from filterloop.records.comparison import Comparison
 from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.intake import Splits
@@ -22,13 +25,42 @@ from filterloop.report.html import overview
 from filterloop.report.html.charts import Figure, differences_figure, moves_figure, score_figures, spread_figure
 from filterloop.report.html.overview import time_figure, time_rows, time_spent
 from filterloop.report.html.samples import SampleTable
-from filterloop.report.html.source import Source, comparison_of, runs_of, validation_scores
+from filterloop.report.html.source import Source, comparison_of, own_arm_of, runs_of, validation_scores
 from filterloop.report.html.text import last_part, shown
 from filterloop.report.intake import describe_intake
+from filterloop.store.home import Home
+from filterloop.store.relocation import open_home
+from filterloop.store.runs import find_run
 
 _ASSETS = Path(__file__).with_name("assets")
 # Below this the samples stay plain text, which other tools can search.
 _PACKED_FROM_CHARACTERS = 4_000_000
+
+
+def write_report(run: str | None, out: Path | None, details: int, thumbnails: int) -> tuple[Source, Path]:
+    """Returns the run that was reported on, and the file."""
+    home = open_home()
+    source = Source(home, find_run(home, run))
+    # A comparison ends with a control, but is about the config.
+    if run is None and (own := own_arm_of(source)):
+        source = Source(home, own)
+    file = (out or Path(f"report-{source.run.name}.html")).absolute()
+    _require_harmless(file, home)
+    page = render_page(source, details, thumbnails)
+    try:
+        write_text(file, page)
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise BadInput(f"--out: cannot write {file}: {error.strerror}.") from None
+    return source, file
+
+
+def _require_harmless(file: Path, home: Home) -> None:
+    if file.exists() and file.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"--out: {file} exists, and would be lost. Give a name that ends in .html.")
+    if home.entry_holding(file.resolve()):
+        raise BadInput(f"--out: {file} is among the store's stages, which must not change. Name another.")
 
 
 def render_page(source: Source, details: int, thumbnails: int) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filterloop.privacy import redact
 from filterloop.records.jobs import JobFolder
+from filterloop.records.summary import RunSummary
 from filterloop.report.text import printable, size_text
 
 BURST_CHARACTERS = 100_000
@@ -22,6 +23,12 @@ _MOST_BYTES_READ = 64_000
 
 def worker_logs_in(stage_folder: Path) -> list[Path]:
     return sorted(stage_folder.glob("jobs/*/worker*.log"))
+
+
+def latest_worker_logs(summary: RunSummary) -> list[Path]:
+    """Returns the logs of the latest stage that has any."""
+    found = (worker_logs_in(Path(stage.path)) for stage in reversed(summary.stages) if stage.path)
+    return next(filter(None, found), [])
 
 
 def writer_of(log: Path) -> str:

@@ -3,13 +3,15 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from filterloop.errors import BadInput
 from filterloop.files import remove
 from filterloop.files.claims import if_unclaimed
 from filterloop.records.summary import RunSummary
@@ -17,7 +19,7 @@ from filterloop.store.adapters import base_of
 from filterloop.store.gc.ownership import download_folders, key_name, stage_folders
 from filterloop.store.home import Home
 from filterloop.store.manifest import free, listed_files
-from filterloop.store.runs import RunFolder, all_runs, run_folders
+from filterloop.store.runs import RunFolder, all_runs, find_run, run_folders
 
 
 # MERGED: What the kept runs need of the store, according to their records.
@@ -146,6 +148,16 @@ class Garbage:
     """A fork may still want them, so they go only on request."""
 
 
+def runs_to_forget(home: Home, names: Sequence[str], keep: int | None) -> list[RunFolder]:
+    named = [find_run(home, name) for name in names]
+    for run in named:
+        if run.is_alive():
+            raise BadInput(f"Run {run.name} is running, so it cannot be forgotten.")
+    runs = [run for run in all_runs(home) if not run.forgotten_mark.exists()]
+    old = [] if keep is None else runs[: max(0, len(runs) - keep)]
+    return [run for run in dict.fromkeys([*old, *named]) if not (run.forgotten_mark.exists() or run.is_alive())]
+
+
 def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
     """`forgetting` names runs to treat as forgotten."""
     needs = find_needs(home, forgetting)
@@ -154,6 +166,25 @@ def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
     with _unused_downloads(home) as downloads:
         size, what = _size(file for folder in downloads for file in folder.iterdir()), "data that can be fetched again"
         return [*unlocked, Garbage(home.downloads, what, size)] if downloads else unlocked
+
+
+def costs_of_forks(
+    home: Home, garbage: list[Garbage], forgotten: list[RunFolder]
+) -> Iterator[tuple[RunFolder, list[int], float]]:
+    """Yields each run whose forks need weights in `garbage`, those forks' rounds, and the seconds to repeat."""
+    losing = {(item.folder / name).parent for item in garbage if item.is_weights for name in item.files}
+    summaries = {run: run.summary() for run in all_runs(home)} if losing else {}
+    # A run that found a stage cached does not know what it took.
+    seconds = {s.path: s.seconds or 0 for run in summaries.values() for s in run.stages if s.state == "computed"}
+    given_up = set(forgotten)
+    for run, summary in summaries.items():
+        # A refused round hands on the checkpoint before it.
+        kept = [row.path if row.accepted else "" for row in summary.rounds]
+        starts: Iterator[str] = accumulate(kept, lambda before, own: own or before)
+        forks = [number for number, start in enumerate(starts, 1) if Path(start) in losing]
+        if forks and not (run in given_up or run.forgotten_mark.exists()):
+            before = sum(seconds.get(s.path, 0) for s in summary.stages if s.round is not None and s.round < forks[-1])
+            yield run, forks, before
 
 
 def remove_garbage(home: Home, shown: list[Garbage]) -> int:

@@ -1,10 +1,12 @@
 """Options and arguments that several commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from filterloop.errors import BadInput
 
 if TYPE_CHECKING:
     from filterloop.store.runs import RunFolder
@@ -40,6 +42,12 @@ set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", callback=_without_secrets, help="Change a setting."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document to stdout.")
+format_option = click.option(
+    "--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]"
+)
+column_option = click.option(
+    "--column", "columns", multiple=True, metavar="ROLE=NAME", help="As data.columns, one at a time."
+)
 guard_option = click.option(
     "--no-formula-guard",
     "guard_formulas",
@@ -61,6 +69,16 @@ def starting_options(command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def column_mapping(options: Sequence[str]) -> dict[str, str | None]:
+    mapping = {}
+    for option in options:
+        role, equals, column = option.partition("=")
+        if not equals:
+            raise BadInput(f"--column {option!r} should look like prompt=problem.")
+        mapping[role.strip()] = None if column in ("", "null") else column
+    return mapping
 
 
 def named_run(name: str | None) -> "RunFolder":

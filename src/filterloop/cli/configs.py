@@ -1,20 +1,22 @@
-"""Commands that write and check a config."""
+"""`filterloop init`, `schema` and `check`: writing a config and checking it."""
 
 import json
 from pathlib import Path
 
 import click
 
-from filterloop.cli.commands.options import json_option, set_option, traceback_option
-from filterloop.cli.completion import SHELLS, script
+from filterloop.cli.options import (
+    json_option,
+    set_option,
+    traceback_option,
+)
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.recipes import RECIPES
 
-family = click.Group()
 _SCHEMA_FILE = "filterloop.schema.json"
 
 
-@family.command(epilog=f"Recipes: {', '.join(RECIPES)}.")
+@click.command(epilog=f"Recipes: {', '.join(RECIPES)}.")
 @click.argument("recipe")
 @click.option("--out", type=click.Path(path_type=Path), help="Write this new file instead of printing.")
 @traceback_option
@@ -35,34 +37,14 @@ def init(recipe: str, out: Path | None) -> None:
     click.echo(f"Wrote {out}, and {_SCHEMA_FILE} for your editor. Edit it, then: filterloop check {out}", err=True)
 
 
-@family.command()
+@click.command()
 @traceback_option
 def schema() -> None:
     """Print the JSON Schema of a config, for editors."""
     click.echo(_schema_text(), nl=False)
 
 
-def _schema_text() -> str:
-    from filterloop.config.json_schema import json_schema
-
-    return json.dumps(json_schema(), indent=1) + "\n"
-
-
-@family.command()
-@click.argument("shell", type=click.Choice(SHELLS))
-@click.pass_context
-def completion(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands in a shell.
-
-    \b
-    bash:  eval "$(filterloop completion bash)"
-    zsh:   eval "$(filterloop completion zsh)"
-    fish:  filterloop completion fish | source
-    """
-    click.echo(script(shell, context.find_root().command))
-
-
-@family.command()
+@click.command()
 @click.argument("config")
 @set_option
 @click.option("--trial", is_flag=True, help="Also take a few real steps, and project memory, time and disk.")
@@ -74,3 +56,9 @@ def check(config: str, overrides: tuple[str, ...], trial: bool, gpus: str | None
     from filterloop.cli.check import check_config
 
     check_config(config, list(overrides), trial=trial, gpus=gpus, as_json=as_json)
+
+
+def _schema_text() -> str:
+    from filterloop.config.json_schema import json_schema
+
+    return json.dumps(json_schema(), indent=1) + "\n"

@@ -1,0 +1,204 @@
+"""Running the flows in this process or in the background, and resuming and stopping runs."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, redirect_stdout, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filterloop.api.check.preflight import (
+    require_data_files,
+    require_ready_to_evaluate,
+    require_reward_models,
+    require_runnable,
+)
+from filterloop.api.prefect_server import running_flows
+from filterloop.comparison.arms import control_arms
+from filterloop.config.fields import flatten
+from filterloop.config.loading import for_round, load_config
+from filterloop.config.schema import Config
+from filterloop.curriculum.feasibility import require_scorable
+from filterloop.errors import BadInput
+from filterloop.imports import quick_imports
+from filterloop.launch.launchers import Launchers, cancel_left_jobs
+from filterloop.records.comparison import Comparison
+from filterloop.records.compute import Measure
+from filterloop.records.summary import PlannedStage, RunSummary
+from filterloop.report.tables import require_writable, write_scores
+from filterloop.report.text import printable
+from filterloop.runtime.request import Order, Request
+from filterloop.store.home import Home
+from filterloop.store.relocation import open_home
+from filterloop.store.runs import RunFolder, all_runs, find_run, latest_loop, run_name
+
+_POLL_SECONDS = 0.2
+
+
+def check_request(request: Request, home: Home) -> tuple[Request, Order]:
+    # A user's policy runs in this process, and its prints must not spoil --json.
+    with redirect_stdout(sys.stderr):
+        order = request.resolve(home)
+        if request.evaluates:
+            require_ready_to_evaluate(order.config)
+            return request, order
+        request = replace(request, aligns=request.aligns or order.config.align is not None)
+        require_runnable(order.config, aligns=request.aligns)
+    return request, order
+
+
+def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], object]]:
+    """The run's summary, and a function that raises what made it fail."""
+    with running_flows(home) as get_ready:
+        with quick_imports():
+            from filterloop.flows.align import align
+            from filterloop.flows.evaluate import evaluate
+            from filterloop.flows.loop import filter_loop
+
+        get_ready()
+        overrides, rerun = list(request.overrides), list(request.rerun)
+        if request.evaluates:
+            state = evaluate(request.config, overrides, request.resume, rerun, return_state=True)
+        else:
+            flow = align if request.aligns else filter_loop
+            state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
+    run = RunFolder.named(home, run_name(state.state_details.flow_run_id))
+    if not run.summary_file.exists():
+        state.result()
+    return run.summary(), state.result
+
+
+def dry_run_flow(request: Request, order: Order) -> list[PlannedStage]:
+    if request.evaluates:
+        raise BadInput("--dry-run plans a loop, and this is an evaluation.")
+    with redirect_stdout(sys.stderr):
+        with quick_imports():
+            from filterloop.flows.dry_run import plan_run
+
+        return plan_run(order, open_home(create=True))
+
+
+def run_scoring(config: str, overrides: Sequence[str], out: Path | None, *, rerun: bool) -> RunSummary:
+    home = open_home()
+    with redirect_stdout(sys.stderr):
+        settings = Request.to_score(config, overrides).resolve(home).config
+        require_scorable(settings)
+        require_data_files(settings)
+        require_reward_models(settings)
+    if out:
+        require_writable(out, settings)
+    with running_flows(home) as get_ready:
+        with quick_imports():
+            from filterloop.flows.score import score_samples
+
+        get_ready()
+        summary = RunSummary.model_validate(score_samples(config, list(overrides), rerun))
+    if out and summary.scores:
+        write_scores(Path(summary.scores), out)
+    return summary
+
+
+def run_comparison(
+    config: str, overrides: Sequence[str], arms: Sequence[str], seeds: int, by: Measure, target: float | None
+) -> Comparison:
+    with redirect_stdout(sys.stderr):
+        require_runnable(load_config(config, overrides))
+        control_arms(config, overrides, arms)
+    with running_flows(open_home()) as get_ready:
+        with quick_imports():
+            from filterloop.flows.compare import compare
+
+        get_ready()
+        found = compare(config, list(overrides), list(arms), seeds, by, target)
+    return Comparison.model_validate(found)
+
+
+def start_detached(request: Request, home: Home) -> RunSummary:
+    """Returns once the run has begun. If it ends before that, so does this command, with the same words and status."""
+    earlier = {run.name for run in all_runs(home)}
+    with tempfile.TemporaryFile(dir=home.subfolder("logs")) as output:
+        command = [sys.executable, "-P", "-m", "filterloop", *_command_line(request)]
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+        while True:
+            status = child.poll()
+            for summary in (run.summary() for run in all_runs(home) if run.name not in earlier):
+                if summary.pid == child.pid and summary.stages and not status:
+                    return summary
+            if status is not None:
+                output.seek(0)
+                sys.stderr.buffer.write(output.read())
+                sys.exit(status)
+            time.sleep(_POLL_SECONDS)
+
+
+def _command_line(request: Request) -> list[str]:
+    options = [*(f"--set={item}" for item in request.overrides), *(f"--rerun={stage}" for stage in request.rerun)]
+    if request.resume is None:
+        return ["evaluate" if request.evaluates else "run", *options, "--", request.config]
+    fork = [] if request.from_round is None else [f"--from-round={request.from_round}"]
+    return ["resume", *options, *fork, request.resume]
+
+
+def run_to_resume(name: str | None) -> RunFolder:
+    """Someone whose scoring was interrupted means that, and must not be given an older loop."""
+    home = open_home()
+    run = find_run(home, name)
+    if name is not None:
+        return run
+    run = latest_loop(home) if run.summary().has_reached_its_end else run
+    if run.summary().is_arm:
+        raise BadInput(
+            f"The latest run, {run.name}, is an arm of a comparison, which goes on when `filterloop compare` is "
+            "repeated. To resume a run by itself, give its name."
+        )
+    return run
+
+
+def mention_edited_config(run: RunFolder) -> None:
+    """Someone who has mended the file and then resumes must not be left to think that the edit took effect."""
+    summary = run.summary()
+    with suppress(BadInput):
+        recorded = _without_revisions(load_config(str(run.config)))
+        edited = _without_revisions(load_config(summary.config, summary.overrides))
+        if keys := sorted(key for key in recorded.keys() | edited.keys() if recorded.get(key) != edited.get(key)):
+            message = (
+                f"{summary.config} now differs from this run in {', '.join(keys)}. The run's own settings are used: "
+                "change them with --set, or use `filterloop run`."
+            )
+            print(printable(message), file=sys.stderr)
+
+
+def _without_revisions(config: Config) -> dict[str, Any]:
+    """A run notes the commit of each model from the Hub, which is no edit."""
+    settings = config.model_dump(exclude={"revision"})
+    for block, key in [*((part, "model") for part in settings["reward"]), (settings["train"]["ppo"], "critic")]:
+        block[key] = block[key] and block[key].partition("@")[0]
+    return dict(flatten(settings))
+
+
+def stop_run(run: RunFolder) -> None:
+    if (summary := run.summary()).state != "running":
+        if count := _cancel_jobs_left_by(run):
+            print(f"Run {run.name} had ended, but {count} of its jobs had not. They have now.", file=sys.stderr)
+            return
+        raise BadInput(f"Run {run.name} is not running: its state is {summary.state_text}.")
+    run.stop_request.touch()
+    print(f"Waiting for run {run.name} to keep its progress and stop.", file=sys.stderr)
+    while run.is_alive():
+        time.sleep(_POLL_SECONDS)
+
+
+def _cancel_jobs_left_by(run: RunFolder) -> int:
+    """Unless another run has taken them over."""
+    stage, home = next(reversed(run.summary().stages), None), Home.locate()
+    if not (stage and stage.path and stage.state == "failed") or home.is_locked(Path(stage.path).parent.name):
+        return 0
+    config = for_round(load_config(str(run.config)), stage.round)
+    with closing(Launchers(home.subfolder("links"))) as launchers:
+        launcher = launchers.for_left_jobs(config.compute)
+        return cancel_left_jobs(Path(stage.path), launcher, config.recovery.grace_seconds) if launcher else 0
