@@ -79,7 +79,7 @@ def filter(
     _require_outside_folders(target, data)
     if scores:
         require_replaceable(target, [scores := expand_home(scores)])
-        found = _scored_apart(files, data, paths, scores)
+        found = _scored_in_a_file(files, data, paths, scores)
     else:
         found = _scored_in_a_column(files, column, needs_scores=reads_scores, keeps_all=chosen.policy == "none")
     kept, decisions = filter_samples(found.scores, list(found.scores["id"]), chosen, seed)
@@ -100,7 +100,7 @@ def _require_outside_folders(out: Path, data: DataConfig) -> None:
 
 
 def _names(files: Sequence[DataFile]) -> str:
-    return f"{files[0].path}" + f" and {len(files) - 1} more" * (len(files) > 1)
+    return f"{files[0].path} and {len(files) - 1} more" if len(files) > 1 else str(files[0].path)
 
 
 def _scored_in_a_column(
@@ -123,12 +123,12 @@ def _scored_in_a_column(
     warnings = []
     if broken := len(scores) - len(usable):
         first, top = list(by_row)[int(scores["score"].isna().argmax())], 100 if column == DIFFICULTY else 1
-        where = f"row {first.row}" + f" of {files[first.file].path.name}" * (len(files) > 1)
+        where = f"row {first.row} of {files[first.file].path.name}" if len(files) > 1 else f"row {first.row}"
         warnings.append(f"A broken row has no {column} from 0 to {top}. The first is {where}.")
     return _Candidates(len(scores), usable, picks, Counter(broken=broken), warnings)
 
 
-def _scored_apart(
+def _scored_in_a_file(
     files: Sequence[DataFile], data: DataConfig, paths: Mapping[str, list[Path]], scores_file: Path
 ) -> _Candidates:
     scores, rows = pd.DataFrame(scores_by_id(scores_file)), sum(1 for file in files for _ in whole_rows(file))

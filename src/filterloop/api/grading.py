@@ -1,4 +1,4 @@
-"""Grading completions that were made elsewhere."""
+"""Grading completions that were made elsewhere. Rows are read as training reads them, to get the same grades."""
 
 import os
 import re
@@ -48,148 +48,9 @@ from filterloop.rewards.grades import Value
 from filterloop.rewards.models import ModelsInAChild
 from filterloop.runtime.reward_models import find_score_model
 
-# MERGED: Rows that have a completion, read as training would read them, so that they get training's grades.
 _CLOSING_TAGS = re.compile(r"(?:<think>\s*+)?+(?:</think>\s*+)?+\Z")
 # OpenAI's and vLLM's word, then Anthropic's and Gemini's.
 _CUT_OFF = ("length", "max_tokens")
-
-
-@dataclass(frozen=True)
-class CompletionReader:
-    format: Format
-    columns: Mapping[Role, str | None]
-    completion_column: str | None
-    reads_spans: bool
-    trusts_answer: bool = False
-    """Whether the format is a user's own, whose `answer` comes before any other column."""
-
-    def file_rows(self, paths: Iterable[Path], warn: Callable[[str], object]) -> Iterator[Row]:
-        """Rows are numbered through all the files."""
-        roles = roles_by_column(self.columns)
-        roles[column_name(self.completion_column or "completion")] = "completion"
-        number = 0
-        for path in paths:
-            file, before = DataFile(path, roles), number
-            for row in file.rows():
-                number = before + row.number
-                yield replace(self._table_row(row, roles) if file.kind == "table" else row, number=number)
-            for warning in file.warnings:
-                warn(warning)
-
-    def _table_row(self, row: Row, roles: dict[str, str]) -> Row:
-        try:
-            fields = read_cells(row.fields, roles, reads_spans=self.reads_spans)
-        except ValueError as error:
-            return Row(row.number, {}, str(error))
-        # A model that said nothing is wrong.
-        said = {name: value or "" for name, value in fields.items() if roles.get(name) == "completion"}
-        return Row(row.number, fields | said, row.problem)
-
-    def work(self, row: Row) -> Work:
-        """Raises ValueError, with the reason, for a row that has no completion or does not fit its format."""
-        if row.problem:
-            raise ValueError(row.problem)
-        key = find_key(row.fields, ("completion",))
-        if self.completion_column:
-            completion = find_column(row.fields, self.completion_column)
-        else:
-            completion = key and row.fields[key]
-        if completion is None:
-            raise ValueError(f"it has no completion (its keys: {', '.join(row.fields) or 'none'})")
-        is_chat = isinstance(completion, list) and bool(completion) and isinstance(completion[-1], dict)
-        if not (is_chat or type(completion) in (str, int, float)):
-            raise ValueError("its completion is neither text nor a list of messages")
-        fields = self.format(map_columns(row.fields, self.columns))
-        prompt, answer = self._prompt_and_answer(fields)
-        columns = {name: value for name, value in fields.items() if name not in (key, "prompt", "messages")}
-        if (duration := get_field(fields, ("duration",))) is not None:
-            columns["duration"] = duration
-        prompt = prompt if isinstance(prompt, str | list) else [] if is_chat else ""
-        sample = Sample(id=str(row.number), prompt=prompt, answer=answer, columns=columns)
-        text = message_text(completion[-1]) if is_chat else str(completion)
-        is_cut_off = str(get_field(fields, ("finish_reason",))).lower() in _CUT_OFF
-        opening = _opening(get_field(fields, ("prompt",)) or prompt)
-        return sample, [Attempt(text, [], "" if opening == answer else opening, is_cut_off)]
-
-    def _prompt_and_answer(self, fields: Fields) -> tuple[Any, Any]:
-        """A row that training would refuse, such as one without a prompt, may still have an answer."""
-        graded = column_name(self.completion_column or "completion")
-        fields = {name: value for name, value in fields.items() if column_name(name) != graded}
-        if not find_roles(fields, self.columns).options.columns:
-            fields["completion"] = "graded"  # beside a completion, a `label` is a verdict on it and no answer
-        if not has_media_columns(fields):  # a reward model reads those itself
-            with suppress(ValueError):
-                sample = read_row(fields, "train", Options(self.columns, trusts_answer=self.trusts_answer)).sample
-                return sample.prompt, sample.answer
-        roles = find_roles(fields, self.columns, trusts_answer=self.trusts_answer)
-        prompt, answer = roles.prompt.value, roles.answer.value
-        if isinstance(prompt, list) and not all(isinstance(message, dict) for message in prompt):
-            raise ValueError("its prompt is neither text nor a list of messages")
-        match prompt:
-            case [*asked, {"role": "assistant"} as reply] if answer is None:
-                return asked, message_text(reply)
-        return prompt, answer
-
-
-def given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
-    for number, row in enumerate(rows, 1):
-        yield Row(number, dict(row)) if isinstance(row, Mapping) else Row(number, {}, "it is not a mapping")
-
-
-def _opening(prompt: Any) -> str:
-    """A prefill, or the tags with which a rendered prompt ends."""
-    match prompt:
-        case [*_, {"role": "assistant"} as prefill]:
-            return message_text(prefill)
-    return "".join(_CLOSING_TAGS.findall(prompt)) if isinstance(prompt, str) else ""
-
-
-# MERGED: Grading with a reward model and no config: the rows' media are taken in, and the model gets a process.
-def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
-    """One for each row, which has a single completion."""
-    folder = find_score_model(str(part.model), "reward")
-    part = part.model_copy(update={"model": str(folder)})
-    data = DataConfig(train=["rows"], media_root=str(media_root))
-    config = Config(model=str(folder), reward=[part], data=data)
-    model_prompt(part, config.prompt)  # A wrong option should fail before a process starts.
-    with tempfile.TemporaryDirectory() as scratch:
-        media = MediaAccess(bundle=Path(scratch) / "media.zip")
-        read = list(_read(rows, config, media))
-        job = RolloutJob(
-            config=config,
-            runtime=Runtime(device="cpu", dtype="float32", engine="transformers"),
-            checkpoint=Checkpoint(model=folder),
-            checkpoint_digest="",
-            tokenizer=folder,
-            longest_prompt_tokens=0,
-            media=media,
-        )
-        with Grader([part], config.grading, ModelsInAChild(job, finds_device=True)) as grader:
-            values = grader.values_of_all(entry for entry in read if not isinstance(entry, Value))
-            yield from (entry if isinstance(entry, Value) else next(values)[0][0] for entry in read)
-
-
-def _read(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
-    with ExitStack() as stack:
-        prober = None
-        if family_of(Path(config.model)):
-            from filterloop.media.budget import Budget
-            from filterloop.media.cache import MediaCache
-            from filterloop.media.prober import Prober
-
-            prober = stack.enter_context(Prober(config.data, Budget(config.media), MediaCache(None), media.bundle))
-        for given, attempts in rows:
-            try:
-                sample = _with_media(given)
-                yield prober.begin(sample, 0)() if prober else sample, attempts
-            except ValueError as error:
-                yield Value(None, ": ".join(filter(None, (str(error), getattr(error, "detail", None)))))
-
-
-def _with_media(given: Sample) -> Sample:
-    if not given.prompt:
-        raise ValueError("it has no prompt, which a reward model needs")
-    return replace(to_sample(given.columns | {"prompt": given.prompt}, "train", takes_media=True), id=given.id)
 
 
 @dataclass(frozen=True)
@@ -292,3 +153,140 @@ def _files_and_folder(data: DataConfig) -> tuple[list[Path], Path]:
     if len(files) > 1:
         raise BadInput(f"{source} stands for {len(files)} files. Grades go by row number, so grade one at a time.")
     return files, files[0].parent
+
+
+@dataclass(frozen=True)
+class CompletionReader:
+    format: Format
+    columns: Mapping[Role, str | None]
+    completion_column: str | None
+    reads_spans: bool
+    trusts_answer: bool = False
+    """Whether the format is a user's own, whose `answer` comes before any other column."""
+
+    def file_rows(self, paths: Iterable[Path], warn: Callable[[str], object]) -> Iterator[Row]:
+        """Rows are numbered through all the files."""
+        roles = roles_by_column(self.columns)
+        roles[column_name(self.completion_column or "completion")] = "completion"
+        number = 0
+        for path in paths:
+            file, before = DataFile(path, roles), number
+            for row in file.rows():
+                number = before + row.number
+                yield replace(self._table_row(row, roles) if file.kind == "table" else row, number=number)
+            for warning in file.warnings:
+                warn(warning)
+
+    def _table_row(self, row: Row, roles: dict[str, str]) -> Row:
+        try:
+            fields = read_cells(row.fields, roles, reads_spans=self.reads_spans)
+        except ValueError as error:
+            return Row(row.number, {}, str(error))
+        # A model that said nothing is wrong.
+        said = {name: value or "" for name, value in fields.items() if roles.get(name) == "completion"}
+        return Row(row.number, fields | said, row.problem)
+
+    def work(self, row: Row) -> Work:
+        """Raises ValueError, with the reason, for a row that has no completion or does not fit its format."""
+        if row.problem:
+            raise ValueError(row.problem)
+        key = find_key(row.fields, ("completion",))
+        if self.completion_column:
+            completion = find_column(row.fields, self.completion_column)
+        else:
+            completion = key and row.fields[key]
+        if completion is None:
+            raise ValueError(f"it has no completion (its keys: {', '.join(row.fields) or 'none'})")
+        is_chat = isinstance(completion, list) and bool(completion) and isinstance(completion[-1], dict)
+        if not (is_chat or type(completion) in (str, int, float)):
+            raise ValueError("its completion is neither text nor a list of messages")
+        fields = self.format(map_columns(row.fields, self.columns))
+        prompt, answer = self._prompt_and_answer(fields)
+        columns = {name: value for name, value in fields.items() if name not in (key, "prompt", "messages")}
+        if (duration := get_field(fields, ("duration",))) is not None:
+            columns["duration"] = duration
+        prompt = prompt if isinstance(prompt, str | list) else [] if is_chat else ""
+        sample = Sample(id=str(row.number), prompt=prompt, answer=answer, columns=columns)
+        text = message_text(completion[-1]) if is_chat else str(completion)
+        is_cut_off = str(get_field(fields, ("finish_reason",))).lower() in _CUT_OFF
+        opening = _opening(get_field(fields, ("prompt",)) or prompt)
+        return sample, [Attempt(text, [], "" if opening == answer else opening, is_cut_off)]
+
+    def _prompt_and_answer(self, fields: Fields) -> tuple[Any, Any]:
+        """A row that training would refuse, such as one without a prompt, may still have an answer."""
+        graded = column_name(self.completion_column or "completion")
+        fields = {name: value for name, value in fields.items() if column_name(name) != graded}
+        if not find_roles(fields, self.columns).options.columns:
+            fields["completion"] = "graded"  # beside a completion, a `label` is a verdict on it and no answer
+        if not has_media_columns(fields):  # a reward model reads those itself
+            with suppress(ValueError):
+                sample = read_row(fields, "train", Options(self.columns, trusts_answer=self.trusts_answer)).sample
+                return sample.prompt, sample.answer
+        roles = find_roles(fields, self.columns, trusts_answer=self.trusts_answer)
+        prompt, answer = roles.prompt.value, roles.answer.value
+        if isinstance(prompt, list) and not all(isinstance(message, dict) for message in prompt):
+            raise ValueError("its prompt is neither text nor a list of messages")
+        match prompt:
+            case [*asked, {"role": "assistant"} as reply] if answer is None:
+                return asked, message_text(reply)
+        return prompt, answer
+
+
+def given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        yield Row(number, dict(row)) if isinstance(row, Mapping) else Row(number, {}, "it is not a mapping")
+
+
+def _opening(prompt: Any) -> str:
+    """A prefill, or the tags with which a rendered prompt ends."""
+    match prompt:
+        case [*_, {"role": "assistant"} as prefill]:
+            return message_text(prefill)
+    return "".join(_CLOSING_TAGS.findall(prompt)) if isinstance(prompt, str) else ""
+
+
+def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
+    """One for each row, which has a single completion."""
+    folder = find_score_model(str(part.model), "reward")
+    part = part.model_copy(update={"model": str(folder)})
+    data = DataConfig(train=["rows"], media_root=str(media_root))
+    config = Config(model=str(folder), reward=[part], data=data)
+    model_prompt(part, config.prompt)  # A wrong option should fail before a process starts.
+    with tempfile.TemporaryDirectory() as scratch:
+        media = MediaAccess(bundle=Path(scratch) / "media.zip")
+        read = list(_read(rows, config, media))
+        job = RolloutJob(
+            config=config,
+            runtime=Runtime(device="cpu", dtype="float32", engine="transformers"),
+            checkpoint=Checkpoint(model=folder),
+            checkpoint_digest="",
+            tokenizer=folder,
+            longest_prompt_tokens=0,
+            media=media,
+        )
+        with Grader([part], config.grading, ModelsInAChild(job, finds_device=True)) as grader:
+            values = grader.values_of_all(entry for entry in read if not isinstance(entry, Value))
+            yield from (entry if isinstance(entry, Value) else next(values)[0][0] for entry in read)
+
+
+def _read(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
+    with ExitStack() as stack:
+        prober = None
+        if family_of(Path(config.model)):
+            from filterloop.media.budget import Budget
+            from filterloop.media.cache import MediaCache
+            from filterloop.media.prober import Prober
+
+            prober = stack.enter_context(Prober(config.data, Budget(config.media), MediaCache(None), media.bundle))
+        for given, attempts in rows:
+            try:
+                sample = _with_media(given)
+                yield prober.begin(sample, 0)() if prober else sample, attempts
+            except ValueError as error:
+                yield Value(None, ": ".join(filter(None, (str(error), getattr(error, "detail", None)))))
+
+
+def _with_media(given: Sample) -> Sample:
+    if not given.prompt:
+        raise ValueError("it has no prompt, which a reward model needs")
+    return replace(to_sample(given.columns | {"prompt": given.prompt}, "train", takes_media=True), id=given.id)

@@ -46,7 +46,7 @@ def score(
         require_writable(Path(out), Request.to_score(str(config), overrides).resolve(Home.locate()).config)
     with TemporaryDirectory() as scratch:
         scores = Path(scratch, "scores.parquet")
-        options = [f"--out={scores}", *(f"--set={override}" for override in overrides), *["--rerun"] * rerun]
+        options = [f"--out={scores}", *(f"--set={override}" for override in overrides), *(["--rerun"] if rerun else [])]
         # Prefect reads its settings once in a process and takes over its signals. The caller's must be left alone.
         _run_command(["score", *options, "--", str(config)], Path(scratch, "log"))
         if not scores.exists():
@@ -68,6 +68,6 @@ def _run_command(arguments: list[str], log: Path) -> None:
     finally:
         process.end()
     if status:
-        _, has_words, words = f"\n{log.read_text('utf-8', 'replace')}".partition("\nError: ")
-        cause = words.strip() if has_words else f"Scoring {describe_exit(status)}."
+        _, has_message, message = f"\n{log.read_text('utf-8', 'replace')}".partition("\nError: ")
+        cause = message.strip() if has_message else f"Scoring {describe_exit(status)}."
         raise BadInput(cause) if status == BadInput.exit_status else StageFailed(cause)

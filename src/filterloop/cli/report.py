@@ -37,7 +37,7 @@ from filterloop.report.text import size_text
 def report(as_json: bool, **options: Any) -> None:
     """Write a run's charts and samples to one HTML file."""
     from filterloop.report.html.page import write_report
-    from filterloop.report.html.text import shown
+    from filterloop.report.text import shown
 
     source, file = write_report(**options)
     size, left_out = file.stat().st_size, [shown(note) for note in source.left_out]

@@ -1,4 +1,4 @@
-"""Running jobs on known hosts that have no scheduler of their own, or whose scheduler has given them to us."""
+"""Running jobs on a fixed set of hosts: over ssh from a DeepSpeed hostfile, or inside a scheduler's allocation."""
 
 import re
 import shlex
@@ -17,6 +17,11 @@ from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.shares import Share, SupervisedJob, by_node
 from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
+
+_LINE = re.compile(r"(?P<host>\w[\w.:@%-]*)(?:\s+slots\s*=\s*(?P<slots>\d+))?", re.ASCII)
+_SSH_FAILED = 255
+# The first value of an option counts, so the user's own come before these.
+_SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15", "-oServerAliveCountMax=4"]
 
 
 class HostsLauncher(Invoker, ABC):
@@ -59,13 +64,6 @@ class HostsLauncher(Invoker, ABC):
 
     def _run_to_its_end(self, host: str, share: Share) -> None:
         self.start([(host, share)]).wait()
-
-
-# MERGED: Running jobs over ssh, on the hosts of a DeepSpeed hostfile.
-_LINE = re.compile(r"(?P<host>\w[\w.:@%-]*)(?:\s+slots\s*=\s*(?P<slots>\d+))?", re.ASCII)
-_SSH_FAILED = 255
-# The first value of an option counts, so the user's own come before these.
-_SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15", "-oServerAliveCountMax=4"]
 
 
 def read_hostfile(file: Path) -> dict[str, int | None]:

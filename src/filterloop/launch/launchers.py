@@ -1,4 +1,4 @@
-"""From `compute.launcher` to a launcher."""
+"""Opening the launcher that `compute.launcher` names, and cancelling the jobs that a dead run has left."""
 
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -18,6 +18,7 @@ from filterloop.records.jobs import JobFolder, read_job
 
 _BUILT_IN = ("local", "hostfile", "ray", "slurm")
 _SETTINGS_OF_A_LAUNCHER = {"launcher", "hostfile", "ssh", "ray_address", "slurm_allocation"}
+_MOST_AT_ONCE = 64
 
 
 class Launchers:
@@ -74,10 +75,6 @@ def _open(links: Path, settings: ComputeConfig) -> Launcher:
 def _require_extra(extra: str, module: str) -> None:
     if not find_spec(module):
         raise BadInput(f"compute.launcher is {extra}, which needs filterloop's `{extra}` extra: {module} is missing.")
-
-
-# MERGED: Jobs that have outlived the run which submitted them.
-_MOST_AT_ONCE = 64
 
 
 def cancel_left_jobs(output: Path, launcher: Launcher, grace_seconds: Grace) -> int:

@@ -1,4 +1,4 @@
-"""Resolving each `auto` against the interpreter and the hardware that a stage will really have."""
+"""Resolving each `auto` against the interpreter and hardware that a stage will have, and choosing its nodes."""
 
 import re
 import shutil
@@ -23,30 +23,6 @@ from filterloop.media.models import LIBRARIES
 from filterloop.records.jobs import Runtime
 from filterloop.records.machines import Device, Interpreter
 
-
-# MERGED: Which nodes take a stage's processes.
-def room(node: Node, slots_each: int) -> float:
-    return float("inf") if node.slots is None else node.slots // slots_each
-
-
-def gather(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
-    """On as few nodes as have room, since the processes talk. By name, the order in which jobs take devices."""
-    taken, left = {}, processes
-    for node in sorted(nodes, key=lambda node: -(node.slots or 0)):
-        taken[node.name] = min(left, node.slots or 0)
-        left -= taken[node.name]
-    unlimited = [node for node in nodes if node.slots is None]
-    taken |= {node.name: len(range(place, left, len(unlimited))) for place, node in enumerate(unlimited)}
-    return [(node, taken[node.name]) for node in sorted(nodes, key=lambda node: node.name) if taken[node.name]]
-
-
-def scatter(nodes: Sequence[Node], jobs: int, slots_each: int) -> list[Node]:
-    """The node of each job, taking turns. There must be room for all."""
-    assert jobs <= sum(room(node, slots_each) for node in nodes)
-    return list(islice((node for turn in count() for node in nodes if turn < room(node, slots_each)), jobs))
-
-
-# MERGED: A machine that is only described, as by `check --gpus 8x80`. Stages are placed on it, and none is started.
 # An "80 GB" card has 79.6 GiB, of which the driver keeps a little.
 _BYTES_PER_NOMINAL_GB = 0.995 * (1 << 30)
 _MOST_DEVICES, _MOST_GB = 65536, 4096
@@ -259,7 +235,7 @@ class Placer:
         elif dtype == "bfloat16" and too_old and needs_device:
             raise BadInput(NO_BFLOAT16.format(too_old[0].model))
         names = ["torch", "transformers", "tokenizers", engine]
-        names += ["peft"] * (config.train.lora is not None) + ["trl"] * (kind == "train")
+        names += (["peft"] if config.train.lora is not None else []) + (["trl"] if kind == "train" else [])
         runtime = Runtime(device=survey.device, dtype=dtype, engine=engine)
         libraries = survey.interpreter.minor_versions(*names)
         each = Resources(python, device=survey.reserved, stage=stage)
@@ -291,4 +267,26 @@ def _without_devices(placement: Placement) -> Placement:
 def _describe_slots(survey: Survey) -> str:
     noun = f"{ACCELERATORS[survey.reserved].noun}s visible" if survey.reserved in ACCELERATORS else "slots"
     counts = [node.slots or 0 for node in survey.nodes]
-    return f"{noun}: {sum(counts)}" + f", on {len(counts)} nodes with up to {max(counts)} each" * (len(counts) > 1)
+    spread = f", on {len(counts)} nodes with up to {max(counts)} each" if len(counts) > 1 else ""
+    return f"{noun}: {sum(counts)}{spread}"
+
+
+def room(node: Node, slots_each: int) -> float:
+    return float("inf") if node.slots is None else node.slots // slots_each
+
+
+def gather(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
+    """On as few nodes as have room, since the processes talk. By name, the order in which jobs take devices."""
+    taken, left = {}, processes
+    for node in sorted(nodes, key=lambda node: -(node.slots or 0)):
+        taken[node.name] = min(left, node.slots or 0)
+        left -= taken[node.name]
+    unlimited = [node for node in nodes if node.slots is None]
+    taken |= {node.name: len(range(place, left, len(unlimited))) for place, node in enumerate(unlimited)}
+    return [(node, taken[node.name]) for node in sorted(nodes, key=lambda node: node.name) if taken[node.name]]
+
+
+def scatter(nodes: Sequence[Node], jobs: int, slots_each: int) -> list[Node]:
+    """The node of each job, taking turns. There must be room for all."""
+    assert jobs <= sum(room(node, slots_each) for node in nodes)
+    return list(islice((node for turn in count() for node in nodes if turn < room(node, slots_each)), jobs))

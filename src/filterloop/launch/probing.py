@@ -96,7 +96,7 @@ def _read(printed: str, subject: str) -> Interpreter:
             if missing := sorted({"torch", "transformers"} - found.versions.keys()):
                 raise BadInput(f"{subject} cannot run a worker: it lacks {' and '.join(missing)}.")
             return found
-    advice = ", which must be Python 3.11 or later" * ("Traceback" in printed or "Unknown option" in printed)
+    advice = ", which must be Python 3.11 or later" if "Traceback" in printed or "Unknown option" in printed else ""
     raise BadInput(f"Cannot run {subject}{advice}: {printed.strip()[-2000:] or 'it printed nothing.'}")
 
 

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive this one."""
+"""Child processes that cannot outlive this one, and the command and environment that run one of our modules."""
 
 import hashlib
 import os
@@ -18,6 +18,15 @@ from filterloop.privacy import LOOPBACK_ONLY, NO_USAGE_REPORTS, OPTION_SECRET_PR
 
 _TAIL_BYTES = 16_000
 _TAIL_LINES = 25
+RENDEZVOUS = "FILTERLOOP_RENDEZVOUS"
+NO_DEVICES = {kind.visibility: "" for kind in ACCELERATORS.values()}
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Matrix products then give the same floats with any number of threads, and so of shards.
+    "MKL_CBWR": "AUTO,STRICT",
+}
 
 
 class Process:
@@ -72,19 +81,6 @@ def log_tail(log: Path) -> str:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     return "\n  ".join([f"The last lines of {log}:", *(lines[-_TAIL_LINES:] or ["(empty)"])])
-
-
-# MERGED: The command and the environment with which one of our modules runs, on whichever machine.
-RENDEZVOUS = "FILTERLOOP_RENDEZVOUS"
-NO_DEVICES = {kind.visibility: "" for kind in ACCELERATORS.values()}
-
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_DEFAULTS = {
-    "PYTHONUNBUFFERED": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # Matrix products then give the same floats with any number of threads, and so of shards.
-    "MKL_CBWR": "AUTO,STRICT",
-}
 
 
 class Invoker:

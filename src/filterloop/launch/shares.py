@@ -1,4 +1,4 @@
-"""A share is the part of a job that one supervisor runs on one machine. Launchers differ in how they start those."""
+"""A share is the part of a job that one supervisor runs on one machine. Launchers differ in how they start it."""
 
 import os
 import signal
@@ -23,6 +23,7 @@ from filterloop.records.stored import Record
 ENDED = 128 + signal.SIGTERM
 SPARE_SECONDS = 15
 """Beyond its grace, for a share to hear that it should end and to say that it has."""
+SUPERVISOR = [sys.executable, "-P", "-m", "filterloop.launch.supervisor"]
 
 
 class Share(Record):
@@ -136,7 +137,7 @@ def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seco
         processes=resources.processes,
         local_world=resources.processes,
         device=resources.device,
-        devices_needed=resources.processes * resources.devices_each * (resources.device != "cpu"),
+        devices_needed=0 if resources.device == "cpu" else resources.processes * resources.devices_each,
     )
 
 
@@ -159,10 +160,6 @@ def by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace_second
         )
         for index, (node, count) in enumerate(resources.nodes)
     ]
-
-
-# MERGED: A job whose supervisors are started by commands that last as long as they do, such as ssh and srun.
-SUPERVISOR = [sys.executable, "-P", "-m", "filterloop.launch.supervisor"]
 
 
 class SupervisedJob:

@@ -33,48 +33,9 @@ from filterloop.privacy import free_port
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Device
 
-# MERGED: Locks by which all filterloop runs on a host, of any user and any store, keep off each other's devices.
 # Not the temporary folder, which schedulers and users set to one of their own.
 _USUAL_FOLDER = "/tmp/filterloop-devices"
-
-
-def take_free(candidates: Sequence[Device], count: int, held: ExitStack) -> list[Device] | None:
-    """All or none, so that two jobs never each wait for the other's. The locks end with `held`, or with the process."""
-    folder = Path(os.environ.get("FILTERLOOP_DEVICE_LOCKS") or _USUAL_FOLDER)
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o1777)
-    with ExitStack() as choosing, ExitStack() as taken:
-        _lock(folder / "choosing", choosing, wait=True)
-        chosen: list[Device] = []
-        for device in candidates:
-            name = hashlib.sha256(device.identity.encode()).hexdigest()[:16]
-            if len(chosen) < count and _lock(folder / name, taken, wait=False):
-                chosen.append(device)
-        if len(chosen) < count:
-            return None
-        held.enter_context(taken.pop_all())
-        return chosen
-
-
-def _lock(file: Path, held: ExitStack, *, wait: bool) -> bool:
-    """Opened only to read, since the file may be another user's."""
-    with suppress(FileExistsError):
-        created = os.open(file, os.O_CREAT | os.O_EXCL)
-        os.fchmod(created, 0o644)
-        os.close(created)
-    descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        os.close(descriptor)
-        return False
-    held.callback(os.close, descriptor)
-    return True
-
-
 T = TypeVar("T")
-
 _POLL_SECONDS = 0.2
 
 
@@ -119,7 +80,7 @@ class Supervisor:
         if share.index:
             self._hear(f"devices-{share.index - 1}")
         if not (taken := take_free(share.candidates, share.devices_needed, held)):
-            needed = f"{share.devices_needed} free {kind.noun}{'s' * (share.devices_needed > 1)}"
+            needed = f"{share.devices_needed} free {kind.noun}{'s' if share.devices_needed > 1 else ''}"
             write_text(self._control.waiting, f"{needed} on {socket.gethostname()}, where another run has them")
             taken = self._wait_for(lambda: take_free(share.candidates, share.devices_needed, held))
             self._control.waiting.unlink()
@@ -184,6 +145,41 @@ class Supervisor:
     def _raise_if_asked_to_end(self) -> None:
         if self._is_asked_to_end or self._control.is_asked_to_end(self._share.attempt):
             raise _Ended
+
+
+def take_free(candidates: Sequence[Device], count: int, held: ExitStack) -> list[Device] | None:
+    """All or none, so that two jobs never each wait for the other's. The locks end with `held`, or with the process."""
+    folder = Path(os.environ.get("FILTERLOOP_DEVICE_LOCKS") or _USUAL_FOLDER)
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)
+    with ExitStack() as choosing, ExitStack() as taken:
+        _lock(folder / "choosing", choosing, wait=True)
+        chosen: list[Device] = []
+        for device in candidates:
+            name = hashlib.sha256(device.identity.encode()).hexdigest()[:16]
+            if len(chosen) < count and _lock(folder / name, taken, wait=False):
+                chosen.append(device)
+        if len(chosen) < count:
+            return None
+        held.enter_context(taken.pop_all())
+        return chosen
+
+
+def _lock(file: Path, held: ExitStack, *, wait: bool) -> bool:
+    """Opened only to read, since the file may be another user's."""
+    with suppress(FileExistsError):
+        created = os.open(file, os.O_CREAT | os.O_EXCL)
+        os.fchmod(created, 0o644)
+        os.close(created)
+    descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        os.close(descriptor)
+        return False
+    held.callback(os.close, descriptor)
+    return True
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""From a trial's measurements to what the whole run would take."""
+"""What `check` prints: each stage's memory plan, and the whole run's needs as projected from a trial."""
 
 from collections.abc import Iterator
 
@@ -18,6 +18,7 @@ from filterloop.report.text import duration_text, size_text
 
 # A resume point is the trained weights and Adam's two moments, and two points are kept.
 _RESUME_COPIES = 2 * 3
+_LABEL_WIDTH, _COLUMN_WIDTH = 16, 12
 
 
 class Projection(Record):
@@ -39,8 +40,11 @@ class Projection(Record):
 def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projection:
     """Inference is taken to make rollouts as fast as training does."""
     validation = sum(data.validation.values()) * config.select.rollouts
-    generated = validation * config.baseline.enabled + 2 * data.test * config.select.rollouts * config.test.enabled
-    generated += most_scoring_rollouts(config, data.train, data.train) * config.baseline.score_pool
+    generated = validation if config.baseline.enabled else 0
+    if config.test.enabled:
+        generated += 2 * data.test * config.select.rollouts
+    if config.baseline.score_pool:
+        generated += most_scoring_rollouts(config, data.train, data.train)
     trained = copies = 0
     pool = _pool_after_filter(config, data.train) if config.baseline.score_pool else data.train
     for settings in (for_round(config, number) for number in range(config.rounds)):
@@ -49,7 +53,7 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
         saves = len(train.saved_steps(pool))
         copies += saves * (3 if train.carry.optimizer else 1)
         scored = data.train if settings.score.over == "all" or keeps_beliefs(settings) else pool
-        generated += validation * (1 + saves * (train.checkpoint == "best"))
+        generated += validation * (1 + saves if train.checkpoint == "best" else 1)
         generated += most_scoring_rollouts(settings, pool, scored)
         pool = _pool_after_filter(settings, scored)
     seconds = (generated + trained) * trial.generation_seconds + trained * trial.update_seconds
@@ -63,10 +67,6 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
 
 def _pool_after_filter(config: Config, scored: int) -> int:
     return scored if config.filter.policy == "none" else min(scored, config.filter.max_samples or scored)
-
-
-# MERGED: Memory plans as `check` prints them.
-_LABEL_WIDTH, _COLUMN_WIDTH = 16, 12
 
 
 def describe_plan(title: str, plan: MemoryPlan) -> Iterator[str]:

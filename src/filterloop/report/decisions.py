@@ -44,6 +44,42 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
     print(printable("\n".join(lines)))
 
 
+def evidence_sentence(one: SampleRound) -> str:
+    if not one.rollouts:
+        seen = "No rollouts were made."
+    else:
+        kinds = {"in training": one.training_rollouts, "to score it": one.rollouts - one.training_rollouts}
+        counts = " and ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
+        seen = f"Rollouts: {counts}."
+        if one.graded < one.rollouts:
+            seen += f" {one.rollouts - one.graded} could not be graded, and do not count."
+        if one.truncated_share:
+            seen += f" {one.truncated_share:.0%} were cut off at the length limit, so it may only look hard."
+    if one.score is None:
+        return seen
+    is_from_scoring = 0 < one.training_rollouts < one.rollouts and one.reason != "broken"
+    basis = "From the latter, its score is" if is_from_scoring else "Its score is"
+    if one.chance_to_differ is not None:
+        basis = f"From {'these, ' if one.graded else ''}earlier rounds and similar samples, its score is believed to be"
+    return f"{seen} {basis} {one.score:.2f} (95%: {one.low:.2f} to {one.high:.2f})."
+
+
+def decision_sentence(one: SampleRound, config: Config) -> str:
+    verbs = {(True, True): "Kept", (False, True): "Re-admitted", (True, False): "Dropped", (False, False): "Left out"}
+    sentence = f"{verbs[one.was_in_pool, one.kept]}: {_because(one, config)}."
+    return f"{sentence} The round was refused, so this did not take effect." if one.refused else sentence
+
+
+def example_label(example: Example) -> str:
+    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
+    return f"{example.made_for}, {grade}{', cut off' if example.finish_reason == 'length' else ''}"
+
+
+def shortened(text: str, longest: int) -> str:
+    """The end of a long text is kept too, since that is where an answer is."""
+    return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
+
+
 def _as_in_the_ledger(status: str) -> str:
     """The JSON keeps to the ledger's words, and its null score says the rest."""
     return "unsure" if status == NOT_SCORED else status
@@ -65,32 +101,6 @@ def _quoted(label: str, text: str, indent: int) -> str:
     return " " * indent + f"{label} " + textwrap.indent(text, " " * (indent + 2)).lstrip()
 
 
-def evidence_sentence(one: SampleRound) -> str:
-    if not one.rollouts:
-        seen = "No rollouts were made."
-    else:
-        kinds = {"in training": one.training_rollouts, "to score it": one.rollouts - one.training_rollouts}
-        counts = " and ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
-        seen = f"Rollouts: {counts}."
-        if one.graded < one.rollouts:
-            seen += f" {one.rollouts - one.graded} could not be graded, and do not count."
-        if one.truncated_share:
-            seen += f" {one.truncated_share:.0%} were cut off at the length limit, so it may only look hard."
-    if one.score is None:
-        return seen
-    is_from_scoring = 0 < one.training_rollouts < one.rollouts and one.reason != "broken"
-    basis = "From the latter, its score is" if is_from_scoring else "Its score is"
-    if one.chance_to_differ is not None:
-        basis = f"From {'these, ' * bool(one.graded)}earlier rounds and similar samples, its score is believed to be"
-    return f"{seen} {basis} {one.score:.2f} (95%: {one.low:.2f} to {one.high:.2f})."
-
-
-def decision_sentence(one: SampleRound, config: Config) -> str:
-    verbs = {(True, True): "Kept", (False, True): "Re-admitted", (True, False): "Dropped", (False, False): "Left out"}
-    sentence = f"{verbs[one.was_in_pool, one.kept]}: {_because(one, config)}."
-    return f"{sentence} The round was refused, so this did not take effect." if one.refused else sentence
-
-
 def _because(one: SampleRound, config: Config) -> str:
     settings, has_beliefs = config.filter, config.filter.policy == "adaptive"
     differs = f"the scores of a group differ with a chance of {one.chance_to_differ or 0:.0%}"
@@ -100,7 +110,7 @@ def _because(one: SampleRound, config: Config) -> str:
         return f"it is {one.reason.replace('_', ' ')} for now, as {differs}. It can return later"
     match one.reason:
         case "kept" if has_beliefs:
-            return f"{differs}, so it {'probably ' * (one.status == 'unsure')}has something to teach"
+            return f"{differs}, so it {'probably ' if one.status == 'unsure' else ''}has something to teach"
         case "kept" if settings.policy in _PICKING_POLICIES:
             return "it was drawn at random" if settings.policy == "random" else "the policy `none` keeps every sample"
         case "kept":
@@ -131,14 +141,3 @@ def _policy_name(config: Config) -> str:
     settings = config.filter
     rules = {"band": f" ({settings.low:g} < score < {settings.high:g})", "time-r1": " (0 < score <= 0.7)"}
     return f"the policy `{settings.policy.rpartition('/')[2]}`{rules.get(settings.policy, '')}"
-
-
-# MERGED: Parts of prompts and completions, for `why` and the report.
-def shortened(text: str, longest: int) -> str:
-    """The end of a long text is kept too, since that is where an answer is."""
-    return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
-
-
-def example_label(example: Example) -> str:
-    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
-    return f"{example.made_for}, {grade}{', cut off' * (example.finish_reason == 'length')}"

@@ -62,9 +62,9 @@ def evaluation_metrics(report: EvaluationReport) -> dict[str, float | None]:
 def _describe(suite: str, facts: SuiteFacts) -> str:
     if facts.measure == "score":
         left_out = f" {facts.left_out} more were set aside or not graded in some arm, and count in none."
-        return f"{suite}: the mean score of {facts.size} samples.{left_out * bool(facts.left_out)}"
+        return f"{suite}: the mean score of {facts.size} samples.{left_out if facts.left_out else ''}"
     caution = " They are not those of playpen's validation list, so it is not comparable with playpen's."
-    return f"{suite}: the {facts.measure} of {facts.size} episodes.{caution * (not facts.comparable_with_playpen)}"
+    return f"{suite}: the {facts.measure} of {facts.size} episodes.{'' if facts.comparable_with_playpen else caution}"
 
 
 def _difference(difference: Difference | None, facts: SuiteFacts) -> str:

@@ -1,10 +1,10 @@
-"""What intake found, in a few lines."""
+"""Short notes on data files: what intake found, and which cells were guarded against formulas."""
 
 from filterloop.records.intake import IntakeReport, describe_set_aside
 
 
 def describe_replies(report: IntakeReport, kind: str) -> list[str]:
-    held_out = f", {report.test} held out" * bool(report.test)
+    held_out = f", {report.test} held out" if report.test else ""
     counts = f"{kind.capitalize()}: {report.train} to train on{held_out}."
     return [counts, *describe_set_aside(report.set_aside), *report.warnings]
 
@@ -18,7 +18,6 @@ def describe_intake(report: IntakeReport) -> list[str]:
     return [f"Samples: {', '.join(counts)}.", *describe_set_aside(report.set_aside), *report.warnings]
 
 
-# MERGED: What someone should know of a file of copied rows.
 def guard_notes(guarded_cells: int) -> list[str]:
     note = (
         f"An apostrophe keeps {guarded_cells} cells from running as formulas in a spreadsheet. filterloop reads them "

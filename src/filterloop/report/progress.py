@@ -1,14 +1,17 @@
-"""Progress on stderr: a bar in a terminal, and an occasional line in a log."""
+"""A stage's progress, shown on stderr as a bar or as log lines, and the time that earlier runs spent on it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from filterloop.privacy import redact
+from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.text import duration_text, printable
 
 _SECONDS_BETWEEN_LINES = 20
@@ -108,3 +111,31 @@ class Display:
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             (self._log if self._bars else self.say)(f"{self._title}: {self.latest}")
+
+
+def earlier_seconds(summary: RunSummary, runs: Mapping[str, RunSummary], attempts: Sequence[RunSummary]) -> list[float]:
+    """For each of its stages. `runs` are those of the store, by name, and `attempts` are its own earlier ones."""
+    others = [*(run for name, run in runs.items() if name != summary.run), *attempts]
+    computing = {s.path: s.seconds or 0 for run in others for s in run.stages if s.state == "computed"}
+    unfinished: dict[str, float] = defaultdict(float)
+    for run in (*attempts, *_resumed_runs(summary, runs)):
+        for stage in run.stages:
+            if stage.state == "failed":
+                unfinished[_key_name(stage)] += stage.seconds or 0
+    # Each is taken once, since the arms of an evaluation share stages.
+    return [
+        computing.pop(stage.path, 0) + (unfinished.pop(_key_name(stage), 0) if stage.path else 0)
+        for stage in summary.stages
+    ]
+
+
+def _resumed_runs(summary: RunSummary, runs: Mapping[str, RunSummary]) -> Iterator[RunSummary]:
+    while earlier := runs.get(summary.resumes or ""):
+        yield earlier
+        summary = earlier
+
+
+def _key_name(stage: StageSummary) -> str:
+    """The same for its work folder, work/KEY/output, and for what is published, stages/KEY-RUN."""
+    folder = Path(stage.path or "")
+    return folder.parent.name if folder.name == "output" else folder.name.rpartition("-")[0]

@@ -1,4 +1,4 @@
-"""The closing table of a run, and the list of a dry run."""
+"""Terminal output for runs, dry runs, comparisons and evaluations, and the scores that `score` prints and writes."""
 
 import json
 from collections import Counter
@@ -23,6 +23,8 @@ from filterloop.records.summary import PlannedStage, RunSummary
 from filterloop.report.comparison import arm_rows, closing_lines
 from filterloop.report.evaluation import evaluation_notes, evaluation_rows
 from filterloop.report.text import printable, score_text
+
+_SUFFIXES = (".jsonl", ".parquet")
 
 
 def print_summary(summary: RunSummary, *, as_json: bool) -> None:
@@ -49,6 +51,21 @@ def print_plan(plan: list[PlannedStage], *, as_json: bool) -> None:
     print(
         f"{line}, and {states['depends']} unless their inputs come out as before." if states["depends"] else f"{line}."
     )
+
+
+def print_scores(summary: RunSummary, out: Path | None, *, as_json: bool) -> None:
+    if not summary.scores:
+        print_summary(summary, as_json=as_json)
+        return
+    scores = Path(summary.scores)
+    statuses = Counter(read_table(scores, ["status"])["status"].to_pylist())
+    if as_json:
+        found = {"statuses": statuses, "samples": list(_rows(scores))}
+        print(json.dumps(summary.model_dump(mode="json") | found, indent=1))
+        return
+    print_summary(summary, as_json=False)
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    print(printable(f"Scored {statuses.total()} samples: {counts}." + (f"\nWrote {out}." if out else "")))
 
 
 def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
@@ -119,7 +136,7 @@ def _latest_warnings(summary: RunSummary) -> list[str]:
     for kind in dict.fromkeys(headline(warning) for _, warning in by_round):
         *earlier, (_, latest) = (entry for entry in by_round if headline(entry[1]) == kind)
         rounds = ", ".join(str(number) for number, _ in earlier)
-        lines.append(f"{latest} (Also in round{'s' * (len(earlier) > 1)} {rounds}.)" if earlier else latest)
+        lines.append(f"{latest} (Also in round{'s' if len(earlier) > 1 else ''} {rounds}.)" if earlier else latest)
     return lines
 
 
@@ -170,10 +187,6 @@ def _summary_lines(summary: RunSummary) -> list[str]:
     return lines
 
 
-# MERGED: What `filterloop score` prints and writes.
-_SUFFIXES = (".jsonl", ".parquet")
-
-
 def require_writable(out: Path, config: Config) -> None:
     if out.suffix not in _SUFFIXES:
         raise BadInput(f"--out: the name must end in {' or '.join(_SUFFIXES)}.")
@@ -192,21 +205,6 @@ def write_scores(scores: Path, out: Path) -> None:
             file.writelines(json.dumps(row) + "\n" for row in _rows(scores))
     except OSError as error:
         raise BadInput(f"Cannot write {out}: {error.strerror}. The scores are in {scores}.") from None
-
-
-def print_scores(summary: RunSummary, out: Path | None, *, as_json: bool) -> None:
-    if not summary.scores:
-        print_summary(summary, as_json=as_json)
-        return
-    scores = Path(summary.scores)
-    statuses = Counter(read_table(scores, ["status"])["status"].to_pylist())
-    if as_json:
-        found = {"statuses": statuses, "samples": list(_rows(scores))}
-        print(json.dumps(summary.model_dump(mode="json") | found, indent=1))
-        return
-    print_summary(summary, as_json=False)
-    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
-    print(printable(f"Scored {statuses.total()} samples: {counts}." + (f"\nWrote {out}." if out else "")))
 
 
 def _rows(scores: Path) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
-"""Users' text and scores, made safe and short for a terminal."""
+"""Text and numbers, formatted for a terminal, Markdown or HTML. A user's text never becomes markup or control codes."""
 
+import html
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,11 @@ from typing import Any
 from filterloop.privacy import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+\-!|~&$=.:@]")
+# Renderers make links of bare addresses even when those are escaped, but not across a comment.
+_WITHIN_AN_ADDRESS = re.compile(r"(?<=\\:)(?=//)|(?<=www)(?=\\\.)|(?<=\S)(?=\\@)", re.IGNORECASE)
+# White space to `redact`, and never left by `printable`.
+_BETWEEN = "\x1f"
 
 
 def printable(text: str) -> str:
@@ -44,12 +50,6 @@ def without_nan(value: object) -> Any:
     return json.loads(json.dumps(value), parse_constant=lambda name: None)
 
 
-# MERGED: Markdown in which users' text stays text.
-_MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+\-!|~&$=.:@]")
-# Renderers make links of bare addresses even when those are escaped, but not across a comment.
-_WITHIN_AN_ADDRESS = re.compile(r"(?<=\\:)(?=//)|(?<=www)(?=\\\.)|(?<=\S)(?=\\@)", re.IGNORECASE)
-
-
 def markdown_text(text: str) -> str:
     """On one line, so that it also fits a table's cell."""
     line = " ".join(printable(redact(text)).split())
@@ -61,3 +61,27 @@ def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> st
     head, *body = ([markdown_text(cell) for cell in row] for row in (headings, *rows))
     rule = [":--", *["--:"] * (len(head) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))
+
+
+def shown(text: str) -> str:
+    return all_shown([text])[0]
+
+
+def all_shown(texts: Sequence[str]) -> list[str]:
+    """At once, since each call of `redact` reads the environment. Shorten afterwards: half a secret is not found."""
+    joined = redact(_BETWEEN.join(printable(text.replace("\r\n", "\n")) for text in texts))
+    return joined.encode(errors="backslashreplace").decode().split(_BETWEEN) if texts else []
+
+
+def plot_text(*lines: str) -> str:
+    """Plotly reads tags in labels and hover text, links among them."""
+    return "<br>".join(html.escape(line, quote=False) for line in all_shown(lines))
+
+
+def round_title(number: int | None) -> str:
+    return "start" if number is None else f"round {number}"
+
+
+def last_part(name: str) -> str:
+    """Of a path. The folders say nothing to a reader on another machine."""
+    return name.rpartition("/")[2] if name.startswith(("/", ".")) else name

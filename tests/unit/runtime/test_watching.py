@@ -18,8 +18,7 @@ from filterloop.flows.deployed import _title
 from filterloop.launch.processes import log_tail
 from filterloop.launch.workers import _last_exception
 from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
-from filterloop.report.progress import Advance, Display, Pace, time_left_text
-from filterloop.report.stage_times import earlier_seconds
+from filterloop.report.progress import Advance, Display, Pace, earlier_seconds, time_left_text
 from filterloop.runtime.ui import board, worker_logs
 from filterloop.runtime.ui.artifacts import Histogram
 from filterloop.runtime.ui.logs import as_shown, how_to_go_on, keep_run_logs_plain

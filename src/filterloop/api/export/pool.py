@@ -60,7 +60,7 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
         for path in parts:
             require_replaceable(path, [file for _, source in data.sources() for file in local_files(source)])
         guarded = _write_parts(parts, out, guard_formulas=guard_formulas)
-    notes = [f"{why_apart}, so each source file has a part of its own, in the pool's order."] * (len(parts) > 1)
+    notes = [f"{why_apart}, so each source file has a part of its own, in the pool's order."] if len(parts) > 1 else []
     if media_folders:
         notes.append(
             f"Media are not copied, and their paths still start at {' and '.join(map(str, media_folders))}. "

@@ -39,12 +39,155 @@ from filterloop.launch.shares import ENDED, SPARE_SECONDS, Control, Share, by_no
 from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
 
+_SECONDS_BETWEEN_LISTING_NODES = 2
 
-# MERGED: Following the Ray tasks of one job.
+
 @dataclass(frozen=True)
 class RayTask:
     reference: Any
     prefect_id: UUID | None
+
+
+class RayLauncher(Invoker):
+    def __init__(self, links: Path, settings: ComputeConfig) -> None:
+        super().__init__(links)
+        self._prober = Prober(self, links)
+        self._open = ExitStack()
+        if not ray.is_initialized():
+            _connect(settings.ray_address)
+            self._open.callback(ray.shutdown)
+        self._runner: RayTaskRunner = self._open.enter_context(RayTaskRunner())
+        self._listed: tuple[float, dict[str, dict[str, Any]]] = -float("inf"), {}
+
+    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
+        living = self._living_nodes()
+        declared = [device for device in ACCELERATORS if any(_slots(node, device) for node in living.values())]
+        reserved = choose_device(wanted, declared, "no Ray node declares a {}")
+        nodes = [Node(name, _slots(node, "cpu"), _slots(node, reserved)) for name, node in living.items()]
+        if not (nodes := [node for node in nodes if node.slots]):
+            raise BadInput("No Ray node declares a CPU.")
+        self._require_prefect_within_reach(nodes)
+        found = self._prober.on_nodes([node.name for node in nodes], python, stage, self._run_to_its_end)
+        present = [reserved for interpreter in found.values() if reserved in interpreter.devices]
+        unusable = why_unusable(found, wanted) if reserved != "cpu" else None
+        device = choose_device(wanted, present, "torch sees no {} on any Ray node", unusable)
+        usual = len(nodes) if reserved == "cpu" else sum(node.slots or 0 for node in nodes)
+        seen = [one for interpreter in found.values() for one in interpreter.devices.get(device, [])]
+        return Survey(found[nodes[0].name], device, reserved, nodes, usual, seen, unusable)
+
+    def require(self, resources: Resources) -> None:
+        pass
+
+    def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
+        first = {"address": _address_of(resources.nodes[0][0].name)}
+        # Ray makes the devices visible that it has given to the task.
+        shares = [share.model_copy(update=first) for share in by_node(self, job, resources, grace_seconds)]
+        resource = _resource(resources.device)
+        amounts = [share.devices_needed or share.processes for share in shares]
+        group, strategies = None, ["SPREAD"]
+        if len(shares) > 1:
+            # All or nothing, or two jobs could each hold a node and wait for the other's.
+            bundles = [{resource: float(amount)} for amount in amounts]
+            bundles[0][f"node:{first['address']}"] = 0.001
+            group = placement_group(bundles, strategy="STRICT_SPREAD")
+            strategies = [PlacementGroupSchedulingStrategy(group, share.index) for share in shares]
+        tasks = [
+            self._start(share, _demand(resource, amount) | {"scheduling_strategy": strategy})
+            for share, amount, strategy in zip(shares, amounts, strategies, strict=True)
+        ]
+
+        def still_fits() -> bool:
+            living = self._living_nodes()
+            if group:
+                return all(node.name in living for node, _ in resources.nodes)
+            return any(_slots(node, resources.device) >= amounts[0] for node in living.values())
+
+        return RayJob(job, tasks, group, still_fits, grace_seconds)
+
+    def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:
+        """Ray ends the tasks of a driver that has died."""
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _start(self, share: Share, options: dict[str, Any]) -> RayTask:
+        # Retries are ours, and a process that has held a device is not used again.
+        options |= {"max_retries": 0, "max_calls": 1}
+        if (flow_run := FlowRunContext.get()) is None:
+            return RayTask(ray.remote(**options)(supervise).remote(share.model_dump_json()), None)
+        settings = SettingsContext.get()
+        name = f"{share.folder.name} on Ray" + (f", node {share.index}" if share.shares > 1 else "")
+
+        def submit() -> RayTask:
+            assert settings is not None
+            light = flow_run.model_copy(update={"flow": stand_in_flow, "parameters": {}})
+            with settings.model_copy(), light, remote_options(**options):
+                named = worker_task.with_options(task_run_name=name)
+                future = self._runner.submit(named, {"share": share.model_dump_json()})
+            return RayTask(future.wrapped_future, future.task_run_id)
+
+        # In an empty context, so that the stage's own task is not sent along either.
+        return contextvars.Context().run(submit)
+
+    def _run_to_its_end(self, name: str, share: Share) -> None:
+        there = NodeAffinitySchedulingStrategy(self._living_nodes()[name]["NodeID"], soft=False)
+        remote = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(supervise)
+        try:
+            if ray.get(remote.remote(share.model_dump_json())) and not JobFolder(share.folder).log.stat().st_size:
+                raise BadInput(f"The Ray node {name} does not see {share.folder.parent}. All nodes must share it.")
+        except ray.exceptions.RayTaskError as error:
+            raise BadInput(f"The Python of the Ray node {name} needs filterloop[ray]: {error}") from None
+        except ray.exceptions.RayError as error:
+            raise RetryableError(f"Ray lost the node {name}: {error}") from None
+
+    def _living_nodes(self) -> dict[str, dict[str, Any]]:
+        if time.monotonic() - self._listed[0] > _SECONDS_BETWEEN_LISTING_NODES:
+            living = {f"{n['NodeManagerAddress']} ({n['NodeID'][:6]})": n for n in ray.nodes() if n["Alive"]}
+            self._listed = time.monotonic(), dict(sorted(living.items()))
+        return self._listed[1]
+
+    def _require_prefect_within_reach(self, nodes: list[Node]) -> None:
+        host = urlsplit(get_current_settings().api.url or "").hostname
+        others = {_address_of(node.name) for node in nodes} - {ray.util.get_node_ip_address()}
+        if FlowRunContext.get() and others and (not host or is_loopback(host)):
+            raise BadInput(
+                f"The Ray node {min(others)} cannot report to a Prefect server on this machine's loopback. Start "
+                "`filterloop up --host ADDRESS` with an address that it reaches, or set PREFECT_API_URL."
+            )
+
+
+def _connect(address: str) -> None:
+    problem = f"compute.ray_address is {address}, but no Ray cluster answers there. `ray status` shows whether one runs"
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":  # Ray itself would try for many minutes
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BadInput(f"{problem}: {error}") from None
+    finally:
+        if on_main_thread:  # Ray's own handler would hide a Cancel from Prefect
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _address_of(node_name: str) -> str:
+    return node_name.partition(" ")[0]
+
+
+def _resource(device: DeviceType) -> str:
+    return ACCELERATORS[device].ray_resource if device in ACCELERATORS else "CPU"
+
+
+def _slots(node: dict[str, Any], device: DeviceType) -> int:
+    return int(node["Resources"].get(_resource(device), 0))
+
+
+def _demand(resource: str, amount: int) -> dict[str, Any]:
+    """A task that has devices reserves no CPU, of which a node may declare fewer."""
+    named = {"CPU": "num_cpus", "GPU": "num_gpus"}
+    return {"num_cpus": 0} | ({named[resource]: amount} if resource in named else {"resources": {resource: amount}})
 
 
 class RayJob:
@@ -133,148 +276,3 @@ class RayJob:
         if self._group:
             remove_placement_group(self._group)
             self._group = None
-
-
-_SECONDS_BETWEEN_LISTING_NODES = 2
-
-
-class RayLauncher(Invoker):
-    def __init__(self, links: Path, settings: ComputeConfig) -> None:
-        super().__init__(links)
-        self._prober = Prober(self, links)
-        self._open = ExitStack()
-        if not ray.is_initialized():
-            _connect(settings.ray_address)
-            self._open.callback(ray.shutdown)
-        self._runner: RayTaskRunner = self._open.enter_context(RayTaskRunner())
-        self._listed: tuple[float, dict[str, dict[str, Any]]] = -float("inf"), {}
-
-    def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
-        living = self._living_nodes()
-        declared = [device for device in ACCELERATORS if any(_slots(node, device) for node in living.values())]
-        reserved = choose_device(wanted, declared, "no Ray node declares a {}")
-        nodes = [Node(name, _slots(node, "cpu"), _slots(node, reserved)) for name, node in living.items()]
-        if not (nodes := [node for node in nodes if node.slots]):
-            raise BadInput("No Ray node declares a CPU.")
-        self._require_prefect_within_reach(nodes)
-        found = self._prober.on_nodes([node.name for node in nodes], python, stage, self._run_to_its_end)
-        present = [reserved for interpreter in found.values() if reserved in interpreter.devices]
-        unusable = why_unusable(found, wanted) if reserved != "cpu" else None
-        device = choose_device(wanted, present, "torch sees no {} on any Ray node", unusable)
-        usual = len(nodes) if reserved == "cpu" else sum(node.slots or 0 for node in nodes)
-        seen = [one for interpreter in found.values() for one in interpreter.devices.get(device, [])]
-        return Survey(found[nodes[0].name], device, reserved, nodes, usual, seen, unusable)
-
-    def require(self, resources: Resources) -> None:
-        pass
-
-    def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
-        first = {"address": _address_of(resources.nodes[0][0].name)}
-        # Ray makes the devices visible that it has given to the task.
-        shares = [share.model_copy(update=first) for share in by_node(self, job, resources, grace_seconds)]
-        resource = _resource(resources.device)
-        amounts = [share.devices_needed or share.processes for share in shares]
-        group, strategies = None, ["SPREAD"]
-        if len(shares) > 1:
-            # All or nothing, or two jobs could each hold a node and wait for the other's.
-            bundles = [{resource: float(amount)} for amount in amounts]
-            bundles[0][f"node:{first['address']}"] = 0.001
-            group = placement_group(bundles, strategy="STRICT_SPREAD")
-            strategies = [PlacementGroupSchedulingStrategy(group, share.index) for share in shares]
-        tasks = [
-            self._start(share, _demand(resource, amount) | {"scheduling_strategy": strategy})
-            for share, amount, strategy in zip(shares, amounts, strategies, strict=True)
-        ]
-
-        def still_fits() -> bool:
-            living = self._living_nodes()
-            if group:
-                return all(node.name in living for node, _ in resources.nodes)
-            return any(_slots(node, resources.device) >= amounts[0] for node in living.values())
-
-        return RayJob(job, tasks, group, still_fits, grace_seconds)
-
-    def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:
-        """Ray ends the tasks of a driver that has died."""
-
-    def close(self) -> None:
-        self._open.close()
-
-    def _start(self, share: Share, options: dict[str, Any]) -> RayTask:
-        # Retries are ours, and a process that has held a device is not used again.
-        options |= {"max_retries": 0, "max_calls": 1}
-        if (flow_run := FlowRunContext.get()) is None:
-            return RayTask(ray.remote(**options)(supervise).remote(share.model_dump_json()), None)
-        settings = SettingsContext.get()
-        name = f"{share.folder.name} on Ray" + f", node {share.index}" * (share.shares > 1)
-
-        def submit() -> RayTask:
-            assert settings is not None
-            light = flow_run.model_copy(update={"flow": stand_in_flow, "parameters": {}})
-            with settings.model_copy(), light, remote_options(**options):
-                named = worker_task.with_options(task_run_name=name)
-                future = self._runner.submit(named, {"share": share.model_dump_json()})
-            return RayTask(future.wrapped_future, future.task_run_id)
-
-        # In an empty context, so that the stage's own task is not sent along either.
-        return contextvars.Context().run(submit)
-
-    def _run_to_its_end(self, name: str, share: Share) -> None:
-        there = NodeAffinitySchedulingStrategy(self._living_nodes()[name]["NodeID"], soft=False)
-        remote = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(supervise)
-        try:
-            if ray.get(remote.remote(share.model_dump_json())) and not JobFolder(share.folder).log.stat().st_size:
-                raise BadInput(f"The Ray node {name} does not see {share.folder.parent}. All nodes must share it.")
-        except ray.exceptions.RayTaskError as error:
-            raise BadInput(f"The Python of the Ray node {name} needs filterloop[ray]: {error}") from None
-        except ray.exceptions.RayError as error:
-            raise RetryableError(f"Ray lost the node {name}: {error}") from None
-
-    def _living_nodes(self) -> dict[str, dict[str, Any]]:
-        if time.monotonic() - self._listed[0] > _SECONDS_BETWEEN_LISTING_NODES:
-            living = {f"{n['NodeManagerAddress']} ({n['NodeID'][:6]})": n for n in ray.nodes() if n["Alive"]}
-            self._listed = time.monotonic(), dict(sorted(living.items()))
-        return self._listed[1]
-
-    def _require_prefect_within_reach(self, nodes: list[Node]) -> None:
-        host = urlsplit(get_current_settings().api.url or "").hostname
-        others = {_address_of(node.name) for node in nodes} - {ray.util.get_node_ip_address()}
-        if FlowRunContext.get() and others and (not host or is_loopback(host)):
-            raise BadInput(
-                f"The Ray node {min(others)} cannot report to a Prefect server on this machine's loopback. Start "
-                "`filterloop up --host ADDRESS` with an address that it reaches, or set PREFECT_API_URL."
-            )
-
-
-def _connect(address: str) -> None:
-    problem = f"compute.ray_address is {address}, but no Ray cluster answers there. `ray status` shows whether one runs"
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        if address != "auto":  # Ray itself would try for many minutes
-            parts = urlsplit(address if "://" in address else f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise BadInput(f"{problem}: {error}") from None
-    finally:
-        if on_main_thread:  # Ray's own handler would hide a Cancel from Prefect
-            signal.signal(signal.SIGTERM, handler)
-
-
-def _address_of(node_name: str) -> str:
-    return node_name.partition(" ")[0]
-
-
-def _resource(device: DeviceType) -> str:
-    return ACCELERATORS[device].ray_resource if device in ACCELERATORS else "CPU"
-
-
-def _slots(node: dict[str, Any], device: DeviceType) -> int:
-    return int(node["Resources"].get(_resource(device), 0))
-
-
-def _demand(resource: str, amount: int) -> dict[str, Any]:
-    """A task that has devices reserves no CPU, of which a node may declare fewer."""
-    named = {"CPU": "num_cpus", "GPU": "num_gpus"}
-    return {"num_cpus": 0} | ({named[resource]: amount} if resource in named else {"resources": {resource: amount}})

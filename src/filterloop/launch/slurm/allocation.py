@@ -49,4 +49,4 @@ def _step_options(job: str) -> Iterator[tuple[str, list[str]]]:
             ]
             # With --nodelist, SLURM 22.05 gives a step no more GPUs than the job's first node has.
             others = ",".join(other for other in gres_of if other != host)
-            yield host, [f"--jobid={job}", *group, *[f"--exclude={others}"] * bool(others), *devices]
+            yield host, [f"--jobid={job}", *group, *([f"--exclude={others}"] if others else []), *devices]

@@ -1,4 +1,4 @@
-"""Asking SLURM. None of this needs its accounting database."""
+"""SLURM's commands: reading the queue and partitions, and building sbatch options. None needs accounting."""
 
 import math
 import os
@@ -35,6 +35,41 @@ _CONNECTION = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|SACK_\w+)")
 # srun would offer the token to the nodes, which take none, and no step would start.
 UNSET_JWT = "unset SLURM_JWT"
 _OUTAGE = re.compile(r"unable to contact|socket timed out|connect failure|zero bytes|temporarily", re.IGNORECASE)
+Options = dict[str, str | int | bool]
+_OURS = {
+    "array": "each shard is a job",
+    "ntasks": "set compute.processes",
+    "no-requeue": "set `requeue: false`",
+    "signal": "set recovery.grace_seconds",
+    "wait": "the loop waits for its jobs",
+    "wrap": "set compute.setup",
+}
+_SECONDS_TO_REQUEUE = 30
+_EARLIEST_WARNING_SECONDS = 65535
+# The job asks for GPUs by task, so that each node gets as many as it has tasks. Its step asks for their sum, since
+# NCCL must see the GPUs of a node's other ranks. With --gpu-bind=none, SLURM 22.05 would not say which those are.
+UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
+
+
+@dataclass(frozen=True)
+class SlurmNode:
+    name: str
+    cores: int
+    devices: Mapping[DeviceType, int]
+    most_minutes: float
+    default_minutes: float = math.inf
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    reason: str
+    script: Path
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _FINAL
 
 
 def environment_for(program: str) -> dict[str, str]:
@@ -96,18 +131,6 @@ def refusal(program: str, complaint: str) -> BadInput | RetryableError:
     return BadInput(f"SLURM refused `{program}`: {complaint.strip()}\nCheck compute.sbatch and compute.processes.")
 
 
-@dataclass(frozen=True)
-class QueuedJob:
-    id: str
-    state: str
-    reason: str
-    script: Path
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in _FINAL
-
-
 def _list_jobs() -> dict[str, QueuedJob]:
     lines = ask_slurm("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i|%T|%r|%o").splitlines()
     rows = (line.split("|", 3) for line in lines if line.count("|") >= 3)
@@ -144,33 +167,6 @@ class Queue:
     def note_submitted(self, job_id: str, script: Path) -> None:
         with self._asking:
             self._jobs = self._jobs | {job_id: QueuedJob(job_id, "PENDING", "None", script)}
-
-
-# MERGED: What a partition has, and the sbatch options that ask for a part of it.
-Options = dict[str, str | int | bool]
-
-_OURS = {
-    "array": "each shard is a job",
-    "ntasks": "set compute.processes",
-    "no-requeue": "set `requeue: false`",
-    "signal": "set recovery.grace_seconds",
-    "wait": "the loop waits for its jobs",
-    "wrap": "set compute.setup",
-}
-_SECONDS_TO_REQUEUE = 30
-_EARLIEST_WARNING_SECONDS = 65535
-# The job asks for GPUs by task, so that each node gets as many as it has tasks. Its step asks for their sum, since
-# NCCL must see the GPUs of a node's other ranks. With --gpu-bind=none, SLURM 22.05 would not say which those are.
-UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
-
-
-@dataclass(frozen=True)
-class SlurmNode:
-    name: str
-    cores: int
-    devices: Mapping[DeviceType, int]
-    most_minutes: float
-    default_minutes: float = math.inf
 
 
 def nodes_of(partition: object) -> list[SlurmNode]:

@@ -1,4 +1,4 @@
-"""What all charts have in common. A figure is plotly's JSON."""
+"""The report's charts, as plotly's JSON: differences, score histograms, status changes and validation curves."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from filterloop.records.comparison import Difference
 from filterloop.records.compute import Measure
 from filterloop.records.summary import RunSummary
 from filterloop.report.html.source import STATUS_COLOURS, STATUSES, ArmRuns, Standing, Validated, interval_text
-from filterloop.report.html.text import plot_text, round_title
+from filterloop.report.text import plot_text, round_title
 
 Trace = dict[str, Any]
 Figure = dict[str, Any]
@@ -22,6 +22,16 @@ Figure = dict[str, Any]
 INK, ACCENT = "#1c2430", "#2563c9"
 COLOURS = (ACCENT, "#e08a1e", "#1f9d7a", "#8a5cc7", "#d1568c", "#4aa8d8", "#8c6d46", "#7b8594")
 _AXIS = {"gridcolor": "#edf0f4", "linecolor": "#cfd5de", "zeroline": False, "automargin": True}
+_EDGES = np.arange(21) / 20
+_BAR_WIDTH = 0.26
+_ALONG = np.linspace(0, 1, 17)
+_EASED = _ALONG**2 * (3 - 2 * _ALONG)
+Axis = Measure | Literal["rounds"]
+_TITLES: dict[Axis, str] = {
+    "tokens": "tokens generated + 3 x tokens trained",
+    "seconds": "device-seconds",
+    "rounds": "rounds trained",
+}
 
 
 def figure(traces: Sequence[Trace], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
@@ -86,10 +96,6 @@ def differences_figure(differences: Sequence[tuple[str, Difference]], title: str
     return figure([trace | hovering(labels)], x, y, height=90 + 40 * len(found), showlegend=False)
 
 
-# MERGED: How samples' scores are spread, for a run in which they have not moved yet.
-_EDGES = np.arange(21) / 20
-
-
 def spread_figure(standing: Standing) -> Figure:
     scores, traces = standing.table["score"].to_numpy(float), []
     for place, (status, colour) in enumerate(STATUS_COLOURS.items()):
@@ -104,12 +110,6 @@ def spread_figure(standing: Standing) -> Figure:
         traces.append(bars | {"name": f"{len(own):,} {status}"} | hovering(labels))
     x, y = titled(f"score ({standing.title})") | {"range": [0, 1]}, titled("training samples")
     return figure(traces, x, y, barmode="stack", bargap=0.08, showlegend=True)
-
-
-# MERGED: How samples moved between statuses: a stacked bar for each round, and ribbons from one to the next.
-_BAR_WIDTH = 0.26
-_ALONG = np.linspace(0, 1, 17)
-_EASED = _ALONG**2 * (3 - 2 * _ALONG)
 
 
 @dataclass(frozen=True)
@@ -193,15 +193,6 @@ def _ribbon_traces(status: str, ribbons: Sequence[_Ribbon], titles: Sequence[str
     return [common | fill | {"x": x, "y": y}, common | middles | hovering(labels)]
 
 
-# MERGED: The validation score against compute.
-Axis = Measure | Literal["rounds"]
-_TITLES: dict[Axis, str] = {
-    "tokens": "tokens generated + 3 x tokens trained",
-    "seconds": "device-seconds",
-    "rounds": "rounds trained",
-}
-
-
 def score_figures(
     summary: RunSummary, scores: Sequence[Validated], arms: Sequence[ArmRuns], first: Measure
 ) -> dict[str, Figure]:
@@ -255,7 +246,7 @@ def _own_trace(summary: RunSummary, scores: Sequence[Validated], axis: Axis, col
     refused = {row.round for row in summary.rounds if not row.accepted}
     labels = [
         (
-            round_title(one.round) + ", refused" * (one.round in refused),
+            round_title(one.round) + (", refused" if one.round in refused else ""),
             f"{one.score:.3f}" + (f" (95%: {interval_text(one.interval)})" if one.interval else ""),
         )
         for one in scores

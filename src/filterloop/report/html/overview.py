@@ -1,4 +1,4 @@
-"""The top of the page: what was run, how it ended, and its main figures."""
+"""The top of the page: what was run, how it ended, its main figures, and where the time went."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,28 @@ from datetime import UTC, datetime
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.html.charts import COLOURS, Figure, figure, hovering, named_places, titled
 from filterloop.report.html.source import Interval, Source, Validated, interval_on_test, interval_text
-from filterloop.report.html.text import last_part, plot_text, round_title
-from filterloop.report.stage_times import earlier_seconds
-from filterloop.report.text import duration_text, score_text, short_duration_text
+from filterloop.report.progress import earlier_seconds
+from filterloop.report.text import duration_text, last_part, plot_text, round_title, score_text, short_duration_text
 
 
-# MERGED: Where the time went.
+@dataclass(frozen=True)
+class Card:
+    title: str
+    value: str
+    note: str = ""
+    before: str | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Of a run that has not simply completed."""
+
+    title: str
+    cause: str | None
+    command: str | None = None
+    resumed_by: str | None = None
+
+
 @dataclass(frozen=True)
 class Spent:
     phase: str
@@ -72,24 +88,6 @@ def _phase(stage: StageSummary, summary: RunSummary) -> str:
     if summary.evaluates:
         return stage.subject if stage.subject and stage.name != "model" else "start"
     return "test" if stage.name == "test" else round_title(stage.round)
-
-
-@dataclass(frozen=True)
-class Card:
-    title: str
-    value: str
-    note: str = ""
-    before: str | None = None
-
-
-@dataclass(frozen=True)
-class Ending:
-    """Of a run that has not simply completed."""
-
-    title: str
-    cause: str | None
-    command: str | None = None
-    resumed_by: str | None = None
 
 
 def time_stamp(moment: datetime) -> str:
@@ -158,7 +156,10 @@ def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -
         yield Card("Test", score_text(summary.test.best), note, _known(summary.test.start))
     if summary.rounds:
         last, count = summary.rounds[-1], len(summary.rounds)
-        size, note = last.kept if last.accepted else last.pool, f"samples, after {count} round{'s' * (count > 1)}"
+        size, note = (
+            last.kept if last.accepted else last.pool,
+            f"samples, after {count} round{'s' if count > 1 else ''}",
+        )
         yield Card("Pool", f"{size:,}", note, f"{summary.rounds[0].pool:,}")
     if total := sum(one.seconds for one in spent):
         earlier = sum(one.earlier for one in spent)

@@ -26,8 +26,8 @@ from filterloop.report.html.charts import Figure, differences_figure, moves_figu
 from filterloop.report.html.overview import time_figure, time_rows, time_spent
 from filterloop.report.html.samples import SampleTable
 from filterloop.report.html.source import Source, comparison_of, own_arm_of, runs_of, validation_scores
-from filterloop.report.html.text import last_part, shown
 from filterloop.report.intake import describe_intake
+from filterloop.report.text import last_part, shown
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import find_run

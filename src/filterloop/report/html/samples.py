@@ -1,4 +1,4 @@
-"""The table of samples, as columns for the page's script. Every sample has a row, and some have details."""
+"""The table of samples, as columns for the page's script. Each sample has a row; some have details and thumbnails."""
 
 import base64
 import io
@@ -24,107 +24,14 @@ from filterloop.records.samples import Ids, Sample, message_text, read_samples, 
 from filterloop.records.stored import read_table
 from filterloop.report.decisions import decision_sentence, evidence_sentence, example_label, shortened
 from filterloop.report.html.source import STATUS_COLOURS, STATUSES, Source, Standing
-from filterloop.report.html.text import all_shown, round_title
+from filterloop.report.text import all_shown, round_title
 
-# MERGED: What opens under a sample's row: the whole prompt, and each round as `filterloop why` tells it.
 _LONGEST_TEXT, _SHORTEST_COMPLETION = 4000, 400
 _CHARACTERS_OF_COMPLETIONS = 12_000_000
-
-
-def answer_text(sample: Sample) -> str:
-    if sample.answer is None:
-        return ""
-    return sample.answer if isinstance(sample.answer, str) else json.dumps(sample.answer, ensure_ascii=False)
-
-
-def describe_samples(
-    source: Source, samples: Sequence[Sample], histories: dict[str, list[SampleRound]]
-) -> list[dict[str, Any]]:
-    lengths = [len(example.text) for rounds in histories.values() for one in rounds for example in one.examples]
-    longest = max(_SHORTEST_COMPLETION, min(_LONGEST_TEXT, _CHARACTERS_OF_COMPLETIONS // max(1, len(lengths))))
-    if max(lengths, default=0) > longest:
-        source.leave_out(f"Completions of more than {longest:,} characters lack their middle.")
-    return [_describe(source, sample, histories[sample.id], longest) for sample in samples]
-
-
-def _describe(source: Source, sample: Sample, rounds: Sequence[SampleRound], longest: int) -> dict[str, Any]:
-    parts = [(str(message["role"]), message_text(message, "[media] ")) for message in sample.messages]
-    parts += [(medium.kind, medium.label) for medium in sample.media]
-    parts += [("answer", answer_text(sample))] * (sample.answer is not None)
-    if any(len(text) > _LONGEST_TEXT for _, text in parts):
-        source.leave_out(f"Messages and answers of more than {_LONGEST_TEXT:,} characters lack their middle.")
-    return {
-        "parts": _labelled(parts, _LONGEST_TEXT),
-        "rounds": {str(one.round): _tell(source, one, longest) for one in rounds},
-    }
-
-
-def _tell(source: Source, one: SampleRound, longest: int) -> dict[str, Any]:
-    config = None if source.summary.only_scores else source.settings(one.round)
-    sentences = evidence_sentence(one), decision_sentence(one, config) if config else ""
-    examples = [(example_label(example), example.text) for example in one.examples]
-    (evidence, decision), *completions = _labelled([sentences, *examples], longest)
-    return {"evidence": evidence, "decision": decision, "completions": completions}
-
-
-def _labelled(pairs: Sequence[tuple[str, str]], longest: int) -> list[list[str]]:
-    texts = [shortened(text, longest) for text in all_shown([text for pair in pairs for text in pair])]
-    return [texts[place : place + 2] for place in range(0, len(texts), 2)]
-
-
-# MERGED: Small pictures of samples' images, and of a few frames of their videos.
 Thumbnail = dict[str, str]
-
 _LONGEST_SIDES = {"image": 256, "video": 128}
 _FRAMES = 4
 _MEDIA_OF_A_SAMPLE = 4
-
-
-def make_thumbnails(source: Source, splits: Splits, samples: Sequence[Sample]) -> dict[str, list[Thumbnail]]:
-    """By sample id."""
-    if not source.config:
-        return {}
-    # With no room in the cache, they cannot push out frames that training needs.
-    library = Library(source.config.data.media_folders(), splits.media_bundle, MediaCache(source.home.media_cache, 0))
-    wanted = {one.id: [(medium, _view(medium)) for medium in one.media[:_MEDIA_OF_A_SAMPLE]] for one in samples}
-    library.ahead.expect({"all": [pair for pairs in wanted.values() for pair in pairs]})
-    found: dict[str, list[Thumbnail]] = {name: [] for name in wanted}
-    unreadable = []
-    try:
-        for name, pairs in wanted.items():
-            for medium, view in pairs:
-                try:
-                    found[name] += _pictures(library, medium, view)
-                except (StageFailed, OSError, KeyError, av.FFmpegError):
-                    unreadable.append(medium.label)
-    finally:
-        library.ahead.expect({})
-    if unreadable:
-        source.leave_out(
-            f"Media that are gone or have changed since intake have no thumbnails: {len(unreadable):,}, "
-            f"such as {unreadable[0]}."
-        )
-    if any(len(sample.media) > _MEDIA_OF_A_SAMPLE for sample in samples):
-        source.leave_out(f"Only the first {_MEDIA_OF_A_SAMPLE} media of a sample have thumbnails.")
-    return found
-
-
-def _view(medium: Medium) -> View:
-    facts = medium.known
-    scale = min(1, _LONGEST_SIDES[medium.kind] / max(facts.height, facts.width))
-    middles = dict.fromkeys((2 * part + 1) * facts.frames // (2 * _FRAMES) for part in range(_FRAMES))
-    return View(max(1, round(facts.height * scale)), max(1, round(facts.width * scale)), tuple(middles))
-
-
-def _pictures(library: Library, medium: Medium, view: View) -> list[Thumbnail]:
-    pictures = []
-    for index, pixels in zip(view.indices, library.pixels(medium, view), strict=True):
-        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=75, optimize=True)
-        caption = f"{index / medium.known.rate:.1f} s" if medium.kind == "video" else "image"
-        pictures.append({"jpeg": base64.b64encode(file.getvalue()).decode(), "caption": caption})
-    return pictures
-
-
 MOST_ROWS = 100_000
 _PROMPT_IN_A_ROW, _ANSWER_IN_A_ROW = 200, 60
 _AT_ONCE = 2000
@@ -220,3 +127,89 @@ def _round_columns(standing: Standing, rows: Rows) -> dict[str, Any]:
         "decisionWords": all_shown(words),
         "decisions": places[rows].tolist() if standing.files.filtered else None,
     }
+
+
+def answer_text(sample: Sample) -> str:
+    if sample.answer is None:
+        return ""
+    return sample.answer if isinstance(sample.answer, str) else json.dumps(sample.answer, ensure_ascii=False)
+
+
+def describe_samples(
+    source: Source, samples: Sequence[Sample], histories: dict[str, list[SampleRound]]
+) -> list[dict[str, Any]]:
+    lengths = [len(example.text) for rounds in histories.values() for one in rounds for example in one.examples]
+    longest = max(_SHORTEST_COMPLETION, min(_LONGEST_TEXT, _CHARACTERS_OF_COMPLETIONS // max(1, len(lengths))))
+    if max(lengths, default=0) > longest:
+        source.leave_out(f"Completions of more than {longest:,} characters lack their middle.")
+    return [_describe(source, sample, histories[sample.id], longest) for sample in samples]
+
+
+def _describe(source: Source, sample: Sample, rounds: Sequence[SampleRound], longest: int) -> dict[str, Any]:
+    parts = [(str(message["role"]), message_text(message, "[media] ")) for message in sample.messages]
+    parts += [(medium.kind, medium.label) for medium in sample.media]
+    parts += [("answer", answer_text(sample))] if sample.answer is not None else []
+    if any(len(text) > _LONGEST_TEXT for _, text in parts):
+        source.leave_out(f"Messages and answers of more than {_LONGEST_TEXT:,} characters lack their middle.")
+    return {
+        "parts": _labelled(parts, _LONGEST_TEXT),
+        "rounds": {str(one.round): _tell(source, one, longest) for one in rounds},
+    }
+
+
+def _tell(source: Source, one: SampleRound, longest: int) -> dict[str, Any]:
+    config = None if source.summary.only_scores else source.settings(one.round)
+    sentences = evidence_sentence(one), decision_sentence(one, config) if config else ""
+    examples = [(example_label(example), example.text) for example in one.examples]
+    (evidence, decision), *completions = _labelled([sentences, *examples], longest)
+    return {"evidence": evidence, "decision": decision, "completions": completions}
+
+
+def _labelled(pairs: Sequence[tuple[str, str]], longest: int) -> list[list[str]]:
+    texts = [shortened(text, longest) for text in all_shown([text for pair in pairs for text in pair])]
+    return [texts[place : place + 2] for place in range(0, len(texts), 2)]
+
+
+def make_thumbnails(source: Source, splits: Splits, samples: Sequence[Sample]) -> dict[str, list[Thumbnail]]:
+    """By sample id."""
+    if not source.config:
+        return {}
+    # With no room in the cache, they cannot push out frames that training needs.
+    library = Library(source.config.data.media_folders(), splits.media_bundle, MediaCache(source.home.media_cache, 0))
+    wanted = {one.id: [(medium, _view(medium)) for medium in one.media[:_MEDIA_OF_A_SAMPLE]] for one in samples}
+    library.ahead.expect({"all": [pair for pairs in wanted.values() for pair in pairs]})
+    found: dict[str, list[Thumbnail]] = {name: [] for name in wanted}
+    unreadable = []
+    try:
+        for name, pairs in wanted.items():
+            for medium, view in pairs:
+                try:
+                    found[name] += _pictures(library, medium, view)
+                except (StageFailed, OSError, KeyError, av.FFmpegError):
+                    unreadable.append(medium.label)
+    finally:
+        library.ahead.expect({})
+    if unreadable:
+        source.leave_out(
+            f"Media that are gone or have changed since intake have no thumbnails: {len(unreadable):,}, "
+            f"such as {unreadable[0]}."
+        )
+    if any(len(sample.media) > _MEDIA_OF_A_SAMPLE for sample in samples):
+        source.leave_out(f"Only the first {_MEDIA_OF_A_SAMPLE} media of a sample have thumbnails.")
+    return found
+
+
+def _view(medium: Medium) -> View:
+    facts = medium.known
+    scale = min(1, _LONGEST_SIDES[medium.kind] / max(facts.height, facts.width))
+    middles = dict.fromkeys((2 * part + 1) * facts.frames // (2 * _FRAMES) for part in range(_FRAMES))
+    return View(max(1, round(facts.height * scale)), max(1, round(facts.width * scale)), tuple(middles))
+
+
+def _pictures(library: Library, medium: Medium, view: View) -> list[Thumbnail]:
+    pictures = []
+    for index, pixels in zip(view.indices, library.pixels(medium, view), strict=True):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=75, optimize=True)
+        caption = f"{index / medium.known.rate:.1f} s" if medium.kind == "video" else "image"
+        pictures.append({"jpeg": base64.b64encode(file.getvalue()).decode(), "caption": caption})
+    return pictures

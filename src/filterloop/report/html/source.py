@@ -1,4 +1,4 @@
-"""The run that is reported on, and a list of what the report has to do without."""
+"""What the report reads from the store: the run, its comparison, its samples' statuses and its scores."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,11 +23,22 @@ from filterloop.records.comparison import Comparison
 from filterloop.records.samples import Ids, places_of
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RunSummary, StageSummary
-from filterloop.report.html.text import last_part, round_title
+from filterloop.report.text import last_part, round_title
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, all_runs
 
 _STAGES_NAMED = 12
+STATUS_COLOURS = {
+    "too hard": "#d9603b",
+    "trainable": "#2563c9",
+    "too easy": "#3fb28f",
+    "unsure": "#e5b94e",
+    "broken": "#6b3f8f",
+    "not scored": "#c4cad4",
+}
+STATUSES = list(STATUS_COLOURS)
+_NOT_SCORED = STATUSES.index("not scored")
+Interval = tuple[float, float]
 
 
 class Source:
@@ -41,7 +52,7 @@ class Source:
         self._gone = [stage for stage in self._finished_stages() if not Path(str(stage.path)).is_dir()]
         if self._gone:
             titles = list(dict.fromkeys(stage.title for stage in self._gone))
-            more = f" and {len(titles) - _STAGES_NAMED} more" * (len(titles) > _STAGES_NAMED)
+            more = f" and {len(titles) - _STAGES_NAMED} more" if len(titles) > _STAGES_NAMED else ""
             self.leave_out(
                 f"These stages' outputs are gone, as after `filterloop gc`: {', '.join(titles[:_STAGES_NAMED])}{more}. "
                 "The intervals, statuses, samples and completions that they held are missing."
@@ -99,7 +110,6 @@ class Source:
         return [stage for stage in self.summary.stages if stage.path and stage.state in ("computed", "cached")]
 
 
-# MERGED: The comparison that a run belongs to, and its arms' runs.
 @dataclass(frozen=True)
 class ArmRuns:
     name: str
@@ -141,19 +151,6 @@ def _stages(summary: RunSummary) -> set[str | None]:
     return {stage.path for stage in summary.stages}
 
 
-# MERGED: Where every training sample stood after each round.
-STATUS_COLOURS = {
-    "too hard": "#d9603b",
-    "trainable": "#2563c9",
-    "too easy": "#3fb28f",
-    "unsure": "#e5b94e",
-    "broken": "#6b3f8f",
-    "not scored": "#c4cad4",
-}
-STATUSES = list(STATUS_COLOURS)
-_NOT_SCORED = STATUSES.index("not scored")
-
-
 @dataclass(frozen=True)
 class Standing:
     files: RoundFiles
@@ -171,7 +168,7 @@ class Standing:
 
     @property
     def title(self) -> str:
-        return round_title(self.files.number) + " (refused)" * self.files.refused
+        return round_title(self.files.number) + (" (refused)" if self.files.refused else "")
 
     @property
     def kept(self) -> NDArray[np.bool_]:
@@ -183,10 +180,6 @@ class Standing:
         words = [reason.replace("_", " ") for reason in reasons]
         kept = [word if word == KEPT else f"kept: {word}" for word in words]
         return [*kept, *(f"left out: {word}" for word in words)], places + len(words) * ~self.kept
-
-
-# MERGED: Scores on validation and test, with their intervals.
-Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from filterloop.records.ledger import FilterFolder
 from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RoundSummary, RunSummary
-from filterloop.report.progress import Advance
-from filterloop.report.stage_times import earlier_seconds
+from filterloop.report.progress import Advance, earlier_seconds
 from filterloop.report.text import markdown_table, markdown_text, score_text, short_duration_text
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import Pool
@@ -29,11 +28,11 @@ from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder
 from filterloop.store.tracking.mlflow_ui import mlflow_run_url
 
-# MERGED: Samples by score, as a small SVG image. Importing a plotting library would take longer than a cached round.
 _BINS = 10
 _WIDTH, _HEIGHT, _MARGIN, _TOP, _BASE = 640, 250, 20, 46, 205
 # Each can be read on the UI's light and on its dark background.
 _KEPT, _DROPPED, _INK = "#3b82f6", "#b4bcc8", "#7c8594"
+_MOST_SOURCES = 30
 
 
 @dataclass(frozen=True)
@@ -72,18 +71,6 @@ class Histogram:
         return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
 
 
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
-
-
-def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
-
-
-# MERGED: A finished round as a page, and as a row among the others.
-_MOST_SOURCES = 30
-
-
 @dataclass(frozen=True)
 class RoundView:
     summary: RoundSummary
@@ -94,7 +81,8 @@ class RoundView:
     def headline(self) -> str:
         row, count = self.summary, len(self.summary.warnings)
         parts = [f"Validation {score_text(row.validation)}", f"kept {row.kept:,}"]
-        parts += ["refused"] * (not row.accepted) + [f"{count} warning{'s' * (count > 1)}"] * bool(count)
+        parts += [] if row.accepted else ["refused"]
+        parts += [f"{count} warning{'s' if count > 1 else ''}"] if count else []
         return " · ".join(parts)
 
     def page(self) -> str:
@@ -132,25 +120,9 @@ class RoundView:
             yield f"Dropped: {reason.removeprefix('dropped_').replace('_', ' ')}", f"{count:,}"
         for work, compute in (("Training", row.training), ("Scoring", row.scoring)):
             if compute:
-                trained = f", {compute.trained_tokens:,} trained" * (work == "Training")
+                trained = f", {compute.trained_tokens:,} trained" if work == "Training" else ""
                 yield f"{work}: tokens", f"{compute.generated_tokens:,} generated{trained}"
                 yield f"{work}: device time", short_duration_text(compute.device_seconds)
-
-
-def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
-    """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
-    compute = (row.training or Compute()) + (row.scoring or Compute())
-    return {
-        "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
-        "pool": f"{row.pool:,}",
-        "kept": f"{row.kept:,}",
-        "dropped": f"{sum(row.dropped.values()):,}",
-        "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
-        "validation": score_text(row.validation),
-        "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
-        "device time": short_duration_text(compute.device_seconds) if row.training else "-",
-        "warnings": str(len(row.warnings)),
-    }
 
 
 def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float = 0) -> None:
@@ -205,3 +177,27 @@ def _mlflow_links(run: Run) -> dict[str, str]:
     stages = {stage.name: stage.mlflow_run for stage in run.record.summary.stages if stage.round == run.round}
     ids = {"the whole run": run.mlflow_run, **stages}
     return {name: url for name, id_ in ids.items() if id_ and (url := mlflow_run_url(run.home, id_))}
+
+
+def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
+
+
+def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+
+
+def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
+    """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
+    compute = (row.training or Compute()) + (row.scoring or Compute())
+    return {
+        "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
+        "pool": f"{row.pool:,}",
+        "kept": f"{row.kept:,}",
+        "dropped": f"{sum(row.dropped.values()):,}",
+        "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
+        "validation": score_text(row.validation),
+        "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
+        "device time": short_duration_text(compute.device_seconds) if row.training else "-",
+        "warnings": str(len(row.warnings)),
+    }

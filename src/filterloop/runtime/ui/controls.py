@@ -1,4 +1,4 @@
-"""Noticing what a person does to a running run in Prefect: Pause, Cancel or Delete."""
+"""Noticing Pause, Cancel and Delete in Prefect, and closing the runs that a dead process has left Running."""
 
 import contextvars
 import threading
@@ -27,6 +27,9 @@ from filterloop.store.tracking.mlflow import Tracking
 
 _SECONDS_BETWEEN_LOOKS = 2
 _SECONDS_TO_END = 5
+# Prefect 3.7 requires the name.
+_OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}, "name": None}
+_SECONDS_TO_SETTLE = 10
 
 
 class Controls:
@@ -82,12 +85,6 @@ class Controls:
         # A deployment's worker ends a cancelled run by itself.
         elif state.is_cancelled() or (state.is_cancelling() and (is_last or not flow_run.deployment_id)):
             self.interruption = "cancelled"
-
-
-# MERGED: Closing, in Prefect and MLflow, what a killed or interrupted process has left Running.
-# Prefect 3.7 requires the name.
-_OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}, "name": None}
-_SECONDS_TO_SETTLE = 10
 
 
 def close_dead_runs(home: Home, *, only_killed: bool = False) -> None:

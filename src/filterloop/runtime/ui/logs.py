@@ -1,4 +1,4 @@
-"""What reaches Prefect's log of a run, its own lines about an error included."""
+"""Cleaning what reaches Prefect's log of a run, and wording its errors for Prefect's UI."""
 
 import logging
 import re
@@ -15,6 +15,7 @@ _FAILED_STATE = re.compile(r"^(Finished in state Failed)\(.*", re.DOTALL)
 # error, and [link=…] makes a link. A character without width after the bracket keeps both as text.
 _ACTIVE_TAG = re.compile(r"\[(?=(/|@|link[= ])[^\[]*\])")
 _WORD_JOINER = "\u2060"
+_LONGEST_CAUSE = 500
 
 
 def keep_run_logs_plain() -> None:
@@ -39,10 +40,6 @@ def _make_plain(record: logging.LogRecord) -> bool:
     return True
 
 
-# MERGED: An error whose first line, which is all that a list of runs shows, has the cause and the way to go on.
-_LONGEST_CAUSE = 500
-
-
 def as_shown(error: Exception, advice: str = "") -> FilterloopError:
     """Of the same kind, if it is one of ours. Giving it advice a second time changes nothing."""
     text = printable(explain(error))
@@ -63,8 +60,8 @@ def how_to_go_on(summary: RunSummary, error: Exception, *, can_retry: bool) -> s
         way = f"repeat `filterloop {'compare' if summary.is_arm else 'score'}`"
     else:
         way = f"run `filterloop resume {summary.run}`"
-        way += " (with --set for any setting to change)" * isinstance(error, BadInput)
-    return f"To go on{place}, {'press Retry or ' * can_retry}{way}."
+        way += " (with --set for any setting to change)" if isinstance(error, BadInput) else ""
+    return f"To go on{place}, {'press Retry or ' if can_retry else ''}{way}."
 
 
 def _with_advice(text: str, advice: str) -> str:

@@ -93,7 +93,7 @@ def _entry(name: str, text: str, left_out: int) -> str:
     lines, shown, room = [line for line in re.split(r"[\r\n]", redact(text)) if line.strip()], [], LONGEST_ENTRY
     while lines:
         line = printable(lines[-1])
-        line = f"{name}: {line[:_LONGEST_LINE]}{'…' * (len(line) > _LONGEST_LINE)}"
+        line = f"{name}: {line[:_LONGEST_LINE]}{'…' if len(line) > _LONGEST_LINE else ''}"
         if (room := room - len(line) - 1) < 0:
             break
         shown.append(line)

@@ -1,4 +1,4 @@
-"""MLflow, as the record of every loop and the index of the cache."""
+"""MLflow, as the record of every loop and the index of the cache, with plain messages for its errors and S3's."""
 
 import logging
 import os
@@ -13,6 +13,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import DatasetInput, Metric, Param
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.rest_utils import http_request
@@ -27,11 +28,16 @@ from filterloop.privacy import masked, without_credentials
 from filterloop.store.databases import is_postgres, require_mlflow_database
 from filterloop.store.file_systems import claim_store
 from filterloop.store.home import Home
-from filterloop.store.tracking.buckets import bucket_fault, require_bucket
 from filterloop.store.tracking.trackers import Curves, StampedPoint
 
+_BUCKET_OUTAGE = re.compile(
+    r"endpoint URL|ResponseStreamingError|RetriesExceededError"
+    r"|error occurred \((SlowDown|ServiceUnavailable|InternalError|RequestTimeout|50\d)\)"
+)
+_BUCKET_REFUSAL = re.compile(
+    r"CredentialsError|error occurred \((InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied|ExpiredToken|403)\)"
+)
 Ending = Literal["FINISHED", "FAILED", "KILLED"]
-
 _KEY_TAG = "filterloop.key"
 _PARENT_TAG = "mlflow.parentRunId"
 _LONGEST_NAME = 250
@@ -229,3 +235,28 @@ def _valid_name(name: str) -> str:
     """Names come from users' sets, sources and rewards. MLflow takes few characters, and nothing like a path trick."""
     parts = re.sub(r"[^\w\-. /]", "_", name)[:_LONGEST_NAME].split("/")
     return "/".join(part.strip(".") or "_" for part in parts)
+
+
+def require_bucket(location: str) -> None:
+    """Otherwise a fault would show only when the first stage has been computed."""
+    if not location.startswith("s3://"):
+        return
+    try:
+        # Of a folder that is not there, so that the answer is short.
+        get_artifact_repository(location).list_artifacts("nothing")
+    except ImportError as error:
+        raise BadInput(f"Artifacts in {location} need boto3 ({error}). Install filterloop[s3].") from None
+    except Exception as error:
+        raise bucket_fault(error, location) or BadInput(f"Cannot use {location}: {error}") from None
+
+
+def bucket_fault(error: Exception, location: str = "the artifacts' bucket") -> FilterloopError | None:
+    """None if it is no fault of S3's. MLflow passes some on as they are, and wraps or quotes others."""
+    described = f"{type(error).__name__} {error} {error.__context__}"
+    if _BUCKET_OUTAGE.search(described):
+        return RetryableError(f"Cannot reach {location} (see MLFLOW_S3_ENDPOINT_URL): {error}")
+    if _BUCKET_REFUSAL.search(described):
+        return BadInput(f"No access to {location} (see AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY): {error}")
+    if "NoSuchBucket" in described:
+        return BadInput(f"There is no bucket for {location}. Create it, or see MLFLOW_DEFAULT_ARTIFACT_ROOT.")
+    return None
