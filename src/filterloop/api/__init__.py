@@ -1,1 +1,1 @@
-"""Single steps, to be called from Python."""
+"""The work behind the commands, and the single steps that users call from Python."""

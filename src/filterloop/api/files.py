@@ -9,7 +9,7 @@ from filterloop.store.home import Home
 
 
 def files_of(settings: DataConfig) -> dict[str, list[Path]]:
-    """Each source's files on this machine, for a step that needs them to be files."""
+    """Returns each source's local files. Raises BadInput for generated data, which has none."""
     found = find_files(settings.train, Home.locate().downloads)
     if generated := [source for source in settings.train if source not in found]:
         raise BadInput(f"{generated[0]} is made when it is needed, and has no file.")

@@ -32,7 +32,7 @@ class Filtered:
     rows: int
     kept: int
     dropped: dict[str, int]
-    """By reason."""
+    """The number of dropped rows for each reason."""
     path: Path
     warnings: list[str]
 
@@ -43,7 +43,7 @@ class _Candidates:
     scores: pd.DataFrame
     picks: dict[str, Pick]
     left_out: Counter[str]
-    """The rows that the policy is not shown, by reason."""
+    """The number of rows that the policy is not shown, for each reason."""
     warnings: list[str]
 
 

@@ -49,18 +49,18 @@ from filterloop.rewards.models import ModelsInAChild
 from filterloop.runtime.reward_models import find_score_model
 
 _CLOSING_TAGS = re.compile(r"(?:<think>\s*+)?+(?:</think>\s*+)?+\Z")
-# OpenAI's and vLLM's word, then Anthropic's and Gemini's.
+# The finish reasons for the length limit: OpenAI's and vLLM's, then Anthropic's and Gemini's.
 _CUT_OFF = ("length", "max_tokens")
 
 
 @dataclass(frozen=True)
 class Graded:
     row: int
-    """Counted from 1. In a file with a row on each line, it is the line."""
+    """The row's number, counted from 1. In a file with a row on each line, it is the line number."""
     score: float | None
     """The reward's value, or None if the row cannot be graded. A reward model's is calibrated to 0-1."""
     error: str | None = None
-    """Why it cannot."""
+    """Why the row could not be graded."""
     raw: float | None = None
     """A reward model's value before its calibration."""
 
@@ -84,7 +84,7 @@ def grade(
     Raises BadInput if the file, the reward or a setting cannot be used. Any thread may call it.
     """
     try:
-        part = RewardPart.model_validate(_named(reward) | {"options": dict(options or {})})
+        part = RewardPart.model_validate(_reward_source(reward) | {"options": dict(options or {})})
         settings = GradingConfig(timeout_seconds=timeout_seconds, concurrency=concurrency)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -104,7 +104,7 @@ def grade(
         files, media_root = _files_and_folder(data)
         source = reader.file_rows(files, warn)
     else:
-        source, media_root = given_rows(rows), Path.cwd()
+        source, media_root = _given_rows(rows), Path.cwd()
     results: list[Graded] = []
     waiting: deque[int] = deque()
 
@@ -120,7 +120,7 @@ def grade(
             yield work
 
     is_any_readable = False
-    values = model_values(part, readable(), media_root) if part.model else _values(part, settings, readable())
+    values = _model_values(part, readable(), media_root) if part.model else _function_values(part, settings, readable())
     for value in values:
         place, is_any_readable = waiting.popleft(), True
         why = (value.error or "the reward returned no value") if value.number is None else None
@@ -131,7 +131,7 @@ def grade(
     return results
 
 
-def _named(reward: str) -> dict[str, str]:
+def _reward_source(reward: str) -> dict[str, str]:
     """No built-in has a slash in its name."""
     is_a_folder = reward and Path(reward).is_dir() and reward not in BUILTIN_REWARDS
     if is_a_folder or ("/" in reward and not plugins.is_reference(reward) and not reward.endswith(".py")):
@@ -141,7 +141,7 @@ def _named(reward: str) -> dict[str, str]:
     return {"name": plugins.anchor(reward, Path.cwd())}
 
 
-def _values(part: RewardPart, settings: GradingConfig, rows: Iterable[Work]) -> Iterator[Value]:
+def _function_values(part: RewardPart, settings: GradingConfig, rows: Iterable[Work]) -> Iterator[Value]:
     with Grader([part], settings) as grader:
         yield from (value for [[value]] in grader.values_of_all(rows))
 
@@ -165,7 +165,7 @@ class CompletionReader:
     """Whether the format is a user's own, whose `answer` comes before any other column."""
 
     def file_rows(self, paths: Iterable[Path], warn: Callable[[str], object]) -> Iterator[Row]:
-        """Rows are numbered through all the files."""
+        """Row numbers continue from one file to the next."""
         roles = roles_by_column(self.columns)
         roles[column_name(self.completion_column or "completion")] = "completion"
         number = 0
@@ -232,21 +232,21 @@ class CompletionReader:
         return prompt, answer
 
 
-def given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+def _given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
         yield Row(number, dict(row)) if isinstance(row, Mapping) else Row(number, {}, "it is not a mapping")
 
 
 def _opening(prompt: Any) -> str:
-    """A prefill, or the tags with which a rendered prompt ends."""
+    """Returns the text that opens the completion: a prefill, or the think tags that end a rendered prompt."""
     match prompt:
         case [*_, {"role": "assistant"} as prefill]:
             return message_text(prefill)
     return "".join(_CLOSING_TAGS.findall(prompt)) if isinstance(prompt, str) else ""
 
 
-def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
-    """One for each row, which has a single completion."""
+def _model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
+    """Grades each row's single completion with a reward model, which runs in a child process."""
     folder = find_score_model(str(part.model), "reward")
     part = part.model_copy(update={"model": str(folder)})
     data = DataConfig(train=["rows"], media_root=str(media_root))
@@ -254,7 +254,7 @@ def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> It
     model_prompt(part, config.prompt)  # A wrong option should fail before a process starts.
     with tempfile.TemporaryDirectory() as scratch:
         media = MediaAccess(bundle=Path(scratch) / "media.zip")
-        read = list(_read(rows, config, media))
+        read = list(_with_probed_media(rows, config, media))
         job = RolloutJob(
             config=config,
             runtime=Runtime(device="cpu", dtype="float32", engine="transformers"),
@@ -269,7 +269,7 @@ def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> It
             yield from (entry if isinstance(entry, Value) else next(values)[0][0] for entry in read)
 
 
-def _read(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
+def _with_probed_media(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
     with ExitStack() as stack:
         prober = None
         if family_of(Path(config.model)):

@@ -18,13 +18,13 @@ from filterloop.records.samples import Sample
 from filterloop.report.text import without_nan
 from filterloop.store.home import Home
 
-_ROWS_THAT_TELL_THE_TASK = 200
+_ROWS_TO_INFER_THE_TASK = 200
 
 
 @dataclass(frozen=True)
 class Inspection:
     format: str
-    """That of most rows."""
+    """The format of most rows."""
     samples: list[Sample]
     set_aside: list[SetAside]
     warnings: list[str]
@@ -42,7 +42,7 @@ def inspect(
     settings = data_settings(sources, format, columns, media_root)
     files = find_files(settings.train, Home.locate().downloads)
     first = SampleReader(settings, lambda sample: None, takes_media=True, files=files)
-    vet = answer_vet(islice(first.samples("train", "train", settings.train), _ROWS_THAT_TELL_THE_TASK))
+    vet = answer_vet(islice(first.samples("train", "train", settings.train), _ROWS_TO_INFER_THE_TASK))
     with ExitStack() as stack:
         prober = None
         if open_media:

@@ -54,7 +54,7 @@ class Round:
         trainer_state: Any = None,
         **others: Any,
     ) -> list[float | None]:
-        """The config's reward, as a reward function of TRL's. None: it cannot be graded.
+        """The config's reward, as a TRL reward function. A completion that cannot be graded gets None.
 
         `id` is that column of the data file. The rollouts become evidence for the filter, as our own trainer's do.
         """

@@ -19,7 +19,7 @@ _OUR_SETTINGS = "# Written by `filterloop up`, which removes it when it stops.\n
 
 
 def new_password() -> str:
-    """In the form USER:PASSWORD, which both servers ask for."""
+    """Returns USER:PASSWORD, the form that both servers ask for."""
     return f"filterloop:{secrets.token_hex(24)}"
 
 
@@ -36,7 +36,7 @@ def saved_password(home: Home) -> str | None:
 
 
 def generate_unless_given(home: Home) -> str | None:
-    """The password for `up`, which lasts so that a browser stays signed in. None if the user has set their own."""
+    """Returns the password for `up`, or None if the user has set one. It is kept, so a browser stays signed in."""
     if os.environ.get(SERVER_PASSWORD):
         # Otherwise `run` would offer the server a password that no longer holds.
         password_file(home).unlink(missing_ok=True)

@@ -38,7 +38,7 @@ from filterloop.store.home import Home
 
 @contextmanager
 def running_flows(home: Home) -> Iterator[Callable[[], None]]:
-    """Import the flow inside it, since Prefect reads its settings once. Then call what it gives, and then the flow."""
+    """Import the flow inside this block, since Prefect reads its settings once. Call the yielded function next."""
     # Prefect catches SIGTERM while the flow runs and then passes it on, which must not skip our own cleaning up.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with redirect_stdout(sys.stderr), _prefect_server(home) as wait_for_server:
@@ -46,7 +46,7 @@ def running_flows(home: Home) -> Iterator[Callable[[], None]]:
 
         def get_ready() -> None:
             nonlocal is_ready
-            _leave_the_terminal_to_us()
+            _silence_prefect_logs()
             wait_for_server()
             is_ready = True
 
@@ -63,20 +63,20 @@ def running_flows(home: Home) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _prefect_server(home: Home) -> Iterator[Callable[[], None]]:
-    """The user's server, or that of `filterloop up`, or one for this run alone, which starts while we import."""
+    """Uses the user's server, else that of `filterloop up`, else starts one in the background for this run."""
     named, api_url = os.environ.get("PREFECT_API_URL", "").rstrip("/"), running_api_url(home)
     if named and named.replace("//localhost:", f"//{LOOPBACK}:") != api_url:
         if has_our_prefect_settings():
             # The password in that file is for the server of `up`, and must not be sent to this one.
             os.environ.setdefault(CLIENT_PASSWORD, "")
-        yield require_admission
+        yield _require_credentials
     elif api_url:
         os.environ.update(prefect_environment(home.subfolder("prefect"), api_url))
         if password := saved_password(home):
             os.environ[CLIENT_PASSWORD] = password
         elif password := os.environ.get(SERVER_PASSWORD):
             os.environ.setdefault(CLIENT_PASSWORD, password)
-        yield require_admission
+        yield _require_credentials
     else:
         with own_prefect(home, Address.free(), for_people=False) as server:
             yield server.wait_until_ready
@@ -97,7 +97,7 @@ class OwnPrefect:
         try:
             self.service.wait_until_healthy(self.api_url)
         except StageFailed:
-            # Only now, since the server may have ways to connect that we lack, such as certificates.
+            # The database is checked only after a failure, since the server may have certificates that we lack.
             if is_postgres(database):
                 require_prefect_database(database)
             raise
@@ -106,7 +106,7 @@ class OwnPrefect:
 
 @contextmanager
 def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[OwnPrefect]:
-    """Starts it in the background, and points this process and its children at it."""
+    """Starts a server in the background, and points this process and its children at it."""
     folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
     require_separate_databases(home.tracking_uri, prefect_database_url(folder))
     claim_store(home)
@@ -122,7 +122,7 @@ def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[O
 
 
 def running_api_url(home: Home) -> str | None:
-    """The Prefect API of a `filterloop up` that is serving this home."""
+    """Returns the Prefect API URL of a `filterloop up` that is serving this home, if there is one."""
     if not home.is_locked("up"):
         return None
     note = home.subfolder("prefect") / "api-url"
@@ -133,8 +133,8 @@ def running_api_url(home: Home) -> str | None:
     return api_url if is_healthy(api_url) else None
 
 
-def require_admission() -> None:
-    """Any other fault is left for the flow to meet."""
+def _require_credentials() -> None:
+    """Raises BadInput if the server refuses our credentials. Other errors are left for the flow to raise."""
     from prefect import get_client
 
     try:
@@ -163,7 +163,7 @@ def _end_interrupted_run(home: Home, error: BaseException) -> None:
         raise StageFailed(str(error) or "Prefect has ended the run.") from None
 
 
-def _leave_the_terminal_to_us() -> None:
+def _silence_prefect_logs() -> None:
     """Prefect's log still reaches its server, but is not printed: it would repeat our lines, and add tracebacks."""
     for handler in logging.getLogger().handlers:
         handler.addFilter(lambda record: not record.name.startswith("prefect"))

@@ -51,7 +51,7 @@ def check_request(request: Request, home: Home) -> tuple[Request, Order]:
 
 
 def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], object]]:
-    """The run's summary, and a function that raises what made it fail."""
+    """Returns the run's summary, and a function that raises the run's error if it failed."""
     with running_flows(home) as get_ready:
         with quick_imports():
             from filterloop.flows.align import align
@@ -117,7 +117,7 @@ def run_comparison(
 
 
 def start_detached(request: Request, home: Home) -> RunSummary:
-    """Returns once the run has begun. If it ends before that, so does this command, with the same words and status."""
+    """Repeats the command in a new session and waits for its run to begin. If it ends first, exits as it did."""
     earlier = {run.name for run in all_runs(home)}
     with tempfile.TemporaryFile(dir=home.subfolder("logs")) as output:
         command = [sys.executable, "-P", "-m", "filterloop", *_command_line(request)]
@@ -145,7 +145,7 @@ def _command_line(request: Request) -> list[str]:
 
 
 def run_to_resume(name: str | None) -> RunFolder:
-    """Someone whose scoring was interrupted means that, and must not be given an older loop."""
+    """The default is the latest run if it is unfinished, even one that only scores, and else the latest loop."""
     home = open_home()
     run = find_run(home, name)
     if name is not None:
@@ -160,7 +160,7 @@ def run_to_resume(name: str | None) -> RunFolder:
 
 
 def mention_edited_config(run: RunFolder) -> None:
-    """Someone who has mended the file and then resumes must not be left to think that the edit took effect."""
+    """Warns if the config file was edited after the run began, since resuming ignores such edits."""
     summary = run.summary()
     with suppress(BadInput):
         recorded = _without_revisions(load_config(str(run.config)))
@@ -174,7 +174,7 @@ def mention_edited_config(run: RunFolder) -> None:
 
 
 def _without_revisions(config: Config) -> dict[str, Any]:
-    """A run notes the commit of each model from the Hub, which is no edit."""
+    """Drops the Hub commits that a run records for its models, since the user did not write them."""
     settings = config.model_dump(exclude={"revision"})
     for block, key in [*((part, "model") for part in settings["reward"]), (settings["train"]["ppo"], "critic")]:
         block[key] = block[key] and block[key].partition("@")[0]
@@ -194,7 +194,7 @@ def stop_run(run: RunFolder) -> None:
 
 
 def _cancel_jobs_left_by(run: RunFolder) -> int:
-    """Unless another run has taken them over."""
+    """Returns the number of jobs cancelled. Jobs that another run has taken over are left alone."""
     stage, home = next(reversed(run.summary().stages), None), Home.locate()
     if not (stage and stage.path and stage.state == "failed") or home.is_locked(Path(stage.path).parent.name):
         return 0

@@ -24,10 +24,10 @@ _GRACE_SECONDS = 120
 class Scored:
     id: str
     score: float | None
-    """From 0 to 1, or None if no rollout could be graded."""
+    """The mean score from 0 to 1, or None if no rollout could be graded."""
     low: float | None
     high: float | None
-    """The ends of the score's interval."""
+    """`low` and `high` bound the score's confidence interval."""
     status: str
     """`trainable`, `too_hard`, `too_easy` or `broken`."""
     rollouts: int

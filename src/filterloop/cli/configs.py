@@ -5,11 +5,7 @@ from pathlib import Path
 
 import click
 
-from filterloop.cli.options import (
-    json_option,
-    set_option,
-    traceback_option,
-)
+from filterloop.cli.options import json_option, set_option, traceback_option
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.recipes import RECIPES
 

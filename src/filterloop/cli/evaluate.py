@@ -6,11 +6,7 @@ from pathlib import Path
 
 import click
 
-from filterloop.cli.options import (
-    json_option,
-    set_option,
-    traceback_option,
-)
+from filterloop.cli.options import json_option, set_option, traceback_option
 from filterloop.cli.run import start
 from filterloop.errors import BadInput
 

@@ -6,11 +6,7 @@ from typing import Any
 
 import click
 
-from filterloop.cli.options import (
-    guard_option,
-    json_option,
-    traceback_option,
-)
+from filterloop.cli.options import guard_option, json_option, traceback_option
 from filterloop.report.text import printable, score_text
 
 

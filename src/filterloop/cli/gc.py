@@ -5,10 +5,7 @@ import sys
 
 import click
 
-from filterloop.cli.options import (
-    json_option,
-    traceback_option,
-)
+from filterloop.cli.options import json_option, traceback_option
 from filterloop.report.text import duration_text, printable, size_text
 
 

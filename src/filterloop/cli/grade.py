@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from filterloop.cli.options import (
-    column_mapping,
-    column_option,
-    format_option,
-    json_option,
-    traceback_option,
-)
+from filterloop.cli.options import column_mapping, column_option, format_option, json_option, traceback_option
 from filterloop.errors import BadInput
 from filterloop.report.text import printable, score_text
 

@@ -8,13 +8,7 @@ from pathlib import Path
 
 import click
 
-from filterloop.cli.options import (
-    column_mapping,
-    column_option,
-    format_option,
-    json_option,
-    traceback_option,
-)
+from filterloop.cli.options import column_mapping, column_option, format_option, json_option, traceback_option
 from filterloop.errors import BadInput
 from filterloop.report.text import printable
 

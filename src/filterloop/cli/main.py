@@ -92,14 +92,14 @@ class _Pipe(io.FileIO):
         try:
             return super().write(data)
         except BrokenPipeError:
-            # The descriptor itself, so that native code and children can write to it too.
+            # Redirect the descriptor itself, so that native code and children can write to it too.
             with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self.fileno())
             return len(data)
 
 
 def _outlive_closed_pipes() -> None:
-    """Any print could otherwise end a run, such as one in a user's policy. The run's log keeps every line."""
+    """Keeps a run going when the reader of its output exits, as `head` does. The run's log keeps every line."""
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
         sys.stdout = _unbreakable(sys.stdout)
     if sys.__stderr__ and sys.stderr is sys.__stderr__:

@@ -6,10 +6,7 @@ from typing import Any
 
 import click
 
-from filterloop.cli.options import (
-    json_option,
-    traceback_option,
-)
+from filterloop.cli.options import json_option, traceback_option
 from filterloop.report.text import size_text
 
 
@@ -37,11 +34,11 @@ from filterloop.report.text import size_text
 def report(as_json: bool, **options: Any) -> None:
     """Write a run's charts and samples to one HTML file."""
     from filterloop.report.html.page import write_report
-    from filterloop.report.text import shown
+    from filterloop.report.text import sanitize
 
     source, file = write_report(**options)
-    size, left_out = file.stat().st_size, [shown(note) for note in source.left_out]
+    size, left_out = file.stat().st_size, [sanitize(note) for note in source.left_out]
     if as_json:
         print(json.dumps({"run": source.run.name, "path": str(file), "bytes": size, "left_out": left_out}, indent=1))
     else:
-        print(shown(f"Wrote {file} ({size_text(size)}), on run {source.run.name}."), *left_out, sep="\n  ")
+        print(sanitize(f"Wrote {file} ({size_text(size)}), on run {source.run.name}."), *left_out, sep="\n  ")

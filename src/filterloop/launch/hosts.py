@@ -14,7 +14,7 @@ from filterloop.errors import BadInput, RetryableError
 from filterloop.launch.probing import Prober, choose_device, why_unusable
 from filterloop.launch.processes import Invoker, log_tail
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
-from filterloop.launch.shares import Share, SupervisedJob, by_node
+from filterloop.launch.shares import Share, SupervisedJob, shares_by_node
 from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
 
@@ -36,7 +36,7 @@ class HostsLauncher(Invoker, ABC):
         """Start a supervisor for each share on its host."""
 
     def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey:
-        found = self._prober.on_nodes(list(self._slots), python, stage, self._run_to_its_end)
+        found = self._prober.on_nodes(list(self._slots), python, stage, self._run_and_wait)
         present = [kind for interpreter in found.values() for kind in interpreter.devices]
         unusable = why_unusable(found, wanted)
         device = choose_device(wanted, present, "torch sees no {} on any host", unusable)
@@ -52,17 +52,17 @@ class HostsLauncher(Invoker, ABC):
         return None
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
-        shares = zip(resources.nodes, by_node(self, job, resources, grace_seconds), strict=True)
+        shares = zip(resources.nodes, shares_by_node(self, job, resources, grace_seconds), strict=True)
         return self.start([(node.name, share) for (node, _), share in shares])
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:
-        """Its workers end with the orchestrator."""
+        """There is never a job to attach to, since the workers end with the orchestrator."""
         return
 
     def close(self) -> None:
         return None
 
-    def _run_to_its_end(self, host: str, share: Share) -> None:
+    def _run_and_wait(self, host: str, share: Share) -> None:
         self.start([(host, share)]).wait()
 
 

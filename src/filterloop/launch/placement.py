@@ -30,6 +30,8 @@ _MOST_DEVICES, _MOST_GB = 65536, 4096
 
 @dataclass(frozen=True)
 class DescribedMachine:
+    """The machine of `check --gpus 8x80`. Stages are placed on it, and none is started."""
+
     count: int
     nominal_gb: float
 
@@ -46,7 +48,7 @@ class DescribedMachine:
         return f"{self.count} GPU{'s' if self.count > 1 else ''} of {self.nominal_gb:g} GB"
 
     def survey(self, here: Interpreter, config: Config) -> Survey:
-        """It has the libraries of this machine, vLLM's GPU build, and DeepSpeed if the config needs it."""
+        """Assumes this machine's libraries, vLLM's GPU build, and DeepSpeed if the config needs it."""
         if config.compute.device == "cpu":
             raise BadInput("--gpus describes GPUs, but compute.device is cpu. Unset one of them.")
         kind: DeviceType = "cuda" if config.compute.device == "auto" else config.compute.device
@@ -60,8 +62,8 @@ class DescribedMachine:
         return Survey(interpreter, kind, kind, [Node(str(self), here.cores, self.count, devices)], self.count, devices)
 
 
-def without_its_surroundings(config: Config) -> Config:
-    """For work on this machine, which may lack the described one's launcher, set-up commands and interpreter."""
+def for_this_machine(config: Config) -> Config:
+    """Drops the launcher, set-up commands and interpreter that only the described machine may have."""
     intake = StageCompute(env=config.compute.intake.env)
     compute = config.compute.model_copy(update={"launcher": "local", "setup": [], "intake": intake})
     python = config.train.python if shutil.which(config.train.python or "") else None
@@ -75,37 +77,37 @@ class Placement:
     libraries: dict[str, str]
     nodes: Sequence[Node]
     each: Resources
-    """Of one process."""
+    """The resources of one process."""
     workers: int = 1
-    started_by_it: int = 0
+    outside_processes: int = 0
     devices: Sequence[Device] = ()
 
     @property
     def device_bytes(self) -> int | None:
-        """The memory of its smallest device, if it gets the largest that it can. None where that is not known."""
+        """The memory of the smallest device, if the stage gets the largest ones. None if that is unknown."""
         sizes = sorted((device.memory_bytes or 0 for device in self.devices), reverse=True)
         return min(sizes[: self.workers * self.each.devices_each], default=0) or None
 
     @property
     def processes(self) -> int:
-        """Of a trainer, which may start them itself."""
-        return self.started_by_it or self.workers
+        """The number of training processes, whether we start them or an outside trainer does."""
+        return self.outside_processes or self.workers
 
     def together(self) -> Resources:
-        """For one job whose processes cooperate."""
-        nodes = gather(self.nodes, self.workers)
+        """Returns the resources of one job whose processes cooperate."""
+        nodes = pack_processes(self.nodes, self.workers)
         threads = min(self._threads(node, processes) for node, processes in nodes)
         return replace(self.each, processes=self.workers, threads=threads, nodes=nodes)
 
     def apart(self, count: int) -> list[Resources]:
-        """For `count` independent jobs."""
-        nodes = scatter(self.nodes, count, self.each.devices_each)
+        """Returns the resources of each of `count` independent jobs."""
+        nodes = spread_jobs(self.nodes, count, self.each.devices_each)
         jobs = Counter(node.name for node in nodes)
         return [replace(self.each, threads=self._threads(node, jobs[node.name]), nodes=[(node, 1)]) for node in nodes]
 
     def _threads(self, node: Node, processes: int) -> int:
         """A device comes with its share of the cores, since other jobs may have the others."""
-        sharing = processes if self.each.device == "cpu" else int(room(node, self.each.devices_each))
+        sharing = processes if self.each.device == "cpu" else int(capacity(node, self.each.devices_each))
         return max(1, node.cores // sharing)
 
 
@@ -119,8 +121,8 @@ class Placer:
         self.launchers.close()
 
     def here(self, config: Config) -> tuple[Resources, Launcher]:
-        """For a short job without a device, which should not wait in a cluster's queue."""
-        config = without_its_surroundings(config) if self._described else config
+        """Places a short job without a device on this machine, so that it does not wait in a cluster's queue."""
+        config = for_this_machine(config) if self._described else config
         launcher = self.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
         return Resources(config.train.python, stage=config.compute.of_stage("intake")), launcher
 
@@ -138,7 +140,7 @@ class Placer:
         if strategy_of(config.compute).startswith("zero") and "deepspeed" not in survey.interpreter.versions:
             raise BadInput("ZeRO needs DeepSpeed, which comes with filterloop's `deepspeed` extra.")
         wanted = config.compute.processes
-        if wanted != "auto" and wanted > sum(room(node, 1) for node in survey.nodes):
+        if wanted != "auto" and wanted > sum(capacity(node, 1) for node in survey.nodes):
             raise BadInput(f"compute.processes is {wanted}, but {_describe_slots(survey)}.")
         return replace(placement, workers=survey.usual_slots if wanted == "auto" else wanted)
 
@@ -154,21 +156,21 @@ class Placer:
             raise BadInput(f"compute.tensor_parallel is for vLLM, but {obstacle}.")
         if engine == "transformers" or survey.reserved == "cpu":
             each = 1
-        if not (most := sum(room(node, each) for node in survey.nodes)):
+        if not (most := sum(capacity(node, each) for node in survey.nodes)):
             raise BadInput(f"Each vLLM shard needs {each} devices on one host, but {_describe_slots(survey)}.")
         shards = int(min(max(1, survey.usual_slots // each) if wanted == "auto" else wanted, most))
         return replace(placement, each=replace(placement.each, devices_each=each), workers=shards)
 
     def describe(self, config: Config) -> str:
         training, inference = self.training(config), self.inference(config)
-        counts = training.started_by_it or " + ".join(str(count) for _, count in training.together().nodes)
+        counts = training.outside_processes or " + ".join(str(count) for _, count in training.together().nodes)
         return (
             f"Through {config.compute.launcher}, training has {counts} processes on {training.runtime.device}, "
             f"and inference up to {inference.workers} shards on {inference.runtime.device}."
         )
 
     def idle_devices(self, config: Config) -> list[str]:
-        """Warnings. Fewer processes are not taken unasked, since a sharded model needs the memory of all."""
+        """Warns of idle devices. The process count is not lowered, since a sharded model needs all their memory."""
         batches = [
             (settings, "train.prompts_per_step", settings.train.prompts_per_step) for settings in _rounds(config)
         ]
@@ -189,7 +191,7 @@ class Placer:
         return list(dict.fromkeys(warnings))
 
     def require_all_rounds(self, config: Config) -> None:
-        """Refuse now what could not be placed on day three."""
+        """Raises BadInput now for any round that could not be placed later."""
         for settings in every_round(config):
             self._require(settings, self.training(settings).together())
             self.require_scoring(settings)
@@ -248,15 +250,15 @@ def _rounds(config: Config) -> list[Config]:
 
 
 def _on_one_host(placement: Placement, survey: Survey, wanted: Count) -> Placement:
-    """One worker has the devices of all the processes."""
-    most = max(room(node, 1) for node in survey.nodes)
+    """Gives one worker the devices of all the processes, which an outside trainer starts itself."""
+    most = max(capacity(node, 1) for node in survey.nodes)
     if (count := int(min(survey.usual_slots, most)) if wanted == "auto" else wanted) > most:
         raise BadInput(
             f"The outside trainer runs once, with {count} processes on one host, but {_describe_slots(survey)}. "
             "Lower compute.processes, or see train.outside.launch."
         )
     each = replace(placement.each, devices_each=1 if survey.reserved == "cpu" else count)
-    return replace(placement, each=each, started_by_it=count)
+    return replace(placement, each=each, outside_processes=count)
 
 
 def _without_devices(placement: Placement) -> Placement:
@@ -271,12 +273,12 @@ def _describe_slots(survey: Survey) -> str:
     return f"{noun}: {sum(counts)}{spread}"
 
 
-def room(node: Node, slots_each: int) -> float:
+def capacity(node: Node, slots_each: int) -> float:
     return float("inf") if node.slots is None else node.slots // slots_each
 
 
-def gather(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
-    """On as few nodes as have room, since the processes talk. By name, the order in which jobs take devices."""
+def pack_processes(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
+    """Uses as few nodes as possible, since the processes communicate. Sorts by name, the order of taking devices."""
     taken, left = {}, processes
     for node in sorted(nodes, key=lambda node: -(node.slots or 0)):
         taken[node.name] = min(left, node.slots or 0)
@@ -286,7 +288,7 @@ def gather(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
     return [(node, taken[node.name]) for node in sorted(nodes, key=lambda node: node.name) if taken[node.name]]
 
 
-def scatter(nodes: Sequence[Node], jobs: int, slots_each: int) -> list[Node]:
-    """The node of each job, taking turns. There must be room for all."""
-    assert jobs <= sum(room(node, slots_each) for node in nodes)
-    return list(islice((node for turn in count() for node in nodes if turn < room(node, slots_each)), jobs))
+def spread_jobs(nodes: Sequence[Node], jobs: int, slots_each: int) -> list[Node]:
+    """Assigns the jobs to nodes round-robin. There must be room for all."""
+    assert jobs <= sum(capacity(node, slots_each) for node in nodes)
+    return list(islice((node for turn in count() for node in nodes if turn < capacity(node, slots_each)), jobs))

@@ -24,7 +24,7 @@ _MOST_AT_ONCE = 32
 
 
 class Prober:
-    """It asks once for each interpreter and set-up."""
+    """Probes each interpreter and set-up once, and remembers the result."""
 
     def __init__(self, invoker: Invoker, scratch: Path) -> None:
         self._invoker = invoker
@@ -32,32 +32,32 @@ class Prober:
         self._known: dict[object, Interpreter] = {}
 
     def here(self, python: str | None, stage: StageCompute) -> Interpreter:
-        if (question := (None, python, stage.surroundings)) not in self._known:
+        if (key := (None, python, stage.surroundings)) not in self._known:
             command, variables = self._invoker.in_stage(stage, python, _PROBE)
             try:
                 done = subprocess.run(command, env=worker_environment(variables), capture_output=True, text=True)
                 printed = done.stdout + done.stderr
             except OSError as error:
                 printed = str(error)
-            self._known[question] = _read(printed, python or sys.executable)
-        return self._known[question]
+            self._known[key] = _read(printed, python or sys.executable)
+        return self._known[key]
 
     def on_nodes(
         self, nodes: Sequence[str], python: str | None, stage: StageCompute, run: Callable[[str, Share], object]
     ) -> dict[str, Interpreter]:
-        """`run` takes a share to its end on a node. The answer comes through the store, which must be shared."""
+        """`run` runs a share on a node and waits for it. The result comes through the store, which must be shared."""
         command, variables = self._invoker.in_stage(stage, python, _PROBE)
 
         def ask(node: str) -> Interpreter:
-            if (question := (node, python, stage.surroundings)) not in self._known:
+            if (key := (node, python, stage.surroundings)) not in self._known:
                 with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
                     job = JobFolder(Path(folder))
                     Control(job).folder.mkdir()
                     job.log.touch()
                     run(node, Share(folder=job.folder, command=command, variables=variables | passed_on(stage)))
                     printed = job.log.read_text(errors="replace")
-                self._known[question] = _read(printed, f"{python or sys.executable} on {node}")
-            return self._known[question]
+                self._known[key] = _read(printed, f"{python or sys.executable} on {node}")
+            return self._known[key]
 
         self._scratch.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
@@ -67,7 +67,7 @@ class Prober:
 
 
 def why_unusable(found: Mapping[str, Interpreter], wanted: DeviceChoice) -> str | None:
-    """`found` is by host. It is no fault that a kind of device fails where another works."""
+    """`found` is keyed by host. With `auto`, a failing kind of device is no error if another kind works."""
     for host, interpreter in found.items():
         for kind, reason in interpreter.unusable.items():
             if wanted == kind or (wanted == "auto" and not interpreter.devices):
@@ -81,7 +81,7 @@ def why_unusable(found: Mapping[str, Interpreter], wanted: DeviceChoice) -> str 
 def choose_device(
     wanted: DeviceChoice, present: Sequence[DeviceType], lack: str, unusable: str | None = None
 ) -> DeviceType:
-    """`lack` says, with {} for the kind of device, why there is none, unless one is `unusable`."""
+    """`lack` explains a missing device, with {} for its kind. `unusable` takes its place if given."""
     if wanted == "auto":
         return next((kind for kind in ACCELERATORS if kind in present), "cpu")
     if wanted != "cpu" and wanted not in present:

@@ -62,13 +62,13 @@ class Process:
         self._popen.wait()
 
 
-def ending_signal(status: int) -> signal.Signals | None:
+def exit_signal(status: int) -> signal.Signals | None:
     number = -status if status < 0 else status - 128
     return signal.Signals(number) if 0 < number < signal.SIGSYS else None
 
 
 def describe_exit(status: int) -> str:
-    number = ending_signal(status)
+    number = exit_signal(status)
     if number == signal.SIGKILL:
         return "was killed (SIGKILL), perhaps because the machine ran out of memory"
     return f"was ended by {number.name}" if number else f"exited with status {status}"
@@ -98,7 +98,7 @@ class Invoker:
     def in_stage(
         self, stage: StageCompute, python: str | None, module: str, *arguments: str
     ) -> tuple[list[str], dict[str, str]]:
-        """As `invocation`, with the stage's set-up and variables. Those that it only passes on are left out."""
+        """Like `invocation`, with the stage's set-up and variables, except those that it only passes on."""
         command, variables = self.invocation(python, module)
         own = {name: value for name, value in stage.env.items() if value is not None}
         if "PYTHONPATH" in own and "PYTHONPATH" in variables:
@@ -130,7 +130,7 @@ def after_setup(setup: Sequence[str], command: list[str]) -> list[str]:
 
 
 def worker_environment(variables: Mapping[str, str], *, on_one_host: bool = True) -> dict[str, str]:
-    """Call it on the machine that runs the worker."""
+    """Call this on the machine that runs the worker."""
     # A worker must not take itself for a rank of whatever started us.
     inherited = {name: value for name, value in os.environ.items() if name not in (*_RANK_VARIABLES, RENDEZVOUS)}
     return {**_DEFAULTS, **NO_USAGE_REPORTS, **(LOOPBACK_ONLY if on_one_host else {}), **inherited, **variables}
@@ -142,5 +142,5 @@ def rank_variables(rank: int, local_rank: int, world: int, local_world: int) -> 
 
 
 def thread_limit(threads: int | None, environment: Mapping[str, str]) -> dict[str, str]:
-    """The user's own is kept."""
+    """A user's own OMP_NUM_THREADS is kept."""
     return {"OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS") or str(threads)} if threads else {}

@@ -15,25 +15,25 @@ class Node:
     name: str
     cores: int
     slots: int | None
-    """Its devices, or else the processes that it takes. None: any number."""
+    """The number of devices, or without devices the number of processes that fit. None means no limit."""
     devices: Sequence[Device] = ()
-    """Empty where a scheduler hands them out."""
+    """The node's devices. Empty if a scheduler hands them out."""
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What a stage's workers will find."""
+    """The interpreter and hardware that a stage's workers will find."""
 
     interpreter: Interpreter
     device: DeviceType
-    """What they compute on."""
+    """The kind of device that the workers compute on."""
     reserved: DeviceType
-    """What a slot is. A cluster may declare devices that torch does not see."""
+    """The kind of device that a slot reserves. A cluster may declare devices that torch does not see."""
     nodes: Sequence[Node]
     usual_slots: int
-    """What `auto` takes."""
+    """The number of slots that `auto` takes."""
     devices: Sequence[Device] = ()
-    """Those that they may get, as far as they can be seen from here."""
+    """The devices that the workers may get, as far as they can be seen from here."""
     unusable: str | None = None
     """Why a device that is present does not work."""
 
@@ -45,7 +45,7 @@ class Resources:
     device: DeviceType = "cpu"
     devices_each: int = 1
     threads: int | None = None
-    """Per process."""
+    """The number of threads for each process."""
     stage: StageCompute = field(default_factory=StageCompute)
     nodes: Sequence[tuple[Node, int]] = ()
     """Where the processes would fit, and how many on each. A scheduler may know better."""
@@ -72,7 +72,7 @@ class Launcher(Protocol):
     def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey: ...
 
     def require(self, resources: Resources) -> None:
-        """Raises BadInput if these can never be had, although the survey has room for them."""
+        """Raises BadInput if the resources can never be had, although the survey has room for them."""
         ...
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle: ...
@@ -85,5 +85,5 @@ class Launcher(Protocol):
 
 
 def worst_status(statuses: Sequence[int | None]) -> int | None:
-    """The highest is a signal or a full disk, if there was one. The other ranks then only failed for want of it."""
+    """Prefers the highest status, which is a signal or a full disk. The other ranks failed as a result of it."""
     return max(filter(None, statuses), key=abs, default=None if None in statuses else 0)

@@ -22,7 +22,7 @@ from filterloop.records.stored import Record
 
 ENDED = 128 + signal.SIGTERM
 SPARE_SECONDS = 15
-"""Beyond its grace, for a share to hear that it should end and to say that it has."""
+"""The time beyond its grace period for a share to notice that it should end, and to report that it has."""
 SUPERVISOR = [sys.executable, "-P", "-m", "filterloop.launch.supervisor"]
 
 
@@ -40,7 +40,7 @@ class Share(Record):
     attempt: int = 0
     """A scheduler may start the same job again."""
     address: str | None = None
-    """At which the other hosts reach the first. Unset: its host name."""
+    """The address at which the other hosts reach the first. The default is its host name."""
 
     world: int = 1
     first_rank: int = 0
@@ -52,7 +52,7 @@ class Share(Record):
     """None leaves all devices visible, and `cpu` none."""
     devices_needed: int = 0
     candidates: list[Device] = Field([])
-    """Those to take free ones from. With none, a scheduler has made the right ones visible."""
+    """The devices to take free ones from. If there are none, a scheduler has made the right ones visible."""
 
     fork_server: int | None = None
     """The descriptor of a socket that the supervisor inherits. Workers are forked there, in place of `command`."""
@@ -101,17 +101,17 @@ class Control:
         return [int(text) for file in self.folder.glob("status.*") if (text := read_if_there(file))]
 
     def verdict(self, statuses: Sequence[int | None]) -> int | None:
-        """As `worst_status`, without the shares that were only ended because another had failed."""
+        """Like `worst_status`, without the shares that were ended only because another had failed."""
         if not any(statuses):
             return worst_status(statuses)
         first = int(read_if_there(self.status_file(self._first_to_fail())) or 0)
         return worst_status([first, *(status for status in statuses if status != ENDED)]) or ENDED
 
-    def telling_log(self) -> Path:
+    def first_failure_log(self) -> Path:
         return self.job.log_of(self._first_to_fail())
 
     def _first_to_fail(self) -> int:
-        """The others then fail too."""
+        """Returns the share that failed first, which made the others fail."""
         failures = sorted(self.folder.glob("failed.*"), key=lambda file: int(file.suffix[1:]))
         return int(read_if_there(failures[-1]) or 0) if failures else 0
 
@@ -124,7 +124,7 @@ def read_if_there(file: Path) -> str | None:
 
 
 def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> Share:
-    """As one share. It also makes the control folder."""
+    """Returns the whole job as one share, and makes its control folder."""
     Control(job).folder.mkdir(parents=True, exist_ok=True)
     command, variables = invoker.in_stage(resources.stage, resources.python, "filterloop.workers", os.fspath(job.job))
     return Share(
@@ -141,8 +141,8 @@ def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seco
     )
 
 
-def by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> list[Share]:
-    """One share for each of the resources' nodes. They hold the passed-on variables, and so must not be stored."""
+def shares_by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> list[Share]:
+    """Returns a share for each node. The shares hold passed-on variables, and so must not be stored."""
     whole, counts = whole_job(invoker, job, resources, grace_seconds), [count for _, count in resources.nodes]
     return [
         whole.model_copy(
@@ -163,6 +163,8 @@ def by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace_second
 
 
 class SupervisedJob:
+    """A job whose supervisors are started by commands that last as long as they do, such as ssh and srun."""
+
     def __init__(self, starts: Sequence[tuple[list[str], Share]], environment: dict[str, str] | None = None) -> None:
         self.starts = starts
         first = starts[0][1]
@@ -191,7 +193,7 @@ class SupervisedJob:
     def cancel(self) -> None:
         if None not in self.statuses():
             return
-        # By the file too, which reaches a supervisor whose connection has broken.
+        # The file also reaches a supervisor whose connection has broken.
         self._control.ask_to_end()
         deadline = time.monotonic() + self._grace_seconds + SPARE_SECONDS
         for command in self._commands:

@@ -33,7 +33,7 @@ from filterloop.privacy import free_port
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Device
 
-# Not the temporary folder, which schedulers and users set to one of their own.
+# The device locks are not under TMPDIR, since schedulers and users each set their own.
 _USUAL_FOLDER = "/tmp/filterloop-devices"
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
@@ -51,7 +51,7 @@ class Supervisor:
         self._is_asked_to_end = False
 
     def ask_to_end(self, *cause: object) -> None:
-        """Safe as a signal handler."""
+        """This is safe to call as a signal handler."""
         self._is_asked_to_end = True
 
     def run(self) -> int:
@@ -63,7 +63,7 @@ class Supervisor:
         self._control.status_file(share.index).unlink(missing_ok=True)
         status = ENDED
         with suppress(_Ended), ExitStack() as held:
-            status = self._run_processes(self._take_devices(held) | self._meet_the_others())
+            status = self._run_processes(self._take_devices(held) | self._rendezvous())
         self._control.note_status(share.index, share.attempt, status)
         return status
 
@@ -78,27 +78,27 @@ class Supervisor:
             return {name: value for name, value in os.environ.items() if name == kind.visibility}
         # One host after another, so that two jobs never hold one each and wait for the other.
         if share.index:
-            self._hear(f"devices-{share.index - 1}")
-        if not (taken := take_free(share.candidates, share.devices_needed, held)):
+            self._recv(f"devices-{share.index - 1}")
+        if not (taken := lock_free_devices(share.candidates, share.devices_needed, held)):
             needed = f"{share.devices_needed} free {kind.noun}{'s' if share.devices_needed > 1 else ''}"
             write_text(self._control.waiting, f"{needed} on {socket.gethostname()}, where another run has them")
-            taken = self._wait_for(lambda: take_free(share.candidates, share.devices_needed, held))
+            taken = self._wait_for(lambda: lock_free_devices(share.candidates, share.devices_needed, held))
             self._control.waiting.unlink()
-        self._tell(f"devices-{share.index}", "taken")
+        self._send(f"devices-{share.index}", "taken")
         if share.index == 0:
-            self._hear(f"devices-{share.shares - 1}")
+            self._recv(f"devices-{share.shares - 1}")
         return {kind.visibility: ",".join(device.name for device in taken)}
 
-    def _meet_the_others(self) -> dict[str, str]:
+    def _rendezvous(self) -> dict[str, str]:
         share = self._share
         if share.index:
-            return {RENDEZVOUS: self._hear("meeting")}
+            return {RENDEZVOUS: self._recv("meeting")}
         if share.hosts == 1:
             place = self._control.of_attempt(share.attempt, "rendezvous").absolute().as_uri()
         else:
             address = share.variables.get("MASTER_ADDR") or share.address or socket.gethostname()
             place = f"tcp://{f'[{address}]' if ':' in address else address}:{free_port()}"
-        self._tell("meeting", place)
+        self._send("meeting", place)
         return {RENDEZVOUS: place}
 
     def _run_processes(self, variables: dict[str, str]) -> int:
@@ -129,11 +129,11 @@ class Supervisor:
         directory = share.directory if share.directory.is_dir() else None
         return Process(share.command, environment, self._job.log_of(share.index), share.grace_seconds, directory)
 
-    def _tell(self, name: str, text: str) -> None:
+    def _send(self, name: str, text: str) -> None:
         self._raise_if_asked_to_end()
         write_text(self._control.of_attempt(self._share.attempt, name), text)
 
-    def _hear(self, name: str) -> str:
+    def _recv(self, name: str) -> str:
         return self._wait_for(lambda: read_if_there(self._control.of_attempt(self._share.attempt, name)))
 
     def _wait_for(self, find: Callable[[], T | None]) -> T:
@@ -147,8 +147,11 @@ class Supervisor:
             raise _Ended
 
 
-def take_free(candidates: Sequence[Device], count: int, held: ExitStack) -> list[Device] | None:
-    """All or none, so that two jobs never each wait for the other's. The locks end with `held`, or with the process."""
+def lock_free_devices(candidates: Sequence[Device], count: int, held: ExitStack) -> list[Device] | None:
+    """Locks free devices against all filterloop runs on this host, until `held` or the process ends.
+
+    It takes all or none, so that two jobs never wait for each other's devices.
+    """
     folder = Path(os.environ.get("FILTERLOOP_DEVICE_LOCKS") or _USUAL_FOLDER)
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
@@ -167,7 +170,7 @@ def take_free(candidates: Sequence[Device], count: int, held: ExitStack) -> list
 
 
 def _lock(file: Path, held: ExitStack, *, wait: bool) -> bool:
-    """Opened only to read, since the file may be another user's."""
+    """Opens the file read-only, since it may be another user's."""
     with suppress(FileExistsError):
         created = os.open(file, os.O_CREAT | os.O_EXCL)
         os.fchmod(created, 0o644)

@@ -10,7 +10,7 @@ from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import Runtime
 
-_ENDS = {"embed_tokens", "lm_head", "wte"}
+_EMBEDDING_MODULES = {"embed_tokens", "lm_head", "wte"}
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -38,7 +38,7 @@ def _in_training(config: Config, model: dict[str, Any], adapter: dict[str, Any])
     if adapter.get("modules_to_save") or adapter.get("trainable_token_indices"):
         yield "the adapter holds whole layers, which cannot be merged"
     modules = adapter.get("target_modules") if adapter else lora.modules
-    if model.get("tie_word_embeddings") and isinstance(modules, list) and _ENDS & set(modules):
+    if model.get("tie_word_embeddings") and isinstance(modules, list) and _EMBEDDING_MODULES & set(modules):
         yield "the adapter changes tied embeddings, which cannot be merged"
 
 

@@ -15,19 +15,20 @@ from filterloop.config.secrets import require_secrets
 from filterloop.config.training import LoraConfig
 from filterloop.errors import BadInput, FilterloopError, RetryableError, StageFailed
 from filterloop.faults import DISK_FULL, DISK_FULL_STATUS, host_memory_advice
-from filterloop.launch.processes import describe_exit, ending_signal, log_tail
+from filterloop.launch.processes import describe_exit, exit_signal, log_tail
 from filterloop.launch.protocol import Handle, Launcher, Resources
 from filterloop.launch.shares import Control
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import FitJob, Job, JobFolder, RolloutJob, TinyModelJob, TrainJob
 
+# The least time that a job gets to end. Training has to write a resume point in that time.
 LEAST_GRACE_SECONDS = 60.0
 # The speed of a shared file system behind a gigabit link. A job that is faster exits sooner.
 _BYTES_PER_SECOND = 125e6
 # A trained weight and Adam's two moments, in float32.
 _BYTES_PER_PARAMETER = 12
 POLL_SECONDS = 0.1
-_UNREMARKABLE_WAIT_SECONDS = 5
+_SILENT_WAIT_SECONDS = 5
 # In a log's tail, whose lines are indented by two: the first line after a traceback's frames that is no deeper.
 _EXCEPTION = re.compile(r'^    File ".*\n(?:   .*\n)*  (\S.*)', re.MULTILINE)
 
@@ -55,11 +56,11 @@ class Worker:
                 require_secrets(part.options)
             job.write(folder.job)
         self._handle = running or launcher.submit(folder, resources, grace_seconds_of(job))
-        self._told_of_waiting: str | None = None
+        self._reported_wait: str | None = None
         self._waits_since = time.monotonic()
 
     def has_finished(self) -> bool:
-        """Raises if it has failed."""
+        """Raises if the job has failed or stalled."""
         if self._has_stalled():
             self._handle.cancel()
             cause = (
@@ -95,11 +96,11 @@ class Worker:
         return self._handle.waiting_for() is not None
 
     def news_of_waiting(self) -> str | None:
-        """Once for each cause, and only for a wait that a person would notice."""
+        """Returns a notice once for each cause, and only for a wait that a person would notice."""
         if (cause := self._handle.waiting_for()) is None:
             self._waits_since = time.monotonic()
-        elif cause != self._told_of_waiting and time.monotonic() - self._waits_since > _UNREMARKABLE_WAIT_SECONDS:
-            self._told_of_waiting = cause
+        elif cause != self._reported_wait and time.monotonic() - self._waits_since > _SILENT_WAIT_SECONDS:
+            self._reported_wait = cause
             return f"{self.title} waits for {cause}."
         return None
 
@@ -107,7 +108,7 @@ class Worker:
         self._handle.cancel()
 
     def _has_stalled(self) -> bool:
-        """By our clock, since the worker's file system may have another."""
+        """Measures by our clock, since the worker's file system may have another."""
         beat = self.folder.heartbeat.stat().st_mtime_ns if self.folder.heartbeat.exists() else 0
         if beat != self._last_beat or self.is_waiting or self._handle.poll() == 0:
             self._last_beat, self._last_beat_seen = beat, time.monotonic()
@@ -124,16 +125,16 @@ class Worker:
             return StageFailed(f"{self.title} could not write to {self.folder.folder.parent.parent}. {DISK_FULL}")
         if "failure" in said:
             return StageFailed(self._with_log(f"failed: {said['failure']}"))
-        if number := ending_signal(status):
+        if number := exit_signal(status):
             advice = host_memory_advice(self._kind, on_cpu=self._on_cpu) if number == signal.SIGKILL else ""
             return RetryableError(self._with_log(f"{describe_exit(status)}.{advice}"))
         if "may_pass" in said:
             return RetryableError(self._with_log(f"failed: {said['may_pass']}"))
-        raised = _last_exception(log_tail(Control(self.folder).telling_log()))
+        raised = _last_exception(log_tail(Control(self.folder).first_failure_log()))
         return StageFailed(self._with_log(f"{describe_exit(status)}{f': {raised}' if raised else '.'}"))
 
     def _with_log(self, cause: str) -> str:
-        return f"{self.title} {cause}\n{log_tail(Control(self.folder).telling_log())}"
+        return f"{self.title} {cause}\n{log_tail(Control(self.folder).first_failure_log())}"
 
 
 def recovery_of(job: Job) -> RecoveryConfig:
@@ -147,7 +148,7 @@ def grace_seconds_of(job: Job, setting: Grace | None = None) -> float:
 
 
 def resume_point_bytes(job: Job) -> int:
-    """From the headers of the weights' files, since the orchestrator cannot build a model. Frozen towers count too."""
+    """Estimates from the weight files' headers, since the orchestrator cannot build a model. Frozen towers count."""
     if not isinstance(job, TrainJob | FitJob):
         return 0
     models = [job.checkpoint.model, *([job.checkpoint.critic.model] if job.checkpoint.critic else [])]

@@ -38,7 +38,7 @@ class Projection(Record):
 
 
 def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projection:
-    """Inference is taken to make rollouts as fast as training does."""
+    """Assumes that inference generates rollouts as fast as training does."""
     validation = sum(data.validation.values()) * config.select.rollouts
     generated = validation if config.baseline.enabled else 0
     if config.test.enabled:

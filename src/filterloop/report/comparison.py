@@ -3,7 +3,7 @@
 from filterloop.records.comparison import Arm, Comparison
 from filterloop.report.text import markdown_table, markdown_text, score_text
 
-_UNEQUAL = 0.1
+_COMPUTE_TOLERANCE = 0.1
 
 
 def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
@@ -25,7 +25,7 @@ def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
 
 
 def comparison_page(comparison: Comparison) -> str:
-    """In Markdown."""
+    """Returns the table and the verdicts as Markdown."""
     rows = arm_rows(comparison)
     table = markdown_table([*rows[0]], ([*row.values()] for row in rows))
     return "\n\n".join([table, *map(markdown_text, closing_lines(comparison))])
@@ -45,7 +45,7 @@ def closing_lines(comparison: Comparison) -> list[str]:
         found = arm.difference
         interval = f"{found.mean:+.3f}; 95% interval {found.low:+.3f} to {found.high:+.3f}"
         lines.append(f"{_name(own)} against {_name(arm)}: {found.verdict} ({interval}).")
-        if abs((share := arm.compute.cost(comparison.by) / own.compute.cost(comparison.by)) - 1) > _UNEQUAL:
+        if abs((share := arm.compute.cost(comparison.by) / own.compute.cost(comparison.by)) - 1) > _COMPUTE_TOLERANCE:
             stops = (run.stop_reason for run in arm.runs if run.stop_reason)
             cause = next(stops, "Its scoring and its steps do not divide more finely.")
             lines.append(f"  {_name(arm)} used {share:.0%} of the compute. {cause}")

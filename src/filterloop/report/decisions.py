@@ -11,7 +11,7 @@ from filterloop.records.samples import Sample, message_text
 from filterloop.report.text import printable, without_nan
 from filterloop.store.runs import RunFolder
 
-_PICKING_POLICIES = ("none", "random")
+_POLICIES_WITHOUT_SCORES = ("none", "random")
 _LONGEST_TEXT = 600
 _ONLY_SCORED = "This run only scores, so no filter has decided on it."
 
@@ -27,7 +27,7 @@ def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
         fields = {name: getattr(sample, name) for name in ("id", "set", "source", "messages", "answer")}
         told = [
             one.model_dump()
-            | {"status": _as_in_the_ledger(one.status), "evidence": evidence_sentence(one), "decision": decision}
+            | {"status": _ledger_status(one.status), "evidence": evidence_sentence(one), "decision": decision}
             for one, decision in zip(rounds, decisions, strict=True)
         ]
         print(json.dumps({"run": summary.run, "sample": without_nan(fields), "rounds": told}, indent=1))
@@ -66,7 +66,7 @@ def evidence_sentence(one: SampleRound) -> str:
 
 def decision_sentence(one: SampleRound, config: Config) -> str:
     verbs = {(True, True): "Kept", (False, True): "Re-admitted", (True, False): "Dropped", (False, False): "Left out"}
-    sentence = f"{verbs[one.was_in_pool, one.kept]}: {_because(one, config)}."
+    sentence = f"{verbs[one.was_in_pool, one.kept]}: {_reason_text(one, config)}."
     return f"{sentence} The round was refused, so this did not take effect." if one.refused else sentence
 
 
@@ -80,8 +80,8 @@ def shortened(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
 
 
-def _as_in_the_ledger(status: str) -> str:
-    """The JSON keeps to the ledger's words, and its null score says the rest."""
+def _ledger_status(status: str) -> str:
+    """The JSON uses only the ledger's statuses. A null score shows that a sample was not scored."""
     return "unsure" if status == NOT_SCORED else status
 
 
@@ -101,7 +101,7 @@ def _quoted(label: str, text: str, indent: int) -> str:
     return " " * indent + f"{label} " + textwrap.indent(text, " " * (indent + 2)).lstrip()
 
 
-def _because(one: SampleRound, config: Config) -> str:
+def _reason_text(one: SampleRound, config: Config) -> str:
     settings, has_beliefs = config.filter, config.filter.policy == "adaptive"
     differs = f"the scores of a group differ with a chance of {one.chance_to_differ or 0:.0%}"
     if has_beliefs and one.reason in ("too_hard", "too_easy"):
@@ -111,7 +111,7 @@ def _because(one: SampleRound, config: Config) -> str:
     match one.reason:
         case "kept" if has_beliefs:
             return f"{differs}, so it {'probably ' if one.status == 'unsure' else ''}has something to teach"
-        case "kept" if settings.policy in _PICKING_POLICIES:
+        case "kept" if settings.policy in _POLICIES_WITHOUT_SCORES:
             return "it was drawn at random" if settings.policy == "random" else "the policy `none` keeps every sample"
         case "kept":
             return f"{_policy_name(config)} chose it by that score"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from filterloop.records.comparison import Difference
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 
-_OFTEN = 0.1
+_NOTABLE_CUT_OFF_SHARE = 0.1
 
 
 def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:
@@ -29,7 +29,7 @@ def evaluation_notes(report: EvaluationReport) -> Iterator[str]:
             if shown.keys() - {"pass@1"}:
                 figures = (f"{name} {value:.{3 if name.startswith('pass') else 2}f}" for name, value in shown.items())
                 yield f"  {arm.name}: {', '.join(figures)}"
-            if result.cut_off_share >= _OFTEN:
+            if result.cut_off_share >= _NOTABLE_CUT_OFF_SHARE:
                 yield f"  {arm.name}: {result.cut_off_share:.0%} of the replies were cut off at max_completion_tokens."
             if gain := result.over_random:
                 yield f"  {arm.name} against a random pick: {_difference(gain, facts)}, {gain.verdict}."

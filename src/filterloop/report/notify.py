@@ -10,7 +10,7 @@ _TIMEOUT_SECONDS = 60
 
 
 def notify(reference: str, summary: RunSummary, say: Callable[[str], None]) -> None:
-    """Whatever the function does, the run ends as it would have."""
+    """An error or a hang in the user's function does not change how the run ends."""
     problems = [f"it took longer than {_TIMEOUT_SECONDS} s"]
 
     def call() -> None:

@@ -44,7 +44,7 @@ def time_left_text(seconds: float | None) -> str | None:
 
 
 class Pace:
-    """Measured from the first change in the count, so that neither loading nor an earlier attempt's work counts."""
+    """Estimates the time left from the count's first change on, so that loading and resumed work do not count."""
 
     def __init__(self) -> None:
         self._count: tuple[int, int] | None = None
@@ -78,7 +78,7 @@ class Display:
         self._last_line = 0.0
         self._pace = Pace()
         self.latest: Advance | None = None
-        """Of the stage under way."""
+        """The progress of the running stage."""
 
     def say(self, message: str) -> None:
         text = printable(redact(message))
@@ -114,7 +114,7 @@ class Display:
 
 
 def earlier_seconds(summary: RunSummary, runs: Mapping[str, RunSummary], attempts: Sequence[RunSummary]) -> list[float]:
-    """For each of its stages. `runs` are those of the store, by name, and `attempts` are its own earlier ones."""
+    """Returns the seconds that the store's other `runs`, and this run's earlier `attempts`, spent on each stage."""
     others = [*(run for name, run in runs.items() if name != summary.run), *attempts]
     computing = {s.path: s.seconds or 0 for run in others for s in run.stages if s.state == "computed"}
     unfinished: dict[str, float] = defaultdict(float)
@@ -136,6 +136,6 @@ def _resumed_runs(summary: RunSummary, runs: Mapping[str, RunSummary]) -> Iterat
 
 
 def _key_name(stage: StageSummary) -> str:
-    """The same for its work folder, work/KEY/output, and for what is published, stages/KEY-RUN."""
+    """Returns KEY, both from a work folder, work/KEY/output, and from a published one, stages/KEY-RUN."""
     folder = Path(stage.path or "")
     return folder.parent.name if folder.name == "output" else folder.name.rpartition("-")[0]

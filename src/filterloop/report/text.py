@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+\-!|~&$=.:@]")
 # Renderers make links of bare addresses even when those are escaped, but not across a comment.
 _WITHIN_AN_ADDRESS = re.compile(r"(?<=\\:)(?=//)|(?<=www)(?=\\\.)|(?<=\S)(?=\\@)", re.IGNORECASE)
-# White space to `redact`, and never left by `printable`.
+# This separator is white space to `redact`, and `printable` never leaves it in a text.
 _BETWEEN = "\x1f"
 
 
@@ -41,7 +41,7 @@ def duration_text(seconds: float) -> str:
 
 
 def short_duration_text(seconds: float) -> str:
-    """With tenths, below ten seconds."""
+    """Shows tenths of a second below ten seconds."""
     return f"{seconds:.1f} s" if seconds < 9.95 else duration_text(seconds)
 
 
@@ -51,31 +51,31 @@ def without_nan(value: object) -> Any:
 
 
 def markdown_text(text: str) -> str:
-    """On one line, so that it also fits a table's cell."""
+    """Escapes the text and joins it into one line, so that it also fits a table's cell."""
     line = " ".join(printable(redact(text)).split())
     return _WITHIN_AN_ADDRESS.sub("<!---->", _MARKUP.sub(r"\\\g<0>", line))
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Of plain text: a column of names, then columns of figures."""
+    """Escapes every cell. The first column is aligned left for names, and the others right for numbers."""
     head, *body = ([markdown_text(cell) for cell in row] for row in (headings, *rows))
     rule = [":--", *["--:"] * (len(head) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))
 
 
-def shown(text: str) -> str:
-    return all_shown([text])[0]
+def sanitize(text: str) -> str:
+    return sanitize_all([text])[0]
 
 
-def all_shown(texts: Sequence[str]) -> list[str]:
-    """At once, since each call of `redact` reads the environment. Shorten afterwards: half a secret is not found."""
+def sanitize_all(texts: Sequence[str]) -> list[str]:
+    """Redacts all texts in one call, which is faster. Shorten them only afterwards: half a secret is not found."""
     joined = redact(_BETWEEN.join(printable(text.replace("\r\n", "\n")) for text in texts))
     return joined.encode(errors="backslashreplace").decode().split(_BETWEEN) if texts else []
 
 
 def plot_text(*lines: str) -> str:
     """Plotly reads tags in labels and hover text, links among them."""
-    return "<br>".join(html.escape(line, quote=False) for line in all_shown(lines))
+    return "<br>".join(html.escape(line, quote=False) for line in sanitize_all(lines))
 
 
 def round_title(number: int | None) -> str:
@@ -83,5 +83,5 @@ def round_title(number: int | None) -> str:
 
 
 def last_part(name: str) -> str:
-    """Of a path. The folders say nothing to a reader on another machine."""
+    """Drops a path's folders, which mean nothing to a reader on another machine."""
     return name.rpartition("/")[2] if name.startswith(("/", ".")) else name

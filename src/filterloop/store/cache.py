@@ -45,7 +45,7 @@ class Key:
 
     @property
     def name(self) -> str:
-        """Of its work folder and its lock."""
+        """The name of the stage's work folder and lock."""
         return f"{self.stage}-{self.digest[:16]}"
 
 
@@ -61,7 +61,7 @@ class Workspace:
         return self.folder / "output"
 
     def job(self, name: str) -> JobFolder:
-        """A new folder, so that the logs of earlier attempts are kept."""
+        """Returns a new job folder, so that the logs of earlier attempts are kept."""
         return next(job for job in self._attempts(name) if not job.folder.exists())
 
     def latest_job(self, name: str) -> JobFolder | None:
@@ -71,7 +71,7 @@ class Workspace:
         return (JobFolder(self.output / "jobs" / (f"{name}.{n}" if n > 1 else name)) for n in count(1))
 
     def discard_files_since(self, moment: float) -> None:
-        """Logs stay."""
+        """Removes the files written since `moment`, except the jobs' logs and the key."""
         for file in filter(Path.is_file, sorted(self.folder.rglob("*"))):
             is_record = file.is_relative_to(self.output / "jobs") or file.name == KEY_FILE
             if not is_record and file.stat().st_mtime >= moment - _FILE_TIME_SLACK_SECONDS:
@@ -115,7 +115,7 @@ class StageCache:
             yield
 
     def find(self, key: Key, since: float = 0, is_current: Callable[[Path], bool] = bool) -> Published | None:
-        """Only a result whose computing began at `since` or later counts, and whose folder passes `is_current`."""
+        """Finds a result whose computing began at `since` or later, and whose folder passes `is_current`."""
         for run_id, has_finished in self._tracking.runs_with_key(key.digest, since):
             published = Published(self._published_folder(key, run_id), run_id)
             if has_finished:

@@ -13,12 +13,12 @@ from filterloop.store.home import Home
 
 # Smaller files are always read, so that even an edit within one tick of the clock is seen.
 _REMEMBER_FROM_BYTES = 8 << 20
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
 class Digests:
-    """Each run has its own, which also sees to it that the run never mixes two versions of a user's file."""
+    """One run's file digests. Raises InputChanged if a user's file changes, so that no run mixes two versions."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -51,7 +51,7 @@ class Digests:
 
     def require_watched_files_unchanged(self) -> None:
         for path in self._watched:
-            if time.time() - self._last_seen_at[path] >= _SECONDS_BETWEEN_LOOKS:
+            if time.time() - self._last_seen_at[path] >= _POLL_SECONDS:
                 with suppress(BadInput):  # some editors remove a file as they save it
                     self.file(path)
 

@@ -32,9 +32,9 @@ def require_locks(folder: Path, setting: str) -> None:
 
 
 def claim_store(home: Home) -> None:
-    """Call it before opening MLflow's database, or taking a run whose lock is free for a dead one."""
+    """Call this before opening MLflow's database, or before inferring from a free lock that a run is dead."""
     if option := mount_of(home.folder).option_for_local_locks:
-        keep_to_this_host(
+        claim_for_this_host(
             home.subfolder("locks") / "store",
             f"{home.folder} is mounted with `{option}`, so hosts do not see each other's locks",
             "To start runs from several hosts, have it mounted with locks that all hosts share.",
@@ -45,7 +45,7 @@ def claim_store(home: Home) -> None:
 def claim_database(database: Database, url: str) -> None:
     """SQLite keeps its writers apart by locks and shared memory, which can be trusted only within one host."""
     if (file := sqlite_file(url)) and (mount := mount_of(file)).is_network:
-        keep_to_this_host(
+        claim_for_this_host(
             file.resolve(),
             f"{database.owner}'s SQLite database {file} is on a network file system ({mount.kind}), where two hosts "
             "at once would corrupt it",
@@ -63,13 +63,13 @@ def require_shared_locks(home: Home, launcher: str) -> None:
 
 
 def warning_about_locks(shared_folder: str | None) -> str | None:
-    """Its files are named by their content, so only work can be lost there."""
+    """The shared folder's files are named by content, so unshared locks there can only waste work."""
     if not (shared_folder and (option := mount_of(Path(shared_folder)).option_for_local_locks)):
         return None
     return f"Warning: {shared_folder} is mounted with `{option}`, so two machines may compute the same stage at once."
 
 
-def keep_to_this_host(path: Path, why: str, cure: str) -> None:
+def claim_for_this_host(path: Path, why: str, cure: str) -> None:
     """Until this process ends, other hosts are refused. Any number of this host's processes may share `path`.
 
     A note beside it names the host, and each process there holds a shared lock. Where hosts see each other's locks,

@@ -13,7 +13,7 @@ from filterloop.errors import BadInput
 from filterloop.files import expand_home
 
 STAGE_FOLDER = re.compile(r"[a-z_]+-[0-9a-f]{16}(-[0-9a-f]{8}(\.fetched)?)?")
-"""The stage and its key; once it is published, also its MLflow run."""
+"""A stage folder's name has the stage and its key, and once it is published also its MLflow run."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Home:
         return True
 
     def holds(self, path: Path) -> bool:
-        """Whether it is in a stage's folder. The user's own files may lie beside those."""
+        """Whether the path is in a stage's folder. The user's own files may lie beside those folders."""
         return bool(STAGE_FOLDER.fullmatch(self.entry_holding(path) or ""))
 
     def entry_holding(self, path: Path) -> str | None:

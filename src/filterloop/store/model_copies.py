@@ -10,8 +10,8 @@ from filterloop.store.adapters import ADAPTER_CONFIG, set_base
 from filterloop.store.digests import MODEL_SUFFIXES
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
-_OF_THE_WEIGHTS = ("config.json", "generation_config.json", ADAPTER_CONFIG)
-_OF_A_TRAINER = re.compile(r"trainer_state\.json|(training_args|optimizer|scheduler).*\.bin")
+_MODEL_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG)
+_TRAINER_FILES = re.compile(r"trainer_state\.json|(training_args|optimizer|scheduler).*\.bin")
 _LICENCE = re.compile(r"(licen[cs]e|notice)\b.*", re.IGNORECASE)
 _HUB_FOLDER = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
 
@@ -21,10 +21,10 @@ def copy_model(folder: Path, target: Path) -> None:
 
 
 def add_tokenizer(folder: Path, target: Path) -> None:
-    """With the processor and the chat templates. They come from one folder, so that none contradicts another."""
+    """Copies the tokenizer, processor and chat templates, all from one folder so that they agree."""
     if not (target / "tokenizer_config.json").exists():
         files = [file for file in _model_files(folder) if not _WEIGHTS.fullmatch(file.name)]
-        _copy([file for file in files if file.name not in _OF_THE_WEIGHTS], folder, target)
+        _copy([file for file in files if file.name not in _MODEL_CONFIGS], folder, target)
 
 
 def set_chat_template(target: Path, template: str) -> None:
@@ -55,7 +55,7 @@ def _model_files(folder: Path) -> list[Path]:
         file
         for file in files
         if (file.suffix in MODEL_SUFFIXES or _LICENCE.fullmatch(file.name))
-        and not _OF_A_TRAINER.fullmatch(file.name)
+        and not _TRAINER_FILES.fullmatch(file.name)
         and not (has_safetensors and file.name.startswith("pytorch_model"))
     ]
 

@@ -32,7 +32,7 @@ def open_home(*, create: bool = False) -> Home:
     with FileLock(home.lock("mlflow")):
         if old := _noted_location(note):
             _follow(home, old)
-        # Last, so that a move that was only half followed is followed again.
+        # The note is written last, so that a move that was only half followed is followed again.
         write_text(note, str(home.folder))
     return home
 

@@ -34,7 +34,7 @@ class Destination:
         self._holds_objects = bool(protocols & _OBJECT_STORES)
 
     def copy(self, folder: Path, names: Sequence[str]) -> None:
-        """Until all have arrived under hidden names, an earlier copy stays as it is."""
+        """An earlier copy stays in place until all the new files have arrived under hidden names."""
         targets = {name: f"{self._folder}/{name}" for name in names}
         hidden = {name: f"{_hidden_start(target)}{uuid.uuid4().hex}.partial" for name, target in targets.items()}
         with self._explaining(folder):
@@ -42,7 +42,7 @@ class Destination:
                 self._require_ours(target)
             try:
                 for name, target in targets.items():
-                    self._make_way(target)
+                    self._prepare_target(target)
                     self._send(folder / name, hidden[name])
                 # The old ones go first, so that two copies are never mixed.
                 for target in filter(self._system.exists, targets.values()):
@@ -62,7 +62,7 @@ class Destination:
                     "or choose another folder."
                 )
 
-    def _make_way(self, target: str) -> None:
+    def _prepare_target(self, target: str) -> None:
         if not self._holds_objects:
             self._system.makedirs(dirname(target), exist_ok=True)
         if self._system.isdir(target):

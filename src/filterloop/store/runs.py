@@ -40,7 +40,7 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
-        """Every setting, with absolute paths: what `resume` starts from."""
+        """The file that `resume` starts from. It has every setting, with absolute paths."""
         return self.folder / "config.yaml"
 
     @property
@@ -49,7 +49,7 @@ class RunFolder:
 
     @property
     def stage_clock(self) -> Path:
-        """The seconds that the stage under way has taken, which is all that a killed one leaves."""
+        """The file with the running stage's elapsed seconds, which is the only record of them after a kill."""
         return self.folder / "stage-seconds"
 
     @property
@@ -58,25 +58,25 @@ class RunFolder:
 
     @property
     def closed_mark(self) -> Path:
-        """There once nothing of the run is left running in Prefect or MLflow."""
+        """This file exists once nothing of the run is left running in Prefect or MLflow."""
         return self.folder / "closed"
 
     @property
     def forgotten_mark(self) -> Path:
-        """There once `gc` has been told that the run's stages need not be kept."""
+        """This file exists once `gc` has been told that the run's stages need not be kept."""
         return self.folder / "forgotten"
 
     def state_before(self, round_number: int) -> Path:
         return self.folder / "states" / f"before-round-{round_number}.json"
 
     def owner_of_round(self, number: int | None) -> "RunFolder":
-        """The run whose settings and data it had, which in a fork may be an earlier one."""
+        """Returns the run whose settings and data the round had. In a fork, that may be an earlier run."""
         if (fork := self.summary().fork) and (number is None or number < fork.round):
             return RunFolder(self.folder.with_name(fork.run)).owner_of_round(number)
         return self
 
     def set_attempt_aside(self) -> RunSummary | None:
-        """Prefect's Retry comes back under the same name, and may end before it has caught up."""
+        """Archives the summary, since Prefect's Retry reuses the run's name and may end before it has caught up."""
         if not self.stored_summary():
             return None
         summary = self.summary()
@@ -84,15 +84,15 @@ class RunFolder:
         return summary
 
     def earlier_attempts(self) -> list[RunSummary]:
-        """Those that can be read."""
+        """Returns the summaries of the earlier attempts that can be read."""
         return list(filter(None, map(_read, self.folder.glob("attempts/*.json"))))
 
     def stored_summary(self) -> RunSummary | None:
-        """As its process last wrote it. None if it is missing or damaged, or if the folder is no run's."""
+        """Returns the summary as last written, or None if it is missing or damaged."""
         return _read(self.summary_file)
 
     def damaged_file(self) -> Path | None:
-        """A record of this run that cannot be read. A folder of the user's has none, whatever it holds."""
+        """Returns a record of this run that cannot be read, if any. A user's folder never counts as damaged."""
         if self.stored_summary():
             return next((file for file in self.folder.glob("attempts/*.json") if not _read(file)), None)
         # A run that is just starting has its lock and neither of these files.
@@ -101,7 +101,7 @@ class RunFolder:
         return self.summary_file if has_begun and is_a_run and not self.stored_summary() else None
 
     def lock(self) -> FileLock:
-        """Held by the run's process, which is how a run that is running is told from one that was killed."""
+        """The run's process holds this lock, which tells a running run from a killed one."""
         return FileLock(self.folder / "alive.lock")
 
     def is_alive(self) -> bool:
@@ -135,7 +135,7 @@ class RunFolder:
 
 
 class RunRecord:
-    """The writing side. Outside `alive` it writes nothing, which is what a dry run wants."""
+    """Writes a run's folder. Outside `alive` it writes nothing, as a dry run needs."""
 
     def __init__(self, home: Home, summary: RunSummary) -> None:
         self.summary = summary
@@ -167,7 +167,7 @@ class RunRecord:
         self.update(stages=[*self.summary.stages, stage])
 
     def note_stage_seconds(self, seconds: float) -> None:
-        """Apart from the summary, so that another thread can call it."""
+        """Writes a file apart from the summary, so that another thread can call it."""
         if self._is_alive:
             with suppress(OSError):
                 self.files.stage_clock.write_text(f"{seconds:.1f}")
@@ -183,7 +183,7 @@ class RunRecord:
 
 
 def run_name(flow_run_id: object) -> str:
-    """The end of Prefect's id: its start is a time stamp."""
+    """A run is named by the end of Prefect's id, since the start is a time stamp."""
     return str(flow_run_id)[-8:]
 
 
@@ -193,18 +193,18 @@ def run_folders(home: Home) -> list[RunFolder]:
 
 
 def all_runs(home: Home) -> list[RunFolder]:
-    """Those whose summary can be read, in the order in which they were started."""
+    """Returns the runs whose summary can be read, in the order in which they were started."""
     started = {run: summary.started for run in run_folders(home) if (summary := run.stored_summary())}
     return sorted(started, key=started.__getitem__)
 
 
 def damaged_runs(home: Home) -> list[RunFolder]:
-    """Without those that have been forgotten."""
+    """Returns the damaged runs that have not been forgotten."""
     return [run for run in run_folders(home) if not run.forgotten_mark.exists() and run.damaged_file()]
 
 
 def find_run(home: Home, name: str | None = None) -> RunFolder:
-    """By default, the one started last. A damaged run is found by name, so that it can be forgotten."""
+    """The default is the run started last. A damaged run is found by name, so that it can be forgotten."""
     if name is not None:
         named = RunFolder.named(home, run_name(name))
         if named.folder.parent == home.folder / "runs" and (named.stored_summary() or named.damaged_file()):

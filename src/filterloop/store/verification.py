@@ -18,7 +18,7 @@ from filterloop.store.model_copies import is_from_the_hub
 
 
 def checkpoint_in(folder: Path, summary: RunSummary) -> Checkpoint:
-    """One of the run's models, with its base if it is an adapter."""
+    """Returns the checkpoint in `folder`, with its base model if it is an adapter."""
     # A user's adapter may know its base by a name on the Hub.
     base = summary.starting_model[0] if summary.starting_model[1:] == [str(folder)] else base_of(folder)
     return Checkpoint(model=Path(base), adapter=folder) if base else Checkpoint(model=folder)
@@ -29,7 +29,7 @@ def require_intact(home: Home, summary: RunSummary, paths: Iterable[Path]) -> No
     for path in paths:
         if not (stage := stage_holding(path)):
             continue
-        if damage := find_damage_in(stage, path, _after_rereading(home, path), MODEL_SUFFIXES):
+        if damage := find_damage_in(stage, path, _refreshed_digests(home, path), MODEL_SUFFIXES):
             raise BadInput(
                 f"The stage in {stage} is not as run {summary.run} left it: {damage}. Put it back as it was, or let "
                 f"`filterloop resume {summary.run}` compute it again."
@@ -37,14 +37,14 @@ def require_intact(home: Home, summary: RunSummary, paths: Iterable[Path]) -> No
 
 
 def require_same_model(home: Home, summary: RunSummary, checkpoint: Checkpoint) -> None:
-    """Its own files, and those of its base model, wherever that lies."""
+    """Raises BadInput if the checkpoint's files, or its base model's, have changed since the run used them."""
     maker = stage_holding(checkpoint.folder)
     require_intact(home, summary, filter(None, [checkpoint.adapter, checkpoint.model, maker and maker / "key.json"]))
     if maker and stage_holding(checkpoint.model):
         return
     # Each key names the starting model's whole folder as its tokenizer, and with any adapter as its weights.
     keys = list(_key_inputs([maker] if maker else (Path(stage.path) for stage in summary.stages if stage.path)))
-    digests = _after_rereading(home, checkpoint.model, checkpoint.folder)
+    digests = _refreshed_digests(home, checkpoint.model, checkpoint.folder)
     bases = {inputs["tokenizer"] for inputs in keys if "tokenizer" in inputs}
     base = digests.model(checkpoint.model)
     if bases - {base} and not _is_whole_hub_snapshot(checkpoint.model, digests):
@@ -62,8 +62,8 @@ def require_same_model(home: Home, summary: RunSummary, checkpoint: Checkpoint) 
         )
 
 
-def _after_rereading(home: Home, *paths: Path) -> Digests:
-    """A remembered digest misses damage that leaves no trace in a file's times. Mended, it lets a resume see it too."""
+def _refreshed_digests(home: Home, *paths: Path) -> Digests:
+    """Rereads the files, since a cached digest misses damage that leaves their times alone. A resume sees it too."""
     for path in dict.fromkeys(paths):
         for file in filter(Path.is_file, (path, *path.glob("*"), *path.glob("additional_chat_templates/*"))):
             refresh_digest(file, home.folder / "digests")
@@ -71,7 +71,7 @@ def _after_rereading(home: Home, *paths: Path) -> Digests:
 
 
 def _key_inputs(stages: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    """Of those that `gc` has left."""
+    """Yields the key inputs of the stages that `gc` has left."""
     for stage in stages:
         with suppress(FileNotFoundError):
             yield json.loads((stage / "key.json").read_bytes())["inputs"]

@@ -1,4 +1,4 @@
-"""Whether one model reads another's token ids as that one does, told from their files."""
+"""Whether two models give token ids the same meaning, judged from their files."""
 
 import json
 from pathlib import Path
@@ -27,7 +27,7 @@ def why_inputs_differ(reader: Path, writer: Path) -> str | None:
 
 
 def _vocabulary(folder: Path) -> dict[str, int]:
-    """Empty if no JSON file holds it."""
+    """Returns no tokens if no JSON file holds the vocabulary."""
     if whole := _read(folder / "tokenizer.json"):
         tokens = whole.get("model", {}).get("vocab", {})
         # A unigram model lists its tokens in order, each with a score.

@@ -17,11 +17,11 @@ from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.launch.hosts import read_hostfile
 from filterloop.launch.launchers import Launchers
-from filterloop.launch.placement import Placer, gather, scatter
+from filterloop.launch.placement import Placer, pack_processes, spread_jobs
 from filterloop.launch.probing import Prober
 from filterloop.launch.processes import Invoker
 from filterloop.launch.protocol import Node, Resources, Survey
-from filterloop.launch.shares import by_node, whole_job
+from filterloop.launch.shares import shares_by_node, whole_job
 from filterloop.launch.slurm.commands import count_devices, minutes, sbatch_options
 from filterloop.launch.slurm.jobs import SlurmLauncher
 from filterloop.launch.slurm.task import tasks_per_node
@@ -121,10 +121,10 @@ def test_uneven_nodes_are_filled_and_no_shard_spans_two():
 def test_no_node_gets_more_than_it_has(slots, each, data):
     nodes = [Node(f"n{place}", 8, count) for place, count in enumerate(slots)]
     processes = data.draw(st.integers(0, sum(slots)))
-    together = gather(nodes, processes)
+    together = pack_processes(nodes, processes)
     assert sum(count for _, count in together) == processes
     assert all(0 < count <= node.slots for node, count in together)
-    apart = scatter(nodes, jobs := sum(count // each for count in slots), each)
+    apart = spread_jobs(nodes, jobs := sum(count // each for count in slots), each)
     assert len(apart) == jobs
     assert all(apart.count(node) * each <= node.slots for node in nodes)
 
@@ -304,11 +304,11 @@ def test_only_the_shares_that_are_never_stored_hold_passed_on_variables(tmp_path
     nodes = [(Node("a", 1, 1), 1), (Node("b", 2, 2), 2)]
     resources = Resources(processes=3, stage=StageCompute(env={"MY_TOKEN": None}), nodes=nodes)
     job = Invoker(tmp_path), JobFolder(tmp_path / "job"), resources, 0
-    shares = [(share.first_rank, share.processes, share.variables["MY_TOKEN"]) for share in by_node(*job)]
+    shares = [(share.first_rank, share.processes, share.variables["MY_TOKEN"]) for share in shares_by_node(*job)]
     assert shares == [(0, 1, "a-secret"), (1, 2, "a-secret")]
     assert "a-secret" not in whole_job(*job).model_dump_json()
 
 
 def test_a_host_without_slots_takes_only_what_the_others_leave():
     nodes = [Node("a", 8, 4, []), Node("b", 8, 4, []), Node("c", 8, None, [])]
-    assert [(node.name, count) for node, count in gather(nodes, 9)] == [("a", 4), ("b", 4), ("c", 1)]
+    assert [(node.name, count) for node, count in pack_processes(nodes, 9)] == [("a", 4), ("b", 4), ("c", 1)]

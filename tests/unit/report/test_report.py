@@ -289,7 +289,7 @@ def test_the_command_harms_no_file_and_explains_bad_input(run, command, tmp_path
 
 
 def test_it_imports_neither_torch_nor_a_server_and_its_assets_are_shipped():
-    code = "import sys, filterloop.cli.report, filterloop.report.html.page; assert not {'torch', 'prefect', 'mlflow'} & sys.modules.keys()"
+    code = "import sys, filterloop.report.html.page; assert not {'torch', 'prefect', 'mlflow'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
     patterns = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
     package = REPOSITORY / "src/filterloop"

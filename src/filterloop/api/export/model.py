@@ -1,4 +1,4 @@
-"""The part of `filterloop export` that hands over the best model."""
+"""Exporting a run's best model."""
 
 import uuid
 from contextlib import closing
@@ -19,22 +19,22 @@ from filterloop.store.home import Home
 from filterloop.store.model_copies import add_tokenizer, copy_model, name_base, set_chat_template
 from filterloop.store.verification import checkpoint_in, require_same_model
 
-_FRAMING = {"system", "template", "chat", "chat_template_args", "stop"}
+_PROMPT_SETTINGS = {"system", "template", "chat", "chat_template_args", "stop"}
 
 
 @dataclass(frozen=True)
 class ExportedModel:
     path: str
     round: int | None
-    """None for the starting model."""
+    """The round that trained the model, or None for the starting model."""
     validation: float | None
     base: str | None
-    """The model that it is an adapter of."""
+    """The base model, if the export is an adapter."""
     notes: list[str]
 
 
 def best_checkpoint(home: Home, summary: RunSummary, out: Path) -> Checkpoint:
-    """Raises BadInput if it is gone or has changed, or if `out` has no room for it."""
+    """Raises BadInput if the best model is gone or has changed, or if `out` already holds a model."""
     if not summary.best:
         raise BadInput(f"Run {summary.run} has no best model yet.")
     folder = Path(summary.best.path)
@@ -69,7 +69,7 @@ def export_model(
     notes = [f"It is a LoRA adapter, and needs {base}. --merge gives one whole model."] if base else []
     if doubt := summary.best.doubt:
         notes.append(f"Warning: this is a model {doubt}. `filterloop status {summary.run}` says why.")
-    if framing := sorted(config.prompt.model_dump(include=_FRAMING, exclude_defaults=True)):
+    if framing := sorted(config.prompt.model_dump(include=_PROMPT_SETTINGS, exclude_defaults=True)):
         notes.append(f"Prompt it as the run did, with its {', '.join(f'prompt.{name}' for name in framing)}.")
     return ExportedModel(str(out / "model"), summary.best.round, summary.best.validation, base, notes)
 
@@ -83,7 +83,7 @@ def _outside_the_store(home: Home, model: Path, copy: Path) -> Path:
 
 
 def _merge(home: Home, config: Config, checkpoint: Checkpoint, target: Path) -> None:
-    """On this machine's CPU. Loading and saving give no sign of progress, so no stall is looked for."""
+    """Merges on this machine's CPU. Stall detection is off, since loading and saving report no progress."""
     patient = config.model_copy(update={"recovery": config.recovery.model_copy(update={"stall_minutes": None})})
     job = MergeJob(config=patient, checkpoint=checkpoint, output=target)
     folder = JobFolder(home.subfolder("logs") / f"merge-{uuid.uuid4().hex[:8]}")

@@ -1,4 +1,4 @@
-"""The part of `filterloop export` that hands over a round's pool."""
+"""Exporting a round's pool, in the format of its source files."""
 
 import filecmp
 import json
@@ -33,7 +33,7 @@ from filterloop.store.verification import require_intact
 @dataclass(frozen=True)
 class ExportedPool:
     round: int
-    """The one that trains on it."""
+    """The round that trains on this pool."""
     samples: int
     paths: list[str]
     notes: list[str]
@@ -70,7 +70,7 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
 
 
 def _write_parts(parts: dict[Path, tuple[list[DataFile], list[Pick]]], out: Path, *, guard_formulas: bool) -> int:
-    """Returns the cells that needed a guard. Only a file that an equal export has left may be there already."""
+    """Returns the number of cells guarded against formulas. An existing file must have the same content."""
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".pool-", suffix=".partial", dir=out) as scratch:
         staged = {path: Path(scratch, path.name) for path in parts}
@@ -84,7 +84,7 @@ def _write_parts(parts: dict[Path, tuple[list[DataFile], list[Pick]]], out: Path
 
 
 def _find_pool(run: RunFolder, wanted: int | None) -> tuple[int, Pool]:
-    """By default the last that has samples."""
+    """The default is the last pool that has samples."""
     numbers = [n for n in range(len(run.summary().rounds) + 1) if run.state_before(n).exists()]
     pools = {number: SavedState.read(run.state_before(number)).state.pool for number in numbers}
     if not (filled := [number for number in numbers if pools[number].size]):
@@ -97,7 +97,7 @@ def _find_pool(run: RunFolder, wanted: int | None) -> tuple[int, Pool]:
 
 
 def _unchanged_files(home: Home, data: DataConfig, intake: Path) -> dict[str, list[Path]]:
-    """Those that intake read, known by their content. A pattern may match more by now."""
+    """Finds the files that intake read by their digests, since a pattern may match more files by now."""
     files, digests = {}, Digests(home)
     advice = "A pool's rows are copied from there. Put it back as it was, or add --only model."
     for source, read in zip(
@@ -126,7 +126,7 @@ def _scores(pool: Pool) -> dict[str, float]:
 
 
 def _media_folders(data: DataConfig, splits: Splits) -> list[Path]:
-    """Where the training rows' relative paths start."""
+    """Returns the folders at which the training rows' relative media paths start."""
     named = read_media_files(splits.media_files) if splits.media_files.exists() else {}
     sources = {source for source, path in named if source < len(data.train) and not Path(path).is_absolute()}
     return list(dict.fromkeys(data.media_folders()[source] for source in sorted(sources)))

@@ -22,14 +22,14 @@ from filterloop.records.machines import Device
 
 
 def can_be_forked(resources: Resources) -> bool:
-    """Not where a set-up or a script around the interpreter may act on each worker's GPU or rank."""
+    """A GPU worker is not forked if a set-up command or a wrapper script may act on its GPU or rank."""
     if sys.platform != "linux" or resources.device not in ("cpu", "cuda"):
         return False
     return resources.device == "cpu" or (not resources.stage.setup and _is_binary(resources.python or sys.executable))
 
 
 def is_forked_with_vllm(job: Job, devices: Sequence[Device]) -> bool:
-    """Only a job that uses vLLM, whose import patches torch. The import also notes what the first GPU can do."""
+    """vLLM is preloaded only for a job that uses it: its import patches torch and inspects the first GPU."""
     if isinstance(job, InferJob) and isinstance(job.task, Verifying):
         return False
     uses_vllm = isinstance(job, InferJob | TrainJob | TrialJob) and job.runtime.engine == "vllm"
@@ -95,7 +95,7 @@ class ForkedJob:
 
 
 class ForkServer:
-    """It exits by itself when this process and its supervisors do, because its socket then closes."""
+    """The server exits when this process and its supervisors do, because its socket then closes."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self.environment = environment

@@ -41,7 +41,7 @@ class LocalLauncher(Invoker):
         return SupervisedJob([(SUPERVISOR, share.model_copy(update=here))])
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> None:
-        """Its workers end with the orchestrator."""
+        """There is never a job to attach to, since the workers end with the orchestrator."""
 
     def close(self) -> None:
         for server in self._fork_servers.values():

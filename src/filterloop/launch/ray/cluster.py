@@ -35,7 +35,7 @@ from filterloop.launch.probing import Prober, choose_device, why_unusable
 from filterloop.launch.processes import Invoker
 from filterloop.launch.protocol import Handle, Node, Resources, Survey
 from filterloop.launch.ray.task import stand_in_flow, supervise, worker_task
-from filterloop.launch.shares import ENDED, SPARE_SECONDS, Control, Share, by_node, read_if_there
+from filterloop.launch.shares import ENDED, SPARE_SECONDS, Control, Share, read_if_there, shares_by_node
 from filterloop.privacy import is_loopback
 from filterloop.records.jobs import JobFolder
 
@@ -67,7 +67,7 @@ class RayLauncher(Invoker):
         if not (nodes := [node for node in nodes if node.slots]):
             raise BadInput("No Ray node declares a CPU.")
         self._require_prefect_within_reach(nodes)
-        found = self._prober.on_nodes([node.name for node in nodes], python, stage, self._run_to_its_end)
+        found = self._prober.on_nodes([node.name for node in nodes], python, stage, self._run_and_wait)
         present = [reserved for interpreter in found.values() if reserved in interpreter.devices]
         unusable = why_unusable(found, wanted) if reserved != "cpu" else None
         device = choose_device(wanted, present, "torch sees no {} on any Ray node", unusable)
@@ -81,7 +81,7 @@ class RayLauncher(Invoker):
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle:
         first = {"address": _address_of(resources.nodes[0][0].name)}
         # Ray makes the devices visible that it has given to the task.
-        shares = [share.model_copy(update=first) for share in by_node(self, job, resources, grace_seconds)]
+        shares = [share.model_copy(update=first) for share in shares_by_node(self, job, resources, grace_seconds)]
         resource = _resource(resources.device)
         amounts = [share.devices_needed or share.processes for share in shares]
         group, strategies = None, ["SPREAD"]
@@ -129,7 +129,7 @@ class RayLauncher(Invoker):
         # In an empty context, so that the stage's own task is not sent along either.
         return contextvars.Context().run(submit)
 
-    def _run_to_its_end(self, name: str, share: Share) -> None:
+    def _run_and_wait(self, name: str, share: Share) -> None:
         there = NodeAffinitySchedulingStrategy(self._living_nodes()[name]["NodeID"], soft=False)
         remote = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(supervise)
         try:

@@ -25,7 +25,7 @@ def supervise(share: str) -> int:
 # The annotation is text, because Ray pickles it, and a generic of pydantic's cannot be unpickled elsewhere.
 @task(name="worker", cache_policy=NO_CACHE, persist_result=False)
 def worker_task(share: str) -> "State[None] | None":
-    """The orchestrator reads the status from the job's folder. This is for Prefect's UI."""
+    """The returned state is only for Prefect's UI. The orchestrator reads the status from the job's folder."""
     if (status := supervise(share)) == ENDED:
         return Completed(name="Interrupted")
     return Failed(message=f"A worker {describe_exit(status)}.") if status else None

@@ -22,7 +22,7 @@ _REMOVED = "[removed, since it may hold a secret]"
 
 
 def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A secret in options becomes the name of its variable. Any other is one that the flow refuses."""
+    """Replaces a secret in options by its variable's name, and any other by a value that the flow refuses."""
     rules = {"overrides": _storable_override, "source": _storable_url, "copy_to": _storable_url}
 
     def cleaned(name: str, value: Any) -> Any:
@@ -47,7 +47,7 @@ def _storable_override(override: str) -> str:
 
 
 def _storable_url(url: str) -> str:
-    """It keeps a query, so that it is still refused."""
+    """Leaves a query in the URL, so that the flow still refuses it."""
     return f"{without_credentials(url)}?removed" if may_hold_a_secret(url) else url
 
 
@@ -66,7 +66,7 @@ def hold(flow_run: object, parameters: Mapping[str, Any]) -> None:
 
 
 def as_given(flow_run: object, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters with their secrets, if those are held. One that has been edited since stays as it is."""
+    """Restores the parameters' held secrets. A parameter that has been edited since stays as it is."""
     file = _file(flow_run)
     held = json.loads(file.read_bytes()) if file and file.exists() else {}
     cleaned = storable(held)

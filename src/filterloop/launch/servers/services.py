@@ -27,7 +27,7 @@ class Address:
 
     @classmethod
     def free(cls, host: str = LOOPBACK, port: int | None = None, usual_port: int = 0) -> Self:
-        """The port asked for; otherwise the usual one, or any if that is taken."""
+        """Takes `port` if given, and otherwise `usual_port`, or any free port if that is taken."""
         for candidate in (usual_port, 0) if port is None else (port,):
             try:
                 with socket.create_server((host, candidate)) as listener:
@@ -102,7 +102,7 @@ def start_prefect(folder: Path, address: Address, log: Path, *, for_people: bool
 
 
 def start_mlflow(tracking_uri: str, address: Address, log: Path) -> Service:
-    """It asks for the password in SERVER_PASSWORD."""
+    """Starts the MLflow UI, which asks for the password in SERVER_PASSWORD."""
     arguments = ["uvicorn", "--factory", "filterloop.launch.servers.mlflow_app:create_app", "--workers", "1"]
     arguments += ["--host", address.host, "--port", str(address.port)]
     # Through the environment, since the address may hold a password and command lines are public.

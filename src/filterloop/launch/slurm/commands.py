@@ -36,7 +36,7 @@ _CONNECTION = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|SACK_\w+)")
 UNSET_JWT = "unset SLURM_JWT"
 _OUTAGE = re.compile(r"unable to contact|socket timed out|connect failure|zero bytes|temporarily", re.IGNORECASE)
 Options = dict[str, str | int | bool]
-_OURS = {
+_RESERVED_OPTIONS = {
     "array": "each shard is a job",
     "ntasks": "set compute.processes",
     "no-requeue": "set `requeue: false`",
@@ -73,7 +73,7 @@ class QueuedJob:
 
 
 def environment_for(program: str) -> dict[str, str]:
-    """Without the variables of the job that we run in, from which SLURM's commands would take their defaults."""
+    """Drops the variables of the job that we run in, from which SLURM's commands would take their defaults."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -100,7 +100,7 @@ def _cluster_for(program: str) -> str | None:
 
 @contextmanager
 def outside_our_allocation(also_without: set[str]) -> Iterator[None]:
-    """For a library that runs those commands. submitit's own way also drops SLURM_CONF."""
+    """Hides our job's variables from a library that runs sbatch. submitit's own way also drops SLURM_CONF."""
     kept = environment_for("sbatch").keys() - also_without
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
@@ -159,7 +159,7 @@ class Queue:
             return self._jobs
 
     def last_known(self, job_id: str, at_most_seconds_old: float) -> QueuedJob | None:
-        """Jobs go on while the controller is away."""
+        """Falls back on the last answer, since jobs go on while the controller is down."""
         with suppress(FilterloopError):
             self.jobs(at_most_seconds_old)
         return self._jobs.get(job_id)
@@ -170,7 +170,7 @@ class Queue:
 
 
 def nodes_of(partition: object) -> list[SlurmNode]:
-    """Of the partitions named, or else of the default one."""
+    """Returns the nodes of the named partitions, or else of the default one."""
     nodes: dict[str, SlurmNode] = {}
     for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G|%l|%L").splitlines():
         name, cores, its_partition, gres, limit, default = line.split("|")
@@ -184,7 +184,7 @@ def nodes_of(partition: object) -> list[SlurmNode]:
 
 
 def count_devices(gres: str) -> dict[DeviceType, int]:
-    """From such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
+    """Parses a GRES string such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
     entries = [entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(",")]
     counts = {
         device: sum(int(entry[-1]) if entry[-1].isdecimal() else 1 for entry in entries if entry[0] == kind.slurm_gres)
@@ -194,7 +194,7 @@ def count_devices(gres: str) -> dict[DeviceType, int]:
 
 
 def minutes(time: object) -> float:
-    """From [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
+    """Parses [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))):
         return math.inf
     parts = [int(part) for part in match[2].split(":")]
@@ -210,16 +210,16 @@ def require_usable_time(options: Options, nodes: list[SlurmNode]) -> None:
 
 
 def grace_within_time_limit(grace_seconds: float, options: Options, nodes: list[SlurmNode]) -> float:
-    """A job is warned that long before its limit, and must have had time to make progress by then."""
+    """Caps the grace period: a job is signalled that long before its limit, and must make progress first."""
     limit = minutes(options["time"]) if "time" in options else min(node.default_minutes for node in nodes)
     return min(grace_seconds, max(LEAST_GRACE_SECONDS, 60 * limit / 3))
 
 
 def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
-    """Ours give way to the user's."""
+    """The user's options override the defaults here."""
     own = resources.stage.sbatch
-    for name in own.keys() & _OURS.keys():
-        raise BadInput(f"compute.sbatch: {name} cannot be set here; {_OURS[name]}.")
+    for name in own.keys() & _RESERVED_OPTIONS.keys():
+        raise BadInput(f"compute.sbatch: {name} cannot be set here; {_RESERVED_OPTIONS[name]}.")
     options: Options = {
         "ntasks": resources.processes,
         "nodes": f"1-{resources.processes}",

@@ -43,10 +43,10 @@ from filterloop.launch.slurm.task import run_task
 from filterloop.launch.workers import recovery_of
 from filterloop.records.jobs import JobFolder, read_job
 
-_SECONDS_BETWEEN_ASKING = 10
+_POLL_SECONDS = 10
 _NEVER_RUNS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|Invalid|NeverSatisfied|PerJob")
 # A controller that has just started, or is being configured, may give such a reason for a while.
-_SECONDS_UNTIL_BELIEVED = 120
+_UNSCHEDULABLE_SECONDS = 120
 
 
 class SlurmLauncher(Invoker):
@@ -76,7 +76,7 @@ class SlurmLauncher(Invoker):
         return SlurmJob(sbatch(), job, self._queue, sbatch, grace_seconds)
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle | None:
-        """By the path of its script, which SLURM knows from the moment that it takes the job."""
+        """Finds the job by the path of its script, which SLURM knows from the moment that it takes the job."""
         sbatch = partial(self._sbatch, job, resources, grace_seconds)
         for queued in self._queue.jobs(at_most_seconds_old=1).values():
             if not queued.has_ended and queued.script.parent == submitit_folder(job):
@@ -133,14 +133,14 @@ class SlurmJob:
         self._submit_again = submit_again
         self._grace_seconds = grace_seconds
         self._is_cancelled = False
-        self._last_hopeful = time.monotonic()
+        self._last_schedulable = time.monotonic()
         self._seen: QueuedJob | None = None
 
     def poll(self) -> int | None:
-        if (queued := self._look()) and not queued.has_ended:
+        if (queued := self._poll_queue()) and not queued.has_ended:
             if not (queued.state == "PENDING" and _NEVER_RUNS.search(queued.reason)):
-                self._last_hopeful = time.monotonic()
-            elif time.monotonic() - self._last_hopeful > _SECONDS_UNTIL_BELIEVED:
+                self._last_schedulable = time.monotonic()
+            elif time.monotonic() - self._last_schedulable > _UNSCHEDULABLE_SECONDS:
                 raise BadInput(f"SLURM will never start job {self._id}: {queued.reason}. Check compute.sbatch.")
             return None
         state = queued.state if queued else None
@@ -157,7 +157,7 @@ class SlurmJob:
         raise self._failure(state)
 
     def waiting_for(self) -> str | None:
-        queued = self._look()
+        queued = self._poll_queue()
         if not queued or queued.has_ended or queued.state in ("RUNNING", "COMPLETING"):
             return None
         return f"SLURM, as job {self._id}" + ("" if queued.reason == "None" else f" ({queued.reason})")
@@ -174,17 +174,17 @@ class SlurmJob:
                 ask_slurm("scancel", self._id)
             self._wait_until(self._has_ended)
 
-    def _look(self) -> QueuedJob | None:
+    def _poll_queue(self) -> QueuedJob | None:
         """The controller is asked rarely, except when the job's files show that its answer has changed."""
         if self._seen and self._seen.has_ended:
             return self._seen
         seems_to_run = self._job.heartbeat.exists() and not self._control.status_file(0).exists()
         is_stale = self._seen and (self._seen.state == "PENDING") == seems_to_run
-        self._seen = self._queue.last_known(self._id, 1 if is_stale or self._is_cancelled else _SECONDS_BETWEEN_ASKING)
+        self._seen = self._queue.last_known(self._id, 1 if is_stale or self._is_cancelled else _POLL_SECONDS)
         return self._seen
 
     def _has_ended(self) -> bool:
-        return not (queued := self._look()) or queued.has_ended
+        return not (queued := self._poll_queue()) or queued.has_ended
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._grace_seconds + SPARE_SECONDS

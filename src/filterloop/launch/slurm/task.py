@@ -40,7 +40,7 @@ def run_task(whole_job: str) -> None:
 
 
 def _require_a_gpu_for_each_rank(share: Share) -> None:
-    """The user's own sbatch options may have placed them otherwise."""
+    """The user's own sbatch options may have put more ranks than GPUs on a node."""
     visible = os.environ.get(ACCELERATORS["cuda"].visibility)
     if share.device == "cuda" and visible is not None and (count := len(visible.split(","))) < share.local_world:
         problem = f"SLURM put {share.local_world} ranks on {socket.gethostname()}, where each sees {count} GPUs."

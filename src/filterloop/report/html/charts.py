@@ -13,7 +13,14 @@ from filterloop.kernels.comparison import Curve, mean_curve
 from filterloop.records.comparison import Difference
 from filterloop.records.compute import Measure
 from filterloop.records.summary import RunSummary
-from filterloop.report.html.source import STATUS_COLOURS, STATUSES, ArmRuns, Standing, Validated, interval_text
+from filterloop.report.html.source import (
+    STATUS_COLOURS,
+    STATUSES,
+    ArmRuns,
+    RoundStatuses,
+    ValidationScore,
+    interval_text,
+)
 from filterloop.report.text import plot_text, round_title
 
 Trace = dict[str, Any]
@@ -48,18 +55,18 @@ def figure(traces: Sequence[Trace], x: dict[str, Any], y: dict[str, Any], **layo
     return {"data": list(traces), "layout": common | layout}
 
 
-def titled(text: str) -> dict[str, Any]:
+def axis_title(text: str) -> dict[str, Any]:
     return {"title": {"text": plot_text(text), "standoff": 10, "font": {"size": 12}}}
 
 
-def named_places(names: Sequence[str], most: int = 100) -> dict[str, Any]:
-    """An axis of places 0, 1, 2 and so on. On an axis of categories, two equal names would share a place."""
+def named_ticks(names: Sequence[str], most: int = 100) -> dict[str, Any]:
+    """Builds a numeric axis with named ticks. On a categorical axis, two equal names would share a position."""
     places = list(range(0, len(names), -(-len(names) // most)))
     return {"tickvals": places, "ticktext": [plot_text(names[place]) for place in places], "showgrid": False}
 
 
-def hovering(labels: Sequence[Sequence[str]]) -> Trace:
-    """Not a template, in which a name could hold a placeholder."""
+def hover_text(labels: Sequence[Sequence[str]]) -> Trace:
+    """Uses plain hover text, since in a hover template a name could hold a placeholder."""
     return {"hoverinfo": "text", "hovertext": [plot_text(*lines) for lines in labels]}
 
 
@@ -73,7 +80,7 @@ def error_bars(values: Sequence[float], intervals: Sequence[tuple[float, float] 
     }
 
 
-def faded(colour: str, opacity: float) -> str:
+def with_opacity(colour: str, opacity: float) -> str:
     return f"rgba({', '.join(map(str, bytes.fromhex(colour[1:])))}, {opacity})"
 
 
@@ -91,12 +98,12 @@ def differences_figure(differences: Sequence[tuple[str, Difference]], title: str
         "marker": {"color": ACCENT, "size": 9},
         "error_x": error_bars(means, [(one.low, one.high) for one in found]),
     }
-    x = titled(title) | {"zeroline": True, "zerolinecolor": INK, "rangemode": "tozero"}
-    y = named_places(names) | {"range": [len(found) - 0.5, -0.5], "fixedrange": True}
-    return figure([trace | hovering(labels)], x, y, height=90 + 40 * len(found), showlegend=False)
+    x = axis_title(title) | {"zeroline": True, "zerolinecolor": INK, "rangemode": "tozero"}
+    y = named_ticks(names) | {"range": [len(found) - 0.5, -0.5], "fixedrange": True}
+    return figure([trace | hover_text(labels)], x, y, height=90 + 40 * len(found), showlegend=False)
 
 
-def spread_figure(standing: Standing) -> Figure:
+def spread_figure(standing: RoundStatuses) -> Figure:
     scores, traces = standing.table["score"].to_numpy(float), []
     for place, (status, colour) in enumerate(STATUS_COLOURS.items()):
         if not len(own := scores[standing.statuses == place]):
@@ -107,8 +114,8 @@ def spread_figure(standing: Standing) -> Figure:
             for (low, high), count in zip(pairwise(_EDGES), counts, strict=True)
         ]
         bars = {"type": "bar", "x": (_EDGES[:-1] + _EDGES[1] / 2).tolist(), "y": counts, "marker": {"color": colour}}
-        traces.append(bars | {"name": f"{len(own):,} {status}"} | hovering(labels))
-    x, y = titled(f"score ({standing.title})") | {"range": [0, 1]}, titled("training samples")
+        traces.append(bars | {"name": f"{len(own):,} {status}"} | hover_text(labels))
+    x, y = axis_title(f"score ({standing.title})") | {"range": [0, 1]}, axis_title("training samples")
     return figure(traces, x, y, barmode="stack", bargap=0.08, showlegend=True)
 
 
@@ -119,7 +126,7 @@ class _Ribbon:
     after: str
     count: int
     bottoms: tuple[int, int]
-    """Where it leaves one bar, and where it meets the next."""
+    """The heights at which the ribbon leaves one bar and meets the next."""
 
     def outline(self) -> list[tuple[float | None, float | None]]:
         x = (self.place + _BAR_WIDTH / 2 + (1 - _BAR_WIDTH) * _ALONG).round(3)
@@ -127,13 +134,13 @@ class _Ribbon:
         return [*zip(x, y, strict=True), *zip(x[::-1], y[::-1] + self.count, strict=True), (None, None)]
 
 
-def count_moves(before: Standing, after: Standing) -> NDArray[np.intp]:
-    """[status before, status after]"""
+def count_moves(before: RoundStatuses, after: RoundStatuses) -> NDArray[np.intp]:
+    """Counts the samples in a matrix indexed by [status before, status after]."""
     kinds = len(STATUSES)
     return np.bincount(before.statuses * kinds + after.statuses, minlength=kinds**2).reshape(kinds, kinds)
 
 
-def moves_figure(standings: Sequence[Standing]) -> Figure:
+def moves_figure(standings: Sequence[RoundStatuses]) -> Figure:
     ribbons, titles = list(_ribbons(standings)), [standing.title for standing in standings]
     counts = np.array([np.bincount(standing.statuses, minlength=len(STATUSES)) for standing in standings])
     traces = []
@@ -142,15 +149,15 @@ def moves_figure(standings: Sequence[Standing]) -> Figure:
             traces.append(_bars(status, own, titles))
         if leaving := [ribbon for ribbon in ribbons if ribbon.before == status]:
             traces += _ribbon_traces(status, leaving, titles)
-    x = named_places(titles, most=8) | {"range": [-0.25, len(titles) - 0.75]}
-    y = titled("training samples") | {"showgrid": False, "range": [0, int(counts[0].sum())]}
+    x = named_ticks(titles, most=8) | {"range": [-0.25, len(titles) - 0.75]}
+    y = axis_title("training samples") | {"showgrid": False, "range": [0, int(counts[0].sum())]}
     chart = figure(traces, x, y, barmode="stack", showlegend=True, uniformtext={"mode": "hide", "minsize": 11})
     # Hiding a status would restack the bars under their ribbons.
     chart["layout"]["legend"] |= {"itemclick": False, "itemdoubleclick": False}
     return chart
 
 
-def _ribbons(standings: Sequence[Standing]) -> Iterator[_Ribbon]:
+def _ribbons(standings: Sequence[RoundStatuses]) -> Iterator[_Ribbon]:
     for place, pair in enumerate(pairwise(standings)):
         moves = count_moves(*pair)
         leaves = moves.cumsum().reshape(moves.shape) - moves
@@ -161,7 +168,7 @@ def _ribbons(standings: Sequence[Standing]) -> Iterator[_Ribbon]:
 
 
 def _bars(status: str, counts: list[int], titles: Sequence[str]) -> Trace:
-    return hovering([(title, f"{count:,} {status}") for title, count in zip(titles, counts, strict=True)]) | {
+    return hover_text([(title, f"{count:,} {status}") for title, count in zip(titles, counts, strict=True)]) | {
         "type": "bar",
         "name": status,
         "y": counts,
@@ -175,10 +182,15 @@ def _bars(status: str, counts: list[int], titles: Sequence[str]) -> Trace:
 
 
 def _ribbon_traces(status: str, ribbons: Sequence[_Ribbon], titles: Sequence[str]) -> list[Trace]:
-    """The shapes, and an unseen point in the middle of each to hover over."""
+    """Draws the ribbons, each with an invisible point to hover over."""
     common = {"type": "scatter", "showlegend": False}
     x, y = map(list, zip(*(point for ribbon in ribbons for point in ribbon.outline()), strict=True))
-    fill = {"mode": "none", "fill": "toself", "fillcolor": faded(STATUS_COLOURS[status], 0.28), "hoverinfo": "skip"}
+    fill = {
+        "mode": "none",
+        "fill": "toself",
+        "fillcolor": with_opacity(STATUS_COLOURS[status], 0.28),
+        "hoverinfo": "skip",
+    }
     labels = [
         (f"{titles[one.place]} → {titles[one.place + 1]}", f"{one.before} → {one.after}: {one.count:,}")
         for one in ribbons
@@ -190,13 +202,13 @@ def _ribbon_traces(status: str, ribbons: Sequence[_Ribbon], titles: Sequence[str
         "x": [one.outline()[5][0] for one in ribbons],
         "y": [(one.outline()[5][1] or 0) + one.count / 2 for one in ribbons],
     }
-    return [common | fill | {"x": x, "y": y}, common | middles | hovering(labels)]
+    return [common | fill | {"x": x, "y": y}, common | middles | hover_text(labels)]
 
 
 def score_figures(
-    summary: RunSummary, scores: Sequence[Validated], arms: Sequence[ArmRuns], first: Measure
+    summary: RunSummary, scores: Sequence[ValidationScore], arms: Sequence[ArmRuns], first: Measure
 ) -> dict[str, Figure]:
-    """One for each axis that is known: an outside trainer does not say what it has spent."""
+    """Returns a figure for each x-axis that is known. An outside trainer does not report its compute."""
     if not scores:
         return {}
     runs = [summary, *(run for arm in arms for run in arm.runs)]
@@ -205,23 +217,25 @@ def score_figures(
     return {axis: _figure(summary, scores, arms, axis) for axis in axes}
 
 
-def _figure(summary: RunSummary, scores: Sequence[Validated], arms: Sequence[ArmRuns], axis: Axis) -> Figure:
+def _figure(summary: RunSummary, scores: Sequence[ValidationScore], arms: Sequence[ArmRuns], axis: Axis) -> Figure:
     traces = [
         trace for number, arm in enumerate(arms) for trace in _arm_traces(arm, axis, COLOURS[number % len(COLOURS)])
     ]
-    for number, (name, stretch) in enumerate(_comparable_stretches(summary, scores).items()):
+    for number, (name, stretch) in enumerate(_comparable_segments(summary, scores).items()):
         colour = INK if arms else COLOURS[number % len(COLOURS)]
         traces.append(_own_trace(summary, stretch, axis, colour) | {"name": name})
-    x = titled(_TITLES[axis]) | ({"dtick": max(1, len(summary.rounds) // 8)} if axis == "rounds" else {})
-    return figure(traces, x, titled("validation score"), showlegend=len(traces) > 1)
+    x = axis_title(_TITLES[axis]) | ({"dtick": max(1, len(summary.rounds) // 8)} if axis == "rounds" else {})
+    return figure(traces, x, axis_title("validation score"), showlegend=len(traces) > 1)
 
 
-def _comparable_stretches(summary: RunSummary, scores: Sequence[Validated]) -> dict[str, list[Validated]]:
-    """A line for each way of measuring. A fork's begins with the kept checkpoints that it has scored again."""
-    stretches: dict[int, list[Validated]] = {start: [] for start in (-1, *(r.before_round for r in summary.rescorings))}
+def _comparable_segments(summary: RunSummary, scores: Sequence[ValidationScore]) -> dict[str, list[ValidationScore]]:
+    """Splits the scores where validation changed. A fork's line begins with the checkpoints that it rescored."""
+    stretches: dict[int, list[ValidationScore]] = {
+        start: [] for start in (-1, *(r.before_round for r in summary.rescorings))
+    }
     for one in sorted(summary.rescorings, key=lambda one: _place(one.round)):
         if one.validation is not None:
-            stretches[one.before_round].append(Validated(one.round, one.validation, None))
+            stretches[one.before_round].append(ValidationScore(one.round, one.validation, None))
     for score in scores:
         stretches[max(start for start in stretches if start <= _place(score.round))].append(score)
     return {
@@ -241,7 +255,7 @@ def _spent(summary: RunSummary, axis: Axis) -> dict[int | None, float]:
     return dict(zip([None, *numbers], [0, *spent], strict=True))
 
 
-def _own_trace(summary: RunSummary, scores: Sequence[Validated], axis: Axis, colour: str) -> Trace:
+def _own_trace(summary: RunSummary, scores: Sequence[ValidationScore], axis: Axis, colour: str) -> Trace:
     spent, values = _spent(summary, axis), [one.score for one in scores]
     refused = {row.round for row in summary.rounds if not row.accepted}
     labels = [
@@ -251,19 +265,19 @@ def _own_trace(summary: RunSummary, scores: Sequence[Validated], axis: Axis, col
         )
         for one in scores
     ]
-    return hovering(labels) | {
+    return hover_text(labels) | {
         "type": "scatter",
         "mode": "lines+markers",
         "x": [spent[one.round] for one in scores],
         "y": values,
         "line": {"color": colour, "width": 2},
         "marker": {"size": 9, "symbol": ["x" if one.round in refused else "circle" for one in scores]},
-        "error_y": error_bars(values, [one.interval for one in scores]) | {"color": faded(colour, 0.55)},
+        "error_y": error_bars(values, [one.interval for one in scores]) | {"color": with_opacity(colour, 0.55)},
     }
 
 
 def _arm_traces(arm: ArmRuns, axis: Axis, colour: str) -> list[Trace]:
-    """The mean over seeds, on a band from the lowest to the highest."""
+    """Draws the mean over seeds, on a band from the lowest seed to the highest."""
     if not (curves := [curve for run in arm.runs if (curve := _curve(run, axis))[0]]):
         return []
     spent, mean = mean_curve(curves)
@@ -276,8 +290,8 @@ def _arm_traces(arm: ArmRuns, axis: Axis, colour: str) -> list[Trace]:
     common = {"type": "scatter", "mode": "lines", "legendgroup": colour}
     band = {"x": [*spent, *spent[::-1]], "y": [*lowest, *highest[::-1]], "line": {"width": 0}, "hoverinfo": "skip"}
     line = {"name": plot_text(arm.name), "x": spent.tolist(), "y": mean.tolist(), "line": {"color": colour, "width": 2}}
-    filled = {"fill": "toself", "fillcolor": faded(colour, 0.14), "showlegend": False}
-    return [common | band | filled, common | line | hovering(labels)]
+    filled = {"fill": "toself", "fillcolor": with_opacity(colour, 0.14), "showlegend": False}
+    return [common | band | filled, common | line | hover_text(labels)]
 
 
 def _curve(run: RunSummary, axis: Axis) -> Curve:

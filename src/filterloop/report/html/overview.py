@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from filterloop.records.summary import RunSummary, StageSummary
-from filterloop.report.html.charts import COLOURS, Figure, figure, hovering, named_places, titled
-from filterloop.report.html.source import Interval, Source, Validated, interval_on_test, interval_text
+from filterloop.report.html.charts import COLOURS, Figure, axis_title, figure, hover_text, named_ticks
+from filterloop.report.html.source import Interval, Source, ValidationScore, interval_on_test, interval_text
 from filterloop.report.progress import earlier_seconds
 from filterloop.report.text import duration_text, last_part, plot_text, round_title, score_text, short_duration_text
 
@@ -22,7 +22,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Ending:
-    """Of a run that has not simply completed."""
+    """How a run ended, if it did not simply complete."""
 
     title: str
     cause: str | None
@@ -31,28 +31,28 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Spent:
+class StageTime:
     phase: str
     stage: str
     here: float
     earlier: float
-    """Seconds in other runs and attempts, on work that this one took over."""
+    """Seconds that other runs and attempts spent on work that this run reused."""
 
     @property
     def seconds(self) -> float:
         return self.here + self.earlier
 
 
-def time_spent(source: Source) -> list[Spent]:
+def time_spent(source: Source) -> list[StageTime]:
     summary = source.summary
     earlier = earlier_seconds(summary, source.all_summaries, source.run.earlier_attempts())
     return [
-        Spent(_phase(stage, summary), stage.name, stage.seconds or 0, seconds)
+        StageTime(_phase(stage, summary), stage.name, stage.seconds or 0, seconds)
         for stage, seconds in zip(summary.stages, earlier, strict=True)
     ]
 
 
-def time_rows(spent: Sequence[Spent]) -> list[dict[str, str]]:
+def time_rows(spent: Sequence[StageTime]) -> list[dict[str, str]]:
     total, rows = sum(one.seconds for one in spent), []
     for stage, seconds in _by_stage(spent).items():
         rows.append({"stage": stage, "time": short_duration_text(seconds), "share": f"{seconds / total:.0%}"})
@@ -61,7 +61,7 @@ def time_rows(spent: Sequence[Spent]) -> list[dict[str, str]]:
     return rows
 
 
-def time_figure(spent: Sequence[Spent]) -> Figure:
+def time_figure(spent: Sequence[StageTime]) -> Figure:
     phases = list(dict.fromkeys(one.phase for one in spent))
     longest = max(sum(one.seconds for one in spent if one.phase == phase) for phase in phases)
     unit, size = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 180 else ("seconds", 1)
@@ -73,13 +73,13 @@ def time_figure(spent: Sequence[Spent]) -> Figure:
         labels = [(phase, f"{name}: {short_duration_text(time)}") for phase, time in zip(phases, times, strict=True)]
         bars = {"type": "bar", "name": plot_text(name), "y": [time / size for time in times]}
         if members:
-            traces.append(bars | {"marker": {"color": colour}} | hovering(labels))
-    x = named_places(phases, most=12)
-    return figure(traces, x, titled(unit), height=270, barmode="stack", bargap=0.45, showlegend=True)
+            traces.append(bars | {"marker": {"color": colour}} | hover_text(labels))
+    x = named_ticks(phases, most=12)
+    return figure(traces, x, axis_title(unit), height=270, barmode="stack", bargap=0.45, showlegend=True)
 
 
-def _by_stage(spent: Sequence[Spent]) -> dict[str, float]:
-    """The longest first."""
+def _by_stage(spent: Sequence[StageTime]) -> dict[str, float]:
+    """Returns each stage's total seconds, the longest first."""
     totals = {one.stage: sum(other.seconds for other in spent if other.stage == one.stage) for one in spent}
     return {stage: totals[stage] for stage in sorted(totals, key=lambda stage: -totals[stage]) if totals[stage]}
 
@@ -125,7 +125,7 @@ def ending(source: Source) -> Ending | None:
 
 
 def _command_to_go_on(source: Source) -> str | None:
-    """None for an arm, which only its comparison can finish, and for settings that could not be read."""
+    """Returns None for an arm, which only its comparison can finish, and for a run without stored settings."""
     summary = source.summary
     if summary.is_arm or not source.run.config.exists():
         return None
@@ -135,7 +135,7 @@ def _command_to_go_on(source: Source) -> str | None:
     return shlex.join(["filterloop", "score", summary.config, *overrides])
 
 
-def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -> Iterator[Card]:
+def cards(source: Source, scores: Sequence[ValidationScore], spent: Sequence[StageTime]) -> Iterator[Card]:
     summary, aligned, best = source.summary, source.summary.alignment, source.summary.best
     if aligned and aligned.sft_loss is not None:
         yield Card("SFT loss", f"{aligned.sft_loss:.3f}", "on held-out chosen replies")
@@ -150,9 +150,9 @@ def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -
         start = None if summary.rescorings else summary.baseline
         yield Card("Validation", score_text(best.validation), note, _known(start))
     elif scores:
-        yield Card("Validation", score_text(scores[0].score), _sureness(scores[0].interval))
+        yield Card("Validation", score_text(scores[0].score), _interval_note(scores[0].interval))
     if summary.test:
-        note = _sureness(interval_on_test(source))
+        note = _interval_note(interval_on_test(source))
         yield Card("Test", score_text(summary.test.best), note, _known(summary.test.start))
     if summary.rounds:
         last, count = summary.rounds[-1], len(summary.rounds)
@@ -168,7 +168,7 @@ def cards(source: Source, scores: Sequence[Validated], spent: Sequence[Spent]) -
         )
 
 
-def round_rows(summary: RunSummary, scores: Sequence[Validated]) -> list[dict[str, str]]:
+def round_rows(summary: RunSummary, scores: Sequence[ValidationScore]) -> list[dict[str, str]]:
     intervals = {one.round: interval_text(one.interval) for one in scores}
     sets = list(dict.fromkeys(name for row in summary.rounds for name in row.validation_sets))
     rows = []
@@ -217,5 +217,5 @@ def _known(score: float | None) -> str | None:
     return None if score is None else score_text(score)
 
 
-def _sureness(interval: Interval | None) -> str:
+def _interval_note(interval: Interval | None) -> str:
     return f"95%: {interval_text(interval)}" if interval else ""

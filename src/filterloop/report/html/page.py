@@ -1,4 +1,4 @@
-"""The page: its parts, put into the template."""
+"""Assembling the report from its parts and the template, and writing it to a file."""
 
 import base64
 import gzip
@@ -27,7 +27,7 @@ from filterloop.report.html.overview import time_figure, time_rows, time_spent
 from filterloop.report.html.samples import SampleTable
 from filterloop.report.html.source import Source, comparison_of, own_arm_of, runs_of, validation_scores
 from filterloop.report.intake import describe_intake
-from filterloop.report.text import last_part, shown
+from filterloop.report.text import last_part, sanitize
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import find_run
@@ -110,7 +110,7 @@ def _comparison_figures(comparison: Comparison) -> dict[str, Figure]:
 
 
 def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
-    """One for each suite, since a game's scores run to 100."""
+    """Returns a figure for each suite, since a game's scores run to 100 and a data set's to 1."""
     found = {
         suite: [(arm.name, gain) for arm in report.arms if (gain := arm.suites[suite].difference)]
         for suite in report.suites
@@ -120,7 +120,7 @@ def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
 
 
 def _embedded(content: object) -> Markup:
-    """JSON, or base64 of it gzipped. Neither has a `<`, with which text could end its element."""
+    """Returns JSON, gzipped in base64 if it is long. Neither has a `<`, which could end the script element."""
     text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
     if len(text) >= _PACKED_FROM_CHARACTERS:
         return Markup(base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode())
@@ -134,8 +134,8 @@ def _render(**parts: Any) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        # So no text reaches the page with a secret or a control character in it.
-        finalize=lambda value: value if isinstance(value, Markup) else shown(str(value)),
+        # This way no text reaches the page with a secret or a control character in it.
+        finalize=lambda value: value if isinstance(value, Markup) else sanitize(str(value)),
     )
     own = "\n".join((_ASSETS / name).read_text("utf-8") for name in ("page.js", "charts.js", "samples.js"))
     scripts = [get_plotlyjs(), own]

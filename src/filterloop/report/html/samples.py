@@ -23,8 +23,8 @@ from filterloop.records.media import Medium, View
 from filterloop.records.samples import Ids, Sample, message_text, read_samples, stream_samples
 from filterloop.records.stored import read_table
 from filterloop.report.decisions import decision_sentence, evidence_sentence, example_label, shortened
-from filterloop.report.html.source import STATUS_COLOURS, STATUSES, Source, Standing
-from filterloop.report.text import all_shown, round_title
+from filterloop.report.html.source import STATUS_COLOURS, STATUSES, RoundStatuses, Source
+from filterloop.report.text import round_title, sanitize_all
 
 _LONGEST_TEXT, _SHORTEST_COMPLETION = 4000, 400
 _CHARACTERS_OF_COMPLETIONS = 12_000_000
@@ -43,15 +43,15 @@ class SampleTable:
         self._source = source
         self._splits = splits
         self._ids: Ids = read_table(splits.file("train"), ["id"])["id"]
-        self.standings: list[Standing] = []
+        self.standings: list[RoundStatuses] = []
         statuses = Statuses()
         for number in filter(source.is_whole, round_numbers(source.summary)):
             with source.unless_unreadable(f"The ledger ({round_title(number)})"):
                 if files := RoundFiles.find(source.summary, number):
-                    self.standings.append(Standing.of(files, statuses.judge(files, files.ledger()), self._ids))
+                    self.standings.append(RoundStatuses.of(files, statuses.judge(files, files.ledger()), self._ids))
 
     def content(self, details: int, thumbnails: int) -> dict[str, Any]:
-        order = self._telling_first()[:MOST_ROWS]
+        order = self._rare_changes_first()[:MOST_ROWS]
         rows, detailed = np.sort(order), order[:details]
         self._say_what_is_left_out(len(rows), len(detailed))
         described = self._details(detailed, thumbnails)
@@ -64,8 +64,8 @@ class SampleTable:
             "details": dict(zip(np.searchsorted(rows, detailed).tolist(), described, strict=True)),
         }
 
-    def _telling_first(self) -> Rows:
-        """In turns from each way between a first and a last status, so that the rare ones are among the first."""
+    def _rare_changes_first(self) -> Rows:
+        """Interleaves the samples by their first and last status, so that rare changes come early."""
         shuffled = np.random.default_rng(0).permutation(len(self._ids))
         if not self.standings:
             return shuffled
@@ -86,8 +86,8 @@ class SampleTable:
         columns: dict[str, list[str]] = {"ids": [], "sources": [], "prompts": [], "answers": []}
         stream = stream_samples(self._splits.file("train"), self._ids.take(rows))
         while samples := list(islice(stream, _AT_ONCE)):
-            columns["ids"] += all_shown([sample.id for sample in samples])
-            columns["sources"] += all_shown([sample.source or "" for sample in samples])
+            columns["ids"] += sanitize_all([sample.id for sample in samples])
+            columns["sources"] += sanitize_all([sample.source or "" for sample in samples])
             columns["prompts"] += _excerpts([_question(sample) for sample in samples], _PROMPT_IN_A_ROW)
             columns["answers"] += _excerpts([answer_text(sample) for sample in samples], _ANSWER_IN_A_ROW)
         return columns
@@ -114,17 +114,17 @@ def _question(sample: Sample) -> str:
 
 
 def _excerpts(texts: Sequence[str], longest: int) -> list[str]:
-    return [shortened(text.strip(), longest) for text in all_shown(texts)]
+    return [shortened(text.strip(), longest) for text in sanitize_all(texts)]
 
 
-def _round_columns(standing: Standing, rows: Rows) -> dict[str, Any]:
+def _round_columns(standing: RoundStatuses, rows: Rows) -> dict[str, Any]:
     words, places = standing.decisions()
     return {
         "key": str(standing.files.number),
         "title": standing.title,
         "statuses": standing.statuses[rows].tolist(),
         "percents": (standing.table["score"] * 100).round().fillna(-1).to_numpy(int)[rows].tolist(),
-        "decisionWords": all_shown(words),
+        "decisionWords": sanitize_all(words),
         "decisions": places[rows].tolist() if standing.files.filtered else None,
     }
 
@@ -153,11 +153,11 @@ def _describe(source: Source, sample: Sample, rounds: Sequence[SampleRound], lon
         source.leave_out(f"Messages and answers of more than {_LONGEST_TEXT:,} characters lack their middle.")
     return {
         "parts": _labelled(parts, _LONGEST_TEXT),
-        "rounds": {str(one.round): _tell(source, one, longest) for one in rounds},
+        "rounds": {str(one.round): _describe_round(source, one, longest) for one in rounds},
     }
 
 
-def _tell(source: Source, one: SampleRound, longest: int) -> dict[str, Any]:
+def _describe_round(source: Source, one: SampleRound, longest: int) -> dict[str, Any]:
     config = None if source.summary.only_scores else source.settings(one.round)
     sentences = evidence_sentence(one), decision_sentence(one, config) if config else ""
     examples = [(example_label(example), example.text) for example in one.examples]
@@ -166,12 +166,12 @@ def _tell(source: Source, one: SampleRound, longest: int) -> dict[str, Any]:
 
 
 def _labelled(pairs: Sequence[tuple[str, str]], longest: int) -> list[list[str]]:
-    texts = [shortened(text, longest) for text in all_shown([text for pair in pairs for text in pair])]
+    texts = [shortened(text, longest) for text in sanitize_all([text for pair in pairs for text in pair])]
     return [texts[place : place + 2] for place in range(0, len(texts), 2)]
 
 
 def make_thumbnails(source: Source, splits: Splits, samples: Sequence[Sample]) -> dict[str, list[Thumbnail]]:
-    """By sample id."""
+    """Returns each sample's thumbnails by its id."""
     if not source.config:
         return {}
     # With no room in the cache, they cannot push out frames that training needs.

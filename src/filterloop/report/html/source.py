@@ -46,7 +46,7 @@ class Source:
         self.home = home
         self.run = run
         self.summary = run.summary()
-        """Read once, so that all parts agree on a loop that goes on."""
+        """The summary is read once, so that all parts of the report agree while the run goes on."""
         self.left_out: list[str] = []
         self._settings: dict[int | None, Config | None] = {}
         self._gone = [stage for stage in self._finished_stages() if not Path(str(stage.path)).is_dir()]
@@ -64,7 +64,7 @@ class Source:
 
     @cached_property
     def all_summaries(self) -> dict[str, RunSummary]:
-        """Of every run in the store, the earliest first."""
+        """Returns the summary of every run in the store, the earliest first."""
         return {run.name: RunSummary.read(run.summary_file) for run in all_runs(self.home)}
 
     def leave_out(self, note: str) -> None:
@@ -79,19 +79,19 @@ class Source:
             self.leave_out(f"{what} cannot be read. {explain(error)}")
 
     def folder(self, number: int | None, name: str, subject: str | None = None) -> Path | None:
-        """Of a stage that has finished and is still there."""
+        """Returns the folder of a stage that has finished and has not been removed."""
         wanted = (stage for stage in self._finished_stages() if stage.round == number and stage.name == name)
         stage = next((stage for stage in wanted if stage.subject == subject), None)
         return Path(str(stage.path)) if stage and stage not in self._gone else None
 
     def is_whole(self, number: int | None) -> bool:
-        """Whether all that a round's histories are made of is still there."""
+        """Whether every stage that a round's sample histories need is still in the store."""
         needed = ("baseline", "train", "infer", "score", "filter")
         return not any(stage.round == number and stage.name in needed for stage in self._gone)
 
     @cached_property
     def config(self) -> Config | None:
-        """The run's own, which a fork's first rounds did not have."""
+        """The run's own config. A fork's first rounds ran with another, which `settings` finds."""
         if self.run.config.exists():
             with self.unless_unreadable("The run's settings"):
                 return load_config(str(self.run.config))
@@ -117,7 +117,7 @@ class ArmRuns:
 
 
 def comparison_of(source: Source) -> Comparison | None:
-    """The latest that has the run as an arm, or that has repeated it from the cache as its own."""
+    """Finds the latest comparison that has this run as an arm, or that repeated it from the cache."""
     files = source.home.folder.glob("comparisons/*.json")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
         with source.unless_unreadable(f"The comparison {file.stem}"):
@@ -129,7 +129,7 @@ def comparison_of(source: Source) -> Comparison | None:
 
 
 def own_arm_of(source: Source) -> RunFolder | None:
-    """If the run is a control: the config's own run with the same seed."""
+    """If the run is a control, returns the compared config's run with the same seed."""
     if comparison := comparison_of(source):
         own, *controls = comparison.arms
         seeds = [one.seed for arm in controls for one in arm.runs if one.run == source.run.name]
@@ -152,16 +152,16 @@ def _stages(summary: RunSummary) -> set[str | None]:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RoundStatuses:
     files: RoundFiles
     table: pd.DataFrame
-    """The ledger, in the order of the run's samples. One that a fork has added since has an empty row."""
+    """The ledger, in the order of the run's samples. A sample that a fork added later has an empty row."""
     statuses: NDArray[np.int64]
-    """Places in STATUSES."""
+    """Each sample's index into STATUSES."""
 
     @classmethod
     def of(cls, files: RoundFiles, ledger: pd.DataFrame, ids: Ids) -> Self:
-        """`ledger` is as `Statuses` has judged it."""
+        """`ledger` must have the statuses that `Statuses.judge` gives it."""
         table = ledger[["score", "status", "kept", "reason"]].reindex(places_of(ids, ledger["id"]))
         places = pd.Index([name.replace(" ", "_") for name in STATUSES]).get_indexer(pd.Index(table["status"]))
         return cls(files, table, np.where(places >= 0, places, _NOT_SCORED))
@@ -175,7 +175,7 @@ class Standing:
         return self.table["kept"].eq(True).to_numpy(bool)
 
     def decisions(self) -> tuple[list[str], NDArray[np.intp]]:
-        """Each in a few words, and every sample's place among them."""
+        """Returns a short label for each kind of decision, and each sample's index into the labels."""
         places, reasons = pd.factorize(self.table["reason"].fillna("not in the data yet"))
         words = [reason.replace("_", " ") for reason in reasons]
         kept = [word if word == KEPT else f"kept: {word}" for word in words]
@@ -183,24 +183,24 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Validated:
+class ValidationScore:
     round: int | None
     score: float
     interval: Interval | None
 
 
-def validation_scores(source: Source) -> list[Validated]:
+def validation_scores(source: Source) -> list[ValidationScore]:
     summary = source.summary
     scores = {None: summary.baseline} | {row.round: row.validation for row in summary.rounds}
     return [
-        Validated(number, score, _validation_interval(source, number))
+        ValidationScore(number, score, _validation_interval(source, number))
         for number, score in scores.items()
         if score is not None
     ]
 
 
 def interval_on_test(source: Source) -> Interval | None:
-    """Of the best model, which is the last to be tested."""
+    """Returns the confidence interval of the best model's test score. That model is tested last."""
     subjects = [stage.subject for stage in source.summary.stages if stage.name == "test"]
     if subjects and (folder := source.folder(None, "test", subjects[-1])):
         with source.unless_unreadable("The test rollouts"):
@@ -221,7 +221,7 @@ def _validation_interval(source: Source, number: int | None) -> Interval | None:
 
 
 def _interval(rollouts_file: Path, deciding_sets: Sequence[str] | None) -> Interval | None:
-    """Samples are what is drawn, so the rollouts of one count as one score."""
+    """The sample is the statistical unit, so its rollouts are averaged first."""
     rollouts = read_table(rollouts_file, ["set", "sample_id", "score"]).to_pandas()
     samples = rollouts.groupby(["set", "sample_id"])["score"].mean().dropna()
     sets = [own.to_numpy() for name, own in samples.groupby("set") if not deciding_sets or name in deciding_sets]

@@ -30,13 +30,15 @@ from filterloop.store.tracking.mlflow_ui import mlflow_run_url
 
 _BINS = 10
 _WIDTH, _HEIGHT, _MARGIN, _TOP, _BASE = 640, 250, 20, 46, 205
-# Each can be read on the UI's light and on its dark background.
+# Each colour can be read on the UI's light and on its dark background.
 _KEPT, _DROPPED, _INK = "#3b82f6", "#b4bcc8", "#7c8594"
 _MOST_SOURCES = 30
 
 
 @dataclass(frozen=True)
 class Histogram:
+    """Samples by score, drawn as SVG by hand: importing a plotting library takes longer than a cached round."""
+
     kept: list[int]
     dropped: list[int]
     unscored: int
@@ -44,7 +46,7 @@ class Histogram:
     @classmethod
     def of(cls, scores: NDArray[np.float64], is_kept: NDArray[np.bool_]) -> Self:
         is_scored = np.isfinite(scores)
-        # Not np.histogram, by whose edges a score of 0.3 lies below 0.3.
+        # np.histogram's rounded edges would put a score of 0.3 in the bin below.
         bins = (scores[is_scored] * _BINS + 1e-9).astype(int).clip(0, _BINS - 1)
         kept, dropped = (np.bincount(bins[is_kept[is_scored] == side], minlength=_BINS) for side in (True, False))
         return cls(kept.tolist(), dropped.tolist(), int((~is_scored).sum()))
@@ -128,7 +130,7 @@ class RoundView:
 def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float = 0) -> None:
     summary = run.record.summary
     if summary.flow_run and not (summary.only_scores or summary.evaluates):
-        with run.board.sparing_the_run():
+        with run.board.suppressing_errors():
             earlier = earlier_seconds(summary, *_other_runs(run.home, summary.run, summary.attempt))
             outlook = loop_outlook(summary, run.config.rounds, advance, stage_seconds, earlier)
             show_outlook(run, "progress", outlook, summary.flow_run)
@@ -136,7 +138,7 @@ def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float
 
 @lru_cache(maxsize=1)
 def _other_runs(home: Home, name: str, attempt: int) -> tuple[dict[str, RunSummary], list[RunSummary]]:
-    """The store's runs and this one's earlier attempts, read once for each attempt."""
+    """Reads the store's runs and this run's earlier attempts, once for each attempt."""
     runs = {}
     for file in home.folder.glob("runs/*/summary.json"):
         with suppress(OSError, ValueError, BadInput):
@@ -149,10 +151,10 @@ def show_outlook(run: Run, key: str, outlook: Outlook, owner: str, task: str | N
 
 
 def show_round(run: Run, before: Pool, after: Pool) -> None:
-    """On the round's own run, and on the loop's."""
+    """Shows the finished round on its own flow run and on the loop's."""
     summary = run.record.summary
     assert summary.flow_run
-    with run.board.sparing_the_run():
+    with run.board.suppressing_errors():
         view = RoundView(summary.rounds[-1], _count_readmitted(before, after), _histogram(after), _mlflow_links(run))
         page = view.page()
         for owner in (flow_run.id, summary.flow_run):
@@ -188,7 +190,7 @@ def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
 
 
 def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
-    """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
+    """Holds no user text, since only one of Prefect's two UIs reads a table's cells as Markdown."""
     compute = (row.training or Compute()) + (row.scoring or Compute())
     return {
         "round": f"{row.round}{'' if row.accepted else ' (refused)'}",

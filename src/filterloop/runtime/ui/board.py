@@ -1,4 +1,4 @@
-"""A run's artifacts in the Prefect UI. No trouble with one fails the run, or holds it up for long."""
+"""A run's Prefect artifacts. An error in writing one never fails or stalls the run."""
 
 import contextvars
 import threading
@@ -24,12 +24,12 @@ class Board:
         self._unsent: dict[_Place, ArtifactCreate] = {}
         self._lock = threading.Lock()
         self._sender: threading.Thread | None = None
-        self._has_told_of_trouble = False
+        self._has_warned = False
 
     def show(
         self, key: str, kind: str, data: str | float, description: str, flow_run: str, task_run: str | None = None
     ) -> None:
-        """It replaces what that run shows under the key. `description` is Markdown."""
+        """Replaces the artifact that the flow run shows under `key`. `description` is Markdown."""
         fields = {"key": key, "type": kind, "data": data, "description": description}
         artifact = ArtifactCreate.model_validate(fields | {"flow_run_id": flow_run, "task_run_id": task_run})
         with self._lock:
@@ -38,7 +38,7 @@ class Board:
                 return
             self._sender = threading.Thread(target=contextvars.copy_context().run, args=(self._send_all,), daemon=True)
             self._sender.start()
-        # Left to the background, it would meet the flow's next write, and SQLite takes one at a time.
+        # Wait, or the request would collide with the flow's next write, and SQLite takes one at a time.
         self.wait()
 
     def wait(self) -> None:
@@ -46,12 +46,12 @@ class Board:
             sender.join(_PATIENCE_SECONDS)
 
     @contextmanager
-    def sparing_the_run(self) -> Iterator[None]:
+    def suppressing_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not self._has_told_of_trouble:
-                self._has_told_of_trouble = True
+            if not self._has_warned:
+                self._has_warned = True
                 cause = explain(error).partition("\n")[0]
                 self._say(f"The Prefect UI will lack some artifacts or logs, which does not affect the run. {cause}")
 
@@ -62,11 +62,11 @@ class Board:
                     self._sender = None
                     return
                 artifact = self._unsent.pop(place := next(iter(self._unsent)))
-            with self.sparing_the_run():
+            with self.suppressing_errors():
                 self._send(place, artifact)
 
     def _send(self, place: _Place, artifact: ArtifactCreate) -> None:
-        """Not through the client's own methods, which would put an event on the run's timeline for each."""
+        """Uses raw requests, since the client's own methods put an event on the run's timeline for each call."""
         client = get_client(sync_client=True)
         if self._is_retry and place not in self._ids and not artifact.task_run_id:
             alike = {"flow_run_id": {"any_": [artifact.flow_run_id]}, "key": {"any_": [artifact.key]}}

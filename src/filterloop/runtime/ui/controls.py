@@ -20,12 +20,12 @@ from prefect.states import Cancelled, Crashed
 
 from filterloop.errors import FilterloopError
 from filterloop.records.summary import Interruption, RunSummary
-from filterloop.runtime.ui.outlook import NOT_FINISHED, after_the_end
+from filterloop.runtime.ui.outlook import NOT_FINISHED, final_card_lines
 from filterloop.store.home import Home
 from filterloop.store.runs import DIED, RunFolder
 from filterloop.store.tracking.mlflow import Tracking
 
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _SECONDS_TO_END = 5
 # Prefect 3.7 requires the name.
 _OPEN = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}, "name": None}
@@ -45,7 +45,7 @@ class Controls:
         self._thread.start()
 
     def end(self) -> None:
-        """Waits for a last look, since a signal or an error may have brought the news first."""
+        """Waits for one last poll, since a signal or an error may arrive before the state change is seen."""
         if not self._has_ended.is_set():
             self._has_ended.set()
             self._thread.join(_SECONDS_TO_END)
@@ -60,16 +60,16 @@ class Controls:
     def _follow(self) -> None:
         is_last = False
         while not (is_last or self.interruption):
-            is_last = self._has_ended.wait(_SECONDS_BETWEEN_LOOKS)
+            is_last = self._has_ended.wait(_POLL_SECONDS)
             # A server that is away is no reason to stop training.
             with suppress(Exception):
                 for flow_run_id in self._flow_runs:
-                    self._look_at(UUID(flow_run_id), is_last=is_last)
+                    self._poll(UUID(flow_run_id), is_last=is_last)
         if not self._has_ended.is_set():
             with suppress(OSError):
                 self._stop_request.touch()
 
-    def _look_at(self, flow_run_id: UUID, *, is_last: bool) -> None:
+    def _poll(self, flow_run_id: UUID, *, is_last: bool) -> None:
         try:
             flow_run = get_client(sync_client=True).read_flow_run(flow_run_id)
         except ObjectNotFound as error:
@@ -147,6 +147,6 @@ def _end_progress_cards(client: SyncPrefectClient, flow_runs: list[UUID], summar
     wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": flow_runs}, "type": {"any_": ["progress"]}})
     for card in client.read_artifacts(artifact_filter=wanted):
         news = NOT_FINISHED if card.task_run_id else summary.state_text
-        if card.description and (lines := after_the_end(card.description.split("\n\n"), news)):
+        if card.description and (lines := final_card_lines(card.description.split("\n\n"), news)):
             changes = {"description": "\n\n".join(lines)}
             client.request("PATCH", "/artifacts/{id}", path_params={"id": card.id}, json=changes)

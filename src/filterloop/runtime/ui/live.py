@@ -18,7 +18,7 @@ from filterloop.runtime.ui.artifacts import show_outlook, show_progress
 from filterloop.runtime.ui.outlook import stage_outlook
 from filterloop.runtime.ui.worker_logs import WorkerLogs
 
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _SECONDS_BETWEEN_UPDATES = 5
 _SECONDS_TO_END = 5
 
@@ -26,7 +26,7 @@ _SECONDS_TO_END = 5
 @contextmanager
 def shown_live(run: Run, stage: StageName, folder: Path) -> Iterator[None]:
     live = None
-    with run.board.sparing_the_run():
+    with run.board.suppressing_errors():
         live = _Live(run, stage, folder)
     has_finished = False
     try:
@@ -34,7 +34,7 @@ def shown_live(run: Run, stage: StageName, folder: Path) -> Iterator[None]:
         has_finished = True
     finally:
         if live:
-            with run.board.sparing_the_run():
+            with run.board.suppressing_errors():
                 live.end(has_finished=has_finished)
 
 
@@ -59,10 +59,10 @@ class _Live:
         self._run.shard_loggers.clear()
 
     def _follow(self) -> None:
-        while not self._has_ended.wait(_SECONDS_BETWEEN_LOOKS):
-            with self._run.board.sparing_the_run():
+        while not self._has_ended.wait(_POLL_SECONDS):
+            with self._run.board.suppressing_errors():
                 self._pass_on(self._logs.news())
-            with self._run.board.sparing_the_run():
+            with self._run.board.suppressing_errors():
                 self._update()
 
     def _pass_on(self, entries: Iterable[tuple[JobFolder, str]]) -> None:

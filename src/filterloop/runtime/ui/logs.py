@@ -25,7 +25,7 @@ def keep_run_logs_plain() -> None:
 
 def _make_plain(record: logging.LogRecord) -> bool:
     try:
-        # That would repeat the error, as one long line.
+        # Prefect's line for a failed state would repeat the error, as one long line.
         text = _FAILED_STATE.sub(r"\1", record.getMessage())
     except (TypeError, ValueError):
         return True  # a call with the wrong arguments, which logging reports itself
@@ -41,7 +41,10 @@ def _make_plain(record: logging.LogRecord) -> bool:
 
 
 def as_shown(error: Exception, advice: str = "") -> FilterloopError:
-    """Of the same kind, if it is one of ours. Giving it advice a second time changes nothing."""
+    """Puts the cause and the advice on the first line, which is all that Prefect's list of runs shows.
+
+    A FilterloopError keeps its type, and any other becomes StageFailed. Advice is never added twice.
+    """
     text = printable(explain(error))
     if advice and advice not in text.partition("\n")[0]:
         text = _with_advice(text, advice)

@@ -25,7 +25,7 @@ class Outlook:
         return round(100 * self.share)
 
     def lines(self) -> list[str]:
-        """Short ones, since the UI's cards cut long ones off."""
+        """Returns short lines, since the UI's cards cut long ones off."""
         return [" · ".join(filter(None, [f"{self.percent}%", self.news])), *filter(None, self.details)]
 
 
@@ -37,8 +37,8 @@ def stage_outlook(title: str, advance: Advance, has_finished: bool | None = None
     return Outlook(advance.share, news, [title, advance.count])
 
 
-def after_the_end(lines: Sequence[str], news: str) -> list[str] | None:
-    """New `lines` for a card whose process could not write its last. None if the card already tells of an end."""
+def final_card_lines(lines: Sequence[str], news: str) -> list[str] | None:
+    """Returns the final lines for a card whose process died, or None if the card already shows an end."""
     percent, _, told = lines[0].partition(" · ")
     if told and not told.endswith(" left"):
         return None
@@ -52,7 +52,7 @@ def loop_outlook(
     stage_seconds: float = 0,
     earlier: Sequence[float] = (),
 ) -> Outlook:
-    """`advance` and `stage_seconds` are those of the stage under way. `earlier` is each stage's time in other runs."""
+    """`advance` and `stage_seconds` describe the running stage. `earlier` is each stage's time in other runs."""
     done, stage = float(len(summary.rounds)), next(reversed(summary.stages), None)
     details = [f"{len(summary.rounds)} of {rounds} rounds done"]
     news: str | None = summary.state_text
@@ -70,7 +70,7 @@ def loop_outlook(
 def _seconds_left(
     summary: RunSummary, rounds: int, advance: Advance | None, stage_seconds: float, earlier: Sequence[float]
 ) -> float | None:
-    """At the pace of the latest round that trained, since a shrinking pool makes earlier ones a poor guide."""
+    """Extrapolates from the latest round that trained, since a shrinking pool makes earlier ones a poor guide."""
     finished, of_stage = len(summary.rounds), advance.seconds_left if advance else None
     if finished >= rounds:
         return of_stage

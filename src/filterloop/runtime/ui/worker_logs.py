@@ -1,4 +1,4 @@
-"""What a stage's workers print, at a rate that a server can take however many they are and however much they say."""
+"""Reading what a stage's workers print, rate-limited so that it cannot flood the Prefect server."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class WorkerLogs:
     """An entry holds the new lines of one log, or the last of them if they are many."""
 
     def __init__(self, stage_folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        """What is there already belongs to earlier attempts."""
+        """Text that is already in the logs belongs to earlier attempts, and is skipped."""
         self._folder = stage_folder
         self._clock = clock
         self._bytes_read = dict(self._sizes())
@@ -60,7 +60,7 @@ class WorkerLogs:
                 yield JobFolder(log.parent), entry
 
     def last_words(self) -> Iterator[tuple[JobFolder, str]]:
-        """One entry for each log that has more, whatever the allowance: a failure's cause stands there."""
+        """Yields the rest of every log, ignoring the rate limit, since the cause of a failure is at the end."""
         for log in self._waiting():
             if entry := self._read(log, is_last=True):
                 yield JobFolder(log.parent), entry
@@ -75,7 +75,7 @@ class WorkerLogs:
         return sorted(grown, key=lambda log: self._last_turn.get(log, float("-inf")))
 
     def _read(self, log: Path, *, is_last: bool) -> str:
-        """Only whole lines, since a part of a secret would not be recognised."""
+        """Reads only whole lines, since a part of a secret would not be redacted."""
         start = self._bytes_read.get(log, 0)
         with log.open("rb") as file:
             skipped = max(0, file.seek(0, os.SEEK_END) - start - _MOST_BYTES_READ)

@@ -27,15 +27,15 @@ _WEIGHT_FILES = ("*/step-*/*.safetensors", "*/step-*/*.bin")
 @dataclass
 class Needs:
     folders: set[str] = field(default_factory=set)
-    """Names under stages/ and work/."""
+    """The names of the needed folders under stages/ and work/."""
     optimizers: set[Path] = field(default_factory=set)
-    """Files, and folders all of whose optimizer states are needed."""
+    """The needed optimizer files, and folders whose optimizer states are all needed."""
     weights: set[Path] = field(default_factory=set)
-    """The folders of models, and stages all of whose weights are needed."""
+    """The needed model folders, and stages whose weights are all needed."""
     recorded: set[str] = field(default_factory=set)
     """The key names of the stages of all runs, kept or not."""
     is_unknown: bool = False
-    """A kept run's record is damaged, so it may need any stage."""
+    """Whether a kept run's record is damaged, so that it may need any stage."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Garbage:
     what: str
     size: int
     files: tuple[str, ...] = ()
-    """Empty if the whole folder goes."""
+    """The files to remove, or none if the whole folder is removed."""
     is_weights: bool = False
-    """A fork may still want them, so they go only on request."""
+    """Weights are removed only on request, since a fork may still need them."""
 
 
 def runs_to_forget(home: Home, names: Sequence[str], keep: int | None) -> list[RunFolder]:
@@ -117,7 +117,7 @@ def _remove_stage(folder: Path) -> None:
 
 
 def _artifact_folders(home: Home) -> dict[str, list[Path]]:
-    """MLflow's hard links to the stages, by the start of the run's id, which ends a stage folder's name."""
+    """Finds MLflow's hard-linked copies of the stages, by the run id prefix that ends a stage folder's name."""
     folders = defaultdict(list)
     for folder in home.artifacts.glob(f"{'[0-9a-f]' * 32}/artifacts"):
         if not folder.is_symlink():
@@ -189,7 +189,7 @@ def find_needs(home: Home, forgetting: Collection[str] = ()) -> Needs:
         is_forgotten = run.name in forgetting or run.forgotten_mark.exists()
         is_kept = latest.state == "running" or run.name in gone_on_from or not is_forgotten
         if is_kept and not latest.has_reached_its_end:
-            # It has yet to claim the stages and the progress that are waiting for it.
+            # The run has yet to claim the stages and the progress that are waiting for it.
             gone_on_from |= {latest.resumes, latest.fork.run if latest.fork else None}
             if latest.fork and not latest.rounds:
                 about_to_be_forked.add(latest.fork.run)
@@ -225,7 +225,7 @@ class CurrentNeeds:
         return self._needs
 
     def _read(self) -> None:
-        # Each is noted before what depends on it is read, so that no change falls in between.
+        # Each watched file is read before what depends on it, so that no change falls in between.
         start = _content(self._home.latest_start)
         running = [run.summary_file for run in all_runs(self._home) if run.is_alive()]
         self._watched = [self._home.latest_start, *running]
@@ -263,13 +263,13 @@ def _through_links(home: Home, path: Path) -> Path:
 
 
 def _open_stages(summary: RunSummary, *, all_are_open: bool) -> set[Path]:
-    """Those of a round that is under way, and of any round of a running run."""
+    """Returns the stages of an unfinished round, or of all rounds if the run is running."""
     first = 0 if all_are_open or summary.state == "running" else len(summary.rounds)
     return {Path(s.path) for s in summary.stages if s.path and s.round is not None and s.round >= first}
 
 
 def _best_in_saved_states(run: RunFolder) -> Iterator[str]:
-    """The best model as of each round, for a run whose summary no longer says which is the best."""
+    """Yields the best model as of each round, for a run whose summary is damaged."""
     for file in run.state_before(0).parent.glob("*.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             best = json.loads(file.read_bytes())["state"]["best"]

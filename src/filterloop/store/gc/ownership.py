@@ -18,7 +18,7 @@ def key_name(folder: Path) -> str:
 
 
 def stage_folders(home: Home, recorded: Collection[str] = ()) -> list[Path]:
-    """Those under stages/ and work/ whose name a key file bears out, or whose key name a run has `recorded`."""
+    """Returns the folders under stages/ and work/ that a key file or a run's record proves to be ours."""
     entries = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
     named = [entry for entry in entries if STAGE_FOLDER.fullmatch(entry.name) and _is_real_folder(entry)]
     # Publishing takes the key file out of the work folder, so the published folder vouches for what is left.
@@ -27,7 +27,7 @@ def stage_folders(home: Home, recorded: Collection[str] = ()) -> list[Path]:
 
 
 def download_folders(home: Home) -> list[Path]:
-    """Each is named by a digest, holds one file, and was made under a claim on `downloads/`."""
+    """Returns our download folders: each is named by a digest, holds one file, and was made under a claim."""
     if not was_ever_claimed(home.downloads):
         return []
     named = (entry for entry in sorted(home.downloads.glob("*")) if _DOWNLOAD.fullmatch(entry.name))
@@ -35,7 +35,7 @@ def download_folders(home: Home) -> list[Path]:
 
 
 def _is_real_folder(path: Path) -> bool:
-    """We make no links, and what one leads to may belong to another store."""
+    """filterloop makes no links here, and a link's target may belong to another store."""
     return path.is_dir() and not path.is_symlink()
 
 

@@ -18,7 +18,7 @@ _MOST_SOURCES = 20
 
 
 def dataset_inputs(data: DataConfig, splits: Splits, digests: Digests) -> list[DatasetInput]:
-    """A digest is that of the samples that were taken in, so it also tells of limits and of rows set aside."""
+    """Each digest covers the samples that intake kept, so it also reflects limits and rows set aside."""
     report, inputs = splits.report, []
     counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
     specs: dict[str, list[Sources | HeldOut | None]] = {
@@ -46,7 +46,7 @@ def _public(source: str) -> str:
 
 
 def _source(sources: Sequence[str]) -> tuple[str, str]:
-    """Its type and JSON. MLflow has room for one address, under the name that each of its types gives it."""
+    """Returns the source's type and JSON. MLflow holds one address, under a key that depends on the type."""
     first = sources[0]
     kind = first.partition(":")[0].replace("https", "http") if is_url(first) or first.startswith(GENERATED) else "local"
     return kind[:_DIGEST_LENGTH], json.dumps(

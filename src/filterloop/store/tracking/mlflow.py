@@ -129,12 +129,12 @@ class Tracking:
             self.client = MlflowClient(home.tracking_uri)
             self._experiment = self._open_experiment(home, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop")
         self.curves: Curves | None = None
-        """Those of the loop, from their first point until it ends."""
+        """The loop's metric curves, from their first point until the loop ends."""
 
     def _open_experiment(self, home: Home, name: str) -> str:
         root = None if home.is_tracked_by_server else os.environ.get(_ARTIFACT_ROOT)
         if root:
-            # First, because an experiment keeps its root for ever, even a mistyped one.
+            # Check first, because an experiment keeps its root for ever, even a mistyped one.
             require_bucket(root)
         if not (experiment := self.client.get_experiment_by_name(name)):
             # MLflow's default for a database is `mlruns` in the working folder, which `gc` would never free.
@@ -164,7 +164,7 @@ class Tracking:
 
     @explaining_faults()
     def runs_with_key(self, key: str, since: float) -> list[tuple[str, bool]]:
-        """Each one's id and whether it has finished, the newest first."""
+        """Returns each matching run's id and whether it has finished, the newest first."""
         query = f"tags.`{_KEY_TAG}` = '{key}' and attributes.start_time >= {int(since * 1000)}"
         runs = self.client.search_runs([self._experiment], query, order_by=["attributes.start_time DESC"])
         return [(run.info.run_id, run.info.status == "FINISHED") for run in runs]
@@ -238,11 +238,11 @@ def _valid_name(name: str) -> str:
 
 
 def require_bucket(location: str) -> None:
-    """Otherwise a fault would show only when the first stage has been computed."""
+    """Checks an S3 bucket now, since a fault would otherwise show only after the first stage."""
     if not location.startswith("s3://"):
         return
     try:
-        # Of a folder that is not there, so that the answer is short.
+        # Listing a folder that does not exist keeps the answer short.
         get_artifact_repository(location).list_artifacts("nothing")
     except ImportError as error:
         raise BadInput(f"Artifacts in {location} need boto3 ({error}). Install filterloop[s3].") from None
@@ -251,7 +251,7 @@ def require_bucket(location: str) -> None:
 
 
 def bucket_fault(error: Exception, location: str = "the artifacts' bucket") -> FilterloopError | None:
-    """None if it is no fault of S3's. MLflow passes some on as they are, and wraps or quotes others."""
+    """Explains an S3 error, or returns None. It is known by its text, since boto3 is optional and MLflow wraps it."""
     described = f"{type(error).__name__} {error} {error.__context__}"
     if _BUCKET_OUTAGE.search(described):
         return RetryableError(f"Cannot reach {location} (see MLFLOW_S3_ENDPOINT_URL): {error}")

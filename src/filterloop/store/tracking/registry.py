@@ -15,14 +15,14 @@ _DIGEST_TAG = "filterloop.digest"
 
 @explaining_faults()
 def register(tracking: Tracking, name: str, stage: Published, model: Path, digest: str, tags: Mapping[str, str]) -> str:
-    """Returns the model's address. Weights that are a version of `name` already stay that version."""
+    """Returns the model's URI. Weights that are already a version of `name` keep that version."""
     client = tracking.client
     same = client.search_model_versions(f"tags.`{_DIGEST_TAG}` = '{digest}'")
     if not (version := next((version for version in same if version.name == name), None)):
         _relink_copies(tracking, stage, model)
         _upload_what_is_missing(tracking, stage, model)
         _create_model(client, name)
-        # Not the artifacts' own address, which changes when FILTERLOOP_HOME moves.
+        # A runs:/ URI still holds when FILTERLOOP_HOME moves, and the artifacts' own address does not.
         source = f"runs:/{stage.mlflow_run}/{model.relative_to(stage.folder).as_posix()}"
         version = client.create_model_version(name, source, stage.mlflow_run, {**tags, _DIGEST_TAG: digest})
     return f"models:/{name}/{version.version}"

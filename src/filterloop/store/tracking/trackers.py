@@ -21,15 +21,13 @@ from filterloop.files import expand_home
 _TITLES = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases"}
 _NEEDING_NO_KEY = ("offline", "dryrun", "disabled")
 _WANDB_SECONDS = 60
-_Answer = tuple[str | None, str | None]
-"""Where the curves are, the first time; and what went wrong."""
 _SECONDS_BETWEEN_TRIES = 120
 
 
 @dataclass(frozen=True)
 class Point:
     curve: str
-    """Such as `train`. Its metrics share one count of steps."""
+    """The curve's name, such as `train`. Its metrics share one count of steps."""
     step: int
     metrics: Mapping[str, float]
 
@@ -51,7 +49,69 @@ class TrackedRun:
 
 
 StampedPoint = tuple[Point, float]
-"""With its time. MLflow takes a point that it already has for the same only if that is equal too."""
+"""A point and its time stamp. MLflow recognises a repeated point only if the time stamp is equal too."""
+_Request = Sequence[Point] | int
+"""A request holds the points to add, or the run's exit status."""
+_Reply = tuple[str | None, str | None]
+"""A reply holds the curves' location, the first time only, and any error."""
+
+
+def usable_trackers(report_to: Sequence[str]) -> list[str]:
+    """Raises BadInput if a named tracker cannot be used. `all` takes only those that can."""
+    obstacles = {name: _obstacle(name) for name in _TITLES if name in report_to or "all" in report_to}
+    if problems := [obstacle for name, obstacle in obstacles.items() if obstacle and name in report_to]:
+        raise BadInput(f"report_to: {' '.join(problems)}")
+    return [name for name, obstacle in obstacles.items() if not obstacle]
+
+
+def _obstacle(name: str) -> str | None:
+    # A folder called wandb or tensorboard in the working directory is a package without an origin.
+    if not ((package := find_spec(name)) and package.origin):
+        return f'{name} is not installed. Add it with `pip install {name}`, or as the extra "filterloop[{name}]".'
+    if name == "wandb" and not os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") not in _NEEDING_NO_KEY:
+        return "wandb needs WANDB_API_KEY in the environment, or WANDB_MODE=offline."
+    return None
+
+
+class Tracker:
+    """A tracker in a child process. If it fails, the user is told and it gets no more points."""
+
+    timeout_seconds: float = 2 * _WANDB_SECONDS
+
+    def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
+        self._title = _TITLES[name]
+        self._say = say
+        self._child: Child[_Request, _Reply] | None = Child(self._title, partial(_TrackerProcess, name, run))
+
+    def add(self, points: Sequence[Point]) -> None:
+        self._ask(points)
+
+    def close(self, *, has_failed: bool) -> None:
+        self._ask(int(has_failed))
+        self._give_up()
+
+    def _ask(self, request: _Request) -> None:
+        if not self._child:
+            return
+        try:
+            place, fault = self._child.ask(request, self.timeout_seconds)
+        except ChildTimedOut:
+            place, fault = None, f"it has not answered for {self.timeout_seconds:g} s"
+        except (ChildDied, RetryableError):
+            place, fault = None, "its process has died"
+        if fault:
+            self._give_up()
+            self._say(
+                f"{self._title} gets no more of this run: {fault.rstrip('.')}. Training is not affected, and "
+                "`filterloop resume` later sends the whole curves."
+            )
+        elif place:
+            self._say(f"{self._title}: {place}")
+
+    def _give_up(self) -> None:
+        if self._child:
+            self._child.stop()
+        self._child = None
 
 
 class Curves:
@@ -74,7 +134,7 @@ class Curves:
         self.steps_by_round: dict[int, int] = {}
 
     def steps_before(self, round_number: int) -> int:
-        """Also those that were refused or came after the chosen checkpoint, so that the count never goes back."""
+        """Also counts steps that were refused or came after the chosen checkpoint, so that it never decreases."""
         return sum(steps for number, steps in self.steps_by_round.items() if number < round_number)
 
     def add(self, run_id: str, points: Iterable[Point]) -> None:
@@ -122,85 +182,23 @@ class Curves:
         return replace(point, metrics=new)
 
 
-def usable_trackers(report_to: Sequence[str]) -> list[str]:
-    """Raises if one that is named cannot be used. `all` names none, and takes those that can."""
-    obstacles = {name: _obstacle(name) for name in _TITLES if name in report_to or "all" in report_to}
-    if problems := [obstacle for name, obstacle in obstacles.items() if obstacle and name in report_to]:
-        raise BadInput(f"report_to: {' '.join(problems)}")
-    return [name for name, obstacle in obstacles.items() if not obstacle]
-
-
-def _obstacle(name: str) -> str | None:
-    # A folder called wandb or tensorboard in the working directory is a package without an origin.
-    if not ((package := find_spec(name)) and package.origin):
-        return f'{name} is not installed. Add it with `pip install {name}`, or as the extra "filterloop[{name}]".'
-    if name == "wandb" and not os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") not in _NEEDING_NO_KEY:
-        return "wandb needs WANDB_API_KEY in the environment, or WANDB_MODE=offline."
-    return None
-
-
-class Tracker:
-    """One that fails is given up, with a word to the user."""
-
-    timeout_seconds: float = 2 * _WANDB_SECONDS
-
-    def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
-        self._title = _TITLES[name]
-        self._say = say
-        self._child: Child[_Question, _Answer] | None = Child(self._title, partial(_Serving, name, run))
-
-    def add(self, points: Sequence[Point]) -> None:
-        self._ask(points)
-
-    def close(self, *, has_failed: bool) -> None:
-        self._ask(int(has_failed))
-        self._give_up()
-
-    def _ask(self, question: "_Question") -> None:
-        if not self._child:
-            return
-        try:
-            place, fault = self._child.ask(question, self.timeout_seconds)
-        except ChildTimedOut:
-            place, fault = None, f"it has not answered for {self.timeout_seconds:g} s"
-        except (ChildDied, RetryableError):
-            place, fault = None, "its process has died"
-        if fault:
-            self._give_up()
-            self._say(
-                f"{self._title} gets no more of this run: {fault.rstrip('.')}. Training is not affected, and "
-                "`filterloop resume` later sends the whole curves."
-            )
-        elif place:
-            self._say(f"{self._title}: {place}")
-
-    def _give_up(self) -> None:
-        if self._child:
-            self._child.stop()
-        self._child = None
-
-
-_Question = Sequence[Point] | int
-"""Points to add, or the run's exit status."""
-
-
-class _Serving:
-    """The child's side. The library is started by the first question, since only questions have a time limit."""
+class _TrackerProcess:
+    """Runs in the child. The first request starts the library, since only requests have a time limit."""
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes us
         self._open = partial(_TensorBoard if name == "tensorboard" else _Wandb, run)
         self._writer: _TensorBoard | _Wandb | None = None
 
-    def __call__(self, question: _Question) -> _Answer:
+    def __call__(self, request: _Request) -> _Reply:
         is_first = self._writer is None
         try:
-            if isinstance(question, int):
+            if isinstance(request, int):
                 if self._writer:
-                    self._writer.close(question)
+                    self._writer.close(request)
                 return None, None
             self._writer = self._writer or self._open()
-            self._writer.add(question)
+            self._writer.add(request)
             return self._writer.place if is_first else None, None
         except Exception as error:
             return None, explain(error).partition("\n")[0]
