@@ -1,4 +1,4 @@
-"""Grading completions that were made elsewhere."""
+"""Grading completions that were made elsewhere. Rows are read as training reads them, to get the same grades."""
 
 import os
 import re
@@ -48,10 +48,111 @@ from filterloop.rewards.grades import Value
 from filterloop.rewards.models import ModelsInAChild
 from filterloop.runtime.reward_models import find_score_model
 
-# MERGED: Rows that have a completion, read as training would read them, so that they get training's grades.
 _CLOSING_TAGS = re.compile(r"(?:<think>\s*+)?+(?:</think>\s*+)?+\Z")
-# OpenAI's and vLLM's word, then Anthropic's and Gemini's.
+# The finish reasons for the length limit: OpenAI's and vLLM's, then Anthropic's and Gemini's.
 _CUT_OFF = ("length", "max_tokens")
+
+
+@dataclass(frozen=True)
+class Graded:
+    row: int
+    """The row's number, counted from 1. In a file with a row on each line, it is the line number."""
+    score: float | None
+    """The reward's value, or None if the row cannot be graded. A reward model's is calibrated to 0-1."""
+    error: str | None = None
+    """Why the row could not be graded."""
+    raw: float | None = None
+    """A reward model's value before its calibration."""
+
+
+def grade(
+    rows: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    reward: str,
+    *,
+    options: Mapping[str, Any] | None = None,
+    concurrency: int = 1,
+    timeout_seconds: float = 60.0,
+    format: str = "auto",
+    columns: Mapping[str, str | None] | None = None,
+    warn: Callable[[str], object] = warnings.warn,
+) -> list[Graded]:
+    """A result for each row, in order. A row has a `completion` and whatever the reward needs, such as an `answer`.
+
+    `rows` may be a data file, and `reward` is a built-in's name, `file.py:function`, or a reward model's folder or
+    Hub name. `format` and `columns` are those under `data`, and `columns` may also name the `completion`.
+    `warn` is told what had to be assumed in reading the file.
+    Raises BadInput if the file, the reward or a setting cannot be used. Any thread may call it.
+    """
+    try:
+        part = RewardPart.model_validate(_reward_source(reward) | {"options": dict(options or {})})
+        settings = GradingConfig(timeout_seconds=timeout_seconds, concurrency=concurrency)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInput(f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}.") from None
+    builtin_reward(part)  # A misspelt name or mode should fail before a process starts.
+    roles = dict(columns or {})
+    completion_column = roles.pop("completion", None)
+    data = data_settings([os.fspath(rows) if isinstance(rows, str | os.PathLike) else "rows"], format, roles)
+    reader = CompletionReader(
+        load_format(data.format),
+        data.columns,
+        completion_column,
+        may_grade_spans([part]),
+        plugins.is_reference(data.format),
+    )
+    if isinstance(rows, str | os.PathLike):
+        files, media_root = _files_and_folder(data)
+        source = reader.file_rows(files, warn)
+    else:
+        source, media_root = _given_rows(rows), Path.cwd()
+    results: list[Graded] = []
+    waiting: deque[int] = deque()
+
+    def readable() -> Iterator[Work]:
+        for row in source:
+            try:
+                work = reader.work(row)
+            except ValueError as error:
+                results.append(Graded(row.number, None, str(error)))
+                continue
+            waiting.append(len(results))
+            results.append(Graded(row.number, None))
+            yield work
+
+    is_any_readable = False
+    values = _model_values(part, readable(), media_root) if part.model else _function_values(part, settings, readable())
+    for value in values:
+        place, is_any_readable = waiting.popleft(), True
+        why = (value.error or "the reward returned no value") if value.number is None else None
+        score, raw = (value.score, value.number) if part.model else (value.number, None)
+        results[place] = Graded(results[place].row, score, why, raw)
+    if results and not is_any_readable:
+        raise BadInput(f"No row can be read. Row {results[0].row}: {results[0].error}.")
+    return results
+
+
+def _reward_source(reward: str) -> dict[str, str]:
+    """No built-in has a slash in its name."""
+    is_a_folder = reward and Path(reward).is_dir() and reward not in BUILTIN_REWARDS
+    if is_a_folder or ("/" in reward and not plugins.is_reference(reward) and not reward.endswith(".py")):
+        return {"model": anchored("model", reward, Path.cwd())}
+    if reward == MODEL_REWARD:
+        raise BadInput("reward: name a reward model by its folder, or as OWNER/NAME on the Hub.")
+    return {"name": plugins.anchor(reward, Path.cwd())}
+
+
+def _function_values(part: RewardPart, settings: GradingConfig, rows: Iterable[Work]) -> Iterator[Value]:
+    with Grader([part], settings) as grader:
+        yield from (value for [[value]] in grader.values_of_all(rows))
+
+
+def _files_and_folder(data: DataConfig) -> tuple[list[Path], Path]:
+    [(source, files)] = files_of(data).items()
+    if named := folder_and_split(source):
+        return files, named[0]
+    if len(files) > 1:
+        raise BadInput(f"{source} stands for {len(files)} files. Grades go by row number, so grade one at a time.")
+    return files, files[0].parent
 
 
 @dataclass(frozen=True)
@@ -64,7 +165,7 @@ class CompletionReader:
     """Whether the format is a user's own, whose `answer` comes before any other column."""
 
     def file_rows(self, paths: Iterable[Path], warn: Callable[[str], object]) -> Iterator[Row]:
-        """Rows are numbered through all the files."""
+        """Row numbers continue from one file to the next."""
         roles = roles_by_column(self.columns)
         roles[column_name(self.completion_column or "completion")] = "completion"
         number = 0
@@ -131,22 +232,21 @@ class CompletionReader:
         return prompt, answer
 
 
-def given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+def _given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
         yield Row(number, dict(row)) if isinstance(row, Mapping) else Row(number, {}, "it is not a mapping")
 
 
 def _opening(prompt: Any) -> str:
-    """A prefill, or the tags with which a rendered prompt ends."""
+    """Returns the text that opens the completion: a prefill, or the think tags that end a rendered prompt."""
     match prompt:
         case [*_, {"role": "assistant"} as prefill]:
             return message_text(prefill)
     return "".join(_CLOSING_TAGS.findall(prompt)) if isinstance(prompt, str) else ""
 
 
-# MERGED: Grading with a reward model and no config: the rows' media are taken in, and the model gets a process.
-def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
-    """One for each row, which has a single completion."""
+def _model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
+    """Grades each row's single completion with a reward model, which runs in a child process."""
     folder = find_score_model(str(part.model), "reward")
     part = part.model_copy(update={"model": str(folder)})
     data = DataConfig(train=["rows"], media_root=str(media_root))
@@ -154,7 +254,7 @@ def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> It
     model_prompt(part, config.prompt)  # A wrong option should fail before a process starts.
     with tempfile.TemporaryDirectory() as scratch:
         media = MediaAccess(bundle=Path(scratch) / "media.zip")
-        read = list(_read(rows, config, media))
+        read = list(_with_probed_media(rows, config, media))
         job = RolloutJob(
             config=config,
             runtime=Runtime(device="cpu", dtype="float32", engine="transformers"),
@@ -169,7 +269,7 @@ def model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> It
             yield from (entry if isinstance(entry, Value) else next(values)[0][0] for entry in read)
 
 
-def _read(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
+def _with_probed_media(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
     with ExitStack() as stack:
         prober = None
         if family_of(Path(config.model)):
@@ -190,105 +290,3 @@ def _with_media(given: Sample) -> Sample:
     if not given.prompt:
         raise ValueError("it has no prompt, which a reward model needs")
     return replace(to_sample(given.columns | {"prompt": given.prompt}, "train", takes_media=True), id=given.id)
-
-
-@dataclass(frozen=True)
-class Graded:
-    row: int
-    """Counted from 1. In a file with a row on each line, it is the line."""
-    score: float | None
-    """The reward's value, or None if the row cannot be graded. A reward model's is calibrated to 0-1."""
-    error: str | None = None
-    """Why it cannot."""
-    raw: float | None = None
-    """A reward model's value before its calibration."""
-
-
-def grade(
-    rows: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
-    reward: str,
-    *,
-    options: Mapping[str, Any] | None = None,
-    concurrency: int = 1,
-    timeout_seconds: float = 60.0,
-    format: str = "auto",
-    columns: Mapping[str, str | None] | None = None,
-    warn: Callable[[str], object] = warnings.warn,
-) -> list[Graded]:
-    """A result for each row, in order. A row has a `completion` and whatever the reward needs, such as an `answer`.
-
-    `rows` may be a data file, and `reward` is a built-in's name, `file.py:function`, or a reward model's folder or
-    Hub name. `format` and `columns` are those under `data`, and `columns` may also name the `completion`.
-    `warn` is told what had to be assumed in reading the file.
-    Raises BadInput if the file, the reward or a setting cannot be used. Any thread may call it.
-    """
-    try:
-        part = RewardPart.model_validate(_named(reward) | {"options": dict(options or {})})
-        settings = GradingConfig(timeout_seconds=timeout_seconds, concurrency=concurrency)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise BadInput(f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}.") from None
-    builtin_reward(part)  # A misspelt name or mode should fail before a process starts.
-    roles = dict(columns or {})
-    completion_column = roles.pop("completion", None)
-    data = data_settings([os.fspath(rows) if isinstance(rows, str | os.PathLike) else "rows"], format, roles)
-    reader = CompletionReader(
-        load_format(data.format),
-        data.columns,
-        completion_column,
-        may_grade_spans([part]),
-        plugins.is_reference(data.format),
-    )
-    if isinstance(rows, str | os.PathLike):
-        files, media_root = _files_and_folder(data)
-        source = reader.file_rows(files, warn)
-    else:
-        source, media_root = given_rows(rows), Path.cwd()
-    results: list[Graded] = []
-    waiting: deque[int] = deque()
-
-    def readable() -> Iterator[Work]:
-        for row in source:
-            try:
-                work = reader.work(row)
-            except ValueError as error:
-                results.append(Graded(row.number, None, str(error)))
-                continue
-            waiting.append(len(results))
-            results.append(Graded(row.number, None))
-            yield work
-
-    is_any_readable = False
-    values = model_values(part, readable(), media_root) if part.model else _values(part, settings, readable())
-    for value in values:
-        place, is_any_readable = waiting.popleft(), True
-        why = (value.error or "the reward returned no value") if value.number is None else None
-        score, raw = (value.score, value.number) if part.model else (value.number, None)
-        results[place] = Graded(results[place].row, score, why, raw)
-    if results and not is_any_readable:
-        raise BadInput(f"No row can be read. Row {results[0].row}: {results[0].error}.")
-    return results
-
-
-def _named(reward: str) -> dict[str, str]:
-    """No built-in has a slash in its name."""
-    is_a_folder = reward and Path(reward).is_dir() and reward not in BUILTIN_REWARDS
-    if is_a_folder or ("/" in reward and not plugins.is_reference(reward) and not reward.endswith(".py")):
-        return {"model": anchored("model", reward, Path.cwd())}
-    if reward == MODEL_REWARD:
-        raise BadInput("reward: name a reward model by its folder, or as OWNER/NAME on the Hub.")
-    return {"name": plugins.anchor(reward, Path.cwd())}
-
-
-def _values(part: RewardPart, settings: GradingConfig, rows: Iterable[Work]) -> Iterator[Value]:
-    with Grader([part], settings) as grader:
-        yield from (value for [[value]] in grader.values_of_all(rows))
-
-
-def _files_and_folder(data: DataConfig) -> tuple[list[Path], Path]:
-    [(source, files)] = files_of(data).items()
-    if named := folder_and_split(source):
-        return files, named[0]
-    if len(files) > 1:
-        raise BadInput(f"{source} stands for {len(files)} files. Grades go by row number, so grade one at a time.")
-    return files, files[0].parent

@@ -1,9 +1,47 @@
-"""A round's evidence on one sample, and the decision that followed, in plain sentences."""
+"""One sample's history in plain sentences, for `why` and the HTML report: each round's evidence and decision."""
 
+import json
+import textwrap
+
+from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
+from filterloop.curriculum.histories import NOT_SCORED, find_sample, rounds_of
 from filterloop.records.ledger import Example, SampleRound
+from filterloop.records.samples import Sample, message_text
+from filterloop.report.text import printable, without_nan
+from filterloop.store.runs import RunFolder
 
-_PICKING_POLICIES = ("none", "random")
+_POLICIES_WITHOUT_SCORES = ("none", "random")
+_LONGEST_TEXT = 600
+_ONLY_SCORED = "This run only scores, so no filter has decided on it."
+
+
+def explain_sample(run: RunFolder, sample_id: str, *, as_json: bool) -> None:
+    summary = run.summary()
+    sample = find_sample(summary, sample_id)
+    rounds = rounds_of(summary, sample_id) if sample.set == "train" else []
+    decisions = [
+        _ONLY_SCORED if summary.only_scores else decision_sentence(one, _settings(run, one.round)) for one in rounds
+    ]
+    if as_json:
+        fields = {name: getattr(sample, name) for name in ("id", "set", "source", "messages", "answer")}
+        told = [
+            one.model_dump()
+            | {"status": _ledger_status(one.status), "evidence": evidence_sentence(one), "decision": decision}
+            for one, decision in zip(rounds, decisions, strict=True)
+        ]
+        print(json.dumps({"run": summary.run, "sample": without_nan(fields), "rounds": told}, indent=1))
+        return
+    lines = _describe(sample, summary.run)
+    for one, decision in zip(rounds, decisions, strict=True):
+        lines += ["", f"{'Baseline' if one.round is None else f'Round {one.round}'}: {one.status}"]
+        examples = [_quoted(f"[{example_label(example)}]", example.text, 4) for example in one.examples]
+        lines += [f"  {evidence_sentence(one)}", *examples, f"  {decision}"]
+    if sample.set != "train":
+        lines += ["", f"It is held out in the set {sample.set!r}, and so never enters a pool."]
+    elif not rounds:
+        lines += ["", "No filter has decided on it yet."]
+    print(printable("\n".join(lines)))
 
 
 def evidence_sentence(one: SampleRound) -> str:
@@ -22,17 +60,48 @@ def evidence_sentence(one: SampleRound) -> str:
     is_from_scoring = 0 < one.training_rollouts < one.rollouts and one.reason != "broken"
     basis = "From the latter, its score is" if is_from_scoring else "Its score is"
     if one.chance_to_differ is not None:
-        basis = f"From {'these, ' * bool(one.graded)}earlier rounds and similar samples, its score is believed to be"
+        basis = f"From {'these, ' if one.graded else ''}earlier rounds and similar samples, its score is believed to be"
     return f"{seen} {basis} {one.score:.2f} (95%: {one.low:.2f} to {one.high:.2f})."
 
 
 def decision_sentence(one: SampleRound, config: Config) -> str:
     verbs = {(True, True): "Kept", (False, True): "Re-admitted", (True, False): "Dropped", (False, False): "Left out"}
-    sentence = f"{verbs[one.was_in_pool, one.kept]}: {_because(one, config)}."
+    sentence = f"{verbs[one.was_in_pool, one.kept]}: {_reason_text(one, config)}."
     return f"{sentence} The round was refused, so this did not take effect." if one.refused else sentence
 
 
-def _because(one: SampleRound, config: Config) -> str:
+def example_label(example: Example) -> str:
+    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
+    return f"{example.made_for}, {grade}{', cut off' if example.finish_reason == 'length' else ''}"
+
+
+def shortened(text: str, longest: int) -> str:
+    """The end of a long text is kept too, since that is where an answer is."""
+    return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
+
+
+def _ledger_status(status: str) -> str:
+    """The JSON uses only the ledger's statuses. A null score shows that a sample was not scored."""
+    return "unsure" if status == NOT_SCORED else status
+
+
+def _settings(run: RunFolder, number: int | None) -> Config:
+    return for_round(load_config(str(run.owner_of_round(number).config)), number)
+
+
+def _describe(sample: Sample, run: str) -> list[str]:
+    lines = [f"Sample {sample.id} in run {run}" + (f", from {sample.source}" if sample.source else "")]
+    lines += [_quoted(f"{message['role']}:", message_text(message, "<media>"), 2) for message in sample.messages]
+    lines += [f"  {medium.kind}: {medium.label}" for medium in sample.media]
+    return [*lines, _quoted("answer:", json.dumps(sample.answer, ensure_ascii=False), 2)]
+
+
+def _quoted(label: str, text: str, indent: int) -> str:
+    text = shortened(text, _LONGEST_TEXT).strip()
+    return " " * indent + f"{label} " + textwrap.indent(text, " " * (indent + 2)).lstrip()
+
+
+def _reason_text(one: SampleRound, config: Config) -> str:
     settings, has_beliefs = config.filter, config.filter.policy == "adaptive"
     differs = f"the scores of a group differ with a chance of {one.chance_to_differ or 0:.0%}"
     if has_beliefs and one.reason in ("too_hard", "too_easy"):
@@ -41,8 +110,8 @@ def _because(one: SampleRound, config: Config) -> str:
         return f"it is {one.reason.replace('_', ' ')} for now, as {differs}. It can return later"
     match one.reason:
         case "kept" if has_beliefs:
-            return f"{differs}, so it {'probably ' * (one.status == 'unsure')}has something to teach"
-        case "kept" if settings.policy in _PICKING_POLICIES:
+            return f"{differs}, so it {'probably ' if one.status == 'unsure' else ''}has something to teach"
+        case "kept" if settings.policy in _POLICIES_WITHOUT_SCORES:
             return "it was drawn at random" if settings.policy == "random" else "the policy `none` keeps every sample"
         case "kept":
             return f"{_policy_name(config)} chose it by that score"
@@ -72,14 +141,3 @@ def _policy_name(config: Config) -> str:
     settings = config.filter
     rules = {"band": f" ({settings.low:g} < score < {settings.high:g})", "time-r1": " (0 < score <= 0.7)"}
     return f"the policy `{settings.policy.rpartition('/')[2]}`{rules.get(settings.policy, '')}"
-
-
-# MERGED: Parts of prompts and completions, for `why` and the report.
-def shortened(text: str, longest: int) -> str:
-    """The end of a long text is kept too, since that is where an answer is."""
-    return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
-
-
-def example_label(example: Example) -> str:
-    grade = f"not graded: {example.error}" if example.score is None else f"score {example.score:.2f}"
-    return f"{example.made_for}, {grade}{', cut off' * (example.finish_reason == 'length')}"

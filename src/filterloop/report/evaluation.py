@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from filterloop.records.comparison import Difference
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
-from filterloop.report.text import print_rows
 
-_OFTEN = 0.1
+_NOTABLE_CUT_OFF_SHARE = 0.1
 
 
 def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:
@@ -30,7 +29,7 @@ def evaluation_notes(report: EvaluationReport) -> Iterator[str]:
             if shown.keys() - {"pass@1"}:
                 figures = (f"{name} {value:.{3 if name.startswith('pass') else 2}f}" for name, value in shown.items())
                 yield f"  {arm.name}: {', '.join(figures)}"
-            if result.cut_off_share >= _OFTEN:
+            if result.cut_off_share >= _NOTABLE_CUT_OFF_SHARE:
                 yield f"  {arm.name}: {result.cut_off_share:.0%} of the replies were cut off at max_completion_tokens."
             if gain := result.over_random:
                 yield f"  {arm.name} against a random pick: {_difference(gain, facts)}, {gain.verdict}."
@@ -60,16 +59,12 @@ def evaluation_metrics(report: EvaluationReport) -> dict[str, float | None]:
     return metrics
 
 
-def print_evaluation(report: EvaluationReport) -> None:
-    print_rows(evaluation_rows(report), list(evaluation_notes(report)), to_the_left=("suite", "arm"))
-
-
 def _describe(suite: str, facts: SuiteFacts) -> str:
     if facts.measure == "score":
         left_out = f" {facts.left_out} more were set aside or not graded in some arm, and count in none."
-        return f"{suite}: the mean score of {facts.size} samples.{left_out * bool(facts.left_out)}"
+        return f"{suite}: the mean score of {facts.size} samples.{left_out if facts.left_out else ''}"
     caution = " They are not those of playpen's validation list, so it is not comparable with playpen's."
-    return f"{suite}: the {facts.measure} of {facts.size} episodes.{caution * (not facts.comparable_with_playpen)}"
+    return f"{suite}: the {facts.measure} of {facts.size} episodes.{'' if facts.comparable_with_playpen else caution}"
 
 
 def _difference(difference: Difference | None, facts: SuiteFacts) -> str:

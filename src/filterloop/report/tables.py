@@ -1,8 +1,8 @@
-"""The closing table of a run, and the list of a dry run."""
+"""Terminal output for runs, dry runs, comparisons and evaluations, and the scores that `score` prints and writes."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,15 @@ from filterloop.curriculum.warnings import NO_UPDATE, has_warning, headline
 from filterloop.data.io.sources import local_files
 from filterloop.errors import BadInput
 from filterloop.files import replacing
+from filterloop.records.comparison import Comparison
+from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.stored import read_table, write_table
 from filterloop.records.summary import PlannedStage, RunSummary
-from filterloop.report.evaluation import print_evaluation
+from filterloop.report.comparison import arm_rows, closing_lines
+from filterloop.report.evaluation import evaluation_notes, evaluation_rows
 from filterloop.report.text import printable, score_text
+
+_SUFFIXES = (".jsonl", ".parquet")
 
 
 def print_summary(summary: RunSummary, *, as_json: bool) -> None:
@@ -28,10 +33,10 @@ def print_summary(summary: RunSummary, *, as_json: bool) -> None:
         return
     console = Console(markup=False, highlight=False, emoji=False)
     if summary.evaluation:
-        print_evaluation(summary.evaluation)
+        _print_evaluation(summary.evaluation)
     if summary.rounds or summary.baseline is not None:
         console.print(_rounds_table(summary))
-    console.print(printable("\n".join(_closing_lines(summary))), soft_wrap=True)
+    console.print(printable("\n".join(_summary_lines(summary))), soft_wrap=True)
 
 
 def print_plan(plan: list[PlannedStage], *, as_json: bool) -> None:
@@ -46,6 +51,43 @@ def print_plan(plan: list[PlannedStage], *, as_json: bool) -> None:
     print(
         f"{line}, and {states['depends']} unless their inputs come out as before." if states["depends"] else f"{line}."
     )
+
+
+def print_scores(summary: RunSummary, out: Path | None, *, as_json: bool) -> None:
+    if not summary.scores:
+        print_summary(summary, as_json=as_json)
+        return
+    scores = Path(summary.scores)
+    statuses = Counter(read_table(scores, ["status"])["status"].to_pylist())
+    if as_json:
+        found = {"statuses": statuses, "samples": list(_rows(scores))}
+        print(json.dumps(summary.model_dump(mode="json") | found, indent=1))
+        return
+    print_summary(summary, as_json=False)
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    print(printable(f"Scored {statuses.total()} samples: {counts}." + (f"\nWrote {out}." if out else "")))
+
+
+def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
+    if as_json:
+        print(comparison.model_dump_json(indent=1))
+        return
+    _print_rows(arm_rows(comparison), closing_lines(comparison), left_aligned=("arm",))
+
+
+def _print_evaluation(report: EvaluationReport) -> None:
+    _print_rows(evaluation_rows(report), list(evaluation_notes(report)), left_aligned=("suite", "arm"))
+
+
+def _print_rows(rows: list[dict[str, str]], notes: list[str], left_aligned: Collection[str]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in rows[0]:
+        table.add_column(heading, justify="left" if heading in left_aligned else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table)
+    console.print(printable("\n".join(notes)), soft_wrap=True)
 
 
 def _rounds_table(summary: RunSummary) -> Table:
@@ -87,18 +129,18 @@ def _figures(title: str, values: dict[str, float]) -> str:
 
 
 def _latest_warnings(summary: RunSummary) -> list[str]:
-    """The last of each kind, since a long run may have the same in every round."""
+    """Returns the last warning of each kind, since a long run may repeat one in every round."""
     by_round = [(row.round, warning) for row in summary.rounds for warning in row.warnings]
     by_round += [(len(summary.rounds), warning) for warning in summary.warnings]
     lines = []
     for kind in dict.fromkeys(headline(warning) for _, warning in by_round):
         *earlier, (_, latest) = (entry for entry in by_round if headline(entry[1]) == kind)
         rounds = ", ".join(str(number) for number, _ in earlier)
-        lines.append(f"{latest} (Also in round{'s' * (len(earlier) > 1)} {rounds}.)" if earlier else latest)
+        lines.append(f"{latest} (Also in round{'s' if len(earlier) > 1 else ''} {rounds}.)" if earlier else latest)
     return lines
 
 
-def _closing_lines(summary: RunSummary) -> list[str]:
+def _summary_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [
         f"Run {summary.run} {summary.state_text}: {states['computed']} stages computed, {states['cached']} cached."
@@ -145,10 +187,6 @@ def _closing_lines(summary: RunSummary) -> list[str]:
     return lines
 
 
-# MERGED: What `filterloop score` prints and writes.
-_SUFFIXES = (".jsonl", ".parquet")
-
-
 def require_writable(out: Path, config: Config) -> None:
     if out.suffix not in _SUFFIXES:
         raise BadInput(f"--out: the name must end in {' or '.join(_SUFFIXES)}.")
@@ -167,21 +205,6 @@ def write_scores(scores: Path, out: Path) -> None:
             file.writelines(json.dumps(row) + "\n" for row in _rows(scores))
     except OSError as error:
         raise BadInput(f"Cannot write {out}: {error.strerror}. The scores are in {scores}.") from None
-
-
-def print_scores(summary: RunSummary, out: Path | None, *, as_json: bool) -> None:
-    if not summary.scores:
-        print_summary(summary, as_json=as_json)
-        return
-    scores = Path(summary.scores)
-    statuses = Counter(read_table(scores, ["status"])["status"].to_pylist())
-    if as_json:
-        found = {"statuses": statuses, "samples": list(_rows(scores))}
-        print(json.dumps(summary.model_dump(mode="json") | found, indent=1))
-        return
-    print_summary(summary, as_json=False)
-    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
-    print(printable(f"Scored {statuses.total()} samples: {counts}." + (f"\nWrote {out}." if out else "")))
 
 
 def _rows(scores: Path) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Asking SLURM. None of this needs its accounting database."""
+"""SLURM's commands: reading the queue and partitions, and building sbatch options. None needs accounting."""
 
 import math
 import os
@@ -35,10 +35,45 @@ _CONNECTION = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|SACK_\w+)")
 # srun would offer the token to the nodes, which take none, and no step would start.
 UNSET_JWT = "unset SLURM_JWT"
 _OUTAGE = re.compile(r"unable to contact|socket timed out|connect failure|zero bytes|temporarily", re.IGNORECASE)
+Options = dict[str, str | int | bool]
+_RESERVED_OPTIONS = {
+    "array": "each shard is a job",
+    "ntasks": "set compute.processes",
+    "no-requeue": "set `requeue: false`",
+    "signal": "set recovery.grace_seconds",
+    "wait": "the loop waits for its jobs",
+    "wrap": "set compute.setup",
+}
+_SECONDS_TO_REQUEUE = 30
+_EARLIEST_WARNING_SECONDS = 65535
+# The job asks for GPUs by task, so that each node gets as many as it has tasks. Its step asks for their sum, since
+# NCCL must see the GPUs of a node's other ranks. With --gpu-bind=none, SLURM 22.05 would not say which those are.
+UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
+
+
+@dataclass(frozen=True)
+class SlurmNode:
+    name: str
+    cores: int
+    devices: Mapping[DeviceType, int]
+    most_minutes: float
+    default_minutes: float = math.inf
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    reason: str
+    script: Path
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _FINAL
 
 
 def environment_for(program: str) -> dict[str, str]:
-    """Without the variables of the job that we run in, from which SLURM's commands would take their defaults."""
+    """Drops the variables of the job that we run in, from which SLURM's commands would take their defaults."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -65,7 +100,7 @@ def _cluster_for(program: str) -> str | None:
 
 @contextmanager
 def outside_our_allocation(also_without: set[str]) -> Iterator[None]:
-    """For a library that runs those commands. submitit's own way also drops SLURM_CONF."""
+    """Hides our job's variables from a library that runs sbatch. submitit's own way also drops SLURM_CONF."""
     kept = environment_for("sbatch").keys() - also_without
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
@@ -96,18 +131,6 @@ def refusal(program: str, complaint: str) -> BadInput | RetryableError:
     return BadInput(f"SLURM refused `{program}`: {complaint.strip()}\nCheck compute.sbatch and compute.processes.")
 
 
-@dataclass(frozen=True)
-class QueuedJob:
-    id: str
-    state: str
-    reason: str
-    script: Path
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in _FINAL
-
-
 def _list_jobs() -> dict[str, QueuedJob]:
     lines = ask_slurm("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i|%T|%r|%o").splitlines()
     rows = (line.split("|", 3) for line in lines if line.count("|") >= 3)
@@ -136,7 +159,7 @@ class Queue:
             return self._jobs
 
     def last_known(self, job_id: str, at_most_seconds_old: float) -> QueuedJob | None:
-        """Jobs go on while the controller is away."""
+        """Falls back on the last answer, since jobs go on while the controller is down."""
         with suppress(FilterloopError):
             self.jobs(at_most_seconds_old)
         return self._jobs.get(job_id)
@@ -146,35 +169,8 @@ class Queue:
             self._jobs = self._jobs | {job_id: QueuedJob(job_id, "PENDING", "None", script)}
 
 
-# MERGED: What a partition has, and the sbatch options that ask for a part of it.
-Options = dict[str, str | int | bool]
-
-_OURS = {
-    "array": "each shard is a job",
-    "ntasks": "set compute.processes",
-    "no-requeue": "set `requeue: false`",
-    "signal": "set recovery.grace_seconds",
-    "wait": "the loop waits for its jobs",
-    "wrap": "set compute.setup",
-}
-_SECONDS_TO_REQUEUE = 30
-_EARLIEST_WARNING_SECONDS = 65535
-# The job asks for GPUs by task, so that each node gets as many as it has tasks. Its step asks for their sum, since
-# NCCL must see the GPUs of a node's other ranks. With --gpu-bind=none, SLURM 22.05 would not say which those are.
-UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
-
-
-@dataclass(frozen=True)
-class SlurmNode:
-    name: str
-    cores: int
-    devices: Mapping[DeviceType, int]
-    most_minutes: float
-    default_minutes: float = math.inf
-
-
 def nodes_of(partition: object) -> list[SlurmNode]:
-    """Of the partitions named, or else of the default one."""
+    """Returns the nodes of the named partitions, or else of the default one."""
     nodes: dict[str, SlurmNode] = {}
     for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G|%l|%L").splitlines():
         name, cores, its_partition, gres, limit, default = line.split("|")
@@ -188,7 +184,7 @@ def nodes_of(partition: object) -> list[SlurmNode]:
 
 
 def count_devices(gres: str) -> dict[DeviceType, int]:
-    """From such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
+    """Parses a GRES string such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
     entries = [entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(",")]
     counts = {
         device: sum(int(entry[-1]) if entry[-1].isdecimal() else 1 for entry in entries if entry[0] == kind.slurm_gres)
@@ -198,7 +194,7 @@ def count_devices(gres: str) -> dict[DeviceType, int]:
 
 
 def minutes(time: object) -> float:
-    """From [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
+    """Parses [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))):
         return math.inf
     parts = [int(part) for part in match[2].split(":")]
@@ -214,16 +210,16 @@ def require_usable_time(options: Options, nodes: list[SlurmNode]) -> None:
 
 
 def grace_within_time_limit(grace_seconds: float, options: Options, nodes: list[SlurmNode]) -> float:
-    """A job is warned that long before its limit, and must have had time to make progress by then."""
+    """Caps the grace period: a job is signalled that long before its limit, and must make progress first."""
     limit = minutes(options["time"]) if "time" in options else min(node.default_minutes for node in nodes)
     return min(grace_seconds, max(LEAST_GRACE_SECONDS, 60 * limit / 3))
 
 
 def sbatch_options(resources: Resources, grace_seconds: float) -> Options:
-    """Ours give way to the user's."""
+    """The user's options override the defaults here."""
     own = resources.stage.sbatch
-    for name in own.keys() & _OURS.keys():
-        raise BadInput(f"compute.sbatch: {name} cannot be set here; {_OURS[name]}.")
+    for name in own.keys() & _RESERVED_OPTIONS.keys():
+        raise BadInput(f"compute.sbatch: {name} cannot be set here; {_RESERVED_OPTIONS[name]}.")
     options: Options = {
         "ntasks": resources.processes,
         "nodes": f"1-{resources.processes}",

@@ -1,4 +1,4 @@
-"""The page: its parts, put into the template."""
+"""Assembling the report from its parts and the template, and writing it to a file."""
 
 import base64
 import gzip
@@ -13,6 +13,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from filterloop.errors import BadInput
+from filterloop.faults import is_disk_full
+from filterloop.files import write_text
 from filterloop.records.comparison import Comparison
 from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.intake import Splits
@@ -22,13 +25,42 @@ from filterloop.report.html import overview
 from filterloop.report.html.charts import Figure, differences_figure, moves_figure, score_figures, spread_figure
 from filterloop.report.html.overview import time_figure, time_rows, time_spent
 from filterloop.report.html.samples import SampleTable
-from filterloop.report.html.source import Source, comparison_of, runs_of, validation_scores
-from filterloop.report.html.text import last_part, shown
+from filterloop.report.html.source import Source, comparison_of, own_arm_of, runs_of, validation_scores
 from filterloop.report.intake import describe_intake
+from filterloop.report.text import last_part, sanitize
+from filterloop.store.home import Home
+from filterloop.store.relocation import open_home
+from filterloop.store.runs import find_run
 
 _ASSETS = Path(__file__).with_name("assets")
 # Below this the samples stay plain text, which other tools can search.
 _PACKED_FROM_CHARACTERS = 4_000_000
+
+
+def write_report(run: str | None, out: Path | None, details: int, thumbnails: int) -> tuple[Source, Path]:
+    """Returns the run that was reported on, and the file."""
+    home = open_home()
+    source = Source(home, find_run(home, run))
+    # A comparison ends with a control, but is about the config.
+    if run is None and (own := own_arm_of(source)):
+        source = Source(home, own)
+    file = (out or Path(f"report-{source.run.name}.html")).absolute()
+    _require_harmless(file, home)
+    page = render_page(source, details, thumbnails)
+    try:
+        write_text(file, page)
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise BadInput(f"--out: cannot write {file}: {error.strerror}.") from None
+    return source, file
+
+
+def _require_harmless(file: Path, home: Home) -> None:
+    if file.exists() and file.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"--out: {file} exists, and would be lost. Give a name that ends in .html.")
+    if home.entry_holding(file.resolve()):
+        raise BadInput(f"--out: {file} is among the store's stages, which must not change. Name another.")
 
 
 def render_page(source: Source, details: int, thumbnails: int) -> str:
@@ -78,7 +110,7 @@ def _comparison_figures(comparison: Comparison) -> dict[str, Figure]:
 
 
 def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
-    """One for each suite, since a game's scores run to 100."""
+    """Returns a figure for each suite, since a game's scores run to 100 and a data set's to 1."""
     found = {
         suite: [(arm.name, gain) for arm in report.arms if (gain := arm.suites[suite].difference)]
         for suite in report.suites
@@ -88,7 +120,7 @@ def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
 
 
 def _embedded(content: object) -> Markup:
-    """JSON, or base64 of it gzipped. Neither has a `<`, with which text could end its element."""
+    """Returns JSON, gzipped in base64 if it is long. Neither has a `<`, which could end the script element."""
     text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
     if len(text) >= _PACKED_FROM_CHARACTERS:
         return Markup(base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode())
@@ -102,8 +134,8 @@ def _render(**parts: Any) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        # So no text reaches the page with a secret or a control character in it.
-        finalize=lambda value: value if isinstance(value, Markup) else shown(str(value)),
+        # This way no text reaches the page with a secret or a control character in it.
+        finalize=lambda value: value if isinstance(value, Markup) else sanitize(str(value)),
     )
     own = "\n".join((_ASSETS / name).read_text("utf-8") for name in ("page.js", "charts.js", "samples.js"))
     scripts = [get_plotlyjs(), own]

@@ -19,8 +19,7 @@ from filterloop.records.ledger import FilterFolder
 from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RoundSummary, RunSummary
-from filterloop.report.progress import Advance
-from filterloop.report.stage_times import earlier_seconds
+from filterloop.report.progress import Advance, earlier_seconds
 from filterloop.report.text import markdown_table, markdown_text, score_text, short_duration_text
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import Pool
@@ -29,15 +28,17 @@ from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder
 from filterloop.store.tracking.mlflow_ui import mlflow_run_url
 
-# MERGED: Samples by score, as a small SVG image. Importing a plotting library would take longer than a cached round.
 _BINS = 10
 _WIDTH, _HEIGHT, _MARGIN, _TOP, _BASE = 640, 250, 20, 46, 205
-# Each can be read on the UI's light and on its dark background.
+# Each colour can be read on the UI's light and on its dark background.
 _KEPT, _DROPPED, _INK = "#3b82f6", "#b4bcc8", "#7c8594"
+_MOST_SOURCES = 30
 
 
 @dataclass(frozen=True)
 class Histogram:
+    """Samples by score, drawn as SVG by hand: importing a plotting library takes longer than a cached round."""
+
     kept: list[int]
     dropped: list[int]
     unscored: int
@@ -45,7 +46,7 @@ class Histogram:
     @classmethod
     def of(cls, scores: NDArray[np.float64], is_kept: NDArray[np.bool_]) -> Self:
         is_scored = np.isfinite(scores)
-        # Not np.histogram, by whose edges a score of 0.3 lies below 0.3.
+        # np.histogram's rounded edges would put a score of 0.3 in the bin below.
         bins = (scores[is_scored] * _BINS + 1e-9).astype(int).clip(0, _BINS - 1)
         kept, dropped = (np.bincount(bins[is_kept[is_scored] == side], minlength=_BINS) for side in (True, False))
         return cls(kept.tolist(), dropped.tolist(), int((~is_scored).sum()))
@@ -72,18 +73,6 @@ class Histogram:
         return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
 
 
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
-
-
-def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
-
-
-# MERGED: A finished round as a page, and as a row among the others.
-_MOST_SOURCES = 30
-
-
 @dataclass(frozen=True)
 class RoundView:
     summary: RoundSummary
@@ -94,7 +83,8 @@ class RoundView:
     def headline(self) -> str:
         row, count = self.summary, len(self.summary.warnings)
         parts = [f"Validation {score_text(row.validation)}", f"kept {row.kept:,}"]
-        parts += ["refused"] * (not row.accepted) + [f"{count} warning{'s' * (count > 1)}"] * bool(count)
+        parts += [] if row.accepted else ["refused"]
+        parts += [f"{count} warning{'s' if count > 1 else ''}"] if count else []
         return " · ".join(parts)
 
     def page(self) -> str:
@@ -132,31 +122,15 @@ class RoundView:
             yield f"Dropped: {reason.removeprefix('dropped_').replace('_', ' ')}", f"{count:,}"
         for work, compute in (("Training", row.training), ("Scoring", row.scoring)):
             if compute:
-                trained = f", {compute.trained_tokens:,} trained" * (work == "Training")
+                trained = f", {compute.trained_tokens:,} trained" if work == "Training" else ""
                 yield f"{work}: tokens", f"{compute.generated_tokens:,} generated{trained}"
                 yield f"{work}: device time", short_duration_text(compute.device_seconds)
-
-
-def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
-    """No user's text: one of Prefect's two UIs reads a table's cells as Markdown, and the other does not."""
-    compute = (row.training or Compute()) + (row.scoring or Compute())
-    return {
-        "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
-        "pool": f"{row.pool:,}",
-        "kept": f"{row.kept:,}",
-        "dropped": f"{sum(row.dropped.values()):,}",
-        "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
-        "validation": score_text(row.validation),
-        "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
-        "device time": short_duration_text(compute.device_seconds) if row.training else "-",
-        "warnings": str(len(row.warnings)),
-    }
 
 
 def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float = 0) -> None:
     summary = run.record.summary
     if summary.flow_run and not (summary.only_scores or summary.evaluates):
-        with run.board.sparing_the_run():
+        with run.board.suppressing_errors():
             earlier = earlier_seconds(summary, *_other_runs(run.home, summary.run, summary.attempt))
             outlook = loop_outlook(summary, run.config.rounds, advance, stage_seconds, earlier)
             show_outlook(run, "progress", outlook, summary.flow_run)
@@ -164,7 +138,7 @@ def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float
 
 @lru_cache(maxsize=1)
 def _other_runs(home: Home, name: str, attempt: int) -> tuple[dict[str, RunSummary], list[RunSummary]]:
-    """The store's runs and this one's earlier attempts, read once for each attempt."""
+    """Reads the store's runs and this run's earlier attempts, once for each attempt."""
     runs = {}
     for file in home.folder.glob("runs/*/summary.json"):
         with suppress(OSError, ValueError, BadInput):
@@ -177,10 +151,10 @@ def show_outlook(run: Run, key: str, outlook: Outlook, owner: str, task: str | N
 
 
 def show_round(run: Run, before: Pool, after: Pool) -> None:
-    """On the round's own run, and on the loop's."""
+    """Shows the finished round on its own flow run and on the loop's."""
     summary = run.record.summary
     assert summary.flow_run
-    with run.board.sparing_the_run():
+    with run.board.suppressing_errors():
         view = RoundView(summary.rounds[-1], _count_readmitted(before, after), _histogram(after), _mlflow_links(run))
         page = view.page()
         for owner in (flow_run.id, summary.flow_run):
@@ -205,3 +179,27 @@ def _mlflow_links(run: Run) -> dict[str, str]:
     stages = {stage.name: stage.mlflow_run for stage in run.record.summary.stages if stage.round == run.round}
     ids = {"the whole run": run.mlflow_run, **stages}
     return {name: url for name, id_ in ids.items() if id_ and (url := mlflow_run_url(run.home, id_))}
+
+
+def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
+
+
+def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+
+
+def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
+    """Holds no user text, since only one of Prefect's two UIs reads a table's cells as Markdown."""
+    compute = (row.training or Compute()) + (row.scoring or Compute())
+    return {
+        "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
+        "pool": f"{row.pool:,}",
+        "kept": f"{row.kept:,}",
+        "dropped": f"{sum(row.dropped.values()):,}",
+        "re-admitted": "-" if readmitted is None else f"{readmitted:,}",
+        "validation": score_text(row.validation),
+        "generated tokens": f"{compute.generated_tokens:,}" if row.training else "-",
+        "device time": short_duration_text(compute.device_seconds) if row.training else "-",
+        "warnings": str(len(row.warnings)),
+    }

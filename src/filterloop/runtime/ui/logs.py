@@ -1,4 +1,4 @@
-"""What reaches Prefect's log of a run, its own lines about an error included."""
+"""Cleaning what reaches Prefect's log of a run, and wording its errors for Prefect's UI."""
 
 import logging
 import re
@@ -15,6 +15,7 @@ _FAILED_STATE = re.compile(r"^(Finished in state Failed)\(.*", re.DOTALL)
 # error, and [link=…] makes a link. A character without width after the bracket keeps both as text.
 _ACTIVE_TAG = re.compile(r"\[(?=(/|@|link[= ])[^\[]*\])")
 _WORD_JOINER = "\u2060"
+_LONGEST_CAUSE = 500
 
 
 def keep_run_logs_plain() -> None:
@@ -24,7 +25,7 @@ def keep_run_logs_plain() -> None:
 
 def _make_plain(record: logging.LogRecord) -> bool:
     try:
-        # That would repeat the error, as one long line.
+        # Prefect's line for a failed state would repeat the error, as one long line.
         text = _FAILED_STATE.sub(r"\1", record.getMessage())
     except (TypeError, ValueError):
         return True  # a call with the wrong arguments, which logging reports itself
@@ -39,12 +40,11 @@ def _make_plain(record: logging.LogRecord) -> bool:
     return True
 
 
-# MERGED: An error whose first line, which is all that a list of runs shows, has the cause and the way to go on.
-_LONGEST_CAUSE = 500
-
-
 def as_shown(error: Exception, advice: str = "") -> FilterloopError:
-    """Of the same kind, if it is one of ours. Giving it advice a second time changes nothing."""
+    """Puts the cause and the advice on the first line, which is all that Prefect's list of runs shows.
+
+    A FilterloopError keeps its type, and any other becomes StageFailed. Advice is never added twice.
+    """
     text = printable(explain(error))
     if advice and advice not in text.partition("\n")[0]:
         text = _with_advice(text, advice)
@@ -63,8 +63,8 @@ def how_to_go_on(summary: RunSummary, error: Exception, *, can_retry: bool) -> s
         way = f"repeat `filterloop {'compare' if summary.is_arm else 'score'}`"
     else:
         way = f"run `filterloop resume {summary.run}`"
-        way += " (with --set for any setting to change)" * isinstance(error, BadInput)
-    return f"To go on{place}, {'press Retry or ' * can_retry}{way}."
+        way += " (with --set for any setting to change)" if isinstance(error, BadInput) else ""
+    return f"To go on{place}, {'press Retry or ' if can_retry else ''}{way}."
 
 
 def _with_advice(text: str, advice: str) -> str:

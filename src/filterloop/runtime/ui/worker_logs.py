@@ -1,4 +1,4 @@
-"""What a stage's workers print, at a rate that a server can take however many they are and however much they say."""
+"""Reading what a stage's workers print, rate-limited so that it cannot flood the Prefect server."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filterloop.privacy import redact
 from filterloop.records.jobs import JobFolder
+from filterloop.records.summary import RunSummary
 from filterloop.report.text import printable, size_text
 
 BURST_CHARACTERS = 100_000
@@ -24,6 +25,12 @@ def worker_logs_in(stage_folder: Path) -> list[Path]:
     return sorted(stage_folder.glob("jobs/*/worker*.log"))
 
 
+def latest_worker_logs(summary: RunSummary) -> list[Path]:
+    """Returns the logs of the latest stage that has any."""
+    found = (worker_logs_in(Path(stage.path)) for stage in reversed(summary.stages) if stage.path)
+    return next(filter(None, found), [])
+
+
 def writer_of(log: Path) -> str:
     return log.parent.name + "".join(log.suffixes[:-1]).replace(".", " part ")
 
@@ -32,7 +39,7 @@ class WorkerLogs:
     """An entry holds the new lines of one log, or the last of them if they are many."""
 
     def __init__(self, stage_folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        """What is there already belongs to earlier attempts."""
+        """Text that is already in the logs belongs to earlier attempts, and is skipped."""
         self._folder = stage_folder
         self._clock = clock
         self._bytes_read = dict(self._sizes())
@@ -53,7 +60,7 @@ class WorkerLogs:
                 yield JobFolder(log.parent), entry
 
     def last_words(self) -> Iterator[tuple[JobFolder, str]]:
-        """One entry for each log that has more, whatever the allowance: a failure's cause stands there."""
+        """Yields the rest of every log, ignoring the rate limit, since the cause of a failure is at the end."""
         for log in self._waiting():
             if entry := self._read(log, is_last=True):
                 yield JobFolder(log.parent), entry
@@ -68,7 +75,7 @@ class WorkerLogs:
         return sorted(grown, key=lambda log: self._last_turn.get(log, float("-inf")))
 
     def _read(self, log: Path, *, is_last: bool) -> str:
-        """Only whole lines, since a part of a secret would not be recognised."""
+        """Reads only whole lines, since a part of a secret would not be redacted."""
         start = self._bytes_read.get(log, 0)
         with log.open("rb") as file:
             skipped = max(0, file.seek(0, os.SEEK_END) - start - _MOST_BYTES_READ)
@@ -86,7 +93,7 @@ def _entry(name: str, text: str, left_out: int) -> str:
     lines, shown, room = [line for line in re.split(r"[\r\n]", redact(text)) if line.strip()], [], LONGEST_ENTRY
     while lines:
         line = printable(lines[-1])
-        line = f"{name}: {line[:_LONGEST_LINE]}{'…' * (len(line) > _LONGEST_LINE)}"
+        line = f"{name}: {line[:_LONGEST_LINE]}{'…' if len(line) > _LONGEST_LINE else ''}"
         if (room := room - len(line) - 1) < 0:
             break
         shown.append(line)

@@ -1,4 +1,7 @@
-"""TensorBoard and Weights & Biases. Each is written to from a process of its own, which can hang or die harmlessly."""
+"""Sending metric curves to MLflow, TensorBoard and Weights & Biases. A tracker's failure never stops training.
+
+TensorBoard and Weights & Biases each run in a child process, which can hang or die harmlessly.
+"""
 
 import atexit
 import os
@@ -18,12 +21,13 @@ from filterloop.files import expand_home
 _TITLES = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases"}
 _NEEDING_NO_KEY = ("offline", "dryrun", "disabled")
 _WANDB_SECONDS = 60
+_SECONDS_BETWEEN_TRIES = 120
 
 
 @dataclass(frozen=True)
 class Point:
     curve: str
-    """Such as `train`. Its metrics share one count of steps."""
+    """The curve's name, such as `train`. Its metrics share one count of steps."""
     step: int
     metrics: Mapping[str, float]
 
@@ -44,8 +48,16 @@ class TrackedRun:
         return expand_home(os.environ.get("TENSORBOARD_LOGGING_DIR") or self.home / "tensorboard") / self.name
 
 
+StampedPoint = tuple[Point, float]
+"""A point and its time stamp. MLflow recognises a repeated point only if the time stamp is equal too."""
+_Request = Sequence[Point] | int
+"""A request holds the points to add, or the run's exit status."""
+_Reply = tuple[str | None, str | None]
+"""A reply holds the curves' location, the first time only, and any error."""
+
+
 def usable_trackers(report_to: Sequence[str]) -> list[str]:
-    """Raises if one that is named cannot be used. `all` names none, and takes those that can."""
+    """Raises BadInput if a named tracker cannot be used. `all` takes only those that can."""
     obstacles = {name: _obstacle(name) for name in _TITLES if name in report_to or "all" in report_to}
     if problems := [obstacle for name, obstacle in obstacles.items() if obstacle and name in report_to]:
         raise BadInput(f"report_to: {' '.join(problems)}")
@@ -62,14 +74,14 @@ def _obstacle(name: str) -> str | None:
 
 
 class Tracker:
-    """One that fails is given up, with a word to the user."""
+    """A tracker in a child process. If it fails, the user is told and it gets no more points."""
 
     timeout_seconds: float = 2 * _WANDB_SECONDS
 
     def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
         self._title = _TITLES[name]
         self._say = say
-        self._child: Child[_Question, _Answer] | None = Child(self._title, partial(_Serving, name, run))
+        self._child: Child[_Request, _Reply] | None = Child(self._title, partial(_TrackerProcess, name, run))
 
     def add(self, points: Sequence[Point]) -> None:
         self._ask(points)
@@ -78,11 +90,11 @@ class Tracker:
         self._ask(int(has_failed))
         self._give_up()
 
-    def _ask(self, question: "_Question") -> None:
+    def _ask(self, request: _Request) -> None:
         if not self._child:
             return
         try:
-            place, fault = self._child.ask(question, self.timeout_seconds)
+            place, fault = self._child.ask(request, self.timeout_seconds)
         except ChildTimedOut:
             place, fault = None, f"it has not answered for {self.timeout_seconds:g} s"
         except (ChildDied, RetryableError):
@@ -102,29 +114,91 @@ class Tracker:
         self._child = None
 
 
-_Question = Sequence[Point] | int
-"""Points to add, or the run's exit status."""
-_Answer = tuple[str | None, str | None]
-"""Where the curves are, the first time; and what went wrong."""
+class Curves:
+    def __init__(
+        self,
+        loop: str,
+        log: Callable[[str, Sequence[StampedPoint]], None],
+        trackers: Sequence[Tracker],
+        say: Callable[[str], None],
+    ) -> None:
+        """`loop` is the MLflow run whose points the `trackers` get too."""
+        self._loop = loop
+        self._log = log
+        self._trackers = trackers
+        self._say = say
+        self._last_steps: dict[tuple[str, str, str], int] = {}
+        self._unsent: dict[str, list[StampedPoint]] = {}
+        self._failed_at: float | None = None
+        self._refused: set[str] = set()
+        self.steps_by_round: dict[int, int] = {}
+
+    def steps_before(self, round_number: int) -> int:
+        """Also counts steps that were refused or came after the chosen checkpoint, so that it never decreases."""
+        return sum(steps for number, steps in self.steps_by_round.items() if number < round_number)
+
+    def add(self, run_id: str, points: Iterable[Point]) -> None:
+        """A step that a curve has already passed is left as it is, since no tracker can take a point back."""
+        if not (new := [fresh for point in points if (fresh := self._new_part(run_id, point)).metrics]):
+            return
+        self._unsent.setdefault(run_id, []).extend((point, time.time()) for point in new)
+        for tracker in self._trackers if run_id == self._loop else ():
+            tracker.add(new)
+        if self._failed_at is None or time.monotonic() - self._failed_at >= _SECONDS_BETWEEN_TRIES:
+            self.send()
+
+    def send(self) -> None:
+        try:
+            for run_id, points in list(self._unsent.items()):
+                self._log_unless_refused(run_id, points)
+                del self._unsent[run_id]
+            self._failed_at = None
+        except RetryableError as fault:
+            if self._failed_at is None:
+                self._say(f"The curves are kept until MLflow is back. {fault}")
+            self._failed_at = time.monotonic()
+
+    def close(self, *, has_failed: bool) -> None:
+        for tracker in self._trackers:
+            tracker.close(has_failed=has_failed)
+        self.send()
+
+    def _log_unless_refused(self, run_id: str, points: Sequence[StampedPoint]) -> None:
+        """A run may have been deleted in MLflow's UI, or a token may have expired."""
+        try:
+            self._log(run_id, points)
+        except RetryableError:
+            raise
+        except FilterloopError as refusal:
+            if run_id not in self._refused:
+                self._refused.add(run_id)
+                self._say(f"The curves in MLflow will have gaps, which does not affect the run. {refusal}")
+
+    def _new_part(self, run_id: str, point: Point) -> Point:
+        new = {}
+        for name, value in point.metrics.items():
+            if point.step > self._last_steps.get(key := (run_id, point.curve, name), -1):
+                self._last_steps[key], new[name] = point.step, value
+        return replace(point, metrics=new)
 
 
-class _Serving:
-    """The child's side. The library is started by the first question, since only questions have a time limit."""
+class _TrackerProcess:
+    """Runs in the child. The first request starts the library, since only requests have a time limit."""
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes us
         self._open = partial(_TensorBoard if name == "tensorboard" else _Wandb, run)
         self._writer: _TensorBoard | _Wandb | None = None
 
-    def __call__(self, question: _Question) -> _Answer:
+    def __call__(self, request: _Request) -> _Reply:
         is_first = self._writer is None
         try:
-            if isinstance(question, int):
+            if isinstance(request, int):
                 if self._writer:
-                    self._writer.close(question)
+                    self._writer.close(request)
                 return None, None
             self._writer = self._writer or self._open()
-            self._writer.add(question)
+            self._writer.add(request)
             return self._writer.place if is_first else None, None
         except Exception as error:
             return None, explain(error).partition("\n")[0]
@@ -186,77 +260,3 @@ class _Wandb:
 
     def close(self, status: int) -> None:
         self._run.finish(status)
-
-
-# MERGED: Curves on their way to MLflow and the other trackers: each point once, and none at the cost of training.
-StampedPoint = tuple[Point, float]
-"""With its time. MLflow takes a point that it already has for the same only if that is equal too."""
-_SECONDS_BETWEEN_TRIES = 120
-
-
-class Curves:
-    def __init__(
-        self,
-        loop: str,
-        log: Callable[[str, Sequence[StampedPoint]], None],
-        trackers: Sequence[Tracker],
-        say: Callable[[str], None],
-    ) -> None:
-        """`loop` is the MLflow run whose points the `trackers` get too."""
-        self._loop = loop
-        self._log = log
-        self._trackers = trackers
-        self._say = say
-        self._last_steps: dict[tuple[str, str, str], int] = {}
-        self._unsent: dict[str, list[StampedPoint]] = {}
-        self._failed_at: float | None = None
-        self._refused: set[str] = set()
-        self.steps_by_round: dict[int, int] = {}
-
-    def steps_before(self, round_number: int) -> int:
-        """Also those that were refused or came after the chosen checkpoint, so that the count never goes back."""
-        return sum(steps for number, steps in self.steps_by_round.items() if number < round_number)
-
-    def add(self, run_id: str, points: Iterable[Point]) -> None:
-        """A step that a curve has already passed is left as it is, since no tracker can take a point back."""
-        if not (new := [fresh for point in points if (fresh := self._new_part(run_id, point)).metrics]):
-            return
-        self._unsent.setdefault(run_id, []).extend((point, time.time()) for point in new)
-        for tracker in self._trackers if run_id == self._loop else ():
-            tracker.add(new)
-        if self._failed_at is None or time.monotonic() - self._failed_at >= _SECONDS_BETWEEN_TRIES:
-            self.send()
-
-    def send(self) -> None:
-        try:
-            for run_id, points in list(self._unsent.items()):
-                self._log_unless_refused(run_id, points)
-                del self._unsent[run_id]
-            self._failed_at = None
-        except RetryableError as fault:
-            if self._failed_at is None:
-                self._say(f"The curves are kept until MLflow is back. {fault}")
-            self._failed_at = time.monotonic()
-
-    def close(self, *, has_failed: bool) -> None:
-        for tracker in self._trackers:
-            tracker.close(has_failed=has_failed)
-        self.send()
-
-    def _log_unless_refused(self, run_id: str, points: Sequence[StampedPoint]) -> None:
-        """A run may have been deleted in MLflow's UI, or a token may have expired."""
-        try:
-            self._log(run_id, points)
-        except RetryableError:
-            raise
-        except FilterloopError as refusal:
-            if run_id not in self._refused:
-                self._refused.add(run_id)
-                self._say(f"The curves in MLflow will have gaps, which does not affect the run. {refusal}")
-
-    def _new_part(self, run_id: str, point: Point) -> Point:
-        new = {}
-        for name, value in point.metrics.items():
-            if point.step > self._last_steps.get(key := (run_id, point.curve, name), -1):
-                self._last_steps[key], new[name] = point.step, value
-        return replace(point, metrics=new)
