@@ -26,6 +26,6 @@ def align(
         from_round: With resume: keep that run's rounds before this one, whatever has changed.
         rerun: Stages to compute although they are cached, each as reward_model or as train:2.
     """
-    with open_run(Request(config, overrides or (), resume, from_round, rerun or (), aligns=True)) as run:
+    with open_run(Request(config, overrides or (), resume, from_round, rerun or (), kind="align")) as run:
         run_alignment(run, starting_model(run))
     return run.record.summary.model_dump(mode="json")

@@ -61,7 +61,7 @@ def compare(
     persist_result=False,
 )
 def _arm(config: str, overrides: list[str], title: str, allowance: Allowance | None) -> RunSummary:
-    with open_run(Request(config, overrides, is_arm=True)) as run:
+    with open_run(Request(config, overrides, kind="arm")) as run:
         run.display.say(f"Arm {title}: run {run.record.summary.run}.")
         run_loop(run, starting_model(run), next_round_rule(run, allowance))
     return require_whole(run.record.summary, is_control=allowance is not None)

@@ -68,7 +68,7 @@ def evaluate(
         resume: An earlier evaluation, by the 8 characters that end its name. Its settings replace the config.
         rerun: Stages to compute although they are cached, such as generate.
     """
-    with open_run(Request(config, overrides or (), resume, None, rerun or (), evaluates=True)) as run:
+    with open_run(Request(config, overrides or (), resume, None, rerun or (), kind="evaluate")) as run:
         with run.display.working_on("finding the models"):
             run.config = with_evaluated_commits(run.config)
         save_config(run.config, run.record.files.config)

@@ -22,7 +22,6 @@ from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data
 from filterloop.runtime.workers import run_worker
 from filterloop.store.cache import Workspace
-from filterloop.store.tracking.datasets import dataset_inputs
 from filterloop.store.tracking.trackers import usable_trackers
 from filterloop.store.user_code import fingerprint
 
@@ -51,8 +50,8 @@ def describe_reading(
     replies: Replies | None = None,
     trained: Sequence[Path] = (),
 ) -> Stage[T]:
-    """Of the files in `config.data`. The samples that `trained` names are not held out."""
-    usable_trackers(config.report_to)  # a run that Prefect starts has passed no check of the command's
+    """Describes the intake of the files in `config.data`. The samples that `trained` names are not held out."""
+    usable_trackers(config.report_to)  # A run that Prefect starts has not passed the command's checks.
     data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):
         run.placer.require_media_libraries(config)
@@ -87,7 +86,9 @@ def describe_reading(
         run.tracking.log_metrics(workspace.mlflow_run, counts | report.left_out)
 
     def log_and_read(folder: Path) -> T:
-        if run.record.summary.mlflow_run:  # a dry run has none
+        if run.record.summary.mlflow_run:  # A dry run has none.
+            from filterloop.store.tracking.datasets import dataset_inputs
+
             with run.unless_mlflow_fails():
                 run.tracking.log_inputs(run.mlflow_run, dataset_inputs(data, Splits(folder), run.digests))
         return read(folder)
@@ -119,7 +120,7 @@ def describe_reading(
 
 
 def given_prompt_inputs(config: Config) -> dict[str, object]:
-    """For a stage that generates nothing."""
+    """Returns the prompt settings that matter to a stage which generates nothing."""
     return {
         name: value for name, value in config.prompt.keyed().items() if name not in ("max_completion_tokens", "stop")
     }

@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from common import run_worker
 from filterloop.config.align_defaults import pairs_data
 from filterloop.config.loading import load_config
+from filterloop.data import intake
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, FitFolder
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import FitJob, IntakeJob, JobFolder, Replies, Runtime
-from filterloop.workers import intake
 
 FEW_PAIRS = ("align.preferences=generated:word-lists:14", "align.held_out=4")
 

@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from common import config_with, infer_job, shared, train_job, write_jsonl
+from filterloop.data import intake
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, JobFolder
 from filterloop.records.media import MediaAccess
 from filterloop.records.samples import read_samples
-from filterloop.workers import intake
 
 SMALL_FRAMES = "media={min_frame_pixels: 3136}"
 _BITS = 8

@@ -15,7 +15,7 @@ from filterloop.config.curriculum import FilterConfig
 from filterloop.config.data_options import data_settings
 from filterloop.config.task import DataConfig, folder_and_split
 from filterloop.curriculum.filtering import count_dropped, describe_dropped, filter_samples
-from filterloop.curriculum.policies import load_policy
+from filterloop.curriculum.rules import load_rule
 from filterloop.data.formats.fields import column_name
 from filterloop.data.io.copying import copy_rows, require_output, require_replaceable
 from filterloop.data.io.data_files import DataFile
@@ -68,7 +68,7 @@ def filter(
     """
     named = [file] if isinstance(file, str | Path) else file
     chosen, data = _filter_settings(policy, settings), data_settings(named, format, columns)
-    reads_scores = load_policy(chosen.policy).reads_scores
+    reads_scores = load_rule(chosen.policy).reads_scores
     if scores and score_column:
         raise BadInput("Scores come from --scores or from --score-column, not from both.")
     column = score_column or data.columns.get("prior_score")

@@ -42,11 +42,11 @@ def check_request(request: Request, home: Home) -> tuple[Request, Order]:
     # A user's policy runs in this process, and its prints must not spoil --json.
     with redirect_stdout(sys.stderr):
         order = request.resolve(home)
-        if request.evaluates:
+        if request.kind == "evaluate":
             require_ready_to_evaluate(order.config)
             return request, order
-        request = replace(request, aligns=request.aligns or order.config.align is not None)
-        require_runnable(order.config, aligns=request.aligns)
+        request = replace(request, kind="align") if order.config.align else request
+        require_runnable(order.config, aligns=request.kind == "align")
     return request, order
 
 
@@ -60,10 +60,10 @@ def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], obj
 
         get_ready()
         overrides, rerun = list(request.overrides), list(request.rerun)
-        if request.evaluates:
+        if request.kind == "evaluate":
             state = evaluate(request.config, overrides, request.resume, rerun, return_state=True)
         else:
-            flow = align if request.aligns else filter_loop
+            flow = align if request.kind == "align" else filter_loop
             state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
     run = RunFolder.named(home, run_name(state.state_details.flow_run_id))
     if not run.summary_file.exists():
@@ -72,7 +72,7 @@ def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], obj
 
 
 def dry_run_flow(request: Request, order: Order) -> list[PlannedStage]:
-    if request.evaluates:
+    if request.kind == "evaluate":
         raise BadInput("--dry-run plans a loop, and this is an evaluation.")
     with redirect_stdout(sys.stderr):
         with quick_imports():
@@ -139,7 +139,7 @@ def start_detached(request: Request, home: Home) -> RunSummary:
 def _command_line(request: Request) -> list[str]:
     options = [*(f"--set={item}" for item in request.overrides), *(f"--rerun={stage}" for stage in request.rerun)]
     if request.resume is None:
-        return ["evaluate" if request.evaluates else "run", *options, "--", request.config]
+        return ["evaluate" if request.kind == "evaluate" else "run", *options, "--", request.config]
     fork = [] if request.from_round is None else [f"--from-round={request.from_round}"]
     return ["resume", *options, *fork, request.resume]
 

@@ -33,7 +33,7 @@ def evaluate(
     from filterloop.runtime.request import Request
     from filterloop.store.relocation import open_home
 
-    request, home = Request(config, overrides, rerun=rerun, evaluates=True), open_home()
+    request, home = Request(config, overrides, rerun=rerun, kind="evaluate"), open_home()
     if out and detach:
         raise BadInput(
             "--out needs the results. Repeat the command with it once the run has ended: all is then cached."

@@ -32,7 +32,7 @@ def align(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how
     with quick_imports():
         from filterloop.runtime.request import Request
 
-    start(Request(config, overrides, rerun=rerun, aligns=True), **how)
+    start(Request(config, overrides, rerun=rerun, kind="align"), **how)
 
 
 @click.command()
@@ -55,7 +55,7 @@ def resume(
         resume=earlier.name,
         from_round=from_round,
         rerun=rerun,
-        evaluates=earlier.summary().evaluates,
+        kind="evaluate" if earlier.summary().evaluates else "loop",
     )
     start(request, **how)
 

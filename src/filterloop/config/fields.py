@@ -49,12 +49,12 @@ def with_marked(value: Any, mark: Mark, change: Callable[[str], str]) -> Any:
 
 def user_code(section: Section, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yields each setting that names code of the user's on which results depend, with its `file.py:name`."""
+    fields = type(section).model_fields
     for name, value in section:
         if isinstance(value, Section):
             yield from user_code(value, f"{prefix}{name}.")
-        elif USER_CODE in type(section).model_fields[name].metadata and isinstance(value, str):
-            if plugins.is_reference(value):
-                yield prefix + name, value
+        elif USER_CODE in fields[name].metadata and isinstance(value, str) and plugins.is_reference(value):
+            yield prefix + name, value
 
 
 def general(key: str) -> str:

@@ -1,9 +1,9 @@
 """What `run` and `status` report. With --json this is printed as it is, so fields are only ever added."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field, model_validator
 
 from filterloop.records.compute import Compute
 from filterloop.records.evaluation import EvaluationReport
@@ -11,6 +11,9 @@ from filterloop.records.stored import Document, Record
 
 StageState = Literal["computed", "cached", "failed", "running"]
 RunState = Literal["completed", "stopped", "failed", "running"]
+RunKind = Literal["loop", "align", "score", "evaluate", "arm"]
+"""An `arm` is one of the loops of `filterloop compare`."""
+_KIND_FLAGS = {"only_scores": "score", "evaluates": "evaluate", "is_arm": "arm"}
 Interruption = Literal["cancelled", "paused", "deleted"]
 
 _WHAT_HAPPENED = {"cancelled": "cancelled", "paused": "paused in Prefect", "deleted": "deleted in Prefect"}
@@ -139,6 +142,7 @@ class Alignment(Record):
 class RunSummary(Document):
     run: str
     config: str
+    kind: RunKind = "loop"
     state: RunState = "running"
     reason: str | None = None
     """Why it stopped or failed."""
@@ -147,7 +151,6 @@ class RunSummary(Document):
     set_aside: int = 0
     broken: int = 0
     alignment: Alignment | None = None
-    evaluates: bool = False
     evaluation: EvaluationReport | None = None
     """Only once every arm has finished every suite."""
     baseline: float | None = None
@@ -161,12 +164,8 @@ class RunSummary(Document):
     registered: str | None = None
     """The best model's address in MLflow's registry."""
     test: TestScores | None = None
-    is_arm: bool = False
-    """It is a run of `filterloop compare`."""
-    only_scores: bool = False
-    """It is a run of `filterloop score`."""
     scores: str | None = None
-    """The file with such a run's result."""
+    """The file with the result of `filterloop score`."""
     stages: list[StageSummary] = Field([])
     overrides: list[str] = Field([])
     reruns: dict[str, float] = Field({})
@@ -188,6 +187,31 @@ class RunSummary(Document):
     pauses: int = 0
     """The attempts that Resume began, which Prefect's own count leaves out."""
     mlflow_run: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_kind(cls, stored: Any) -> Any:
+        """A stored summary may tell its kind only by these flags, which are also part of the JSON output."""
+        if not isinstance(stored, dict):
+            return stored
+        usual = "align" if stored.get("alignment") else "loop"
+        kind = next((kind for flag, kind in _KIND_FLAGS.items() if stored.get(flag)), usual)
+        return {"kind": kind} | {name: value for name, value in stored.items() if name not in _KIND_FLAGS}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def only_scores(self) -> bool:
+        return self.kind == "score"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def evaluates(self) -> bool:
+        return self.kind == "evaluate"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def is_arm(self) -> bool:
+        return self.kind == "arm"
 
     @property
     def has_reached_its_end(self) -> bool:

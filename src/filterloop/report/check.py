@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
-from filterloop.curriculum.adaptive.policy import keeps_beliefs
-from filterloop.curriculum.adaptive.waves import most_scoring_rollouts
+from filterloop.curriculum.policies import policy_of
 from filterloop.devices import ACCELERATORS
 from filterloop.memory.cures import gib, part_title
 from filterloop.memory.plan import PARTS, MemoryPlan
@@ -44,7 +43,7 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
     if config.test.enabled:
         generated += 2 * data.test * config.select.rollouts
     if config.baseline.score_pool:
-        generated += most_scoring_rollouts(config, data.train, data.train)
+        generated += policy_of(config).scoring.most_rollouts(data.train, data.train)
     trained = copies = 0
     pool = _pool_after_filter(config, data.train) if config.baseline.score_pool else data.train
     for settings in (for_round(config, number) for number in range(config.rounds)):
@@ -52,9 +51,9 @@ def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projectio
         trained += train.groups_in_round(pool) * train.group_size
         saves = len(train.saved_steps(pool))
         copies += saves * (3 if train.carry.optimizer else 1)
-        scored = data.train if settings.score.over == "all" or keeps_beliefs(settings) else pool
+        scored = data.train if settings.score.over == "all" or policy_of(settings).has_posterior else pool
         generated += validation * (1 + saves if train.checkpoint == "best" else 1)
-        generated += most_scoring_rollouts(settings, pool, scored)
+        generated += policy_of(settings).scoring.most_rollouts(pool, scored)
         pool = _pool_after_filter(settings, scored)
     seconds = (generated + trained) * trial.generation_seconds + trained * trial.update_seconds
     return Projection(

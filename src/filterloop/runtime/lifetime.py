@@ -49,9 +49,7 @@ def open_run(request: Request) -> Iterator[Run]:
         started=datetime.now(UTC).isoformat(),
         flow_run=flow_run.id,
         pid=os.getpid(),
-        only_scores=request.only_scores,
-        evaluates=request.evaluates,
-        is_arm=request.is_arm,
+        kind=request.kind,
     )
     earlier_attempt = files.set_attempt_aside()
     attempt = max(flow_run.run_count, earlier_attempt.attempt + 1 if earlier_attempt else 1)
@@ -73,7 +71,7 @@ def open_run(request: Request) -> Iterator[Run]:
     with record.alive():
         # An arm's comparison has the buttons.
         controls = Controls(
-            {flow_run.id, flow_run.root_flow_run_id if request.is_arm else flow_run.id}, files.stop_request
+            {flow_run.id, flow_run.root_flow_run_id if request.kind == "arm" else flow_run.id}, files.stop_request
         )
         try:
             order = request.resolve(home, earlier_attempt)
@@ -81,11 +79,11 @@ def open_run(request: Request) -> Iterator[Run]:
             record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
             record.update(reruns=order.reruns.asked_at)
             save_config(config, record.files.config)
-            if request.evaluates:
+            if request.kind == "evaluate":
                 require_evaluable(config)
             else:
-                require_its_command(config, aligns=request.aligns)
-                (require_scorable if request.only_scores else require_feasible)(config)
+                require_its_command(config, aligns=request.kind == "align")
+                (require_scorable if request.kind == "score" else require_feasible)(config)
             for settings in every_round(config):
                 require_shared_locks(home, settings.compute.launcher)
             run = Run(config, home, record, PrefectExecutor(), Placer(home.subfolder("links")), order.reruns, log)
@@ -96,7 +94,7 @@ def open_run(request: Request) -> Iterator[Run]:
                 run.display.say(warning)
             watch_user_code(run)
             _start_tracking(run)
-            if request.only_scores or request.evaluates:
+            if request.kind in ("score", "evaluate"):
                 run.placer.require_scoring(config)
             else:
                 run.placer.require_all_rounds(config)

@@ -18,7 +18,7 @@ from filterloop.config.loading import (
 from filterloop.config.schema import Config
 from filterloop.config.secrets import references_in
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.records.summary import Fork, RunSummary
+from filterloop.records.summary import Fork, RunKind, RunSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
 
@@ -64,14 +64,11 @@ class Request:
     resume: str | None = None
     from_round: int | None = None
     rerun: Sequence[str] = ()
-    only_scores: bool = False
-    aligns: bool = False
-    evaluates: bool = False
-    is_arm: bool = False
+    kind: RunKind = "loop"
 
     @classmethod
     def to_score(cls, config: str, overrides: Sequence[str], *, rerun: bool = False) -> Self:
-        return cls(config, [*overrides, *_SCORING_ALONE], rerun=["baseline"] if rerun else [], only_scores=True)
+        return cls(config, [*overrides, *_SCORING_ALONE], rerun=["baseline"] if rerun else [], kind="score")
 
     def resolve(self, home: Home, earlier_attempt: RunSummary | None = None) -> Order:
         if self.resume is not None:
@@ -83,7 +80,7 @@ class Request:
             config = load_config_to_run(self.config, self.overrides)
             order = Order(config, name, split_secrets(self.overrides)[0], Reruns({}), None, None)
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
-        stages = _STAGES_OF_AN_EVALUATION if self.evaluates else _STAGES
+        stages = _STAGES_OF_AN_EVALUATION if self.kind == "evaluate" else _STAGES
         new = frozenset(_checked_stage(name, rounds, stages) for name in self.rerun)
         if earlier_attempt and earlier_attempt.reruns:
             return replace(order, reruns=Reruns(earlier_attempt.reruns))
@@ -98,7 +95,7 @@ class Request:
                 f"Run {earlier.name} only scores, and goes on when `filterloop score` is repeated. To resume a loop, "
                 "give its name."
             )
-        if summary.evaluates != self.evaluates:
+        if summary.evaluates != (self.kind == "evaluate"):
             kind = "an evaluation" if summary.evaluates else "no evaluation"
             raise BadInput(f"Run {earlier.name} is {kind}. `filterloop resume {earlier.name}` goes on with it.")
         if summary.evaluates and self.from_round is not None:

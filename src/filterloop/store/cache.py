@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -22,7 +22,9 @@ from filterloop.store.file_systems import require_locks
 from filterloop.store.home import Home
 from filterloop.store.manifest import find_damage, write_manifest
 from filterloop.store.tracking.artifacts import Artifacts
-from filterloop.store.tracking.mlflow import Tracking
+
+if TYPE_CHECKING:
+    from filterloop.store.tracking.mlflow import Tracking
 
 KEY_FILE = "key.json"
 _FILE_TIME_SLACK_SECONDS = 2
@@ -86,7 +88,7 @@ class Published:
 
 class StageCache:
     def __init__(
-        self, home: Home, settings: StoreConfig, tracking: Tracking, digests: Digests, say: Callable[[str], None]
+        self, home: Home, settings: StoreConfig, tracking: "Tracking", digests: Digests, say: Callable[[str], None]
     ) -> None:
         if settings.shared_folder:
             require_locks(Path(settings.shared_folder), "store.shared_folder")

@@ -4,9 +4,9 @@ import importlib
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from filterloop import faults, heartbeat
 from filterloop.errors import BadInput, FilterloopError, RetryableError
@@ -16,14 +16,28 @@ from filterloop.reads.notes import NOTES_VARIABLE, Place, notes_folder
 from filterloop.records.events import Event, EventLog
 from filterloop.records.jobs import InferJob, JobFolder, RolloutJob, read_job
 
+# Each is imported only for its own kind of job, since most of them load torch.
+_ENTRY_POINTS = {
+    "intake": "data.intake:run",
+    "similarity": "curriculum.adaptive.similarity:run",
+    "infer": "rollouts.shard:run",
+    "train": "training.trainer:run",
+    "trial": "training.trial:run",
+    "fit": "training.supervised.fitting:run",
+    "outside": "training.outside.trainer:run",
+    "model": "models.tiny:run",
+    "shapes": "models.shapes:run",
+    "merge": "models.loading:merge_adapter",
+}
 # Any other job that runs a user's code has the surroundings of training.
 _PLACES: dict[str, Place] = {"intake": "intake", "similarity": "intake", "infer": "infer"}
 
 
-def import_worker(kind: str) -> ModuleType:
+def import_worker(kind: str) -> Callable[[Any, JobFolder], None]:
     turn_off_usage_reports()
+    module, _, function = _ENTRY_POINTS[kind].partition(":")
     with quick_imports():
-        return importlib.import_module(f"filterloop.workers.{'tiny_model' if kind == 'model' else kind}")
+        return getattr(importlib.import_module(f"filterloop.{module}"), function)  # type: ignore[no-any-return]
 
 
 def run_job(job_file: Path) -> int:
@@ -36,12 +50,12 @@ def run_job(job_file: Path) -> int:
         kind, on_cpu = job.kind, not isinstance(job, RolloutJob) or job.runtime.device == "cpu"
         print(f"Process {os.getpid()} runs {job_file}")
         os.environ[NOTES_VARIABLE] = str(notes_folder(folder.folder.absolute(), _PLACES.get(kind, "train")))
-        worker = import_worker(kind)
+        run = import_worker(kind)
         if isinstance(job, InferJob) and not on_cpu:
             from filterloop.training.device_fit import require_inference_to_fit
 
             require_inference_to_fit(job)
-        worker.run(job, folder)
+        run(job, folder)
     except Exception as error:
         if isinstance(error, FilterloopError):
             print(error, file=sys.stderr)

@@ -4,12 +4,12 @@ import pytest
 
 from common import config_with, write_jsonl
 from filterloop.config.task import PromptConfig
+from filterloop.data import intake
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput
 from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, JobFolder
 from filterloop.records.samples import Sample
-from filterloop.workers import intake
 
 
 def codec_for(model, **settings):

@@ -164,7 +164,7 @@ def test_a_failed_run_gives_its_cause_and_the_command(run):
     assert "The grader keeps failing." in (shown := readable(report_of(run)))
     assert "filterloop resume" not in shown
 
-    amend(run, is_arm=False, only_scores=True, config="my config.yaml", overrides=["seed=1"])
+    amend(run, kind="score", config="my config.yaml", overrides=["seed=1"])
     assert "filterloop score &#39;my config.yaml&#39; --set seed=1" in report_of(run)
     run.config.unlink()
     amend(run, stages=[], baseline=None, best=None)
@@ -236,7 +236,7 @@ def test_an_outside_trainers_run_is_drawn_against_rounds_and_an_alignment_has_it
 def test_a_run_that_only_scores_has_evidence_and_no_decision(run):
     stages = run.summary().stages
     kept = [stages[0], stages[3].model_copy(update={"name": "baseline"}), stages[4]]
-    amend(run, only_scores=True, rounds=[], best=None, stages=[s.model_copy(update={"round": None}) for s in kept])
+    amend(run, kind="score", rounds=[], best=None, stages=[s.model_copy(update={"round": None}) for s in kept])
     samples, figures = (embedded(report_of(run), name) for name in ("sample", "figure"))
     counts = np.sum([trace["y"] for trace in figures["moves"][0]["data"]], 0)
     percents = samples["rounds"][0]["percents"]

@@ -116,7 +116,7 @@ def test_an_evaluation_shows_its_table(page, tmp_path):
     arms, run = [arm("plain", 0.4, None), arm("tuned", 0.42, UNCLEAR)], plain_run(tmp_path, count=4)
     found = EvaluationReport(arms=arms, suites={MARKUP: SuiteFacts(measure="score", size=16)})
     stages = [run.summary().stages[0].model_copy(update={"subject": MARKUP})]
-    amend(run, evaluates=True, evaluation=found, stages=stages, rounds=[], baseline=None, best=None)
+    amend(run, kind="evaluate", evaluation=found, stages=stages, rounds=[], baseline=None, best=None)
     with opened(page, report_of(run), tmp_path):
         cells = page.locator("#evaluation tbody tr:last-child td").all_text_contents()
         assert cells[:5] == [AS_TEXT, "tuned", "0.420", "+0.020 (-0.030 to +0.070)", "1,200"]

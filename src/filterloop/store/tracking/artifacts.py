@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -11,7 +12,9 @@ from filterloop.config.compute import StoreConfig
 from filterloop.files import link_or_copy
 from filterloop.records.stored import Document
 from filterloop.store.digests import Digests
-from filterloop.store.tracking.mlflow import Tracking
+
+if TYPE_CHECKING:
+    from filterloop.store.tracking.mlflow import Tracking
 
 _REFERENCES = "references.json"
 
@@ -23,7 +26,7 @@ class _References(Document):
 
 
 class Artifacts:
-    def __init__(self, tracking: Tracking, settings: StoreConfig, digests: Digests) -> None:
+    def __init__(self, tracking: "Tracking", settings: StoreConfig, digests: Digests) -> None:
         self._tracking = tracking
         self._shared = Path(settings.shared_folder) if settings.shared_folder else None
         self._upload_limit_bytes = settings.upload_limit_mb * 1e6
