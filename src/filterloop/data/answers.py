@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from filterloop.data.formats.fields import find_key, get_field
 from filterloop.data.reading import Vet
-from filterloop.records.literals import option_texts
 from filterloop.records.samples import Sample
-from filterloop.rewards.answers import options
+from filterloop.rewards.answers.options import OPTION_KEYS, letters_named, option_texts
 from filterloop.rewards.builtin import why_unmatchable
 
 
@@ -18,8 +17,8 @@ def answer_vet(first_samples: Iterable[Sample]) -> Vet:
     def vet(sample: Sample) -> None:
         columns, answer = sample.columns, sample.answer
         is_a_solution = find_key(columns, ("problem", "question")) and answer == get_field(columns, ("solution",))
-        if option_texts(get_field(columns, ("options", "choices"))):
-            if isinstance(answer, str | int | float) and not options.letters_named(sample):
+        if option_texts(get_field(columns, OPTION_KEYS)):
+            if isinstance(answer, str | int | float) and not letters_named(sample):
                 raise ValueError("its answer is none of its options, so no completion could match it")
         elif isinstance(answer, str) and (is_mathematics or is_a_solution) and (reason := why_unmatchable(answer)):
             raise ValueError(f"{reason}, so no completion could match it")

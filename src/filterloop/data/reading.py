@@ -34,7 +34,9 @@ _OTHER_LENGTH = "videos differ in length from their row's duration by over 2 s a
 Vet = Callable[[Sample], str | None]
 """Raises ValueError, with the reason, for a sample that cannot be used. It may return a remark to be counted."""
 
-_Begun = tuple[str, Pick, Callable[[], tuple[Sample, bool, list[str]]]]
+_Finish = Callable[[], tuple[Sample, bool, list[str]]]
+"""Waits for a row's media. Returns its sample, whether the row has an id of its own, and remarks."""
+_PendingRow = tuple[str, Pick, _Finish]
 
 
 class SampleReader:
@@ -112,9 +114,9 @@ class SampleReader:
             uses[sample.id] += 1
             yield (sample if uses[sample.id] == 1 else replace(sample, id=f"{sample.id}-{uses[sample.id]}")), origin
 
-    def _begun_ahead(self, split: str, name: str, sources: Sources) -> Iterator[_Begun]:
+    def _begun_ahead(self, split: str, name: str, sources: Sources) -> Iterator[_PendingRow]:
         """The media of the next few rows are probed while this one is waited for."""
-        begun: deque[_Begun] = deque()
+        begun: deque[_PendingRow] = deque()
         files = [(source, str(file)) for source in sources for file in self._files.get(source, [Path(source)])]
         for file_number, (source, file) in enumerate(files):
             place = self._settings.sources().index((split, source))
@@ -149,7 +151,7 @@ class SampleReader:
             except ValueError as error:
                 yield Row(row.number, {}, str(error))
 
-    def _begin(self, row: Row, name: str, source: str, place: int) -> Callable[[], tuple[Sample, bool, list[str]]]:
+    def _begin(self, row: Row, name: str, source: str, place: int) -> _Finish:
         try:
             if row.problem:
                 raise ValueError(row.problem)
@@ -172,7 +174,7 @@ class SampleReader:
         return lambda: (named_only, is_named, remarks)
 
 
-def _raising(error: ValueError) -> Callable[[], tuple[Sample, bool, list[str]]]:
+def _raising(error: ValueError) -> _Finish:
     def finish() -> tuple[Sample, bool, list[str]]:
         raise error
 

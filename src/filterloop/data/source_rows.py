@@ -1,4 +1,4 @@
-"""Training samples back as the rows that they were read from, for a trainer that reads the files' own format."""
+"""Maps training samples back to their source rows, for a trainer that reads the files' own format."""
 
 import json
 from array import array
@@ -23,6 +23,24 @@ from filterloop.errors import BadInput
 from filterloop.records.intake import Splits
 from filterloop.records.samples import Ids, Sample, id_array, places_of
 from filterloop.records.stored import read_table
+
+
+class Origins:
+    """A file is known by its place among those of `data.train`, since a stored intake outlives their paths."""
+
+    def __init__(self) -> None:
+        self._ids: list[str] = []
+        self._files, self._rows = array("q"), array("q")
+
+    def noting(self, samples: Iterable[tuple[Sample, Pick]]) -> Iterator[Sample]:
+        for sample, origin in samples:
+            self._ids.append(sample.id)
+            self._files.append(origin.file)
+            self._rows.append(origin.row)
+            yield sample
+
+    def table(self) -> pa.Table:
+        return pa.table({"id": id_array(self._ids), "file": np.array(self._files), "row": np.array(self._rows)})
 
 
 def write_source_rows(
@@ -73,25 +91,6 @@ def _generate(source: str, path: Path) -> Path:
     else:
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
-
-
-# MERGED: Which row of which file each training sample was read from.
-class Origins:
-    """A file is known by its place among those of `data.train`, since a stored intake outlives their paths."""
-
-    def __init__(self) -> None:
-        self._ids: list[str] = []
-        self._files, self._rows = array("q"), array("q")
-
-    def noting(self, samples: Iterable[tuple[Sample, Pick]]) -> Iterator[Sample]:
-        for sample, origin in samples:
-            self._ids.append(sample.id)
-            self._files.append(origin.file)
-            self._rows.append(origin.row)
-            yield sample
-
-    def table(self) -> pa.Table:
-        return pa.table({"id": id_array(self._ids), "file": np.array(self._files), "row": np.array(self._rows)})
 
 
 def origins_by_reading(settings: DataConfig, files: Mapping[str, list[Path]], wanted: Ids) -> pa.Table:

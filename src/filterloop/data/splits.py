@@ -1,4 +1,4 @@
-"""The train, validation and test splits. Samples wait on disk between being read and being dealt out."""
+"""Builds the train, validation and test splits, keeping copies of a prompt together. Samples are spooled to disk."""
 
 import re
 import tempfile
@@ -34,11 +34,12 @@ from filterloop.records.samples import (
 )
 from filterloop.records.stored import write_table
 
-# MERGED: Telling which samples ask the same, but for white space, letter case or a system message.
 _WORD_OR_SIGN = re.compile(r"\w+|\S")
 _SYSTEM_ROLES = ("system", "developer")
 # A question that comes with more is an instruction, such as "Summarise this", and its system messages are the tasks.
 _MOST_SYSTEM_MESSAGES = 8
+
+_ROWS_AT_ONCE = 256
 
 
 def loose_hashes(sample: Sample) -> tuple[int, int]:
@@ -48,37 +49,6 @@ def loose_hashes(sample: Sample) -> tuple[int, int]:
     # Media that intake has read count by their content, since two files may name one video differently.
     media = [[m.facts.digest, m.facts.first_frame, m.facts.frames] if m.facts else m.identity for m in sample.media]
     return derive_seed(canonical_json([_folded(question), media])), derive_seed(canonical_json(_folded(system)))
-
-
-def copy_groups(hashes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For rows of `loose_hashes`, numbers that are equal among copies of one prompt."""
-    distinct, place = np.unique(hashes, axis=0, return_inverse=True)
-    _, first, question, systems = np.unique(distinct[:, 0], return_index=True, return_inverse=True, return_counts=True)
-    groups = np.where(systems[question] > _MOST_SYSTEM_MESSAGES, np.arange(len(distinct)), first[question])
-    return groups[place.ravel()]
-
-
-class KnownPrompts:
-    """`in` tells whether a sample is a copy of one of these."""
-
-    def __init__(self, samples: Iterable[Sample]) -> None:
-        self._systems: dict[int, set[int]] = {}
-        for question, system in map(loose_hashes, samples):
-            self._systems.setdefault(question, set()).add(system)
-
-    def __contains__(self, sample: Sample) -> bool:
-        question, system = loose_hashes(sample)
-        systems = self._systems.get(question, set())
-        return system in systems or 0 < len(systems) <= _MOST_SYSTEM_MESSAGES
-
-
-def _folded(messages: list[Message]) -> list[str]:
-    texts = (unicodedata.normalize("NFC", message_text(message)).casefold() for message in messages)
-    # Only a space between two words counts, since `1 23` is not `12 3`.
-    return [" ".join(_WORD_OR_SIGN.findall(text)) for text in texts]
-
-
-_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -234,3 +204,31 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple
     if is_held_out.all():
         raise BadInput(f"data.{split} holds out {count} samples, which leaves none of the {len(train)} for training.")
     return train[is_held_out], train[~is_held_out]
+
+
+class KnownPrompts:
+    """`in` tells whether a sample is a copy of one of these."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self._systems: dict[int, set[int]] = {}
+        for question, system in map(loose_hashes, samples):
+            self._systems.setdefault(question, set()).add(system)
+
+    def __contains__(self, sample: Sample) -> bool:
+        question, system = loose_hashes(sample)
+        systems = self._systems.get(question, set())
+        return system in systems or 0 < len(systems) <= _MOST_SYSTEM_MESSAGES
+
+
+def copy_groups(hashes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For rows of `loose_hashes`, numbers that are equal among copies of one prompt."""
+    distinct, place = np.unique(hashes, axis=0, return_inverse=True)
+    _, first, question, systems = np.unique(distinct[:, 0], return_index=True, return_inverse=True, return_counts=True)
+    groups = np.where(systems[question] > _MOST_SYSTEM_MESSAGES, np.arange(len(distinct)), first[question])
+    return groups[place.ravel()]
+
+
+def _folded(messages: list[Message]) -> list[str]:
+    texts = (unicodedata.normalize("NFC", message_text(message)).casefold() for message in messages)
+    # Only a space between two words counts, since `1 23` is not `12 3`.
+    return [" ".join(_WORD_OR_SIGN.findall(text)) for text in texts]

@@ -1,4 +1,4 @@
-"""The pixels of a medium: the one source for intake, the trainer and every engine."""
+"""Decodes, caches and prefetches the pixels of images and videos, for intake, the trainer and every engine."""
 
 import warnings
 import zipfile
@@ -20,112 +20,18 @@ from filterloop.media.models import VERSION
 from filterloop.media.video import Pixels, Timeline
 from filterloop.records.media import EMBEDDED, Facts, Medium, View
 
-# MERGED: Decoding media in the background, shortly before they are asked for.
 Wanted = tuple[Medium, View]
 
 # About thirty videos at the default budget, at three bytes a pixel.
 _PIXELS_HELD = 170 << 20
 _THREADS = 2
 
-
-class ReadAhead:
-    """Only one thread may call it."""
-
-    def __init__(self, decode: Callable[[Medium, View], Pixels], most_pixels: int = _PIXELS_HELD) -> None:
-        self._decode = decode
-        self._most_pixels = most_pixels
-        self._threads = ThreadPoolExecutor(_THREADS, "read-ahead")
-        self._lots: dict[Hashable, dict[Wanted, Future[Pixels] | None]] = {}
-        """What has not been taken yet. None waits for room."""
-
-    def expect(self, lots: Mapping[Hashable, Iterable[Wanted]]) -> None:
-        """All that is coming, soonest first. A lot with a name from the last call goes on as it was."""
-        for name in self._lots.keys() - lots.keys():
-            for decoding in filter(None, self._lots[name].values()):
-                decoding.cancel()
-        self._lots = {name: self._lots[name] if name in self._lots else dict.fromkeys(lots[name]) for name in lots}
-        self._start_what_fits()
-
-    def take(self, medium: Medium, view: View) -> Pixels:
-        """Whether it was expected or not."""
-        decoding = next((lot.pop((medium, view)) for lot in self._lots.values() if (medium, view) in lot), None)
-        is_under_way = decoding is not None and not decoding.cancel()
-        self._start_what_fits()
-        # What failed is tried again, so that an error is raised only by the caller's own attempt.
-        if decoding and is_under_way and decoding.exception() is None:
-            return decoding.result()
-        return self._decode(medium, view)
-
-    def _start_what_fits(self) -> None:
-        held = sum(view.pixels for lot in self._lots.values() for (_, view), decoding in lot.items() if decoding)
-        for lot in self._lots.values():
-            for (medium, view), decoding in lot.items():
-                if decoding or view.pixels > self._most_pixels:
-                    continue
-                if (held := held + view.pixels) > self._most_pixels:
-                    return
-                lot[medium, view] = self._threads.submit(self._decode, medium, view)
-
-
-# MERGED: Reading an image as a viewer shows it.
 # Some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-
-
-def read_image(file: IO[bytes]) -> Image.Image:
-    """Upright, in RGB, with white behind whatever is transparent."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file, formats=[name for name in _FORMATS if name in _readable()])
-            image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _in_rgb(image)
-    except UnidentifiedImageError:
-        raise Broken(f"the file is not an image ({', '.join(_FORMATS)})") from None
-    except Image.DecompressionBombError:
-        raise Broken(f"the image has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise Broken("the image is cut short or damaged", str(error)) from None
-
-
-def _readable() -> set[str]:
-    return set(Image.registered_extensions().values())
-
-
-def _in_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        # Pillow would clip these at 255, which leaves a white page.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode.startswith("I") else (1 if values.max() <= 1 else 255)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
 
 DECODER = (VERSION, av.__version__)
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
-
-
-def read_timeline(cache: MediaCache, open_file: Opener, digest: str) -> Timeline:
-    def scan() -> Arrays:
-        with open_file() as file:
-            return vars(video.scan(file))
-
-    stored = cache.arrays([DECODER, digest], scan)
-    return Timeline(**{name: value if np.ndim(value) else np.asarray(value).item() for name, value in stored.items()})
-
-
-def read_frames(cache: MediaCache, open_file: Opener, facts: Facts, view: View) -> Pixels:
-    def decode() -> Arrays:
-        timeline = read_timeline(cache, open_file, facts.digest)
-        wanted = timeline.on_screen(facts.first_frame + np.array(view.indices)).tolist()
-        with open_file() as file:
-            return {"pixels": video.decode(file, timeline, wanted, view.height, view.width)}
-
-    pixels: Pixels = cache.arrays([DECODER, facts.digest, facts.first_frame, vars(view)], decode)["pixels"]
-    return pixels
 
 
 class Library:
@@ -174,3 +80,93 @@ class Library:
             file = path.open("rb")
         with file:
             yield file
+
+
+class ReadAhead:
+    """Only one thread may call it."""
+
+    def __init__(self, decode: Callable[[Medium, View], Pixels], most_pixels: int = _PIXELS_HELD) -> None:
+        self._decode = decode
+        self._most_pixels = most_pixels
+        self._threads = ThreadPoolExecutor(_THREADS, "read-ahead")
+        self._lots: dict[Hashable, dict[Wanted, Future[Pixels] | None]] = {}
+        """What has not been taken yet. None waits for room."""
+
+    def expect(self, lots: Mapping[Hashable, Iterable[Wanted]]) -> None:
+        """All that is coming, soonest first. A lot with a name from the last call goes on as it was."""
+        for name in self._lots.keys() - lots.keys():
+            for decoding in filter(None, self._lots[name].values()):
+                decoding.cancel()
+        self._lots = {name: self._lots[name] if name in self._lots else dict.fromkeys(lots[name]) for name in lots}
+        self._start_what_fits()
+
+    def take(self, medium: Medium, view: View) -> Pixels:
+        """Whether it was expected or not."""
+        decoding = next((lot.pop((medium, view)) for lot in self._lots.values() if (medium, view) in lot), None)
+        is_under_way = decoding is not None and not decoding.cancel()
+        self._start_what_fits()
+        # What failed is tried again, so that an error is raised only by the caller's own attempt.
+        if decoding and is_under_way and decoding.exception() is None:
+            return decoding.result()
+        return self._decode(medium, view)
+
+    def _start_what_fits(self) -> None:
+        held = sum(view.pixels for lot in self._lots.values() for (_, view), decoding in lot.items() if decoding)
+        for lot in self._lots.values():
+            for (medium, view), decoding in lot.items():
+                if decoding or view.pixels > self._most_pixels:
+                    continue
+                if (held := held + view.pixels) > self._most_pixels:
+                    return
+                lot[medium, view] = self._threads.submit(self._decode, medium, view)
+
+
+def read_image(file: IO[bytes]) -> Image.Image:
+    """Upright, in RGB, with white behind whatever is transparent."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(file, formats=[name for name in _FORMATS if name in _readable()])
+            image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
+    except UnidentifiedImageError:
+        raise Broken(f"the file is not an image ({', '.join(_FORMATS)})") from None
+    except Image.DecompressionBombError:
+        raise Broken(f"the image has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise Broken("the image is cut short or damaged", str(error)) from None
+
+
+def read_timeline(cache: MediaCache, open_file: Opener, digest: str) -> Timeline:
+    def scan() -> Arrays:
+        with open_file() as file:
+            return vars(video.scan(file))
+
+    stored = cache.arrays([DECODER, digest], scan)
+    return Timeline(**{name: value if np.ndim(value) else np.asarray(value).item() for name, value in stored.items()})
+
+
+def read_frames(cache: MediaCache, open_file: Opener, facts: Facts, view: View) -> Pixels:
+    def decode() -> Arrays:
+        timeline = read_timeline(cache, open_file, facts.digest)
+        wanted = timeline.on_screen(facts.first_frame + np.array(view.indices)).tolist()
+        with open_file() as file:
+            return {"pixels": video.decode(file, timeline, wanted, view.height, view.width)}
+
+    pixels: Pixels = cache.arrays([DECODER, facts.digest, facts.first_frame, vars(view)], decode)["pixels"]
+    return pixels
+
+
+def _readable() -> set[str]:
+    return set(Image.registered_extensions().values())
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow would clip these at 255, which leaves a white page.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        white = 65535 if image.mode.startswith("I") else (1 if values.max() <= 1 else 255)
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

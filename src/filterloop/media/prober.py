@@ -1,10 +1,9 @@
-"""Taking in the samples' media: several at a time, and in child processes, since a decoder can crash or hang."""
+"""Fetches and probes the samples' media at intake. Decoders run in child processes, since they can crash or hang."""
 
 import json
 import os
 import shutil
 import tempfile
-import time
 import uuid
 import zipfile
 from collections.abc import Callable, Sequence
@@ -29,8 +28,14 @@ from filterloop.privacy import without_credentials
 from filterloop.records.media import EMBEDDED, Facts, Kind, MediaFiles, Medium
 from filterloop.records.samples import Sample
 
+_TIMEOUT_SECONDS = 60
+_SECONDS_BEFORE_RETRIES = (1, 4)
+_LARGEST_BYTES = 8 << 30
 
-# MERGED: What a child process finds out about one media file, by reading all that a model would be shown of it.
+_MOST_CHILDREN = 16
+_SECONDS_FOR_A_FILE = 600
+
+
 @dataclass(frozen=True)
 class Probe:
     kind: Kind
@@ -39,84 +44,6 @@ class Probe:
     start: float | None
     end: float | None
     already_cut: Literal["auto", True, False]
-
-
-def prepare_to_probe(budget: Budget, cache: MediaCache) -> Callable[[Probe], Facts | Broken]:
-    def answer(probe: Probe) -> Facts | Broken:
-        try:
-            return _facts(probe, budget, cache)
-        except Broken as error:
-            return error
-
-    return answer
-
-
-def _facts(probe: Probe, budget: Budget, cache: MediaCache) -> Facts:
-    def open_file() -> IO[bytes]:
-        return probe.file.open("rb")
-
-    if probe.kind == "image":
-        with open_file() as file:
-            image = read_image(file)
-        return Facts(probe.digest, image.height, image.width)
-    timeline = read_timeline(cache, open_file, probe.digest)
-    frames, rate = timeline.even_frames()
-    kept = cropped(frames, rate, probe.start, probe.end, probe.already_cut)
-    facts = Facts(probe.digest, timeline.height, timeline.width, len(kept), rate, kept.start)
-    read_frames(cache, open_file, facts, budget.video(facts))
-    return facts
-
-
-# MERGED: Fetching media that rows name by URL, from the hosts that the config allows and no others.
-_TIMEOUT_SECONDS = 60
-_SECONDS_BEFORE_RETRIES = (1, 4)
-_LARGEST_BYTES = 8 << 30
-
-
-def download(url: str, target: Path, hosts: Sequence[str]) -> None:
-    def require_allowed(request: httpx.Request) -> None:
-        """Called before each request, and so for redirects too."""
-        address = request.url
-        if address.scheme not in ("http", "https"):
-            raise Unusable("only http and https URLs can be fetched", without_credentials(address))
-        if not {"*", address.host} & {host.lower() for host in hosts}:
-            raise Unusable(
-                f"its URL is not fetched, because data.url_hosts does not list {address.host}",
-                without_credentials(address),
-            )
-
-    try:
-        address = httpx.URL(url)
-        require_allowed(httpx.Request("GET", address))
-    except httpx.InvalidURL:
-        raise Unusable("its URL is malformed") from None
-    for wait_seconds in (*_SECONDS_BEFORE_RETRIES, None):
-        try:
-            with httpx.Client(event_hooks={"request": [require_allowed]}, timeout=_TIMEOUT_SECONDS) as client:
-                return _save(client, address, target)
-        except httpx.HTTPStatusError as error:
-            status = error.response.status_code
-            problem, may_pass = f"its URL answers with status {status}", status == 429 or status >= 500
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            problem = f"its URL cannot be fetched ({type(error).__name__})"
-            may_pass = isinstance(error, httpx.TransportError)
-        if wait_seconds is None or not may_pass:
-            break
-        time.sleep(wait_seconds)
-    raise Broken(problem, without_credentials(address))
-
-
-def _save(client: httpx.Client, address: httpx.URL, target: Path) -> None:
-    with client.stream("GET", address, follow_redirects=True) as response, target.open("wb") as file:
-        for part in response.raise_for_status().iter_bytes():
-            file.write(part)
-            heartbeat.beat()
-            if file.tell() > _LARGEST_BYTES:
-                raise Broken(f"its URL gives more than {_LARGEST_BYTES >> 30} GiB", without_credentials(address))
-
-
-_MOST_CHILDREN = 16
-_SECONDS_FOR_A_FILE = 600
 
 
 class Prober:
@@ -154,15 +81,14 @@ class Prober:
         return lambda: replace(sample, media=tuple(finish() for finish in started))
 
     def _begin_one(self, medium: Medium, source: int) -> Callable[[], Medium]:
-        is_a_path = medium.content is None and not medium.is_url
-        file = self._folders[source] / medium.location if is_a_path else self._scratch / uuid.uuid4().hex
+        file = self._folders[source] / medium.location if medium.is_path else self._scratch / uuid.uuid4().hex
         file, digest = self._downloads.get(medium.location) or (file, self._threads.submit(self._fetch, medium, file))
         if medium.is_url:
             self._downloads[medium.location] = file, digest
         facts = self._threads.submit(lambda: self._probe(medium, file, digest.result()))
 
         def finish() -> Medium:
-            if is_a_path:
+            if medium.is_path:
                 self.files[source, medium.location] = digest.result()
                 return replace(medium, facts=facts.result())
             try:
@@ -217,3 +143,80 @@ class Prober:
         if self._bundle and digest not in self._bundle.NameToInfo:
             with file.open("rb") as source, self._bundle.open(zipfile.ZipInfo(digest), "w", force_zip64=True) as entry:
                 shutil.copyfileobj(source, entry)
+
+
+def prepare_to_probe(budget: Budget, cache: MediaCache) -> Callable[[Probe], Facts | Broken]:
+    def answer(probe: Probe) -> Facts | Broken:
+        try:
+            return _facts(probe, budget, cache)
+        except Broken as error:
+            return error
+
+    return answer
+
+
+def _facts(probe: Probe, budget: Budget, cache: MediaCache) -> Facts:
+    def open_file() -> IO[bytes]:
+        return probe.file.open("rb")
+
+    if probe.kind == "image":
+        with open_file() as file:
+            image = read_image(file)
+        return Facts(probe.digest, image.height, image.width)
+    timeline = read_timeline(cache, open_file, probe.digest)
+    frames, rate = timeline.even_frames()
+    kept = cropped(frames, rate, probe.start, probe.end, probe.already_cut)
+    facts = Facts(probe.digest, timeline.height, timeline.width, len(kept), rate, kept.start)
+    read_frames(cache, open_file, facts, budget.video(facts))
+    return facts
+
+
+def download(url: str, target: Path, hosts: Sequence[str]) -> None:
+    """Fetches a medium's URL, from the hosts that the config allows and no others."""
+    import tenacity  # A trainer's own environment may lack it, and local files do not need it.
+
+    def require_allowed(request: httpx.Request) -> None:
+        """Called before each request, and so for redirects too."""
+        address = request.url
+        if address.scheme not in ("http", "https"):
+            raise Unusable("only http and https URLs can be fetched", without_credentials(address))
+        if not {"*", address.host} & {host.lower() for host in hosts}:
+            raise Unusable(
+                f"its URL is not fetched, because data.url_hosts does not list {address.host}",
+                without_credentials(address),
+            )
+
+    try:
+        address = httpx.URL(url)
+        require_allowed(httpx.Request("GET", address))
+    except httpx.InvalidURL:
+        raise Unusable("its URL is malformed") from None
+    retrying = tenacity.Retrying(
+        stop=tenacity.stop_after_attempt(len(_SECONDS_BEFORE_RETRIES) + 1),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _SECONDS_BEFORE_RETRIES)),
+        retry=tenacity.retry_if_exception(_is_retryable),
+        reraise=True,
+    )
+    try:
+        return retrying(_save, address, target, require_allowed)
+    except httpx.HTTPStatusError as error:
+        problem = f"its URL answers with status {error.response.status_code}"
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        problem = f"its URL cannot be fetched ({type(error).__name__})"
+    raise Broken(problem, without_credentials(address))
+
+
+def _is_retryable(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code == 429 or error.response.status_code >= 500
+    return isinstance(error, httpx.TransportError)
+
+
+def _save(address: httpx.URL, target: Path, before_request: Callable[[httpx.Request], None]) -> None:
+    client = httpx.Client(event_hooks={"request": [before_request]}, timeout=_TIMEOUT_SECONDS)
+    with client, client.stream("GET", address, follow_redirects=True) as response, target.open("wb") as file:
+        for part in response.raise_for_status().iter_bytes():
+            file.write(part)
+            heartbeat.beat()
+            if file.tell() > _LARGEST_BYTES:
+                raise Broken(f"its URL gives more than {_LARGEST_BYTES >> 30} GiB", without_credentials(address))

@@ -60,7 +60,8 @@ class SmolVlm(Vision):
         shape = {"video_metadata": [video_metadata(medium, view)], "pixel_values": torch.empty(1, len(view.indices))}
         whole = self.processor.replace_video_token(shape, 0)
         for index, text in enumerate(whole.split(self._expansion(medium, view))):
-            yield from [{"type": "image"}] * bool(index)
+            if index:
+                yield {"type": "image"}
             yield {"type": "text", "text": text}
 
     def _budget(self, settings: MediaConfig) -> Budget:

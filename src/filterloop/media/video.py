@@ -1,4 +1,4 @@
-"""Reading a video as a player shows it, with PyAV."""
+"""Decodes a video with PyAV, with the timing and orientation that a player would show."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,25 @@ from numpy.typing import NDArray
 from filterloop import heartbeat
 from filterloop.errors import Broken
 
-# MERGED: When a video's frames are on screen, and which of them a crop keeps.
 _SCREEN_RATE = 30.0
 _ROUNDING_SECONDS = 1e-3
 # Tools that cut at key frames miss the times that they were asked for by about this much.
 _CUTTING_SLACK_SECONDS = 2.0
+
+Pixels = NDArray[np.uint8]
+
+# A playlist that is named like a video would otherwise make FFmpeg open whatever addresses it lists.
+_ONLY_THIS_FILE = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif",
+    "protocol_whitelist": "none",
+}
+_BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
+_CUT_SHORT = "the video is cut short or damaged"
+_MISSING_SECONDS_ALLOWED = 0.5
+_LONGEST_HOURS = 12
+_MOST_FRAME_PIXELS = 8192 * 8192
+_USUAL_RATE = 25
+_USUAL_DELAY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -61,40 +75,6 @@ class Timeline:
             if rate and np.abs(seconds * rate - np.arange(count)).max() < 0.5 and self.last_frame_seconds * rate < 2.5:
                 return float(rate)
         return None
-
-
-def cropped(
-    frames: int, rate: float, start: float | None, end: float | None, already_cut: Literal["auto", True, False]
-) -> range:
-    """The frames that a row's crop keeps."""
-    length, start = frames / rate, start or 0.0
-    looks_cut = start and end and abs(length - (end - start)) <= min(_CUTTING_SLACK_SECONDS, abs(length - end))
-    if already_cut is True or (already_cut == "auto" and looks_cut):
-        return range(frames)
-    kept = range(math.floor(start * rate), frames if end is None else min(frames, math.floor(end * rate)))
-    # From 0, a shorter file is the same video either way. Otherwise every time in it would be a guess.
-    if start >= length or (start and end is not None and end > length + _CUTTING_SLACK_SECONDS):
-        raise Broken(
-            "the video ends before its crop does; if the file is already cut, see data.already_cut",
-            f"it lasts {length:.1f} s, and the crop starts at {start:g} s",
-        )
-    return kept or range(kept.start, kept.start + 1)
-
-
-Pixels = NDArray[np.uint8]
-
-# A playlist that is named like a video would otherwise make FFmpeg open whatever addresses it lists.
-_ONLY_THIS_FILE = {
-    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif",
-    "protocol_whitelist": "none",
-}
-_BICUBIC = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
-_CUT_SHORT = "the video is cut short or damaged"
-_MISSING_SECONDS_ALLOWED = 0.5
-_LONGEST_HOURS = 12
-_MOST_FRAME_PIXELS = 8192 * 8192
-_USUAL_RATE = 25
-_USUAL_DELAY_SECONDS = 0.1
 
 
 def scan(file: IO[bytes]) -> Timeline:
@@ -140,14 +120,6 @@ def scan(file: IO[bytes]) -> Timeline:
         )
 
 
-def _require_within_limits(picture: Any, seconds: float) -> None:
-    if seconds > _LONGEST_HOURS * 3600:
-        raise Broken(f"the video is longer than {_LONGEST_HOURS} hours", f"{seconds / 3600:.1f} hours")
-    if picture.width * picture.height > _MOST_FRAME_PIXELS:
-        size = f"{picture.width} x {picture.height}"
-        raise Broken(f"the video's frames have more than {_MOST_FRAME_PIXELS:,} pixels", size)
-
-
 def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:
     """[frames, height, width, 3] for the stored frames with these numbers, which do not fall."""
     pixels = np.empty((len(wanted), height, width, 3), dtype=np.uint8)
@@ -162,6 +134,32 @@ def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: i
         if found == len(wanted):
             return pixels
     raise Broken(_CUT_SHORT, f"it cannot be decoded at {timeline.seconds[wanted[found]]:.1f} s")
+
+
+def cropped(
+    frames: int, rate: float, start: float | None, end: float | None, already_cut: Literal["auto", True, False]
+) -> range:
+    """The frames that a row's crop keeps."""
+    length, start = frames / rate, start or 0.0
+    looks_cut = start and end and abs(length - (end - start)) <= min(_CUTTING_SLACK_SECONDS, abs(length - end))
+    if already_cut is True or (already_cut == "auto" and looks_cut):
+        return range(frames)
+    kept = range(math.floor(start * rate), frames if end is None else min(frames, math.floor(end * rate)))
+    # From 0, a shorter file is the same video either way. Otherwise every time in it would be a guess.
+    if start >= length or (start and end is not None and end > length + _CUTTING_SLACK_SECONDS):
+        raise Broken(
+            "the video ends before its crop does; if the file is already cut, see data.already_cut",
+            f"it lasts {length:.1f} s, and the crop starts at {start:g} s",
+        )
+    return kept or range(kept.start, kept.start + 1)
+
+
+def _require_within_limits(picture: Any, seconds: float) -> None:
+    if seconds > _LONGEST_HOURS * 3600:
+        raise Broken(f"the video is longer than {_LONGEST_HOURS} hours", f"{seconds / 3600:.1f} hours")
+    if picture.width * picture.height > _MOST_FRAME_PIXELS:
+        size = f"{picture.width} x {picture.height}"
+        raise Broken(f"the video's frames have more than {_MOST_FRAME_PIXELS:,} pixels", size)
 
 
 def _by_seeking(container: Any, stream: Any, timeline: Timeline, wanted: Sequence[int]) -> Iterator[Any]:

@@ -36,7 +36,7 @@ def describe_set_aside(rows: Sequence[SetAside]) -> list[str]:
     labels = {"unusable": "set aside", "broken": "broken"}
     lines = [f"{n} {labels[first[reason].status]} (first: {first[reason].where}): {reason}" for reason, n in common]
     others = len(rows) - sum(count for _, count in common)
-    return lines + [f"{others} set aside for other reasons"] * bool(others)
+    return [*lines, f"{others} set aside for other reasons"] if others else lines
 
 
 class IntakeReport(Document):

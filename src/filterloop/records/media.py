@@ -43,6 +43,10 @@ class Medium:
         return "://" in self.location
 
     @property
+    def is_path(self) -> bool:
+        return self.content is None and not self.is_url
+
+    @property
     def label(self) -> str:
         """Its location, fit to be shown."""
         return without_credentials(self.location) if self.is_url else self.location

@@ -1,6 +1,6 @@
-"""What a model is taught from, apart from its own rollouts: pairs of replies, and replies to imitate.
+"""Preference pairs and SFT examples, and the report of `prepare`.
 
-Each is a view of a sample, so that it is probed, stored, split and turned into tokens as any other.
+A pair or an example is a view of a sample, so it is probed, stored, split and tokenized like any other.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,9 @@ import pyarrow.parquet as pq
 from filterloop.records.intake import SetAside, describe_set_aside
 from filterloop.records.samples import Message, Sample
 from filterloop.records.stored import Record
+
+Use = Literal["sft", "rm", "rl"]
+SET_ASIDE_FILE = "set_aside.jsonl"
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,6 @@ def split_pairs(count: int) -> tuple[range, range]:
     return range(train), range(train, count)
 
 
-# MERGED: What `prepare` has made.
-Use = Literal["sft", "rm", "rl"]
-SET_ASIDE_FILE = "set_aside.jsonl"
-
-
 class Preparation(Record):
     out: Path
     pairs: int
@@ -76,7 +74,7 @@ class Preparation(Record):
         if self.set_aside:
             yield f"  {self.out / SET_ASIDE_FILE} lists them all."
         yield from (f"Warning: {warning}" for warning in self.warnings)
-        yield from (f"{self.out / name}: {rows} row{'s' * (rows != 1)}" for name, rows in self.files.items())
+        yield from (f"{self.out / name}: {rows} row{'' if rows == 1 else 's'}" for name, rows in self.files.items())
         if self.copied_to:
             yield f"Copied to {self.copied_to}."
 

@@ -1,4 +1,4 @@
-"""Samples and pools, as they are stored."""
+"""Samples and prompts, and the stored form of samples and pools."""
 
 import json
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -18,6 +18,12 @@ from filterloop.records.stored import read_batches, read_table, write_parts, wri
 Message = dict[str, Any]
 Ids = Any
 """Samples' ids: a list, or a column of pandas or Arrow."""
+
+_JSON_FIELDS = ("prompt", "answer", "columns")
+_MEDIA = TypeAdapter(tuple[Medium, ...])
+OPTIONAL_FIELDS = ("media", "system", "tools")
+"""A split has a column for one of these only if a sample uses it, since the split's digest is in cache keys."""
+SAMPLE_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source", *_JSON_FIELDS, *OPTIONAL_FIELDS)])
 
 
 @dataclass(frozen=True)
@@ -43,18 +49,22 @@ class Sample:
         return turns if self.system is None else [{"role": "system", "content": self.system}, *turns]
 
 
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    media: tuple[Shown, ...] = ()
+    tokens_cut: int = 0
+    opening: str = ""
+    """The start of the assistant's turn that the tokens hold, with its reasoning in `<think>` tags."""
+    remark: str | None = None
+    """What a user should know about prompts like this one, in the plural."""
+
+
 def message_text(message: Message, medium: str = "") -> str:
     """`medium` stands for each part that is not text."""
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     return "".join(str(part.get("text", medium) if isinstance(part, dict) else part) for part in parts)
-
-
-_JSON_FIELDS = ("prompt", "answer", "columns")
-_MEDIA = TypeAdapter(tuple[Medium, ...])
-OPTIONAL_FIELDS = ("media", "system", "tools")
-"""A split has a column for one of these only if a sample uses it, since the split's digest is in cache keys."""
-SAMPLE_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source", *_JSON_FIELDS, *OPTIONAL_FIELDS)])
 
 
 def sample_table(samples: Iterable[Sample]) -> pa.Table:
@@ -127,15 +137,3 @@ def read_ids(path: Path) -> list[str]:
     """The ids of a pool or a split, in order."""
     ids: list[str] = read_table(path, ["id"])["id"].to_pylist()
     return ids
-
-
-# MERGED: A sample as a model takes it.
-@dataclass(frozen=True)
-class Prompt:
-    tokens: list[int]
-    media: tuple[Shown, ...] = ()
-    tokens_cut: int = 0
-    opening: str = ""
-    """The start of the assistant's turn that the tokens hold, with its reasoning in `<think>` tags."""
-    remark: str | None = None
-    """What a user should know about prompts like this one, in the plural."""

@@ -10,7 +10,7 @@ from filterloop.config.task import RewardPart
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.plugins import is_reference
 from filterloop.records.samples import Sample, message_text
-from filterloop.rewards.answers import formulas, mathematics, numbers, options, spans, tags, texts
+from filterloop.rewards.answers import choices, formulas, mathematics, numbers, options, spans, tags, texts
 from filterloop.rewards.answers.tags import Turn
 
 
@@ -107,11 +107,8 @@ def _gsm8k(turn: Turn, sample: Sample, mode: str) -> float:
 def _geo3k(turn: Turn, sample: Sample, mode: str) -> float:
     truth = formulas.true_formula(sample.answer)
     if mode == "verl":
-        box, shaped, matches = (
-            tags.last_box(turn.text, counts_escaped_braces=True),
-            turn.text,
-            formulas.matches_like_mathruler,
-        )
+        box = tags.last_box(turn.text, counts_escaped_braces=True)
+        shaped, matches = turn.text, formulas.matches_like_mathruler
     else:
         finished = tags.without_open_box if turn.is_cut_off else str
         box = turn.read(lambda text: tags.last_box(finished(tags.answer_text(text))))
@@ -148,7 +145,7 @@ def _exact_match(turn: Turn, sample: Sample, mode: str) -> float:
 def choice_of(turn: Turn, sample: Sample) -> str | None:
     offered = options.options_of(sample)
     known, letters = offered or options.option_in_answer(sample.answer), "".join(offered) or ascii_uppercase
-    return turn.read(lambda text: options.read_choice(text, known, letters, turn.is_cut_off))
+    return turn.read(lambda text: choices.read_choice(text, known, letters, turn.is_cut_off))
 
 
 def _multiple_choice(turn: Turn, sample: Sample, mode: str) -> float:

@@ -1,4 +1,4 @@
-"""From each reward's value to a rollout's reward and task score."""
+"""Combines the reward functions' values into a rollout's reward and task score, and checks the failure rate."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,9 @@ from filterloop.errors import BadInput, StageFailed
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 
 _ROUNDING_SLACK = 1e-6
+
+# A few early failures are not yet a broken grader.
+ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,6 @@ def _as_score(part: RewardPart, number: float, calibrated: float | None) -> floa
             "`range: [lowest, highest]`, or set `shaping: true` if it does not say whether the task was solved."
         )
     return min(1.0, max(0.0, score))
-
-
-# MERGED: A grader that keeps failing must fail the stage, or training would quietly learn nothing.
-# A few early failures are not yet a broken grader.
-ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
 
 
 def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> bool:

@@ -22,6 +22,16 @@ EVENTS = (
     "write a note",
 )
 
+ONE_EVENT_VERSION = 2
+"""Part of cache keys: raise it whenever the rows change."""
+
+# The tiny model can learn to tell early from late in a minute. Comparing any two numbers is beyond it.
+_TRUE_STARTS, _TRUE_ENDS = (1, 8), (12, 23)
+_GUESSED_STARTS, _GUESSED_ENDS = range(10), range(10, 26)
+_NEAR = 3
+_ASKED_ABOUT = ("Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal")
+_LABELLED = ("Ida", "Jo", "Kim", "Lou", "Max", "Ned", "Pam", "Roy", "Sue", "Tom", "Una", "Vic")
+
 
 def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
     """Chat rows. Each depends on the seed and its index alone, so a longer set extends a shorter one."""
@@ -45,18 +55,6 @@ def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
             "duration": clock,
             "source": "one event" if count == 1 else "two events",
         }
-
-
-# MERGED: Generated questions about a single event, and answers to such questions whose two steps are labelled.
-ONE_EVENT_VERSION = 2
-"""Part of cache keys: raise it whenever the rows change."""
-
-# The tiny model can learn to tell early from late in a minute. Comparing any two numbers is beyond it.
-_TRUE_STARTS, _TRUE_ENDS = (1, 8), (12, 23)
-_GUESSED_STARTS, _GUESSED_ENDS = range(10), range(10, 26)
-_NEAR = 3
-_ASKED_ABOUT = ("Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal")
-_LABELLED = ("Ida", "Jo", "Kim", "Lou", "Max", "Ned", "Pam", "Roy", "Sue", "Tom", "Una", "Vic")
 
 
 def one_event_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:

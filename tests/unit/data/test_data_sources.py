@@ -14,7 +14,7 @@ from filterloop.api.filtering import filter
 from filterloop.api.grading import grade
 from filterloop.api.inspecting import inspect
 from filterloop.cli.main import main
-from filterloop.data.io.hub import files_of_split
+from filterloop.data.io.folders import files_of_split
 from filterloop.errors import BadInput
 from shell import Shell
 

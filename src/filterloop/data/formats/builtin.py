@@ -1,4 +1,4 @@
-"""`data.format`: the rows that need more than finding their columns, and a user's own function."""
+"""The values of `data.format`: GSM8K, verl, NExTQA and Time-R1 rows, and a user's own function."""
 
 import math
 import re
@@ -20,14 +20,56 @@ from filterloop.data.formats.fields import (
 )
 from filterloop.errors import BadInput, did_you_mean
 
-# MERGED: NExTQA: its own tables of questions with five options, and align-anything's list of questions with an answer.
 _LETTERS = "ABCDE"
 _OPTIONS = [f"a{index}" for index in range(len(_LETTERS))]
 _INSTRUCTION = "Answer with the letter of the right option."
 
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
+_RANGE = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*-\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*")
+
+Format = Callable[[Fields], Fields]
+"""Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
+
+_GROUPED_NUMBER = re.compile(r"-?\$?\d{1,3}(?:,\d\d\d?)*,\d{3}(?:\.\d+)?")
+
+
+def load_format(name: str, *, takes_media: bool = False) -> Format:
+    if name == "auto":
+        return lambda row: _FORMATS[format_of(row, takes_media=takes_media)](row)
+    if name in _FORMATS:
+        return _FORMATS[name]
+    if not plugins.is_reference(name):
+        raise BadInput(f"data.format: there is no format {name!r}. {did_you_mean(name, ['auto', *_FORMATS])}")
+    function = plugins.load(name)
+
+    def convert(row: Fields) -> Fields:
+        try:
+            return dict(map_leaves(function(row), _require_plain))
+        except Exception as error:
+            raise ValueError(f"data.format failed ({type(error).__name__}: {error})") from error
+
+    return convert
+
+
+def format_of(row: Fields, *, takes_media: bool) -> str:
+    # To a text model, a row with a question of its own is that question, whatever video it is about.
+    if is_time_r1(row) and (takes_media or not find_key(row, PROMPT_KEYS)):
+        return "time-r1"
+    if is_nextqa(row):
+        return "nextqa"
+    return "verl" if _is_verl(row) else "gsm8k" if _is_gsm8k(row) else "chat"
+
 
 def is_nextqa(row: Fields) -> bool:
     return _has_options(row) or _is_open_ended(row)
+
+
+def nextqa_row(row: Fields) -> Fields:
+    if _has_options(row):
+        return _multiple_choice(row)
+    if _is_open_ended(row):
+        return row | {"videos": get_field(row, ("video_path",)), "answer": get_field(row, ("output",))}
+    raise ValueError("not a NExTQA row, which has question, answer and a0 to a4, or prompt, output and video_path")
 
 
 def _has_options(row: Fields) -> bool:
@@ -37,14 +79,6 @@ def _has_options(row: Fields) -> bool:
 def _is_open_ended(row: Fields) -> bool:
     has_columns = all(has_column(row, (name,)) for name in ("video_path", "output", "prompt"))
     return has_columns and not has_column(row, (*ANSWER_KEYS, "video", "videos"))
-
-
-def nextqa_row(row: Fields) -> Fields:
-    if _has_options(row):
-        return _multiple_choice(row)
-    if _is_open_ended(row):
-        return row | {"videos": get_field(row, ("video_path",)), "answer": get_field(row, ("output",))}
-    raise ValueError("not a NExTQA row, which has question, answer and a0 to a4, or prompt, output and video_path")
 
 
 def _multiple_choice(row: Fields) -> Fields:
@@ -82,23 +116,8 @@ def _letter(answer: str, choices: list[str], *, is_original: bool) -> str:
     raise ValueError("its answer is neither 0 to 4, A to E, nor the text of one option")
 
 
-# MERGED: Time-R1's annotation and benchmark files.
-_VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
-_RANGE = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*-\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*")
-
-
 def is_time_r1(row: Fields) -> bool:
     return (_is_annotation(row) or _is_benchmark(row)) and not has_column(row, ("messages", "prompt"))
-
-
-def _is_annotation(row: Fields) -> bool:
-    has_columns = all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
-    return has_columns and not has_column(row, ("question",))
-
-
-def _is_benchmark(row: Fields) -> bool:
-    has_a_range = has_column(row, ("question",)) and _RANGE.fullmatch(str(get_field(row, ("answer",))))
-    return bool(has_a_range) and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
 
 
 def time_r1_row(row: Fields) -> Fields:
@@ -127,12 +146,6 @@ def time_r1_row(row: Fields) -> Fields:
     return others | extra | {"messages": [{"role": "user", "content": content}], "answer": _span(span)}
 
 
-def score_of(difficulty: Any) -> float:
-    """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
-    score = number_of(difficulty) / 100
-    return score if 0 <= score <= 1 else math.nan
-
-
 def with_difficulty(row: Fields, score: float | None) -> Fields:
     """Only an annotation that has this column gets the new value, so that a file keeps its schema."""
     if score is None or math.isnan(score) or not _is_annotation(row):
@@ -140,11 +153,27 @@ def with_difficulty(row: Fields, score: float | None) -> Fields:
     return row | {key: round(100 * score, 10) for key in row if key.strip().lower() == "difficulty"}
 
 
+def score_of(difficulty: Any) -> float:
+    """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
+    score = number_of(difficulty) / 100
+    return score if 0 <= score <= 1 else math.nan
+
+
 def number_of(value: Any) -> float:
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def _is_annotation(row: Fields) -> bool:
+    has_columns = all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
+    return has_columns and not has_column(row, ("question",))
+
+
+def _is_benchmark(row: Fields) -> bool:
+    has_a_range = has_column(row, ("question",)) and _RANGE.fullmatch(str(get_field(row, ("answer",))))
+    return bool(has_a_range) and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
 
 
 def _span(value: Any) -> list[float]:
@@ -162,12 +191,6 @@ def _data_set(row: Fields) -> str | None:
     bins, source = get_field(row, ("bins",)), get_field(row, ("source",))
     name = get_field(row, ("data_source", "dataset_name")) or (isinstance(bins, dict) and bins.get("dataset"))
     return str(name) if name else source and PurePosixPath(str(source)).stem
-
-
-Format = Callable[[Fields], Fields]
-"""Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
-
-_GROUPED_NUMBER = re.compile(r"-?\$?\d{1,3}(?:,\d\d\d?)*,\d{3}(?:\.\d+)?")
 
 
 def _after_the_mark(row: Fields) -> str | None:
@@ -205,15 +228,6 @@ def _verl(row: Fields) -> Fields:
     return row | {find_key(row, ("answer",)) or "answer": get_field(row, ("reward_model",))["ground_truth"]}
 
 
-def format_of(row: Fields, *, takes_media: bool) -> str:
-    # To a text model, a row with a question of its own is that question, whatever video it is about.
-    if is_time_r1(row) and (takes_media or not find_key(row, PROMPT_KEYS)):
-        return "time-r1"
-    if is_nextqa(row):
-        return "nextqa"
-    return "verl" if _is_verl(row) else "gsm8k" if _is_gsm8k(row) else "chat"
-
-
 _FORMATS: dict[str, Format] = {
     "chat": lambda row: row,
     "gsm8k": _gsm8k,
@@ -221,24 +235,6 @@ _FORMATS: dict[str, Format] = {
     "time-r1": time_r1_row,
     "verl": _verl,
 }
-
-
-def load_format(name: str, *, takes_media: bool = False) -> Format:
-    if name == "auto":
-        return lambda row: _FORMATS[format_of(row, takes_media=takes_media)](row)
-    if name in _FORMATS:
-        return _FORMATS[name]
-    if not plugins.is_reference(name):
-        raise BadInput(f"data.format: there is no format {name!r}. {did_you_mean(name, ['auto', *_FORMATS])}")
-    function = plugins.load(name)
-
-    def convert(row: Fields) -> Fields:
-        try:
-            return dict(map_leaves(function(row), _require_plain))
-        except Exception as error:
-            raise ValueError(f"data.format failed ({type(error).__name__}: {error})") from error
-
-    return convert
 
 
 def _require_plain(leaf: Any) -> Any:

@@ -16,6 +16,7 @@ RESPONSE_KEYS = ("response", "completion", "output")
 ID_KEYS = ("id", "qid")
 SOURCE_KEYS = ("data_source", "source")
 
+MEDIA_KEYS = {"image": ("images", "image"), "video": ("videos", "video")}
 _STEP = re.compile(r"""\[(-?\d+)\]|\[["']?([^\]]*?)["']?\]|\.?([^.\[]+)""")
 
 

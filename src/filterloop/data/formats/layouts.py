@@ -1,4 +1,4 @@
-"""Which of a row's columns holds what. Every known layout is an entry in the table below."""
+"""Finds a row's prompt, answer and options, by `data.columns` or by the table of known layouts."""
 
 import random
 import re
@@ -11,6 +11,7 @@ from filterloop.config.task import Role
 from filterloop.data.formats.fields import (
     ANSWER_KEYS,
     ID_KEYS,
+    MEDIA_KEYS,
     PROMPT_KEYS,
     RESPONSE_KEYS,
     SOURCE_KEYS,
@@ -22,54 +23,20 @@ from filterloop.data.formats.fields import (
 )
 from filterloop.errors import did_you_mean
 from filterloop.records.literals import parsed
+from filterloop.rewards.answers.options import OPTION_KEYS
 from filterloop.rewards.answers.tags import last_boxes
 
-# MERGED: `data.columns`: giving a file's own columns the names that are known.
 _KEYS: dict[Role, tuple[str, ...]] = {
     "prompt": PROMPT_KEYS,
     "answer": ANSWER_KEYS,
     "id": ID_KEYS,
     "source": SOURCE_KEYS,
-    "image": ("images", "image"),
-    "video": ("videos", "video"),
+    "image": MEDIA_KEYS["image"],
+    "video": MEDIA_KEYS["video"],
 }
-
 
 _ADDED_TO_THE_PROMPT = ("context", "options", "input", "system", "tools")
 """`find_roles` reads these from the columns that they name, so the row need not change."""
-
-
-def roles_by_column(columns: Mapping[Role, str | None]) -> dict[str, str]:
-    return {column_name(column): str(role) for role, column in columns.items() if column}
-
-
-def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
-    """The columns that were mapped stay too. Raises ValueError for a row that lacks one."""
-    columns = {role: column for role, column in columns.items() if role not in _ADDED_TO_THE_PROMPT}
-    mapped = {role: find_column(row, column) for role, column in columns.items() if column is not None}
-    # A column that is looked for first, or in place of an empty cell, must not win over the one that was named.
-    rivals = {key for role in columns for key in _KEYS.get(role, (role,))}
-    if not is_blank(mapped.get("prompt")):
-        rivals.discard("question")
-    if not is_blank(mapped.get("answer")):
-        rivals -= {"ground_truth", "solution"}
-    return {key: value for key, value in row.items() if column_name(key) not in rivals} | {
-        str(role): value for role, value in mapped.items()
-    }
-
-
-def find_column(row: Fields, column: str) -> Any:
-    """A dot leads into a column that holds a mapping, and `[0]` into a list."""
-    keys = {column_name(key): key for key in row}
-    if (key := column if column in row else keys.get(column_name(column))) is not None:
-        return row[key]
-    outer, dot, inner = column.partition(".")
-    if dot and isinstance(nested := row.get(keys.get(column_name(outer), outer)), dict):
-        return find_column(nested, inner)
-    if column.endswith("]") and first_column(column) in keys:
-        return value_at(row, column)
-    raise ValueError(f"it has no column {column!r}, which data.columns names. {did_you_mean(column, row)}")
-
 
 _FINAL_ANSWERS = ("final_answer", "expected_answer")
 _ANSWERS = (
@@ -95,6 +62,16 @@ _ANSWERS = (
     "label",
 )
 
+_LETTERS, _FROM_0, _FROM_1 = ascii_lowercase[:10], "0123456789", "123456789"
+_GPQA = ("correct_answer", "incorrect_answer_1", "incorrect_answer_2", "incorrect_answer_3")
+_SCIQ = ("correct_answer", "distractor1", "distractor2", "distractor3")
+
+# These are the prompt only in a file that has no column for a question, or a row that lacks its question would pass.
+_PROMPTS_BY_THEMSELVES = ("input", "context")
+
+Mapped = Mapping[Role, str | None]
+"""`data.columns`, after `map_columns` has applied it to the row."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -117,7 +94,7 @@ class Layout:
     answer: tuple[str, ...] = _ANSWERS
     context: tuple[str, ...] = ("context.contexts", "context", "passage", "article", "paragraph", "story", "body")
     """Each of these that holds text precedes the question."""
-    options: tuple[str, ...] = ("options", "choices", "question.choices")
+    options: tuple[str, ...] = (*OPTION_KEYS, "question.choices")
     """A column that holds all the options."""
     option_columns: tuple[str, ...] = ()
     """A column for each option."""
@@ -133,10 +110,6 @@ def _one_each(*needs: str, options: str, labels: str, **roles: Any) -> Layout:
     columns = tuple(options.format(label) for label in labels)
     return Layout((*needs, *columns[:2]), option_columns=columns, **roles)
 
-
-_LETTERS, _FROM_0, _FROM_1 = ascii_lowercase[:10], "0123456789", "123456789"
-_GPQA = ("correct_answer", "incorrect_answer_1", "incorrect_answer_2", "incorrect_answer_3")
-_SCIQ = ("correct_answer", "distractor1", "distractor2", "distractor3")
 
 LAYOUTS = {
     "GPQA": Layout(_GPQA[:2], option_columns=_GPQA, right_option_first=True),
@@ -164,16 +137,10 @@ LAYOUTS = {
     "any other": Layout(),
 }
 USUAL = LAYOUTS["any other"]
-
-# These are the prompt only in a file that has no column for a question, or a row that lacks its question would pass.
-_PROMPTS_BY_THEMSELVES = ("input", "context")
 PROMPT_COLUMNS = frozenset(
     name for layout in LAYOUTS.values() for name in (*layout.prompt, *_PROMPTS_BY_THEMSELVES) if "." not in name
 )
 ANSWER_COLUMNS = frozenset(name for layout in LAYOUTS.values() for name in layout.answer if name.isidentifier())
-
-Mapped = Mapping[Role, str | None]
-"""`data.columns`, after `map_columns` has applied it to the row."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +196,38 @@ def find_roles(row: Fields, mapped: Mapped, *, trusts_answer: bool = False) -> R
     roles.letter = _letter(roles.answer, roles.options, layout, values)
     _apply_mapping(roles, row, mapped)
     return roles
+
+
+def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
+    """The columns that were mapped stay too. Raises ValueError for a row that lacks one."""
+    columns = {role: column for role, column in columns.items() if role not in _ADDED_TO_THE_PROMPT}
+    mapped = {role: find_column(row, column) for role, column in columns.items() if column is not None}
+    # A column that is looked for first, or in place of an empty cell, must not win over the one that was named.
+    rivals = {key for role in columns for key in _KEYS.get(role, (role,))}
+    if not is_blank(mapped.get("prompt")):
+        rivals.discard("question")
+    if not is_blank(mapped.get("answer")):
+        rivals -= {"ground_truth", "solution"}
+    return {key: value for key, value in row.items() if column_name(key) not in rivals} | {
+        str(role): value for role, value in mapped.items()
+    }
+
+
+def find_column(row: Fields, column: str) -> Any:
+    """A dot leads into a column that holds a mapping, and `[0]` into a list."""
+    keys = {column_name(key): key for key in row}
+    if (key := column if column in row else keys.get(column_name(column))) is not None:
+        return row[key]
+    outer, dot, inner = column.partition(".")
+    if dot and isinstance(nested := row.get(keys.get(column_name(outer), outer)), dict):
+        return find_column(nested, inner)
+    if column.endswith("]") and first_column(column) in keys:
+        return value_at(row, column)
+    raise ValueError(f"it has no column {column!r}, which data.columns names. {did_you_mean(column, row)}")
+
+
+def roles_by_column(columns: Mapping[Role, str | None]) -> dict[str, str]:
+    return {column_name(column): str(role) for role, column in columns.items() if column}
 
 
 def _first(values: Fields, names: tuple[str, ...]) -> Found:

@@ -1,4 +1,4 @@
-"""A row's prompt as messages, with its images and videos in their places."""
+"""Converts a row's conversation and tools to OpenAI's format, with its images and videos in their places."""
 
 import base64
 import hashlib
@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard, cast, get_args
 from urllib.parse import unquote
 
-from filterloop.data.formats.fields import Fields, find_key, get_field, has_column, map_leaves
+from filterloop.data.formats.fields import MEDIA_KEYS, Fields, find_key, get_field, has_column, map_leaves
 from filterloop.media.models import FAMILIES
 from filterloop.records.literals import parsed
 from filterloop.records.media import EMBEDDED, Kind, Medium
 from filterloop.records.samples import Message
 
-# MERGED: Conversations and tools as OpenAI writes them, from the other ways in which files write them.
 _ROLES = {
     "human": "user",
     "prompter": "user",
@@ -37,6 +36,33 @@ _VERDICT_KEYS = ("label", "kto_tag", "correct", "is_correct", "is_solved", "desi
 _GOOD = ("true", "1", "1.0", "good", "yes")
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "bad", "no", "undesirable", "rejected", "incorrect", "wrong")
 
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_TEXT_ONLY = f"media can be given only to {', '.join(FAMILIES.values())}"
+STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
+
+
+def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> tuple[Any, tuple[Medium, ...]]:
+    """Text stays text. A message with media holds parts: its text, and {"type": KIND} for each medium."""
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [_message(message, row) for message in turns]
+    # <image> is a marker only where the row has a column for it to stand for. In a question on HTML it is text.
+    has_own_parts = {part["type"] for message in messages for part in message["content"]}
+    has_values = has_column if takes_media else get_field
+    marked = [kind for kind in _KINDS if kind not in has_own_parts and has_values(row, MEDIA_KEYS[kind])]
+    for message in messages if marked else ():
+        message["content"] = [piece for part in message["content"] for piece in _at_markers(part, marked)]
+    slots = [part for message in messages for part in message["content"] if part["type"] != "text"]
+    if slots and not takes_media:
+        raise ValueError(f"a message holds something other than text, and {_TEXT_ONLY}")
+    if takes_media:
+        for kind in _KINDS:
+            _fill(messages, kind, row)
+    media = tuple(part["medium"] for message in messages for part in message["content"] if part["type"] != "text")
+    if isinstance(prompt, str) and not media:
+        return prompt, ()
+    return [message | {"content": _stored(message["content"])} for message in messages], media
+
 
 def read_message(message: object) -> Message:
     """Raises ValueError, with the reason. The content is left as text or as the file's own parts."""
@@ -57,6 +83,55 @@ def read_message(message: object) -> Message:
     if role == "tool" and content is not None and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     return {"role": role, "content": content, **others}
+
+
+def read_tools(value: Any) -> list[Fields] | None:
+    """None if the value is no list of functions, as the `tools` of a recipe are not."""
+    listed = parsed(value)
+    tools = [parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
+    functions = [parsed(tool.get("function") or tool) if isinstance(tool, dict) else None for tool in tools]
+    named = [one for one in functions if isinstance(one, dict) and isinstance(one.get("name"), str)]
+    if not named or len(named) < len(functions):
+        return None
+    named = [one | {"parameters": parsed(one.get("parameters"))} for one in named]
+    return [{"type": "function", "function": _without_padding(one)} for one in named]
+
+
+def as_conversation(prompt: Any, row: Fields) -> Any:
+    """Messages that were saved as JSON text are read, and a `history` of questions and replies comes first."""
+    if isinstance(prompt, str) and STARTS_AS_MESSAGES.match(prompt):
+        prompt = parsed(prompt)
+    history = parsed(get_field(row, ("history",)))
+    if not (isinstance(prompt, str) and history and isinstance(history, list) and all(map(_is_an_exchange, history))):
+        return prompt
+    texts = [*(text for exchange in history for text in exchange), prompt]
+    return [{"role": "assistant" if place % 2 else "user", "content": text} for place, text in enumerate(texts)]
+
+
+def has_media_columns(row: Fields) -> bool:
+    return any(get_field(row, names) for names in MEDIA_KEYS.values())
+
+
+def without_media(row: Fields, media: Sequence[Medium]) -> Fields:
+    """Without files' bytes, which are stored once and apart, and without the media's URLs, which may hold secrets."""
+    urls = {medium.location for medium in media if medium.is_url}
+
+    def kept(value: Any) -> Any:
+        is_a_medium = media and isinstance(value, str) and (value.strip() in urls or _DATA_URL.match(value))
+        return None if is_a_medium or isinstance(value, bytes) else value
+
+    return {key: map_leaves(value, kept) for key, value in row.items()}
+
+
+def verdict_column(row: Fields) -> str | None:
+    """The column that says whether the row's reply is a good one, as KTO's `label` does."""
+    return next((name for name in _VERDICT_KEYS if _written(get_field(row, (name,))) in (*_GOOD, *_BAD)), None)
+
+
+def is_labelled_bad(row: Fields, reply: Any = None) -> bool:
+    """OpenAI's fine-tuning files give such a message the weight 0."""
+    is_unweighted = isinstance(reply, dict) and 0 in (reply.get("weight"), reply.get("loss_weight"))
+    return is_unweighted or any(_written(get_field(row, (name,))) in _BAD for name in _VERDICT_KEYS)
 
 
 def _are_parts(content: Any) -> TypeGuard[list[Fields]]:
@@ -82,18 +157,6 @@ def _call(call: Any) -> Fields:
     return own_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def read_tools(value: Any) -> list[Fields] | None:
-    """None if the value is no list of functions, as the `tools` of a recipe are not."""
-    listed = parsed(value)
-    tools = [parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
-    functions = [parsed(tool.get("function") or tool) if isinstance(tool, dict) else None for tool in tools]
-    named = [one for one in functions if isinstance(one, dict) and isinstance(one.get("name"), str)]
-    if not named or len(named) < len(functions):
-        return None
-    named = [one | {"parameters": parsed(one.get("parameters"))} for one in named]
-    return [{"type": "function", "function": _without_padding(one)} for one in named]
-
-
 def _without_padding(value: Any) -> Any:
     """Parquet gives each mapping the keys of all the others, as nulls."""
     if isinstance(value, dict):
@@ -101,78 +164,12 @@ def _without_padding(value: Any) -> Any:
     return list(map(_without_padding, value)) if isinstance(value, list) else value
 
 
-def verdict_column(row: Fields) -> str | None:
-    """The column that says whether the row's reply is a good one, as KTO's `label` does."""
-    return next((name for name in _VERDICT_KEYS if _written(get_field(row, (name,))) in (*_GOOD, *_BAD)), None)
-
-
-def is_labelled_bad(row: Fields, reply: Any = None) -> bool:
-    """OpenAI's fine-tuning files give such a message the weight 0."""
-    is_unweighted = isinstance(reply, dict) and 0 in (reply.get("weight"), reply.get("loss_weight"))
-    return is_unweighted or any(_written(get_field(row, (name,))) in _BAD for name in _VERDICT_KEYS)
-
-
 def _written(value: Any) -> str:
     return str(value).strip().lower() if isinstance(value, str | int | float) else ""
 
 
-_KINDS: tuple[Kind, ...] = get_args(Kind)
-_COLUMNS = {"image": ("images", "image"), "video": ("videos", "video")}
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
-_TEXT_ONLY = f"media can be given only to {', '.join(FAMILIES.values())}"
-STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
-
-
-def as_conversation(prompt: Any, row: Fields) -> Any:
-    """Messages that were saved as JSON text are read, and a `history` of questions and replies comes first."""
-    if isinstance(prompt, str) and STARTS_AS_MESSAGES.match(prompt):
-        prompt = parsed(prompt)
-    history = parsed(get_field(row, ("history",)))
-    if not (isinstance(prompt, str) and history and isinstance(history, list) and all(map(_is_an_exchange, history))):
-        return prompt
-    texts = [*(text for exchange in history for text in exchange), prompt]
-    return [{"role": "assistant" if place % 2 else "user", "content": text} for place, text in enumerate(texts)]
-
-
 def _is_an_exchange(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
-
-
-def has_media_columns(row: Fields) -> bool:
-    return any(get_field(row, names) for names in _COLUMNS.values())
-
-
-def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> tuple[Any, tuple[Medium, ...]]:
-    """Text stays text. A message with media holds parts: its text, and {"type": KIND} for each medium."""
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages = [_message(message, row) for message in turns]
-    # <image> is a marker only where the row has a column for it to stand for. In a question on HTML it is text.
-    has_own_parts = {part["type"] for message in messages for part in message["content"]}
-    has_values = has_column if takes_media else get_field
-    marked = [kind for kind in _KINDS if kind not in has_own_parts and has_values(row, _COLUMNS[kind])]
-    for message in messages if marked else ():
-        message["content"] = [piece for part in message["content"] for piece in _at_markers(part, marked)]
-    slots = [part for message in messages for part in message["content"] if part["type"] != "text"]
-    if slots and not takes_media:
-        raise ValueError(f"a message holds something other than text, and {_TEXT_ONLY}")
-    if takes_media:
-        for kind in _KINDS:
-            _fill(messages, kind, row)
-    media = tuple(part["medium"] for message in messages for part in message["content"] if part["type"] != "text")
-    if isinstance(prompt, str) and not media:
-        return prompt, ()
-    return [message | {"content": _stored(message["content"])} for message in messages], media
-
-
-def without_media(row: Fields, media: Sequence[Medium]) -> Fields:
-    """Without files' bytes, which are stored once and apart, and without the media's URLs, which may hold secrets."""
-    urls = {medium.location for medium in media if medium.is_url}
-
-    def kept(value: Any) -> Any:
-        is_a_medium = media and isinstance(value, str) and (value.strip() in urls or _DATA_URL.match(value))
-        return None if is_a_medium or isinstance(value, bytes) else value
-
-    return {key: map_leaves(value, kept) for key, value in row.items()}
 
 
 def _message(message: object, row: Fields) -> Message:
@@ -209,7 +206,7 @@ def _fill(messages: list[Message], kind: Kind, row: Fields) -> None:
     empty = [slot for slot in slots if slot["medium"] is None]
     if slots and not empty:
         return
-    column = get_field(row, _COLUMNS[kind]) or []
+    column = get_field(row, MEDIA_KEYS[kind]) or []
     values = [value for value in (column if isinstance(column, list) else [column]) if value is not None]
     first = next((message for message in messages if message["role"] == "user"), None)
     if not slots and first:

@@ -1,4 +1,4 @@
-"""From a row of a file to a sample."""
+"""Makes a sample of a row: assembles the whole question, tells a prefill from a finished reply, and derives the id."""
 
 import hashlib
 import json
@@ -33,115 +33,19 @@ from filterloop.data.formats.messages import (
 )
 from filterloop.data.io.rows import LONGEST_PROMPT
 from filterloop.files.hashing import canonical_json
-from filterloop.records.literals import lettered, option_texts
 from filterloop.records.samples import Message, Sample, message_text
 from filterloop.rewards.answers.numbers import bare_number, true_number
+from filterloop.rewards.answers.options import OPTION_KEYS, lettered, option_texts
 from filterloop.rewards.answers.statements import statements
 
-# MERGED: Whether a row's closing assistant message is the start of a reply, or a whole one that would give the answer away.  # noqa: E501
 _OPEN_TAG = re.compile(r"<\w+>\s*\Z")
 _OPEN_END = re.compile(r"[:,{\[(=]\s*\Z")
 _ONE_WORD = re.compile(r"\s*\w+\.?\s*")
 _NUMBER = re.compile(r"-?\d(?:[\d,./]*\d)?")
 
-
-def is_a_prefill(message: Message, answer: Any, row: Fields, *, is_trl_prompt: bool) -> bool:
-    """In TRL's `prompt` column, a closing assistant message is a prefill even if the row has no answer."""
-    text = message["content"]
-    if "tool_calls" in message or not text.strip():
-        return False
-    if _OPEN_TAG.search(text):
-        return True
-    if "</answer>" in text or verdict_column(row) or bare_number(text.strip()) is not None:
-        return False
-    if any(statement.text.strip("$\\{(*") and not statement.may_open_the_working for statement in statements(text)):
-        return False
-    if answer is None:
-        return is_trl_prompt and not _ONE_WORD.fullmatch(text)
-    if is_trl_prompt:
-        return bool(_OPEN_END.search(text)) or not _holds(text, answer)
-    # OpenR1 and NuminaMath have a worked solution in `messages`, beside the problem and its answer.
-    is_a_copy = find_key(row, ("problem", "question", "solution")) is not None
-    return bool(_OPEN_END.search(text)) or not (is_a_copy or _ONE_WORD.fullmatch(text) or _holds(text, answer))
-
-
-def _holds(text: str, answer: Any) -> bool:
-    if isinstance(answer, list):
-        return any(_holds(text, one) for one in answer)
-    with suppress(ValueError):
-        value = true_number(answer)
-        if any(bare_number(number) == value for number in _NUMBER.findall(text)):
-            return True
-    words = str(answer).strip()
-    # The answer A is not the article.
-    text, words = (text, words) if len(words) == 1 else (text.casefold(), words.casefold())
-    return words in text and bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text))
-
-
-# MERGED: The whole question: a row's context before its text, and its input and options after it.
 _LONGEST_WORD = 20
 _LABEL = r"(?<![\w.])(?:[A-Za-z]|[A-Za-z]*\d{1,2}) ?(?:[):\]]|\.(?!\d)| -)[*\"' ]{0,4}"
 _READY_MADE = ("<|", "<\uff5c", "<s>", "<bos>", "<start_of_turn>", "[INST]")
-
-
-def as_text(value: Any) -> str | None:
-    """A text, a number, or paragraphs in a list. None for anything else, and for blank text."""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        value = "\n\n".join(item.strip() for item in value)
-    return str(value) if type(value) in (str, int, float) and str(value).strip() else None
-
-
-def as_input(value: Any) -> str | None:
-    """An instruction's input may also be data to work on, which is shown as JSON."""
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if value and isinstance(value, list | dict)
-        else as_text(value)
-    )
-
-
-def is_ready_made(prompt: str) -> bool:
-    """Whether a chat template has been applied to it, so that nothing can be put around it."""
-    return prompt.lstrip().startswith(_READY_MADE) and bool(re.search(r"(?i)assistant|model|\[/INST\]", prompt))
-
-
-def has_text(prompt: str, text: str) -> bool:
-    whole, part = " ".join(prompt.split()), " ".join(text.split())
-    if " " in part or len(part) > _LONGEST_WORD:
-        return part in whole
-    # One word, such as the input "2", may be in the question by chance, and so counts only as a line of its own.
-    return any(line.strip().rpartition(": ")[2] == part for line in prompt.splitlines())
-
-
-def has_options(prompt: str, options: Sequence[str], *, needs_labels: bool) -> bool:
-    """Whether it has each after a label. Where the answer is an option's text, a plain list of words will do."""
-    whole, parts = " ".join(prompt.split()), [" ".join(option.split()) for option in options]
-    if not all(part in whole for part in parts):
-        return False
-    if all(re.search(_LABEL + re.escape(part), whole) for part in parts):
-        return True
-    # Numbers in a row may be the question's own, as in "the mean of 1, 2, 3, 4".
-    are_words = any(re.search(r"[^\W\d]", part) for part in parts)
-    return are_words and not needs_labels and bool(re.search(r"\W{1,20}".join(map(re.escape, parts)), whole))
-
-
-def surrounded(prompt: str | list[Message], before: Sequence[str], after: str) -> str | list[Message]:
-    """Puts text around the prompt, or around its last user message. Leading images and videos stay in front."""
-    opening = "".join(f"{text.strip()}\n\n" for text in before)
-    if not opening and not after:
-        return prompt
-    if isinstance(prompt, str):
-        return opening + (prompt.rstrip() if after else prompt) + after
-    place = max(place for place, message in enumerate(prompt) if message["role"] == "user")
-    content = prompt[place]["content"]
-    if isinstance(content, str):
-        content = surrounded(content, before, after)
-    else:
-        media = list(takewhile(lambda part: part["type"] != "text", content))
-        parts = [*media, {"type": "text", "text": opening}, *content[len(media) :], {"type": "text", "text": after}]
-        content = [part for part in parts if part.get("text") != ""]
-    return [*prompt[:place], prompt[place] | {"content": content}, *prompt[place + 1 :]]
-
 
 _NUMBER_KEYS = ("duration", "prior_score")
 _LOOSE_ANSWERS = {"label", "target", "correct", "gold"}
@@ -168,11 +72,6 @@ class Reading:
     elsewhere: set[str]
     """The columns that became the answer, the system message or the tools."""
     remarks: list[str]
-
-
-def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
-    """Raises ValueError, with the reason, for a row that cannot be used."""
-    return read_row(row, set_name, Options(takes_media=takes_media)).sample
 
 
 def read_row(row: Fields, set_name: str, options: Options) -> Reading:
@@ -216,6 +115,11 @@ def read_row(row: Fields, set_name: str, options: Options) -> Reading:
         {name for found in apart for name in found.columns},
         remarks,
     )
+
+
+def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
+    """Raises ValueError, with the reason, for a row that cannot be used."""
+    return read_row(row, set_name, Options(takes_media=takes_media)).sample
 
 
 def has_own_id(row: Fields) -> bool:
@@ -262,18 +166,27 @@ def _known_numbers(row: Fields) -> Fields:
     return found
 
 
+def _require_storable(sample: Sample, identity: list[Any]) -> None:
+    if sum(len(message_text(turn)) for turn in sample.messages) > LONGEST_PROMPT:
+        raise ValueError(f"the prompt has more than {LONGEST_PROMPT:,} characters")
+    try:
+        json.dumps([identity, sample.columns], ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("it holds half of a Unicode surrogate pair") from None
+    except TypeError:
+        raise ValueError("a message holds bytes that are no image or video") from None
+
+
 def _completed(sample: Sample, roles: Roles, templated: Container[str]) -> tuple[Sample, list[str]]:
     """Adds the row's context, input, options, system message and tools. Also returns the columns now in the prompt."""
 
     def value(found: Found) -> Any:
         return None if any(name in templated for name in found.columns) else found.value
 
-    if not (
-        roles.context or roles.input.columns or roles.options.columns or roles.system.columns or roles.tools.columns
-    ):
+    if not (roles.context or any(one.columns for one in (roles.input, roles.options, roles.system, roles.tools))):
         return sample, []
     shown = "\n".join(map(message_text, sample.messages))
-    if is_ready_made(shown):
+    if looks_templated(shown):
         return sample, []
     before, after, added = [], "", list[str]()
     for found in roles.context:
@@ -288,7 +201,7 @@ def _completed(sample: Sample, roles: Roles, templated: Container[str]) -> tuple
         if not has_options(shown, options, needs_labels=str(sample.answer).strip() not in options):
             after += f"\n{lettered(options)}"
             # The graders look for the options under one name.
-            listed = {} if has_column(sample.columns, ("options", "choices")) else {"choices": options}
+            listed = {} if has_column(sample.columns, OPTION_KEYS) else {"choices": options}
             sample = replace(sample, answer=roles.letter or sample.answer, columns=sample.columns | listed)
     system = value(roles.system)
     is_new = isinstance(system, str) and system.strip() and not has_text(shown, system)
@@ -301,12 +214,93 @@ def _completed(sample: Sample, roles: Roles, templated: Container[str]) -> tuple
     ), added
 
 
-def _require_storable(sample: Sample, identity: list[Any]) -> None:
-    if sum(len(message_text(turn)) for turn in sample.messages) > LONGEST_PROMPT:
-        raise ValueError(f"the prompt has more than {LONGEST_PROMPT:,} characters")
-    try:
-        json.dumps([identity, sample.columns], ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise ValueError("it holds half of a Unicode surrogate pair") from None
-    except TypeError:
-        raise ValueError("a message holds bytes that are no image or video") from None
+def as_text(value: Any) -> str | None:
+    """A text, a number, or paragraphs in a list. None for anything else, and for blank text."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = "\n\n".join(item.strip() for item in value)
+    return str(value) if type(value) in (str, int, float) and str(value).strip() else None
+
+
+def as_input(value: Any) -> str | None:
+    """An instruction's input may also be data to work on, which is shown as JSON."""
+    return (
+        json.dumps(value, ensure_ascii=False, default=str)
+        if value and isinstance(value, list | dict)
+        else as_text(value)
+    )
+
+
+def looks_templated(prompt: str) -> bool:
+    """Whether a chat template has been applied to it, so that nothing can be put around it."""
+    return prompt.lstrip().startswith(_READY_MADE) and bool(re.search(r"(?i)assistant|model|\[/INST\]", prompt))
+
+
+def has_text(prompt: str, text: str) -> bool:
+    whole, part = " ".join(prompt.split()), " ".join(text.split())
+    if " " in part or len(part) > _LONGEST_WORD:
+        return part in whole
+    # One word, such as the input "2", may be in the question by chance, and so counts only as a line of its own.
+    return any(line.strip().rpartition(": ")[2] == part for line in prompt.splitlines())
+
+
+def has_options(prompt: str, options: Sequence[str], *, needs_labels: bool) -> bool:
+    """Whether it has each after a label. Where the answer is an option's text, a plain list of words will do."""
+    whole, parts = " ".join(prompt.split()), [" ".join(option.split()) for option in options]
+    if not all(part in whole for part in parts):
+        return False
+    if all(re.search(_LABEL + re.escape(part), whole) for part in parts):
+        return True
+    # Numbers in a row may be the question's own, as in "the mean of 1, 2, 3, 4".
+    are_words = any(re.search(r"[^\W\d]", part) for part in parts)
+    return are_words and not needs_labels and bool(re.search(r"\W{1,20}".join(map(re.escape, parts)), whole))
+
+
+def surrounded(prompt: str | list[Message], before: Sequence[str], after: str) -> str | list[Message]:
+    """Puts text around the prompt, or around its last user message. Leading images and videos stay in front."""
+    opening = "".join(f"{text.strip()}\n\n" for text in before)
+    if not opening and not after:
+        return prompt
+    if isinstance(prompt, str):
+        return opening + (prompt.rstrip() if after else prompt) + after
+    place = max(place for place, message in enumerate(prompt) if message["role"] == "user")
+    content = prompt[place]["content"]
+    if isinstance(content, str):
+        content = surrounded(content, before, after)
+    else:
+        media = list(takewhile(lambda part: part["type"] != "text", content))
+        parts = [*media, {"type": "text", "text": opening}, *content[len(media) :], {"type": "text", "text": after}]
+        content = [part for part in parts if part.get("text") != ""]
+    return [*prompt[:place], prompt[place] | {"content": content}, *prompt[place + 1 :]]
+
+
+def is_a_prefill(message: Message, answer: Any, row: Fields, *, is_trl_prompt: bool) -> bool:
+    """In TRL's `prompt` column, a closing assistant message is a prefill even if the row has no answer."""
+    text = message["content"]
+    if "tool_calls" in message or not text.strip():
+        return False
+    if _OPEN_TAG.search(text):
+        return True
+    if "</answer>" in text or verdict_column(row) or bare_number(text.strip()) is not None:
+        return False
+    if any(statement.text.strip("$\\{(*") and not statement.may_open_the_working for statement in statements(text)):
+        return False
+    if answer is None:
+        return is_trl_prompt and not _ONE_WORD.fullmatch(text)
+    if is_trl_prompt:
+        return bool(_OPEN_END.search(text)) or not _holds(text, answer)
+    # OpenR1 and NuminaMath have a worked solution in `messages`, beside the problem and its answer.
+    is_a_copy = find_key(row, ("problem", "question", "solution")) is not None
+    return bool(_OPEN_END.search(text)) or not (is_a_copy or _ONE_WORD.fullmatch(text) or _holds(text, answer))
+
+
+def _holds(text: str, answer: Any) -> bool:
+    if isinstance(answer, list):
+        return any(_holds(text, one) for one in answer)
+    with suppress(ValueError):
+        value = true_number(answer)
+        if any(bare_number(number) == value for number in _NUMBER.findall(text)):
+            return True
+    words = str(answer).strip()
+    # The answer A is not the article.
+    text, words = (text, words) if len(words) == 1 else (text.casefold(), words.casefold())
+    return words in text and bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text))

@@ -8,13 +8,13 @@ from typing import Any
 
 from filterloop import plugins
 from filterloop.config.task import RewardPart
-from filterloop.data.formats.fields import ID_KEYS, SOURCE_KEYS, Fields, column_name, find_key
+from filterloop.data.formats.fields import ID_KEYS, MEDIA_KEYS, SOURCE_KEYS, Fields, column_name, find_key
 from filterloop.data.formats.samples import Reading
 from filterloop.records.literals import parsed
 from filterloop.records.samples import message_text
 
 # Another message says so if a model is not shown a row's media.
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "video_path")
+_MEDIA_COLUMNS = (*MEDIA_KEYS["image"], *MEDIA_KEYS["video"], "video_path")
 _VERLS_ANSWER = "reward_model"
 _NO_TEXT = re.compile(r"\s*([-+]?[\d.,]*(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
 

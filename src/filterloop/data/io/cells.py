@@ -1,4 +1,4 @@
-"""What the text in a table's cell stands for. Nothing is guessed from its looks alone, so `007` and `NA` stay text."""
+"""Converts between a table's cells and values. A cell's column decides its type, so `007` and `NA` stay text."""
 
 import re
 from collections.abc import Iterable
@@ -20,10 +20,10 @@ _TEXT_COLUMNS = {*PROMPT_COLUMNS, *USUAL.context, *USUAL.system, "completion"} -
 _SEVERAL_ANSWERS = ("answers", "golden_answers", "gold")
 _OPTION = re.compile(r"a\d")
 
-
-def may_grade_spans(parts: Iterable[RewardPart]) -> bool:
-    """To the other built-in rewards, `[2, 5]` in a cell is text, such as an interval."""
-    return any(is_reference(part.name) or part.name.startswith("iou") for part in parts)
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
+_SIGNED_NUMBER = re.compile(r"'* *[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?%? *")
+# As in: '+' is which operator? People write that, so it must not be taken for a guard.
+_QUOTATION = re.compile(r"'[-=+@]+[\w.]*'(?!\w)")
 
 
 def read_cells(cells: Fields, roles: dict[str, str], *, reads_spans: bool) -> Fields:
@@ -31,9 +31,36 @@ def read_cells(cells: Fields, roles: dict[str, str], *, reads_spans: bool) -> Fi
     return {name: text and _value(roles.get(name, name), text, reads_spans) for name, text in cells.items()}
 
 
+def number_in_cell(column: str, text: str) -> int | float | str:
+    """Reads full-width digits, a decimal comma and grouped thousands. Text that is not a number stays text."""
+    text = text.strip().translate(_FULL_WIDTH)
+    if column == "prior_score" and text.endswith("%") and _NUMBER.fullmatch(percent := text[:-1].rstrip()):
+        return _number(column, percent) / 100
+    grouped = _GROUPED.fullmatch(text)
+    digits = text.replace("".join(grouped.groups("")), "") if grouped else text
+    return _number(column, digits) if _NUMBER.fullmatch(digits) else text
+
+
 def is_a_list_of_texts(cell: Any) -> bool:
     value = structure_in(cell) if isinstance(cell, str) else None
     return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+def may_grade_spans(parts: Iterable[RewardPart]) -> bool:
+    """To the other built-in rewards, `[2, 5]` in a cell is text, such as an interval."""
+    return any(is_reference(part.name) or part.name.startswith("iou") for part in parts)
+
+
+def guarded(text: str) -> str:
+    if not _needs_guard(text):
+        return text
+    return f"''{text}" if _QUOTATION.match(f"'{text}") else f"'{text}"
+
+
+def unguarded(cell: str) -> str:
+    if not (cell.startswith("'") and _needs_guard(cell)):
+        return cell
+    return cell[2:] if _QUOTATION.match(cell, 1) else cell[1:]
 
 
 def _value(column: str, text: str, reads_spans: bool) -> Any:
@@ -48,12 +75,7 @@ def _value(column: str, text: str, reads_spans: bool) -> Any:
         return messages
     text = text.strip()
     if column in _NUMBER_COLUMNS:
-        text = text.translate(_FULL_WIDTH)
-        if column == "prior_score" and text.endswith("%") and _NUMBER.fullmatch(share := text[:-1].rstrip()):
-            return _number(column, share) / 100
-        grouped = _GROUPED.fullmatch(text)
-        digits = text.replace("".join(grouped.groups("")), "") if grouped else text
-        return _number(column, digits) if _NUMBER.fullmatch(digits) else text
+        return number_in_cell(column, text)
     if column in (*ID_KEYS, *SOURCE_KEYS, "sentence") or _OPTION.fullmatch(column):
         return text
     if column in _SEVERAL_ANSWERS:
@@ -70,25 +92,6 @@ def _number(column: str, text: str) -> int | float:
 
 def _is_span(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(type(end) in (int, float) for end in value)
-
-
-# MERGED: Keeping a spreadsheet from running a cell's text, with an apostrophe that reading takes off again.
-_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
-_SIGNED_NUMBER = re.compile(r"'* *[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?%? *")
-# As in: '+' is which operator? People write that, so it must not be taken for a guard.
-_QUOTATION = re.compile(r"'[-=+@]+[\w.]*'(?!\w)")
-
-
-def guarded(text: str) -> str:
-    if not _needs_guard(text):
-        return text
-    return f"''{text}" if _QUOTATION.match(f"'{text}") else f"'{text}"
-
-
-def unguarded(cell: str) -> str:
-    if not (cell.startswith("'") and _needs_guard(cell)):
-        return cell
-    return cell[2:] if _QUOTATION.match(cell, 1) else cell[1:]
 
 
 def _needs_guard(text: str) -> bool:

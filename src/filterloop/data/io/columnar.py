@@ -1,4 +1,4 @@
-"""Reading parquet and Arrow files, a few rows at a time, since each may hold images or a video."""
+"""Reads and copies the rows of parquet and Arrow files, a few at a time, since each may hold images or a video."""
 
 import json
 import mmap
@@ -18,40 +18,16 @@ from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Pick, Row, missing_r
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
 
-
-def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
-    """Their features, from the file's metadata. Importing `datasets` to parse that would take seconds."""
-    try:
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: features[name] for name in schema.names if _is_encoded(features.get(name))}
-    except (LookupError, ValueError, TypeError, AttributeError):
-        return {}
-
-
-def decoded(value: Any, feature: Any) -> Any:
-    """Raises ValueError for a value that its feature does not allow."""
-    match feature, value:
-        case {"_type": "Json"}, str():
-            return json.loads(value)
-        case (({"_type": str(), "feature": member} | [member]), list()):
-            return [decoded(item, member) for item in value]
-        case dict(), dict():
-            return {name: decoded(item, feature.get(name)) for name, item in value.items()}
-    return value
-
-
-def _is_encoded(feature: Any) -> bool:
-    if isinstance(feature, dict):
-        return feature.get("_type") == "Json" or any(map(_is_encoded, feature.values()))
-    return isinstance(feature, list) and any(map(_is_encoded, feature))
-
-
 Container = Literal["parquet", "arrow file", "arrow stream"]
 
 SIGNATURES: dict[bytes, Container] = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow file", b"\xff" * 4: "arrow stream"}
 _END_OF_STREAM = b"\xff" * 4 + b"\0" * 4
 _ROWS_AT_ONCE = 32
 _READ_BYTES = 1 << 20
+
+ROW_GROUP_BYTES = 64 << 20
+_ROW_GROUP_ROWS = 16_384
+_WRITERS = {"parquet": pq.ParquetWriter, "arrow file": pa.ipc.new_file, "arrow stream": pa.ipc.new_stream}
 
 
 @dataclass(frozen=True)
@@ -97,6 +73,62 @@ class ColumnarFile:
                 raise BadInput(
                     f"{self.path} is not a text file, and as {kind} it is cut short or damaged: {error}"
                 ) from None
+
+
+def copy_columnar_rows(
+    files: Sequence[ColumnarFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], container: Container
+) -> None:
+    schema = common_schema([file.schema() for file in files])
+    places = _spool_rows(files, picks, schema, spool)
+    spool.flush()
+    batches = list(pa.ipc.open_stream(pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))))
+    if container == "arrow file":  # It has room for one dictionary in each column.
+        batches = pa.Table.from_batches(batches, schema).unify_dictionaries().to_batches()
+    at_once = max(1, min(_ROW_GROUP_ROWS, ROW_GROUP_BYTES * len(picks) // spool.tell()))
+    with _WRITERS[container](target, schema) as writer:
+        for start in range(0, len(places), at_once):
+            # Arrow's `take` would first join all batches in memory.
+            rows = [batches[batch].slice(row, 1) for batch, row in places[start : start + at_once]]
+            writer.write_table(pa.Table.from_batches(rows, schema).combine_chunks())
+
+
+def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
+    """A file may lack columns, as verl's text files lack `images`. None if a column's types differ."""
+    widest = max(schemas, key=len)
+    if all(schema == widest for schema in schemas):
+        return widest
+    try:
+        # The first gives the metadata, by which `datasets` tells an image from other bytes.
+        return pa.unify_schemas([widest, *schemas])
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+
+
+def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
+    """Their features, from the file's metadata. Importing `datasets` to parse that would take seconds."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: features[name] for name in schema.names if _is_encoded(features.get(name))}
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def decoded(value: Any, feature: Any) -> Any:
+    """Raises ValueError for a value that its feature does not allow."""
+    match feature, value:
+        case {"_type": "Json"}, str():
+            return json.loads(value)
+        case (({"_type": str(), "feature": member} | [member]), list()):
+            return [decoded(item, member) for item in value]
+        case dict(), dict():
+            return {name: decoded(item, feature.get(name)) for name, item in value.items()}
+    return value
+
+
+def _is_encoded(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return feature.get("_type") == "Json" or any(map(_is_encoded, feature.values()))
+    return isinstance(feature, list) and any(map(_is_encoded, feature))
 
 
 def _read(file: IO[bytes], container: Container) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -145,41 +177,6 @@ def _rows(batch: pa.RecordBatch) -> Iterator[Fields | None]:
 def _plain(leaf: object) -> object:
     """Dates and decimals become text."""
     return leaf if is_plain(leaf) else str(leaf)
-
-
-# MERGED: Writing chosen rows of parquet and Arrow files. They never leave Arrow, so each column keeps its type.
-_ROW_GROUP_BYTES = 64 << 20
-_ROW_GROUP_ROWS = 16_384
-_WRITERS = {"parquet": pq.ParquetWriter, "arrow file": pa.ipc.new_file, "arrow stream": pa.ipc.new_stream}
-
-
-def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
-    """A file may lack columns, as verl's text files lack `images`. None if a column's types differ."""
-    widest = max(schemas, key=len)
-    if all(schema == widest for schema in schemas):
-        return widest
-    try:
-        # The first gives the metadata, by which `datasets` tells an image from other bytes.
-        return pa.unify_schemas([widest, *schemas])
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
-        return None
-
-
-def copy_columnar_rows(
-    files: Sequence[ColumnarFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], container: Container
-) -> None:
-    schema = common_schema([file.schema() for file in files])
-    places = _spool_rows(files, picks, schema, spool)
-    spool.flush()
-    batches = list(pa.ipc.open_stream(pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))))
-    if container == "arrow file":  # It has room for one dictionary in each column.
-        batches = pa.Table.from_batches(batches, schema).unify_dictionaries().to_batches()
-    at_once = max(1, min(_ROW_GROUP_ROWS, _ROW_GROUP_BYTES * len(picks) // spool.tell()))
-    with _WRITERS[container](target, schema) as writer:
-        for start in range(0, len(places), at_once):
-            # Arrow's `take` would first join all batches in memory.
-            rows = [batches[batch].slice(row, 1) for batch, row in places[start : start + at_once]]
-            writer.write_table(pa.Table.from_batches(rows, schema).combine_chunks())
 
 
 def _spool_rows(

@@ -9,7 +9,7 @@ from typing import Any
 from filterloop.data.formats.builtin import number_of, score_of
 from filterloop.data.formats.fields import Fields, column_name, get_field
 from filterloop.data.formats.layouts import find_column
-from filterloop.data.io.cells import read_cells
+from filterloop.data.io.cells import number_in_cell, read_cells
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import Row
 from filterloop.errors import BadInput, did_you_mean
@@ -75,7 +75,7 @@ def _score(file: DataFile, number: int, column: str, value: Any) -> float:
     if isinstance(value, str):
         text = unicodedata.normalize("NFKC", value).strip()
         try:
-            value = read_cells({DIFFICULTY: text.removesuffix("%")}, {}, reads_spans=False)[DIFFICULTY]
+            value = number_in_cell(DIFFICULTY, text.removesuffix("%"))
         except ValueError:
             raise BadInput(f"{file.path}, row {number}: write its {column} {value!r} with a decimal point.") from None
         # A difficulty is in percent already.

@@ -1,4 +1,4 @@
-"""The text of a data file, however it was saved, and never more of it at once than one row may have."""
+"""Opens data files in any supported compression and encoding, and holds at most one row's worth of their text."""
 
 import bz2
 import gzip
@@ -21,81 +21,6 @@ from typing import IO, Any, NamedTuple, Self
 from filterloop.data.io.rows import LARGEST_ROW
 from filterloop.errors import BadInput
 from filterloop.faults import is_disk_full
-
-
-# MERGED: Compressed files. Content tells how one is read, and its name how one is written.
-def _zstd() -> Any:
-    """It is imported late, since a trainer's own environment, in which intake runs, seldom has the backport."""
-    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-
-
-class _Codec(NamedTuple):
-    signature: bytes
-    """A pattern for a file's first bytes."""
-    reader: Callable[[IO[bytes]], Any]
-    writer: Callable[[IO[bytes]], Any]
-
-
-_CODECS = {
-    # Without a name and a time, equal rows give equal files.
-    ".gz": _Codec(rb"\x1f\x8b", gzip.open, lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0)),
-    ".bz2": _Codec(rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open, lambda file: bz2.open(file, "wb")),  # noqa: SIM115
-    ".xz": _Codec(rb"\xfd7zXZ\x00", lzma.open, lambda file: lzma.open(file, "wb")),  # noqa: SIM115
-    # pzstd begins with a frame that readers skip.
-    ".zst": _Codec(
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        lambda file: _zstd().open(file),
-        lambda file: _zstd().open(file, "wb"),
-    ),
-}
-
-
-def uncompressed_name(path: PurePath) -> PurePath:
-    """In lower case: `rows.csv` for `Rows.CSV.gz`."""
-    name = PurePath(path.name.lower())
-    return name.with_suffix("") if name.suffix in _CODECS else name
-
-
-@contextmanager
-def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
-    faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
-    try:
-        with path.open("rb") as stored:
-            if (codec := _codec_of(stored.peek())) is _CODECS[".zst"]:
-                faults += (_zstd().ZstdError,)
-            yield codec.reader(stored) if codec else stored
-    except faults as error:
-        if isinstance(error, OSError) and is_disk_full(error):
-            raise
-        # Only the system's errors have a number.
-        cause = "" if getattr(error, "errno", None) else ", which is cut short or damaged"
-        raise BadInput(f"Cannot read {path}{cause}: {error}") from None
-
-
-@contextmanager
-def open_seekable(path: Path) -> Iterator[IO[bytes]]:
-    """For formats that are read out of order, since decompression starts over for each step back."""
-    with open_decompressed(path) as file, path.open("rb") as stored:
-        if not _codec_of(stored.peek()):
-            yield file
-            return
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(file, copy)
-            copy.seek(0)
-            yield copy
-
-
-@contextmanager
-def open_compressing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
-    """A suffix that names no compression gives a plain file."""
-    codec = _CODECS.get(suffix.lower())
-    with path.open("wb") as file, codec.writer(file) if codec else file as target:
-        yield target
-
-
-def _codec_of(start: bytes) -> _Codec | None:
-    return next((codec for codec in _CODECS.values() if re.match(codec.signature, start)), None)
-
 
 _PIECE_CHARACTERS = 1 << 20
 _SAMPLE_BLOCKS, _BLOCK_BYTES = 64, 256
@@ -181,3 +106,76 @@ class TextFile:
         before = takewhile(lambda piece: not _ESCAPED_BYTE.search(piece), self._decoded("utf-8", "surrogateescape"))
         line = 1 + sum(piece.endswith("\n") for piece in before)
         return BadInput(f"{self.path}, line {line}: {cause}. Save all of it as UTF-8.")
+
+
+def uncompressed_name(path: PurePath) -> PurePath:
+    """In lower case: `rows.csv` for `Rows.CSV.gz`."""
+    name = PurePath(path.name.lower())
+    return name.with_suffix("") if name.suffix in _CODECS else name
+
+
+@contextmanager
+def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
+    faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
+    try:
+        with path.open("rb") as stored:
+            if (codec := _codec_of(stored.peek())) is _CODECS[".zst"]:
+                faults += (_zstd().ZstdError,)
+            yield codec.reader(stored) if codec else stored
+    except faults as error:
+        if isinstance(error, OSError) and is_disk_full(error):
+            raise
+        # Only the system's errors have a number.
+        cause = "" if getattr(error, "errno", None) else ", which is cut short or damaged"
+        raise BadInput(f"Cannot read {path}{cause}: {error}") from None
+
+
+@contextmanager
+def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """For formats that are read out of order, since decompression starts over for each step back."""
+    with open_decompressed(path) as file, path.open("rb") as stored:
+        if not _codec_of(stored.peek()):
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
+@contextmanager
+def open_compressing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
+    """A suffix that names no compression gives a plain file."""
+    codec = _CODECS.get(suffix.lower())
+    with path.open("wb") as file, codec.writer(file) if codec else file as target:
+        yield target
+
+
+def _zstd() -> Any:
+    """It is imported late, since a trainer's own environment, in which intake runs, seldom has the backport."""
+    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+class _Codec(NamedTuple):
+    signature: bytes
+    """A pattern for a file's first bytes."""
+    reader: Callable[[IO[bytes]], Any]
+    writer: Callable[[IO[bytes]], Any]
+
+
+_CODECS = {
+    # Without a name and a time, equal rows give equal files.
+    ".gz": _Codec(rb"\x1f\x8b", gzip.open, lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0)),
+    ".bz2": _Codec(rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open, lambda file: bz2.open(file, "wb")),  # noqa: SIM115
+    ".xz": _Codec(rb"\xfd7zXZ\x00", lzma.open, lambda file: lzma.open(file, "wb")),  # noqa: SIM115
+    # pzstd begins with a frame that readers skip.
+    ".zst": _Codec(
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        lambda file: _zstd().open(file),
+        lambda file: _zstd().open(file, "wb"),
+    ),
+}
+
+
+def _codec_of(start: bytes) -> _Codec | None:
+    return next((codec for codec in _CODECS.values() if re.match(codec.signature, start)), None)

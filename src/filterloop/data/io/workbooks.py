@@ -1,4 +1,4 @@
-"""Reading an Excel workbook's table, which then follows the rules of a CSV file."""
+"""Reads and copies the rows of Excel workbooks. A sheet's table follows the rules of a CSV file."""
 
 import io
 import re
@@ -23,6 +23,18 @@ from filterloop.errors import BadInput
 # Quoted text, escaped characters, padding, colours and locales say nothing of the number.
 _DECORATION = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]')
 _FRACTION = re.compile(r"[?#]/[?#\d]")
+
+SIGNATURE = b"PK\x03\x04"
+# openpyxl's streaming mode tells neither of these.
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
+_NOT_COMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
+_NO_RESULT = "is a formula without a result; open the file in a spreadsheet and save it"
+_MAYBE_NO_DATE = "were read as dates, but a spreadsheet also makes one of a typed 1/2; if so, format the column as text"
+
+# XML cannot hold control characters, so Excel spells them as _x001B_.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
+_NO_TIME = datetime(1980, 1, 1)
 
 
 class Cell(NamedTuple):
@@ -56,40 +68,6 @@ class Cell(NamedTuple):
     @property
     def _code(self) -> str:
         return _DECORATION.sub("", self.number_format.lower()).partition(";")[0]
-
-
-def _number(value: float, code: str) -> str:
-    """Never rounded to the decimals that are shown."""
-    # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
-    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
-    if "%" in code:
-        return f"{(number * 100).normalize():f}%"
-    if _FRACTION.search(code) and abs((fraction := Fraction(number).limit_denominator(9999)) - value) < 1e-12:
-        return str(fraction)
-    return f"{number:f}".zfill(len(code) if set(code) == {"0"} else 0)
-
-
-def _clock(value: time | timedelta, code: str) -> str:
-    if isinstance(value, time):
-        value = datetime.combine(date.min, value) - datetime.min
-    minutes, seconds = divmod(abs(value).total_seconds(), 60)
-    hours, minutes = divmod(int(minutes), 60)
-    sign = "-" if value < timedelta() else ""
-    end = f":{seconds:06.3f}".rstrip("0").removesuffix(".") if seconds or "s" in code else ""
-    if "am/pm" in code:
-        return f"{(hours - 1) % 12 + 1}:{minutes:02}{end} {'AM' if hours < 12 else 'PM'}"
-    if "h" not in code and end:
-        return f"{sign}{hours * 60 + minutes}{end}"
-    return f"{sign}{hours:0{2 if 'hh' in code else 1}}:{minutes:02}{end}"
-
-
-SIGNATURE = b"PK\x03\x04"
-# openpyxl's streaming mode tells neither of these.
-_MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
-_FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
-_NOT_COMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
-_NO_RESULT = "is a formula without a result; open the file in a spreadsheet and save it"
-_MAYBE_NO_DATE = "were read as dates, but a spreadsheet also makes one of a typed 1/2; if so, format the column as text"
 
 
 @dataclass(frozen=True)
@@ -167,6 +145,50 @@ class Sheet:
                 yield number, next((cell.problem for cell in cells if cell.problem), texts)
 
 
+def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+    import openpyxl
+    from openpyxl.writer.excel import ExcelWriter
+
+    header = sheets[0].header
+    rows = [[Cell(text) for text in header.cells[: len(header.names)]], *_picked(sheets, picks)]
+    book = openpyxl.Workbook(write_only=True)
+    page = book.create_sheet(sheets[0].name)
+    for row in rows:
+        page.append([_written(page, cell) for cell in row])
+    # Without the time of writing, here and on the archive's members, equal rows give equal files.
+    book.properties.created = book.properties.modified = _NO_TIME
+    ExcelWriter(book, zipfile.ZipFile(spool, "w")).save()
+    with zipfile.ZipFile(spool) as dated, zipfile.ZipFile(content := io.BytesIO(), "w") as undated:
+        for name in dated.namelist():
+            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
+    target.write(content.getvalue())
+
+
+def _number(value: float, code: str) -> str:
+    """Never rounded to the decimals that are shown."""
+    # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+    if "%" in code:
+        return f"{(number * 100).normalize():f}%"
+    if _FRACTION.search(code) and abs((fraction := Fraction(number).limit_denominator(9999)) - value) < 1e-12:
+        return str(fraction)
+    return f"{number:f}".zfill(len(code) if set(code) == {"0"} else 0)
+
+
+def _clock(value: time | timedelta, code: str) -> str:
+    if isinstance(value, time):
+        value = datetime.combine(date.min, value) - datetime.min
+    minutes, seconds = divmod(abs(value).total_seconds(), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    sign = "-" if value < timedelta() else ""
+    end = f":{seconds:06.3f}".rstrip("0").removesuffix(".") if seconds or "s" in code else ""
+    if "am/pm" in code:
+        return f"{(hours - 1) % 12 + 1}:{minutes:02}{end} {'AM' if hours < 12 else 'PM'}"
+    if "h" not in code and end:
+        return f"{sign}{hours * 60 + minutes}{end}"
+    return f"{sign}{hours:0{2 if 'hh' in code else 1}}:{minutes:02}{end}"
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[IO[bytes]]:
     with open_seekable(path) as file:
@@ -226,31 +248,6 @@ def _cell(stored: Any) -> Cell:
 def _lacks_result(stored: Any, *, doubts_zeros: bool) -> bool:
     """A result that is empty text has a type, and no value."""
     return bool(stored.data_type != "str" if stored.value is None else doubts_zeros and stored.value == 0)
-
-
-# MERGED: Writing chosen rows of workbooks. A cell keeps its value and number format, and text never becomes a formula.
-# XML cannot hold control characters, so Excel spells them as _x001B_.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
-_NO_TIME = datetime(1980, 1, 1)
-
-
-def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
-    import openpyxl
-    from openpyxl.writer.excel import ExcelWriter
-
-    header = sheets[0].header
-    rows = [[Cell(text) for text in header.cells[: len(header.names)]], *_picked(sheets, picks)]
-    book = openpyxl.Workbook(write_only=True)
-    page = book.create_sheet(sheets[0].name)
-    for row in rows:
-        page.append([_written(page, cell) for cell in row])
-    # Without the time of writing, here and on the archive's members, equal rows give equal files.
-    book.properties.created = book.properties.modified = _NO_TIME
-    ExcelWriter(book, zipfile.ZipFile(spool, "w")).save()
-    with zipfile.ZipFile(spool) as dated, zipfile.ZipFile(content := io.BytesIO(), "w") as undated:
-        for name in dated.namelist():
-            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
-    target.write(content.getvalue())
 
 
 def _picked(sheets: Sequence[Sheet], picks: Sequence[Pick]) -> list[list[Cell]]:

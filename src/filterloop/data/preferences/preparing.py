@@ -1,4 +1,4 @@
-"""Writing preference pairs as verl's files. The pairs wait on disk, since the split depends on their number."""
+"""The work of `prepare`: writes preference pairs as verl's `sft`, `rm` and `rl` files."""
 
 import os
 import re
@@ -29,7 +29,6 @@ from filterloop.records.preferences import SET_ASIDE_FILE, Pair, Preparation, Us
 from filterloop.records.samples import Message, Sample
 from filterloop.records.stored import write_parts
 
-# MERGED: Pairs as the rows of verl's `sft`, `rm` and `rl` files.
 _TEXT = pa.string()
 _MESSAGES = pa.list_(pa.struct({"role": _TEXT, "content": _TEXT}))
 _IMAGES = pa.list_(pa.struct({"bytes": pa.binary(), "path": _TEXT}))
@@ -53,6 +52,135 @@ FLAT_SCHEMA = pa.schema(
     dict.fromkeys(("chosen", "rejected", "response", "data_source"), _TEXT)
     | {"messages": _MESSAGES, "images": _IMAGES, "videos": pa.list_(pa.struct(_VIDEO))}
 )
+
+_HUB = "hf://datasets/"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/#]+)?(#[\w-]+)?")
+_DATA_FILE = re.compile(r".*\.(parquet|json|jsonl|ndjson|csv|tsv|txt|arrow|xlsx|gz|zst|xz|bz2)", re.IGNORECASE)
+# Unlike #train, these take the split from several folders. Not train_*: train_sft and train_prefs are two splits.
+_TRAINING_FILES = ("data/train[-.]*", "train[-.]*", "*/train[-.]*")
+_NOT_FOUND = "pairs name a media file that is not there, and keep its path as it is written (see --media-root)"
+
+_ROWS_AT_ONCE = 64
+
+
+class PairSource:
+    def __init__(self, sources: Sequence[str], downloads: Path, format: str, media_root: str | None) -> None:
+        if media_root and not Path(media_root).is_dir():
+            raise BadInput(f"There is no folder {media_root} for media.")
+        settings = data_settings(list(map(_as_address, sources)), format, None, media_root)
+        if format != "auto" and not plugins.is_reference(format):
+            raise BadInput(
+                f"The form of pairs is found by itself. A format is your own file.py:function, not {format}."
+            )
+        found = {source: _find(source, downloads) for source in settings.train}
+        self.files = [file for files in found.values() for file in files]
+        self.name = _name(settings.train[0])
+        self.reader = PairReader(settings, _vet, takes_media=True, prober=_Gatherer(settings), files=found)
+
+
+def prepare_files(
+    source: PairSource, out: Path, only: Collection[Use], *, chosen_only: bool, data_source: str | None
+) -> Preparation:
+    """No `only` means all three. Other files in `out` are left alone."""
+    out = expand_home(out).absolute()
+    with _staging(out) as staged:
+        spool = _Spool(staged / "pairs.arrow", source, data_source)
+        set_aside = source.reader.set_aside
+        if not spool.count:
+            raise BadInput("\n  ".join(["There are no usable pairs.", *describe_set_aside(set_aside)]))
+        everything, (train, test) = range(spool.count), split_pairs(spool.count)
+        parts: dict[Use, dict[str, range]] = {
+            use: {"train": train, "test": test} if use == "rm" else {"train": everything}
+            for use in get_args(Use)
+            if use in only or not only
+        }
+        files = {}
+        for use, splits in parts.items():
+            for split, places in splits.items():
+                name = f"{use}/{split}.parquet"
+                write_parts(staged / name, spool.tables(use, places, chosen_only=chosen_only), spool.extras.schema(use))
+                files[name] = len(places) * (2 if use == "sft" and not chosen_only else 1)
+        write_text(staged / SET_ASIDE_FILE, "".join(row.model_dump_json() + "\n" for row in set_aside))
+        _publish(staged, out, [*files, SET_ASIDE_FILE], source.files)
+    warnings = source.reader.warnings + (spool.warnings(train) if "rm" in parts else [])
+    return Preparation(out=out, pairs=spool.count, files=files, set_aside=set_aside, warnings=warnings)
+
+
+class _Spool:
+    def __init__(self, file: Path, source: PairSource, data_source: str | None) -> None:
+        self._file = file
+        self._prompt_hashes = array("q")
+        self.extras = Extras()
+        pairs = source.reader.pairs()
+        with file.open("wb") as stream, pa.ipc.new_stream(stream, FLAT_SCHEMA) as writer:
+            while batch := list(islice(pairs, _ROWS_AT_ONCE)):
+                rows = [flat_pair(pair, data_source or pair.sample.source or source.name) for pair in batch]
+                writer.write_table(pa.Table.from_pylist(rows, FLAT_SCHEMA))
+                for row, pair in zip(rows, batch, strict=True):
+                    self.extras.note(row)
+                    self._prompt_hashes.append(hash(repr([row["messages"], pair.sample.media])))
+        self.count = len(self._prompt_hashes)
+
+    def tables(self, use: Use, places: range, *, chosen_only: bool) -> Iterator[pa.Table]:
+        start, schema = 0, self.extras.schema(use)
+        with self._file.open("rb") as stream:
+            for batch in pa.ipc.open_stream(stream):
+                first, stop = max(places.start, start), min(places.stop, start + len(batch))
+                pairs = enumerate(batch.slice(first - start, stop - first).to_pylist() if first < stop else (), first)
+                rows = [row for index, flat in pairs for row in verl_rows(use, flat, index, chosen_only=chosen_only)]
+                yield pa.Table.from_pylist(rows, schema)
+                start += len(batch)
+
+    def warnings(self, train: range) -> list[str]:
+        if len(train) == self.count:
+            return ["With a single pair, rm/test.parquet is empty."]
+        shared = len(np.intersect1d(self._prompt_hashes[: len(train)], self._prompt_hashes[len(train) :]))
+        warning = f"{shared} prompts have pairs in both of rm's files, so held-out accuracy will flatter."
+        return [warning] if shared else []
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out / ".prepare.lock").acquire()
+    except OSError as error:
+        raise BadInput(f"Cannot write into {out}: {error.strerror}.") from None
+    with lock:
+        remove(staged := out / ".prepare.partial")  # a killed attempt's
+        staged.mkdir()
+        try:
+            yield staged
+        finally:
+            remove(staged)
+
+
+def _publish(staged: Path, out: Path, names: list[str], inputs: list[Path]) -> None:
+    for target in (out / name for name in names):
+        if target.is_dir() or target.parent.is_file():
+            raise BadInput(f"Cannot write {target}: a file or folder is in its way. Choose another folder.")
+        if target.exists() and any(target.samefile(file) for file in inputs):
+            raise BadInput(f"{target} is also the input, and would be overwritten. Choose another folder.")
+        if target.is_symlink() or (target.exists() and not _was_prepared(target)):
+            raise BadInput(
+                f"{target} is there already, and `prepare` did not write it. Move it, or choose another folder."
+            )
+    # The old ones go first. A new train file must never lie beside an old test file, which may overlap it.
+    for name in names:
+        (out / name).unlink(missing_ok=True)
+    for name in names:
+        (out / name).parent.mkdir(exist_ok=True)
+        (staged / name).replace(out / name)
+
+
+def _was_prepared(file: Path) -> bool:
+    try:
+        if file.name != SET_ASIDE_FILE:
+            return is_prepared_table(file)
+        with file.open(encoding="utf-8") as lines:
+            return all(SetAside.model_validate_json(line).model_dump_json() == line.rstrip("\n") for line in lines)
+    except (OSError, ValueError):
+        return False
 
 
 def flat_pair(pair: Pair, data_source: str) -> Fields:
@@ -128,30 +256,6 @@ def _place(medium: Medium) -> str | None:
     return None if medium.content is not None else medium.location
 
 
-# MERGED: What `prepare` reads: files or a Hub data set's training split, and the media that their rows name.
-_HUB = "hf://datasets/"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/#]+)?(#[\w-]+)?")
-_DATA_FILE = re.compile(r".*\.(parquet|json|jsonl|ndjson|csv|tsv|txt|arrow|xlsx|gz|zst|xz|bz2)", re.IGNORECASE)
-# Unlike #train, these take the split from several folders. Not train_*: train_sft and train_prefs are two splits.
-_TRAINING_FILES = ("data/train[-.]*", "train[-.]*", "*/train[-.]*")
-_NOT_FOUND = "pairs name a media file that is not there, and keep its path as it is written (see --media-root)"
-
-
-class PairSource:
-    def __init__(self, sources: Sequence[str], downloads: Path, format: str, media_root: str | None) -> None:
-        if media_root and not Path(media_root).is_dir():
-            raise BadInput(f"There is no folder {media_root} for media.")
-        settings = data_settings(list(map(_as_address, sources)), format, None, media_root)
-        if format != "auto" and not plugins.is_reference(format):
-            raise BadInput(
-                f"The form of pairs is found by itself. A format is your own file.py:function, not {format}."
-            )
-        found = {source: _find(source, downloads) for source in settings.train}
-        self.files = [file for files in found.values() for file in files]
-        self.name = _name(settings.train[0])
-        self.reader = PairReader(settings, _vet, takes_media=True, prober=_Gatherer(settings), files=found)
-
-
 class _Gatherer:
     """Takes the prober's place, and decodes nothing. An image goes into its row, and a video gets its whole path."""
 
@@ -165,14 +269,10 @@ class _Gatherer:
 
 
 def _gathered(medium: Medium, folder: Path) -> Medium:
-    if not _is_a_path(medium) or not os.access(file := (folder / medium.location).absolute(), os.R_OK):
+    if not medium.is_path or not os.access(file := (folder / medium.location).absolute(), os.R_OK):
         return medium
     content = file.read_bytes() if medium.kind == "image" and file.is_file() else None
     return replace(medium, location=str(file), content=content)
-
-
-def _is_a_path(medium: Medium) -> bool:
-    return medium.content is None and not medium.is_url
 
 
 def _vet(sample: Sample) -> str | None:
@@ -186,7 +286,7 @@ def _vet(sample: Sample) -> str | None:
         raise ValueError("its prompt has tool calls, for which verl's files have no place")
     if sample.tools:
         return "pairs have tools, for which verl's files have no place"
-    paths = [Path(medium.location) for medium in sample.media if _is_a_path(medium)]
+    paths = [Path(medium.location) for medium in sample.media if medium.is_path]
     if not all(path.is_absolute() and os.access(path, os.R_OK) for path in paths):
         return _NOT_FOUND
     if any(value for message in sample.messages for key, value in message.items() if key not in ("role", "content")):
@@ -218,110 +318,3 @@ def _name(source: str) -> str:
     if source.startswith(_HUB):
         return re.split("[@#]", "/".join(source.removeprefix(_HUB).split("/")[:2]))[0]
     return re.split("[.#]", Path(source).name)[0]
-
-
-_ROWS_AT_ONCE = 64
-
-
-def prepare_files(
-    source: PairSource, out: Path, only: Collection[Use], *, chosen_only: bool, data_source: str | None
-) -> Preparation:
-    """No `only` means all three. Other files in `out` are left alone."""
-    out = expand_home(out).absolute()
-    with _staging(out) as staged:
-        spool = _Spool(staged / "pairs.arrow", source, data_source)
-        set_aside = source.reader.set_aside
-        if not spool.count:
-            raise BadInput("\n  ".join(["There are no usable pairs.", *describe_set_aside(set_aside)]))
-        everything, (train, test) = range(spool.count), split_pairs(spool.count)
-        parts: dict[Use, dict[str, range]] = {
-            use: {"train": train, "test": test} if use == "rm" else {"train": everything}
-            for use in get_args(Use)
-            if use in only or not only
-        }
-        files = {}
-        for use, splits in parts.items():
-            for split, places in splits.items():
-                name = f"{use}/{split}.parquet"
-                write_parts(staged / name, spool.tables(use, places, chosen_only=chosen_only), spool.extras.schema(use))
-                files[name] = len(places) * (2 if use == "sft" and not chosen_only else 1)
-        write_text(staged / SET_ASIDE_FILE, "".join(row.model_dump_json() + "\n" for row in set_aside))
-        _publish(staged, out, [*files, SET_ASIDE_FILE], source.files)
-    warnings = source.reader.warnings + (spool.warnings(train) if "rm" in parts else [])
-    return Preparation(out=out, pairs=spool.count, files=files, set_aside=set_aside, warnings=warnings)
-
-
-class _Spool:
-    def __init__(self, file: Path, source: PairSource, data_source: str | None) -> None:
-        self._file = file
-        self._prompt_hashes = array("q")
-        self.extras = Extras()
-        pairs = source.reader.pairs()
-        with file.open("wb") as stream, pa.ipc.new_stream(stream, FLAT_SCHEMA) as writer:
-            while batch := list(islice(pairs, _ROWS_AT_ONCE)):
-                rows = [flat_pair(pair, data_source or pair.sample.source or source.name) for pair in batch]
-                writer.write_table(pa.Table.from_pylist(rows, FLAT_SCHEMA))
-                for row, pair in zip(rows, batch, strict=True):
-                    self.extras.note(row)
-                    self._prompt_hashes.append(hash(repr([row["messages"], pair.sample.media])))
-        self.count = len(self._prompt_hashes)
-
-    def tables(self, use: Use, places: range, *, chosen_only: bool) -> Iterator[pa.Table]:
-        start, schema = 0, self.extras.schema(use)
-        with self._file.open("rb") as stream:
-            for batch in pa.ipc.open_stream(stream):
-                first, stop = max(places.start, start), min(places.stop, start + len(batch))
-                pairs = enumerate(batch.slice(first - start, stop - first).to_pylist() if first < stop else (), first)
-                rows = [row for index, flat in pairs for row in verl_rows(use, flat, index, chosen_only=chosen_only)]
-                yield pa.Table.from_pylist(rows, schema)
-                start += len(batch)
-
-    def warnings(self, train: range) -> list[str]:
-        if len(train) == self.count:
-            return ["With a single pair, rm/test.parquet is empty."]
-        shared = len(np.intersect1d(self._prompt_hashes[: len(train)], self._prompt_hashes[len(train) :]))
-        return [f"{shared} prompts have pairs in both of rm's files, so held-out accuracy will flatter."] * bool(shared)
-
-
-@contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".prepare.lock").acquire()
-    except OSError as error:
-        raise BadInput(f"Cannot write into {out}: {error.strerror}.") from None
-    with lock:
-        remove(staged := out / ".prepare.partial")  # a killed attempt's
-        staged.mkdir()
-        try:
-            yield staged
-        finally:
-            remove(staged)
-
-
-def _publish(staged: Path, out: Path, names: list[str], inputs: list[Path]) -> None:
-    for target in (out / name for name in names):
-        if target.is_dir() or target.parent.is_file():
-            raise BadInput(f"Cannot write {target}: a file or folder is in its way. Choose another folder.")
-        if target.exists() and any(target.samefile(file) for file in inputs):
-            raise BadInput(f"{target} is also the input, and would be overwritten. Choose another folder.")
-        if target.is_symlink() or (target.exists() and not _was_prepared(target)):
-            raise BadInput(
-                f"{target} is there already, and `prepare` did not write it. Move it, or choose another folder."
-            )
-    # The old ones go first. A new train file must never lie beside an old test file, which may overlap it.
-    for name in names:
-        (out / name).unlink(missing_ok=True)
-    for name in names:
-        (out / name).parent.mkdir(exist_ok=True)
-        (staged / name).replace(out / name)
-
-
-def _was_prepared(file: Path) -> bool:
-    try:
-        if file.name != SET_ASIDE_FILE:
-            return is_prepared_table(file)
-        with file.open(encoding="utf-8") as lines:
-            return all(SetAside.model_validate_json(line).model_dump_json() == line.rstrip("\n") for line in lines)
-    except (OSError, ValueError):
-        return False

@@ -1,4 +1,4 @@
-"""Reading preference pairs and supervised examples, from all that samples are read from."""
+"""Readers of preference pairs and SFT examples. They keep held-out prompts out of all training files."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -24,16 +24,14 @@ from filterloop.records.preferences import Pair
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import Sample, message_text, stream_samples
 
+HELD_OUT = "its prompt is that of a held-out pair"
+_NOT_WANTED = "its prompt is not wanted here"
+
 
 class _ReplyReader(SplitReader):
     """Only a user's own `data.format` counts here. It is applied first."""
 
-    _text_columns: tuple[str, ...] = (
-        *CHOSEN_KEYS,
-        *REJECTED_KEYS,
-        *RESPONSE_KEYS,
-        *ANSWER_KEYS,
-    )
+    _text_columns: tuple[str, ...] = (*CHOSEN_KEYS, *REJECTED_KEYS, *RESPONSE_KEYS, *ANSWER_KEYS)
     _writes_answer = True
 
     def __init__(self, settings: DataConfig, vet: Vet = lambda sample: None, **options: Any) -> None:
@@ -72,32 +70,6 @@ class ExampleReader(_ReplyReader):
 
     def _rewrite(self, row: Fields) -> Fields:
         return example_row(row, self._settings.columns)
-
-
-# MERGED: Keeping the prompts of held-out pairs out of all training, whichever file they turn up in.
-HELD_OUT = "its prompt is that of a held-out pair"
-_NOT_WANTED = "its prompt is not wanted here"
-
-
-def prompt_identity(sample: Sample) -> str:
-    """Media count by their content, since two files may name one video differently."""
-    said = [(message["role"], message_text(message).strip()) for message in sample.messages]
-    return digest_of([said, [(one.known.digest, one.known.first_frame, one.known.frames) for one in sample.media]])
-
-
-def prompts_in(pairs: Splits, split: str) -> list[str]:
-    return list(dict.fromkeys(map(prompt_identity, stream_samples(pairs.file(split)))))
-
-
-def refusing(held_out: Iterable[Sample], vet: Vet) -> Vet:
-    known = KnownPrompts(held_out)
-
-    def stricter(sample: Sample) -> str | None:
-        if sample.set == "train" and sample in known:
-            raise ValueError(HELD_OUT)
-        return vet(sample)
-
-    return stricter
 
 
 class AlignedPairReader(PairReader):
@@ -160,3 +132,24 @@ class _PairsReadAgain(PairReader):
 
     def _rows(self, source: str, seed: str) -> Iterator[Row]:
         return super()._rows(source, self.seed)
+
+
+def prompt_identity(sample: Sample) -> str:
+    """Media count by their content, since two files may name one video differently."""
+    said = [(message["role"], message_text(message).strip()) for message in sample.messages]
+    return digest_of([said, [(one.known.digest, one.known.first_frame, one.known.frames) for one in sample.media]])
+
+
+def prompts_in(pairs: Splits, split: str) -> list[str]:
+    return list(dict.fromkeys(map(prompt_identity, stream_samples(pairs.file(split)))))
+
+
+def refusing(held_out: Iterable[Sample], vet: Vet) -> Vet:
+    known = KnownPrompts(held_out)
+
+    def stricter(sample: Sample) -> str | None:
+        if sample.set == "train" and sample in known:
+            raise ValueError(HELD_OUT)
+        return vet(sample)
+
+    return stricter

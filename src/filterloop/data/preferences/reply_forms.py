@@ -1,4 +1,4 @@
-"""The forms in which files give replies. Each function rewrites a row as a chat row, or raises why it cannot."""
+"""Rewrites preference, SFT and stepwise rows as chat rows. An unusable row raises ValueError, with the reason."""
 
 import json
 import re
@@ -21,8 +21,8 @@ from filterloop.data.formats.fields import (
 from filterloop.data.formats.layouts import PROMPT_COLUMNS, Mapped, Roles, find_roles
 from filterloop.data.formats.messages import as_conversation, is_labelled_bad, read_message
 from filterloop.errors import Unusable
-from filterloop.records.literals import option_texts
 from filterloop.records.samples import Message
+from filterloop.rewards.answers.options import option_texts
 
 CHOSEN_KEYS = ("chosen", "better_output", "chosen_messages")
 REJECTED_KEYS = ("rejected", "worse_output", "rejected_messages")
@@ -37,6 +37,9 @@ _UP_TO_THE_LAST_MARKER = re.compile(r".*\n\r?\nAssistant:|.*\nAssistant:", re.DO
 _UP_TO_THE_LAST_SPACE = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 _Prompt = str | list[Any] | None
+
+STEP_KEYS = ("completions", "steps")
+_LABELS = dict.fromkeys(("true", "1", "1.0", "+"), True) | dict.fromkeys(("false", "0", "0.0", "-", "-1"), False)
 
 
 def pair_row(row: Fields, mapped: Mapped) -> Fields:
@@ -89,6 +92,25 @@ def example_row(row: Fields, mapped: Mapped) -> Fields:
         raise ValueError(LABELLED_BAD)
     prompt, response = _part(prompt, reply, "response")
     return _chat_row(row, prompt, roles) | {"answer": response}
+
+
+def step_row(row: Fields, mapped: Mapped, separator: str) -> Fields:
+    """As a chat row. Raises ValueError, with the reason."""
+    steps, labels = _list(get_field(row, STEP_KEYS)), _list(get_field(row, ("labels",)))
+    if not steps or not labels:
+        raise ValueError(f"no lists of completions and labels (its keys: {_keys(row)})")
+    if len(steps) != len(labels):
+        raise ValueError("its steps and its labels differ in number")
+    if not all(isinstance(step, str) and step.strip() for step in steps):
+        raise ValueError("a step is empty, or not text")
+    if any(separator in step.strip() for step in steps):
+        raise ValueError("a step holds the separator, and so would later be read as two")
+    if any(str(label).strip().lower() not in _LABELS for label in labels):
+        raise ValueError("a label is neither true nor false")
+    read = {"completions": steps, "labels": [_LABELS[str(label).strip().lower()] for label in labels]}
+    # Without its id, which often names the question, and that has several replies.
+    others = {key: value for key, value in row.items() if key.strip().lower() not in (*PROMPT_KEYS, "id", "answer")}
+    return others | read | {"prompt": find_roles(row, mapped).prompt.value, "answer": steps}
 
 
 def _answer_as_a_reply(row: Fields, roles: Roles) -> Any:
@@ -188,40 +210,6 @@ def _role(message: object) -> str | None:
 
 def _keys(row: Fields) -> str:
     return ", ".join(row) or "none"
-
-
-# MERGED: Replies whose steps are labelled, in the form that TRL calls stepwise supervision.
-STEP_KEYS = ("completions", "steps")
-_LABELS = {
-    "true": True,
-    "1": True,
-    "1.0": True,
-    "+": True,
-    "false": False,
-    "0": False,
-    "0.0": False,
-    "-": False,
-    "-1": False,
-}
-
-
-def step_row(row: Fields, mapped: Mapped, separator: str) -> Fields:
-    """As a chat row. Raises ValueError, with the reason."""
-    steps, labels = _list(get_field(row, STEP_KEYS)), _list(get_field(row, ("labels",)))
-    if not steps or not labels:
-        raise ValueError(f"no lists of completions and labels (its keys: {', '.join(row) or 'none'})")
-    if len(steps) != len(labels):
-        raise ValueError("its steps and its labels differ in number")
-    if not all(isinstance(step, str) and step.strip() for step in steps):
-        raise ValueError("a step is empty, or not text")
-    if any(separator in step.strip() for step in steps):
-        raise ValueError("a step holds the separator, and so would later be read as two")
-    if any(str(label).strip().lower() not in _LABELS for label in labels):
-        raise ValueError("a label is neither true nor false")
-    read = {"completions": steps, "labels": [_LABELS[str(label).strip().lower()] for label in labels]}
-    # Without its id, which often names the question, and that has several replies.
-    others = {key: value for key, value in row.items() if key.strip().lower() not in (*PROMPT_KEYS, "id", "answer")}
-    return others | read | {"prompt": find_roles(row, mapped).prompt.value, "answer": steps}
 
 
 def _list(value: Any) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""A model's chat template, with the config's arguments."""
+"""Applies a model's chat template, and detects its turn format by rendering small dialogues."""
 
 import re
 from collections.abc import Callable
@@ -10,6 +10,16 @@ from typing import Any
 from filterloop.records.samples import Message
 
 _PROBE = "\ue000"
+
+THINK, END_THINK = "<think>", "</think>"
+MARK = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]|◁/?\w+▷"
+"""What looks like a control token, whether or not the tokenizer has it."""
+
+_QUESTION, _REPLY, _FOLLOW_UP, _REASONING = "QUESTIONx", "REPLYx", "FOLLOWUPx", "REASONINGx"
+_ASKED: list[Message] = [{"role": "user", "content": _QUESTION}]
+_CLOSES_REASONING = re.compile(r"(?=.*(?:think|thought))(\W*?)(/|END_|end_)(.*)", re.DOTALL | re.IGNORECASE)
+# A shorter one, such as a closing quote, would also end a reply in its middle.
+_SHORTEST_PLAIN_END = 3
 
 
 class ChatTemplate:
@@ -62,27 +72,6 @@ class ChatTemplate:
 
         plain = [{"role": "user", "content": _PROBE}]
         return not shows(plain) and shows(_in_parts(plain))
-
-
-def _in_parts(messages: list[Message]) -> list[Message]:
-    return [
-        message | {"content": [{"type": "text", "text": text}]}
-        if isinstance(text := message.get("content"), str)
-        else message
-        for message in messages
-    ]
-
-
-# MERGED: How a chat template writes the assistant's turn. It is found out by rendering small dialogues, not from a list.  # noqa: E501
-THINK, END_THINK = "<think>", "</think>"
-MARK = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]|◁/?\w+▷"
-"""What looks like a control token, whether or not the tokenizer has it."""
-
-_QUESTION, _REPLY, _FOLLOW_UP, _REASONING = "QUESTIONx", "REPLYx", "FOLLOWUPx", "REASONINGx"
-_ASKED: list[Message] = [{"role": "user", "content": _QUESTION}]
-_CLOSES_REASONING = re.compile(r"(?=.*(?:think|thought))(\W*?)(/|END_|end_)(.*)", re.DOTALL | re.IGNORECASE)
-# A shorter one, such as a closing quote, would also end a reply in its middle.
-_SHORTEST_PLAIN_END = 3
 
 
 @dataclass(frozen=True)
@@ -179,6 +168,15 @@ def turn_form(template: ChatTemplate) -> TurnForm:
         ends=tuple(one for one in _ends(closing, between, splitter) if one not in after_reasoning),
         writes_bos=bool((bos := template.tokenizer.bos_token) and prompt.startswith(bos)),
     )
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [
+        message | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text := message.get("content"), str)
+        else message
+        for message in messages
+    ]
 
 
 def _tried(render: Callable[[list[Message]], str], messages: list[Message]) -> str:

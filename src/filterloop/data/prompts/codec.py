@@ -17,15 +17,6 @@ from filterloop.media.models import family_of
 from filterloop.records.jobs import IntakeJob, RolloutJob
 from filterloop.records.samples import Message, Prompt, Sample
 
-
-# MERGED: verl's ways of cutting a prompt.
-def cut_out(length: int, limit: int, side: str) -> range:
-    """The places that go, so that at most `limit` tokens stay."""
-    excess = max(0, length - limit)
-    start = {"left": 0, "middle": limit // 2, "right": limit}[side]
-    return range(start, start + excess)
-
-
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
 
@@ -156,12 +147,19 @@ class PromptCodec:
         for shown in prompt.media:
             if any(span.start < gone.stop and gone.start < span.stop for span in shown.spans):
                 raise ValueError(f"prompt.truncation would cut into its {shown.medium.kind}")
-            shifts = (len(gone) * (span.start >= gone.stop) for span in shown.spans)
+            shifts = (len(gone) if span.start >= gone.stop else 0 for span in shown.spans)
             spans = (range(span.start - by, span.stop - by) for span, by in zip(shown.spans, shifts, strict=True))
             media.append(replace(shown, spans=tuple(spans)))
         tokens = prompt.tokens[: gone.start] + prompt.tokens[gone.stop :]
         opening = prompt.opening if gone.stop < len(prompt.tokens) else ""
         return replace(prompt, tokens=tokens, media=tuple(media), tokens_cut=len(gone), opening=opening)
+
+
+def cut_out(length: int, limit: int, side: str) -> range:
+    """The places that go, so that at most `limit` tokens stay."""
+    excess = max(0, length - limit)
+    start = {"left": 0, "middle": limit // 2, "right": limit}[side]
+    return range(start, start + excess)
 
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""From a sample to the text that a model continues."""
+"""Renders a sample as the prompt's text, and a given reply as the text that follows the prompt."""
 
 import re
 from dataclasses import dataclass, replace
@@ -11,123 +11,13 @@ from filterloop.data.prompts.chat_template import MARK, THINK, ChatTemplate, Tur
 from filterloop.data.prompts.tool_use import showable, unlisted_tools, with_calls_as_text
 from filterloop.records.samples import Message, Sample, message_text
 
-# MERGED: Prompts that a chat template has already been applied to, as in data that was prepared for one model.
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
+
 # DeepSeek's bars are U+FF5C.
 _CONTROL = r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<(?:start|end)_of_turn>|\[/?INST\]"
 # GLM's prompts start with [gMASK].
 _STARTS_WITH_MARK = re.compile(rf"{MARK}|\[\w+\]<")
-
-
-def _role(names: str, instruction: str) -> re.Pattern[str]:
-    """A role is named within a control token, or right after one."""
-    within = rf"<[|\uff5c]\w*(?:{names})\w*[|\uff5c]>"
-    after = rf"(?:{_CONTROL})(?:{names})\b(?:<\|(?:end_header_id|im_sep)\|>)?"
-    return re.compile(rf"(?:{within}|{after}|{re.escape(instruction)})\n*", re.IGNORECASE)
-
-
-_ANY_USER, _ANY_ASSISTANT = _role("user", "[INST]"), _role("assistant|model|chatbot", "[/INST]")
-
-
-@dataclass(frozen=True)
-class ReadyMade:
-    text: str
-    opening: str
-    """All that follows the last assistant's header."""
-    question: slice | None
-    """Where the last user message is. None for another model's template, whose turns are not known."""
-
-
-def ready_made(text: str, form: TurnForm) -> ReadyMade | None:
-    """It starts as a template does, has a user's turn, and ends in an assistant's turn that is still open.
-
-    A question that mentions or quotes special tokens does not do all three.
-    """
-    is_marked = _STARTS_WITH_MARK.match(text.lstrip()) is not None
-    header = form.header.strip()
-    if form.user_start and header and (is_marked or text.startswith((form.user_start, *form.first_words))):
-        asked, found, rest = text.rpartition(header)
-        opening = rest.removeprefix(form.header[len(form.header.rstrip()) :])
-        # Where turns are marked by plain words, text that follows the last one may as well be about the dialogue.
-        may_follow = re.search(MARK, header) or opening.strip() in ("", form.opening.strip(), form.reasoning_start)
-        if found and form.user_start in asked and may_follow and _is_open(opening, form):
-            return ReadyMade(text, opening, _last_question(asked, form.user_start))
-    turns = list(_ANY_ASSISTANT.finditer(text)) if is_marked else []
-    if turns and _ANY_USER.search(text, 0, turns[-1].start()):
-        opening = text[turns[-1].end() :]
-        if _is_open(opening, form) and not re.search(_CONTROL, opening):
-            return ReadyMade(text, opening, None)
-    return None
-
-
-def _is_open(turn: str, form: TurnForm) -> bool:
-    return not (turn.rstrip().endswith("?") or any(end in turn for end in form.ends))
-
-
-def _last_question(asked: str, user_start: str) -> slice:
-    """The role's name is a whole word after a mark or a line break, since the question may hold it too."""
-    starts = re.finditer(rf"(?:^|(?<=[>\]\n])|(?=[<\[])){re.escape(user_start)}(?:(?<=\W)\s*|\n)", asked)
-    return slice(max((start.end() for start in starts), default=0), len(asked.rstrip()))
-
-
-# MERGED: Applying `prompt.template` and `prompt.system` to a sample's messages.
-def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:
-    """Raises ValueError, with the reason, for a sample that does not fit the template."""
-    messages = [dict(message) for message in sample.messages]
-    last = next(message for message in reversed(messages) if message["role"] == "user")
-    if isinstance(last["content"], str):
-        last["content"] = "".join(part["text"] for part in _filled(settings.template, [_text(last["content"])], sample))
-    else:
-        last["content"] = _joined(_filled(settings.template, last["content"], sample))
-    if settings.system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": settings.system})
-    return messages
-
-
-def columns_in(template: str) -> set[str]:
-    """The names of the columns that it shows, whole or in part."""
-    paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
-    return {name for path in paths for name in (column_name(path), first_column(path))}
-
-
-def _filled(template: str, parts: list[Message], sample: Sample) -> list[Message]:
-    """Media that come before all text stay in front. The others stay within {prompt}, and each is shown once."""
-    pieces = PLACEHOLDER.split(template)
-    if "prompt" in pieces[1::2]:
-        filled = list(takewhile(lambda part: not _is_text(part), parts))
-        parts = parts[len(filled) :]
-    else:
-        filled = [part for part in parts if not _is_text(part)]
-    for index, piece in enumerate(pieces):
-        if index % 2 == 0:
-            filled.append(_text(piece))
-        elif piece == "prompt":
-            filled += parts
-            parts = list(filter(_is_text, parts))
-        elif (value := value_at(sample.columns, column := piece.removeprefix("row."))) is None:
-            raise ValueError(f"prompt.template uses the column {column!r}, which the row lacks")
-        else:
-            filled.append(_text(value))
-    return filled
-
-
-def _joined(parts: list[Message]) -> list[Message]:
-    joined: list[Message] = []
-    for is_text, run in groupby((part for part in parts if part.get("text") != ""), _is_text):
-        members = list(run)
-        joined += [_text("".join(part["text"] for part in members))] if is_text else members
-    return joined
-
-
-def _text(value: Any) -> Message:
-    return {"type": "text", "text": str(value)}
-
-
-def _is_text(part: Message) -> bool:
-    return bool(part["type"] == "text")
-
-
-if TYPE_CHECKING:
-    from filterloop.media.vision import Vision
 
 _STAND_IN = "PREFILLx"
 _FOREIGN = "prompts are already in another model's chat template, and are shown as they are"
@@ -140,6 +30,15 @@ class Rendered:
     """The end of the text that belongs to the assistant's turn, in the template's own marks."""
     is_ready_made: bool = False
     remark: str | None = None
+
+
+@dataclass(frozen=True)
+class ReadyMade:
+    text: str
+    opening: str
+    """All that follows the last assistant's header."""
+    question: slice | None
+    """Where the last user message is. None for another model's template, whose turns are not known."""
 
 
 @dataclass(frozen=True)
@@ -254,15 +153,6 @@ class Renderer:
         raise ValueError("its prompt is already templated, and a system message has no place in it")
 
 
-def has_prefill(sample: Sample) -> bool:
-    return bool(sample.messages[-1]["role"] == "assistant")
-
-
-def without_prefill(sample: Sample) -> Sample:
-    return replace(sample, prompt=sample.prompt[:-1]) if sample.prompt and has_prefill(sample) else sample
-
-
-# MERGED: From a given reply to the text that follows the prompt when the model gives that reply.
 def reply_text(renderer: Renderer, sample: Sample, reply: str | Message) -> str:
     """It ends with the template's closing. Raises ValueError, with the reason.
 
@@ -285,6 +175,112 @@ def reply_text(renderer: Renderer, sample: Sample, reply: str | Message) -> str:
         if message.get("tool_calls") and form.header and form.header in whole:
             return _after(form, prompt.opening, whole.rpartition(form.header)[2])
     return _after(form, prompt.opening, text) + form.closing
+
+
+def has_prefill(sample: Sample) -> bool:
+    return bool(sample.messages[-1]["role"] == "assistant")
+
+
+def without_prefill(sample: Sample) -> Sample:
+    return replace(sample, prompt=sample.prompt[:-1]) if sample.prompt and has_prefill(sample) else sample
+
+
+def columns_in(template: str) -> set[str]:
+    """The names of the columns that it shows, whole or in part."""
+    paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
+    return {name for path in paths for name in (column_name(path), first_column(path))}
+
+
+def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:
+    """Raises ValueError, with the reason, for a sample that does not fit the template."""
+    messages = [dict(message) for message in sample.messages]
+    last = next(message for message in reversed(messages) if message["role"] == "user")
+    if isinstance(last["content"], str):
+        last["content"] = "".join(part["text"] for part in _filled(settings.template, [_text(last["content"])], sample))
+    else:
+        last["content"] = _joined(_filled(settings.template, last["content"], sample))
+    if settings.system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": settings.system})
+    return messages
+
+
+def _filled(template: str, parts: list[Message], sample: Sample) -> list[Message]:
+    """Media that come before all text stay in front. The others stay within {prompt}, and each is shown once."""
+    pieces = PLACEHOLDER.split(template)
+    if "prompt" in pieces[1::2]:
+        filled = list(takewhile(lambda part: not _is_text(part), parts))
+        parts = parts[len(filled) :]
+    else:
+        filled = [part for part in parts if not _is_text(part)]
+    for index, piece in enumerate(pieces):
+        if index % 2 == 0:
+            filled.append(_text(piece))
+        elif piece == "prompt":
+            filled += parts
+            parts = list(filter(_is_text, parts))
+        elif (value := value_at(sample.columns, column := piece.removeprefix("row."))) is None:
+            raise ValueError(f"prompt.template uses the column {column!r}, which the row lacks")
+        else:
+            filled.append(_text(value))
+    return filled
+
+
+def _joined(parts: list[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for is_text, run in groupby((part for part in parts if part.get("text") != ""), _is_text):
+        members = list(run)
+        joined += [_text("".join(part["text"] for part in members))] if is_text else members
+    return joined
+
+
+def _text(value: Any) -> Message:
+    return {"type": "text", "text": str(value)}
+
+
+def _is_text(part: Message) -> bool:
+    return bool(part["type"] == "text")
+
+
+def ready_made(text: str, form: TurnForm) -> ReadyMade | None:
+    """It starts as a template does, has a user's turn, and ends in an assistant's turn that is still open.
+
+    A question that mentions or quotes special tokens does not do all three.
+    """
+    is_marked = _STARTS_WITH_MARK.match(text.lstrip()) is not None
+    header = form.header.strip()
+    if form.user_start and header and (is_marked or text.startswith((form.user_start, *form.first_words))):
+        asked, found, rest = text.rpartition(header)
+        opening = rest.removeprefix(form.header[len(form.header.rstrip()) :])
+        # Where turns are marked by plain words, text that follows the last one may as well be about the dialogue.
+        may_follow = re.search(MARK, header) or opening.strip() in ("", form.opening.strip(), form.reasoning_start)
+        if found and form.user_start in asked and may_follow and _is_open(opening, form):
+            return ReadyMade(text, opening, _last_question(asked, form.user_start))
+    turns = list(_ANY_ASSISTANT.finditer(text)) if is_marked else []
+    if turns and _ANY_USER.search(text, 0, turns[-1].start()):
+        opening = text[turns[-1].end() :]
+        if _is_open(opening, form) and not re.search(_CONTROL, opening):
+            return ReadyMade(text, opening, None)
+    return None
+
+
+def _role(names: str, instruction: str) -> re.Pattern[str]:
+    """A role is named within a control token, or right after one."""
+    within = rf"<[|\uff5c]\w*(?:{names})\w*[|\uff5c]>"
+    after = rf"(?:{_CONTROL})(?:{names})\b(?:<\|(?:end_header_id|im_sep)\|>)?"
+    return re.compile(rf"(?:{within}|{after}|{re.escape(instruction)})\n*", re.IGNORECASE)
+
+
+_ANY_USER, _ANY_ASSISTANT = _role("user", "[INST]"), _role("assistant|model|chatbot", "[/INST]")
+
+
+def _is_open(turn: str, form: TurnForm) -> bool:
+    return not (turn.rstrip().endswith("?") or any(end in turn for end in form.ends))
+
+
+def _last_question(asked: str, user_start: str) -> slice:
+    """The role's name is a whole word after a mark or a line break, since the question may hold it too."""
+    starts = re.finditer(rf"(?:^|(?<=[>\]\n])|(?=[<\[])){re.escape(user_start)}(?:(?<=\W)\s*|\n)", asked)
+    return slice(max((start.end() for start in starts), default=0), len(asked.rstrip()))
 
 
 def _keeps_reasoning(form: TurnForm, reply: str, turn: str) -> bool:

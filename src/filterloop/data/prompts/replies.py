@@ -1,4 +1,4 @@
-"""The tokens of a reply that is given as text or as a message. They follow those of `codec.prompt(sample)`."""
+"""Tokenizes given replies for SFT, reward models and process reward models. They follow the prompt's tokens."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from filterloop.media.models import family_of
 from filterloop.records.evaluation import StepLayout
 from filterloop.records.media import MediaAccess
 from filterloop.records.samples import Message, Prompt, Sample
+
+_TO_CUT = "reward.options.prompt takes max_tokens and truncation"
 
 
 def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
@@ -37,10 +39,6 @@ def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
         if places := [place for place, token in enumerate(tokens) if token in ends]:
             return tokens[: places[-1] + 1]
     return tokens
-
-
-# MERGED: What a reward model reads: a sample and a reply's text, in its own chat template and tokens.
-_TO_CUT = "reward.options.prompt takes max_tokens and truncation"
 
 
 class ScoredText:
@@ -93,7 +91,6 @@ class ScoredText:
         return "prompts are cut for the reward model" if prompt.tokens_cut else None
 
 
-# MERGED: A reply as steps, in the tokens of a process reward model. Its training and its use share this one reading.
 class StepCodec:
     def __init__(self, model: Path, layout: StepLayout, config: Config) -> None:
         asked = config.prompt.model_dump(include={"system", "template", "chat_template_args"})

@@ -1,4 +1,4 @@
-"""Whether a solution ends in the true number, formula, set, interval or matrix."""
+"""Checks whether a solution ends in the true number, formula, set, interval or matrix."""
 
 import math
 import re
@@ -9,7 +9,6 @@ from filterloop.rewards.answers.numbers import SCALE_WORD, bare_number, read_num
 from filterloop.rewards.answers.statements import first_sentence, may_guess, statements, without_text_commands
 from filterloop.rewards.answers.tags import answer_text, last_box
 
-# MERGED: The spellings and units of a formula that math-verify would misread, or drop too freely.
 LONGEST = 1000
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|^\*\*|\*\*(?=\.?$)|`|\\(?:text)?color\{\w+\}|^\u2248")
 _SUPERSCRIPTS = str.maketrans("\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b", "0123456789-")
@@ -49,27 +48,6 @@ _SPELLINGS = [
     )
 ]
 
-
-def tidied(formula: str) -> str:
-    formula = " ".join(_DELIMITER.sub("", formula.strip()).split()).removesuffix(".").strip()
-    for pattern, replacement in _SPELLINGS if len(formula) <= LONGEST else ():
-        formula = pattern.sub(replacement, formula)
-    return _ROOT.sub(lambda root: f"\\sqrt{{{root[1] or root[2]}}}", _POWERS.sub(_latex_power, formula))
-
-
-def _latex_power(power: re.Match[str]) -> str:
-    exponent = power[0].translate(_SUPERSCRIPTS) if power[1] is None else power[1]
-    return f"^{{{exponent}}}" if exponent else "^"
-
-
-def without_unit(formula: str, plain: re.Pattern[str]) -> str:
-    """`plain` is what counts as a unit outside \\text, and not as a product of unknowns. "Million" stays."""
-    if not (unit := _TEXT_UNIT.search(formula) or plain.search(formula)) or _NO_UNIT.search(unit[1]):
-        return formula
-    scale = SCALE_WORD.search(unit[1])
-    return formula[: unit.start()] + (f" {scale[1]}" if scale else "")
-
-
 # As in Markdown, "$5 and $6" holds no formula.
 _DELIMITED = re.compile(
     rf"\$\$([^$]+)\$\$|(?<!\\)\$(?!\d[^$\\]*\s\$)([^$\n]+)(?<!\\)\$(?!\d)|\\[(\[](.{{1,{LONGEST}}}?)\\[)\]]", re.DOTALL
@@ -92,6 +70,29 @@ _CLOSING_VALUE = re.compile(
     r"(?:\b(?:is|are|was|be|at|get|gets|gives|obtain|equals|has|have|find|therefore|total of|equal to)|=) "
     r"(\$[^$]+\$|\\\(.+?\\\)|\\?\$?-?\d[\d,./]*(?<![,.])%?)(?: (?!or\b)[a-z]+){0,2}\.?$"
 )
+
+
+def is_solved(completion: str, truth: str, is_cut_off: bool = False) -> bool:
+    statement = next(statements(completion, is_cut_off), None)
+    if not (statement or may_guess(completion, is_cut_off)):
+        return False
+    if statement and statement.kind == "box":
+        return _are_equal(statement.text, truth)
+    said = first_sentence(statement.text) if statement else answer_text(completion).strip()
+    is_prose = _PROSE.search(_COMMAND.sub("", said))
+    true_value = bare_number(without_unit(truth, PLAIN_UNIT).removesuffix("\\%"))
+    is_working = statement and statement.may_open_the_working and "=" in said and true_value is not None
+    # A lone $ or \[ opens a formula that is on the next line.
+    if not (is_prose or is_working) and tidied(said):
+        return _are_equal(said, truth)
+    if true_value is not None and (value := read_number(completion, is_cut_off)) is not None:
+        return value == true_value
+    if statement and (first := _DELIMITED.match(said)) and not said[first.end() :].startswith((" or ", " and ", ",")):
+        return _are_equal(first[0], truth)
+    if statement and is_prose:
+        return _are_equal(said, truth)
+    formulas = [formula[0] for formula in _DELIMITED.finditer(answer_text(completion))]
+    return may_guess(completion, is_cut_off) and _are_equal(formulas[-1] if formulas else said, truth)
 
 
 def true_mathematics(answer: object) -> str:
@@ -122,29 +123,6 @@ def _final_value(answer: str) -> str:
 def _is_a_solution(text: str) -> bool:
     words = len(_WORD.findall(_COMMAND.sub("", _DELIMITED.sub("", text))))
     return words > _LONGEST_PHRASE or (words > 1 and text.endswith(".") and bool(_CLOSING_VALUE.search(text)))
-
-
-def is_solved(completion: str, truth: str, is_cut_off: bool = False) -> bool:
-    statement = next(statements(completion, is_cut_off), None)
-    if not (statement or may_guess(completion, is_cut_off)):
-        return False
-    if statement and statement.kind == "box":
-        return _are_equal(statement.text, truth)
-    said = first_sentence(statement.text) if statement else answer_text(completion).strip()
-    is_prose = _PROSE.search(_COMMAND.sub("", said))
-    true_value = bare_number(without_unit(truth, PLAIN_UNIT).removesuffix("\\%"))
-    is_working = statement and statement.may_open_the_working and "=" in said and true_value is not None
-    # A lone $ or \[ opens a formula that is on the next line.
-    if not (is_prose or is_working) and tidied(said):
-        return _are_equal(said, truth)
-    if true_value is not None and (value := read_number(completion, is_cut_off)) is not None:
-        return value == true_value
-    if statement and (first := _DELIMITED.match(said)) and not said[first.end() :].startswith((" or ", " and ", ",")):
-        return _are_equal(first[0], truth)
-    if statement and is_prose:
-        return _are_equal(said, truth)
-    formulas = [formula[0] for formula in _DELIMITED.finditer(answer_text(completion))]
-    return may_guess(completion, is_cut_off) and _are_equal(formulas[-1] if formulas else said, truth)
 
 
 def _are_equal(given: str, truth: str) -> bool:
@@ -194,3 +172,23 @@ def _are_one_option(given: tuple[str, ...], truth: tuple[str, ...]) -> bool:
     if given[0] and truth[0] and given[0] != truth[0]:
         return False
     return not (given[1] and truth[1]) or _are_equal(given[1], tidied(truth[1]))
+
+
+def tidied(formula: str) -> str:
+    formula = " ".join(_DELIMITER.sub("", formula.strip()).split()).removesuffix(".").strip()
+    for pattern, replacement in _SPELLINGS if len(formula) <= LONGEST else ():
+        formula = pattern.sub(replacement, formula)
+    return _ROOT.sub(lambda root: f"\\sqrt{{{root[1] or root[2]}}}", _POWERS.sub(_latex_power, formula))
+
+
+def _latex_power(power: re.Match[str]) -> str:
+    exponent = power[0].translate(_SUPERSCRIPTS) if power[1] is None else power[1]
+    return f"^{{{exponent}}}" if exponent else "^"
+
+
+def without_unit(formula: str, plain: re.Pattern[str]) -> str:
+    """`plain` is what counts as a unit outside \\text, and not as a product of unknowns. "Million" stays."""
+    if not (unit := _TEXT_UNIT.search(formula) or plain.search(formula)) or _NO_UNIT.search(unit[1]):
+        return formula
+    scale = SCALE_WORD.search(unit[1])
+    return formula[: unit.start()] + (f" {scale[1]}" if scale else "")

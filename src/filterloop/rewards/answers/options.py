@@ -1,17 +1,18 @@
-"""The options of a multiple-choice question, and which of them is the true one."""
+"""Finds the options of a multiple-choice question, and the true one. Intake and the grader both use it."""
 
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count, takewhile
 from string import ascii_uppercase
+from typing import Any
 
-from filterloop.records.literals import labelled_options, lettered, option_texts
+from filterloop.records.literals import parsed
 from filterloop.records.samples import Sample, message_text
-from filterloop.rewards.answers.statements import first_sentence, may_guess, statements, without_text_commands
-from filterloop.rewards.answers.tags import answer_text
 from filterloop.rewards.answers.texts import plain_text
 
+OPTION_KEYS = ("options", "choices")
+"""The columns that hold all of a question's options."""
 Options = dict[str, str]
 """Each option's plain text, by its capital letter, or by its digit if the prompt numbers them."""
 
@@ -26,6 +27,10 @@ _OTHER_LABELS = [
 _VALUE = re.compile(r"-?\d[\d.]*")
 _LABELLED = re.compile(r"\(?([A-Za-z]|[1-9](?=[.):](?!\d)))(?:[.):]|(?:[.:]\s+|\)\s*)(.+))?", re.DOTALL)
 
+_COLUMN_LABEL = re.compile(r"(?:^|(?<=[\s,;]))\(?([A-Za-z](?= ?[.):])|\d\d?(?=\)|[.:]\s)) ?[.):]")
+_LETTERS = list(ascii_uppercase)
+_NUMBERS = [str(number) for number in range(1, 100)]
+
 
 def options_of(sample: Sample) -> Options:
     """From its columns, or else from its prompt. Empty if it has none."""
@@ -36,12 +41,6 @@ def options_of(sample: Sample) -> Options:
     # The prompt may have them in another order, but an index counts through the column.
     is_reordered = sorted(shown.values()) == sorted(in_columns.values()) and not str(sample.answer).isdigit()
     return shown if not in_columns or (is_reordered and "A" in shown) else in_columns
-
-
-def relabelled_answer(sample: Sample) -> object:
-    """Where options have labels of their own, such as ARC's 1 to 4, an answer that is one of those becomes a letter."""
-    letters = dict(zip((label for label, _ in labelled_options(_listed(sample))), ascii_uppercase, strict=False))
-    return letters.get(str(sample.answer).strip(), sample.answer)
 
 
 def true_letter(answer: object, options: Options, mode: str) -> str:
@@ -67,10 +66,21 @@ def true_letter(answer: object, options: Options, mode: str) -> str:
     return letters[0]
 
 
-def option_in_answer(answer: object) -> Options:
-    """For a question whose options are unknown: the one that an answer such as "B. a dog" spells out."""
-    labelled = _LABELLED.fullmatch(str(answer).strip())
-    return {labelled[1].upper(): plain_text(labelled[2])} if labelled and labelled[2] else {}
+def relabelled_answer(sample: Sample) -> object:
+    """Where options have labels of their own, such as ARC's 1 to 4, an answer that is one of those becomes a letter."""
+    letters = dict(zip((label for label, _ in labelled_options(_listed(sample))), ascii_uppercase, strict=False))
+    return letters.get(str(sample.answer).strip(), sample.answer)
+
+
+def letters_named(sample: Sample) -> set[str]:
+    """Returns the letters of the options that the answer may name, as a letter, a text or an index."""
+    letters, offered = set(), options_of(sample)
+    for mode in ("default", "text", "index"):
+        with suppress(ValueError):
+            letters.add(true_letter(relabelled_answer(sample), offered, mode))
+        if letters and mode == "default":
+            break
+    return letters
 
 
 def ways_to_answer(sample: Sample) -> list[object]:
@@ -92,15 +102,47 @@ def ways_to_answer(sample: Sample) -> list[object]:
     ]
 
 
-def letters_named(sample: Sample) -> set[str]:
-    """Returns the letters of the options that the answer may name, as a letter, a text or an index."""
-    letters, offered = set(), options_of(sample)
-    for mode in ("default", "text", "index"):
-        with suppress(ValueError):
-            letters.add(true_letter(relabelled_answer(sample), offered, mode))
-        if letters and mode == "default":
-            break
-    return letters
+def option_in_answer(answer: object) -> Options:
+    """For a question whose options are unknown: the one that an answer such as "B. a dog" spells out."""
+    labelled = _LABELLED.fullmatch(str(answer).strip())
+    return {labelled[1].upper(): plain_text(labelled[2])} if labelled and labelled[2] else {}
+
+
+def labelled_options(value: Any) -> list[tuple[str | None, str]]:
+    """Each option's own label, if it has one, and its text. Empty if the value is no list of options."""
+    value = parsed(value)
+    if isinstance(value, dict):
+        named = {str(key).upper(): item for key, item in value.items() if item is not None}
+        texts, labels = named.get("TEXT"), named.get("LABEL")
+        if not isinstance(texts, list):
+            labels = [label for label in (_LETTERS if "A" in named else ["0", *_NUMBERS]) if label in named]
+            texts = [named[label] for label in labels]
+        labels = labels if isinstance(labels, list) and len(labels) == len(texts) else [None] * len(texts)
+        value = [{"label": label, "text": text} for label, text in zip(labels, texts, strict=True)]
+    if isinstance(value, str):
+        value = _split_at_labels(value.strip()) or (
+            [] if value.lstrip().startswith("[") else value.strip().splitlines()
+        )
+    items = [one if isinstance(one, dict) else {"text": one} for one in value] if isinstance(value, list) else []
+    if len(items) < 2 or not all(isinstance(item.get("text"), str | int | float) for item in items):
+        return []
+    texts = [str(item["text"]).strip() for item in items]
+    found = [label for text in texts if (label := _COLUMN_LABEL.match(text))]
+    if [label[1].upper() for label in found] in (_LETTERS[: len(texts)], _NUMBERS[: len(texts)]):
+        return [(label[1].upper(), label.string[label.end() :].strip()) for label in found]
+    return [
+        (None if (own := one.get("label")) is None else str(own), text) for one, text in zip(items, texts, strict=True)
+    ]
+
+
+def option_texts(value: Any) -> list[str]:
+    return [text for _, text in labelled_options(value)]
+
+
+def lettered(options: list[str]) -> str:
+    """A line for each. A list that is longer than the alphabet has dashes instead."""
+    labels = [f"{letter}." for letter in _LETTERS] if len(options) <= len(_LETTERS) else ["-"] * len(options)
+    return "\n".join(f"{label} {option}" for label, option in zip(labels, options, strict=False))
 
 
 def _in_columns(sample: Sample) -> list[str]:
@@ -116,7 +158,7 @@ def _columns(sample: Sample) -> dict[str, object]:
 
 def _listed(sample: Sample) -> object:
     columns = _columns(sample)
-    return columns.get("options", columns.get("choices"))
+    return next((columns[name] for name in OPTION_KEYS if name in columns), None)
 
 
 def _listed_in(text: str, labels: list[re.Pattern[str]]) -> Options:
@@ -142,105 +184,12 @@ def _last_run(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
     return last_run
 
 
-# MERGED: Which option of a multiple-choice question a completion picks.
-_ALONE = re.compile(r"(?:option |choice )?[(\[]?([a-z1-9])[)\]]?")
-_OPENING = re.compile(
-    r"^\W{0,4}([A-Z1-9](?=[.):,](?<!\d[.,](?=\d))|$| - | because\b| since\b)|[a-z](?=\)|\. ))", re.MULTILINE
-)
-_ONE_BY_ONE = re.compile(r"^\W{0,4}(?:option \(?)?[a1][.):].*\n(?:.*\n){0,9}\W{0,4}(?:option \(?)?[b2]\b", re.I | re.M)
-_LETTER = re.compile(r"(?<![\w'\u2019-])(?<!\w\.)[A-Z1-9](?![\w'\u2019-]|\.\w)|(?<=\()[a-z](?=\))")
-# A unit, or the name of a part, a point or an unknown.
-_NAMES_SOMETHING_ELSE = re.compile(
-    r"(?:\u00b0|\\circ\}?|\d|\b(?:degrees?|parts?|steps?|case|figure|table|equation|point|vitamin|let))"
-    r"(?:\\?[ ~]|\\,)*\(?\Z",
-    re.IGNORECASE,
-)
-# The article and the pronoun: "A dog barks", but not "A is right".
-_A_WORD = re.compile(r"(?:(?:^|(?<=[.!?:] )|(?<=\n))A|I|\d) (?!(?:is|was|or|and|because|since|seems|fits)\b)[a-z]")
-_DENIED_BEFORE = re.compile(
-    r"(?:\bnot|n't|\bnor|\bneither|\bthan|\binstead of)(?: be)?(?: option| an?| the)? \(?$", re.I
-)
-_DENIED_AFTER = re.compile(r"\)? (?:is|are|was|seems) ?(?:not\b|n't|wrong|incorrect|false)", re.IGNORECASE)
-_LONGEST_DENIAL = 30
-_REASON = re.compile(r"\b(?:because|since)\b")
-_REMARK_ON_ANOTHER = re.compile(
-    r"(?:Option|Choice) \(?[A-Z]\)? (?!(?:is|would be) (?:also )?(?:correct|right))\w"
-    r"|(?:The|An?) (?:(?:second|next)[ -]best|tempting|wrong|incorrect|worst) (?:option|choice)\b"
-)
-_CONCLUSION = re.compile(
-    r"(?:^|(?<=[.!] ))(?:(?:Therefore|Thus|Hence|So)\b[^.\n]{0,200}|[A-Z] is the (?:\w+ )?answer)\.?\Z",
-    re.MULTILINE,
-)
-_END_OF_A_CHOICE = re.compile(r"\n|\. |,? ?\b(?:because|since)\b", re.IGNORECASE)
-_MARKUP = re.compile(r"[*`$]")
-
-
-def read_choice(completion: str, options: Options, letters: str, is_cut_off: bool = False) -> str | None:
-    """None unless it picks just one of `letters`. `options` has the texts that are known."""
-    for statement in statements(completion, is_cut_off, of_a_choice=True):
-        if picked := _picked(statement.text, options, letters):
-            return picked.pop() if len(picked) == 1 else None
-    answer = answer_text(completion)
-    picked = _picked(
-        answer if may_guess(completion, is_cut_off) else _leading_choice(answer, options), options, letters
-    )
-    return picked.pop() if len(picked) == 1 else None
-
-
-def _leading_choice(text: str, options: Options) -> str:
-    """The "B" or "B. tin" with which a reply opens, before it goes on to explain."""
-    text = _MARKUP.sub("", text).lstrip()
-    if not (label := _OPENING.match(text)) or len(_OPENING.findall(text)) > 1:
-        return ""
-    said, *rest = _END_OF_A_CHOICE.split(text[label.end() :].lstrip(".):,- "), maxsplit=1)
-    return label[1] if rest and plain_text(said) in ("", options.get(label[1].upper())) else ""
-
-
-def _picked(text: str, options: Options, letters: str) -> set[str]:
-    plain = plain_text(text)
-    if (alone := _ALONE.fullmatch(plain)) and alone[1].upper() in letters:
-        return {alone[1].upper()}
-    if whole := {letter for letter, option in options.items() if option == plain}:
-        return whole
-    text = _MARKUP.sub("", without_text_commands(text)).strip()
-    openings = [label for label in _OPENING.finditer(text) if label[1].upper() in letters]
-    if len({label[1].upper() for label in openings}) == 1 and openings[0].start() == 0:
-        # It leads with its choice, so the reasons that follow may name other options.
-        rest = first_sentence(text[openings[0].end() :].partition("\n")[0].lstrip(".):, "))
-        rest = "" if _REMARK_ON_ANOTHER.match(rest) and text.startswith(".", openings[0].end()) else rest
-        return {openings[0][1].upper()} | _named(_REASON.split(rest)[0], options, letters)
-    if (last := _CONCLUSION.search(text)) and (concluded := _named(_REASON.split(last[0])[0], options, letters)):
-        return concluded
-    if _ONE_BY_ONE.search(text):  # its first reason is then no reason for a choice
-        return _named(text, options, letters)
-    return _named(_REASON.split(text)[0], options, letters) or _named(text, options, letters)
-
-
-def _named(text: str, options: Options, letters: str) -> set[str]:
-    """The options that it names and does not deny."""
-    named = set()
-    unread = text
-    # Longest first, and blanked once found: "red car" does not also name "car", nor "vitamin C" option C.
-    for letter, option in sorted(options.items(), key=lambda entry: -len(entry[1])):
-        if option and not (len(option) == 1 and option.isalpha()):
-            words = r"\s+".join(map(re.escape, option.split()))
-            words = words.replace("'", "['\u2019]")
-            pattern = re.compile(rf"(?<![\w-])(?<!\d[.,]){words}(?!\w|[.,]\d)", re.IGNORECASE)
-            if any(not _is_denied(text, mention) for mention in pattern.finditer(unread)):
-                named.add(letter)
-            unread = pattern.sub(lambda mention: " " * len(mention[0]), unread)
-    for mention in _LETTER.finditer(unread):
-        if mention[0].upper() in letters and _is_a_choice(text, mention) and not _is_denied(text, mention):
-            named.add(mention[0].upper())
-    return named
-
-
-def _is_a_choice(text: str, letter: re.Match[str]) -> bool:
-    start, end = letter.span()
-    is_a_name = _NAMES_SOMETHING_ELSE.search(text, max(0, start - _LONGEST_DENIAL), start)
-    return not (is_a_name or _A_WORD.match(text, start) or text.startswith(("=", " ="), end))
-
-
-def _is_denied(text: str, mention: re.Match[str]) -> bool:
-    start, end = mention.span()
-    return bool(_DENIED_BEFORE.search(text, max(0, start - _LONGEST_DENIAL), start) or _DENIED_AFTER.match(text, end))
+def _split_at_labels(text: str) -> list[str]:
+    """As in "A) oak B) tin". A later label has the form of the first, so that "set B." in an option ends nothing."""
+    if not (first := _COLUMN_LABEL.match(text)) or first[1] not in "Aa1":
+        return []
+    starts = [0]
+    for label in _COLUMN_LABEL.finditer(text, first.end()):
+        if label[0] == first[0].replace(first[1], chr(ord(first[1]) + len(starts))):
+            starts.append(label.start())
+    return [text[start:end].rstrip(" ,;") for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]

@@ -1,4 +1,4 @@
-"""Reading and comparing time spans, in seconds."""
+"""Reads and compares time spans, in seconds."""
 
 import json
 import math
@@ -10,7 +10,6 @@ from itertools import chain, pairwise
 from filterloop.rewards.answers.statements import first_sentence, may_guess, statements, without_text_commands
 from filterloop.rewards.answers.tags import answer_text, last_answer_block
 
-# MERGED: The points in time that a text names: in seconds, as clock time, or in words such as "1 min 5 s".
 _UNITS = {
     r"hours?|hrs?|h|小时": 3600.0,
     r"minutes?|mins?|m|分钟?|['\u2032](?= ?\d\d?[\"\u2033])": 60.0,
@@ -26,6 +25,85 @@ _PIECES = {
 }
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}|.*\..*")
 _WITHIN_A_TIME = ("", " ", ", ", " and ")
+
+Span = tuple[float, float]
+
+_JOINS = re.compile(
+    r"[\s.*_$>]*+(?:to|until|till|through|(?P<and>and)|-+>|[-\u2010-\u2015~\u2192到至]++)"
+    r"[\s*_$<]*+(?:(?:about|around|approximately)\s+|t ?= ?)?",
+    re.IGNORECASE,
+)
+_LABEL = re.compile(
+    r"(?<![a-z])(?:(?P<start>start|begin)|end|stop|finish)[a-z]*(?:[ _]time)?\W*+(?:(?:at|is|about|around)\W++)*+$",
+    re.IGNORECASE,
+)
+_MINUS = re.compile(r"(?:^\s*|[\[(]|from )[-\u2212]$")
+_LONGEST_LEAD = 30
+_TIME_R1_PAIR = re.compile(r"(?<![\d.:])(\d+(?:\.\d*)?) (?:to|and) (\d+(?:\.\d*)?)(?![\d:])")
+_TIME_R1_NUMBER = re.compile(r"(?<![\d.])(?<!\d:)\d++(?:\.\d++)?+(?!:\d)")
+
+
+def read_span(text: str, is_cut_off: bool = False) -> Span | None:
+    """The span that is stated as the answer, or else its last, or its two times if it has just two."""
+    answer = answer_text(text) if may_guess(text, is_cut_off) else ""
+    sure = (said for said in statements(text, is_cut_off) if not (answer and said.may_open_the_working))
+    stated = (first_sentence(said.text) for said in sure)
+    if span := next(filter(None, map(_marked_span, chain(stated, [answer]))), None):
+        return span
+    times = times_in(_plain(answer))
+    return _span(*times) if len(times) == 2 else None
+
+
+def read_span_like_time_r1(text: str) -> Span | None:
+    """Time-R1's training parser, except that digits are never cut out of a clock time or a longer number."""
+    return _last_pair((last_answer_block(text) or "").lower())
+
+
+def read_span_like_time_r1_eval(text: str) -> Span | None:
+    """Its inference parser, except that what follows the answer block never overrides it."""
+    return _last_pair(text.rpartition("</answer>")[0]) or _last_pair(text)
+
+
+def read_span_like_time_r1_difficulty(text: str) -> Span | None:
+    """That, or else the first two numbers: of the answer block if there is one, not of the reasoning."""
+    numbers = _TIME_R1_NUMBER.findall(last_answer_block(text) or text)
+    fallback = (float(numbers[0]), float(numbers[1])) if len(numbers) > 1 else None
+    return read_span_like_time_r1_eval(text) or fallback
+
+
+SPAN_READERS: dict[str, Callable[[str], Span | None]] = {
+    "default": read_span,
+    "time-r1": read_span_like_time_r1,
+    "time-r1-eval": read_span_like_time_r1_eval,
+    "time-r1-difficulty": read_span_like_time_r1_difficulty,
+}
+
+
+def true_span(answer: object) -> Span:
+    """A sample's answer as a span. Raises ValueError if it is none."""
+    try:
+        ends = answer
+        if isinstance(answer, str):
+            ends = json.loads(answer) if answer.lstrip().startswith("[") else read_span(answer)
+        if not isinstance(ends, list | tuple):
+            raise TypeError
+        start, end = map(float, ends)
+    except (TypeError, ValueError):
+        raise ValueError("the answer is not a span [start, end]") from None
+    if not (math.isfinite(end - start) and start < end):
+        raise ValueError("the answer's span has no length")
+    return start, end
+
+
+def overlap(predicted: Span, truth: Span) -> float:
+    """Intersection over union; 0 for a prediction that ends before it starts."""
+    shared = min(predicted[1], truth[1]) - max(predicted[0], truth[0])
+    return shared / (max(predicted[1], truth[1]) - min(predicted[0], truth[0])) if shared > 0 else 0.0
+
+
+def alignment(predicted: Span, truth: Span, duration: float) -> float:
+    """Time-R1's penalty for misplaced ends, with each factor floored at 0."""
+    return math.prod(max(0.0, 1 - abs(guess - end) / duration) for guess, end in zip(predicted, truth, strict=True))
 
 
 @dataclass(frozen=True)
@@ -76,34 +154,6 @@ def _number(written: str) -> float:
     return sum(float(part) * 60.0**place for place, part in enumerate(reversed(digits.split(":"))))
 
 
-Span = tuple[float, float]
-
-_JOINS = re.compile(
-    r"[\s.*_$>]*+(?:to|until|till|through|(?P<and>and)|-+>|[-\u2010-\u2015~\u2192到至]++)"
-    r"[\s*_$<]*+(?:(?:about|around|approximately)\s+|t ?= ?)?",
-    re.IGNORECASE,
-)
-_LABEL = re.compile(
-    r"(?<![a-z])(?:(?P<start>start|begin)|end|stop|finish)[a-z]*(?:[ _]time)?\W*+(?:(?:at|is|about|around)\W++)*+$",
-    re.IGNORECASE,
-)
-_MINUS = re.compile(r"(?:^\s*|[\[(]|from )[-\u2212]$")
-_LONGEST_LEAD = 30
-_TIME_R1_PAIR = re.compile(r"(?<![\d.:])(\d+(?:\.\d*)?) (?:to|and) (\d+(?:\.\d*)?)(?![\d:])")
-_TIME_R1_NUMBER = re.compile(r"(?<![\d.])(?<!\d:)\d++(?:\.\d++)?+(?!:\d)")
-
-
-def read_span(text: str, is_cut_off: bool = False) -> Span | None:
-    """The span that is stated as the answer, or else its last, or its two times if it has just two."""
-    answer = answer_text(text) if may_guess(text, is_cut_off) else ""
-    sure = (said for said in statements(text, is_cut_off) if not (answer and said.may_open_the_working))
-    stated = (first_sentence(said.text) for said in sure)
-    if span := next(filter(None, map(_marked_span, chain(stated, [answer]))), None):
-        return span
-    times = times_in(_plain(answer))
-    return _span(*times) if len(times) == 2 else None
-
-
 def _marked_span(text: str) -> Span | None:
     """The last "a to b", or else a start and an end that are named so, "[a, b]" or "a and b". Never swapped."""
     text = _plain(text)
@@ -138,58 +188,6 @@ def _span(start: Time, end: Time) -> Span:
     return sign * start.seconds * (end.only_unit if start.is_bare else 1), end.seconds
 
 
-def read_span_like_time_r1(text: str) -> Span | None:
-    """Time-R1's training parser, except that digits are never cut out of a clock time or a longer number."""
-    return _last_pair((last_answer_block(text) or "").lower())
-
-
-def read_span_like_time_r1_eval(text: str) -> Span | None:
-    """Its inference parser, except that what follows the answer block never overrides it."""
-    return _last_pair(text.rpartition("</answer>")[0]) or _last_pair(text)
-
-
-def read_span_like_time_r1_difficulty(text: str) -> Span | None:
-    """That, or else the first two numbers: of the answer block if there is one, not of the reasoning."""
-    numbers = _TIME_R1_NUMBER.findall(last_answer_block(text) or text)
-    fallback = (float(numbers[0]), float(numbers[1])) if len(numbers) > 1 else None
-    return read_span_like_time_r1_eval(text) or fallback
-
-
 def _last_pair(text: str) -> Span | None:
     pairs = _TIME_R1_PAIR.findall(text)
     return (float(pairs[-1][0]), float(pairs[-1][1])) if pairs else None
-
-
-SPAN_READERS: dict[str, Callable[[str], Span | None]] = {
-    "default": read_span,
-    "time-r1": read_span_like_time_r1,
-    "time-r1-eval": read_span_like_time_r1_eval,
-    "time-r1-difficulty": read_span_like_time_r1_difficulty,
-}
-
-
-def true_span(answer: object) -> Span:
-    """A sample's answer as a span. Raises ValueError if it is none."""
-    try:
-        ends = answer
-        if isinstance(answer, str):
-            ends = json.loads(answer) if answer.lstrip().startswith("[") else read_span(answer)
-        if not isinstance(ends, list | tuple):
-            raise TypeError
-        start, end = map(float, ends)
-    except (TypeError, ValueError):
-        raise ValueError("the answer is not a span [start, end]") from None
-    if not (math.isfinite(end - start) and start < end):
-        raise ValueError("the answer's span has no length")
-    return start, end
-
-
-def overlap(predicted: Span, truth: Span) -> float:
-    """Intersection over union; 0 for a prediction that ends before it starts."""
-    shared = min(predicted[1], truth[1]) - max(predicted[0], truth[0])
-    return shared / (max(predicted[1], truth[1]) - min(predicted[0], truth[0])) if shared > 0 else 0.0
-
-
-def alignment(predicted: Span, truth: Span, duration: float) -> float:
-    """Time-R1's penalty for misplaced ends, with each factor floored at 0."""
-    return math.prod(max(0.0, 1 - abs(guess - end) / duration) for guess, end in zip(predicted, truth, strict=True))
