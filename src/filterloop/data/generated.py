@@ -1,4 +1,4 @@
-"""The data sets that are made on the spot."""
+"""Looks up the synthetic data sets, which are named `generated:NAME:N`."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Which reader an intake job needs."""
+"""Chooses the reader for an intake job."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from filterloop.data.preferences.readers import (
     StepReader,
     refusing,
 )
-from filterloop.data.reading import Vet
+from filterloop.data.reading import SampleCheck
 from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput
 from filterloop.records.intake import Splits
@@ -20,26 +20,26 @@ from filterloop.records.jobs import IntakeJob
 from filterloop.records.samples import stream_samples
 
 
-def reader_for(job: IntakeJob, vet: Vet, **options: Any) -> SplitReader:
+def reader_for(job: IntakeJob, check: SampleCheck, **options: Any) -> SplitReader:
     """The options are those of `SampleReader`."""
     data, align, pairs = job.config.data, job.config.align, Splits(job.pairs) if job.pairs else None
     if not job.replies:
         if pairs and align:
-            return AlignedPromptReader(data, vet, align, pairs, **options)
-        return SplitReader(data, vet, **options)
+            return AlignedPromptReader(data, check, align, pairs, **options)
+        return SplitReader(data, check, **options)
     if job.replies.separator:
-        return StepReader(data, job.replies.separator, vet, **options)
+        return StepReader(data, job.replies.separator, check, **options)
     if job.replies.kind == "examples":
-        return ExampleReader(data, refusing(stream_samples(pairs.file("test")), vet) if pairs else vet, **options)
+        return ExampleReader(data, refusing(stream_samples(pairs.file("test")), check) if pairs else check, **options)
     if isinstance(data.test, list):
         held_out = PairReader(data, **options).samples("test", "test", data.test)
-        vet = refusing(held_out, vet)
-    return AlignedPairReader(data, vet, **options)
+        check = refusing(held_out, check)
+    return AlignedPairReader(data, check, **options)
 
 
 @contextmanager
 def naming_the_setting(job: IntakeJob) -> Iterator[None]:
-    """Readers take all files for those of `data`."""
+    """Makes errors name the job's own setting, since readers blame `data.train` or `data.test` for every file."""
     try:
         yield
     except BadInput as error:

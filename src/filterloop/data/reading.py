@@ -1,4 +1,4 @@
-"""From files to samples. Every row that is read becomes a sample or is set aside."""
+"""Reads files as samples. Every row becomes a sample, or is set aside with a reason."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,7 +31,7 @@ _MEDIA_UNUSED = "rows have an image or video column, which this model is not sho
 _LIST_AS_TEXT = "answers look like lists, but in a table they are text; save several right answers as JSON or parquet"
 _OTHER_LENGTH = "videos differ in length from their row's duration by over 2 s and 5%; check their files and crops"
 
-Vet = Callable[[Sample], str | None]
+SampleCheck = Callable[[Sample], str | None]
 """Raises ValueError, with the reason, for a sample that cannot be used. It may return a remark to be counted."""
 
 _Finish = Callable[[], tuple[Sample, bool, list[str]]]
@@ -41,14 +41,14 @@ _PendingRow = tuple[str, Pick, _Finish]
 
 class SampleReader:
     _text_columns: tuple[str, ...] = ()
-    """In a table, these too tell the header, and their cells are read as a completion is."""
+    """In a table, these columns also identify the header, and their cells are read like completions."""
     _writes_answer = False
-    """Whether `_format` sets the column `answer`, which then comes before any other."""
+    """Whether `_format` writes the column `answer`, which then wins over every other answer column."""
 
     def __init__(
         self,
         settings: DataConfig,
-        vet: Vet,
+        check: SampleCheck,
         *,
         takes_media: bool = False,
         prober: "Prober | None" = None,
@@ -57,19 +57,19 @@ class SampleReader:
         template: str = "{prompt}",
         read_by_rewards: Iterable[str] = (),
     ) -> None:
-        """Without a prober, media are named but never opened. `files` has what patterns and URLs stand for.
+        """Without a prober, media are never opened. `files` maps each source to its local files.
 
         `template` is `prompt.template`, and `read_by_rewards` has the columns that the user's rewards name.
         """
         self._settings = settings
         self._format = load_format(settings.format, takes_media=takes_media)
-        self._vet = vet
+        self._check = check
         self._reads_spans = reads_spans
         self._files = files or {}
         self._takes_media = takes_media
         self._prober = prober
         templated, trusts_answer = columns_in(template), self._writes_answer or is_reference(settings.format)
-        self._options_of_rows = Options(settings.columns, templated, takes_media, trusts_answer)
+        self._row_options = Options(settings.columns, templated, takes_media, trusts_answer)
         mapped = [
             name(column) for column in settings.columns.values() if column for name in (column_name, first_column)
         ]
@@ -78,7 +78,7 @@ class SampleReader:
         )
         self.set_aside: list[SetAside] = []
         self.remarks: Counter[str] = Counter()
-        """Of the samples that were kept. Each reads as a sentence after its count."""
+        """Counts remarks on the kept samples. Each key completes a sentence that starts with its count."""
         self.formats: Counter[str] = Counter()
 
     @property
@@ -89,14 +89,14 @@ class SampleReader:
         return (sample for sample, _ in self.samples_with_origins(split, name, sources))
 
     def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, Pick]]:
-        """An origin's file is counted through all the sources."""
+        """Yields each sample with its source row. The file index runs through the files of all sources."""
         uses: Counter[str] = Counter()
-        for source, origin, finish in self._begun_ahead(split, name, sources):
+        for source, origin, finish in self._started_rows(split, name, sources):
             try:
                 sample, is_named, remarks = finish()
                 if uses[sample.id] and is_named:
                     raise Unusable("its id was used by an earlier row", f"id {sample.id}")
-                self.remarks.update(filter(None, [*remarks, *_remarks_on_times(sample), self._vet(sample)]))
+                self.remarks.update(filter(None, [*remarks, *_remarks_on_times(sample), self._check(sample)]))
             except ValueError as error:
                 self.set_aside.append(
                     SetAside(
@@ -114,17 +114,17 @@ class SampleReader:
             uses[sample.id] += 1
             yield (sample if uses[sample.id] == 1 else replace(sample, id=f"{sample.id}-{uses[sample.id]}")), origin
 
-    def _begun_ahead(self, split: str, name: str, sources: Sources) -> Iterator[_PendingRow]:
-        """The media of the next few rows are probed while this one is waited for."""
-        begun: deque[_PendingRow] = deque()
+    def _started_rows(self, split: str, name: str, sources: Sources) -> Iterator[_PendingRow]:
+        """Starts a few rows ahead, so that their media are probed while the caller waits for this row."""
+        pending: deque[_PendingRow] = deque()
         files = [(source, str(file)) for source in sources for file in self._files.get(source, [Path(source)])]
         for file_number, (source, file) in enumerate(files):
             place = self._settings.sources().index((split, source))
             for row in self._rows(file, name if name == split else f"{split}-{name}"):
-                begun.append((file, Pick(file_number, row.number), self._begin(row, name, file, place)))
-                if len(begun) > (2 * self._prober.rows_at_once if self._prober else 0):
-                    yield begun.popleft()
-        yield from begun
+                pending.append((file, Pick(file_number, row.number), self._begin(row, name, file, place)))
+                if len(pending) > (2 * self._prober.rows_at_once if self._prober else 0):
+                    yield pending.popleft()
+        yield from pending
 
     def _rows(self, source: str, seed: str) -> Iterator[Row]:
         if source.startswith(GENERATED):
@@ -158,12 +158,12 @@ class SampleReader:
             chosen = self._settings.format
             self.formats[format_of(row.fields, takes_media=self._takes_media) if chosen == "auto" else chosen] += 1
             fields = row.fields if source.startswith(GENERATED) else self._format(row.fields)
-            reading = read_row(fields, name, self._options_of_rows)
+            parsed_row = read_row(fields, name, self._row_options)
             if not source.startswith(GENERATED):
-                self.unseen.note(row.fields, reading)
+                self.unseen.note(row.fields, parsed_row)
         except (ValueError, RecursionError) as error:
             return _raising(error if isinstance(error, ValueError) else ValueError(TOO_DEEP))
-        sample, remarks = reading.sample, reading.remarks
+        sample, remarks = parsed_row.sample, parsed_row.remarks
         if not self._takes_media and (has_media_columns(fields) or is_time_r1(fields)):
             remarks.append(_MEDIA_UNUSED)
         is_named = has_own_id(fields)

@@ -26,7 +26,7 @@ from filterloop.records.stored import read_table
 
 
 class Origins:
-    """A file is known by its place among those of `data.train`, since a stored intake outlives their paths."""
+    """Records each sample's file and row. Files are stored by index, since a stored intake outlives their paths."""
 
     def __init__(self) -> None:
         self._ids: list[str] = []
@@ -66,14 +66,14 @@ def picks_of(ids: Sequence[str], origins: pa.Table, scores: Mapping[str, float] 
 
 
 def narrowed(sources: Sequence[DataFile], picks: Sequence[Pick]) -> tuple[list[DataFile], list[Pick]]:
-    """To the files that have a row among the picks, since only those need be alike."""
+    """Drops the files that have no picked row, since only the others must share a format."""
     used = {place: new for new, place in enumerate(sorted({pick.file for pick in picks}) or [0])}
     return [sources[place] for place in used], [pick._replace(file=used[pick.file]) for pick in picks]
 
 
 @contextmanager
 def opened_sources(settings: DataConfig, files: Mapping[str, list[Path]], scratch: Path) -> Iterator[list[DataFile]]:
-    """The files of `data.train`, in the order of intake's origins. A generated set becomes a file for the while."""
+    """Opens the files of `data.train`, in the order of intake's origins. A generated set becomes a temporary file."""
     mapped = [column_name(column) for column in settings.columns.values() if column]
     scratch.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", suffix=".partial", dir=scratch) as folder:
@@ -94,7 +94,7 @@ def _generate(source: str, path: Path) -> Path:
 
 
 def origins_by_reading(settings: DataConfig, files: Mapping[str, list[Path]], wanted: Ids) -> pa.Table:
-    """Without the model and the reward, on which a hashed id depends. The reading that finds most ids is theirs."""
+    """Rebuilds the origins without the model and the reward, by trying each reader setting that can affect an id."""
     best, most = None, -1
     for reads_spans, takes_media in product((True, False), repeat=2):
         reader = SampleReader(settings, lambda _: None, takes_media=takes_media, files=files, reads_spans=reads_spans)

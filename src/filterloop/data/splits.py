@@ -36,14 +36,14 @@ from filterloop.records.stored import write_table
 
 _WORD_OR_SIGN = re.compile(r"\w+|\S")
 _SYSTEM_ROLES = ("system", "developer")
-# A question that comes with more is an instruction, such as "Summarise this", and its system messages are the tasks.
+# A question with more system messages than this is an instruction, such as "Summarise this", and they are its tasks.
 _MOST_SYSTEM_MESSAGES = 8
 
 _ROWS_AT_ONCE = 256
 
 
 def loose_hashes(sample: Sample) -> tuple[int, int]:
-    """Of the question with its media, and of the system messages."""
+    """Hashes the question with its media, and the system messages. White space and letter case are ignored."""
     system = [message for message in sample.messages if message["role"] in _SYSTEM_ROLES]
     question = [message for message in sample.messages if message["role"] not in _SYSTEM_ROLES]
     # Media that intake has read count by their content, since two files may name one video differently.
@@ -53,16 +53,16 @@ def loose_hashes(sample: Sample) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class SpooledSet:
-    """Some of a file's samples, under a set's name. Memory holds only a few bytes for each."""
+    """A named selection of the samples in a spool file. Memory holds only a few bytes for each."""
 
     file: IO[bytes]
     name: str
     places: NDArray[np.int64]
-    """In the file, rising."""
+    """The samples' indices in the spool file, in ascending order."""
     prompt_hashes: NDArray[np.int64]
     loose_hashes: NDArray[np.int64]
     has_field: NDArray[np.bool_]
-    """A column for each of OPTIONAL_FIELDS."""
+    """Whether each sample has each of OPTIONAL_FIELDS: [samples, fields]."""
     was_trained_on: NDArray[np.bool_]
 
     @classmethod
@@ -115,26 +115,26 @@ def hash_as_written(sample: Sample) -> int:
 
 class SplitReader(SampleReader):
     _prompt_hash = staticmethod(hash_as_written)
-    """Samples are held out in its order, each with all copies of its prompt."""
+    """Samples are held out in the order of this hash, each with all copies of its prompt."""
     trained_ids: Container[str] = ()
-    """Those of samples that the model has been trained on, which are never held out."""
+    """The ids of the samples that the model has been trained on. They are never held out."""
 
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
         """Writes each split's file, and counts the samples by split and set."""
         splits.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as spools:
-            dealt = self._deal(splits, spools)
-            for split, sets in dealt.items():
+            assigned = self._assign_splits(splits, spools)
+            for split, sets in assigned.items():
                 tables = (table for members in sets for table in members.tables())
                 write_sample_tables(splits.file(split), tables, [name for s in sets for name in s.optional_fields])
         for one, other in (("train", "validation"), ("train", "test"), ("validation", "test")):
-            if shared := _count_shared_prompts(dealt[one], dealt[other]):
+            if shared := _count_shared_prompts(assigned[one], assigned[other]):
                 self.remarks[f"prompts are in both {one} and {other}, so {other} scores will flatter"] = shared
-        return Counter({(split, members.name): len(members) for split, sets in dealt.items() for members in sets})
+        return Counter({(split, members.name): len(members) for split, sets in assigned.items() for members in sets})
 
-    def _deal(self, splits: Splits, spools: ExitStack) -> dict[str, list[SpooledSet]]:
+    def _assign_splits(self, splits: Splits, spools: ExitStack) -> dict[str, list[SpooledSet]]:
         def spool() -> IO[bytes]:
-            # Beside the output, since the system's temporary folder may be in memory.
+            # The spool is beside the output, since the system's temporary folder may be in memory.
             return spools.enter_context(tempfile.TemporaryFile(prefix=".", suffix=".partial", dir=splits.folder))
 
         settings = self._settings
@@ -149,15 +149,15 @@ class SplitReader(SampleReader):
         )
         write_table(splits.origins, origins.table(), values_repeat=False)
         total = len(train)
-        dealt: dict[str, list[SpooledSet]] = {"validation": [], "test": []}
+        assigned: dict[str, list[SpooledSet]] = {"validation": [], "test": []}
         for split, name, spec in wanted:
             if isinstance(spec, list):
                 limited = islice(self.samples(split, name, spec), settings.limit)
-                dealt[split].append(self._read_set(spool(), split, name, spec, limited))
+                assigned[split].append(self._read_set(spool(), split, name, spec, limited))
             else:
                 held_out, train = _hold_out(train, spec, total, split)
-                dealt[split].append(replace(held_out[: settings.limit], name=name))
-        return dealt | {"train": [train[: settings.limit]]}
+                assigned[split].append(replace(held_out[: settings.limit], name=name))
+        return assigned | {"train": [train[: settings.limit]]}
 
     def _read_set(
         self, spool: IO[bytes], split: str, name: str, sources: Sources, unread: Iterator[Sample]
@@ -207,7 +207,7 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple
 
 
 class KnownPrompts:
-    """`in` tells whether a sample is a copy of one of these."""
+    """A set of prompts, in which `in` also finds copies that differ in spacing, case or system message."""
 
     def __init__(self, samples: Iterable[Sample]) -> None:
         self._systems: dict[int, set[int]] = {}
@@ -221,7 +221,7 @@ class KnownPrompts:
 
 
 def copy_groups(hashes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For rows of `loose_hashes`, numbers that are equal among copies of one prompt."""
+    """Returns a group number for each row of `loose_hashes`. Copies of one prompt get the same number."""
     distinct, place = np.unique(hashes, axis=0, return_inverse=True)
     _, first, question, systems = np.unique(distinct[:, 0], return_index=True, return_inverse=True, return_counts=True)
     groups = np.where(systems[question] > _MOST_SYSTEM_MESSAGES, np.arange(len(distinct)), first[question])

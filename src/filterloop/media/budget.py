@@ -1,4 +1,4 @@
-"""How much of each medium a model is shown."""
+"""Chooses the frames and the resolution at which a model sees each image or video."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from filterloop.records.media import Facts, Medium, View
 
 @dataclass(frozen=True)
 class Budget:
-    """The settings, and for those that are unset the model's own values. The defaults are Qwen2.5-VL's."""
+    """The media settings, with the model's own values for those that are unset. The defaults are Qwen2.5-VL's."""
 
     settings: MediaConfig
     fps: float = 2.0
@@ -20,10 +20,10 @@ class Budget:
     side_step: int = 28
     image_pixels: tuple[int, int] = (4 * 28 * 28, 16384 * 28 * 28)
     is_tiled: bool = False
-    """Pictures are cut into squares of `side_step`, and a frame is one of them."""
+    """Whether images are cut into square tiles of `side_step` pixels. A video frame is then one tile."""
 
     def views(self, media: Sequence[Medium]) -> list[View]:
-        """For the media of one prompt."""
+        """Returns a view for each medium of one prompt."""
         has_video = any(medium.kind == "video" for medium in media)
         return [self.video(m.known) if m.kind == "video" else self._image(m.known, has_video) for m in media]
 

@@ -1,4 +1,4 @@
-"""What has been learnt from media files. Any of it may be lost, and several processes use it at once."""
+"""A disk cache of decoded frames and media metadata. Any entry may be lost, and several processes share it."""
 
 import os
 import re
@@ -22,14 +22,14 @@ Arrays = Mapping[str, Any]
 _REMEMBER_FROM_BYTES = 256 << 10
 _DISK_BLOCK_BYTES = 4096
 _ENTRY = re.compile(r"[0-9a-f]{64}\.npz")
-# Making room lists every file, so it makes more than is needed.
+# Eviction lists every file, so it frees more than is needed.
 _SHARE_LEFT_AFTER_MAKING_ROOM = 0.9
 
 
 @dataclass(frozen=True)
 class MediaCache:
     folder: Path | None
-    """None: nothing is kept."""
+    """Without a folder, nothing is cached."""
     limit_bytes: float = 0
 
     @classmethod
@@ -37,18 +37,18 @@ class MediaCache:
         return cls(access.cache, config.media.cache_gb * 1e9)
 
     def digest(self, file: Path) -> str | None:
-        """None unless it is a file that can be read."""
+        """Returns None unless the path is a readable file."""
         # Unlike Path's method, this does not raise for a name that no file could have.
         if not (os.path.isfile(file) and os.access(file, os.R_OK)):  # noqa: PTH113
             return None
         return file_digest(file, self.folder and self.folder / "digests", _REMEMBER_FROM_BYTES)
 
     def note(self, key: object, make: Callable[[], str]) -> str:
-        """A few bytes that took long to find out. Notes are never evicted."""
+        """Caches a short text that is slow to compute. Notes are never evicted."""
         return remembered(self.folder / "notes" / digest_of(key), make) if self.folder else make()
 
     def holds(self, key: object) -> bool:
-        """Whether `arrays` would find it now."""
+        """Whether `arrays` would find this key in the cache now."""
         return (file := self._file(key)) is not None and os.access(file, os.R_OK)
 
     def arrays(self, key: object, make: Callable[[], Arrays]) -> Arrays:
@@ -86,7 +86,7 @@ class MediaCache:
 
 
 def _evict_down_to(folder: Path, size: float) -> int:
-    """Returns the bytes that are left. Files of the user's in the same folder neither count nor go."""
+    """Returns the bytes that are left. The user's own files in the folder are neither counted nor deleted."""
     entries = []
     for file in (entry for entry in folder.iterdir() if _ENTRY.fullmatch(entry.name) or is_partial(entry)):
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Setting up the media path for a vision-language model."""
+"""Loads the processor and the `Vision` for a vision-language model."""
 
 from pathlib import Path
 

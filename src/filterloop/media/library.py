@@ -20,9 +20,9 @@ from filterloop.media.models import VERSION
 from filterloop.media.video import Pixels, Timeline
 from filterloop.records.media import EMBEDDED, Facts, Medium, View
 
-Wanted = tuple[Medium, View]
+DecodeRequest = tuple[Medium, View]
 
-# About thirty videos at the default budget, at three bytes a pixel.
+# This holds about thirty videos at the default budget, at three bytes a pixel.
 _PIXELS_HELD = 170 << 20
 _THREADS = 2
 
@@ -42,12 +42,12 @@ class Library:
         self.ahead = ReadAhead(self._decode)
 
     def look_also_in(self, folders: Sequence[Path], bundle: Path) -> None:
-        """For the media of a second intake. Call it before any pixels are asked for."""
+        """Adds the media of a second intake. Call it before any pixels are asked for."""
         self._folders = list(dict.fromkeys([*self._folders, *folders]))
         self._bundle_files.append(bundle)
 
     def pixels(self, medium: Medium, view: View) -> Pixels:
-        """[frames, height, width, 3]"""
+        """Returns an array of shape [frames, height, width, 3]."""
         return self.ahead.take(medium, view)
 
     def _decode(self, medium: Medium, view: View) -> Pixels:
@@ -69,7 +69,7 @@ class Library:
 
     @contextmanager
     def _open(self, medium: Medium) -> Iterator[IO[bytes]]:
-        """Samples hold no absolute paths, so that moving the data changes no key. A file is known by its content."""
+        """Finds a file by its digest. Samples hold no absolute paths, so that moving the data changes no cache key."""
         digest = medium.known.digest
         if medium.location.startswith(EMBEDDED):
             file = self._bundled[digest].open(digest)
@@ -83,46 +83,50 @@ class Library:
 
 
 class ReadAhead:
-    """Only one thread may call it."""
+    """Decodes media in background threads shortly before they are needed. Only one thread may call it."""
 
     def __init__(self, decode: Callable[[Medium, View], Pixels], most_pixels: int = _PIXELS_HELD) -> None:
         self._decode = decode
         self._most_pixels = most_pixels
         self._threads = ThreadPoolExecutor(_THREADS, "read-ahead")
-        self._lots: dict[Hashable, dict[Wanted, Future[Pixels] | None]] = {}
-        """What has not been taken yet. None waits for room."""
+        self._batches: dict[Hashable, dict[DecodeRequest, Future[Pixels] | None]] = {}
+        """The requests of each batch that have not been taken yet. A request without a future waits for memory."""
 
-    def expect(self, lots: Mapping[Hashable, Iterable[Wanted]]) -> None:
-        """All that is coming, soonest first. A lot with a name from the last call goes on as it was."""
-        for name in self._lots.keys() - lots.keys():
-            for decoding in filter(None, self._lots[name].values()):
+    def expect(self, batches: Mapping[Hashable, Iterable[DecodeRequest]]) -> None:
+        """Announces all upcoming batches, soonest first. A batch that the last call named keeps its progress."""
+        for name in self._batches.keys() - batches.keys():
+            for decoding in filter(None, self._batches[name].values()):
                 decoding.cancel()
-        self._lots = {name: self._lots[name] if name in self._lots else dict.fromkeys(lots[name]) for name in lots}
+        self._batches = {
+            name: self._batches[name] if name in self._batches else dict.fromkeys(batches[name]) for name in batches
+        }
         self._start_what_fits()
 
     def take(self, medium: Medium, view: View) -> Pixels:
-        """Whether it was expected or not."""
-        decoding = next((lot.pop((medium, view)) for lot in self._lots.values() if (medium, view) in lot), None)
+        """Returns the pixels, decoding them now if they were not prefetched."""
+        decoding = next(
+            (batch.pop((medium, view)) for batch in self._batches.values() if (medium, view) in batch), None
+        )
         is_under_way = decoding is not None and not decoding.cancel()
         self._start_what_fits()
-        # What failed is tried again, so that an error is raised only by the caller's own attempt.
+        # A failed prefetch is tried again here, so that only the caller's own attempt raises an error.
         if decoding and is_under_way and decoding.exception() is None:
             return decoding.result()
         return self._decode(medium, view)
 
     def _start_what_fits(self) -> None:
-        held = sum(view.pixels for lot in self._lots.values() for (_, view), decoding in lot.items() if decoding)
-        for lot in self._lots.values():
-            for (medium, view), decoding in lot.items():
+        held = sum(view.pixels for batch in self._batches.values() for (_, view), decoding in batch.items() if decoding)
+        for batch in self._batches.values():
+            for (medium, view), decoding in batch.items():
                 if decoding or view.pixels > self._most_pixels:
                     continue
                 if (held := held + view.pixels) > self._most_pixels:
                     return
-                lot[medium, view] = self._threads.submit(self._decode, medium, view)
+                batch[medium, view] = self._threads.submit(self._decode, medium, view)
 
 
 def read_image(file: IO[bytes]) -> Image.Image:
-    """Upright, in RGB, with white behind whatever is transparent."""
+    """Reads an image as a viewer shows it: upright, in RGB, and with white behind transparent parts."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file, formats=[name for name in _FORMATS if name in _readable()])

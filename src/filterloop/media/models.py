@@ -1,4 +1,4 @@
-"""Which models take media, as far as their files tell."""
+"""Tells from a model's files whether it takes images and video."""
 
 import json
 from pathlib import Path
@@ -11,13 +11,13 @@ VERSION = 1
 LIBRARIES = ("av", "pillow", "torchvision", "num2words")
 VISION_TOWER = r"(.*\.)?(visual|vision_model)\.(?!.*merger).*"
 VISION_SIDE = r"(.*\.)?(visual|vision_model|connector)\..*"
-"""The tower with its merger. Both match the whole name of a module or a weight."""
+"""VISION_SIDE adds the merger to the tower. Both patterns match the whole name of a module or a weight."""
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def family_of(model: Path) -> str | None:
-    """None for a model that is given only text."""
+    """Returns None for a text-only model."""
     try:
         kind = json.loads((model / "config.json").read_bytes()).get("model_type")
     except (OSError, ValueError):

@@ -47,6 +47,8 @@ class Probe:
 
 
 class Prober:
+    """A request to a child process to decode all that a model would see of one file."""
+
     def __init__(self, settings: DataConfig, budget: Budget, cache: MediaCache, bundle: Path | None) -> None:
         self._settings = settings
         self._budget = budget
@@ -76,7 +78,7 @@ class Prober:
         shutil.rmtree(self._scratch)
 
     def begin(self, sample: Sample, source: int) -> Callable[[], Sample]:
-        """Returns what waits for the sample with its media's facts, or raises why it cannot be used."""
+        """Starts probing. The returned function waits for the probed sample, or raises why it cannot be used."""
         started = [self._begin_one(medium, source) for medium in sample.media]
         return lambda: replace(sample, media=tuple(finish() for finish in started))
 
@@ -94,7 +96,7 @@ class Prober:
             try:
                 self._add_to_bundle(file, facts.result().digest)
             finally:
-                if not medium.is_url:  # another row may ask for another crop of it
+                if not medium.is_url:  # A download is kept, since another row may ask for another crop of it.
                     file.unlink(missing_ok=True)
             return replace(medium, location=EMBEDDED + facts.result().digest, facts=facts.result(), content=None)
 
@@ -176,7 +178,7 @@ def download(url: str, target: Path, hosts: Sequence[str]) -> None:
     import tenacity  # A trainer's own environment may lack it, and local files do not need it.
 
     def require_allowed(request: httpx.Request) -> None:
-        """Called before each request, and so for redirects too."""
+        """httpx calls this before each request, including redirects."""
         address = request.url
         if address.scheme not in ("http", "https"):
             raise Unusable("only http and https URLs can be fetched", without_credentials(address))

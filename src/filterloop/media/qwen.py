@@ -1,4 +1,4 @@
-"""Qwen's vision-language models. They differ in how they learn a frame's time."""
+"""Qwen's vision-language models, which differ in how they encode a frame's time."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ class _RowPerToken(Module):
 
 
 class Qwen2(Vision):
-    """It knows only the order of the frames."""
+    """Qwen2-VL encodes only the order of the frames."""
 
     tower_name = "visual"
 
@@ -132,12 +132,12 @@ class Qwen25(Qwen2):
         return [grid._replace(time_step=self._seconds_per_grid(shown) * per_second)]
 
     def _seconds_per_grid(self, shown: Shown) -> float:
-        """In float32, as transformers and vLLM have it: positions are rounded down, so the last digit can move one."""
+        """Uses float32, as transformers and vLLM do. Positions are rounded down, so the last digit can shift one."""
         return float(np.float32(self.budget.frame_step / video_metadata(shown.medium, shown.view).sampled_fps))
 
 
 class Qwen3(Qwen2):
-    """Each pair of frames follows its time, written as text."""
+    """Qwen3-VL writes a time stamp as text before each pair of frames."""
 
     @property
     def merger_names(self) -> list[str]:

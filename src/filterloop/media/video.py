@@ -40,10 +40,10 @@ class Timeline:
     ticks: NDArray[np.int64]
     """Each frame's time stamp, in the order in which they are shown."""
     key_ticks: NDArray[np.int64]
-    """Those at which decoding can start. Empty if the file's time stamps cannot be relied on."""
+    """The time stamps of the key frames. It is empty if the file's time stamps are unreliable."""
     tick_seconds: float
     delay_seconds: float
-    """From the start of the file to the first frame. Cutting without encoding can leave seconds of sound alone."""
+    """The time before the first frame. Cutting without re-encoding can leave seconds of sound alone."""
     last_frame_seconds: float
     stated_rate: float
     height: int
@@ -54,7 +54,7 @@ class Timeline:
         return np.asarray((self.ticks - self.ticks[0]) * self.tick_seconds + self.delay_seconds)
 
     def even_frames(self) -> tuple[int, float]:
-        """The count and rate of evenly spaced frames that show the same. With a constant rate, the video's own."""
+        """Returns the frame count and rate after resampling to a constant rate. A constant-rate video keeps its own."""
         if rate := self._constant_rate():
             return len(self.ticks), rate
         duration = float(self.seconds[-1] + self.last_frame_seconds)
@@ -62,7 +62,7 @@ class Timeline:
         return max(1, round(duration * rate)), rate
 
     def on_screen(self, even_indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The stored frame that each of those shows."""
+        """Maps indices of resampled frames to indices of stored frames."""
         if self._constant_rate():
             return even_indices
         times = even_indices / self.even_frames()[1]
@@ -116,19 +116,19 @@ def scan(file: IO[bytes]) -> Timeline:
             float(delay) if has_stamps and delay > max(_USUAL_DELAY_SECONDS, 2 * usual_gap) else 0.0,
             last[1] * tick_seconds or usual_gap,
             rate,
-            *(size[::-1] if _Turn(first_frame).swaps_sides else size),
+            *(size[::-1] if _Orientation(first_frame).swaps_sides else size),
         )
 
 
 def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:
-    """[frames, height, width, 3] for the stored frames with these numbers, which do not fall."""
+    """Decodes the stored frames at these ascending indices, as [frames, height, width, 3]."""
     pixels = np.empty((len(wanted), height, width, 3), dtype=np.uint8)
     for find in (_by_seeking, _from_the_start) if len(timeline.key_ticks) else (_from_the_start,):
         with _opened(file) as (container, stream):
             stream.thread_type = "AUTO"
             found = 0
             for frame in find(container, stream, timeline, wanted):
-                pixels[found] = _Turn(frame).upright(frame, height, width)
+                pixels[found] = _Orientation(frame).upright(frame, height, width)
                 found += 1
                 heartbeat.beat()
         if found == len(wanted):
@@ -145,7 +145,7 @@ def cropped(
     if already_cut is True or (already_cut == "auto" and looks_cut):
         return range(frames)
     kept = range(math.floor(start * rate), frames if end is None else min(frames, math.floor(end * rate)))
-    # From 0, a shorter file is the same video either way. Otherwise every time in it would be a guess.
+    # If the crop starts at 0, a shorter file needs no guess. Otherwise every time in it would be one.
     if start >= length or (start and end is not None and end > length + _CUTTING_SLACK_SECONDS):
         raise Broken(
             "the video ends before its crop does; if the file is already cut, see data.already_cut",
@@ -190,7 +190,7 @@ def _from_the_start(container: Any, stream: Any, timeline: Timeline, wanted: Seq
                 return
 
 
-class _Turn:
+class _Orientation:
     """The rotation and mirroring that a player applies, as phones ask for."""
 
     def __init__(self, frame: Any) -> None:

@@ -20,15 +20,15 @@ class Calibration(Document):
     center: FiniteFloat = 0.0
     """The raw score that becomes 0.5."""
     scale: FiniteFloat = Field(1.0, gt=0)
-    """One that is this much higher becomes 0.73."""
+    """A raw score this far above `center` becomes 0.73."""
 
     @classmethod
     def fit(cls, raw_scores: Iterable[float]) -> Self:
-        """From the scores of held-out replies, chosen and rejected alike. It spreads them about evenly over 0 to 1."""
+        """Fits to the scores of held-out replies, chosen and rejected alike, to spread them evenly over 0 to 1."""
         scores = list(raw_scores)
         if not scores or not all(map(math.isfinite, scores)):
             raise ValueError("a calibration needs at least one score, and all must be finite")
-        # The logistic distribution with their mean and variance.
+        # Match a logistic distribution to the scores' mean and variance.
         scale = statistics.pstdev(scores) * math.sqrt(3) / math.pi
         return cls(center=statistics.fmean(scores), scale=scale or 1.0)
 
@@ -48,5 +48,5 @@ class Calibration(Document):
         self.write(model / CALIBRATION_FILE)
 
     def score(self, raw: float) -> float:
-        # As a tanh it cannot overflow.
+        # This is the sigmoid, written with tanh so that it cannot overflow.
         return 0.5 + 0.5 * math.tanh((raw - self.center) / (2 * self.scale))

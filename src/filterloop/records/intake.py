@@ -1,4 +1,4 @@
-"""What intake writes, and its account of the rows."""
+"""The files that intake writes, and its report on the rows."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ _REASONS_SHOWN = 5
 class SetAside(Record):
     file: str
     row: int
-    """Its line in JSON Lines, CSV or TSV, or its place in a JSON list or in parquet, from 1."""
+    """The row's line in JSON Lines, CSV or TSV, or its position in a JSON list or in parquet, from 1."""
     reason: str
     status: Literal["unusable", "broken"] = "unusable"
-    """`broken`: one of its media is missing or cannot be read."""
+    """A row is `broken` if one of its media is missing or cannot be read."""
     detail: str | None = None
-    """What differs between rows with the same reason, such as a path."""
+    """The detail that differs between rows with the same reason, such as a path."""
 
     @property
     def where(self) -> str:
@@ -82,7 +82,7 @@ class Splits:
 
     @property
     def media_files(self) -> Path:
-        """The media files that the rows named, and what each held."""
+        """The media files that the rows named, with their digests."""
         return self.folder / "media.parquet"
 
     def media_access(self, cache: Path) -> MediaAccess:

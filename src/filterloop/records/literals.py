@@ -16,7 +16,7 @@ _NUMPY = re.compile(
 
 
 def parsed(value: Any) -> Any:
-    """Files often hold a list or a mapping as text, also as NumPy prints it. Any other value stays as it is."""
+    """Parses a list or a mapping that is held as text, also in NumPy's style. Any other value is returned as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     if (structure := structure_in(value)) is None and len(value) <= _LONGEST_LITERAL:
@@ -26,7 +26,7 @@ def parsed(value: Any) -> Any:
 
 
 def structure_in(text: str) -> Any:
-    """A list or mapping, in JSON or as pandas writes one. None for other text."""
+    """Parses a list or a mapping, in JSON or as pandas writes one. Other text gives None."""
     if not (text := text.strip()).startswith(("[", "{")):
         return None
     with suppress(ValueError, RecursionError):
@@ -34,7 +34,7 @@ def structure_in(text: str) -> Any:
     if len(text) > _LONGEST_LITERAL:
         return None
     with _if_it_is_a_literal():
-        # Python joins neighbours that have no comma between them, as in NumPy's ['a' 'b'], which does not come back.
+        # Python joins adjacent strings, as in NumPy's ['a' 'b'], so the value must print as the text did.
         if repr(value := ast.literal_eval(text)) == text:
             return json.loads(json.dumps(value))
     return None

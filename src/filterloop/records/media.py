@@ -16,7 +16,7 @@ EMBEDDED = "embedded:"
 
 @dataclass(frozen=True)
 class Facts:
-    """What a player would show. A video is a run of evenly spaced frames, of which the crop keeps `frames`."""
+    """A medium's metadata. A video is resampled to a constant `rate`, and its crop keeps `frames` of the frames."""
 
     digest: str
     height: int
@@ -34,7 +34,7 @@ class Medium:
     start: float | None = None
     end: float | None = None
     facts: Facts | None = None
-    """Known from intake on."""
+    """Intake fills in this metadata."""
     content: bytes | None = field(default=None, repr=False, compare=False)
     """An embedded medium's file, until intake has stored it."""
 
@@ -48,7 +48,7 @@ class Medium:
 
     @property
     def label(self) -> str:
-        """Its location, fit to be shown."""
+        """The location without credentials, for messages."""
         return without_credentials(self.location) if self.is_url else self.location
 
     @property
@@ -63,7 +63,7 @@ class Medium:
 
 @dataclass(frozen=True)
 class View:
-    """The size that a medium is shown at, and which frames, counted from the start of its crop."""
+    """The size at which a model sees a medium, and the frames that it sees, counted from the start of the crop."""
 
     height: int
     width: int
@@ -81,7 +81,7 @@ class Shown:
     medium: Medium
     view: View
     spans: tuple[range, ...]
-    """The runs of the prompt's tokens that stand for it."""
+    """The ranges of the prompt's tokens that stand for the medium."""
 
     @property
     def tokens(self) -> int:
@@ -89,7 +89,7 @@ class Shown:
 
 
 class MediaAccess(Record):
-    """What a worker needs, beside its config, to get at the samples' media."""
+    """The paths and limits that a worker needs, beside its config, to read the samples' media."""
 
     cache: Path | None = None
     bundle: Path | None = None

@@ -21,13 +21,12 @@ SET_ASIDE_FILE = "set_aside.jsonl"
 @dataclass(frozen=True)
 class Example:
     sample: Sample
-    """Its id, prompt and media."""
     response: str | Message
-    """It is a message if it calls a tool."""
+    """The response is a message if it calls a tool."""
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
-        """For a sample that an `ExampleReader` made."""
+        """The sample must come from an `ExampleReader`."""
         return cls(sample, sample.answer)
 
 
@@ -36,13 +35,13 @@ class Pair:
     """The replies are as the file has them, with any space in front."""
 
     sample: Sample
-    """Its id, prompt and media. Its answer is the file's `response`, or else the chosen reply."""
+    """The sample's answer is the file's `response`, or else the chosen reply."""
     chosen: str
     rejected: str
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
-        """For a sample that a `PairReader` made."""
+        """The sample must come from a `PairReader`."""
         return cls(sample, sample.columns["chosen"], sample.columns["rejected"])
 
     def examples(self, *, chosen_only: bool) -> list[Example]:
@@ -54,7 +53,7 @@ class Pair:
 
 
 def split_pairs(count: int) -> tuple[range, range]:
-    """The places of the first 75%, to train on, and of the rest. Of two pairs, one is held out; a lone one is not."""
+    """Returns the indices of the first 75% for training, and of the rest. Of two pairs one is held out, of one none."""
     train = 1 if count == 2 else round(0.75 * count)
     return range(train), range(train, count)
 
@@ -63,7 +62,7 @@ class Preparation(Record):
     out: Path
     pairs: int
     files: dict[str, int]
-    """Each file's path within `out`, and its rows."""
+    """The number of rows in each file, by its path within `out`."""
     set_aside: list[SetAside]
     warnings: list[str]
     copied_to: str | None = None
@@ -80,7 +79,7 @@ class Preparation(Record):
 
 
 def is_prepared_table(file: Path | IO[bytes]) -> bool:
-    """Only a parquet file's end is read, where our mark is."""
+    """Whether filterloop wrote this parquet file. Only the footer is read."""
     try:
         return b"filterloop.format_version" in (pq.read_schema(file).metadata or {})
     except ValueError:

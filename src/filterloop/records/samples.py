@@ -30,14 +30,14 @@ SAMPLE_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "set", "source
 class Sample:
     id: str
     prompt: str | list[Message]
-    """Text stays text, since reward functions get text for text. A closing assistant message is a prefill."""
+    """A string stays a string, since reward functions then get strings. A closing assistant message is a prefill."""
     answer: Any = None
     set: str = "train"
     """`train`, `test` or a validation set's name. Ids are unique within a set."""
     source: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     media: tuple[Medium, ...] = ()
-    """One for each part of the messages that is not text, in order."""
+    """One medium for each part of the messages that is not text, in order."""
     system: str | None = None
     """The system message that the row gave in a column."""
     tools: list[dict[str, Any]] | None = None
@@ -57,7 +57,7 @@ class Prompt:
     opening: str = ""
     """The start of the assistant's turn that the tokens hold, with its reasoning in `<think>` tags."""
     remark: str | None = None
-    """What a user should know about prompts like this one, in the plural."""
+    """A warning about prompts like this one. It completes a sentence that starts with their count."""
 
 
 def message_text(message: Message, medium: str = "") -> str:
@@ -94,7 +94,7 @@ def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
 
 
 def stream_samples(path: Path, ids: Ids | None = None) -> Iterator[Sample]:
-    """As `read_samples`. It holds only the rows that come earlier in the file than in `ids`."""
+    """Like `read_samples`, but lazy. It buffers only the rows that come earlier in the file than in `ids`."""
     stored = read_table(path, ["id"])["id"]
     rows = np.arange(len(stored)) if ids is None else places_of(ids, stored)
     if ids is not None and (rows < 0).any():
@@ -123,7 +123,7 @@ def id_array(ids: Ids) -> pa.Array:
 
 
 def places_of(some: Ids, among: Ids) -> NDArray[np.int64]:
-    """-1 for one that is not there. A run of equal ids, as a group's rollouts are, is looked up once."""
+    """Returns each id's index in `among`, or -1. A run of equal ids, as in a group's rollouts, is looked up once."""
     runs = pc.run_end_encode(id_array(some))
     places = np.asarray(pc.index_in(runs.values, id_array(among)).fill_null(-1), np.int64)
     return places.repeat(np.diff(runs.run_ends, prepend=0))

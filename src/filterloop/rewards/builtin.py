@@ -16,38 +16,39 @@ from filterloop.rewards.answers.tags import Turn
 
 @dataclass(frozen=True)
 class BuiltinReward:
-    of_turn: Callable[[Turn, Sample, str], float]
+    grade_turn: Callable[[Turn, Sample, str], float]
     version: int
     """Part of cache keys: raise it whenever any grade changes."""
     modes: tuple[str, ...] = ("default",)
     right_or_wrong: bool = False
     shaping: bool = False
     takes_alternatives: bool = False
-    right_reply: Callable[[Sample, str], str] | None = None
-    """A sample's answer as a completion would state it. Unset where any readable answer can be matched."""
+    reference_reply: Callable[[Sample, str], str] | None = None
+    """Writes a sample's answer as a completion would state it. It is None if any readable answer can be matched."""
     task_value: Callable[[float], float] = float
-    """The part of a value that says whether the task was solved."""
+    """Extracts the part of a reward that says whether the task was solved."""
 
     def grade(self, text: str, sample: Sample, mode: str, opening: str = "", is_cut_off: bool = False) -> float:
         """Raises ValueError for a sample that it cannot grade."""
         turn = Turn(text, opening, is_cut_off)
-        return max(self.of_turn(turn, one, mode) for one in self._with_each_answer(sample, mode))
+        return max(self.grade_turn(turn, one, mode) for one in self._with_each_answer(sample, mode))
 
     def check(self, sample: Sample, mode: str) -> None:
         """Raises ValueError unless some completion would get full marks."""
-        if self.right_reply is None:
+        if self.reference_reply is None:
             self.grade("", sample, mode)
             return
         values = [
-            self.of_turn(Turn(self.right_reply(one, mode)), one, mode) for one in self._with_each_answer(sample, mode)
+            self.grade_turn(Turn(self.reference_reply(one, mode)), one, mode)
+            for one in self._with_each_answer(sample, mode)
         ]
         if not any(map(self.task_value, values)):
             raise ValueError("the answer is not in a form that a completion could match")
 
     def _with_each_answer(self, sample: Sample, mode: str) -> list[Sample]:
-        """Any of a list of texts is right. Several numbers are more likely a span, or the parts of one answer."""
+        """Returns a sample for each acceptable answer. A list of numbers is one answer, such as a span."""
         # A model that is shown lettered options may give the letter or the value, whichever of them the row has.
-        if self.right_reply and mode == "default" and (either := options.ways_to_answer(sample)):
+        if self.reference_reply and mode == "default" and (either := options.ways_to_answer(sample)):
             samples = [replace(sample, answer=answer) for answer in either]
             return [one for one in samples if self._can_read(one)] or [sample]
         answers = sample.answer if isinstance(sample.answer, list) and self.right_or_wrong else []
@@ -57,14 +58,14 @@ class BuiltinReward:
 
     def _can_read(self, sample: Sample) -> bool:
         try:
-            self.of_turn(Turn(""), sample, "default")
+            self.grade_turn(Turn(""), sample, "default")
         except ValueError:
             return False
         return True
 
 
 def span_of(turn: Turn, mode: str) -> spans.Span | None:
-    """Here and below, a compatibility mode reads the completion alone, as its original does."""
+    """Every compatibility mode in this module reads the completion without its prefill, as its original does."""
     if mode != "default":
         return spans.SPAN_READERS[mode](turn.text)
     return turn.read(lambda text: spans.read_span(text, turn.is_cut_off))
@@ -125,7 +126,7 @@ def _math(turn: Turn, sample: Sample, mode: str) -> float:
 
 
 def _at_either_scale(text: str, sample: Sample) -> Iterator[tuple[str, object]]:
-    """The completion and the answer. A question that speaks of millions may want them counted, or written out."""
+    """Yields the completion and the answer, as written and then without any "million" that the question implies."""
     yield text, sample.answer
     if numbers.SCALE_WORD.search(f"{text} {sample.answer}"):
         question = " ".join(map(message_text, sample.messages))
@@ -181,19 +182,19 @@ BUILTIN_REWARDS = {
         modes=("default", "verl", "verl-flexible"),
         right_or_wrong=True,
         takes_alternatives=True,
-        right_reply=_marked,
+        reference_reply=_marked,
     ),
     "geo3k": BuiltinReward(
         _geo3k,
         version=4,
         modes=("default", "verl"),
         right_or_wrong=True,
-        right_reply=_boxed_as_written,
+        reference_reply=_boxed_as_written,
         task_value=lambda value: float(value > 0.5),
     ),
-    "math": BuiltinReward(_math, version=4, right_or_wrong=True, takes_alternatives=True, right_reply=_boxed),
+    "math": BuiltinReward(_math, version=4, right_or_wrong=True, takes_alternatives=True, reference_reply=_boxed),
     "exact_match": BuiltinReward(
-        _exact_match, version=4, modes=("default", "strict"), right_or_wrong=True, right_reply=_bare
+        _exact_match, version=4, modes=("default", "strict"), right_or_wrong=True, reference_reply=_bare
     ),
     "multiple_choice": BuiltinReward(
         _multiple_choice, version=4, modes=("default", "text", "index"), right_or_wrong=True
@@ -202,7 +203,7 @@ BUILTIN_REWARDS = {
 
 
 def builtin_reward(part: RewardPart) -> BuiltinReward | None:
-    """None for a user's own function, and for a model."""
+    """Returns None for a user's own function, and for a reward model."""
     if part.model or is_reference(part.name):
         return None
     if part.name not in BUILTIN_REWARDS:
@@ -226,7 +227,7 @@ def is_shaping(part: RewardPart) -> bool:
 
 
 def why_ungradable(parts: list[RewardPart], sample: Sample) -> str | None:
-    """What keeps the rewards from grading any completion of this sample."""
+    """Returns the reason why the rewards cannot grade any completion of this sample, or None."""
     parts = [part for part in parts if part.grades(sample.source)]
     if all(map(is_shaping, parts)) or all(part.score_only for part in parts):
         return f"no reward lists its source ({sample.source!r}) under `sources`"
@@ -240,7 +241,7 @@ def why_ungradable(parts: list[RewardPart], sample: Sample) -> str | None:
 
 
 def why_unmatchable(answer: object) -> str | None:
-    """Why no built-in reward could match this answer. A user's own may, and so may an option's text be a sentence."""
+    """Returns why no built-in reward could match this answer. A user's reward or an option's text still might."""
     try:
         truths = texts.true_texts(answer)
         if len(truths) == 1:

@@ -1,4 +1,4 @@
-"""Built-in and users' rewards behind one call."""
+"""Gives built-in rewards and users' TRL-style reward functions one calling convention."""
 
 import asyncio
 import copy
@@ -26,13 +26,13 @@ class Attempt:
     opening: str = ""
     """The start of the assistant's turn that the prompt holds: a prefill, or a `<think>` from the chat template."""
     is_cut_off: bool = False
-    """Whether the token limit ended it."""
+    """Whether the token limit ended the completion."""
     retagged: str | None = None
     """The text with its reasoning in `<think>` tags, if the model marks reasoning in another way."""
 
     @classmethod
     def stored(cls, row: Mapping[str, Any]) -> Self:
-        """From a stored rollout. Those of earlier releases have no opening."""
+        """Reads a stored rollout, which may have no `opening` column."""
         return cls(row["text"], [], row.get("opening") or "", row.get("finish_reason") == "length", row.get("retagged"))
 
     @property
@@ -41,7 +41,7 @@ class Attempt:
 
     @property
     def turn(self) -> str:
-        """All that the assistant said. The empty block by which a template switches reasoning off is no part of it."""
+        """The assistant's whole turn, without the empty block by which a template switches reasoning off."""
         return _NO_REASONING.sub("", self.opening) + self.tagged_text
 
 
@@ -60,7 +60,7 @@ def load_reward(part: RewardPart) -> RewardFunction:
     parameters = inspect.signature(function).parameters
     takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
-    # One loop for all calls, since a client that the function keeps is bound to the loop that it first ran in.
+    # All calls share one event loop, since a client that the function keeps is bound to its first loop.
     runner = asyncio.Runner()
 
     def call(sample: Sample, attempts: Sequence[Attempt]) -> list[float | None]:
@@ -77,7 +77,7 @@ def load_reward(part: RewardPart) -> RewardFunction:
 
 
 def _number(value: Any) -> float:
-    """Text is no number, even if it spells one."""
+    """Maps an infinity to NaN. A string raises TypeError, even if it spells a number."""
     return float(value) if math.isfinite(value) else math.nan
 
 

@@ -20,13 +20,13 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.builtin import is_shaping
 from filterloop.rewards.functions import Attempt, Work, load_reward
 from filterloop.rewards.grades import Grade, Value, combine
-from filterloop.rewards.models import Models
+from filterloop.rewards.models import RewardModels
 
-_Question = tuple[int, Sample, Sequence[Attempt]]
+_Request = tuple[int, Sample, Sequence[Attempt]]
 _Reply = list[float | None] | str
-"""A function's values, or what went wrong."""
+"""A reward function's values, or an error message."""
 
-# Enough that one slow group leaves no process idle, and few enough that grading keeps close behind the engine.
+# With this many, one slow group leaves no process idle, and grading still keeps close behind the engine.
 _GROUPS_AHEAD_PER_PROCESS = 8
 _ROLLOUTS_FOR_A_MODEL = 32
 _RETRIES = 2
@@ -35,17 +35,19 @@ _NOT_FINITE = "it returned NaN or an infinity"
 
 
 class Grader:
-    """Any thread may use it. Each process makes one call at a time, so no function needs to be thread-safe."""
+    """Grades groups from any thread. Each process makes one call at a time, so no reward needs to be thread-safe."""
 
-    def __init__(self, parts: Sequence[RewardPart], settings: GradingConfig, models: Models | None = None) -> None:
-        """Parts that are models need `models` to be graded. They have no time limit, and take one thread at a time."""
+    def __init__(
+        self, parts: Sequence[RewardPart], settings: GradingConfig, models: RewardModels | None = None
+    ) -> None:
+        """Reward models need `models`. They have no time limit, and serve one thread at a time."""
         self._models = models if any(part.model for part in parts) else None
         self._parts = parts
         self._settings = settings
         title, prepare = "The process that loads the reward functions", partial(_load_functions, parts)
         self._children = [Child(title, prepare) for _ in range(settings.concurrency)]
         # Last in, first out: a process starts only when all those that have started are busy.
-        self._idle: LifoQueue[Child[_Question, _Reply]] = LifoQueue()
+        self._idle: LifoQueue[Child[_Request, _Reply]] = LifoQueue()
         for child in reversed(self._children):
             self._idle.put(child)
         self._threads = ThreadPoolExecutor(settings.concurrency, "grader")
@@ -71,11 +73,11 @@ class Grader:
             self._models.stop()
 
     def grade_all(self, groups: Iterable[Work]) -> Iterator[list[Grade]]:
-        """Each group's grades, in the groups' order. It reads ahead in `groups` if calls may run at once."""
+        """Yields each group's grades, in order. It reads ahead in `groups` if calls may run concurrently."""
         return (combine(self._parts, values) for values in self.values_of_all(groups))
 
     def values_of_all(self, groups: Iterable[Work]) -> Iterator[list[list[Value]]]:
-        """As `grade_all`, but what each function returned, as values[part][rollout]."""
+        """Like `grade_all`, but yields each function's raw values, as values[part][rollout]."""
         if not any(part.model for part in self._parts):
             return self._function_values(groups)
         groups, again = tee(groups)
@@ -83,7 +85,7 @@ class Grader:
         return ([of_models.get(part, own) for part, own in enumerate(values)] for values, of_models in both)
 
     def _model_values(self, groups: Iterable[Work]) -> Iterator[dict[int, list[Value]]]:
-        """For each group, by part. A part is left out where it does not apply."""
+        """Yields each group's reward model values by part. A part that does not apply is left out."""
         assert self._models, "a reward model needs a grader that was given the models"
         for batch in _batches(groups):
             found: list[dict[int, list[Value]]] = [{} for _ in batch]
@@ -100,18 +102,18 @@ class Grader:
             yield from ([self._values(part, *group) for part in parts] for group in groups)
             return
         most_ahead = _GROUPS_AHEAD_PER_PROCESS * self._settings.concurrency
-        begun: deque[list[Future[list[Value]]]] = deque()
+        pending: deque[list[Future[list[Value]]]] = deque()
         for group in groups:
-            begun.append([self._threads.submit(self._values, part, *group) for part in parts])
-            while begun and (len(begun) >= most_ahead or all(call.done() for call in begun[0])):
-                yield [call.result() for call in begun.popleft()]
-        yield from ([call.result() for call in calls] for calls in begun)
+            pending.append([self._threads.submit(self._values, part, *group) for part in parts])
+            while pending and (len(pending) >= most_ahead or all(call.done() for call in pending[0])):
+                yield [call.result() for call in pending.popleft()]
+        yield from ([call.result() for call in calls] for calls in pending)
 
     def _values(self, part: int, sample: Sample, attempts: Sequence[Attempt]) -> list[Value]:
         if self._parts[part].model or not self._parts[part].grades(sample.source):
             return [Value(None)] * len(attempts)
         values = self._call(part, sample, attempts)
-        # A part that others grade beside may decline a whole group. Any other gap is a failure.
+        # A part may return None for a whole group if another task reward grades it. Any other gap is a failure.
         if values == [Value(None)] * len(values) and not self._is_the_only_task_reward(part, sample):
             return values
         # One bad completion must not cost the group its grades, and a user's judge may fail only now and then.
@@ -139,10 +141,10 @@ class Grader:
     def _is_the_only_task_reward(self, part: int, sample: Sample) -> bool:
         return [one for one in self._parts if one.grades(sample.source) and not is_shaping(one)] == [self._parts[part]]
 
-    def _ask(self, question: _Question) -> _Reply:
+    def _ask(self, request: _Request) -> _Reply:
         child, seconds = self._idle.get(), self._settings.timeout_seconds
         try:
-            return child.ask(question, seconds)
+            return child.ask(request, seconds)
         except ChildTimedOut:
             return f"{_TIMED_OUT} ({seconds:g})"
         except ChildDied:
@@ -162,19 +164,19 @@ def _batches(groups: Iterable[Work]) -> Iterator[list[Work]]:
         yield batch
 
 
-def _load_functions(parts: Sequence[RewardPart]) -> Callable[[_Question], _Reply]:
+def _load_functions(parts: Sequence[RewardPart]) -> Callable[[_Request], _Reply]:
     parts = [part.model_copy(update={"options": with_secrets(part.options)}) for part in parts]
     for part in filter(lambda part: plugins.is_reference(part.name), parts):
         recorder().note_options(part.name, part.options)
         recorder().callers.owner_of_threads = part.name
     functions = {number: load_reward(part) for number, part in enumerate(parts) if not part.model}
 
-    def answer(question: _Question) -> _Reply:
-        part, sample, attempts = question
+    def answer(request: _Request) -> _Reply:
+        part, sample, attempts = request
         try:
             return functions[part](sample, attempts)
         except Exception as error:
-            # That is how a built-in says what it cannot grade, and no fault to be traced.
+            # These errors are how a built-in reward says that it cannot grade, so they get no traceback.
             if not plugins.is_reference(parts[part].name) and isinstance(error, ValueError | TimeoutError):
                 return str(error)
             traceback.print_exc()

@@ -16,12 +16,12 @@ ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
 
 @dataclass(frozen=True)
 class Value:
-    """What one reward function made of one completion."""
+    """The result of one reward function on one completion."""
 
     number: float | None
     error: str | None = None
     score: float | None = None
-    """A model's number as its calibration maps it to 0-1."""
+    """A reward model's number, calibrated to lie between 0 and 1."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,7 @@ def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> 
 
 
 def require_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> None:
+    """Fails the stage if the grader keeps failing, since training would otherwise quietly learn nothing."""
     if not has_enough_grades(everything := Counter(errors), settings):
         counts = Counter({error: count for error, count in everything.items() if error is not None})
         raise StageFailed(

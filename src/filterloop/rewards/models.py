@@ -1,4 +1,4 @@
-"""Reward models, as far as they can be known without torch. `workers.reward_models` runs them."""
+"""The parts of reward models that need no torch. `workers.reward_models` runs the models."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,8 +20,8 @@ VERSION = 2
 _NO_LIMIT_SECONDS = 7 * 24 * 3600
 
 
-class Models(Protocol):
-    """Those among a config's rewards, for one thread at a time."""
+class RewardModels(Protocol):
+    """Runs the reward models among a config's rewards, for one thread at a time."""
 
     def start(self) -> None: ...
 
@@ -31,17 +31,17 @@ class Models(Protocol):
 
 
 def calibration_of(part: RewardPart, folder: Path) -> Calibration | None:
-    """The part's options come before the model's own file. None if neither says."""
+    """The part's options override the model's calibration file. Returns None if there is neither."""
     given = model_options(part).model_dump(include={"center", "scale"}, exclude_none=True)
     own = Calibration.beside(folder)
     return (own or Calibration()).model_copy(update=given) if given else own
 
 
 class ModelsInAChild:
-    """For a process that must not import torch, or whose devices are another's to manage."""
+    """Runs reward models in a child, for a process that must not import torch or does not manage its devices."""
 
     def __init__(self, job: RolloutJob, *, finds_device: bool = False) -> None:
-        """With `finds_device`, the job's runtime gives way to the best on this machine."""
+        """With `finds_device`, the child ignores the job's runtime and picks the best device on this machine."""
         prepare = partial(_prepare, job.model_dump_json(include=set(RolloutJob.model_fields)), finds_device)
         self._child: Child[tuple[int, Sequence[Work]], list[list[Value]]] = Child("The reward model's process", prepare)
 

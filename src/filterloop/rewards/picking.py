@@ -1,4 +1,4 @@
-"""Choosing one of several replies, without a look at the true answer."""
+"""Best-of-N selection and majority voting, which never look at the true answer."""
 
 import math
 import random
@@ -11,7 +11,7 @@ from filterloop.config.evaluation import Aggregation, Strategy
 from filterloop.config.task import RewardPart
 from filterloop.records.samples import Sample
 from filterloop.rewards.answers import numbers, spans
-from filterloop.rewards.answers.statements import first_sentence, may_guess, statements
+from filterloop.rewards.answers.statements import first_sentence, may_guess, stated_answers
 from filterloop.rewards.answers.tags import Turn, answer_text
 from filterloop.rewards.answers.texts import plain_text
 from filterloop.rewards.builtin import choice_of, is_shaping, span_of
@@ -29,7 +29,7 @@ class Candidate:
     text: str
     is_finished: bool
     verdicts: Sequence[float] = ()
-    """A reward model's score for each step, or for the whole. Empty if it gave none."""
+    """A reward model's score for each step, or for the whole reply. It is empty if the model gave none."""
     opening: str = ""
     """The start of the assistant's turn that the prompt holds."""
 
@@ -43,10 +43,10 @@ class Picker:
     strategy: Strategy
     aggregation: Aggregation = "min"
     reward: Sequence[RewardPart] = ()
-    """It says what in a reply is the answer that a majority can agree on."""
+    """The task reward decides how a reply's answer is read for a majority vote."""
 
     def pick(self, sample: Sample, candidates: Sequence[Candidate], seed: int) -> int:
-        """Of equals, the first. A reply that was cut off has had fewer steps to go wrong in, and so comes last."""
+        """Returns the best index, the first on a tie. Truncated replies rank last, having fewer steps to get wrong."""
         places = [place for place, one in enumerate(candidates) if one.verdicts] or list(range(len(candidates)))
         places = [place for place in places if candidates[place].is_finished] or places
         if self.strategy == "random":
@@ -59,7 +59,7 @@ class Picker:
         return places[merits.index(max(merits))]
 
     def _support(self, sample: Sample, turns: list[Turn]) -> list[float]:
-        """How many of the replies agree with each. Those with no answer agree with none, and spans agree in part."""
+        """Counts the votes for each reply. A reply with no answer gets none, and spans vote by their overlap."""
         name = next((part.name for part in self.reward if part.grades(sample.source) and not is_shaping(part)), "")
         if name in ("iou", "iou_v2"):
             read = [span_of(turn, "default") for turn in turns]
@@ -76,7 +76,7 @@ class Picker:
 def _answer(reward: str, is_cut_off: bool, text: str) -> Hashable | None:
     if reward == "gsm8k":
         return numbers.read_number(text, is_cut_off)
-    stated = next(statements(text, is_cut_off), None)
+    stated = next(stated_answers(text, is_cut_off), None)
     if not (stated or may_guess(text, is_cut_off)):
         return None
     said = answer_text(text) if stated is None else stated.text if stated.kind == "box" else first_sentence(stated.text)

@@ -1,1 +1,1 @@
-"""Data and tokenizers that are made on the spot, for the demos and the tests."""
+"""Synthetic data and tokenizers for the demos and the tests."""

@@ -1,11 +1,11 @@
-"""A tokenizer for the models that are built on the spot."""
+"""Trains a tokenizer for the generated tiny models."""
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 
 def train_tokenizer(texts: list[str], special_tokens: list[str], chat_template: str) -> PreTrainedTokenizerFast:
-    """Byte-level, so that it takes any text. The first special token ends a turn."""
+    """The tokenizer is byte-level, so that it takes any text. The first special token ends a turn."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -114,22 +114,22 @@ def test_outputs_that_are_refused(tmp_path, make, name, message):
     assert read_rows(file) == questions(2)
 
 
-def take_in(tmp_path, vet=lambda sample: None, **settings):
+def take_in(tmp_path, check=lambda sample: None, **settings):
     data, splits = DataConfig(**settings), Splits(tmp_path / "splits")
     files = find_files(data.train, tmp_path)
-    SplitReader(data, vet, files=files, takes_media=True).write(splits)
+    SplitReader(data, check, files=files, takes_media=True).write(splits)
     return splits, data, files
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_samples_lead_back_to_their_rows_past_repeats_hold_outs_and_rows_set_aside(tmp_path, suffix):
-    def vet(sample):
+    def check(sample):
         if sample.answer == "003":
             raise ValueError("too long")
 
     write_rows(tmp_path / f"part-1{suffix}", [*questions(6), *questions(1), {"Question": "Why?", "answer": "-x+1"}])
     write_rows(tmp_path / f"part-2{suffix}.gz", questions(6, first=6))
-    splits, data, files = take_in(tmp_path, vet, train=str(tmp_path / "part-*"), validation=2)
+    splits, data, files = take_in(tmp_path, check, train=str(tmp_path / "part-*"), validation=2)
     samples = read_samples(splits.file("train"))[::-1]
     out = write_source_rows([sample.id for sample in samples], splits, data, files, tmp_path / "new" / "pool")
     assert list(out.parent.iterdir()) == [tmp_path / "new" / f"pool{suffix}"]

@@ -26,7 +26,7 @@ ROWS = [
 
 def read(**settings):
     files = {key: str(value) if hasattr(value, "exists") else value for key, value in settings.items()}
-    reader = SplitReader(DataConfig(**files), vet=lambda sample: None)
+    reader = SplitReader(DataConfig(**files), check=lambda sample: None)
     with tempfile.TemporaryDirectory() as folder:
         reader.write(splits := Splits(Path(folder)))
         return {name: read_samples(splits.file(name)) for name in ("train", "validation", "test")}, reader
@@ -213,9 +213,9 @@ def test_samples_come_back_as_they_were_stored(tmp_path):
 def test_a_streamed_split_has_the_bytes_of_one_written_whole_and_the_same_rows_in_several_groups(tmp_path, monkeypatch):
     settings = DataConfig(train=str(write_jsonl(tmp_path / "f", numbered(3000))), validation={"a": 300, "b": 5})
     whole, grouped = Splits(tmp_path / "whole"), Splits(tmp_path / "grouped")
-    SplitReader(settings, vet=lambda sample: None).write(whole)
+    SplitReader(settings, check=lambda sample: None).write(whole)
     monkeypatch.setattr("filterloop.records.stored._ROW_GROUP_BYTES", 20_000)
-    SplitReader(settings, vet=lambda sample: None).write(grouped)
+    SplitReader(settings, check=lambda sample: None).write(grouped)
     for split in ("train", "validation", "test"):
         samples = read_samples(whole.file(split))
         write_table(tmp_path / "expected", sample_table(samples).drop_columns(["media", "system", "tools"]))

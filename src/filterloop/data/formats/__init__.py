@@ -1,1 +1,1 @@
-"""From a file's row to a sample."""
+"""Converts a file's rows to samples."""

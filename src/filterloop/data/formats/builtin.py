@@ -52,7 +52,7 @@ def load_format(name: str, *, takes_media: bool = False) -> Format:
 
 
 def format_of(row: Fields, *, takes_media: bool) -> str:
-    # To a text model, a row with a question of its own is that question, whatever video it is about.
+    # A text model is given only the row's own question, if it has one, and not its video.
     if is_time_r1(row) and (takes_media or not find_key(row, PROMPT_KEYS)):
         return "time-r1"
     if is_nextqa(row):
@@ -104,7 +104,7 @@ def _multiple_choice(row: Fields) -> Fields:
 
 
 def _letter(answer: str, choices: list[str], *, is_original: bool) -> str:
-    """NExTQA gives the option's place from 0. Copies of it give its letter or its text."""
+    """NExTQA gives the option's index from 0. Copies of the data set give its letter or its text."""
     if place := re.fullmatch(r"([0-4])(\.0)?", answer):
         if not is_original and answer in choices and choices[int(place[1])] != answer:
             raise ValueError("its answer is one option's text and another's place from 0; give the option's letter")
@@ -121,7 +121,7 @@ def is_time_r1(row: Fields) -> bool:
 
 
 def time_r1_row(row: Fields) -> Fields:
-    """The video and then the query, which `prompt.template` can turn into a question."""
+    """Builds a message of the video and the query. `prompt.template` can turn the query into a question."""
     extra: Fields
     if _is_annotation(row):
         names, extra = ("video", "sentence", "timestamp", "video_start", "video_end"), {}
@@ -147,14 +147,14 @@ def time_r1_row(row: Fields) -> Fields:
 
 
 def with_difficulty(row: Fields, score: float | None) -> Fields:
-    """Only an annotation that has this column gets the new value, so that a file keeps its schema."""
+    """Writes the score into a Time-R1 row's `difficulty`. The column is never added, so a file keeps its schema."""
     if score is None or math.isnan(score) or not _is_annotation(row):
         return row
     return row | {key: round(100 * score, 10) for key in row if key.strip().lower() == "difficulty"}
 
 
 def score_of(difficulty: Any) -> float:
-    """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
+    """Converts Time-R1's difficulty, 0 to 100, to a score from 0 to 1. Any other value gives NaN."""
     score = number_of(difficulty) / 100
     return score if 0 <= score <= 1 else math.nan
 
@@ -193,7 +193,7 @@ def _data_set(row: Fields) -> str | None:
     return str(name) if name else source and PurePosixPath(str(source)).stem
 
 
-def _after_the_mark(row: Fields) -> str | None:
+def _gsm8k_final_answer(row: Fields) -> str | None:
     answer = get_field(row, ("answer",))
     is_marked = find_key(row, ("question", "problem")) is not None and isinstance(answer, str) and "####" in answer
     return str(answer.rpartition("####")[2].strip()) if is_marked else None
@@ -201,11 +201,11 @@ def _after_the_mark(row: Fields) -> str | None:
 
 def _is_gsm8k(row: Fields) -> bool:
     # Further up in a solution, #### starts a heading.
-    return (final := _after_the_mark(row)) is not None and "\n" not in final
+    return (final := _gsm8k_final_answer(row)) is not None and "\n" not in final
 
 
 def _gsm8k(row: Fields) -> Fields:
-    if (final := _after_the_mark(row)) is None:
+    if (final := _gsm8k_final_answer(row)) is None:
         raise ValueError("not a GSM8K row, which has a question and an answer that ends in #### and a number")
     key = str(find_key(row, ("answer",)))
     return {"solution": row[key]} | row | {key: final.replace(",", "") if _GROUPED_NUMBER.fullmatch(final) else final}

@@ -1,4 +1,4 @@
-"""A row's columns, which are found whatever their case and spacing."""
+"""Looks up a row's columns, whatever their case and spacing."""
 
 import math
 import re
@@ -22,20 +22,20 @@ _STEP = re.compile(r"""\[(-?\d+)\]|\[["']?([^\]]*?)["']?\]|\.?([^.\[]+)""")
 
 @lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
-    """`Ground Truth` is `ground_truth`."""
+    """Normalises a heading: `Ground Truth` becomes `ground_truth`."""
     return re.sub(r"[\s-]+", "_", heading.strip().lower())
 
 
 def find_key(row: Fields, names: tuple[str, ...]) -> str | None:
-    """The first of these keys that has a value. One that is blank counts only if no other does."""
-    # Of `Answer` and `answer`, the exact one wins.
+    """Returns the row's key for the first name that has a value. A blank value is the last resort."""
+    # If a row has both `Answer` and `answer`, the exact spelling wins.
     spelled = {column_name(key): key for key, value in row.items() if value is not None}
     spelled |= {name: name for name in names if row.get(name) is not None}
     return min((spelled[name] for name in names if name in spelled), key=lambda key: is_blank(row[key]), default=None)
 
 
 def is_blank(value: Any) -> bool:
-    """pandas writes NaN for what is missing."""
+    """NaN is blank too, since pandas writes it for a missing value."""
     return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
 
 
@@ -45,12 +45,12 @@ def get_field(row: Fields, names: tuple[str, ...]) -> Any:
 
 
 def has_column(row: Fields, names: tuple[str, ...]) -> bool:
-    """Even without a value."""
+    """A column counts even if its value is None."""
     return any(column_name(key) in names for key in row)
 
 
 def value_at(row: Fields, path: str) -> Any:
-    """The value at a path such as `extra_info.tests[0]`, or None. A whole heading comes first, dots and all."""
+    """Returns the value at a path such as `extra_info.tests[0]`, or None. A heading equal to the path wins."""
     if (key := path if path in row else find_key(row, (column_name(path),))) is not None:
         return row[key]
     value: Any = row
@@ -72,12 +72,12 @@ def first_column(path: str) -> str:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy in JSON's shapes, with each value that holds no others changed."""
+    """Applies `change` to each leaf of a nested value. Tuples become lists, and keys become strings."""
     if isinstance(value, dict):
         return {str(name): map_leaves(item, change) for name, item in value.items()}
     return [map_leaves(item, change) for item in value] if isinstance(value, list | tuple) else change(value)
 
 
 def is_plain(leaf: Any) -> bool:
-    """JSON's types, and bytes."""
+    """Whether the value is a JSON scalar or bytes."""
     return leaf is None or isinstance(leaf, str | int | float | bytes)

@@ -36,7 +36,7 @@ _KEYS: dict[Role, tuple[str, ...]] = {
 }
 
 _ADDED_TO_THE_PROMPT = ("context", "options", "input", "system", "tools")
-"""`find_roles` reads these from the columns that they name, so the row need not change."""
+"""`find_roles` reads these roles from the mapped columns, so `map_columns` does not copy them."""
 
 _FINAL_ANSWERS = ("final_answer", "expected_answer")
 _ANSWERS = (
@@ -66,19 +66,19 @@ _LETTERS, _FROM_0, _FROM_1 = ascii_lowercase[:10], "0123456789", "123456789"
 _GPQA = ("correct_answer", "incorrect_answer_1", "incorrect_answer_2", "incorrect_answer_3")
 _SCIQ = ("correct_answer", "distractor1", "distractor2", "distractor3")
 
-# These are the prompt only in a file that has no column for a question, or a row that lacks its question would pass.
+# These columns are the prompt only if there is no question column. Otherwise an empty question would go unnoticed.
 _PROMPTS_BY_THEMSELVES = ("input", "context")
 
-Mapped = Mapping[Role, str | None]
+ColumnMapping = Mapping[Role, str | None]
 """`data.columns`, after `map_columns` has applied it to the row."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Of several names for a role, the first that has a value counts. A dot leads into a column."""
+    """The columns that hold each role in one data set. The first with a value counts, and a dot indexes a mapping."""
 
     needs: tuple[str, ...] = ()
-    """The columns by which a row is known to have this layout."""
+    """A row has this layout if it has all of these columns."""
     prompt: tuple[str, ...] = (
         "messages",
         "prompt",
@@ -93,20 +93,20 @@ class Layout:
     )
     answer: tuple[str, ...] = _ANSWERS
     context: tuple[str, ...] = ("context.contexts", "context", "passage", "article", "paragraph", "story", "body")
-    """Each of these that holds text precedes the question."""
+    """The text of each of these columns goes before the question."""
     options: tuple[str, ...] = (*OPTION_KEYS, "question.choices")
-    """A column that holds all the options."""
+    """One of these columns holds all the options."""
     option_columns: tuple[str, ...] = ()
-    """A column for each option."""
+    """Each of these columns holds one option."""
     first_option: int | None = None
     """The number by which the answer names the first option. If it is set, the answer becomes a letter."""
     right_option_first: bool = False
-    """The options must then be shuffled."""
+    """Whether the first option is always the right one. If so, the options are shuffled."""
     system: tuple[str, ...] = ("system", "system_prompt", "system_message")
     tools: tuple[str, ...] = ("tools", "functions")
 
 
-def _one_each(*needs: str, options: str, labels: str, **roles: Any) -> Layout:
+def _column_per_option(*needs: str, options: str, labels: str, **roles: Any) -> Layout:
     columns = tuple(options.format(label) for label in labels)
     return Layout((*needs, *columns[:2]), option_columns=columns, **roles)
 
@@ -119,24 +119,24 @@ LAYOUTS = {
         ("context", "question", "answers", "label"), answer=("label",), options=("answers",), first_option=0
     ),
     "AGIEval": Layout(("query", "choices", "gold"), answer=("gold[0]",), first_option=0),
-    "PIQA": _one_each("goal", options="sol{}", labels="12", prompt=("goal",), first_option=0),
-    "WinoGrande": _one_each("sentence", options="option{}", labels="12", prompt=("sentence",), first_option=1),
-    "Social IQa": _one_each("label", options="answer{}", labels=_LETTERS, first_option=1),
-    "Cosmos QA": _one_each("label", options="answer{}", labels=_FROM_0, first_option=0),
-    "MedMCQA": _one_each("cop", options="op{}", labels=_LETTERS, answer=("cop",), first_option=0),
-    "MMLU, as a table": _one_each(options="{}", labels=_LETTERS),
-    "option_a": _one_each(options="option_{}", labels=_LETTERS),
-    "choice_a": _one_each(options="choice_{}", labels=_LETTERS),
-    "option_1": _one_each(options="option_{}", labels=_FROM_1, first_option=1),
-    "option1": _one_each(options="option{}", labels=_FROM_1, first_option=1),
-    "a0": _one_each(options="a{}", labels=_FROM_0),
+    "PIQA": _column_per_option("goal", options="sol{}", labels="12", prompt=("goal",), first_option=0),
+    "WinoGrande": _column_per_option("sentence", options="option{}", labels="12", prompt=("sentence",), first_option=1),
+    "Social IQa": _column_per_option("label", options="answer{}", labels=_LETTERS, first_option=1),
+    "Cosmos QA": _column_per_option("label", options="answer{}", labels=_FROM_0, first_option=0),
+    "MedMCQA": _column_per_option("cop", options="op{}", labels=_LETTERS, answer=("cop",), first_option=0),
+    "MMLU, as a table": _column_per_option(options="{}", labels=_LETTERS),
+    "option_a": _column_per_option(options="option_{}", labels=_LETTERS),
+    "choice_a": _column_per_option(options="choice_{}", labels=_LETTERS),
+    "option_1": _column_per_option(options="option_{}", labels=_FROM_1, first_option=1),
+    "option1": _column_per_option(options="option{}", labels=_FROM_1, first_option=1),
+    "a0": _column_per_option(options="a{}", labels=_FROM_0),
     "MultiArith": Layout(("squestion", "lsolutions"), prompt=("squestion",), answer=("lsolutions[0]",)),
     "Alpaca": Layout(("instruction", "output"), answer=(*_ANSWERS[:-1], "output")),
     "Dolly": Layout(("instruction", "response"), answer=(*_ANSWERS[:-1], "response")),
     "MetaMathQA": Layout(("query", "response"), answer=(*_ANSWERS[:-1], "response")),
     "any other": Layout(),
 }
-USUAL = LAYOUTS["any other"]
+DEFAULT_LAYOUT = LAYOUTS["any other"]
 PROMPT_COLUMNS = frozenset(
     name for layout in LAYOUTS.values() for name in (*layout.prompt, *_PROMPTS_BY_THEMSELVES) if "." not in name
 )
@@ -144,7 +144,7 @@ ANSWER_COLUMNS = frozenset(name for layout in LAYOUTS.values() for name in layou
 
 
 @dataclass(frozen=True)
-class Found:
+class ColumnValue:
     """A value, and the names of the columns that it was read from."""
 
     value: Any = None
@@ -152,24 +152,24 @@ class Found:
 
 
 @dataclass
-class Roles:
-    """A row's values, by what they are for."""
+class RoleValues:
+    """A row's values, by the role that each has in a sample."""
 
-    prompt: Found = Found()
-    answer: Found = Found()
-    options: Found = Found()
-    input: Found = Found()
-    system: Found = Found()
-    tools: Found = Found()
-    context: list[Found] = field(default_factory=list)
+    prompt: ColumnValue = ColumnValue()
+    answer: ColumnValue = ColumnValue()
+    options: ColumnValue = ColumnValue()
+    input: ColumnValue = ColumnValue()
+    system: ColumnValue = ColumnValue()
+    tools: ColumnValue = ColumnValue()
+    context: list[ColumnValue] = field(default_factory=list)
     letter: str | None = None
-    """The answer where the options are shown with letters, if the layout has its own way of naming one."""
+    """The right option's letter, if the layout names that option by its number or position."""
 
 
-def find_roles(row: Fields, mapped: Mapped, *, trusts_answer: bool = False) -> Roles:
-    """With `trusts_answer`, the column `answer` was written on purpose, and comes before a final answer."""
+def find_roles(row: Fields, mapped: ColumnMapping, *, trusts_answer: bool = False) -> RoleValues:
+    """With `trusts_answer`, a format wrote the column `answer`, so it wins over `final_answer` and the like."""
     headings = {column_name(key) for key in row}
-    # Of `Answer` and `answer`, the exact one wins.
+    # If a row has both `Answer` and `answer`, the exact spelling wins.
     values = {column_name(key): value for key, value in row.items() if not is_blank(value)}
     values |= {name: row[name] for name in values if not is_blank(row.get(name))}
     layout = next(layout for layout in LAYOUTS.values() if all(name in values for name in layout.needs))
@@ -179,12 +179,12 @@ def find_roles(row: Fields, mapped: Mapped, *, trusts_answer: bool = False) -> R
     elif "prompt" not in mapped and headings.intersection(prompts) == {"instruction"}:
         prompts += ("input",)
     answers = ANSWER_KEYS if "answer" in mapped else (*ANSWER_KEYS, *layout.answer) if trusts_answer else layout.answer
-    roles = Roles(prompt=_first(values, USUAL.prompt[:4] if "prompt" in mapped else prompts))
+    roles = RoleValues(prompt=_first(values, DEFAULT_LAYOUT.prompt[:4] if "prompt" in mapped else prompts))
     roles.answer = _first(values, answers)
     if not trusts_answer and "answer" not in mapped:
         roles.answer = _final(roles.answer)
     if roles.answer.columns in (("label",), ("correct",)) and any(name in values for name in RESPONSE_KEYS):
-        roles.answer = Found()  # it is a verdict on that reply
+        roles.answer = ColumnValue()  # The label rates the row's reply, and is not an answer.
     # A column that has been given one role has no other.
     taken = {column_name(column) for column in mapped.values() if column} | set(roles.prompt.columns)
     free = {name: value for name, value in values.items() if name not in taken or isinstance(value, dict)}
@@ -199,10 +199,10 @@ def find_roles(row: Fields, mapped: Mapped, *, trusts_answer: bool = False) -> R
 
 
 def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
-    """The columns that were mapped stay too. Raises ValueError for a row that lacks one."""
+    """Copies each column of `data.columns` to its standard name. Raises ValueError if the row lacks one."""
     columns = {role: column for role, column in columns.items() if role not in _ADDED_TO_THE_PROMPT}
     mapped = {role: find_column(row, column) for role, column in columns.items() if column is not None}
-    # A column that is looked for first, or in place of an empty cell, must not win over the one that was named.
+    # Drop the columns that would otherwise take precedence over the mapped one.
     rivals = {key for role in columns for key in _KEYS.get(role, (role,))}
     if not is_blank(mapped.get("prompt")):
         rivals.discard("question")
@@ -214,7 +214,7 @@ def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
 
 
 def find_column(row: Fields, column: str) -> Any:
-    """A dot leads into a column that holds a mapping, and `[0]` into a list."""
+    """Returns a column's value. In its name, a dot indexes a mapping and `[0]` a list."""
     keys = {column_name(key): key for key in row}
     if (key := column if column in row else keys.get(column_name(column))) is not None:
         return row[key]
@@ -230,40 +230,40 @@ def roles_by_column(columns: Mapping[Role, str | None]) -> dict[str, str]:
     return {column_name(column): str(role) for role, column in columns.items() if column}
 
 
-def _first(values: Fields, names: tuple[str, ...]) -> Found:
+def _first(values: Fields, names: tuple[str, ...]) -> ColumnValue:
     for name in names:
         if name in values:
-            return Found(values[name], (name,))
+            return ColumnValue(values[name], (name,))
         column = first_column(name)
         if column != name and column in values and not is_blank(value := value_at(values, name)):
-            return Found(value, (column,))
-    return Found()
+            return ColumnValue(value, (column,))
+    return ColumnValue()
 
 
-def _final(answer: Found) -> Found:
+def _final(answer: ColumnValue) -> ColumnValue:
     """The result of a worked solution is in its last box. OlympiadBench keeps its one final answer in a list."""
     match answer:
-        case Found(str(text), ("solution",)) if boxes := last_boxes(text):
-            return Found(", ".join(boxes), answer.columns)
-        case Found([only], (name,)) if name in _FINAL_ANSWERS:
-            return Found(only, answer.columns)
+        case ColumnValue(str(text), ("solution",)) if boxes := last_boxes(text):
+            return ColumnValue(", ".join(boxes), answer.columns)
+        case ColumnValue([only], (name,)) if name in _FINAL_ANSWERS:
+            return ColumnValue(only, answer.columns)
     return answer
 
 
-def _options(values: Fields, layout: Layout, roles: Roles) -> Found:
+def _options(values: Fields, layout: Layout, roles: RoleValues) -> ColumnValue:
     if (listed := _first(values, layout.options)).columns:
         return listed
     columns = tuple(name for name in layout.option_columns if name in values)
     if not columns:
-        return Found()
+        return ColumnValue()
     if columns[0] in ("a", "a0") and not _names_an_option(roles.answer.value, columns, values):
-        return Found()  # such columns also hold the numbers of a sum, or the coefficients of a polynomial
+        return ColumnValue()  # such columns also hold the numbers of a sum, or the coefficients of a polynomial
     if columns != layout.option_columns[: len(columns)]:
         raise ValueError(f"its option {next(name for name in layout.option_columns if name not in columns)} is empty")
     options = [values[name] for name in columns]
     if layout.right_option_first:
         random.Random(str(roles.prompt.value)).shuffle(options)
-    return Found(options, columns)
+    return ColumnValue(options, columns)
 
 
 def _names_an_option(answer: Any, columns: tuple[str, ...], values: Fields) -> bool:
@@ -273,7 +273,7 @@ def _names_an_option(answer: Any, columns: tuple[str, ...], values: Fields) -> b
     return bool(is_a_letter) or (has_words and (written.isdigit() or any(answer == values[name] for name in columns)))
 
 
-def _letter(answer: Found, options: Found, layout: Layout, values: Fields) -> str | None:
+def _letter(answer: ColumnValue, options: ColumnValue, layout: Layout, values: Fields) -> str | None:
     if not isinstance(listed := parsed(options.value), list):
         return None
     if layout.right_option_first and options.columns[0] == layout.option_columns[0]:
@@ -292,10 +292,14 @@ def _letter(answer: Found, options: Found, layout: Layout, values: Fields) -> st
     return ascii_uppercase[place]
 
 
-def _apply_mapping(roles: Roles, row: Fields, mapped: Mapped) -> None:
-    def named(role: Role) -> Found:
+def _apply_mapping(roles: RoleValues, row: Fields, mapped: ColumnMapping) -> None:
+    def named(role: Role) -> ColumnValue:
         column = mapped[role]
-        return Found(find_column(row, column), (column_name(column), first_column(column))) if column else Found()
+        return (
+            ColumnValue(find_column(row, column), (column_name(column), first_column(column)))
+            if column
+            else ColumnValue()
+        )
 
     if "context" in mapped:
         roles.context = [named("context")]

@@ -43,7 +43,7 @@ STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["
 
 
 def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> tuple[Any, tuple[Medium, ...]]:
-    """Text stays text. A message with media holds parts: its text, and {"type": KIND} for each medium."""
+    """Returns the prompt and its media. A message with media becomes parts, with {"type": KIND} for each medium."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages = [_message(message, row) for message in turns]
     # <image> is a marker only where the row has a column for it to stand for. In a question on HTML it is text.
@@ -65,7 +65,7 @@ def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> t
 
 
 def read_message(message: object) -> Message:
-    """Raises ValueError, with the reason. The content is left as text or as the file's own parts."""
+    """Converts a message to OpenAI's format, but leaves its content as text or parts. Raises ValueError."""
     if not isinstance(message, dict) or not isinstance(role := get_field(message, _ROLE_KEYS), str):
         raise ValueError("a message has no role")
     role, content, calls = role.strip().lower(), get_field(message, _CONTENT_KEYS), get_field(message, _CALL_KEYS)
@@ -86,7 +86,7 @@ def read_message(message: object) -> Message:
 
 
 def read_tools(value: Any) -> list[Fields] | None:
-    """None if the value is no list of functions, as the `tools` of a recipe are not."""
+    """Returns None unless the value lists functions. A cooking recipe's `tools`, for example, does not."""
     listed = parsed(value)
     tools = [parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
     functions = [parsed(tool.get("function") or tool) if isinstance(tool, dict) else None for tool in tools]
@@ -98,7 +98,7 @@ def read_tools(value: Any) -> list[Fields] | None:
 
 
 def as_conversation(prompt: Any, row: Fields) -> Any:
-    """Messages that were saved as JSON text are read, and a `history` of questions and replies comes first."""
+    """Parses messages that were saved as JSON text, and prepends the row's `history`."""
     if isinstance(prompt, str) and STARTS_AS_MESSAGES.match(prompt):
         prompt = parsed(prompt)
     history = parsed(get_field(row, ("history",)))
@@ -113,7 +113,7 @@ def has_media_columns(row: Fields) -> bool:
 
 
 def without_media(row: Fields, media: Sequence[Medium]) -> Fields:
-    """Without files' bytes, which are stored once and apart, and without the media's URLs, which may hold secrets."""
+    """Blanks the row's file bytes, which are stored apart, and its media URLs, which may hold secrets."""
     urls = {medium.location for medium in media if medium.is_url}
 
     def kept(value: Any) -> Any:
@@ -129,7 +129,7 @@ def verdict_column(row: Fields) -> str | None:
 
 
 def is_labelled_bad(row: Fields, reply: Any = None) -> bool:
-    """OpenAI's fine-tuning files give such a message the weight 0."""
+    """Whether a label marks the reply as bad, or its weight is 0, as in OpenAI's fine-tuning files."""
     is_unweighted = isinstance(reply, dict) and 0 in (reply.get("weight"), reply.get("loss_weight"))
     return is_unweighted or any(_written(get_field(row, (name,))) in _BAD for name in _VERDICT_KEYS)
 
@@ -158,7 +158,7 @@ def _call(call: Any) -> Fields:
 
 
 def _without_padding(value: Any) -> Any:
-    """Parquet gives each mapping the keys of all the others, as nulls."""
+    """Drops the null keys with which parquet pads each mapping to a common schema."""
     if isinstance(value, dict):
         return {key: _without_padding(item) for key, item in value.items() if item is not None}
     return list(map(_without_padding, value)) if isinstance(value, list) else value
@@ -201,7 +201,7 @@ def _at_markers(part: Message, kinds: list[Kind]) -> Iterator[Message]:
 
 
 def _fill(messages: list[Message], kind: Kind, row: Fields) -> None:
-    """Each marker takes the column's next medium. Without any, they all go before the first user message's text."""
+    """Gives each marker the column's next medium. With no markers, all media open the first user message."""
     slots = [part for message in messages for part in message["content"] if part["type"] == kind]
     empty = [slot for slot in slots if slot["medium"] is None]
     if slots and not empty:

@@ -22,7 +22,14 @@ from filterloop.data.formats.fields import (
     has_column,
     is_blank,
 )
-from filterloop.data.formats.layouts import PROMPT_COLUMNS, USUAL, Found, Mapped, Roles, find_roles
+from filterloop.data.formats.layouts import (
+    DEFAULT_LAYOUT,
+    PROMPT_COLUMNS,
+    ColumnMapping,
+    ColumnValue,
+    RoleValues,
+    find_roles,
+)
 from filterloop.data.formats.messages import (
     as_conversation,
     is_labelled_bad,
@@ -36,7 +43,7 @@ from filterloop.files.hashing import canonical_json
 from filterloop.records.samples import Message, Sample, message_text
 from filterloop.rewards.answers.numbers import bare_number, true_number
 from filterloop.rewards.answers.options import OPTION_KEYS, lettered, option_texts
-from filterloop.rewards.answers.statements import statements
+from filterloop.rewards.answers.statements import stated_answers
 
 _OPEN_TAG = re.compile(r"<\w+>\s*\Z")
 _OPEN_END = re.compile(r"[:,{\[(=]\s*\Z")
@@ -45,19 +52,19 @@ _NUMBER = re.compile(r"-?\d(?:[\d,./]*\d)?")
 
 _LONGEST_WORD = 20
 _LABEL = r"(?<![\w.])(?:[A-Za-z]|[A-Za-z]*\d{1,2}) ?(?:[):\]]|\.(?!\d)| -)[*\"' ]{0,4}"
-_READY_MADE = ("<|", "<\uff5c", "<s>", "<bos>", "<start_of_turn>", "[INST]")
+_TEMPLATE_STARTS = ("<|", "<\uff5c", "<s>", "<bos>", "<start_of_turn>", "[INST]")
 
 _NUMBER_KEYS = ("duration", "prior_score")
 _LOOSE_ANSWERS = {"label", "target", "correct", "gold"}
-"""Beside a conversation, these more likely say something about its reply than give the answer."""
+"""Beside a conversation, these columns more likely rate its reply than give the answer."""
 FINISHED_REPLY = "rows end in an assistant message that states an answer, which is left out of the prompt"
 
 
 @dataclass(frozen=True)
 class Options:
-    """What the config says about reading a row."""
+    """The settings that affect how a row is read."""
 
-    mapped: Mapped = field(default_factory=dict)
+    mapped: ColumnMapping = field(default_factory=dict)
     templated: Container[str] = ()
     """The columns that `prompt.template` shows, and that are therefore not added to the prompt."""
     takes_media: bool = False
@@ -65,7 +72,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedRow:
     sample: Sample
     in_prompt: set[str]
     """The columns that went into the prompt's text."""
@@ -74,7 +81,7 @@ class Reading:
     remarks: list[str]
 
 
-def read_row(row: Fields, set_name: str, options: Options) -> Reading:
+def read_row(row: Fields, set_name: str, options: Options) -> ParsedRow:
     """Raises ValueError, with the reason, for a row that cannot be used."""
     roles = find_roles(row, options.mapped, trusts_answer=options.trusts_answer)
     prompt, media = read_prompt(_raw_prompt(row, roles.prompt), row, takes_media=options.takes_media)
@@ -82,7 +89,7 @@ def read_row(row: Fields, set_name: str, options: Options) -> Reading:
     columns = without_media({key: value for key, value in row.items() if key not in moved}, media)
     columns |= _known_numbers(columns)
     answer, remarks = without_media({"answer": roles.answer.value}, media)["answer"], []
-    # An id does not depend on which further names of an answer's column are known.
+    # Only ANSWER_KEYS enter the id, so that teaching a layout another answer column changes no id.
     identifying = get_field(columns, ANSWER_KEYS)
     answer = identifying if answer is None else answer
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
@@ -91,7 +98,7 @@ def read_row(row: Fields, set_name: str, options: Options) -> Reading:
         is_trl_prompt = roles.prompt.columns == ("prompt",) and "prompt" not in options.mapped
         is_loose = not is_trl_prompt and _LOOSE_ANSWERS.intersection(roles.answer.columns)
         if roles.answer.columns == (verdict_column(row),) or is_loose:
-            answer, roles.answer = None, Found()
+            answer, roles.answer = None, ColumnValue()
         if not is_a_prefill(prompt[-1], answer, row, is_trl_prompt=is_trl_prompt):
             reply = prompt.pop()
             said = reply if "tool_calls" in reply else reply["content"]
@@ -102,14 +109,14 @@ def read_row(row: Fields, set_name: str, options: Options) -> Reading:
     asked = [turn["content"] for turn in sample.messages if turn["role"] == "user"]
     if not any(isinstance(content, list) or content.strip() for content in asked):
         raise ValueError("the prompt has no text from the user")
-    whole, added = _completed(sample, roles, ())
+    whole, added = _with_extra_columns(sample, roles, ())
     identity = [whole.messages if whole.system else whole.prompt, identifying, *(medium.identity for medium in media)]
     identity += [whole.tools] if whole.tools else []
-    sample, added = _completed(sample, roles, options.templated) if options.templated else (whole, added)
+    sample, added = _with_extra_columns(sample, roles, options.templated) if options.templated else (whole, added)
     _require_storable(sample, identity)
     content_id = hashlib.sha256(canonical_json(identity).encode()).hexdigest()[:16]
     apart = [roles.answer, *([roles.system] if sample.system else []), *([roles.tools] if sample.tools else [])]
-    return Reading(
+    return ParsedRow(
         replace(sample, id=str(get_field(row, ID_KEYS)) if has_own_id(row) else content_id),
         {*roles.prompt.columns, *added},
         {name for found in apart for name in found.columns},
@@ -130,7 +137,7 @@ def _source(row: Fields) -> str | None:
     return None if (source := get_field(row, SOURCE_KEYS)) is None else str(source)
 
 
-def _raw_prompt(row: Fields, prompt: Found) -> Any:
+def _raw_prompt(row: Fields, prompt: ColumnValue) -> Any:
     if prompt.value is None and has_column(row, tuple(PROMPT_COLUMNS)):
         raise ValueError("its prompt is empty")
     if prompt.value is None:
@@ -146,7 +153,12 @@ def _raw_prompt(row: Fields, prompt: Found) -> Any:
 
 def _where_the_rows_are(row: Fields) -> str | None:
     for key, value in row.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict) and find_key(value[0], USUAL.prompt):
+        if (
+            isinstance(value, list)
+            and value
+            and isinstance(value[0], dict)
+            and find_key(value[0], DEFAULT_LAYOUT.prompt)
+        ):
             return f"its rows seem to be under {key!r}, so save that list by itself"
     return None
 
@@ -158,7 +170,7 @@ def _is_a_whole_column(prompt: Any) -> bool:
 
 
 def _known_numbers(row: Fields) -> Fields:
-    """Under the names by which they are looked for, whatever their case. They may have been saved as text."""
+    """Returns the numeric columns under their standard names, parsing any that were saved as text."""
     found = {name: row[key] for key in row if (name := column_name(key)) in _NUMBER_KEYS and name not in row}
     for name in _NUMBER_KEYS:
         if isinstance(text := found.get(name, row.get(name)), str) and math.isfinite(number := number_of(text)):
@@ -177,10 +189,10 @@ def _require_storable(sample: Sample, identity: list[Any]) -> None:
         raise ValueError("a message holds bytes that are no image or video") from None
 
 
-def _completed(sample: Sample, roles: Roles, templated: Container[str]) -> tuple[Sample, list[str]]:
+def _with_extra_columns(sample: Sample, roles: RoleValues, templated: Container[str]) -> tuple[Sample, list[str]]:
     """Adds the row's context, input, options, system message and tools. Also returns the columns now in the prompt."""
 
-    def value(found: Found) -> Any:
+    def value(found: ColumnValue) -> Any:
         return None if any(name in templated for name in found.columns) else found.value
 
     if not (roles.context or any(one.columns for one in (roles.input, roles.options, roles.system, roles.tools))):
@@ -215,7 +227,7 @@ def _completed(sample: Sample, roles: Roles, templated: Container[str]) -> tuple
 
 
 def as_text(value: Any) -> str | None:
-    """A text, a number, or paragraphs in a list. None for anything else, and for blank text."""
+    """Converts a string, a number or a list of paragraphs to text. Anything else, or blank text, gives None."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = "\n\n".join(item.strip() for item in value)
     return str(value) if type(value) in (str, int, float) and str(value).strip() else None
@@ -231,8 +243,11 @@ def as_input(value: Any) -> str | None:
 
 
 def looks_templated(prompt: str) -> bool:
-    """Whether a chat template has been applied to it, so that nothing can be put around it."""
-    return prompt.lstrip().startswith(_READY_MADE) and bool(re.search(r"(?i)assistant|model|\[/INST\]", prompt))
+    """Whether some chat template has been applied to the prompt, so that no text can be put around it.
+
+    Sample ids depend on this, so it must not depend on the model, as `rendering.parse_pretemplated` does.
+    """
+    return prompt.lstrip().startswith(_TEMPLATE_STARTS) and bool(re.search(r"(?i)assistant|model|\[/INST\]", prompt))
 
 
 def has_text(prompt: str, text: str) -> bool:
@@ -244,7 +259,7 @@ def has_text(prompt: str, text: str) -> bool:
 
 
 def has_options(prompt: str, options: Sequence[str], *, needs_labels: bool) -> bool:
-    """Whether it has each after a label. Where the answer is an option's text, a plain list of words will do."""
+    """Whether the prompt lists each option after a label. Without `needs_labels`, a plain list of words will do."""
     whole, parts = " ".join(prompt.split()), [" ".join(option.split()) for option in options]
     if not all(part in whole for part in parts):
         return False
@@ -274,7 +289,10 @@ def surrounded(prompt: str | list[Message], before: Sequence[str], after: str) -
 
 
 def is_a_prefill(message: Message, answer: Any, row: Fields, *, is_trl_prompt: bool) -> bool:
-    """In TRL's `prompt` column, a closing assistant message is a prefill even if the row has no answer."""
+    """Whether a closing assistant message starts a reply, or is a finished one that would give the answer away.
+
+    In TRL's `prompt` column, it can be a prefill even if the row has no answer.
+    """
     text = message["content"]
     if "tool_calls" in message or not text.strip():
         return False
@@ -282,25 +300,27 @@ def is_a_prefill(message: Message, answer: Any, row: Fields, *, is_trl_prompt: b
         return True
     if "</answer>" in text or verdict_column(row) or bare_number(text.strip()) is not None:
         return False
-    if any(statement.text.strip("$\\{(*") and not statement.may_open_the_working for statement in statements(text)):
+    if any(statement.text.strip("$\\{(*") and not statement.may_start_reasoning for statement in stated_answers(text)):
         return False
     if answer is None:
         return is_trl_prompt and not _ONE_WORD.fullmatch(text)
     if is_trl_prompt:
-        return bool(_OPEN_END.search(text)) or not _holds(text, answer)
+        return bool(_OPEN_END.search(text)) or not _contains_answer(text, answer)
     # OpenR1 and NuminaMath have a worked solution in `messages`, beside the problem and its answer.
     is_a_copy = find_key(row, ("problem", "question", "solution")) is not None
-    return bool(_OPEN_END.search(text)) or not (is_a_copy or _ONE_WORD.fullmatch(text) or _holds(text, answer))
+    return bool(_OPEN_END.search(text)) or not (
+        is_a_copy or _ONE_WORD.fullmatch(text) or _contains_answer(text, answer)
+    )
 
 
-def _holds(text: str, answer: Any) -> bool:
+def _contains_answer(text: str, answer: Any) -> bool:
     if isinstance(answer, list):
-        return any(_holds(text, one) for one in answer)
+        return any(_contains_answer(text, one) for one in answer)
     with suppress(ValueError):
         value = true_number(answer)
         if any(bare_number(number) == value for number in _NUMBER.findall(text)):
             return True
     words = str(answer).strip()
-    # The answer A is not the article.
+    # A one-letter answer keeps its case, so that "A" does not match the article "a".
     text, words = (text, words) if len(words) == 1 else (text.casefold(), words.casefold())
     return words in text and bool(re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text))

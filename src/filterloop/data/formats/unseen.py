@@ -1,4 +1,4 @@
-"""The columns whose text neither the model nor a reward will see."""
+"""Warns of the columns whose text neither the model nor a reward will see."""
 
 import importlib.util
 import re
@@ -9,18 +9,18 @@ from typing import Any
 from filterloop import plugins
 from filterloop.config.task import RewardPart
 from filterloop.data.formats.fields import ID_KEYS, MEDIA_KEYS, SOURCE_KEYS, Fields, column_name, find_key
-from filterloop.data.formats.samples import Reading
+from filterloop.data.formats.samples import ParsedRow
 from filterloop.records.literals import parsed
 from filterloop.records.samples import message_text
 
-# Another message says so if a model is not shown a row's media.
+# A separate warning covers media that the model is not shown.
 _MEDIA_COLUMNS = (*MEDIA_KEYS["image"], *MEDIA_KEYS["video"], "video_path")
 _VERLS_ANSWER = "reward_model"
 _NO_TEXT = re.compile(r"\s*([-+]?[\d.,]*(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
 
 
 def names_in_rewards(parts: Iterable[RewardPart]) -> set[str]:
-    """A user's reward may take any column through `**kwargs`, so it counts as reading those that its file names."""
+    """Returns the words in the source of the user's rewards. Any may name a column that `**kwargs` receives."""
     files = (_source_file(part.name) for part in parts if plugins.is_reference(part.name))
     sources = [importlib.util.decode_source(file.read_bytes()) for file in files if file and file.suffix == ".py"]
     words = (
@@ -47,12 +47,12 @@ class UnseenColumns:
         self._shows_prompt = shows_prompt
         self.names: list[str] = []
 
-    def note(self, row: Fields, reading: Reading) -> None:
-        """`row` is as the file has it."""
-        sample, used = reading.sample, reading.elsewhere | (reading.in_prompt if self._shows_prompt else set())
+    def note(self, row: Fields, parsed_row: ParsedRow) -> None:
+        """Records a row's unseen columns. `row` is the row before any format has rewritten it."""
+        sample, used = parsed_row.sample, parsed_row.elsewhere | (parsed_row.in_prompt if self._shows_prompt else set())
         others = [key for key in row if (name := column_name(key)) not in used and name not in self._seen]
         labels = [find_key(row, names) for names in (ID_KEYS, SOURCE_KEYS)]
-        # What a format has taken out of the row has been put to some use.
+        # A column that a format has removed counts as used.
         others = [key for key in others if key in sample.columns and key not in labels and key not in self.names]
         if not others:
             return

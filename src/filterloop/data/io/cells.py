@@ -6,7 +6,7 @@ from typing import Any
 
 from filterloop.config.task import RewardPart
 from filterloop.data.formats.fields import ID_KEYS, SOURCE_KEYS, Fields
-from filterloop.data.formats.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS, USUAL
+from filterloop.data.formats.layouts import ANSWER_COLUMNS, DEFAULT_LAYOUT, PROMPT_COLUMNS
 from filterloop.data.formats.messages import STARTS_AS_MESSAGES
 from filterloop.plugins import is_reference
 from filterloop.records.literals import parsed, structure_in
@@ -16,13 +16,13 @@ _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[-+]?\d{1,3}(?:(,)\d{3}\.|(\.)\d{3},|(\s)\d{3}[.,]?)\d*")
-_TEXT_COLUMNS = {*PROMPT_COLUMNS, *USUAL.context, *USUAL.system, "completion"} - {"sentence"}
+_TEXT_COLUMNS = {*PROMPT_COLUMNS, *DEFAULT_LAYOUT.context, *DEFAULT_LAYOUT.system, "completion"} - {"sentence"}
 _SEVERAL_ANSWERS = ("answers", "golden_answers", "gold")
 _OPTION = re.compile(r"a\d")
 
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 _SIGNED_NUMBER = re.compile(r"'* *[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?%? *")
-# As in: '+' is which operator? People write that, so it must not be taken for a guard.
+# A cell such as "'+' is which operator?" starts with a quotation, and not with a guard.
 _QUOTATION = re.compile(r"'[-=+@]+[\w.]*'(?!\w)")
 
 
@@ -47,11 +47,12 @@ def is_a_list_of_texts(cell: Any) -> bool:
 
 
 def may_grade_spans(parts: Iterable[RewardPart]) -> bool:
-    """To the other built-in rewards, `[2, 5]` in a cell is text, such as an interval."""
+    """Whether a reward may need `[2, 5]` in a cell as a span. To the others it is text, such as an interval."""
     return any(is_reference(part.name) or part.name.startswith("iou") for part in parts)
 
 
 def guarded(text: str) -> str:
+    """Prefixes an apostrophe to text that a spreadsheet would run as a formula. `unguarded` removes it."""
     if not _needs_guard(text):
         return text
     return f"''{text}" if _QUOTATION.match(f"'{text}") else f"'{text}"
@@ -95,5 +96,5 @@ def _is_span(value: Any) -> bool:
 
 
 def _needs_guard(text: str) -> bool:
-    """Text that only looks guarded needs one too, or it would lose an apostrophe."""
+    """Text that already looks guarded needs a guard too, or reading would strip its apostrophe."""
     return bool(_FORMULA.match(text)) and not _SIGNED_NUMBER.fullmatch(text) and not _QUOTATION.match(text)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from filterloop.data.formats.fields import Fields, column_name, is_plain, map_leaves
 from filterloop.data.formats.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS
-from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Pick, Row, missing_row, turns_by_row
+from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Pick, Row, missing_row, output_positions
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
 
@@ -78,11 +78,12 @@ class ColumnarFile:
 def copy_columnar_rows(
     files: Sequence[ColumnarFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], container: Container
 ) -> None:
+    """The rows never leave Arrow, so each column keeps its type."""
     schema = common_schema([file.schema() for file in files])
     places = _spool_rows(files, picks, schema, spool)
     spool.flush()
     batches = list(pa.ipc.open_stream(pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))))
-    if container == "arrow file":  # It has room for one dictionary in each column.
+    if container == "arrow file":  # This format allows only one dictionary for each column.
         batches = pa.Table.from_batches(batches, schema).unify_dictionaries().to_batches()
     at_once = max(1, min(_ROW_GROUP_ROWS, ROW_GROUP_BYTES * len(picks) // spool.tell()))
     with _WRITERS[container](target, schema) as writer:
@@ -93,19 +94,19 @@ def copy_columnar_rows(
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
-    """A file may lack columns, as verl's text files lack `images`. None if a column's types differ."""
+    """Returns the union of the schemas, or None if a column's types differ. verl's text files lack `images`."""
     widest = max(schemas, key=len)
     if all(schema == widest for schema in schemas):
         return widest
     try:
-        # The first gives the metadata, by which `datasets` tells an image from other bytes.
+        # The first schema gives the metadata, by which `datasets` tells an image from other bytes.
         return pa.unify_schemas([widest, *schemas])
     except (pa.ArrowInvalid, pa.ArrowTypeError):
         return None
 
 
 def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
-    """Their features, from the file's metadata. Importing `datasets` to parse that would take seconds."""
+    """Returns the features of the JSON-encoded columns. Importing `datasets` to parse them would take seconds."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         return {name: features[name] for name in schema.names if _is_encoded(features.get(name))}
@@ -154,7 +155,7 @@ def _sliced(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _with_text(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Some programs store text as bytes."""
+    """Casts binary prompt and answer columns to text, since some programs store text as bytes."""
     for place, field in enumerate(batch.schema):
         if (
             field.type in (pa.binary(), pa.large_binary())
@@ -182,21 +183,21 @@ def _plain(leaf: object) -> object:
 def _spool_rows(
     files: Sequence[ColumnarFile], picks: Sequence[Pick], schema: pa.Schema, spool: IO[bytes]
 ) -> list[tuple[int, int]]:
-    """For each pick, its batch in the spool and its row in that."""
+    """Writes the picked rows to the spool, and returns each one's batch and its row in that batch."""
     places, spooled = [(0, 0)] * len(picks), 0
     with pa.ipc.new_stream(spool, schema) as writer:
         for place, file in enumerate(files):
-            turns, first = turns_by_row(picks, place), 1
+            positions, first = output_positions(picks, place), 1
             for batch in file.batches():
-                if wanted := [row for row in range(len(batch)) if first + row in turns]:
+                if wanted := [row for row in range(len(batch)) if first + row in positions]:
                     rows = pa.Table.from_batches([batch.slice(row, 1) for row in wanted])
                     whole = pa.concat_tables([schema.empty_table(), rows], promote_options="default")
                     [joined] = whole.combine_chunks().to_batches()
                     writer.write_batch(joined)
                     for kept, row in enumerate(wanted):
-                        places[turns.pop(first + row)] = spooled, kept
+                        places[positions.pop(first + row)] = spooled, kept
                     spooled += 1
                 first += len(batch)
-            if turns:
-                raise missing_row(file.path, turns)
+            if positions:
+                raise missing_row(file.path, positions)
     return places

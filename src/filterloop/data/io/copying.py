@@ -15,7 +15,7 @@ from filterloop.data.formats.fields import Fields
 from filterloop.data.io.cells import guarded
 from filterloop.data.io.columnar import ColumnarFile, Container, common_schema, copy_columnar_rows
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick, missing_row, turns_by_row
+from filterloop.data.io.rows import Pick, missing_row, output_positions
 from filterloop.data.io.text_files import open_compressing, uncompressed_name
 from filterloop.data.io.workbooks import copy_sheet_rows
 from filterloop.errors import BadInput
@@ -37,7 +37,7 @@ def copy_rows(files: Sequence[DataFile], picks: Sequence[Pick], out: Path, *, gu
         raise BadInput(f"{difference}, so their rows cannot be written to one file.")
     require_output(out, files)
     try:
-        # Rows wait for their turn on disk, and beside the output, since the system's temporary folder may be in memory.
+        # The spool is beside the output, since the system's temporary folder may be in memory.
         with (
             replacing(out) as temporary,
             TemporaryFile(dir=out.parent) as spool,
@@ -117,7 +117,9 @@ def _container(first: ColumnarFile, out: Path) -> Container:
 
 def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
     if files[0].kind == "jsonl":
-        lines = _in_turn(files, picks, spool, lambda row, pick: json.dumps(with_difficulty(row, pick.score)) + "\n")
+        lines = _in_pick_order(
+            files, picks, spool, lambda row, pick: json.dumps(with_difficulty(row, pick.score)) + "\n"
+        )
         target.writelines(lines)
         return
 
@@ -125,8 +127,8 @@ def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[b
         return textwrap.indent(json.dumps(with_difficulty(row, pick.score), indent=4), " " * 4)
 
     target.write(b"[")
-    for turn, text in enumerate(_in_turn(files, picks, spool, member)):
-        target.write((b",\n" if turn else b"\n") + text)
+    for position, text in enumerate(_in_pick_order(files, picks, spool, member)):
+        target.write((b",\n" if position else b"\n") + text)
     target.write(b"\n]\n")
 
 
@@ -149,25 +151,25 @@ def copy_table_rows(
         return written.getvalue()
 
     target.write(line(header.headings).encode())
-    target.writelines(_in_turn(files, picks, spool, lambda row, pick: line([row[name] or "" for name in names])))
+    target.writelines(_in_pick_order(files, picks, spool, lambda row, pick: line([row[name] or "" for name in names])))
     return guards
 
 
-def _in_turn(
+def _in_pick_order(
     files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], text_of: Callable[[Fields, Pick], str]
 ) -> Iterator[bytes]:
     extents = [(0, 0)] * len(picks)
     for place, file in enumerate(files):
-        turns = turns_by_row(picks, place)
+        positions = output_positions(picks, place)
         for row in file.rows():
-            if (turn := turns.pop(row.number, None)) is not None:
+            if (position := positions.pop(row.number, None)) is not None:
                 if row.problem:
                     raise BadInput(f"{file.path}, row {row.number}: {row.problem}.")
-                extents[turn] = spool.tell(), spool.write(text_of(row.fields, picks[turn]).encode())
-            if not turns:
+                extents[position] = spool.tell(), spool.write(text_of(row.fields, picks[position]).encode())
+            if not positions:
                 break
-        if turns:
-            raise missing_row(file.path, turns)
+        if positions:
+            raise missing_row(file.path, positions)
     for start, size in extents:
         spool.seek(start)
         yield spool.read(size)

@@ -1,4 +1,4 @@
-"""The rows of any data file. Its content tells its kind, and its name only settles doubts."""
+"""Reads the rows of any data file. The format is detected from the content, and the name only breaks ties."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -48,11 +48,11 @@ class DataFile:
 
     @property
     def warnings(self) -> list[str]:
-        """What had to be assumed in the latest reading."""
+        """The assumptions that the last call of `rows` had to make."""
         return [f"{count} {remark}." for remark, count in self._remarks.items()]
 
     def rows(self, remarks: Counter[str] | None = None) -> Iterator[Row]:
-        """A table's cells are text, which `read_cells` gives its meaning. `remarks` counts what had to be assumed."""
+        """A table's cells come as text, for `read_cells` to convert. `remarks` counts the assumptions made."""
         self._remarks = remarks = Counter() if remarks is None else remarks
         if self.columnar:
             return self.columnar.rows()

@@ -22,7 +22,7 @@ _DATA_SUFFIXES = ({".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv"}, {"
 
 
 def files_in_folder(folder: Path, split: str | None) -> list[Path]:
-    """Raises BadInput if they are several splits and none is named."""
+    """Raises BadInput if the folder has several splits and none is named."""
     source = f"{folder}#{split}" if split else str(folder)
     if (listing := folder / "dataset_dict.json").is_file():
         splits = _listed(listing, "splits")
@@ -36,7 +36,7 @@ def files_in_folder(folder: Path, split: str | None) -> list[Path]:
     if (folder / "_delta_log").is_dir():
         raise BadInput(f"{folder} is a Delta table, whose files also hold deleted rows. Export it as parquet.")
     names = data_names(sorted(file.relative_to(folder).as_posix() for file in _walk(folder)))
-    # Beside parquet files, others are notes, or the same rows in their first format.
+    # Other files beside parquet files are usually notes, or the same rows in their original format.
     if not (names := [name for name in names if _format(name) == ".parquet"] or names):
         raise BadInput(f"There is no data file in the folder {folder}.")
     if split:
@@ -58,7 +58,7 @@ def files_of_split(source: str, names: Iterable[str], split: str) -> list[str]:
     """A split is named by its files, or by their folder."""
     found: dict[str, dict[PurePosixPath, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
-        own, subset = _place(PurePosixPath(name), split.lower())
+        own, subset = _split_and_subset(PurePosixPath(name), split.lower())
         found[own][subset].append(name)
     subsets = found[matching_split(source, found, split)]
     if len(subsets) > 1:
@@ -72,7 +72,7 @@ def files_of_split(source: str, names: Iterable[str], split: str) -> list[str]:
 
 
 def matching_split(source: str, splits: Collection[str], split: str) -> str:
-    """Its own name wins over another word for it."""
+    """Returns the split with this name, or else with a synonym, such as `dev` for `validation`."""
     others = next((words for words in _SAME_SPLIT if split.lower() in words), ())
     if found := next((word for word in (split, split.lower(), *others) if word in splits), None):
         return found
@@ -80,17 +80,17 @@ def matching_split(source: str, splits: Collection[str], split: str) -> str:
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
-    """With their subsets. Files whose names tell of no split count as one more."""
+    """Lists the splits with their subsets. Files whose names give no split count as one more."""
     found = set()
     for path in map(PurePosixPath, names):
-        own, subset = _place(path, None)
+        own, subset = _split_and_subset(path, None)
         is_named = _NAMES_A_SPLIT.search(own) or "split=" in str(path).lower()
         # The Hub numbers the shards of each split, whatever it is called.
         found.add(str(subset / own) if is_named or _HUB_SHARD.search(path.name) else "files of no split")
     return sorted(found)
 
 
-def _place(path: PurePosixPath, wanted: str | None) -> tuple[str, PurePosixPath]:
+def _split_and_subset(path: PurePosixPath, wanted: str | None) -> tuple[str, PurePosixPath]:
     """A file's split, and the folder of its subset."""
     stem, folders = uncompressed_name(path).stem, path.parent.parts
     own, depth = stem if stem == wanted else _SHARD.sub("", stem), len(folders)
@@ -107,7 +107,7 @@ def _place(path: PurePosixPath, wanted: str | None) -> tuple[str, PurePosixPath]
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Tools keep their own files under names such as `.cache` and `_temporary`."""
+    """Skips names such as `.cache` and `_temporary`, under which tools keep their own files."""
 
     def refuse(error: OSError) -> None:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}.")
@@ -116,7 +116,7 @@ def _walk(folder: Path) -> Iterator[Path]:
     for parent, inner, names in os.walk(folder, onerror=refuse, followlinks=True):
         place = Path(parent)
         inner[:] = sorted(name for name in inner if "=" in name or not name.startswith((".", "_")))
-        if place.resolve() in seen:  # a link leads back
+        if place.resolve() in seen:  # A symlink has led to a folder that was already visited.
             inner.clear()
         elif _is_saved_dataset(place):
             yield from _saved_dataset(place)
@@ -130,7 +130,7 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 def _saved_dataset(folder: Path) -> list[Path]:
-    """Only those that it lists, since `map` leaves its cache files beside them."""
+    """Returns only the files that `state.json` lists, since `Dataset.map` leaves cache files beside them."""
     files = [folder / name for name in _listed(folder / "state.json", "_data_files", "filename")]
     if missing := [file for file in files if not file.is_file()]:
         raise BadInput(f"{missing[0]} is missing from a saved data set. Copy or save it again.")

@@ -22,7 +22,7 @@ _ATTEMPTS = 6
 # The Hub counts requests in windows of five minutes.
 _LONGEST_WAIT_SECONDS = 300
 _BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-# By name, since the library's HTTP client is httpx in one version and httpx2 in another.
+# Errors are matched by name, since huggingface_hub uses httpx in one version and httpx2 in another.
 _CONNECTION_FAULTS = {"NetworkError", "TimeoutException", "RemoteProtocolError", "ConnectionError", "TimeoutError"}
 
 
@@ -47,7 +47,7 @@ def download_dataset(source: str) -> list[Path]:
         shown = ", ".join([*data[:_FILES_SHOWN], "…"] if len(data) > _FILES_SHOWN else data) or "none"
         raise BadInput(f"{source} names no file. End it with #SPLIT, a path or a pattern. The data files: {shown}.")
     with disable_progress_bars():
-        # All from one commit, even if the branch moves meanwhile.
+        # All files come from one commit, even if the branch moves meanwhile.
         return [Path(hf_hub_download(address["name"], name, repo_type="dataset", revision=info.sha)) for name in chosen]
 
 
@@ -89,7 +89,7 @@ def _describe(fault: BaseException | None) -> str:
 
 
 def _retryable_cause(error: BaseException | None) -> BaseException | None:
-    """The library reports most of them as a file that is missing from its cache, with the fault as the cause."""
+    """huggingface_hub reports most network errors as a cache miss, with the real error as the cause."""
     from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
     while isinstance(error, Exception) and not isinstance(error, OfflineModeIsEnabled):

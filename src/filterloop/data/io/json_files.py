@@ -24,7 +24,7 @@ def is_json(text: str) -> bool:
 
 
 def is_json_list(head: list[str]) -> bool:
-    """As opposed to JSON Lines, of which the first may be a list by mistake."""
+    """Tells a JSON list from a JSON Lines file whose first line happens to be a list."""
     first, *others = [line for line in head if line.strip()] or [""]
     return first.lstrip().startswith("[") and not (others and is_json(first))
 
@@ -93,11 +93,11 @@ class _ListReader:
                 is_final = self._window.find("\n", place) >= 0
                 if not is_final and len(self._window) - self._place > LARGEST_ROW:
                     raise BadInput(f"{self._path}, row {number}: {TOO_LARGE}, or is malformed.") from None
-                if is_final or not self._read_on():
+                if is_final or not self._extend_window():
                     raise self._malformed(getattr(error, "msg", str(error)), place) from None
             else:
                 # A number at the window's edge may go on beyond it.
-                if end < len(self._window) or not self._read_on():
+                if end < len(self._window) or not self._extend_window():
                     self._place = end
                     return value
 
@@ -111,11 +111,11 @@ class _ListReader:
         while True:
             if space := _SPACE.match(self._window, self._place):
                 self._place = space.end()
-            if self._place < len(self._window) or not self._read_on():
+            if self._place < len(self._window) or not self._extend_window():
                 return self._window[self._place : self._place + 1]
 
-    def _read_on(self) -> bool:
-        """Doubles what is held, so that a large row is parsed only a few times."""
+    def _extend_window(self) -> bool:
+        """Doubles the window, so that a large row is parsed only a few times. Returns False at the end of the file."""
         held = len(self._window) - self._place
         wanted, added = max(_READ_CHARACTERS, min(held, LARGEST_ROW - held)), []
         while wanted > 0 and (piece := next(self._pieces, "")):

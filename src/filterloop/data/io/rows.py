@@ -1,4 +1,4 @@
-"""A row as any kind of file gives it, and the limits on one."""
+"""The row type that every file reader yields, and the limits on a row's size."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from filterloop.data.formats.fields import Fields
 from filterloop.errors import BadInput
 
 LARGEST_ROW = 256 << 20
-"""In characters of a text file, or bytes of parquet. A row may have a video in it."""
+"""The limit counts characters of a text file, or bytes of parquet. A row may contain a video."""
 DEEPEST_NESTING = 100
 LONGEST_PROMPT = 10_000_000
-"""In characters. A longer one would keep the tokenizer busy for minutes, and fits no model."""
+"""The limit counts characters. A longer prompt would take minutes to tokenize, and fits no model."""
 
 TOO_LARGE = f"it is larger than {LARGEST_ROW >> 20} MiB"
 TOO_DEEP = f"it is nested more than {DEEPEST_NESTING} levels deep"
@@ -23,21 +23,21 @@ class Row:
     number: int
     fields: Fields
     problem: str | None = None
-    """Why it cannot be read. Such a row is still given, so that it is not lost silently."""
+    """Why the row cannot be read. Such a row is still yielded, so that it is not lost silently."""
 
 
 class Pick(NamedTuple):
-    """A row to be copied, once."""
+    """A reference to one row of one file. No row may be picked twice for a copy."""
 
     file: int
-    """Its place in a list of files."""
+    """The file's index in a list of files."""
     row: int
     score: float | None = None
-    """Brings the `difficulty` of a Time-R1 row up to date."""
+    """The new score, which a copy writes into a Time-R1 row's `difficulty`."""
 
 
-def turns_by_row(picks: Sequence[Pick], file: int) -> dict[int, int]:
-    return {pick.row: turn for turn, pick in enumerate(picks) if pick.file == file}
+def output_positions(picks: Sequence[Pick], file: int) -> dict[int, int]:
+    return {pick.row: position for position, pick in enumerate(picks) if pick.file == file}
 
 
 def missing_row(path: Path, numbers: Iterable[int]) -> BadInput:

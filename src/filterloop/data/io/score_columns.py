@@ -1,4 +1,4 @@
-"""Scores that are in a data file: in a column beside the samples, or by id, as `filterloop score` writes them."""
+"""Reads scores from a data file: from a column beside the samples, or by id, as `filterloop score` writes them."""
 
 import math
 import unicodedata
@@ -19,7 +19,7 @@ USUAL_COLUMNS = (DIFFICULTY, "prior_score")
 
 
 def whole_rows(file: DataFile) -> Iterator[Row]:
-    """What is made of them takes this file's place in someone's loop, so a row that cannot be read must not vanish."""
+    """Raises BadInput for an unreadable row, which would otherwise vanish from the file that replaces this one."""
     for row in file.rows():
         if row.problem:
             raise BadInput(f"{file.path}, row {row.number}: {row.problem}.")
@@ -27,7 +27,7 @@ def whole_rows(file: DataFile) -> Iterator[Row]:
 
 
 def scores_in_column(file: DataFile, named: str | None) -> tuple[str | None, dict[int, float]]:
-    """The column, or None if the file has no usual one, and each row's score by its number. NaN is no score."""
+    """Returns the score column's name, if there is one, and the scores by row number. A missing score is NaN."""
     found: dict[str, dict[int, Any]] = {column: {} for column in ([named] if named else USUAL_COLUMNS)}
     numbers, keys = [], set[str]()
     for row in whole_rows(file):
@@ -46,7 +46,7 @@ def scores_in_column(file: DataFile, named: str | None) -> tuple[str | None, dic
 
 
 def scores_by_id(path: Path) -> list[Fields]:
-    """Rows with an `id` and a `score`. Their other columns stay, for a user's policy."""
+    """Returns rows with an `id` and a `score`. Their other columns are kept for a user's filter policy."""
     file, rows = DataFile(path, ["score"]), dict[str, Fields]()
     for row in whole_rows(file):
         fields = {column_name(key): value for key, value in row.fields.items()}

@@ -26,12 +26,12 @@ _VERSION_KEYS = ("etag", "generation", "md5hash", "mtime")
 
 
 def find_files(sources: Iterable[str], downloads: Path) -> dict[str, list[Path]]:
-    """Each source's files, in order. A generated set has none."""
+    """Returns each source's files, in order. Generated data sets are left out."""
     return {source: _files(source, downloads) for source in dict.fromkeys(sources) if not source.startswith(GENERATED)}
 
 
 def local_files(source: str) -> list[Path]:
-    """A file with `*` or brackets in its name is itself, and no pattern."""
+    """An existing file is never taken for a pattern, even with `*` or brackets in its name."""
     if Path(source).is_file():
         return [Path(source)]
     if named := folder_and_split(source):
@@ -64,7 +64,10 @@ def _files(source: str, downloads: Path) -> list[Path]:
 
 
 def with_partition_columns(file: Path, folder: Path, downloads: Path) -> Path:
-    """A copy that has them as text, so that they enter cache keys and exported rows. Any other file is itself."""
+    """Copies a file in a Hive partition, such as `source=algebra/part-0.parquet`, adding the folder's columns.
+
+    They then enter cache keys and exported rows. Any other file is returned as it is.
+    """
     pairs = (name.split("=", 1) for name in file.relative_to(folder).parent.parts if "=" in name)
     values = {unquote(key): None if value == _NO_VALUE else unquote(value) for key, value in pairs}
     if not values or not (source := DataFile(file).columnar):
@@ -97,13 +100,13 @@ def _from_url(source: str, downloads: Path) -> list[Path]:
 
 
 def _download(system: Any, path: str, downloads: Path) -> Path:
-    """A copy is used again only if the file system names a version, and that has not changed."""
+    """An earlier download is reused only if the file system reports a version, and that version is unchanged."""
     details = {key.lower(): value for key, value in system.info(path).items()}
     version = [str(details[key]) for key in _VERSION_KEYS if details.get(key)]
     folder = downloads / digest_of([system.unstrip_protocol(path), details.get("size"), version])
     copy = folder / PurePosixPath(path).name
     if not (version and copy.is_file()):
-        # With no block size it is one request, which servers without ranges can answer too.
+        # Without a block size the download is one request, which also works on servers without range requests.
         options = {"block_size": 0} if "http" in system.protocol else {}
         with system.open(path, "rb", **options) as remote, replacing(copy) as temporary, temporary.open("wb") as file:
             shutil.copyfileobj(remote, file)

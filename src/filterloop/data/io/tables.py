@@ -26,13 +26,13 @@ _MAYBE_MERGED = "join lines within quotes that could each be a row; if they are,
 class Header:
     separator: str
     line: int
-    """Where it starts, from 1."""
+    """The line at which the header starts, from 1."""
     cells: list[str]
-    """As the file spells them."""
+    """The header's cells, as the file spells them."""
 
     @property
     def headings(self) -> list[str]:
-        """Without the empty cells that a spreadsheet leaves at the end."""
+        """The cells, without the empty ones that a spreadsheet leaves at the end."""
         headings = list(map(unguarded, self.cells))
         while not headings[-1].strip():
             headings.pop()
@@ -51,7 +51,7 @@ def find_header(file: TextFile, head: list[str], prompt_columns: Collection[str]
 
 
 def best_header(readings: Iterable[Sequence[Header]], prompt_columns: Collection[str]) -> Header | None:
-    """The first full row that names a prompt's column, or else the first full row. A title fills fewer cells.
+    """Returns the first full row that names a prompt column, or else the first full row. A title is not full.
 
     Each reading is a table's first rows that are not empty, as one separator cuts them.
     """
@@ -80,7 +80,7 @@ def _first_records(head: list[str], separator: str) -> list[Header]:
 
 
 def read_table_rows(file: TextFile, header: Header) -> Iterator[Row]:
-    """Each has the line at which it starts for its number, and text or None in each column."""
+    """A row's number is the line at which it starts. Each of its fields is text or None."""
     advice = f"put those that hold {header.separator!r} in quotes"
     return rows_of_records(file.path, header, islice(_records(file, header), 1, None), advice, file.remarks)
 
@@ -135,7 +135,7 @@ def _column_names(path: Path, header: Header) -> list[str]:
 
 
 def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | str]]:
-    """From the header on."""
+    """Yields each record from the header on: its line, and its cells or the reason why it has none."""
     number, taken, lines = header.line, list[str](), file.lines()
     if titles := sum(bool(line and line.strip(f" \n{header.separator}")) for line in islice(lines, number - 1)):
         file.remarks[f"lines above the header of {file.path.name} were skipped"] += titles
@@ -162,7 +162,7 @@ def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | 
         except StopIteration:
             return
         except csv.Error:
-            if len(taken) > 1:  # other rows may have been swallowed
+            if len(taken) > 1:  # The open quote may have swallowed other rows.
                 raise BadInput(
                     f"{file.path}, line {number}: a quote that opens in this row is not closed at the end of a "
                     'cell. A quote within a quoted cell is written "".'

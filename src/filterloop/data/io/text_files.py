@@ -35,13 +35,13 @@ class TextFile:
     path: Path
     encoding: str
     remarks: Counter[str] = field(default_factory=Counter)
-    """Counts what was assumed in reading it. Each reads as a sentence after its count."""
+    """Counts the assumptions made in reading the file. Each key completes a sentence that starts with its count."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        import chardet  # late, since most commands read no data file
+        import chardet  # Most commands read no data file, and need not import it.
 
-        # ASCII tells nothing, and may fill gigabytes before the first accent.
+        # ASCII blocks do not reveal the encoding, and may fill gigabytes before the first accent.
         with open_decompressed(path) as file:
             blocks = filterfalse(bytes.isascii, iter(lambda: file.read(_BLOCK_BYTES), b""))
             sample = b"".join(islice(blocks, _SAMPLE_BLOCKS))
@@ -52,7 +52,7 @@ class TextFile:
         return self.encoding in ("utf-16", "utf-32")
 
     def head(self, characters: int = _PIECE_CHARACTERS) -> list[str]:
-        """Its first lines, by which its kind is told. The last may be cut short."""
+        """Returns the first lines, from which the format is detected. The last may be cut short."""
         lines, size = [], 0
         with closing(replace(self, remarks=Counter()).pieces()) as pieces:
             while size < characters and (piece := next(pieces, "")):
@@ -79,13 +79,13 @@ class TextFile:
             yield "".join(held)
 
     def pieces(self) -> Generator[str, None, None]:
-        """Its lines, with long ones in several pieces."""
+        """Yields the lines, with long ones in several pieces."""
         try:
             for piece in self._decoded(self.encoding, "strict"):
                 if self.encoding == "cp1252" and not piece.isascii():
                     if _NOT_WESTERN.search(piece):
                         raise self._refusal("this is not UTF-8 or Windows-1252 text")
-                    # The UTF-8 in a mix would be garbled without an error.
+                    # In a file that mixes encodings, the UTF-8 parts would be garbled without an error.
                     if not piece.encode("cp1252").decode(errors="ignore").isascii():
                         raise self._refusal("this is not UTF-8 text, though other parts of the file are")
                     self.remarks[f"lines of {self.path.name} are not UTF-8, and were read as Windows-1252"] += 1
@@ -109,7 +109,7 @@ class TextFile:
 
 
 def uncompressed_name(path: PurePath) -> PurePath:
-    """In lower case: `rows.csv` for `Rows.CSV.gz`."""
+    """Returns the lower-case name without a compression suffix: `rows.csv` for `Rows.CSV.gz`."""
     name = PurePath(path.name.lower())
     return name.with_suffix("") if name.suffix in _CODECS else name
 
@@ -132,7 +132,7 @@ def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[IO[bytes]]:
-    """For formats that are read out of order, since decompression starts over for each step back."""
+    """Decompresses to a temporary file, since seeking backwards in a compressed stream restarts it."""
     with open_decompressed(path) as file, path.open("rb") as stored:
         if not _codec_of(stored.peek()):
             yield file
@@ -152,7 +152,7 @@ def open_compressing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
 
 
 def _zstd() -> Any:
-    """It is imported late, since a trainer's own environment, in which intake runs, seldom has the backport."""
+    """Imports zstd on demand, since intake runs in the trainer's environment, which seldom has the backport."""
     return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
@@ -164,7 +164,7 @@ class _Codec(NamedTuple):
 
 
 _CODECS = {
-    # Without a name and a time, equal rows give equal files.
+    # The header gets no name or time, so that equal rows give equal files.
     ".gz": _Codec(rb"\x1f\x8b", gzip.open, lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0)),
     ".bz2": _Codec(rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open, lambda file: bz2.open(file, "wb")),  # noqa: SIM115
     ".xz": _Codec(rb"\xfd7zXZ\x00", lzma.open, lambda file: lzma.open(file, "wb")),  # noqa: SIM115

@@ -15,7 +15,7 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from filterloop.data.io.rows import LARGEST_ROW, Pick, Row, missing_row, turns_by_row
+from filterloop.data.io.rows import LARGEST_ROW, Pick, Row, missing_row, output_positions
 from filterloop.data.io.tables import RECORDS_SEARCHED, Header, best_header, rows_of_records
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
@@ -25,7 +25,7 @@ _DECORATION = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]')
 _FRACTION = re.compile(r"[?#]/[?#\d]")
 
 SIGNATURE = b"PK\x03\x04"
-# openpyxl's streaming mode tells neither of these.
+# openpyxl's streaming mode reports neither merged cells nor formulas beside their results.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
 _NOT_COMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
@@ -41,7 +41,7 @@ class Cell(NamedTuple):
     value: Any = None
     number_format: str = "General"
     problem: str | None = None
-    """Why it has no value that can be trusted."""
+    """Why the cell's value cannot be trusted."""
 
     @property
     def text(self) -> str:
@@ -80,7 +80,7 @@ class Sheet:
 
     @classmethod
     def of(cls, path: Path, prompt_columns: Collection[str]) -> Self:
-        """The one visible sheet that has a prompt's column, or else the only one that has anything."""
+        """Chooses the one visible sheet with a prompt column, or else the only one that is not empty."""
         with _opened(path) as file:
             sheets = _load(file, data_only=True).worksheets
             found = {sheet.title: header for sheet in sheets if (header := _header(sheet, prompt_columns))}
@@ -103,7 +103,7 @@ class Sheet:
         return rows_of_records(self.path, self.header, self._records(remarks), "give each column a heading", remarks)
 
     def cells(self) -> Iterator[tuple[int, list[Cell]]]:
-        """Each row with its number. A cell that is merged over several rows is in each of them."""
+        """Yields each row with its number. A cell that is merged over several rows is in each of them."""
         from openpyxl.utils import range_boundaries
 
         with _opened(self.path) as file:
@@ -146,6 +146,7 @@ class Sheet:
 
 
 def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+    """Each cell keeps its value and number format, and text never becomes a formula."""
     import openpyxl
     from openpyxl.writer.excel import ExcelWriter
 
@@ -155,7 +156,7 @@ def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[by
     page = book.create_sheet(sheets[0].name)
     for row in rows:
         page.append([_written(page, cell) for cell in row])
-    # Without the time of writing, here and on the archive's members, equal rows give equal files.
+    # Neither the workbook nor the archive's members get a time, so that equal rows give equal files.
     book.properties.created = book.properties.modified = _NO_TIME
     ExcelWriter(book, zipfile.ZipFile(spool, "w")).save()
     with zipfile.ZipFile(spool) as dated, zipfile.ZipFile(content := io.BytesIO(), "w") as undated:
@@ -165,7 +166,7 @@ def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[by
 
 
 def _number(value: float, code: str) -> str:
-    """Never rounded to the decimals that are shown."""
+    """Formats a number by the cell's format code, but never rounds it to the displayed decimals."""
     # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
     if "%" in code:
@@ -213,9 +214,9 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _load(file: IO[bytes], *, data_only: bool) -> Any:
-    import openpyxl  # late, so that other files need not wait for it
+    import openpyxl  # The import is slow, and other formats do not need it.
 
-    # It warns of styles and extensions that it would lose in saving.
+    # openpyxl warns of styles and extensions that it would lose in saving.
     warnings.filterwarnings("ignore", module=r"openpyxl\.")
     return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
 
@@ -251,17 +252,17 @@ def _lacks_result(stored: Any, *, doubts_zeros: bool) -> bool:
 
 
 def _picked(sheets: Sequence[Sheet], picks: Sequence[Pick]) -> list[list[Cell]]:
-    """With their columns in the order of the first sheet."""
+    """Returns the picked rows, with their columns in the order of the first sheet."""
     rows: list[list[Cell]] = [[] for _ in picks]
     for place, sheet in enumerate(sheets):
-        turns, order = turns_by_row(picks, place), list(map(sheet.header.names.index, sheets[0].header.names))
+        positions, order = output_positions(picks, place), list(map(sheet.header.names.index, sheets[0].header.names))
         for number, cells in sheet.cells():
-            if number in turns:
+            if number in positions:
                 if problem := next((cell.problem for cell in cells if cell.problem), None):
                     raise BadInput(f"{sheet.path}, row {number}: {problem}.")
-                rows[turns.pop(number)] = [cells[column] for column in order]
-        if turns:
-            raise missing_row(sheet.path, turns)
+                rows[positions.pop(number)] = [cells[column] for column in order]
+        if positions:
+            raise missing_row(sheet.path, positions)
     return rows
 
 

@@ -56,7 +56,7 @@ FLAT_SCHEMA = pa.schema(
 _HUB = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/#]+)?(#[\w-]+)?")
 _DATA_FILE = re.compile(r".*\.(parquet|json|jsonl|ndjson|csv|tsv|txt|arrow|xlsx|gz|zst|xz|bz2)", re.IGNORECASE)
-# Unlike #train, these take the split from several folders. Not train_*: train_sft and train_prefs are two splits.
+# Unlike #train, these patterns match in several folders. train_* would join the splits train_sft and train_prefs.
 _TRAINING_FILES = ("data/train[-.]*", "train[-.]*", "*/train[-.]*")
 _NOT_FOUND = "pairs name a media file that is not there, and keep its path as it is written (see --media-root)"
 
@@ -75,13 +75,13 @@ class PairSource:
         found = {source: _find(source, downloads) for source in settings.train}
         self.files = [file for files in found.values() for file in files]
         self.name = _name(settings.train[0])
-        self.reader = PairReader(settings, _vet, takes_media=True, prober=_Gatherer(settings), files=found)
+        self.reader = PairReader(settings, _check, takes_media=True, prober=_MediaCollector(settings), files=found)
 
 
 def prepare_files(
     source: PairSource, out: Path, only: Collection[Use], *, chosen_only: bool, data_source: str | None
 ) -> Preparation:
-    """No `only` means all three. Other files in `out` are left alone."""
+    """An empty `only` writes the files for all three uses. Other files in `out` are left alone."""
     out = expand_home(out).absolute()
     with _staging(out) as staged:
         spool = _Spool(staged / "pairs.arrow", source, data_source)
@@ -107,10 +107,12 @@ def prepare_files(
 
 
 class _Spool:
+    """Holds the pairs on disk until all are read, since the split depends on their number."""
+
     def __init__(self, file: Path, source: PairSource, data_source: str | None) -> None:
         self._file = file
         self._prompt_hashes = array("q")
-        self.extras = Extras()
+        self.extras = OptionalColumns()
         pairs = source.reader.pairs()
         with file.open("wb") as stream, pa.ipc.new_stream(stream, FLAT_SCHEMA) as writer:
             while batch := list(islice(pairs, _ROWS_AT_ONCE)):
@@ -147,7 +149,7 @@ def _staging(out: Path) -> Iterator[Path]:
     except OSError as error:
         raise BadInput(f"Cannot write into {out}: {error.strerror}.") from None
     with lock:
-        remove(staged := out / ".prepare.partial")  # a killed attempt's
+        remove(staged := out / ".prepare.partial")  # A killed attempt may have left it.
         staged.mkdir()
         try:
             yield staged
@@ -165,7 +167,7 @@ def _publish(staged: Path, out: Path, names: list[str], inputs: list[Path]) -> N
             raise BadInput(
                 f"{target} is there already, and `prepare` did not write it. Move it, or choose another folder."
             )
-    # The old ones go first. A new train file must never lie beside an old test file, which may overlap it.
+    # Old files are deleted first. A new train file must never lie beside an old test file, which may overlap it.
     for name in names:
         (out / name).unlink(missing_ok=True)
     for name in names:
@@ -184,7 +186,7 @@ def _was_prepared(file: Path) -> bool:
 
 
 def flat_pair(pair: Pair, data_source: str) -> Fields:
-    """All that any of the files needs, in FLAT_SCHEMA."""
+    """Returns the pair as a row of FLAT_SCHEMA, which has every column that any output file needs."""
     sample = pair.sample
     return {
         "chosen": pair.chosen,
@@ -192,9 +194,9 @@ def flat_pair(pair: Pair, data_source: str) -> Fields:
         "response": sample.answer,
         "data_source": data_source,
         "messages": [{"role": message["role"], "content": with_markers(message)} for message in sample.messages],
-        "images": [{"bytes": m.content, "path": _place(m)} for m in sample.media if m.kind == "image"],
+        "images": [{"bytes": m.content, "path": _path_unless_embedded(m)} for m in sample.media if m.kind == "image"],
         "videos": [
-            {"video": _place(m), "video_start": m.start, "video_end": m.end, "bytes": m.content}
+            {"video": _path_unless_embedded(m), "video_start": m.start, "video_end": m.end, "bytes": m.content}
             for m in sample.media
             if m.kind == "video"
         ],
@@ -207,7 +209,7 @@ def with_markers(message: Message) -> str:
 
 
 def verl_rows(use: Use, flat: Fields, index: int, *, chosen_only: bool) -> list[Fields]:
-    """They have more keys than a file has columns."""
+    """Returns the pair's rows for one file. The file's schema later drops the keys that it does not need."""
     messages = flat["messages"]
     if use == "rl":
         truth = {"style": "model", "ground_truth": flat["response"]}
@@ -221,7 +223,7 @@ def verl_rows(use: Use, flat: Fields, index: int, *, chosen_only: bool) -> list[
 
 
 @dataclass
-class Extras:
+class OptionalColumns:
     """The columns beyond verl's own for text, which a file has only if some pair needs them."""
 
     has_turns: bool = False
@@ -252,12 +254,12 @@ def _as_one_text(messages: list[Message]) -> str:
     return "".join(turns) + "\n\nAssistant:"
 
 
-def _place(medium: Medium) -> str | None:
+def _path_unless_embedded(medium: Medium) -> str | None:
     return None if medium.content is not None else medium.location
 
 
-class _Gatherer:
-    """Takes the prober's place, and decodes nothing. An image goes into its row, and a video gets its whole path."""
+class _MediaCollector:
+    """Stands in for the prober, but decodes nothing. It embeds images in their rows, and makes video paths absolute."""
 
     rows_at_once = 0
 
@@ -265,17 +267,17 @@ class _Gatherer:
         self._folders = settings.media_folders()
 
     def begin(self, sample: Sample, source: int) -> Callable[[], Sample]:
-        return lambda: replace(sample, media=tuple(_gathered(m, self._folders[source]) for m in sample.media))
+        return lambda: replace(sample, media=tuple(_collected(m, self._folders[source]) for m in sample.media))
 
 
-def _gathered(medium: Medium, folder: Path) -> Medium:
+def _collected(medium: Medium, folder: Path) -> Medium:
     if not medium.is_path or not os.access(file := (folder / medium.location).absolute(), os.R_OK):
         return medium
     content = file.read_bytes() if medium.kind == "image" and file.is_file() else None
     return replace(medium, location=str(file), content=content)
 
 
-def _vet(sample: Sample) -> str | None:
+def _check(sample: Sample) -> str | None:
     text = "".join(map(with_markers, sample.messages))
     kinds = [medium.kind for medium in sample.media]
     if any(text.count(f"<{kind}>") != kinds.count(kind) for kind in set(kinds)):
@@ -308,7 +310,7 @@ def _find(source: str, downloads: Path) -> list[Path]:
             try:
                 return find_files([split := f"{source}/{pattern}"], downloads)[split]
             except BadInput as error:
-                if error.__cause__:  # the Hub failed, which is more than a pattern without files
+                if error.__cause__:  # The Hub itself failed, so the other patterns would fail too.
                     raise BadInput(str(error).replace(split, source)) from error
         source += "#train"
     return find_files([source], downloads)[source]

@@ -16,7 +16,7 @@ from filterloop.data.preferences.reply_forms import (
     pair_row,
     step_row,
 )
-from filterloop.data.reading import Vet
+from filterloop.data.reading import SampleCheck
 from filterloop.data.splits import KnownPrompts, SplitReader
 from filterloop.files.hashing import digest_of
 from filterloop.records.intake import Splits
@@ -29,13 +29,13 @@ _NOT_WANTED = "its prompt is not wanted here"
 
 
 class _ReplyReader(SplitReader):
-    """Only a user's own `data.format` counts here. It is applied first."""
+    """Ignores the built-in formats. A user's own `data.format` is applied before `_rewrite`."""
 
     _text_columns: tuple[str, ...] = (*CHOSEN_KEYS, *REJECTED_KEYS, *RESPONSE_KEYS, *ANSWER_KEYS)
     _writes_answer = True
 
-    def __init__(self, settings: DataConfig, vet: Vet = lambda sample: None, **options: Any) -> None:
-        super().__init__(settings, vet, **options)
+    def __init__(self, settings: DataConfig, check: SampleCheck = lambda sample: None, **options: Any) -> None:
+        super().__init__(settings, check, **options)
         own = self._format if plugins.is_reference(settings.format) else dict
         self._format = lambda row: self._rewrite(own(row))
 
@@ -44,21 +44,21 @@ class _ReplyReader(SplitReader):
 
 
 class PairReader(_ReplyReader):
-    """`Pair.of` takes any sample that this makes: those given to `vet`, and those that `write` stores."""
+    """Reads preference pairs. `Pair.of` accepts each sample, including those passed to `check`."""
 
     def _rewrite(self, row: Fields) -> Fields:
         return pair_row(row, self._settings.columns)
 
     def pairs(self) -> Iterator[Pair]:
-        """Those of `data.train`."""
+        """Yields the pairs of `data.train`."""
         return map(Pair.of, self.samples("train", "train", self._settings.train))
 
 
 class StepReader(_ReplyReader):
     _text_columns = (*STEP_KEYS, "labels")
 
-    def __init__(self, settings: DataConfig, separator: str, vet: Vet, **options: Any) -> None:
-        super().__init__(settings, vet, **options)
+    def __init__(self, settings: DataConfig, separator: str, check: SampleCheck, **options: Any) -> None:
+        super().__init__(settings, check, **options)
         self._separator = separator
 
     def _rewrite(self, row: Fields) -> Fields:
@@ -66,14 +66,14 @@ class StepReader(_ReplyReader):
 
 
 class ExampleReader(_ReplyReader):
-    """`Example.of` takes any sample that this makes."""
+    """Reads SFT examples. `Example.of` accepts each sample."""
 
     def _rewrite(self, row: Fields) -> Fields:
         return example_row(row, self._settings.columns)
 
 
 class AlignedPairReader(PairReader):
-    """Holds out together all pairs that the later stages take for one prompt."""
+    """Keeps all pairs with the same `prompt_identity` in one split."""
 
     @staticmethod
     def _prompt_hash(sample: Sample) -> int:
@@ -81,11 +81,13 @@ class AlignedPairReader(PairReader):
 
 
 class AlignedPromptReader(SplitReader):
-    """The loop's samples. A split whose files are those of the pairs gets its share of their prompts, each once."""
+    """Reads the RL loop's samples. A split that names the pairs' files gets its part of their prompts, each once."""
 
-    def __init__(self, settings: DataConfig, vet: Vet, align: AlignConfig, pairs: Splits, **options: Any) -> None:
+    def __init__(
+        self, settings: DataConfig, check: SampleCheck, align: AlignConfig, pairs: Splits, **options: Any
+    ) -> None:
         held_out = prompts_in(pairs, "test")
-        super().__init__(settings, refusing(stream_samples(pairs.file("test")), vet), **options)
+        super().__init__(settings, refusing(stream_samples(pairs.file("test")), check), **options)
         self._align = align
         self._options = options
         self._wanted = {
@@ -106,12 +108,12 @@ class AlignedPromptReader(SplitReader):
                 raise ValueError(_NOT_WANTED)
             wanted.remove(identity)
             try:
-                return self._vet(sample)
+                return self._check(sample)
             except ValueError as error:
                 refusals.add(str(error))
                 raise
 
-        reader = _PairsReadAgain(self._settings, choose, **self._options)
+        reader = _PairRereader(self._settings, choose, **self._options)
         reader.seed, reader.remarks = "train" if sources == self._align.preferences else "test", self.remarks
 
         def keep_refusals() -> None:
@@ -126,16 +128,16 @@ class AlignedPromptReader(SplitReader):
         keep_refusals()
 
 
-class _PairsReadAgain(PairReader):
+class _PairRereader(PairReader):
     seed: str
-    """That with which generated pairs were first made."""
+    """The seed with which generated pairs were first made."""
 
     def _rows(self, source: str, seed: str) -> Iterator[Row]:
         return super()._rows(source, self.seed)
 
 
 def prompt_identity(sample: Sample) -> str:
-    """Media count by their content, since two files may name one video differently."""
+    """Hashes a prompt. Media count by their content, since two files may name one video differently."""
     said = [(message["role"], message_text(message).strip()) for message in sample.messages]
     return digest_of([said, [(one.known.digest, one.known.first_frame, one.known.frames) for one in sample.media]])
 
@@ -144,12 +146,12 @@ def prompts_in(pairs: Splits, split: str) -> list[str]:
     return list(dict.fromkeys(map(prompt_identity, stream_samples(pairs.file(split)))))
 
 
-def refusing(held_out: Iterable[Sample], vet: Vet) -> Vet:
+def refusing(held_out: Iterable[Sample], check: SampleCheck) -> SampleCheck:
     known = KnownPrompts(held_out)
 
     def stricter(sample: Sample) -> str | None:
         if sample.set == "train" and sample in known:
             raise ValueError(HELD_OUT)
-        return vet(sample)
+        return check(sample)
 
     return stricter

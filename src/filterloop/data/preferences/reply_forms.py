@@ -18,7 +18,7 @@ from filterloop.data.formats.fields import (
     get_field,
     has_column,
 )
-from filterloop.data.formats.layouts import PROMPT_COLUMNS, Mapped, Roles, find_roles
+from filterloop.data.formats.layouts import PROMPT_COLUMNS, ColumnMapping, RoleValues, find_roles
 from filterloop.data.formats.messages import as_conversation, is_labelled_bad, read_message
 from filterloop.errors import Unusable
 from filterloop.records.samples import Message
@@ -29,7 +29,7 @@ REJECTED_KEYS = ("rejected", "worse_output", "rejected_messages")
 DIFFERENT_PROMPTS = "its replies answer different prompts"
 LABELLED_BAD = "its reply is labelled as a bad one"
 
-# An id is left out since it often names the question, which has several pairs.
+# The id is dropped, since it often names the question, which has several pairs.
 _REPLACED_KEYS = (*PROMPT_KEYS, *ID_KEYS, "answer", "chosen", "rejected")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TRANSCRIPT = re.compile(r"\s*Human:")
@@ -42,7 +42,7 @@ STEP_KEYS = ("completions", "steps")
 _LABELS = dict.fromkeys(("true", "1", "1.0", "+"), True) | dict.fromkeys(("false", "0", "0.0", "-", "-1"), False)
 
 
-def pair_row(row: Fields, mapped: Mapped) -> Fields:
+def pair_row(row: Fields, mapped: ColumnMapping) -> Fields:
     if not (has_column(row, CHOSEN_KEYS) and has_column(row, REJECTED_KEYS)):
         raise ValueError(f"no chosen and rejected, or better_output and worse_output (its keys: {_keys(row)})")
     # Beside `prompt`, `messages` is often a copy of the chosen conversation.
@@ -55,9 +55,11 @@ def pair_row(row: Fields, mapped: Mapped) -> Fields:
     if isinstance(one, str) and isinstance(other, str) and (prompt is None or _are_transcripts(one, other)):
         if not _are_transcripts(one, other):
             _require_no_prompt_apart(row, one)
-        prompt, *parted = _part_texts(one, other)
+        prompt, *parted = _split_common_prompt(one, other)
         sides = dict(zip(sides, parted, strict=True))
-    (prompt, chosen), (other_prompt, rejected) = (_part(prompt, side, f"{name} reply") for name, side in sides.items())
+    (prompt, chosen), (other_prompt, rejected) = (
+        _prompt_and_reply(prompt, side, f"{name} reply") for name, side in sides.items()
+    )
     if prompt != other_prompt:
         raise ValueError(DIFFERENT_PROMPTS)
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
@@ -65,15 +67,15 @@ def pair_row(row: Fields, mapped: Mapped) -> Fields:
     if chosen.strip() == rejected.strip():
         raise ValueError("its replies are equal")
     response = get_field(row, ("response",))
-    # The columns from which the two were picked are no options to be shown.
+    # If the two replies were picked from a list of options, that list must not be shown in the prompt.
     options = () if chosen.strip() not in option_texts(roles.options.value) else roles.options.columns
     row = {key: value for key, value in row.items() if column_name(key) not in options}
     answer = response if isinstance(response, str) and response.strip() else chosen
     return _chat_row(row, prompt, roles) | {"answer": answer, "chosen": chosen, "rejected": rejected}
 
 
-def example_row(row: Fields, mapped: Mapped) -> Fields:
-    """Its answer is the reply to imitate: a text, or a message with tool calls. Of a pair it is the chosen one."""
+def example_row(row: Fields, mapped: ColumnMapping) -> Fields:
+    """The row's answer becomes the SFT target: a text, a message with tool calls, or a pair's chosen reply."""
     if has_column(row, CHOSEN_KEYS):
         pair = pair_row(row, mapped)
         return pair | {"answer": pair["chosen"]}
@@ -90,12 +92,12 @@ def example_row(row: Fields, mapped: Mapped) -> Fields:
         labels = {key: value for key, value in row.items() if column_name(key) not in roles.answer.columns}
     if is_labelled_bad(labels, reply[-1] if isinstance(reply, list) and reply else reply):
         raise ValueError(LABELLED_BAD)
-    prompt, response = _part(prompt, reply, "response")
+    prompt, response = _prompt_and_reply(prompt, reply, "response")
     return _chat_row(row, prompt, roles) | {"answer": response}
 
 
-def step_row(row: Fields, mapped: Mapped, separator: str) -> Fields:
-    """As a chat row. Raises ValueError, with the reason."""
+def step_row(row: Fields, mapped: ColumnMapping, separator: str) -> Fields:
+    """Rewrites a reply whose steps are labelled, in the form that TRL calls stepwise supervision."""
     steps, labels = _list(get_field(row, STEP_KEYS)), _list(get_field(row, ("labels",)))
     if not steps or not labels:
         raise ValueError(f"no lists of completions and labels (its keys: {_keys(row)})")
@@ -108,12 +110,12 @@ def step_row(row: Fields, mapped: Mapped, separator: str) -> Fields:
     if any(str(label).strip().lower() not in _LABELS for label in labels):
         raise ValueError("a label is neither true nor false")
     read = {"completions": steps, "labels": [_LABELS[str(label).strip().lower()] for label in labels]}
-    # Without its id, which often names the question, and that has several replies.
+    # The id is dropped, since it often names the question, which has several replies.
     others = {key: value for key, value in row.items() if key.strip().lower() not in (*PROMPT_KEYS, "id", "answer")}
     return others | read | {"prompt": find_roles(row, mapped).prompt.value, "answer": steps}
 
 
-def _answer_as_a_reply(row: Fields, roles: Roles) -> Any:
+def _answer_as_a_reply(row: Fields, roles: RoleValues) -> Any:
     """A worked answer is taught whole. The model is shown lettered options, so an option's place becomes its letter."""
     answer, options = roles.answer.value, option_texts(roles.options.value)
     if roles.letter:
@@ -142,8 +144,8 @@ def _are_transcripts(one: str, other: str) -> bool:
     return all(_TRANSCRIPT.match(text) and _UP_TO_THE_LAST_MARKER.match(text) for text in (one, other))
 
 
-def _part_texts(one: str, other: str) -> tuple[str, str, str]:
-    """The prompt with which both texts start, and what follows it in each."""
+def _split_common_prompt(one: str, other: str) -> tuple[str, str, str]:
+    """Returns the prompt with which both texts start, and the reply that follows it in each."""
     if not one.strip() or not other.strip() or one.strip() == other.strip():
         return "", one, other
     if _TRANSCRIPT.match(one) or _TRANSCRIPT.match(other):
@@ -160,8 +162,8 @@ def _part_texts(one: str, other: str) -> tuple[str, str, str]:
     return prompt, one[len(prompt) :], other[len(prompt) :]
 
 
-def _part(prompt: _Prompt, reply: Any, name: str) -> tuple[_Prompt, str | Message]:
-    """A reply given as messages may bring its prompt with it, or carry the given one on."""
+def _prompt_and_reply(prompt: _Prompt, reply: Any, name: str) -> tuple[_Prompt, str | Message]:
+    """Returns the prompt and the reply. A reply given as messages may replace the prompt, or continue it."""
     if reply and isinstance(reply, dict | list):
         *earlier, last = [reply] if isinstance(reply, dict) else reply
         if _role(last) != "assistant":
@@ -190,7 +192,7 @@ def _text(content: Any, name: str) -> Any:
     return "".join(str(part.get("text") or "") for part in parts)
 
 
-def _chat_row(row: Fields, prompt: _Prompt, roles: Roles) -> Fields:
+def _chat_row(row: Fields, prompt: _Prompt, roles: RoleValues) -> Fields:
     turns = _turns(prompt)
     if turns and _role(turns[-1]) == "assistant":
         raise ValueError("its prompt ends with an assistant message")
@@ -213,7 +215,7 @@ def _keys(row: Fields) -> str:
 
 
 def _list(value: Any) -> list[Any] | None:
-    """A table's cell holds it as JSON."""
+    """Also parses a list that a table's cell holds as JSON."""
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value)

@@ -1,4 +1,4 @@
-"""Which pairs and supervised examples a model can be trained on."""
+"""Checks that a model can be trained on a preference pair or an SFT example."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from filterloop.records.samples import Message, Sample
 
 
 class ReplyVet:
-    """Nothing is cut short: half a reply would teach a model not to end, and may be all that two replies share."""
+    """Refuses long replies. A truncated one would teach a model not to stop, and could equal the pair's other reply."""
 
     def __init__(self, replies: Replies, codec: PromptCodec) -> None:
         self._replies = replies
@@ -20,7 +20,7 @@ class ReplyVet:
         limits = [(replies.max_tokens, "align.max_tokens"), (codec.context_tokens, "the model's context")]
         self._limit = min(((tokens, name) for tokens, name in limits if tokens), default=None)
         self.longest = 0
-        """Of a prompt with its reply."""
+        """The most tokens that a prompt and its reply have had."""
         self.most_media: Counter[str] = Counter()
 
     def __call__(self, sample: Sample) -> None:

@@ -1,1 +1,1 @@
-"""From a sample to tokens, by the model's chat template."""
+"""Converts samples to tokens, by the model's chat template."""

@@ -13,18 +13,18 @@ _PROBE = "\ue000"
 
 THINK, END_THINK = "<think>", "</think>"
 MARK = r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]|◁/?\w+▷"
-"""What looks like a control token, whether or not the tokenizer has it."""
+"""Matches text that looks like a control token, whether or not the tokenizer has it."""
 
 _QUESTION, _REPLY, _FOLLOW_UP, _REASONING = "QUESTIONx", "REPLYx", "FOLLOWUPx", "REASONINGx"
 _ASKED: list[Message] = [{"role": "user", "content": _QUESTION}]
 _CLOSES_REASONING = re.compile(r"(?=.*(?:think|thought))(\W*?)(/|END_|end_)(.*)", re.DOTALL | re.IGNORECASE)
-# A shorter one, such as a closing quote, would also end a reply in its middle.
+# A shorter end-of-turn text, such as a closing quote, would also match in the middle of a reply.
 _SHORTEST_PLAIN_END = 3
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str | None, arguments: dict[str, Any]) -> None:
-        """Without a `source`, it is the tokenizer's own."""
+        """Without a `source`, the tokenizer's own template is used. Rendering raises ValueError, with the reason."""
         self.tokenizer = tokenizer
         self._source = source
         self._arguments = arguments
@@ -36,15 +36,15 @@ class ChatTemplate:
         return "\n".join(source.values()) if isinstance(source, dict) else str(source)
 
     def prompt(self, messages: list[Message], tools: list[Message] | None = None) -> str:
-        """Up to where the model begins its turn. Like the other methods, it raises ValueError with the reason."""
+        """Renders the messages with the generation prompt."""
         return self._render(messages, tools, {"add_generation_prompt": True, **self._arguments})
 
     def dialogue(self, messages: list[Message], tools: list[Message] | None = None) -> str:
-        """With its last turn closed."""
+        """Renders the messages with the last turn closed."""
         return self._render(messages, tools, self._arguments | {"add_generation_prompt": False})
 
     def continued(self, messages: list[Message], tools: list[Message] | None = None) -> str:
-        """With its last turn left open."""
+        """Renders the messages with the last turn left open."""
         left_open = {"add_generation_prompt": False, "continue_final_message": True}
         return self._render(messages, tools, self._arguments | left_open)
 
@@ -75,29 +75,29 @@ class ChatTemplate:
 
 
 @dataclass(frozen=True)
-class TurnForm:
-    """The defaults are those of a model without a template. The examples are ChatML's or gpt-oss's."""
+class TurnFormat:
+    """How a chat template marks turns. The defaults suit a model without one. Examples are from ChatML or gpt-oss."""
 
     user_start: str = ""
-    """`<|im_start|>user`."""
+    """The text that starts a user's turn: `<|im_start|>user`."""
     first_words: tuple[str, ...] = ()
-    """What a prompt starts with, without a system message and with one."""
+    """The first word of a prompt without a system message, and of a prompt with one."""
     header: str = ""
-    """All between a question and the assistant's turn: `<|im_end|>\\n<|im_start|>assistant\\n`."""
+    """The text between a question and the assistant's turn: `<|im_end|>\\n<|im_start|>assistant\\n`."""
     opening: str = ""
-    """What the generation prompt begins of the turn: `<think>\\n`."""
+    """The start of the assistant's turn that the generation prompt writes: `<think>\\n`."""
     reasoning_start: str = THINK
     reasoning_end: str = END_THINK
     answer_start: str = ""
-    """`<|channel|>final<|message|>`."""
+    """The text that starts the answer after the reasoning: `<|channel|>final<|message|>`."""
     closing: str = ""
-    """All that follows a dialogue's last reply: `<|im_end|>\\n`."""
+    """The text after a dialogue's last reply: `<|im_end|>\\n`."""
     ends: tuple[str, ...] = ()
-    """Each of these ends the turn: `<|im_end|>`."""
+    """The texts that end a turn: `<|im_end|>`."""
     writes_bos: bool = False
 
     def opening_of(self, prompt: str) -> str:
-        """What the template has begun of the turn. It can depend on the messages, as with `/no_think`."""
+        """Returns the start of the assistant's turn that this prompt holds. It can vary, as with `/no_think`."""
         if self.opening and prompt.endswith(self.opening):
             return self.opening
         if self.header and prompt.endswith(self.header):
@@ -114,7 +114,7 @@ class TurnForm:
         return self.reasoning_start in text.rpartition(self.reasoning_end)[2]
 
     def retagged(self, turn: str) -> str:
-        """A turn, or a part of one, with its reasoning in `<think>` tags, and no other marks."""
+        """Rewrites a turn, or a part of one, with its reasoning in `<think>` tags and no other marks."""
         tagged = turn.replace(self.reasoning_end, END_THINK).replace(self.reasoning_start, THINK)
         tagged = tagged.replace(self.answer_start, "") if self.answer_start else tagged
         return tagged.lstrip() if tagged != turn and tagged.lstrip().startswith(THINK) else tagged
@@ -127,7 +127,7 @@ class TurnForm:
         return turn.replace(END_THINK, self.reasoning_end + self.answer_start, 1)
 
 
-def turn_form(template: ChatTemplate) -> TurnForm:
+def detect_turn_format(template: ChatTemplate) -> TurnFormat:
     reply: Message = {"role": "assistant", "content": _REPLY}
     # Templates know reasoning under one of these names.
     reasoned = reply | dict.fromkeys(("reasoning_content", "thinking", "reasoning"), _REASONING)
@@ -156,7 +156,7 @@ def turn_form(template: ChatTemplate) -> TurnForm:
     closing, between = _between(last, _REPLY), _between(earlier, _REPLY, _FOLLOW_UP)
     if closing == generation:  # the template adds the generation prompt unasked
         closing = "".join(_pieces(closing, splitter)[:1])
-    return TurnForm(
+    return TurnFormat(
         user_start=_user_start(starts[0], between, splitter),
         first_words=tuple(dict.fromkeys(word for start in starts for word in start.split()[:1])),
         header=header,
@@ -192,7 +192,7 @@ def _followed_up(template: ChatTemplate, reply: str) -> str:
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
-    """Empty if either is absent."""
+    """Returns the text between two markers, or an empty string if either is absent."""
     rest = text.rpartition(first)[2] if first in text else ""
     return rest if second is None else rest.rpartition(second)[0]
 
@@ -202,7 +202,7 @@ def _common_prefix(texts: list[str]) -> str:
 
 
 def _named_marks(text: str) -> tuple[str, str] | None:
-    """A pair that says what it is, such as `[THINK]` and `[/THINK]`."""
+    """Finds reasoning marks by their names, such as `[THINK]` and `[/THINK]`."""
     marks = re.findall(MARK, text)
     for mark in marks:
         if found := _CLOSES_REASONING.fullmatch(mark):
@@ -214,7 +214,7 @@ def _named_marks(text: str) -> tuple[str, str] | None:
 
 
 def _stripped_marks(template: ChatTemplate) -> tuple[str, str] | None:
-    """The pair whose contents the template drops from earlier turns, as Gemma 4's does."""
+    """Finds reasoning marks as the pair whose contents the template drops from earlier turns, as Gemma 4's does."""
     marks = list(dict.fromkeys(re.findall(MARK, template.source)))
 
     def is_stripped(reply: str) -> bool:
@@ -230,7 +230,7 @@ def _stripped_marks(template: ChatTemplate) -> tuple[str, str] | None:
 
 
 def _pieces(text: str, splitter: re.Pattern[str]) -> list[str]:
-    """Marks, and the plain text between them."""
+    """Splits text into marks and the plain text between them."""
     return list(filter(None, re.split(f"({splitter.pattern})", text)))
 
 
@@ -239,11 +239,11 @@ def _ends(closing: str, between: str, splitter: re.Pattern[str]) -> list[str]:
     pieces = _pieces(closing, splitter)
     shared = [piece for piece, so_far in zip(pieces, accumulate(pieces), strict=True) if between.startswith(so_far)]
 
-    def telling(some: list[str]) -> list[str]:
+    def distinctive(some: list[str]) -> list[str]:
         return [one.rstrip() for one in some if splitter.fullmatch(one) or len(one.strip()) >= _SHORTEST_PLAIN_END]
 
     # Where nothing closes a turn, as in GLM, the start of the next one ends it.
-    ends = telling(shared)[-1:] or telling(pieces)[-1:] + telling(_pieces(between, splitter))[:1]
+    ends = distinctive(shared)[-1:] or distinctive(pieces)[-1:] + distinctive(_pieces(between, splitter))[:1]
     return list(dict.fromkeys(ends))
 
 

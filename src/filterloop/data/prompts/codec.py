@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from transformers import AutoTokenizer
 
 from filterloop.config.task import PromptConfig
-from filterloop.data.prompts.chat_template import END_THINK, THINK, ChatTemplate, TurnForm, turn_form
+from filterloop.data.prompts.chat_template import END_THINK, THINK, ChatTemplate, TurnFormat, detect_turn_format
 from filterloop.data.prompts.rendering import Renderer, reply_text
 from filterloop.errors import BadInput
 from filterloop.media.models import family_of
@@ -37,7 +37,7 @@ class PromptCodec:
             raise BadInput("prompt.chat is true, but the model has no chat template. Give prompt.chat_template.")
         self.uses_template = has_template and settings.chat is not False
         template = ChatTemplate(self.tokenizer, source, settings.chat_template_args)
-        form = turn_form(template) if has_template else TurnForm()
+        form = detect_turn_format(template) if has_template else TurnFormat()
         self.renderer = Renderer(settings, template if self.uses_template else None, form, vision)
         config = _read_json(model / "config.json")
         config = config | (config.get("text_config") or {})
@@ -50,7 +50,7 @@ class PromptCodec:
         added = self.tokenizer.get_added_vocab()
         self.turn_end_tokens: list[int] = [added[end] for end in form.ends if end in added]
         self.end_tokens |= set(self.turn_end_tokens)
-        # Fed back in, one of these would stand for a picture that is not there.
+        # A generated media token would stand for a picture that is not there, so it ends the completion.
         self.end_tokens |= vision.media_tokens if vision else set()
         self._spelled_ends = [end for end in form.ends if end not in added and self.uses_template]
         self.stop_strings = [*settings.stop, *self._spelled_ends]
@@ -93,7 +93,7 @@ class PromptCodec:
         return self.prompt(sample).tokens
 
     def save(self, folder: Path) -> None:
-        """All that a checkpoint needs beside its weights."""
+        """Saves the tokenizer, the processor and the end-of-turn tokens beside a checkpoint's weights."""
         self.tokenizer.save_pretrained(folder)
         if self.vision:
             self.vision.processor.save_pretrained(folder)
@@ -113,11 +113,11 @@ class PromptCodec:
         return any(stop in tail for stop in self.stop_strings)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """A completion's text, with special tokens other than padding and the end of the turn."""
+        """Decodes a completion, keeping special tokens other than padding and the end of the turn."""
         return self.cut_at_stop(self._text(token_ids[:-1] if token_ids[-1] in self.end_tokens else token_ids))[0]
 
     def cut_at_stop(self, text: str, end_texts: Sequence[str] = ()) -> tuple[str, bool]:
-        """The text up to the turn's end or through its first stop string, and whether it has either."""
+        """Cuts the text before the turn's end or after its first stop string, and says whether it found either."""
         ends = self._spelled_ends + list(end_texts)
         found = [(text.index(end) + len(end), text.index(end)) for end in ends if end in text]
         found += [(text.index(stop) + len(stop),) * 2 for stop in self._settings.stop if stop in text]
@@ -130,7 +130,7 @@ class PromptCodec:
         return " " if first and self._text(first * 2) == " ".join([self._text(first)] * 2) else ""
 
     def _could_end_a_stop_string(self, token: int) -> bool:
-        """Most tokens cannot, which spares decoding the completion's tail after each."""
+        """Most tokens cannot end a stop string, which saves decoding the completion's tail after each one."""
         text = self._text([token, token])
         return "\ufffd" in text or any(stop[-1] in text for stop in self.stop_strings)
 
@@ -141,7 +141,7 @@ class PromptCodec:
 
     def _cut(self, prompt: Prompt) -> Prompt:
         limit, side = self._settings.max_tokens, self._settings.truncation
-        if not limit or side in (None, "error") or not (gone := cut_out(len(prompt.tokens), limit, str(side))):
+        if not limit or side in (None, "error") or not (gone := truncated_range(len(prompt.tokens), limit, str(side))):
             return prompt
         media = []
         for shown in prompt.media:
@@ -155,8 +155,8 @@ class PromptCodec:
         return replace(prompt, tokens=tokens, media=tuple(media), tokens_cut=len(gone), opening=opening)
 
 
-def cut_out(length: int, limit: int, side: str) -> range:
-    """The places that go, so that at most `limit` tokens stay."""
+def truncated_range(length: int, limit: int, side: str) -> range:
+    """Returns the token positions to drop so that at most `limit` stay, as verl's `truncation` does."""
     excess = max(0, length - limit)
     start = {"left": 0, "middle": limit // 2, "right": limit}[side]
     return range(start, start + excess)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from filterloop.config.task import PLACEHOLDER, PromptConfig
 from filterloop.data.formats.fields import column_name, first_column, value_at
-from filterloop.data.prompts.chat_template import MARK, THINK, ChatTemplate, TurnForm
-from filterloop.data.prompts.tool_use import showable, unlisted_tools, with_calls_as_text
+from filterloop.data.prompts.chat_template import MARK, THINK, ChatTemplate, TurnFormat
+from filterloop.data.prompts.tool_use import renderable_messages, unlisted_tools, with_calls_as_text
 from filterloop.records.samples import Message, Sample, message_text
 
 if TYPE_CHECKING:
@@ -33,12 +33,12 @@ class Rendered:
 
 
 @dataclass(frozen=True)
-class ReadyMade:
+class Pretemplated:
     text: str
     opening: str
-    """All that follows the last assistant's header."""
+    """The text after the last assistant header."""
     question: slice | None
-    """Where the last user message is. None for another model's template, whose turns are not known."""
+    """The span of the last user message. It is None for another model's template, whose turns are not known."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Renderer:
 
     settings: PromptConfig
     template: ChatTemplate | None
-    """None if messages are joined as plain text."""
-    form: TurnForm
+    """Without a chat template, messages are joined as plain text."""
+    form: TurnFormat
     vision: "Vision | None"
 
     def prompt(self, sample: Sample) -> Rendered:
         messages, tools = self.messages(sample)
         prefill = message_text(messages.pop()) if has_prefill(sample) else ""
-        if given := self._ready_made(sample, messages, tools):
+        if given := self._pretemplated(sample, messages, tools):
             remark = _FOREIGN if self.template and not given.question else None
             bos = self.template.tokenizer.bos_token if self.template and self.form.writes_bos else ""
             text = given.text if bos in given.text else bos + given.text
@@ -70,13 +70,13 @@ class Renderer:
         return Rendered(text, self.form.opening_of(text))
 
     def dialogue(self, sample: Sample, reply: Message) -> str:
-        """With the reply as the chat template writes a last turn."""
+        """Renders the sample with the reply as its closed last turn."""
         assert self.template
         messages, tools = self.messages(sample)
         return self.template.dialogue(self._shown(sample, [*messages, reply], tools), tools)
 
     def messages(self, sample: Sample) -> tuple[list[Message], list[Message] | None]:
-        """What a chat template is given, here or on a server: the messages and the tools."""
+        """Returns the messages and the tools for a chat template, here or on a server."""
         messages = templated_messages(sample, self.settings)
         if has_prefill(sample) and messages[-1].get("tool_calls"):
             raise ValueError("it ends with a tool call that has no result, which the model cannot continue")
@@ -89,7 +89,9 @@ class Renderer:
         def with_media(some: list[Message]) -> list[Message]:
             return self.vision.messages(some, sample.media) if self.vision else some
 
-        return with_media(showable(messages, tools, lambda some, offered: template.dialogue(with_media(some), offered)))
+        return with_media(
+            renderable_messages(messages, tools, lambda some, offered: template.dialogue(with_media(some), offered))
+        )
 
     def _joined(self, sample: Sample, messages: list[Message], tools: list[Message] | None) -> str:
         if sample.media or tools:
@@ -116,14 +118,16 @@ class Renderer:
         opening = prefill if form.reasoning_start in prefill else form.reasoning_start + prefill
         return Rendered(lead + opening, opening)
 
-    def _ready_made(self, sample: Sample, messages: list[Message], tools: list[Message] | None) -> ReadyMade | None:
-        """The row's text may be one, or `prompt.template` may have made one of it."""
+    def _pretemplated(
+        self, sample: Sample, messages: list[Message], tools: list[Message] | None
+    ) -> Pretemplated | None:
+        """Finds a pre-templated prompt, either in the row's text or in the result of `prompt.template`."""
         *system, asked = messages
         if asked["role"] != "user" or [message["role"] for message in system] not in ([], ["system"]):
             return None
         text = message_text(asked)
         own = message_text(next(message for message in reversed(sample.messages) if message["role"] == "user"))
-        given = ready_made(own, self.form) if own in text and own != text and self.template else None
+        given = parse_pretemplated(own, self.form) if own in text and own != text and self.template else None
         if given and not given.question:
             raise ValueError("its prompt is in another model's chat template, where prompt.template has no place")
         if given and (place := given.question):
@@ -131,13 +135,13 @@ class Renderer:
             text = (
                 own[: place.start] + message_text(templated_messages(question, self.settings)[-1]) + own[place.stop :]
             )
-        if not (given := ready_made(text, self.form)):
+        if not (given := parse_pretemplated(text, self.form)):
             return None
         if sample.media or tools:
             raise ValueError(f"its prompt is already templated, so its {'tools' if tools else 'media'} have no place")
         return self._with_system(given, system[0]) if system else given
 
-    def _with_system(self, given: ReadyMade, system: Message) -> ReadyMade:
+    def _with_system(self, given: Pretemplated, system: Message) -> Pretemplated:
         if not self.template:
             return replace(given, text=f"{message_text(system)}\n\n{given.text}")
         if message_text(system) in given.text:
@@ -154,7 +158,7 @@ class Renderer:
 
 
 def reply_text(renderer: Renderer, sample: Sample, reply: str | Message) -> str:
-    """It ends with the template's closing. Raises ValueError, with the reason.
+    """Returns the text after the prompt for this reply, through the end of the turn. Raises ValueError.
 
     The reply may be the whole turn, or go on from what the prompt has begun of it.
     """
@@ -186,7 +190,7 @@ def without_prefill(sample: Sample) -> Sample:
 
 
 def columns_in(template: str) -> set[str]:
-    """The names of the columns that it shows, whole or in part."""
+    """Returns the columns that `prompt.template` shows, whole or in part."""
     paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
     return {name for path in paths for name in (column_name(path), first_column(path))}
 
@@ -205,7 +209,7 @@ def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:
 
 
 def _filled(template: str, parts: list[Message], sample: Sample) -> list[Message]:
-    """Media that come before all text stay in front. The others stay within {prompt}, and each is shown once."""
+    """Fills the template. Leading media stay in front, other media stay within {prompt}, and each is shown once."""
     pieces = PLACEHOLDER.split(template)
     if "prompt" in pieces[1::2]:
         filled = list(takewhile(lambda part: not _is_text(part), parts))
@@ -241,10 +245,11 @@ def _is_text(part: Message) -> bool:
     return bool(part["type"] == "text")
 
 
-def ready_made(text: str, form: TurnForm) -> ReadyMade | None:
-    """It starts as a template does, has a user's turn, and ends in an assistant's turn that is still open.
+def parse_pretemplated(text: str, form: TurnFormat) -> Pretemplated | None:
+    """Recognises a prompt that a chat template has already been applied to, or returns None.
 
-    A question that mentions or quotes special tokens does not do all three.
+    Such a prompt starts as a template does, has a user's turn, and ends in an open assistant's turn.
+    A question that only quotes special tokens does not do all three.
     """
     is_marked = _STARTS_WITH_MARK.match(text.lstrip()) is not None
     header = form.header.strip()
@@ -254,12 +259,12 @@ def ready_made(text: str, form: TurnForm) -> ReadyMade | None:
         # Where turns are marked by plain words, text that follows the last one may as well be about the dialogue.
         may_follow = re.search(MARK, header) or opening.strip() in ("", form.opening.strip(), form.reasoning_start)
         if found and form.user_start in asked and may_follow and _is_open(opening, form):
-            return ReadyMade(text, opening, _last_question(asked, form.user_start))
+            return Pretemplated(text, opening, _last_question(asked, form.user_start))
     turns = list(_ANY_ASSISTANT.finditer(text)) if is_marked else []
     if turns and _ANY_USER.search(text, 0, turns[-1].start()):
         opening = text[turns[-1].end() :]
         if _is_open(opening, form) and not re.search(_CONTROL, opening):
-            return ReadyMade(text, opening, None)
+            return Pretemplated(text, opening, None)
     return None
 
 
@@ -273,7 +278,7 @@ def _role(names: str, instruction: str) -> re.Pattern[str]:
 _ANY_USER, _ANY_ASSISTANT = _role("user", "[INST]"), _role("assistant|model|chatbot", "[/INST]")
 
 
-def _is_open(turn: str, form: TurnForm) -> bool:
+def _is_open(turn: str, form: TurnFormat) -> bool:
     return not (turn.rstrip().endswith("?") or any(end in turn for end in form.ends))
 
 
@@ -283,7 +288,7 @@ def _last_question(asked: str, user_start: str) -> slice:
     return slice(max((start.end() for start in starts), default=0), len(asked.rstrip()))
 
 
-def _keeps_reasoning(form: TurnForm, reply: str, turn: str) -> bool:
+def _keeps_reasoning(form: TurnFormat, reply: str, turn: str) -> bool:
     """Templates may strip a reply's reasoning, or put a block of their own in front of it."""
     if not form.has_reasoning(reply):
         return True
@@ -293,11 +298,11 @@ def _keeps_reasoning(form: TurnForm, reply: str, turn: str) -> bool:
     return reasoning in turn and has_same_marks
 
 
-def _after(form: TurnForm, opening: str, reply: str) -> str:
-    """The reply without what the prompt already holds of it."""
+def _after(form: TurnFormat, opening: str, reply: str) -> str:
+    """Removes the start of the reply that the prompt already holds."""
     if opening.strip() and reply.lstrip().startswith(opening.strip()):
         rest = reply.lstrip().removeprefix(opening.strip())
         return rest.removeprefix(opening[len(opening.rstrip()) :])
     if opening.strip() == form.reasoning_start and not form.has_reasoning(reply):
-        return form.reasoning_end + form.answer_start + reply  # it would otherwise be reasoning, and no answer
+        return form.reasoning_end + form.answer_start + reply  # The answer must not be read as reasoning.
     return reply

@@ -18,7 +18,7 @@ _TO_CUT = "reward.options.prompt takes max_tokens and truncation"
 
 
 def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
-    """For a reward model: the whole turn as the chat template closes it. Raises ValueError, with the reason."""
+    """Returns the whole closed turn, as a reward model reads it. Raises ValueError, with the reason."""
     tokens: list[int] = codec.tokenizer.encode(reply_text(codec.renderer, sample, reply), add_special_tokens=False)
     if codec.vision and codec.vision.media_tokens.intersection(tokens):
         raise ValueError("a reply holds one of the model's own tokens for an image or a video")
@@ -30,7 +30,7 @@ def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
 
 
 def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
-    """For a policy to imitate: up to the token at which it would stop. Raises ValueError, with the reason."""
+    """Returns an SFT target, through the token at which generation would stop. Raises ValueError."""
     tokens = scored_tokens(codec, sample, reply)
     turn_ends = codec.turn_end_tokens if codec.uses_template else []
     if turn_ends and not codec.renderer.form.closing.strip() and tokens[-1] == codec.tokenizer.eos_token_id:
@@ -42,7 +42,7 @@ def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
 
 
 class ScoredText:
-    """Its methods raise ValueError, with the reason, for what the model cannot take."""
+    """Tokenizes a prompt and a reply for a reward model. Its methods raise ValueError for what the model cannot take."""
 
     def __init__(self, part: RewardPart, config: Config, media: MediaAccess) -> None:
         folder, vision = Path(str(part.model)), None
@@ -58,7 +58,7 @@ class ScoredText:
         self.most_tokens: float = min(self.codec.context_tokens or math.inf, own_limit)
 
     def prompt(self, sample: Sample) -> Prompt:
-        """The same for all of a group's replies, so that their scores can be compared."""
+        """All of a group's replies get the same prompt, so that their scores can be compared."""
         if sample.media and not self.codec.vision:
             raise ValueError("it has images or videos, and the reward model takes only text")
         try:
@@ -74,7 +74,7 @@ class ScoredText:
         return prompt
 
     def reply(self, sample: Sample, prompt: Prompt, text: str) -> list[int]:
-        """It is never cut: a policy would learn that what comes last is not judged."""
+        """A reply is never truncated, or the policy would learn that its end is not judged."""
         tokens = scored_tokens(self.codec, sample, text)
         if len(prompt.tokens) + len(tokens) > self.most_tokens:
             raise ValueError(
@@ -83,7 +83,7 @@ class ScoredText:
         return tokens
 
     def remark_on(self, sample: Sample, completion_tokens: int) -> str | None:
-        """For intake, which also learns here whether the chat template takes a reply."""
+        """Returns a warning for intake, if any. It also checks that the chat template accepts a reply."""
         prompt = self.prompt(sample)
         self.reply(sample, prompt, "")
         if len(prompt.tokens) + completion_tokens > self.most_tokens:
@@ -92,6 +92,8 @@ class ScoredText:
 
 
 class StepCodec:
+    """Tokenizes a reply as steps for a process reward model, in the same way for training and for scoring."""
+
     def __init__(self, model: Path, layout: StepLayout, config: Config) -> None:
         asked = config.prompt.model_dump(include={"system", "template", "chat_template_args"})
         settings = PromptConfig(**asked, chat=layout.chat)
@@ -108,7 +110,7 @@ class StepCodec:
         tokens, first = self.prompts.encode(sample), self.prompts.tokenizer.bos_token_id
         if self._layout.chat or framed:
             return tokens
-        # TRL's training takes nothing that the tokenizer would add, and then adds the first token itself.
+        # TRL encodes without special tokens, and then adds BOS itself.
         tokens = self._encode(self.prompts.render(sample))
         return tokens if first is None else [first, *tokens]
 
@@ -116,7 +118,7 @@ class StepCodec:
         return [step for step in reply.split(self._layout.separator) if step.strip()]
 
     def steps(self, steps: Sequence[str]) -> tuple[list[int], list[int]]:
-        """Their tokens, and the place of each one's last.
+        """Returns the steps' tokens, and the position of each step's last token.
 
         Steps and markers are tokenized apart. Together, a full stop and two line breaks may be one token, which the
         model has never been asked for a score at.

@@ -1,4 +1,4 @@
-"""A row's tools, calls and results, which many chat templates leave out in silence."""
+"""Gets a row's tools, calls and results into the prompt, since many chat templates silently drop them."""
 
 import json
 import re
@@ -15,13 +15,13 @@ _CURE = "give prompt.chat_template"
 
 
 def unlisted_tools(tools: list[Message] | None, messages: list[Message]) -> list[Message] | None:
-    """None if the messages list them all, as they do after `{row.tools}`. They are then not shown twice."""
+    """Returns the tools, or None if the messages already list them all, as they do after `{row.tools}`."""
     text = "\n".join(message_text(message) for message in messages if tools and message["role"] in ("system", "user"))
     names = (re.escape(str(_function(tool).get("name"))) for tool in tools or ())
     return None if all(re.search(rf"""["']name["']:\s*["']{name}["']""", text) for name in names) else tools
 
 
-def showable(messages: list[Message], tools: list[Message] | None, render: Render) -> list[Message]:
+def renderable_messages(messages: list[Message], tools: list[Message] | None, render: Render) -> list[Message]:
     """Calls that the template has no form for are written out as JSON. Raises ValueError if it drops anything else."""
     has_calls = any(message.get("tool_calls") for message in messages)
     has_results = any(message["role"] == "tool" for message in messages)
@@ -44,7 +44,7 @@ def with_calls_as_text(message: Message) -> Message:
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Each result names its call by an id, which data often lacks. Mistral's templates insist on nine characters."""
+    """Links each result to its call by an id, which data often lacks. Mistral's templates need nine characters."""
     ids = (f"call{number:05}" for number in count())
     named, unanswered = list(map(dict, messages)), list[str]()
     for message in named:
@@ -66,7 +66,7 @@ def with_arguments_as_text(message: Message) -> Message:
 
 
 def _accepted(messages: list[Message], render: Callable[[list[Message]], str]) -> tuple[list[Message], str]:
-    """The first spelling of the calls that the template takes, and its text. DeepSeek's want arguments as text."""
+    """Returns the first spelling of the calls that renders, and its text. DeepSeek's template wants text arguments."""
     try:
         return messages, render(messages)
     except ValueError:

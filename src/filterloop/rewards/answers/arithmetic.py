@@ -1,4 +1,4 @@
-"""Whether two formulas have the same value. They are parsed here, never run as code, and cannot take long."""
+"""Compares two formulas by value. They are parsed here and never run as code, and the work is bounded."""
 
 import re
 from collections import deque
@@ -20,7 +20,7 @@ _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
 def have_equal_values(one: str, other: str) -> bool:
-    """Plain or LaTeX arithmetic. Letters are unknowns, for which two unremarkable sets of values are tried."""
+    """Compares plain or LaTeX arithmetic. Letters are unknowns, which are tested with two arbitrary sets of values."""
     try:
         pairs = [(_Parser(one, trial).whole(), _Parser(other, trial).whole()) for trial in (1, -2)]
     except (ValueError, ArithmeticError, RecursionError):

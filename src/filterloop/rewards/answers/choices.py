@@ -2,8 +2,8 @@
 
 import re
 
-from filterloop.rewards.answers.options import Options
-from filterloop.rewards.answers.statements import first_sentence, may_guess, statements, without_text_commands
+from filterloop.rewards.answers.options import OptionTexts
+from filterloop.rewards.answers.statements import first_sentence, may_guess, stated_answers, without_text_commands
 from filterloop.rewards.answers.tags import answer_text
 from filterloop.rewards.answers.texts import plain_text
 
@@ -13,13 +13,13 @@ _OPENING = re.compile(
 )
 _ONE_BY_ONE = re.compile(r"^\W{0,4}(?:option \(?)?[a1][.):].*\n(?:.*\n){0,9}\W{0,4}(?:option \(?)?[b2]\b", re.I | re.M)
 _LETTER = re.compile(r"(?<![\w'\u2019-])(?<!\w\.)[A-Z1-9](?![\w'\u2019-]|\.\w)|(?<=\()[a-z](?=\))")
-# A unit, or the name of a part, a point or an unknown.
+# After these, a letter is a unit, or the name of a part, a point or an unknown.
 _NAMES_SOMETHING_ELSE = re.compile(
     r"(?:\u00b0|\\circ\}?|\d|\b(?:degrees?|parts?|steps?|case|figure|table|equation|point|vitamin|let))"
     r"(?:\\?[ ~]|\\,)*\(?\Z",
     re.IGNORECASE,
 )
-# The article and the pronoun: "A dog barks", but not "A is right".
+# This matches A and I as words: "A dog barks", but not "A is right".
 _A_WORD = re.compile(r"(?:(?:^|(?<=[.!?:] )|(?<=\n))A|I|\d) (?!(?:is|was|or|and|because|since|seems|fits)\b)[a-z]")
 _DENIED_BEFORE = re.compile(
     r"(?:\bnot|n't|\bnor|\bneither|\bthan|\binstead of)(?: be)?(?: option| an?| the)? \(?$", re.I
@@ -39,9 +39,9 @@ _END_OF_A_CHOICE = re.compile(r"\n|\. |,? ?\b(?:because|since)\b", re.IGNORECASE
 _MARKUP = re.compile(r"[*`$]")
 
 
-def read_choice(completion: str, options: Options, letters: str, is_cut_off: bool = False) -> str | None:
-    """None unless it picks just one of `letters`. `options` has the texts that are known."""
-    for statement in statements(completion, is_cut_off, of_a_choice=True):
+def read_choice(completion: str, options: OptionTexts, letters: str, is_cut_off: bool = False) -> str | None:
+    """Returns None unless the completion picks exactly one of `letters`. `options` has the known option texts."""
+    for statement in stated_answers(completion, is_cut_off, of_a_choice=True):
         if picked := _picked(statement.text, options, letters):
             return picked.pop() if len(picked) == 1 else None
     answer = answer_text(completion)
@@ -51,7 +51,7 @@ def read_choice(completion: str, options: Options, letters: str, is_cut_off: boo
     return picked.pop() if len(picked) == 1 else None
 
 
-def _leading_choice(text: str, options: Options) -> str:
+def _leading_choice(text: str, options: OptionTexts) -> str:
     """The "B" or "B. tin" with which a reply opens, before it goes on to explain."""
     text = _MARKUP.sub("", text).lstrip()
     if not (label := _OPENING.match(text)) or len(_OPENING.findall(text)) > 1:
@@ -60,7 +60,7 @@ def _leading_choice(text: str, options: Options) -> str:
     return label[1] if rest and plain_text(said) in ("", options.get(label[1].upper())) else ""
 
 
-def _picked(text: str, options: Options, letters: str) -> set[str]:
+def _picked(text: str, options: OptionTexts, letters: str) -> set[str]:
     plain = plain_text(text)
     if (alone := _ALONE.fullmatch(plain)) and alone[1].upper() in letters:
         return {alone[1].upper()}
@@ -69,22 +69,22 @@ def _picked(text: str, options: Options, letters: str) -> set[str]:
     text = _MARKUP.sub("", without_text_commands(text)).strip()
     openings = [label for label in _OPENING.finditer(text) if label[1].upper() in letters]
     if len({label[1].upper() for label in openings}) == 1 and openings[0].start() == 0:
-        # It leads with its choice, so the reasons that follow may name other options.
+        # The reply leads with its choice, so the reasons that follow may name other options.
         rest = first_sentence(text[openings[0].end() :].partition("\n")[0].lstrip(".):, "))
         rest = "" if _REMARK_ON_ANOTHER.match(rest) and text.startswith(".", openings[0].end()) else rest
         return {openings[0][1].upper()} | _named(_REASON.split(rest)[0], options, letters)
     if (last := _CONCLUSION.search(text)) and (concluded := _named(_REASON.split(last[0])[0], options, letters)):
         return concluded
-    if _ONE_BY_ONE.search(text):  # its first reason is then no reason for a choice
+    if _ONE_BY_ONE.search(text):  # The reply goes through the options, so its first reason is not for a choice.
         return _named(text, options, letters)
     return _named(_REASON.split(text)[0], options, letters) or _named(text, options, letters)
 
 
-def _named(text: str, options: Options, letters: str) -> set[str]:
-    """The options that it names and does not deny."""
+def _named(text: str, options: OptionTexts, letters: str) -> set[str]:
+    """Returns the options that the text names and does not rule out."""
     named = set()
     unread = text
-    # Longest first, and blanked once found: "red car" does not also name "car", nor "vitamin C" option C.
+    # Longer options are matched first and blanked, so "red car" does not also name "car", nor "vitamin C" option C.
     for letter, option in sorted(options.items(), key=lambda entry: -len(entry[1])):
         if option and not (len(option) == 1 and option.isalpha()):
             words = r"\s+".join(map(re.escape, option.split()))

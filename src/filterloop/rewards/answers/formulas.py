@@ -1,4 +1,4 @@
-"""Whether a boxed answer, such as 2\\sqrt{3} or 48^\\circ, is the true one."""
+"""Checks whether a boxed answer, such as 2\\sqrt{3} or 48^\\circ, is the true one."""
 
 import math
 import re
@@ -32,7 +32,7 @@ _REWRITES = [
     )
 ]
 _IDLE_SPACE = re.compile(r"(?<!\d)\s+|\s+(?![\s\d])")
-# What is asked for, such as "x =" or "m \angle ABC =".
+# This matches the quantity that is asked for, such as "x =" or "m \angle ABC =".
 _SUBJECT = re.compile(r"[a-z\\{}_\s\u2220]+(?:_\{?\d+\}?\s*)?=")
 
 
@@ -45,7 +45,7 @@ def true_formula(answer: object) -> str:
 
 
 def matches(given: str, truth: str) -> bool:
-    """As a person would judge it: by value, without regard to units or to how it is written, and never roughly."""
+    """Compares by exact value, ignoring units and notation."""
     from filterloop.rewards.answers.arithmetic import have_equal_values
 
     if len(given) > max(_LONGEST, 2 * len(truth)):
@@ -65,7 +65,7 @@ def matches(given: str, truth: str) -> bool:
 
 
 def matches_like_mathruler(given: str, truth: str) -> bool:
-    """mathruler's own verdict, except that our parser takes the place of its last step, which runs text as code."""
+    """Returns mathruler's verdict, but our parser replaces its last step, which would run text as code."""
     from mathruler import grader
 
     from filterloop.rewards.answers.arithmetic import have_equal_values

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from filterloop.rewards.answers.numbers import SCALE_WORD, bare_number, read_number
-from filterloop.rewards.answers.statements import first_sentence, may_guess, statements, without_text_commands
+from filterloop.rewards.answers.statements import first_sentence, may_guess, stated_answers, without_text_commands
 from filterloop.rewards.answers.tags import answer_text, last_box
 
 LONGEST = 1000
@@ -73,7 +73,7 @@ _CLOSING_VALUE = re.compile(
 
 
 def is_solved(completion: str, truth: str, is_cut_off: bool = False) -> bool:
-    statement = next(statements(completion, is_cut_off), None)
+    statement = next(stated_answers(completion, is_cut_off), None)
     if not (statement or may_guess(completion, is_cut_off)):
         return False
     if statement and statement.kind == "box":
@@ -81,7 +81,7 @@ def is_solved(completion: str, truth: str, is_cut_off: bool = False) -> bool:
     said = first_sentence(statement.text) if statement else answer_text(completion).strip()
     is_prose = _PROSE.search(_COMMAND.sub("", said))
     true_value = bare_number(without_unit(truth, PLAIN_UNIT).removesuffix("\\%"))
-    is_working = statement and statement.may_open_the_working and "=" in said and true_value is not None
+    is_working = statement and statement.may_start_reasoning and "=" in said and true_value is not None
     # A lone $ or \[ opens a formula that is on the next line.
     if not (is_prose or is_working) and tidied(said):
         return _are_equal(said, truth)
@@ -108,7 +108,7 @@ def true_mathematics(answer: object) -> str:
 
 def _final_value(answer: str) -> str:
     """A short phrase, such as "all even numbers", is a value. A worked solution must state one, or end in one."""
-    if stated := next(statements(answer), None):
+    if stated := next(stated_answers(answer), None):
         if stated.kind != "phrase":
             return stated.text
         if not _is_a_solution(said := first_sentence(stated.text)) and tidied(said):
@@ -141,7 +141,7 @@ def _are_equal(given: str, truth: str) -> bool:
     if is_a_word or all(map(_TIME_OF_DAY.match, texts)) or all(map(_IN_A_BASE.search, texts)):
         return _LAYOUT.sub("", texts[0]).casefold() == _LAYOUT.sub("", texts[1]).casefold()
     directions = [_DIRECTION.findall(text.lower()) for text in texts]
-    if all(directions) and directions[0] != directions[1]:  # they would be dropped as units
+    if all(directions) and directions[0] != directions[1]:  # Directions would be dropped as units.
         return False
     as_written = given, truth
     truth = without_unit(truth, UNIT_IN_WORDS)
@@ -162,13 +162,13 @@ def _are_equal(given: str, truth: str) -> bool:
 
 
 def _alone(text: str) -> tuple[str, str]:
-    """An option's letter or its value, whichever the text is."""
+    """Returns (letter, value) for a text that is only one of the two. The other is empty."""
     letter = without_text_commands(text).strip("() ")
     return (letter, "") if re.fullmatch("[A-E]", letter) else ("", text)
 
 
 def _are_one_option(given: tuple[str, ...], truth: tuple[str, ...]) -> bool:
-    """Contests write "(C) 18". Each has a letter, a value or both, and whichever both have must agree."""
+    """Compares answers such as "(C) 18". Each has a letter, a value or both, and the parts they share must agree."""
     if given[0] and truth[0] and given[0] != truth[0]:
         return False
     return not (given[1] and truth[1]) or _are_equal(given[1], tidied(truth[1]))
@@ -187,7 +187,7 @@ def _latex_power(power: re.Match[str]) -> str:
 
 
 def without_unit(formula: str, plain: re.Pattern[str]) -> str:
-    """`plain` is what counts as a unit outside \\text, and not as a product of unknowns. "Million" stays."""
+    """Strips a trailing unit, but keeps a scale such as "million". `plain` matches the units outside \\text."""
     if not (unit := _TEXT_UNIT.search(formula) or plain.search(formula)) or _NO_UNIT.search(unit[1]):
         return formula
     scale = SCALE_WORD.search(unit[1])

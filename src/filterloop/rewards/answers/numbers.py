@@ -7,10 +7,10 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from filterloop.rewards.answers.statements import (
-    Statement,
+    StatedAnswer,
     first_sentence,
     may_guess,
-    statements,
+    stated_answers,
     without_text_commands,
 )
 from filterloop.rewards.answers.tags import answer_text
@@ -34,7 +34,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _OPERATOR = r"(?:[-+*/\u00d7\u00f7]|\*\*|\\times|\\cdot|\\div)"
-# What makes a number a piece of something else, such as the 2 of 2^5, of \sqrt{2} or of "2 or 3".
+# These patterns find a number that is part of something else, such as the 2 of 2^5, of \sqrt{2} or of "2 or 3".
 _GOES_ON = re.compile(
     rf"""\ ?(?:\^|[\u00b1-\u00b3\u00b9\u2070-\u207b\u03c0\u221a]|\\(?:pi|pm|sqrt|[dt]?frac)|(?:squared|cubed)\b)
        | [abijknqxyz]\b | \ ?pi\b | [:,.'_]\d
@@ -48,7 +48,7 @@ _LED_UP_TO = re.compile(
     re.VERBOSE,
 )
 _SOME = rf"[-{_CURRENCIES}]*\d[\d.,/]*+"
-# No number in these is an answer by itself. "2 hours, or 120 minutes" is not among them: it says one thing twice.
+# No number in these phrases is an answer by itself. "2 hours, or 120 minutes" does not match: it is one value.
 _UNSETTLED = re.compile(
     rf"""{_SOME}(?P<unit>(?:\ [a-z]+|%)?),?\ or\ (?:(?:maybe|perhaps|possibly)\ )?{_SOME}(?P=unit)(?![a-z])
        | \bbetween\ {_SOME}(?:\ [a-z]+)?\ and\ {_SOME}
@@ -86,8 +86,8 @@ _LONGEST_NUMBER = 400
 
 
 def read_number(text: str, is_cut_off: bool = False) -> Fraction | None:
-    """The number that is stated as the answer, or else the last one. None if that is a formula, or one of several."""
-    for statement in statements(text, is_cut_off):
+    """Returns the stated answer, or else the last number. It is None if that is in a formula, or one of several."""
+    for statement in stated_answers(text, is_cut_off):
         if statement.kind == "box":
             return _only_number(statement.text)
         if number := _opening_number(statement):
@@ -97,11 +97,11 @@ def read_number(text: str, is_cut_off: bool = False) -> Fraction | None:
 
 
 def true_number(answer: object) -> Fraction:
-    """A sample's answer as a number. Raises ValueError if it is none."""
+    """Converts a sample's answer to a number, or raises ValueError."""
     if isinstance(answer, int | float) and not isinstance(answer, bool) and abs(answer) < math.inf:
         return Fraction(str(answer))
     if isinstance(answer, str):
-        stated = next((statement.text for statement in statements(answer) if statement.kind != "phrase"), None)
+        stated = next((statement.text for statement in stated_answers(answer) if statement.kind != "phrase"), None)
         stated = answer_text(answer) if stated is None else stated
         if (number := _only_number(stated)) is not None:
             return number
@@ -130,12 +130,12 @@ def normalised(text: str) -> str:
 
 
 def without_separators(text: str) -> str:
-    """Without the commas, plain or LaTeX, between a number's thousands."""
+    """Removes thousands separators, plain or LaTeX."""
     return _GROUPED.sub(lambda number: number[0].replace(",", ""), _LATEX_SEPARATOR.sub(",", text))
 
 
 def in_the_questions_scale(text: str, question: str) -> str:
-    """To "how many million?", "5 million" is 5."""
+    """Drops the scale words that the question uses: if it asks "how many million?", "5 million" becomes 5."""
     asked = {word.lower() for word in SCALE_WORD.findall(question)}
     return SCALE_WORD.sub(lambda word: "" if word[1].lower() in asked else word[0], text)
 
@@ -173,11 +173,11 @@ _REWRITES: tuple[tuple[str, _Replacement], ...] = (
 _SPELLINGS = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
 
 
-def _opening_number(statement: Statement) -> re.Match[str] | None:
+def _opening_number(statement: StatedAnswer) -> re.Match[str] | None:
     sentence = first_sentence(normalised(statement.text))
     if statement.kind == "mark":  # elsewhere, a dash may start an item of a list
         sentence = _unwrapped(sentence)
-    if statement.may_open_the_working and _CALCULATION.match(sentence):
+    if statement.may_start_reasoning and _CALCULATION.match(sentence):
         return None
     while calculation := _CALCULATION.match(sentence):
         sentence = sentence[calculation.end() :]
@@ -186,12 +186,12 @@ def _opening_number(statement: Statement) -> re.Match[str] | None:
     if not number or statement.kind == "mark":
         return number
     rest = _REASON.split(sentence[number.end() :], maxsplit=1)[0]
-    is_working = _MORE_WORKING.search(rest) or (statement.may_open_the_working and len(rest.split()) > 1)
+    is_working = _MORE_WORKING.search(rest) or (statement.may_start_reasoning and len(rest.split()) > 1)
     return None if is_working or (number["divisor"] and re.match(r" of \$?\d", rest)) else number
 
 
 def _closing_number(text: str) -> re.Match[str] | None:
-    """The last, unless its sentence has just one other in bold, or it is the whole in "12 out of 30"."""
+    """Returns the last number, unless its sentence has one other in bold, or it is the 30 of "12 out of 30"."""
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     start = max((stop.end() for stop in _SENTENCE_END.finditer(text, 0, numbers[-1].start())), default=0)
@@ -203,7 +203,7 @@ def _closing_number(text: str) -> re.Match[str] | None:
 
 
 def _only_number(text: str) -> Fraction | None:
-    """Words may stand around it, such as its unit, and a left side may come before it. No other mathematics may."""
+    """Reads a lone number. It may have words around it, such as a unit, and a left-hand side, but no other terms."""
     left, _, text = normalised(text).rpartition("=")
     text = _unwrapped(text.strip())
     if _SEVERAL_CLAIMS.search(left) or not (number := _NUMBER.search(text)):
@@ -213,7 +213,7 @@ def _only_number(text: str) -> Fraction | None:
 
 
 def _unwrapped(text: str) -> str:
-    """Without brackets around a number, a plus before it, or a space after its minus."""
+    """Strips brackets around a number, a plus before it, or a space after its minus."""
     if inside := _IN_BRACKETS.fullmatch(text):
         return inside[1] or inside[2]
     return f"-{text[2:]}" if text.startswith("- ") else text.removeprefix("+")

@@ -13,7 +13,7 @@ from filterloop.rewards.answers.texts import plain_text
 
 OPTION_KEYS = ("options", "choices")
 """The columns that hold all of a question's options."""
-Options = dict[str, str]
+OptionTexts = dict[str, str]
 """Each option's plain text, by its capital letter, or by its digit if the prompt numbers them."""
 
 _LABEL = re.compile(r"(?<!\S)\(?([A-Z])(?:[.:]\s|\))")
@@ -32,8 +32,8 @@ _LETTERS = list(ascii_uppercase)
 _NUMBERS = [str(number) for number in range(1, 100)]
 
 
-def options_of(sample: Sample) -> Options:
-    """From its columns, or else from its prompt. Empty if it has none."""
+def options_of(sample: Sample) -> OptionTexts:
+    """Returns the options in the sample's columns, or else those in its prompt. There may be none."""
     in_columns = dict(zip(ascii_uppercase, map(plain_text, _in_columns(sample)), strict=False))
     asked = [message_text(message) for message in sample.messages if message.get("role") == "user"]
     found = (_listed_in(text, labels) for labels in (_LABELS, _OTHER_LABELS) for text in asked[-1:])
@@ -43,7 +43,7 @@ def options_of(sample: Sample) -> Options:
     return shown if not in_columns or (is_reordered and "A" in shown) else in_columns
 
 
-def true_letter(answer: object, options: Options, mode: str) -> str:
+def true_letter(answer: object, options: OptionTexts, mode: str) -> str:
     """The answer is a letter, an option's text, both, or an index from 0. Raises ValueError if it names no option."""
     if isinstance(answer, float) and answer.is_integer():
         answer = int(answer)
@@ -84,7 +84,7 @@ def letters_named(sample: Sample) -> set[str]:
 
 
 def ways_to_answer(sample: Sample) -> list[object]:
-    """The true option's letter, text or both, if the prompt shows a column's options under letters. Otherwise none.
+    """Lists the true option's letter, its text and both, if the prompt shows a column's options under letters.
 
     Raises ValueError for an answer that may be one option's value or another's index.
     """
@@ -102,14 +102,14 @@ def ways_to_answer(sample: Sample) -> list[object]:
     ]
 
 
-def option_in_answer(answer: object) -> Options:
-    """For a question whose options are unknown: the one that an answer such as "B. a dog" spells out."""
+def option_in_answer(answer: object) -> OptionTexts:
+    """Returns the one option that an answer such as "B. a dog" spells out, for a question with unknown options."""
     labelled = _LABELLED.fullmatch(str(answer).strip())
     return {labelled[1].upper(): plain_text(labelled[2])} if labelled and labelled[2] else {}
 
 
 def labelled_options(value: Any) -> list[tuple[str | None, str]]:
-    """Each option's own label, if it has one, and its text. Empty if the value is no list of options."""
+    """Parses a column's options as (own label or None, text). The list is empty if the value holds no options."""
     value = parsed(value)
     if isinstance(value, dict):
         named = {str(key).upper(): item for key, item in value.items() if item is not None}
@@ -140,7 +140,7 @@ def option_texts(value: Any) -> list[str]:
 
 
 def lettered(options: list[str]) -> str:
-    """A line for each. A list that is longer than the alphabet has dashes instead."""
+    """Writes each option on a lettered line. A list that is longer than the alphabet gets dashes instead."""
     labels = [f"{letter}." for letter in _LETTERS] if len(options) <= len(_LETTERS) else ["-"] * len(options)
     return "\n".join(f"{label} {option}" for label, option in zip(labels, options, strict=False))
 
@@ -161,7 +161,7 @@ def _listed(sample: Sample) -> object:
     return next((columns[name] for name in OPTION_KEYS if name in columns), None)
 
 
-def _listed_in(text: str, labels: list[re.Pattern[str]]) -> Options:
+def _listed_in(text: str, labels: list[re.Pattern[str]]) -> OptionTexts:
     """An option ends at the next label, or with its line."""
     run = max((_last_run(pattern.finditer(text)) for pattern in labels), key=len)
     ends = [label.start() for label in run[1:]] + [len(text)]
@@ -172,7 +172,7 @@ def _listed_in(text: str, labels: list[re.Pattern[str]]) -> Options:
 
 
 def _last_run(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
-    """From A or 1 upwards."""
+    """Returns the last run of consecutive labels that starts at A or 1."""
     run: list[re.Match[str]] = []
     last_run = run
     for label in labels:
@@ -185,7 +185,7 @@ def _last_run(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
 
 
 def _split_at_labels(text: str) -> list[str]:
-    """As in "A) oak B) tin". A later label has the form of the first, so that "set B." in an option ends nothing."""
+    """Splits text such as "A) oak B) tin". All labels have one form, so that "set B." does not split an option."""
     if not (first := _COLUMN_LABEL.match(text)) or first[1] not in "Aa1":
         return []
     starts = [0]

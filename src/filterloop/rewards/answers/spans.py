@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
-from filterloop.rewards.answers.statements import first_sentence, may_guess, statements, without_text_commands
+from filterloop.rewards.answers.statements import first_sentence, may_guess, stated_answers, without_text_commands
 from filterloop.rewards.answers.tags import answer_text, last_answer_block
 
 _UNITS = {
@@ -17,7 +17,7 @@ _UNITS = {
     r"milliseconds?|ms": 0.001,
 }
 _UNIT = rf" ?(?:{'|'.join(f'({names})' for names in _UNITS)})(?![a-z])"
-# A time is no piece of a name or of a longer number, and does not number a step.
+# A time is not part of a name or of a longer number, and is not a step's number.
 _START = r"(?:(?<![a-z\d.])(?<![a-z\d]_)(?<!step )|(?<=\dto)|(?<=\d[hm]))"
 _PIECES = {
     commas: re.compile(rf"{_START}((?:\d+:){{0,2}}{number})(?:{_UNIT})?", re.IGNORECASE)
@@ -44,9 +44,9 @@ _TIME_R1_NUMBER = re.compile(r"(?<![\d.])(?<!\d:)\d++(?:\.\d++)?+(?!:\d)")
 
 
 def read_span(text: str, is_cut_off: bool = False) -> Span | None:
-    """The span that is stated as the answer, or else its last, or its two times if it has just two."""
+    """Returns the stated span, or else the last span, or else the text's only two times."""
     answer = answer_text(text) if may_guess(text, is_cut_off) else ""
-    sure = (said for said in statements(text, is_cut_off) if not (answer and said.may_open_the_working))
+    sure = (said for said in stated_answers(text, is_cut_off) if not (answer and said.may_start_reasoning))
     stated = (first_sentence(said.text) for said in sure)
     if span := next(filter(None, map(_marked_span, chain(stated, [answer]))), None):
         return span
@@ -60,12 +60,12 @@ def read_span_like_time_r1(text: str) -> Span | None:
 
 
 def read_span_like_time_r1_eval(text: str) -> Span | None:
-    """Its inference parser, except that what follows the answer block never overrides it."""
+    """Time-R1's inference parser, except that text after the answer block never overrides the block."""
     return _last_pair(text.rpartition("</answer>")[0]) or _last_pair(text)
 
 
 def read_span_like_time_r1_difficulty(text: str) -> Span | None:
-    """That, or else the first two numbers: of the answer block if there is one, not of the reasoning."""
+    """Time-R1's inference parser, falling back on the first two numbers of the answer block, or else of the text."""
     numbers = _TIME_R1_NUMBER.findall(last_answer_block(text) or text)
     fallback = (float(numbers[0]), float(numbers[1])) if len(numbers) > 1 else None
     return read_span_like_time_r1_eval(text) or fallback
@@ -80,7 +80,7 @@ SPAN_READERS: dict[str, Callable[[str], Span | None]] = {
 
 
 def true_span(answer: object) -> Span:
-    """A sample's answer as a span. Raises ValueError if it is none."""
+    """Converts a sample's answer to a span, or raises ValueError."""
     try:
         ends = answer
         if isinstance(answer, str):
@@ -109,12 +109,12 @@ def alignment(predicted: Span, truth: Span, duration: float) -> float:
 @dataclass(frozen=True)
 class Time:
     text: str
-    """All of the text that it was found in."""
+    """The whole text in which the time was found."""
     start: int
     end: int
     seconds: float
     units: tuple[float, ...]
-    """Those that it names, each in seconds. Clock time counts as seconds."""
+    """The length in seconds of each unit that the time names. Clock time counts as seconds."""
 
     @property
     def is_bare(self) -> bool:
@@ -126,7 +126,7 @@ class Time:
 
 
 def times_in(text: str, *, commas: bool = False) -> list[Time]:
-    """With `commas`, one between digits marks thousands or decimals."""
+    """Finds times such as "65", "1:05" or "1 min 5 s". With `commas`, a comma may mark thousands or decimals."""
     times: list[Time] = []
     for piece in _PIECES[commas].finditer(text):
         written, *names = piece.groups()
@@ -155,7 +155,7 @@ def _number(written: str) -> float:
 
 
 def _marked_span(text: str) -> Span | None:
-    """The last "a to b", or else a start and an end that are named so, "[a, b]" or "a and b". Never swapped."""
+    """Returns the last "a to b", or else a labelled start and end, "[a, b]" or "a and b". Ends are never swapped."""
     text = _plain(text)
     # In "12,5 to 17,8" the commas are within numbers. In "[100,200]" and "3 to 9,10 to 12" they are not.
     if len(times := times_in(text, commas=True)) != 2 or not _JOINS.fullmatch(text, times[0].end, times[1].start):

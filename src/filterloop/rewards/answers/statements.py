@@ -1,4 +1,4 @@
-"""Where a completion says that this is its answer: in a box, after ####, or after words such as "the answer is"."""
+"""Finds where a completion states its answer: in a box, after ####, or after words such as "the answer is"."""
 
 import re
 from collections.abc import Iterator
@@ -37,36 +37,38 @@ _LONGEST_LEAD = 20
 _SUPPOSING = re.compile(r"\b(?:if|maybe|perhaps|suppose|assume|assuming|whether)(?: that)? (?:the )?\Z", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|[\n\u3002]")
-# What shows that a line was past its answer when it was cut off: a reason, further words, or a closing mark.
+# These show that a line was past its answer when it was cut off: a reason, further words, or a closing mark.
 _PAST_THE_ANSWER = re.compile(
     r"[.!?]\s|\u3002|\b(?:because|since|which)\b|^(?!.*\bor\b).*\S [a-z]{2,},? [a-z]+ |\w(?:\)|\*\*|\"|\}?\$)\.?$"
 )
 
 
 @dataclass(frozen=True)
-class Statement:
+class StatedAnswer:
     kind: Literal["box", "mark", "phrase"]
     text: str
-    """What the box holds, or the rest of the line."""
-    may_open_the_working: bool = False
-    """After a plain "Answer:", a whole sentence is more likely the start of the working than its result."""
+    """The contents of the box, or the rest of the line."""
+    may_start_reasoning: bool = False
+    """Whether the text follows a plain "Answer:", where a whole sentence more likely starts the reasoning."""
 
 
 def may_guess(completion: str, is_cut_off: bool) -> bool:
-    """Whether its last number, or the like, may be taken for its answer. In a cut-off text, that is mere working."""
+    """Whether an unmarked value, such as the last number, may count as the answer. In truncated text it may not."""
     return not is_cut_off or last_answer_block(with_plain_tags(completion)) == answer_text(completion)
 
 
-def statements(completion: str, is_cut_off: bool = False, *, of_a_choice: bool = False) -> Iterator[Statement]:
-    """The most binding first: the last box and the #### marks from the end backwards, then the phrases likewise."""
+def stated_answers(completion: str, is_cut_off: bool = False, *, of_a_choice: bool = False) -> Iterator[StatedAnswer]:
+    """Yields the most explicit answers first: the last box and #### marks, then phrases, each from last to first."""
     answer = _BOX_OPENER.sub(r"\\boxed{", answer_text(completion))
     if not may_guess(completion, is_cut_off):
         answer = _without_unfinished_end(answer)
     answer = _EMPTY_BOX.sub("", _BARE_BOX.sub(r"\\boxed{\1}", answer))
-    found = [(position, Statement("mark", line)) for position, line in _marked_lines(answer)][-_MOST_OF_A_KIND:]
+    found = [(position, StatedAnswer("mark", line)) for position, line in _marked_lines(answer)][-_MOST_OF_A_KIND:]
     if boxes := dict.fromkeys(map(str.strip, last_boxes(answer))):
-        found.append((answer.rfind("\\boxed{"), Statement("box", ", ".join(boxes))))
-        found += [(last.start(), Statement("box", last[1])) for last in _FINAL_FORMULA.finditer(answer, found[-1][0])]
+        found.append((answer.rfind("\\boxed{"), StatedAnswer("box", ", ".join(boxes))))
+        found += [
+            (last.start(), StatedAnswer("box", last[1])) for last in _FINAL_FORMULA.finditer(answer, found[-1][0])
+        ]
     yield from (statement for _, statement in sorted(found, key=lambda entry: -entry[0]))
     # In a word problem, "the first option is $5" states no answer.
     phrases = [phrase for phrase in _PHRASE.finditer(answer) if of_a_choice or not phrase["choice"]]
@@ -81,7 +83,7 @@ def statements(completion: str, is_cut_off: bool = False, *, of_a_choice: bool =
         if phrase["key"] and (value := _JSON_VALUE.match(line)):
             line = (value[1] or value[2] or "").strip()
         if line:
-            yield Statement("phrase", line, may_open_the_working=not any(phrase.groups()))
+            yield StatedAnswer("phrase", line, may_start_reasoning=not any(phrase.groups()))
 
 
 def first_sentence(text: str) -> str:
@@ -93,7 +95,7 @@ def without_text_commands(text: str) -> str:
 
 
 def _without_unfinished_end(answer: str) -> str:
-    """A closing "the answer is 4" may have been on its way to 42."""
+    """Drops a truncated last line, since "the answer is 4" may have been on its way to 42."""
     answer = without_open_box(answer)
     line_start = answer.rfind("\n") + 1
     openers = (one for opener in (_MARK, _PHRASE, _BARE_BOX) for one in opener.finditer(answer, line_start))
@@ -103,7 +105,7 @@ def _without_unfinished_end(answer: str) -> str:
 
 
 def _is_an_aside(phrase: re.Match[str]) -> bool:
-    """Such as "a tempting option is", which counts only where nothing else is stated."""
+    """An aside, such as "a tempting option is", counts only if nothing else is stated."""
     start = phrase.start()
     return bool(phrase["choice"]) and not _LEAD_TO_A_CHOICE.search(phrase.string, max(0, start - _LONGEST_LEAD), start)
 
@@ -127,7 +129,7 @@ def _marked_lines(answer: str) -> Iterator[tuple[int, str]]:
 
 
 def _line_at(text: str, position: int) -> tuple[str, int]:
-    """The next line that says anything, and where it ends."""
+    """Returns the next line that is not blank, and the position of its end."""
     line = _LINE.match(text, position)
     assert line is not None
     return _END_OF_BOLD.sub("", line[1]).strip(), line.end()

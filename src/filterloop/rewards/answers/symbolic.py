@@ -1,8 +1,8 @@
 """math-verify's verdict on two formulas, with no text run as code and a limit on its time.
 
-Left alone, it hands pieces of its input to `eval` through SymPy, rounds to six decimals, and reports a comparison
-that ran out of time as a wrong answer. Signals and patches make this module one for a process's main thread, which is
-where a Grader calls it.
+By default math-verify passes its input to `eval` through SymPy, rounds to six decimals, and reports a comparison
+that ran out of time as a wrong answer. This module uses signals and patches, so it works only in a process's main
+thread, which is where a Grader calls it.
 """
 
 import logging
@@ -19,33 +19,33 @@ from latex2sympy2_extended import NormalizationConfig
 from math_verify.grader import is_relation
 from sympy.parsing import sympy_parser
 
-# Of the processor, not of the clock, so that a busy machine gives the same grades.
+# The limit is CPU time and not wall time, so that a busy machine gives the same grades.
 CPU_SECONDS = 5.0
 _AGREEING_DIGITS = 60
 _MOST_DIGITS = 100_000
 _DECIMAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,4})?", re.ASCII)
-# Its parser takes these for constants even with a subscript, so that I_1 would equal I_2.
+# math-verify takes these names for constants even with a subscript, so that I_1 would equal I_2.
 _RESERVED_NAME = re.compile(r"(?<![a-zA-Z\\])([EIe]|\\gamma)_\{")
 _HAS_I = re.compile(r"(?<![a-zA-Z])i")
-# Its list of units has single letters, by which 2s would equal 2t.
+# math-verify's units include single letters, by which 2s would equal 2t.
 _LATEX = math_verify.LatexExtractionConfig(
     normalization_config=NormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all", equations=False
     )
 )
-# It warns that its own time limit is off.
+# math-verify warns that its own time limit is off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, since math-verify would take that for a wrong answer."""
+    """It is not an Exception, since math-verify would catch that and report a wrong answer."""
 
 
 def are_equivalent(given: str, truth: str) -> bool:
     """Raises TimeoutError if it cannot tell in time."""
     with _without_eval(), _time_limit():
         givens, truths = _parsed(given), _parsed(truth)
-        if not (givens and truths) or (_is_astronomical(givens[0]) and not _is_astronomical(truths[0])):
+        if not (givens and truths) or (_is_huge(givens[0]) and not _is_huge(truths[0])):
             return False
         # math-verify takes any two tiny numbers for equal.
         if (one := _as_rational(givens[0])) is not None and (other := _as_rational(truths[0])) is not None:
@@ -81,13 +81,13 @@ def _as_complex(expression: Any) -> list[Any]:
 
 
 def _parsed(formula: str) -> list[Any]:
-    """Its expression if it has one, then its tidied text."""
+    """Returns the formula's SymPy expression, if it parses, followed by its normalised text."""
     formula = _RESERVED_NAME.sub(lambda name: f"\\xi_{{{ord(name[1][-1])}", formula)
     return list(math_verify.parse(f"\\boxed{{{formula}}}", [_LATEX], parsing_timeout=None))
 
 
 def _as_rational(expression: Any) -> Any:
-    """None for a percentage too, which may stand for either of two values."""
+    """Returns the exact rational value, or None. A percentage gives None, since 5% may mean 5 or 0.05."""
     nodes = sympy.preorder_traversal(expression)
     if not all(isinstance(node, sympy.Rational | sympy.Add | sympy.Mul | sympy.Pow) for node in nodes):
         return None
@@ -95,8 +95,8 @@ def _as_rational(expression: Any) -> Any:
     return value if value.is_Rational else None
 
 
-def _is_astronomical(expression: Any) -> bool:
-    """From the inside out, so that nothing is evaluated before its parts are known to be small."""
+def _is_huge(expression: Any) -> bool:
+    """Checks from the leaves upwards, so that nothing is evaluated before its parts are known to be small."""
     for node in sympy.postorder_traversal(expression):
         if isinstance(node, sympy.Pow) and node.is_number:
             digits = (node.exp.evalf() * sympy.log(abs(node.base.evalf()), 10)).evalf()
@@ -120,7 +120,7 @@ def _without_eval() -> Iterator[None]:
 
 
 def _number_or_name(text: str, *_: object, **__: object) -> Any:
-    """In place of SymPy's parser. A decimal becomes a fraction, which is never rounded."""
+    """Replaces SymPy's parser. A decimal becomes a fraction, which is never rounded."""
     if _DECIMAL.fullmatch(text):
         return sympy.Rational(text)
     if text.isidentifier():
@@ -135,7 +135,7 @@ def _time_limit() -> Iterator[None]:
 
     before = signal.signal(signal.SIGPROF, interrupt)
     try:
-        # It repeats, in case a bare `except` swallows it.
+        # The timer repeats, in case a bare `except` swallows the interruption.
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS, 0.5)
         yield
     except _OutOfTime:

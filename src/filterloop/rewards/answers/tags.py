@@ -9,7 +9,7 @@ _TAG = re.compile(r"</?(?:answer|think)>", re.IGNORECASE | re.ASCII)
 _END_TOKEN = re.compile(r"</s>|<\|(?:im_end|endoftext|eot_id|end)\|>|<end_of_turn>|<eos>")
 _BRACE = re.compile(r"\\[\\{}]|[{}]")
 _LAYOUT = re.compile(r"(?:\\(?:q?quad|text\w*|mathrm|mbox|[^a-zA-Z])|[\s${}~*&])++")
-# Nothing, a comma or an "and" before the next value or its name, or an "or" that corrects nothing.
+# Listed boxes are joined by nothing, a comma, an "and", the next value's name, or an "or" that corrects nothing.
 _BETWEEN_BOXES = re.compile(
     r"\. ?Or,? ?|"
     r"(?:[,;/]|(?:[\w()]+ ){0,3},? ?and)? ?(?:[a-zA-Z][\w ]{0,3}= ?)?|[^.!?]{0,20}\bor\b(?! rather)[^.!?]{0,25}"
@@ -18,12 +18,14 @@ _OR_A_NUMBER = re.compile(r" ?,? ?or (?:maybe )?(\d+) ?\.? ?\Z")
 _MOST_BOXES = 20
 _BLOCK_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
-_Reading = TypeVar("_Reading")
+T = TypeVar("_Reading")
 _SENTENCE_END = re.compile(r"[.!?]\s")
 
 
 @dataclass(frozen=True)
 class Turn:
+    """An assistant's turn, which the prompt may have begun and the token limit may have ended."""
+
     text: str
     opening: str = ""
     """The start of the turn that the prompt holds: a prefill, or a `<think>` from the chat template."""
@@ -31,7 +33,7 @@ class Turn:
 
     @property
     def with_open_tags(self) -> str:
-        """The completion after the opening's tags, but not its words, which the model cannot help."""
+        """The completion, preceded by the opening's tags but not by its words, which the model did not write."""
         tags = "".join(tags_in(self.opening)).rpartition("</answer>")[2]
         if "think>" in tags:  # some templates turn reasoning off with a lone </think>
             tags = "<think>" + tags.rpartition("<think>")[2]
@@ -43,14 +45,14 @@ class Turn:
         """The completion without the reasoning that the opening began. It is empty if that is never closed."""
         return with_plain_tags(self.text).partition("</think>")[2] if self._opens_reasoning else self.text
 
-    def read(self, reader: Callable[[str], _Reading]) -> _Reading:
-        """What `reader` finds in the turn, or its None or False. A prefill may lead up to an answer, but gives none."""
+    def read(self, reader: Callable[[str], T]) -> T:
+        """Applies `reader` to the turn. A prefill may lead up to an answer, but an answer in it does not count."""
         said = with_plain_tags(self.opening).rpartition("</think>")[2]
         lead = "" if self._opens_reasoning else _SENTENCE_END.split(said)[-1].lstrip()
         reading = reader(lead + self.reply)
         if not lead or reading is None or reading is False:
             return reading
-        # The full stop shows a reader of cut-off text that the lead is whole.
+        # The full stop tells a reader of truncated text that the lead is complete.
         return reader(self.reply) if reading == reader(f"{lead}.\n") else reading
 
     @property
@@ -67,7 +69,7 @@ def tags_in(text: str) -> list[str]:
 
 
 def last_answer_block(text: str) -> str | None:
-    """What the last closed answer block holds."""
+    """Returns the contents of the last closed answer block."""
     before, closed, _ = text.rpartition("</answer>")
     _, opened, inside = before.rpartition("<answer>")
     return inside if closed and opened else None
@@ -89,7 +91,7 @@ def answer_text(text: str) -> str:
 
 
 def last_box(text: str, *, counts_escaped_braces: bool = False) -> str | None:
-    """verl counts them, although `\\left\\{` need not be closed."""
+    """Returns the contents of the last box. verl counts escaped braces, although `\\left\\{` need not be closed."""
     _, opened, rest = text.rpartition("\\boxed{")
     depth = 1
     for brace in _BRACE.finditer(rest if opened else ""):
@@ -101,13 +103,13 @@ def last_box(text: str, *, counts_escaped_braces: bool = False) -> str | None:
 
 
 def without_open_box(text: str) -> str:
-    """Without a last box that was cut off, which states nothing."""
+    """Drops a last box that was cut off, since it states nothing."""
     before, opened, _ = text.rpartition("\\boxed{")
     return before if opened and last_box(text) is None else text
 
 
 def last_boxes(text: str) -> list[str]:
-    """What the last box holds, and those listed with it, as in "\\boxed{2} or \\boxed{3}"."""
+    """Returns the contents of the last box and of those listed with it, as in "\\boxed{2} or \\boxed{3}"."""
     boxes: list[str] = []
     while len(boxes) < _MOST_BOXES and (box := last_box(text)) is not None:
         text, _, rest = text.rpartition("\\boxed{")
@@ -129,7 +131,7 @@ def is_think_then_answer(text: str) -> bool:
 
 
 def is_think_then_answer_like_time_r1(text: str) -> bool:
-    """Blocks may repeat."""
+    """Time-R1's format check, which allows repeated blocks."""
     text = text.strip()
     if not (text.startswith("<think>") and text.endswith("</answer>")):
         return False
