@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filterloop.config.task import GENERATED, DataConfig, Sources
+from filterloop.config.task import GENERATED, PLACEHOLDER, DataConfig, Sources
 from filterloop.data.formats.builtin import format_of, is_time_r1, load_format
 from filterloop.data.formats.fields import ANSWER_KEYS, column_name, first_column, get_field
 from filterloop.data.formats.layouts import map_columns, roles_by_column
@@ -17,7 +17,6 @@ from filterloop.data.generated import generated_rows
 from filterloop.data.io.cells import is_a_list_of_texts, read_cells
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import TOO_DEEP, Pick, Row, require_shallow
-from filterloop.data.prompts.rendering import columns_in
 from filterloop.errors import BadInput, Broken, Unusable
 from filterloop.plugins import is_reference
 from filterloop.records.intake import SetAside
@@ -68,7 +67,7 @@ class SampleReader:
         self._files = files or {}
         self._takes_media = takes_media
         self._prober = prober
-        templated, trusts_answer = columns_in(template), self._writes_answer or is_reference(settings.format)
+        templated, trusts_answer = _template_columns(template), self._writes_answer or is_reference(settings.format)
         self._row_options = Options(settings.columns, templated, takes_media, trusts_answer)
         mapped = [
             name(column) for column in settings.columns.values() if column for name in (column_name, first_column)
@@ -172,6 +171,12 @@ class SampleReader:
             return lambda: (probed(), is_named, remarks)
         named_only = replace(sample, media=tuple(replace(medium, content=None) for medium in sample.media))
         return lambda: (named_only, is_named, remarks)
+
+
+def _template_columns(template: str) -> set[str]:
+    """Returns the columns that `prompt.template` shows, whole or in part."""
+    paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
+    return {name for path in paths for name in (column_name(path), first_column(path))}
 
 
 def _raising(error: ValueError) -> _Finish:

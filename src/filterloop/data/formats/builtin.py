@@ -20,9 +20,9 @@ from filterloop.data.formats.fields import (
 )
 from filterloop.errors import BadInput, did_you_mean
 
-_LETTERS = "ABCDE"
-_OPTIONS = [f"a{index}" for index in range(len(_LETTERS))]
-_INSTRUCTION = "Answer with the letter of the right option."
+_NEXTQA_LETTERS = "ABCDE"
+_NEXTQA_OPTIONS = [f"a{index}" for index in range(len(_NEXTQA_LETTERS))]
+_NEXTQA_INSTRUCTION = "Answer with the letter of the right option."
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
 _RANGE = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*-\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*")
@@ -73,7 +73,7 @@ def nextqa_row(row: Fields) -> Fields:
 
 
 def _has_options(row: Fields) -> bool:
-    return all(has_column(row, (name,)) for name in (*_OPTIONS, "question", "answer"))
+    return all(has_column(row, (name,)) for name in (*_NEXTQA_OPTIONS, "question", "answer"))
 
 
 def _is_open_ended(row: Fields) -> bool:
@@ -82,15 +82,15 @@ def _is_open_ended(row: Fields) -> bool:
 
 
 def _multiple_choice(row: Fields) -> Fields:
-    question, options = get_field(row, ("question",)), [get_field(row, (name,)) for name in _OPTIONS]
+    question, options = get_field(row, ("question",)), [get_field(row, (name,)) for name in _NEXTQA_OPTIONS]
     if not isinstance(question, str) or not question.strip():
         raise ValueError("its question has no text")
     if None in options:
         raise ValueError("one of its options, a0 to a4, is empty")
     choices = [str(option).strip() for option in options]
-    lines = [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, choices, strict=True)]
+    lines = [f"{letter}. {choice}" for letter, choice in zip(_NEXTQA_LETTERS, choices, strict=True)]
     known: Fields = {
-        "prompt": "\n".join([question.strip(), *lines, _INSTRUCTION]),
+        "prompt": "\n".join([question.strip(), *lines, _NEXTQA_INSTRUCTION]),
         "answer": _letter(str(get_field(row, ("answer",))).strip(), choices, is_original=has_column(row, ("qid",))),
         "choices": choices,
     }
@@ -108,11 +108,11 @@ def _letter(answer: str, choices: list[str], *, is_original: bool) -> str:
     if place := re.fullmatch(r"([0-4])(\.0)?", answer):
         if not is_original and answer in choices and choices[int(place[1])] != answer:
             raise ValueError("its answer is one option's text and another's place from 0; give the option's letter")
-        return _LETTERS[int(place[1])]
-    if len(answer) == 1 and answer in _LETTERS:
+        return _NEXTQA_LETTERS[int(place[1])]
+    if len(answer) == 1 and answer in _NEXTQA_LETTERS:
         return answer
     if choices.count(answer) == 1:
-        return _LETTERS[choices.index(answer)]
+        return _NEXTQA_LETTERS[choices.index(answer)]
     raise ValueError("its answer is neither 0 to 4, A to E, nor the text of one option")
 
 

@@ -59,7 +59,7 @@ def with_hub_retries(subject: str, ask: Callable[[], T]) -> T:
     import tenacity  # A trainer's own environment may lack it, and local files do not need it.
 
     def fault(state: tenacity.RetryCallState) -> BaseException | None:
-        return _retryable_cause(state.outcome and state.outcome.exception())
+        return _retryable_cause(state.outcome.exception() if state.outcome else None)
 
     def wait_seconds(state: tenacity.RetryCallState) -> int:
         backoff: int = 2 ** (state.attempt_number - 1)

@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any
 
 from filterloop.config.task import PLACEHOLDER, PromptConfig
-from filterloop.data.formats.fields import column_name, first_column, value_at
+from filterloop.data.formats.fields import value_at
 from filterloop.data.prompts.chat_template import MARK, THINK, ChatTemplate, TurnFormat
 from filterloop.data.prompts.tool_use import renderable_messages, unlisted_tools, with_calls_as_text
 from filterloop.records.samples import Message, Sample, message_text
@@ -187,12 +187,6 @@ def has_prefill(sample: Sample) -> bool:
 
 def without_prefill(sample: Sample) -> Sample:
     return replace(sample, prompt=sample.prompt[:-1]) if sample.prompt and has_prefill(sample) else sample
-
-
-def columns_in(template: str) -> set[str]:
-    """Returns the columns that `prompt.template` shows, whole or in part."""
-    paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
-    return {name for path in paths for name in (column_name(path), first_column(path))}
 
 
 def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:

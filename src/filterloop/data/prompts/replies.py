@@ -42,7 +42,7 @@ def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
 
 
 class ScoredText:
-    """Tokenizes a prompt and a reply for a reward model. Its methods raise ValueError for what the model cannot take."""
+    """Tokenizes a prompt and a reply for a reward model. It raises ValueError for what the model cannot take."""
 
     def __init__(self, part: RewardPart, config: Config, media: MediaAccess) -> None:
         folder, vision = Path(str(part.model)), None

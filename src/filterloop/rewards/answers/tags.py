@@ -18,7 +18,7 @@ _OR_A_NUMBER = re.compile(r" ?,? ?or (?:maybe )?(\d+) ?\.? ?\Z")
 _MOST_BOXES = 20
 _BLOCK_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
-T = TypeVar("_Reading")
+T = TypeVar("T")
 _SENTENCE_END = re.compile(r"[.!?]\s")
 
 
