@@ -1,4 +1,4 @@
-"""Training samples back as the rows that they were read from, for a trainer that reads the files' own format."""
+"""Maps training samples back to their source rows, for a trainer that reads the files' own format."""
 
 import json
 from array import array
@@ -25,6 +25,24 @@ from filterloop.records.samples import Ids, Sample, id_array, places_of
 from filterloop.records.stored import read_table
 
 
+class Origins:
+    """Records each sample's file and row. Files are stored by index, since a stored intake outlives their paths."""
+
+    def __init__(self) -> None:
+        self._ids: list[str] = []
+        self._files, self._rows = array("q"), array("q")
+
+    def noting(self, samples: Iterable[tuple[Sample, Pick]]) -> Iterator[Sample]:
+        for sample, origin in samples:
+            self._ids.append(sample.id)
+            self._files.append(origin.file)
+            self._rows.append(origin.row)
+            yield sample
+
+    def table(self) -> pa.Table:
+        return pa.table({"id": id_array(self._ids), "file": np.array(self._files), "row": np.array(self._rows)})
+
+
 def write_source_rows(
     ids: Sequence[str], splits: Splits, settings: DataConfig, files: Mapping[str, list[Path]], stem: Path
 ) -> Path:
@@ -48,14 +66,14 @@ def picks_of(ids: Sequence[str], origins: pa.Table, scores: Mapping[str, float] 
 
 
 def narrowed(sources: Sequence[DataFile], picks: Sequence[Pick]) -> tuple[list[DataFile], list[Pick]]:
-    """To the files that have a row among the picks, since only those need be alike."""
+    """Drops the files that have no picked row, since only the others must share a format."""
     used = {place: new for new, place in enumerate(sorted({pick.file for pick in picks}) or [0])}
     return [sources[place] for place in used], [pick._replace(file=used[pick.file]) for pick in picks]
 
 
 @contextmanager
 def opened_sources(settings: DataConfig, files: Mapping[str, list[Path]], scratch: Path) -> Iterator[list[DataFile]]:
-    """The files of `data.train`, in the order of intake's origins. A generated set becomes a file for the while."""
+    """Opens the files of `data.train`, in the order of intake's origins. A generated set becomes a temporary file."""
     mapped = [column_name(column) for column in settings.columns.values() if column]
     scratch.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", suffix=".partial", dir=scratch) as folder:
@@ -75,27 +93,8 @@ def _generate(source: str, path: Path) -> Path:
     return path
 
 
-# MERGED: Which row of which file each training sample was read from.
-class Origins:
-    """A file is known by its place among those of `data.train`, since a stored intake outlives their paths."""
-
-    def __init__(self) -> None:
-        self._ids: list[str] = []
-        self._files, self._rows = array("q"), array("q")
-
-    def noting(self, samples: Iterable[tuple[Sample, Pick]]) -> Iterator[Sample]:
-        for sample, origin in samples:
-            self._ids.append(sample.id)
-            self._files.append(origin.file)
-            self._rows.append(origin.row)
-            yield sample
-
-    def table(self) -> pa.Table:
-        return pa.table({"id": id_array(self._ids), "file": np.array(self._files), "row": np.array(self._rows)})
-
-
 def origins_by_reading(settings: DataConfig, files: Mapping[str, list[Path]], wanted: Ids) -> pa.Table:
-    """Without the model and the reward, on which a hashed id depends. The reading that finds most ids is theirs."""
+    """Rebuilds the origins without the model and the reward, by trying each reader setting that can affect an id."""
     best, most = None, -1
     for reads_spans, takes_media in product((True, False), repeat=2):
         reader = SampleReader(settings, lambda _: None, takes_media=takes_media, files=files, reads_spans=reads_spans)

@@ -1,4 +1,4 @@
-"""Reading a video as a player shows it, with PyAV."""
+"""Decodes a video with PyAV, with the timing and orientation that a player would show."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,72 +14,10 @@ from numpy.typing import NDArray
 from filterloop import heartbeat
 from filterloop.errors import Broken
 
-# MERGED: When a video's frames are on screen, and which of them a crop keeps.
 _SCREEN_RATE = 30.0
 _ROUNDING_SECONDS = 1e-3
 # Tools that cut at key frames miss the times that they were asked for by about this much.
 _CUTTING_SLACK_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class Timeline:
-    ticks: NDArray[np.int64]
-    """Each frame's time stamp, in the order in which they are shown."""
-    key_ticks: NDArray[np.int64]
-    """Those at which decoding can start. Empty if the file's time stamps cannot be relied on."""
-    tick_seconds: float
-    delay_seconds: float
-    """From the start of the file to the first frame. Cutting without encoding can leave seconds of sound alone."""
-    last_frame_seconds: float
-    stated_rate: float
-    height: int
-    width: int
-
-    @property
-    def seconds(self) -> NDArray[np.float64]:
-        return np.asarray((self.ticks - self.ticks[0]) * self.tick_seconds + self.delay_seconds)
-
-    def even_frames(self) -> tuple[int, float]:
-        """The count and rate of evenly spaced frames that show the same. With a constant rate, the video's own."""
-        if rate := self._constant_rate():
-            return len(self.ticks), rate
-        duration = float(self.seconds[-1] + self.last_frame_seconds)
-        rate = max(_SCREEN_RATE, len(self.ticks) / duration)
-        return max(1, round(duration * rate)), rate
-
-    def on_screen(self, even_indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The stored frame that each of those shows."""
-        if self._constant_rate():
-            return even_indices
-        times = even_indices / self.even_frames()[1]
-        return np.maximum(np.searchsorted(self.seconds, times + _ROUNDING_SECONDS, side="right") - 1, 0)
-
-    def _constant_rate(self) -> float | None:
-        count, seconds = len(self.ticks), self.seconds
-        measured = (count - 1) / seconds[-1] if seconds[-1] else 1 / self.last_frame_seconds
-        for rate in (self.stated_rate, measured):
-            if rate and np.abs(seconds * rate - np.arange(count)).max() < 0.5 and self.last_frame_seconds * rate < 2.5:
-                return float(rate)
-        return None
-
-
-def cropped(
-    frames: int, rate: float, start: float | None, end: float | None, already_cut: Literal["auto", True, False]
-) -> range:
-    """The frames that a row's crop keeps."""
-    length, start = frames / rate, start or 0.0
-    looks_cut = start and end and abs(length - (end - start)) <= min(_CUTTING_SLACK_SECONDS, abs(length - end))
-    if already_cut is True or (already_cut == "auto" and looks_cut):
-        return range(frames)
-    kept = range(math.floor(start * rate), frames if end is None else min(frames, math.floor(end * rate)))
-    # From 0, a shorter file is the same video either way. Otherwise every time in it would be a guess.
-    if start >= length or (start and end is not None and end > length + _CUTTING_SLACK_SECONDS):
-        raise Broken(
-            "the video ends before its crop does; if the file is already cut, see data.already_cut",
-            f"it lasts {length:.1f} s, and the crop starts at {start:g} s",
-        )
-    return kept or range(kept.start, kept.start + 1)
-
 
 Pixels = NDArray[np.uint8]
 
@@ -95,6 +33,48 @@ _LONGEST_HOURS = 12
 _MOST_FRAME_PIXELS = 8192 * 8192
 _USUAL_RATE = 25
 _USUAL_DELAY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Timeline:
+    ticks: NDArray[np.int64]
+    """Each frame's time stamp, in the order in which they are shown."""
+    key_ticks: NDArray[np.int64]
+    """The time stamps of the key frames. It is empty if the file's time stamps are unreliable."""
+    tick_seconds: float
+    delay_seconds: float
+    """The time before the first frame. Cutting without re-encoding can leave seconds of sound alone."""
+    last_frame_seconds: float
+    stated_rate: float
+    height: int
+    width: int
+
+    @property
+    def seconds(self) -> NDArray[np.float64]:
+        return np.asarray((self.ticks - self.ticks[0]) * self.tick_seconds + self.delay_seconds)
+
+    def even_frames(self) -> tuple[int, float]:
+        """Returns the frame count and rate after resampling to a constant rate. A constant-rate video keeps its own."""
+        if rate := self._constant_rate():
+            return len(self.ticks), rate
+        duration = float(self.seconds[-1] + self.last_frame_seconds)
+        rate = max(_SCREEN_RATE, len(self.ticks) / duration)
+        return max(1, round(duration * rate)), rate
+
+    def on_screen(self, even_indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Maps indices of resampled frames to indices of stored frames."""
+        if self._constant_rate():
+            return even_indices
+        times = even_indices / self.even_frames()[1]
+        return np.maximum(np.searchsorted(self.seconds, times + _ROUNDING_SECONDS, side="right") - 1, 0)
+
+    def _constant_rate(self) -> float | None:
+        count, seconds = len(self.ticks), self.seconds
+        measured = (count - 1) / seconds[-1] if seconds[-1] else 1 / self.last_frame_seconds
+        for rate in (self.stated_rate, measured):
+            if rate and np.abs(seconds * rate - np.arange(count)).max() < 0.5 and self.last_frame_seconds * rate < 2.5:
+                return float(rate)
+        return None
 
 
 def scan(file: IO[bytes]) -> Timeline:
@@ -136,8 +116,42 @@ def scan(file: IO[bytes]) -> Timeline:
             float(delay) if has_stamps and delay > max(_USUAL_DELAY_SECONDS, 2 * usual_gap) else 0.0,
             last[1] * tick_seconds or usual_gap,
             rate,
-            *(size[::-1] if _Turn(first_frame).swaps_sides else size),
+            *(size[::-1] if _Orientation(first_frame).swaps_sides else size),
         )
+
+
+def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:
+    """Decodes the stored frames at these ascending indices, as [frames, height, width, 3]."""
+    pixels = np.empty((len(wanted), height, width, 3), dtype=np.uint8)
+    for find in (_by_seeking, _from_the_start) if len(timeline.key_ticks) else (_from_the_start,):
+        with _opened(file) as (container, stream):
+            stream.thread_type = "AUTO"
+            found = 0
+            for frame in find(container, stream, timeline, wanted):
+                pixels[found] = _Orientation(frame).upright(frame, height, width)
+                found += 1
+                heartbeat.beat()
+        if found == len(wanted):
+            return pixels
+    raise Broken(_CUT_SHORT, f"it cannot be decoded at {timeline.seconds[wanted[found]]:.1f} s")
+
+
+def cropped(
+    frames: int, rate: float, start: float | None, end: float | None, already_cut: Literal["auto", True, False]
+) -> range:
+    """The frames that a row's crop keeps."""
+    length, start = frames / rate, start or 0.0
+    looks_cut = start and end and abs(length - (end - start)) <= min(_CUTTING_SLACK_SECONDS, abs(length - end))
+    if already_cut is True or (already_cut == "auto" and looks_cut):
+        return range(frames)
+    kept = range(math.floor(start * rate), frames if end is None else min(frames, math.floor(end * rate)))
+    # If the crop starts at 0, a shorter file needs no guess. Otherwise every time in it would be one.
+    if start >= length or (start and end is not None and end > length + _CUTTING_SLACK_SECONDS):
+        raise Broken(
+            "the video ends before its crop does; if the file is already cut, see data.already_cut",
+            f"it lasts {length:.1f} s, and the crop starts at {start:g} s",
+        )
+    return kept or range(kept.start, kept.start + 1)
 
 
 def _require_within_limits(picture: Any, seconds: float) -> None:
@@ -146,22 +160,6 @@ def _require_within_limits(picture: Any, seconds: float) -> None:
     if picture.width * picture.height > _MOST_FRAME_PIXELS:
         size = f"{picture.width} x {picture.height}"
         raise Broken(f"the video's frames have more than {_MOST_FRAME_PIXELS:,} pixels", size)
-
-
-def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:
-    """[frames, height, width, 3] for the stored frames with these numbers, which do not fall."""
-    pixels = np.empty((len(wanted), height, width, 3), dtype=np.uint8)
-    for find in (_by_seeking, _from_the_start) if len(timeline.key_ticks) else (_from_the_start,):
-        with _opened(file) as (container, stream):
-            stream.thread_type = "AUTO"
-            found = 0
-            for frame in find(container, stream, timeline, wanted):
-                pixels[found] = _Turn(frame).upright(frame, height, width)
-                found += 1
-                heartbeat.beat()
-        if found == len(wanted):
-            return pixels
-    raise Broken(_CUT_SHORT, f"it cannot be decoded at {timeline.seconds[wanted[found]]:.1f} s")
 
 
 def _by_seeking(container: Any, stream: Any, timeline: Timeline, wanted: Sequence[int]) -> Iterator[Any]:
@@ -192,7 +190,7 @@ def _from_the_start(container: Any, stream: Any, timeline: Timeline, wanted: Seq
                 return
 
 
-class _Turn:
+class _Orientation:
     """The rotation and mirroring that a player applies, as phones ask for."""
 
     def __init__(self, frame: Any) -> None:

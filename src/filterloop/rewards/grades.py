@@ -1,4 +1,4 @@
-"""From each reward's value to a rollout's reward and task score."""
+"""Combines the reward functions' values into a rollout's reward and task score, and checks the failure rate."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,15 +10,18 @@ from filterloop.rewards.builtin import builtin_reward, is_shaping
 
 _ROUNDING_SLACK = 1e-6
 
+# A few early failures are not yet a broken grader.
+ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
+
 
 @dataclass(frozen=True)
 class Value:
-    """What one reward function made of one completion."""
+    """The result of one reward function on one completion."""
 
     number: float | None
     error: str | None = None
     score: float | None = None
-    """A model's number as its calibration maps it to 0-1."""
+    """A reward model's number, calibrated to lie between 0 and 1."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,6 @@ def _as_score(part: RewardPart, number: float, calibrated: float | None) -> floa
     return min(1.0, max(0.0, score))
 
 
-# MERGED: A grader that keeps failing must fail the stage, or training would quietly learn nothing.
-# A few early failures are not yet a broken grader.
-ROLLOUTS_BEFORE_JUDGING_THE_GRADER = 64
-
-
 def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> bool:
     """`errors` has one entry per rollout, None if it was graded; or it is a Counter of those."""
     counts = Counter(errors)
@@ -84,6 +82,7 @@ def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> 
 
 
 def require_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> None:
+    """Fails the stage if the grader keeps failing, since training would otherwise quietly learn nothing."""
     if not has_enough_grades(everything := Counter(errors), settings):
         counts = Counter({error: count for error, count in everything.items() if error is not None})
         raise StageFailed(

@@ -22,9 +22,19 @@ EVENTS = (
     "write a note",
 )
 
+ONE_EVENT_VERSION = 2
+"""Part of cache keys: raise it whenever the rows change."""
+
+# The tiny model can learn to tell early from late in a minute. Comparing any two numbers is beyond it.
+_TRUE_STARTS, _TRUE_ENDS = (1, 8), (12, 23)
+_GUESSED_STARTS, _GUESSED_ENDS = range(10), range(10, 26)
+_NEAR = 3
+_ASKED_ABOUT = ("Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal")
+_LABELLED = ("Ida", "Jo", "Kim", "Lou", "Max", "Ned", "Pam", "Roy", "Sue", "Tom", "Una", "Vic")
+
 
 def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
-    """Chat rows. Each depends on the seed and its index alone, so a longer set extends a shorter one."""
+    """Yields chat rows. Each depends only on the seed and its index, so a longer set extends a shorter one."""
     for index in range(count):
         rng = random.Random(f"{seed}/{index}")
         spans, clock = {}, 0
@@ -47,25 +57,13 @@ def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
         }
 
 
-# MERGED: Generated questions about a single event, and answers to such questions whose two steps are labelled.
-ONE_EVENT_VERSION = 2
-"""Part of cache keys: raise it whenever the rows change."""
-
-# The tiny model can learn to tell early from late in a minute. Comparing any two numbers is beyond it.
-_TRUE_STARTS, _TRUE_ENDS = (1, 8), (12, 23)
-_GUESSED_STARTS, _GUESSED_ENDS = range(10), range(10, 26)
-_NEAR = 3
-_ASKED_ABOUT = ("Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal")
-_LABELLED = ("Ida", "Jo", "Kim", "Lou", "Max", "Ned", "Pam", "Roy", "Sue", "Tom", "Una", "Vic")
-
-
 def one_event_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
     for index in range(count):
         yield _question(random.Random(f"{seed}/{index}"), _ASKED_ABOUT) | {"id": f"{seed}-{index}"}
 
 
 def labelled_step_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
-    """A start or an end is good if it is near the true one. They are of other people, so no question is shared."""
+    """Labels a guessed start and end as good if near the truth. The names differ from those of `one_event_rows`."""
     for index in range(count):
         rng = random.Random(f"{seed}/steps/{index}")
         row, guesses = _question(rng, _LABELLED), [rng.choice(_GUESSED_STARTS), rng.choice(_GUESSED_ENDS)]

@@ -1,4 +1,4 @@
-"""`data.format`: the rows that need more than finding their columns, and a user's own function."""
+"""The values of `data.format`: GSM8K, verl, NExTQA and Time-R1 rows, and a user's own function."""
 
 import math
 import re
@@ -20,23 +20,48 @@ from filterloop.data.formats.fields import (
 )
 from filterloop.errors import BadInput, did_you_mean
 
-# MERGED: NExTQA: its own tables of questions with five options, and align-anything's list of questions with an answer.
-_LETTERS = "ABCDE"
-_OPTIONS = [f"a{index}" for index in range(len(_LETTERS))]
-_INSTRUCTION = "Answer with the letter of the right option."
+_NEXTQA_LETTERS = "ABCDE"
+_NEXTQA_OPTIONS = [f"a{index}" for index in range(len(_NEXTQA_LETTERS))]
+_NEXTQA_INSTRUCTION = "Answer with the letter of the right option."
+
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
+_RANGE = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*-\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*")
+
+Format = Callable[[Fields], Fields]
+"""Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
+
+_GROUPED_NUMBER = re.compile(r"-?\$?\d{1,3}(?:,\d\d\d?)*,\d{3}(?:\.\d+)?")
+
+
+def load_format(name: str, *, takes_media: bool = False) -> Format:
+    if name == "auto":
+        return lambda row: _FORMATS[format_of(row, takes_media=takes_media)](row)
+    if name in _FORMATS:
+        return _FORMATS[name]
+    if not plugins.is_reference(name):
+        raise BadInput(f"data.format: there is no format {name!r}. {did_you_mean(name, ['auto', *_FORMATS])}")
+    function = plugins.load(name)
+
+    def convert(row: Fields) -> Fields:
+        try:
+            return dict(map_leaves(function(row), _require_plain))
+        except Exception as error:
+            raise ValueError(f"data.format failed ({type(error).__name__}: {error})") from error
+
+    return convert
+
+
+def format_of(row: Fields, *, takes_media: bool) -> str:
+    # A text model is given only the row's own question, if it has one, and not its video.
+    if is_time_r1(row) and (takes_media or not find_key(row, PROMPT_KEYS)):
+        return "time-r1"
+    if is_nextqa(row):
+        return "nextqa"
+    return "verl" if _is_verl(row) else "gsm8k" if _is_gsm8k(row) else "chat"
 
 
 def is_nextqa(row: Fields) -> bool:
     return _has_options(row) or _is_open_ended(row)
-
-
-def _has_options(row: Fields) -> bool:
-    return all(has_column(row, (name,)) for name in (*_OPTIONS, "question", "answer"))
-
-
-def _is_open_ended(row: Fields) -> bool:
-    has_columns = all(has_column(row, (name,)) for name in ("video_path", "output", "prompt"))
-    return has_columns and not has_column(row, (*ANSWER_KEYS, "video", "videos"))
 
 
 def nextqa_row(row: Fields) -> Fields:
@@ -47,16 +72,25 @@ def nextqa_row(row: Fields) -> Fields:
     raise ValueError("not a NExTQA row, which has question, answer and a0 to a4, or prompt, output and video_path")
 
 
+def _has_options(row: Fields) -> bool:
+    return all(has_column(row, (name,)) for name in (*_NEXTQA_OPTIONS, "question", "answer"))
+
+
+def _is_open_ended(row: Fields) -> bool:
+    has_columns = all(has_column(row, (name,)) for name in ("video_path", "output", "prompt"))
+    return has_columns and not has_column(row, (*ANSWER_KEYS, "video", "videos"))
+
+
 def _multiple_choice(row: Fields) -> Fields:
-    question, options = get_field(row, ("question",)), [get_field(row, (name,)) for name in _OPTIONS]
+    question, options = get_field(row, ("question",)), [get_field(row, (name,)) for name in _NEXTQA_OPTIONS]
     if not isinstance(question, str) or not question.strip():
         raise ValueError("its question has no text")
     if None in options:
         raise ValueError("one of its options, a0 to a4, is empty")
     choices = [str(option).strip() for option in options]
-    lines = [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, choices, strict=True)]
+    lines = [f"{letter}. {choice}" for letter, choice in zip(_NEXTQA_LETTERS, choices, strict=True)]
     known: Fields = {
-        "prompt": "\n".join([question.strip(), *lines, _INSTRUCTION]),
+        "prompt": "\n".join([question.strip(), *lines, _NEXTQA_INSTRUCTION]),
         "answer": _letter(str(get_field(row, ("answer",))).strip(), choices, is_original=has_column(row, ("qid",))),
         "choices": choices,
     }
@@ -70,39 +104,24 @@ def _multiple_choice(row: Fields) -> Fields:
 
 
 def _letter(answer: str, choices: list[str], *, is_original: bool) -> str:
-    """NExTQA gives the option's place from 0. Copies of it give its letter or its text."""
+    """NExTQA gives the option's index from 0. Copies of the data set give its letter or its text."""
     if place := re.fullmatch(r"([0-4])(\.0)?", answer):
         if not is_original and answer in choices and choices[int(place[1])] != answer:
             raise ValueError("its answer is one option's text and another's place from 0; give the option's letter")
-        return _LETTERS[int(place[1])]
-    if len(answer) == 1 and answer in _LETTERS:
+        return _NEXTQA_LETTERS[int(place[1])]
+    if len(answer) == 1 and answer in _NEXTQA_LETTERS:
         return answer
     if choices.count(answer) == 1:
-        return _LETTERS[choices.index(answer)]
+        return _NEXTQA_LETTERS[choices.index(answer)]
     raise ValueError("its answer is neither 0 to 4, A to E, nor the text of one option")
-
-
-# MERGED: Time-R1's annotation and benchmark files.
-_VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
-_RANGE = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*-\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*")
 
 
 def is_time_r1(row: Fields) -> bool:
     return (_is_annotation(row) or _is_benchmark(row)) and not has_column(row, ("messages", "prompt"))
 
 
-def _is_annotation(row: Fields) -> bool:
-    has_columns = all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
-    return has_columns and not has_column(row, ("question",))
-
-
-def _is_benchmark(row: Fields) -> bool:
-    has_a_range = has_column(row, ("question",)) and _RANGE.fullmatch(str(get_field(row, ("answer",))))
-    return bool(has_a_range) and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
-
-
 def time_r1_row(row: Fields) -> Fields:
-    """The video and then the query, which `prompt.template` can turn into a question."""
+    """Builds a message of the video and the query. `prompt.template` can turn the query into a question."""
     extra: Fields
     if _is_annotation(row):
         names, extra = ("video", "sentence", "timestamp", "video_start", "video_end"), {}
@@ -127,17 +146,17 @@ def time_r1_row(row: Fields) -> Fields:
     return others | extra | {"messages": [{"role": "user", "content": content}], "answer": _span(span)}
 
 
-def score_of(difficulty: Any) -> float:
-    """NaN where the difficulty is missing, not a number, or outside 0 to 100."""
-    score = number_of(difficulty) / 100
-    return score if 0 <= score <= 1 else math.nan
-
-
 def with_difficulty(row: Fields, score: float | None) -> Fields:
-    """Only an annotation that has this column gets the new value, so that a file keeps its schema."""
+    """Writes the score into a Time-R1 row's `difficulty`. The column is never added, so a file keeps its schema."""
     if score is None or math.isnan(score) or not _is_annotation(row):
         return row
     return row | {key: round(100 * score, 10) for key in row if key.strip().lower() == "difficulty"}
+
+
+def score_of(difficulty: Any) -> float:
+    """Converts Time-R1's difficulty, 0 to 100, to a score from 0 to 1. Any other value gives NaN."""
+    score = number_of(difficulty) / 100
+    return score if 0 <= score <= 1 else math.nan
 
 
 def number_of(value: Any) -> float:
@@ -145,6 +164,16 @@ def number_of(value: Any) -> float:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def _is_annotation(row: Fields) -> bool:
+    has_columns = all(has_column(row, (name,)) for name in ("video", "timestamp", "sentence"))
+    return has_columns and not has_column(row, ("question",))
+
+
+def _is_benchmark(row: Fields) -> bool:
+    has_a_range = has_column(row, ("question",)) and _RANGE.fullmatch(str(get_field(row, ("answer",))))
+    return bool(has_a_range) and str(get_field(row, ("path",))).lower().endswith(_VIDEO_SUFFIXES)
 
 
 def _span(value: Any) -> list[float]:
@@ -164,13 +193,7 @@ def _data_set(row: Fields) -> str | None:
     return str(name) if name else source and PurePosixPath(str(source)).stem
 
 
-Format = Callable[[Fields], Fields]
-"""Rewrites a row as a chat row. Raises ValueError, with the reason, for a row to be set aside."""
-
-_GROUPED_NUMBER = re.compile(r"-?\$?\d{1,3}(?:,\d\d\d?)*,\d{3}(?:\.\d+)?")
-
-
-def _after_the_mark(row: Fields) -> str | None:
+def _gsm8k_final_answer(row: Fields) -> str | None:
     answer = get_field(row, ("answer",))
     is_marked = find_key(row, ("question", "problem")) is not None and isinstance(answer, str) and "####" in answer
     return str(answer.rpartition("####")[2].strip()) if is_marked else None
@@ -178,11 +201,11 @@ def _after_the_mark(row: Fields) -> str | None:
 
 def _is_gsm8k(row: Fields) -> bool:
     # Further up in a solution, #### starts a heading.
-    return (final := _after_the_mark(row)) is not None and "\n" not in final
+    return (final := _gsm8k_final_answer(row)) is not None and "\n" not in final
 
 
 def _gsm8k(row: Fields) -> Fields:
-    if (final := _after_the_mark(row)) is None:
+    if (final := _gsm8k_final_answer(row)) is None:
         raise ValueError("not a GSM8K row, which has a question and an answer that ends in #### and a number")
     key = str(find_key(row, ("answer",)))
     return {"solution": row[key]} | row | {key: final.replace(",", "") if _GROUPED_NUMBER.fullmatch(final) else final}
@@ -205,15 +228,6 @@ def _verl(row: Fields) -> Fields:
     return row | {find_key(row, ("answer",)) or "answer": get_field(row, ("reward_model",))["ground_truth"]}
 
 
-def format_of(row: Fields, *, takes_media: bool) -> str:
-    # To a text model, a row with a question of its own is that question, whatever video it is about.
-    if is_time_r1(row) and (takes_media or not find_key(row, PROMPT_KEYS)):
-        return "time-r1"
-    if is_nextqa(row):
-        return "nextqa"
-    return "verl" if _is_verl(row) else "gsm8k" if _is_gsm8k(row) else "chat"
-
-
 _FORMATS: dict[str, Format] = {
     "chat": lambda row: row,
     "gsm8k": _gsm8k,
@@ -221,24 +235,6 @@ _FORMATS: dict[str, Format] = {
     "time-r1": time_r1_row,
     "verl": _verl,
 }
-
-
-def load_format(name: str, *, takes_media: bool = False) -> Format:
-    if name == "auto":
-        return lambda row: _FORMATS[format_of(row, takes_media=takes_media)](row)
-    if name in _FORMATS:
-        return _FORMATS[name]
-    if not plugins.is_reference(name):
-        raise BadInput(f"data.format: there is no format {name!r}. {did_you_mean(name, ['auto', *_FORMATS])}")
-    function = plugins.load(name)
-
-    def convert(row: Fields) -> Fields:
-        try:
-            return dict(map_leaves(function(row), _require_plain))
-        except Exception as error:
-            raise ValueError(f"data.format failed ({type(error).__name__}: {error})") from error
-
-    return convert
 
 
 def _require_plain(leaf: Any) -> Any:

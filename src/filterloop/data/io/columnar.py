@@ -1,4 +1,4 @@
-"""Reading parquet and Arrow files, a few rows at a time, since each may hold images or a video."""
+"""Reads and copies the rows of parquet and Arrow files, a few at a time, since each may hold images or a video."""
 
 import json
 import mmap
@@ -14,37 +14,9 @@ import pyarrow.parquet as pq
 
 from filterloop.data.formats.fields import Fields, column_name, is_plain, map_leaves
 from filterloop.data.formats.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS
-from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Pick, Row, missing_row, turns_by_row
+from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Pick, Row, missing_row, output_positions
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
-
-
-def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
-    """Their features, from the file's metadata. Importing `datasets` to parse that would take seconds."""
-    try:
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: features[name] for name in schema.names if _is_encoded(features.get(name))}
-    except (LookupError, ValueError, TypeError, AttributeError):
-        return {}
-
-
-def decoded(value: Any, feature: Any) -> Any:
-    """Raises ValueError for a value that its feature does not allow."""
-    match feature, value:
-        case {"_type": "Json"}, str():
-            return json.loads(value)
-        case (({"_type": str(), "feature": member} | [member]), list()):
-            return [decoded(item, member) for item in value]
-        case dict(), dict():
-            return {name: decoded(item, feature.get(name)) for name, item in value.items()}
-    return value
-
-
-def _is_encoded(feature: Any) -> bool:
-    if isinstance(feature, dict):
-        return feature.get("_type") == "Json" or any(map(_is_encoded, feature.values()))
-    return isinstance(feature, list) and any(map(_is_encoded, feature))
-
 
 Container = Literal["parquet", "arrow file", "arrow stream"]
 
@@ -52,6 +24,10 @@ SIGNATURES: dict[bytes, Container] = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow 
 _END_OF_STREAM = b"\xff" * 4 + b"\0" * 4
 _ROWS_AT_ONCE = 32
 _READ_BYTES = 1 << 20
+
+ROW_GROUP_BYTES = 64 << 20
+_ROW_GROUP_ROWS = 16_384
+_WRITERS = {"parquet": pq.ParquetWriter, "arrow file": pa.ipc.new_file, "arrow stream": pa.ipc.new_stream}
 
 
 @dataclass(frozen=True)
@@ -99,6 +75,63 @@ class ColumnarFile:
                 ) from None
 
 
+def copy_columnar_rows(
+    files: Sequence[ColumnarFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], container: Container
+) -> None:
+    """The rows never leave Arrow, so each column keeps its type."""
+    schema = common_schema([file.schema() for file in files])
+    places = _spool_rows(files, picks, schema, spool)
+    spool.flush()
+    batches = list(pa.ipc.open_stream(pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))))
+    if container == "arrow file":  # This format allows only one dictionary for each column.
+        batches = pa.Table.from_batches(batches, schema).unify_dictionaries().to_batches()
+    at_once = max(1, min(_ROW_GROUP_ROWS, ROW_GROUP_BYTES * len(picks) // spool.tell()))
+    with _WRITERS[container](target, schema) as writer:
+        for start in range(0, len(places), at_once):
+            # Arrow's `take` would first join all batches in memory.
+            rows = [batches[batch].slice(row, 1) for batch, row in places[start : start + at_once]]
+            writer.write_table(pa.Table.from_batches(rows, schema).combine_chunks())
+
+
+def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
+    """Returns the union of the schemas, or None if a column's types differ. verl's text files lack `images`."""
+    widest = max(schemas, key=len)
+    if all(schema == widest for schema in schemas):
+        return widest
+    try:
+        # The first schema gives the metadata, by which `datasets` tells an image from other bytes.
+        return pa.unify_schemas([widest, *schemas])
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+
+
+def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
+    """Returns the features of the JSON-encoded columns. Importing `datasets` to parse them would take seconds."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: features[name] for name in schema.names if _is_encoded(features.get(name))}
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def decoded(value: Any, feature: Any) -> Any:
+    """Raises ValueError for a value that its feature does not allow."""
+    match feature, value:
+        case {"_type": "Json"}, str():
+            return json.loads(value)
+        case (({"_type": str(), "feature": member} | [member]), list()):
+            return [decoded(item, member) for item in value]
+        case dict(), dict():
+            return {name: decoded(item, feature.get(name)) for name, item in value.items()}
+    return value
+
+
+def _is_encoded(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return feature.get("_type") == "Json" or any(map(_is_encoded, feature.values()))
+    return isinstance(feature, list) and any(map(_is_encoded, feature))
+
+
 def _read(file: IO[bytes], container: Container) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     if container == "parquet":
         parquet = pq.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
@@ -122,7 +155,7 @@ def _sliced(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _with_text(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Some programs store text as bytes."""
+    """Casts binary prompt and answer columns to text, since some programs store text as bytes."""
     for place, field in enumerate(batch.schema):
         if (
             field.type in (pa.binary(), pa.large_binary())
@@ -147,59 +180,24 @@ def _plain(leaf: object) -> object:
     return leaf if is_plain(leaf) else str(leaf)
 
 
-# MERGED: Writing chosen rows of parquet and Arrow files. They never leave Arrow, so each column keeps its type.
-_ROW_GROUP_BYTES = 64 << 20
-_ROW_GROUP_ROWS = 16_384
-_WRITERS = {"parquet": pq.ParquetWriter, "arrow file": pa.ipc.new_file, "arrow stream": pa.ipc.new_stream}
-
-
-def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
-    """A file may lack columns, as verl's text files lack `images`. None if a column's types differ."""
-    widest = max(schemas, key=len)
-    if all(schema == widest for schema in schemas):
-        return widest
-    try:
-        # The first gives the metadata, by which `datasets` tells an image from other bytes.
-        return pa.unify_schemas([widest, *schemas])
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
-        return None
-
-
-def copy_columnar_rows(
-    files: Sequence[ColumnarFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], container: Container
-) -> None:
-    schema = common_schema([file.schema() for file in files])
-    places = _spool_rows(files, picks, schema, spool)
-    spool.flush()
-    batches = list(pa.ipc.open_stream(pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))))
-    if container == "arrow file":  # It has room for one dictionary in each column.
-        batches = pa.Table.from_batches(batches, schema).unify_dictionaries().to_batches()
-    at_once = max(1, min(_ROW_GROUP_ROWS, _ROW_GROUP_BYTES * len(picks) // spool.tell()))
-    with _WRITERS[container](target, schema) as writer:
-        for start in range(0, len(places), at_once):
-            # Arrow's `take` would first join all batches in memory.
-            rows = [batches[batch].slice(row, 1) for batch, row in places[start : start + at_once]]
-            writer.write_table(pa.Table.from_batches(rows, schema).combine_chunks())
-
-
 def _spool_rows(
     files: Sequence[ColumnarFile], picks: Sequence[Pick], schema: pa.Schema, spool: IO[bytes]
 ) -> list[tuple[int, int]]:
-    """For each pick, its batch in the spool and its row in that."""
+    """Writes the picked rows to the spool, and returns each one's batch and its row in that batch."""
     places, spooled = [(0, 0)] * len(picks), 0
     with pa.ipc.new_stream(spool, schema) as writer:
         for place, file in enumerate(files):
-            turns, first = turns_by_row(picks, place), 1
+            positions, first = output_positions(picks, place), 1
             for batch in file.batches():
-                if wanted := [row for row in range(len(batch)) if first + row in turns]:
+                if wanted := [row for row in range(len(batch)) if first + row in positions]:
                     rows = pa.Table.from_batches([batch.slice(row, 1) for row in wanted])
                     whole = pa.concat_tables([schema.empty_table(), rows], promote_options="default")
                     [joined] = whole.combine_chunks().to_batches()
                     writer.write_batch(joined)
                     for kept, row in enumerate(wanted):
-                        places[turns.pop(first + row)] = spooled, kept
+                        places[positions.pop(first + row)] = spooled, kept
                     spooled += 1
                 first += len(batch)
-            if turns:
-                raise missing_row(file.path, turns)
+            if positions:
+                raise missing_row(file.path, positions)
     return places

@@ -1,4 +1,4 @@
-"""Writing some of the rows of data files, in any order, in the format and schema that they have."""
+"""Copies chosen rows of data files, in any order, keeping their format and schema."""
 
 import csv
 import io
@@ -15,72 +15,12 @@ from filterloop.data.formats.fields import Fields
 from filterloop.data.io.cells import guarded
 from filterloop.data.io.columnar import ColumnarFile, Container, common_schema, copy_columnar_rows
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick, missing_row, turns_by_row
+from filterloop.data.io.rows import Pick, missing_row, output_positions
 from filterloop.data.io.text_files import open_compressing, uncompressed_name
 from filterloop.data.io.workbooks import copy_sheet_rows
 from filterloop.errors import BadInput
 from filterloop.faults import is_disk_full
 from filterloop.files import replacing
-
-
-# MERGED: Writing chosen rows of JSON, JSON Lines, CSV and TSV files.
-def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
-    if files[0].kind == "jsonl":
-        lines = _in_turn(files, picks, spool, lambda row, pick: json.dumps(with_difficulty(row, pick.score)) + "\n")
-        target.writelines(lines)
-        return
-
-    def member(row: Fields, pick: Pick) -> str:
-        return textwrap.indent(json.dumps(with_difficulty(row, pick.score), indent=4), " " * 4)
-
-    target.write(b"[")
-    for turn, text in enumerate(_in_turn(files, picks, spool, member)):
-        target.write((b",\n" if turn else b"\n") + text)
-    target.write(b"\n]\n")
-
-
-def copy_table_rows(
-    files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], guard_formulas: bool
-) -> int:
-    """Returns the number of cells that needed a guard."""
-    header = files[0].header
-    assert header
-    names, guards = header.names, 0
-
-    def line(cells: list[str]) -> str:
-        nonlocal guards
-        texts, written = list(map(guarded, cells)) if guard_formulas else cells, io.StringIO()
-        guards += sum(map(str.__ne__, cells, texts))
-        # Outside quotes, a space after the separator may be read as padding.
-        is_padded = any(text.startswith(" ") for text in texts)
-        style = partial(csv.writer, written, delimiter=header.separator, lineterminator="\n")
-        style(quoting=csv.QUOTE_ALL if is_padded else csv.QUOTE_MINIMAL).writerow(texts)
-        return written.getvalue()
-
-    target.write(line(header.headings).encode())
-    target.writelines(_in_turn(files, picks, spool, lambda row, pick: line([row[name] or "" for name in names])))
-    return guards
-
-
-def _in_turn(
-    files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], text_of: Callable[[Fields, Pick], str]
-) -> Iterator[bytes]:
-    extents = [(0, 0)] * len(picks)
-    for place, file in enumerate(files):
-        turns = turns_by_row(picks, place)
-        for row in file.rows():
-            if (turn := turns.pop(row.number, None)) is not None:
-                if row.problem:
-                    raise BadInput(f"{file.path}, row {row.number}: {row.problem}.")
-                extents[turn] = spool.tell(), spool.write(text_of(row.fields, picks[turn]).encode())
-            if not turns:
-                break
-        if turns:
-            raise missing_row(file.path, turns)
-    for start, size in extents:
-        spool.seek(start)
-        yield spool.read(size)
-
 
 _FORMATS = {
     **dict.fromkeys((".parquet", ".arrow", ".feather"), "parquet or Arrow"),
@@ -97,7 +37,7 @@ def copy_rows(files: Sequence[DataFile], picks: Sequence[Pick], out: Path, *, gu
         raise BadInput(f"{difference}, so their rows cannot be written to one file.")
     require_output(out, files)
     try:
-        # Rows wait for their turn on disk, and beside the output, since the system's temporary folder may be in memory.
+        # The spool is beside the output, since the system's temporary folder may be in memory.
         with (
             replacing(out) as temporary,
             TemporaryFile(dir=out.parent) as spool,
@@ -130,9 +70,8 @@ def why_not_one_file(files: Sequence[DataFile]) -> str | None:
     first = files[0]
     for file in files[1:]:
         kinds = {first.kind, file.kind}
-        if kinds not in ({first.kind}, {"json", "jsonl"}, {"parquet", "arrow"}) or bool(first.sheet) != bool(
-            file.sheet
-        ):
+        are_compatible = kinds in ({first.kind}, {"json", "jsonl"}, {"parquet", "arrow"})
+        if not are_compatible or bool(first.sheet) != bool(file.sheet):
             return f"{first.path} and {file.path} differ in format"
         if first.header and file.header and set(first.header.names) != set(file.header.names):
             return f"{first.path} and {file.path} differ in their columns"
@@ -174,3 +113,63 @@ def _container(first: ColumnarFile, out: Path) -> Container:
         case ".arrow" if first.container == "parquet":
             return "arrow stream"
     return first.container
+
+
+def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+    if files[0].kind == "jsonl":
+        lines = _in_pick_order(
+            files, picks, spool, lambda row, pick: json.dumps(with_difficulty(row, pick.score)) + "\n"
+        )
+        target.writelines(lines)
+        return
+
+    def member(row: Fields, pick: Pick) -> str:
+        return textwrap.indent(json.dumps(with_difficulty(row, pick.score), indent=4), " " * 4)
+
+    target.write(b"[")
+    for position, text in enumerate(_in_pick_order(files, picks, spool, member)):
+        target.write((b",\n" if position else b"\n") + text)
+    target.write(b"\n]\n")
+
+
+def copy_table_rows(
+    files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], guard_formulas: bool
+) -> int:
+    """Returns the number of cells that needed a guard."""
+    header = files[0].header
+    assert header
+    names, guards = header.names, 0
+
+    def line(cells: list[str]) -> str:
+        nonlocal guards
+        texts, written = list(map(guarded, cells)) if guard_formulas else cells, io.StringIO()
+        guards += sum(map(str.__ne__, cells, texts))
+        # Outside quotes, a space after the separator may be read as padding.
+        is_padded = any(text.startswith(" ") for text in texts)
+        style = partial(csv.writer, written, delimiter=header.separator, lineterminator="\n")
+        style(quoting=csv.QUOTE_ALL if is_padded else csv.QUOTE_MINIMAL).writerow(texts)
+        return written.getvalue()
+
+    target.write(line(header.headings).encode())
+    target.writelines(_in_pick_order(files, picks, spool, lambda row, pick: line([row[name] or "" for name in names])))
+    return guards
+
+
+def _in_pick_order(
+    files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], text_of: Callable[[Fields, Pick], str]
+) -> Iterator[bytes]:
+    extents = [(0, 0)] * len(picks)
+    for place, file in enumerate(files):
+        positions = output_positions(picks, place)
+        for row in file.rows():
+            if (position := positions.pop(row.number, None)) is not None:
+                if row.problem:
+                    raise BadInput(f"{file.path}, row {row.number}: {row.problem}.")
+                extents[position] = spool.tell(), spool.write(text_of(row.fields, picks[position]).encode())
+            if not positions:
+                break
+        if positions:
+            raise missing_row(file.path, positions)
+    for start, size in extents:
+        spool.seek(start)
+        yield spool.read(size)

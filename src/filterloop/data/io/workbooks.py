@@ -1,4 +1,4 @@
-"""Reading an Excel workbook's table, which then follows the rules of a CSV file."""
+"""Reads and copies the rows of Excel workbooks. A sheet's table follows the rules of a CSV file."""
 
 import io
 import re
@@ -15,7 +15,7 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from filterloop.data.io.rows import LARGEST_ROW, Pick, Row, missing_row, turns_by_row
+from filterloop.data.io.rows import LARGEST_ROW, Pick, Row, missing_row, output_positions
 from filterloop.data.io.tables import RECORDS_SEARCHED, Header, best_header, rows_of_records
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
@@ -24,12 +24,24 @@ from filterloop.errors import BadInput
 _DECORATION = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]')
 _FRACTION = re.compile(r"[?#]/[?#\d]")
 
+SIGNATURE = b"PK\x03\x04"
+# openpyxl's streaming mode reports neither merged cells nor formulas beside their results.
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
+_NOT_COMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
+_NO_RESULT = "is a formula without a result; open the file in a spreadsheet and save it"
+_MAYBE_NO_DATE = "were read as dates, but a spreadsheet also makes one of a typed 1/2; if so, format the column as text"
+
+# XML cannot hold control characters, so Excel spells them as _x001B_.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
+_NO_TIME = datetime(1980, 1, 1)
+
 
 class Cell(NamedTuple):
     value: Any = None
     number_format: str = "General"
     problem: str | None = None
-    """Why it has no value that can be trusted."""
+    """Why the cell's value cannot be trusted."""
 
     @property
     def text(self) -> str:
@@ -58,40 +70,6 @@ class Cell(NamedTuple):
         return _DECORATION.sub("", self.number_format.lower()).partition(";")[0]
 
 
-def _number(value: float, code: str) -> str:
-    """Never rounded to the decimals that are shown."""
-    # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
-    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
-    if "%" in code:
-        return f"{(number * 100).normalize():f}%"
-    if _FRACTION.search(code) and abs((fraction := Fraction(number).limit_denominator(9999)) - value) < 1e-12:
-        return str(fraction)
-    return f"{number:f}".zfill(len(code) if set(code) == {"0"} else 0)
-
-
-def _clock(value: time | timedelta, code: str) -> str:
-    if isinstance(value, time):
-        value = datetime.combine(date.min, value) - datetime.min
-    minutes, seconds = divmod(abs(value).total_seconds(), 60)
-    hours, minutes = divmod(int(minutes), 60)
-    sign = "-" if value < timedelta() else ""
-    end = f":{seconds:06.3f}".rstrip("0").removesuffix(".") if seconds or "s" in code else ""
-    if "am/pm" in code:
-        return f"{(hours - 1) % 12 + 1}:{minutes:02}{end} {'AM' if hours < 12 else 'PM'}"
-    if "h" not in code and end:
-        return f"{sign}{hours * 60 + minutes}{end}"
-    return f"{sign}{hours:0{2 if 'hh' in code else 1}}:{minutes:02}{end}"
-
-
-SIGNATURE = b"PK\x03\x04"
-# openpyxl's streaming mode tells neither of these.
-_MERGED = re.compile(rb'<(?:\w+:)?mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
-_FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
-_NOT_COMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
-_NO_RESULT = "is a formula without a result; open the file in a spreadsheet and save it"
-_MAYBE_NO_DATE = "were read as dates, but a spreadsheet also makes one of a typed 1/2; if so, format the column as text"
-
-
 @dataclass(frozen=True)
 class Sheet:
     path: Path
@@ -102,7 +80,7 @@ class Sheet:
 
     @classmethod
     def of(cls, path: Path, prompt_columns: Collection[str]) -> Self:
-        """The one visible sheet that has a prompt's column, or else the only one that has anything."""
+        """Chooses the one visible sheet with a prompt column, or else the only one that is not empty."""
         with _opened(path) as file:
             sheets = _load(file, data_only=True).worksheets
             found = {sheet.title: header for sheet in sheets if (header := _header(sheet, prompt_columns))}
@@ -125,7 +103,7 @@ class Sheet:
         return rows_of_records(self.path, self.header, self._records(remarks), "give each column a heading", remarks)
 
     def cells(self) -> Iterator[tuple[int, list[Cell]]]:
-        """Each row with its number. A cell that is merged over several rows is in each of them."""
+        """Yields each row with its number. A cell that is merged over several rows is in each of them."""
         from openpyxl.utils import range_boundaries
 
         with _opened(self.path) as file:
@@ -167,6 +145,51 @@ class Sheet:
                 yield number, next((cell.problem for cell in cells if cell.problem), texts)
 
 
+def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+    """Each cell keeps its value and number format, and text never becomes a formula."""
+    import openpyxl
+    from openpyxl.writer.excel import ExcelWriter
+
+    header = sheets[0].header
+    rows = [[Cell(text) for text in header.cells[: len(header.names)]], *_picked(sheets, picks)]
+    book = openpyxl.Workbook(write_only=True)
+    page = book.create_sheet(sheets[0].name)
+    for row in rows:
+        page.append([_written(page, cell) for cell in row])
+    # Neither the workbook nor the archive's members get a time, so that equal rows give equal files.
+    book.properties.created = book.properties.modified = _NO_TIME
+    ExcelWriter(book, zipfile.ZipFile(spool, "w")).save()
+    with zipfile.ZipFile(spool) as dated, zipfile.ZipFile(content := io.BytesIO(), "w") as undated:
+        for name in dated.namelist():
+            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
+    target.write(content.getvalue())
+
+
+def _number(value: float, code: str) -> str:
+    """Formats a number by the cell's format code, but never rounds it to the displayed decimals."""
+    # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+    if "%" in code:
+        return f"{(number * 100).normalize():f}%"
+    if _FRACTION.search(code) and abs((fraction := Fraction(number).limit_denominator(9999)) - value) < 1e-12:
+        return str(fraction)
+    return f"{number:f}".zfill(len(code) if set(code) == {"0"} else 0)
+
+
+def _clock(value: time | timedelta, code: str) -> str:
+    if isinstance(value, time):
+        value = datetime.combine(date.min, value) - datetime.min
+    minutes, seconds = divmod(abs(value).total_seconds(), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    sign = "-" if value < timedelta() else ""
+    end = f":{seconds:06.3f}".rstrip("0").removesuffix(".") if seconds or "s" in code else ""
+    if "am/pm" in code:
+        return f"{(hours - 1) % 12 + 1}:{minutes:02}{end} {'AM' if hours < 12 else 'PM'}"
+    if "h" not in code and end:
+        return f"{sign}{hours * 60 + minutes}{end}"
+    return f"{sign}{hours:0{2 if 'hh' in code else 1}}:{minutes:02}{end}"
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[IO[bytes]]:
     with open_seekable(path) as file:
@@ -191,9 +214,9 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _load(file: IO[bytes], *, data_only: bool) -> Any:
-    import openpyxl  # late, so that other files need not wait for it
+    import openpyxl  # The import is slow, and other formats do not need it.
 
-    # It warns of styles and extensions that it would lose in saving.
+    # openpyxl warns of styles and extensions that it would lose in saving.
     warnings.filterwarnings("ignore", module=r"openpyxl\.")
     return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
 
@@ -228,43 +251,18 @@ def _lacks_result(stored: Any, *, doubts_zeros: bool) -> bool:
     return bool(stored.data_type != "str" if stored.value is None else doubts_zeros and stored.value == 0)
 
 
-# MERGED: Writing chosen rows of workbooks. A cell keeps its value and number format, and text never becomes a formula.
-# XML cannot hold control characters, so Excel spells them as _x001B_.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]")
-_NO_TIME = datetime(1980, 1, 1)
-
-
-def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
-    import openpyxl
-    from openpyxl.writer.excel import ExcelWriter
-
-    header = sheets[0].header
-    rows = [[Cell(text) for text in header.cells[: len(header.names)]], *_picked(sheets, picks)]
-    book = openpyxl.Workbook(write_only=True)
-    page = book.create_sheet(sheets[0].name)
-    for row in rows:
-        page.append([_written(page, cell) for cell in row])
-    # Without the time of writing, here and on the archive's members, equal rows give equal files.
-    book.properties.created = book.properties.modified = _NO_TIME
-    ExcelWriter(book, zipfile.ZipFile(spool, "w")).save()
-    with zipfile.ZipFile(spool) as dated, zipfile.ZipFile(content := io.BytesIO(), "w") as undated:
-        for name in dated.namelist():
-            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
-    target.write(content.getvalue())
-
-
 def _picked(sheets: Sequence[Sheet], picks: Sequence[Pick]) -> list[list[Cell]]:
-    """With their columns in the order of the first sheet."""
+    """Returns the picked rows, with their columns in the order of the first sheet."""
     rows: list[list[Cell]] = [[] for _ in picks]
     for place, sheet in enumerate(sheets):
-        turns, order = turns_by_row(picks, place), list(map(sheet.header.names.index, sheets[0].header.names))
+        positions, order = output_positions(picks, place), list(map(sheet.header.names.index, sheets[0].header.names))
         for number, cells in sheet.cells():
-            if number in turns:
+            if number in positions:
                 if problem := next((cell.problem for cell in cells if cell.problem), None):
                     raise BadInput(f"{sheet.path}, row {number}: {problem}.")
-                rows[turns.pop(number)] = [cells[column] for column in order]
-        if turns:
-            raise missing_row(sheet.path, turns)
+                rows[positions.pop(number)] = [cells[column] for column in order]
+        if positions:
+            raise missing_row(sheet.path, positions)
     return rows
 
 

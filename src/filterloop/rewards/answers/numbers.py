@@ -1,4 +1,4 @@
-"""Reading the final number of a worked solution."""
+"""Reads the final number of a worked solution, in any common spelling."""
 
 import math
 import re
@@ -7,73 +7,21 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from filterloop.rewards.answers.statements import (
-    Statement,
+    StatedAnswer,
     first_sentence,
     may_guess,
-    statements,
+    stated_answers,
     without_text_commands,
 )
 from filterloop.rewards.answers.tags import answer_text
 
-# MERGED: The many ways of writing one number, brought to a few plain ones.
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 SCALE_WORD = re.compile(rf" ?\b({'|'.join(SCALES)})s?\b", re.IGNORECASE)
 
 _LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!\d)")
 
-
-def _with_commas(number: re.Match[str]) -> str:
-    return number[0].replace(" ", ",")
-
-
-def _typed_fraction(character: re.Match[str]) -> str:
-    return " " + unicodedata.normalize("NFKC", character[0].strip()).replace("\u2044", "/")
-
-
-def _repeating_decimal(number: re.Match[str]) -> str:
-    start, repeated = number["start"], number["repeated"]
-    tail = Fraction(int(repeated), (10 ** len(repeated) - 1) * 10 ** len(start.partition(".")[2]))
-    return str(Fraction(f"0{start}0") + tail)
-
-
 _Replacement = str | Callable[[re.Match[str]], str]
-_REWRITES: tuple[tuple[str, _Replacement], ...] = (
-    (r"[\u2010-\u2013\u2212\uff0d]", "-"),
-    (r"\bnegative (?=\d)|(?:^|(?<=\bis )|(?<=[=:] ))minus (?=\d)", "-"),
-    (r"(?<=\d)(?:\{,\}|,\\!|\\[, ]|[\xa0\u2009\u202f])(?=\d{3}(?!\d))", ","),
-    # Within a sentence, "day 3 100 people" is two numbers, but none starts with 0.
-    (r"^[-$]*+\d{1,3}(?: \d{3})++(?![\d/-])|(?<![\d.,])\d{1,3} 0\d\d(?: \d{3})*+(?!\d)", _with_commas),
-    (r"\^ ?\{?\\circ\}?|\u00b0|\\[()\[\]!]|\\(?=[$%])|\\displaystyle|\\(?:text)?color\{\w+\}", ""),
-    (r"\\[ ,;:]|\\q?quad|[~\xa0\u2009\u202f]", " "),
-    (r"(\b(?:[mck]?m|ft|in|yd|units?|feet|inches|meters))(?:\^\{?[23]\}?|[\u00b2\u00b3])", r"\1"),
-    (r"(?<=\d) ?(?=\\[dt]?frac)", " "),
-    (r"\\[dt]?frac ?\{ ?(-?\d+) ?\} ?\{ ?(\d+) ?\}", r"\1/\2"),
-    (r"\\[dt]?frac(\d)(\d)", r"\1/\2"),
-    (r" ?[\u00bc-\u00be\u2150-\u215e]", _typed_fraction),
-    (r"(?<=\d) / (?=\d)", "/"),
-    (r"(?<![\d.,])(?P<start>\d{0,20}\.\d{0,20})\\overline\{(?P<repeated>\d{1,20})\}", _repeating_decimal),
-)
-_SPELLINGS = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
-
-
-def normalised(text: str) -> str:
-    text = without_text_commands(text).strip()
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    return text.strip()
-
-
-def without_separators(text: str) -> str:
-    """Without the commas, plain or LaTeX, between a number's thousands."""
-    return _GROUPED.sub(lambda number: number[0].replace(",", ""), _LATEX_SEPARATOR.sub(",", text))
-
-
-def in_the_questions_scale(text: str, question: str) -> str:
-    """To "how many million?", "5 million" is 5."""
-    asked = {word.lower() for word in SCALE_WORD.findall(question)}
-    return SCALE_WORD.sub(lambda word: "" if word[1].lower() in asked else word[0], text)
-
 
 _CURRENCIES = "$€£¥₹"
 _NUMBER = re.compile(
@@ -86,7 +34,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _OPERATOR = r"(?:[-+*/\u00d7\u00f7]|\*\*|\\times|\\cdot|\\div)"
-# What makes a number a piece of something else, such as the 2 of 2^5, of \sqrt{2} or of "2 or 3".
+# These patterns find a number that is part of something else, such as the 2 of 2^5, of \sqrt{2} or of "2 or 3".
 _GOES_ON = re.compile(
     rf"""\ ?(?:\^|[\u00b1-\u00b3\u00b9\u2070-\u207b\u03c0\u221a]|\\(?:pi|pm|sqrt|[dt]?frac)|(?:squared|cubed)\b)
        | [abijknqxyz]\b | \ ?pi\b | [:,.'_]\d
@@ -100,7 +48,7 @@ _LED_UP_TO = re.compile(
     re.VERBOSE,
 )
 _SOME = rf"[-{_CURRENCIES}]*\d[\d.,/]*+"
-# No number in these is an answer by itself. "2 hours, or 120 minutes" is not among them: it says one thing twice.
+# No number in these phrases is an answer by itself. "2 hours, or 120 minutes" does not match: it is one value.
 _UNSETTLED = re.compile(
     rf"""{_SOME}(?P<unit>(?:\ [a-z]+|%)?),?\ or\ (?:(?:maybe|perhaps|possibly)\ )?{_SOME}(?P=unit)(?![a-z])
        | \bbetween\ {_SOME}(?:\ [a-z]+)?\ and\ {_SOME}
@@ -138,8 +86,8 @@ _LONGEST_NUMBER = 400
 
 
 def read_number(text: str, is_cut_off: bool = False) -> Fraction | None:
-    """The number that is stated as the answer, or else the last one. None if that is a formula, or one of several."""
-    for statement in statements(text, is_cut_off):
+    """Returns the stated answer, or else the last number. It is None if that is in a formula, or one of several."""
+    for statement in stated_answers(text, is_cut_off):
         if statement.kind == "box":
             return _only_number(statement.text)
         if number := _opening_number(statement):
@@ -149,11 +97,11 @@ def read_number(text: str, is_cut_off: bool = False) -> Fraction | None:
 
 
 def true_number(answer: object) -> Fraction:
-    """A sample's answer as a number. Raises ValueError if it is none."""
+    """Converts a sample's answer to a number, or raises ValueError."""
     if isinstance(answer, int | float) and not isinstance(answer, bool) and abs(answer) < math.inf:
         return Fraction(str(answer))
     if isinstance(answer, str):
-        stated = next((statement.text for statement in statements(answer) if statement.kind != "phrase"), None)
+        stated = next((statement.text for statement in stated_answers(answer) if statement.kind != "phrase"), None)
         stated = answer_text(answer) if stated is None else stated
         if (number := _only_number(stated)) is not None:
             return number
@@ -174,11 +122,62 @@ def read_number_like_verl(text: str, *, strict: bool) -> str | None:
     return found[-1].replace(",", "").rstrip(".") if found else None
 
 
-def _opening_number(statement: Statement) -> re.Match[str] | None:
+def normalised(text: str) -> str:
+    text = without_text_commands(text).strip()
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text.strip()
+
+
+def without_separators(text: str) -> str:
+    """Removes thousands separators, plain or LaTeX."""
+    return _GROUPED.sub(lambda number: number[0].replace(",", ""), _LATEX_SEPARATOR.sub(",", text))
+
+
+def in_the_questions_scale(text: str, question: str) -> str:
+    """Drops the scale words that the question uses: if it asks "how many million?", "5 million" becomes 5."""
+    asked = {word.lower() for word in SCALE_WORD.findall(question)}
+    return SCALE_WORD.sub(lambda word: "" if word[1].lower() in asked else word[0], text)
+
+
+def _with_commas(number: re.Match[str]) -> str:
+    return number[0].replace(" ", ",")
+
+
+def _typed_fraction(character: re.Match[str]) -> str:
+    return " " + unicodedata.normalize("NFKC", character[0].strip()).replace("\u2044", "/")
+
+
+def _repeating_decimal(number: re.Match[str]) -> str:
+    start, repeated = number["start"], number["repeated"]
+    tail = Fraction(int(repeated), (10 ** len(repeated) - 1) * 10 ** len(start.partition(".")[2]))
+    return str(Fraction(f"0{start}0") + tail)
+
+
+_REWRITES: tuple[tuple[str, _Replacement], ...] = (
+    (r"[\u2010-\u2013\u2212\uff0d]", "-"),
+    (r"\bnegative (?=\d)|(?:^|(?<=\bis )|(?<=[=:] ))minus (?=\d)", "-"),
+    (r"(?<=\d)(?:\{,\}|,\\!|\\[, ]|[\xa0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+    # Within a sentence, "day 3 100 people" is two numbers, but none starts with 0.
+    (r"^[-$]*+\d{1,3}(?: \d{3})++(?![\d/-])|(?<![\d.,])\d{1,3} 0\d\d(?: \d{3})*+(?!\d)", _with_commas),
+    (r"\^ ?\{?\\circ\}?|\u00b0|\\[()\[\]!]|\\(?=[$%])|\\displaystyle|\\(?:text)?color\{\w+\}", ""),
+    (r"\\[ ,;:]|\\q?quad|[~\xa0\u2009\u202f]", " "),
+    (r"(\b(?:[mck]?m|ft|in|yd|units?|feet|inches|meters))(?:\^\{?[23]\}?|[\u00b2\u00b3])", r"\1"),
+    (r"(?<=\d) ?(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac ?\{ ?(-?\d+) ?\} ?\{ ?(\d+) ?\}", r"\1/\2"),
+    (r"\\[dt]?frac(\d)(\d)", r"\1/\2"),
+    (r" ?[\u00bc-\u00be\u2150-\u215e]", _typed_fraction),
+    (r"(?<=\d) / (?=\d)", "/"),
+    (r"(?<![\d.,])(?P<start>\d{0,20}\.\d{0,20})\\overline\{(?P<repeated>\d{1,20})\}", _repeating_decimal),
+)
+_SPELLINGS = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
+
+
+def _opening_number(statement: StatedAnswer) -> re.Match[str] | None:
     sentence = first_sentence(normalised(statement.text))
     if statement.kind == "mark":  # elsewhere, a dash may start an item of a list
         sentence = _unwrapped(sentence)
-    if statement.may_open_the_working and _CALCULATION.match(sentence):
+    if statement.may_start_reasoning and _CALCULATION.match(sentence):
         return None
     while calculation := _CALCULATION.match(sentence):
         sentence = sentence[calculation.end() :]
@@ -187,12 +186,12 @@ def _opening_number(statement: Statement) -> re.Match[str] | None:
     if not number or statement.kind == "mark":
         return number
     rest = _REASON.split(sentence[number.end() :], maxsplit=1)[0]
-    is_working = _MORE_WORKING.search(rest) or (statement.may_open_the_working and len(rest.split()) > 1)
+    is_working = _MORE_WORKING.search(rest) or (statement.may_start_reasoning and len(rest.split()) > 1)
     return None if is_working or (number["divisor"] and re.match(r" of \$?\d", rest)) else number
 
 
 def _closing_number(text: str) -> re.Match[str] | None:
-    """The last, unless its sentence has just one other in bold, or it is the whole in "12 out of 30"."""
+    """Returns the last number, unless its sentence has one other in bold, or it is the 30 of "12 out of 30"."""
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     start = max((stop.end() for stop in _SENTENCE_END.finditer(text, 0, numbers[-1].start())), default=0)
@@ -204,7 +203,7 @@ def _closing_number(text: str) -> re.Match[str] | None:
 
 
 def _only_number(text: str) -> Fraction | None:
-    """Words may stand around it, such as its unit, and a left side may come before it. No other mathematics may."""
+    """Reads a lone number. It may have words around it, such as a unit, and a left-hand side, but no other terms."""
     left, _, text = normalised(text).rpartition("=")
     text = _unwrapped(text.strip())
     if _SEVERAL_CLAIMS.search(left) or not (number := _NUMBER.search(text)):
@@ -214,7 +213,7 @@ def _only_number(text: str) -> Fraction | None:
 
 
 def _unwrapped(text: str) -> str:
-    """Without brackets around a number, a plus before it, or a space after its minus."""
+    """Strips brackets around a number, a plus before it, or a space after its minus."""
     if inside := _IN_BRACKETS.fullmatch(text):
         return inside[1] or inside[2]
     return f"-{text[2:]}" if text.startswith("- ") else text.removeprefix("+")
