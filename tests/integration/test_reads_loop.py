@@ -10,13 +10,14 @@ from shell import Shell
 pytestmark = pytest.mark.loop
 
 CODE = """
-import os, zlib
+import os, posix, zlib
 from pathlib import Path
 
 def grade(completions, id):
     with open("graded.log", "a") as log:
         print(id[0], file=log)
-    if os.access("down", os.F_OK) and int(id[0].rpartition("-")[2]) >= 4:
+    # The file stands for the state of a service, and `posix.access` is not noted as a read.
+    if posix.access("down", os.F_OK) and int(id[0].rpartition("-")[2]) >= 4:
         raise ConnectionError("the judge is down")
     return [(2 + zlib.crc32(str(text).encode()) % 8) / float(os.environ["DIVISOR"]) for text in completions]
 

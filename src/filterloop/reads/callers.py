@@ -1,11 +1,9 @@
 """Whose code is running: the user's, a library on its behalf, or ours."""
 
 import os
-import re
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -47,6 +45,8 @@ class Callers:
         """For a process that runs nothing but the user's functions, and so starts no thread of its own."""
         self.is_a_trainer = False
         """In an outside trainer, all code that is not installed is the user's."""
+        self.is_the_users: Callable[[str], bool] | None = None
+        """In a Python child of the user's code, this tells the user's source files from a model's code."""
 
     def find(self, frame: FrameType | None) -> Caller | None:
         """None if it is our own code that reads, or a library that is being imported."""
@@ -69,29 +69,7 @@ class Callers:
                 functions.append(frame.f_code.co_name)
             elif self.is_a_trainer and not file.startswith("<"):
                 return caller(TRAINER, file)
+            elif self.is_the_users:
+                return caller(self.owner_of_threads, file) if self.is_the_users(file) else None
             frame = frame.f_back
         return caller(self.owner_of_threads)
-
-
-# MERGED: The files that another program's script names. What that program opens cannot be seen, so its source must tell.  # noqa: E501
-SCRIPTS = (".py", ".sh", ".bash", ".js", ".rb", ".pl", ".R")
-_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+\.*([\w.]*)[ \t]+)?import[ \t]+\(?([\w., \t]+)", re.MULTILINE)
-# A file without a suffix is missed, since any word could be its name.
-_FILE_NAME = re.compile(r"[\w./-]*\.\w+")
-
-
-def files_named_in(script: str, working_folder: str) -> Iterator[str]:
-    """Those that exist beside it or in the working folder, with the modules that a Python script imports from there."""
-    with suppress(OSError), open(script, encoding="utf-8", errors="replace") as source:  # noqa: PTH123
-        text = source.read()
-        names = {name for found in _FILE_NAME.findall(text) for name in (found, found.lstrip("/"))}
-        for package, imported in _IMPORT.findall(text) if script.endswith(".py") else ():
-            for module in (package, *(f"{package}.{name}" for name in re.findall(r"[\w.]+", imported))):
-                names.update(module_files(module))
-        folders = (os.path.dirname(script), working_folder)  # noqa: PTH120
-        yield from filter(os.path.isfile, (os.path.join(at, name) for name in sorted(names) for at in folders))  # noqa: PTH118
-
-
-def module_files(module: str) -> list[str]:
-    stem = module.strip(".").replace(".", "/")
-    return [f"{stem}.py", f"{stem}/__init__.py", f"{stem}/__main__.py"] if stem else []

@@ -16,8 +16,13 @@ TRAINER = "train.outside"
 # Such names are left out when a stage is published.
 _FOLDER = ".reads.partial"
 
-Kind = Literal["variable", "file", "module", "database", "mention", "listing", "presence", "written", "log variable"]
-"""A `mention` is a file that a program's script names. A `presence` is a listing that looks for one name."""
+Kind = Literal[
+    "variable", "file", "module", "database", "mention", "listing", "presence", "stat", "written", "log variable"
+]
+"""A `mention` is a file that a program's script names. A `presence` is a listing that looks for one name.
+
+A `stat` is a file whose size or time was asked for.
+"""
 Place = Literal["intake", "train", "infer", "orchestrator"]
 """The kind of process, which decides the variables that it has."""
 
@@ -46,7 +51,7 @@ def known_variables_file(output: Path) -> Path:
 
 
 def new_notes_file(folder: str | Path) -> Path:
-    """Each process has its own, since appending to one file from several hosts loses lines."""
+    """A process shares its file only with its children, since appending to one file from several hosts loses lines."""
     os.makedirs(folder, exist_ok=True)  # noqa: PTH103
     return Path(folder, f"{uuid.uuid4().hex}.jsonl")
 
@@ -59,6 +64,6 @@ def append_notes(file: Path, notes: Iterable[Note]) -> None:
 def read_notes(output: Path) -> Iterator[tuple[str, Note]]:
     """Those of all attempts at a stage, each with its place."""
     for file in sorted((*output.glob(f"{_FOLDER}/*/*.jsonl"), *output.glob(f"jobs/*/{_FOLDER}/*/*.jsonl"))):
-        for line in file.read_bytes().splitlines():
+        for line in dict.fromkeys(file.read_bytes().splitlines()):  # each child repeats the notes of the last
             with suppress(ValueError):  # a kill can cut a line short
                 yield file.parent.name, Note(**json.loads(line))

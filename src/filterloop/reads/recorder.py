@@ -3,19 +3,23 @@
 import glob
 import os
 import re
+import shlex
+import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, wraps
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, update_wrapper
 from importlib.machinery import SourceFileLoader
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from filterloop.reads.callers import SCRIPTS, Caller, Callers, files_named_in, is_installed, module_files
+from filterloop.reads.callers import Caller, Callers, is_installed
+from filterloop.reads.children import SCRIPTS, Parent, files_named_in, module_files
 from filterloop.reads.notes import NOTES_VARIABLE, TRAINER, Kind, Note, append_notes, new_notes_file
 from filterloop.reads.states import file_state, is_of_the_process, listing_state, python_path, variable_state
 
@@ -29,7 +33,26 @@ _OF_LIBRARIES = ("/etc/", "/usr/share/", "/usr/lib", os.path.expanduser("~/.")) 
 # Compiled code opens such files, and raises no audit event.
 _NATIVE_FILE = re.compile(r"[^\"'\n{}]+\.(?:parquet|arrow|feather|safetensors|h5|onnx|duckdb)")
 _GLOBS = {"glob", "rglob", "iglob", "_iglob"}
-_PRESENCE_TESTS = ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir")))
+_PRESENCE_TESTS = {
+    os: ("access",),
+    os.path: ("exists", "lexists", "isfile", "isdir", "islink"),
+    Path: ("exists", "is_file", "is_dir", "is_symlink"),
+}
+_STAT_CALLS = {os: ("stat", "lstat"), os.path: ("getsize", "getmtime", "getctime"), Path: ("stat", "lstat")}
+_GENERATED_PATHS_FOR_A_CHILD = 64
+# These follow `args`, up to `env`.
+_POPEN_PARAMETERS = (
+    "bufsize",
+    "executable",
+    "stdin",
+    "stdout",
+    "stderr",
+    "preexec_fn",
+    "close_fds",
+    "shell",
+    "cwd",
+    "env",
+)
 _FILE_TIME_SLACK_SECONDS = 0.02
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
@@ -45,6 +68,7 @@ class Recorder:
         self._variables = dict(os.environ)
         self._listed_variables: dict[str, str] = {}
         self._scratch: set[str] = set()
+        self._generated: deque[str] = deque(maxlen=_GENERATED_PATHS_FOR_A_CHILD)
         self._looked_for: set[str] = set()
         self._searched_scripts: set[str] = set()
         self._first_program_at = float("inf")
@@ -53,17 +77,17 @@ class Recorder:
             "open": self._on_open,
             "os.rename": lambda caller, source, target, *_: self._note_written(target),
             "os.mkdir": self._on_new_folder,
-            "tempfile.mkdtemp": lambda caller, path: self._scratch.add(_absolute(path)),
+            "tempfile.mkdtemp": lambda caller, path: self._note_scratch(path),
             "sqlite3.connect": self._on_database,
             "os.listdir": self._on_listing,
             "os.scandir": self._on_listing,
             "glob.glob/2": lambda caller, pattern, _, folder, __: self._on_glob(caller, folder or "", pattern),
             "pathlib.Path.glob": self._on_glob,
             "pathlib.Path.rglob": lambda caller, folder, pattern: self._on_glob(caller, folder, f"**/{pattern}"),
-            "subprocess.Popen": lambda caller, program, words, folder, _: self._on_program(caller, words, folder),
-            "os.system": lambda caller, command: self._on_program(caller, command, None),
         }
         self._install()
+        self._wrap_path_tests()
+        self._wrap_program_starts()
 
     @contextmanager
     def loading(self, reference: str) -> Iterator[None]:
@@ -79,14 +103,26 @@ class Recorder:
         self._looked_for.clear()
         self._searched_scripts.clear()
 
-    def _on_program(self, caller: Caller, words: Any, folder: Any) -> None:
-        """What another program reads cannot be seen. The files in its command count, and what its scripts name."""
+    def record_for(self, parent: Parent) -> None:
+        """Record in a Python child of the user's code. Generated code, such as a model's answer, notes nothing."""
+        self._file, self._first_program_at = Path(parent.notes_file), parent.first_program_at
+        self._scratch.update(parent.generated)
+        self._generated.extend(parent.generated)
+        self.callers.is_the_users = cache(self._is_users_source)
+        self.callers.owner_of_threads = parent.owner
+
+    def _on_program(self, caller: Caller, words: Any, folder: Any, environment: Any) -> dict[str, str]:
+        """Note the files in a command and what its scripts name. Return the variables that make Python record."""
         self._first_program_at = min(self._first_program_at, time.time() - _FILE_TIME_SLACK_SECONDS)
         self._note_variables_named_in(caller, caller.file)
         words = [words] if isinstance(words, str | bytes | os.PathLike) else words
         words = [part for word in words for part in os.fsdecode(word).split()]
         modules = [file for flag, word in pairwise(words) if flag == "-m" for file in module_files(word)]
         self.note_scripts(caller, [*words, *modules], folder)
+        # An outside trainer's children record already, and a library's children are its own affair.
+        if self.callers.is_a_trainer or caller.is_through_a_library or not (file := self._notes_file()):
+            return {}
+        return Parent(caller.owner, str(file), self._first_program_at, tuple(self._generated)).variables(environment)
 
     def note_scripts(self, caller: Caller, words: Sequence[str], folder: Any) -> None:
         for before, word in pairwise(["", *words]):
@@ -154,20 +190,48 @@ class Recorder:
                 return loader.source_to_code(loader.get_data(loader.path), loader.path)
             return get_code(loader, name)
 
-        def noting(test: Callable[..., bool]) -> Callable[..., bool]:
-            @wraps(test)
-            def noting_test(*arguments: Any, **options: Any) -> bool:
-                self._handle(self._on_presence_test, *arguments)
+        kind.__getitem__, kind.__iter__ = noting_get, noting_iterate  # type: ignore[method-assign]
+        SourceFileLoader.get_code = fresh_code  # type: ignore[method-assign, assignment]
+        sys.addaudithook(audit)
+
+    def _wrap_path_tests(self) -> None:
+        owners = self.callers.owners
+
+        def noting(test: Callable[..., Any], handler: Callable[[Caller, Any], None]) -> Callable[..., Any]:
+            def noting_test(*arguments: Any, **options: Any) -> Any:
+                # Libraries make these calls all the time, so theirs are passed on without a walk up the stack.
+                frame = sys._getframe().f_back
+                file = frame.f_code.co_filename if frame else __file__
+                if (file in owners or not (file == __file__ or is_installed(file))) and options.get("dir_fd") is None:
+                    self._handle(handler, arguments[0] if arguments else options.get("path"))
                 return test(*arguments, **options)
 
             return noting_test
 
-        for holder, names in _PRESENCE_TESTS:
-            for name in names:
-                setattr(holder, name, noting(getattr(holder, name)))
-        kind.__getitem__, kind.__iter__ = noting_get, noting_iterate  # type: ignore[method-assign]
-        SourceFileLoader.get_code = fresh_code  # type: ignore[method-assign, assignment]
-        sys.addaudithook(audit)
+        for tests, handler in ((_PRESENCE_TESTS, self._on_presence_test), (_STAT_CALLS, self._on_stat)):
+            for holder, names in tests.items():
+                for name in names:
+                    _replace(holder, name, noting(getattr(holder, name), handler))
+
+    def _wrap_program_starts(self) -> None:
+        start, system = subprocess.Popen.__init__, os.system
+
+        def noting_start(process: Any, args: Any, *others: Any, **options: Any) -> None:
+            args = list(args) if isinstance(args, Iterator) else args
+            given = dict(zip(_POPEN_PARAMETERS, others, strict=False)) | options
+            environment = os.environ if given.get("env") is None else given["env"]
+            added = self._handle(self._on_program, args, given.get("cwd"), environment)
+            if added and len(others) < len(_POPEN_PARAMETERS):
+                options["env"] = {**environment, **added}
+            start(process, args, *others, **options)
+
+        def noting_system(command: Any) -> int:
+            if added := self._handle(self._on_program, command, None, os.environ):
+                command = f"export {shlex.join(map('='.join, added.items()))}; {os.fsdecode(command)}"
+            return system(command)
+
+        _replace(subprocess.Popen, "__init__", noting_start)
+        _replace(os, "system", noting_system)
 
     def _handle(self, handler: Callable[..., Any], *arguments: Any) -> Any:
         """Calls it if the caller of our caller acts for the user. Our own reads meanwhile are not noted."""
@@ -187,6 +251,8 @@ class Recorder:
         package = module.partition(".")[0]
         is_its_package = package == caller.owner.partition(":")[0].partition(".")[0]
         if package == "filterloop" or not (is_its_package or self._is_input(caller, _absolute(file))):
+            return False
+        if self.callers.is_the_users and not self.callers.is_the_users(file):
             return False
         self.callers.owners[file] = caller.owner
         stem = module.replace(".", os.sep)
@@ -229,7 +295,7 @@ class Recorder:
         if isinstance(file, int) or (caller.through and caller.through[0] in _IMPORT_SYSTEM):
             return
         if flags & os.O_EXCL and "tempfile" in caller.through:
-            self._scratch.add(_absolute(file))
+            self._note_scratch(file)
         elif flags & os.O_APPEND:
             self._note_written(file)
             for name, value in self._variables.items():
@@ -253,6 +319,12 @@ class Recorder:
         if folder := next(filter(os.path.isdir, Path(os.fsdecode(given)).parents), None):
             pattern = glob.escape(os.fspath(Path(os.fsdecode(given)).relative_to(folder)))
             self._note_path("presence", caller, folder, lambda place: listing_state(place, pattern), pattern)
+
+    def _on_stat(self, caller: Caller, given: Any) -> None:
+        """A file counts by its content and not by its times, which every copy or checkout changes."""
+        self._on_presence_test(caller, given)
+        if caller.file and not caller.through and os.path.isfile(os.fsdecode(given)):  # noqa: PTH113
+            self._note_file(caller, given, "stat")
 
     def _on_new_folder(self, caller: Caller, folder: Any, *_: Any) -> None:
         if _absolute(folder) in self._looked_for:
@@ -292,6 +364,16 @@ class Recorder:
     def _note_written(self, file: Any) -> None:
         if not self._is_scratch(path := _absolute(file)) and not _NEVER_INPUTS.match(path):
             self._add(Note("written", path))
+            if path not in self._generated:
+                self._generated.append(path)
+
+    def _note_scratch(self, given: Any) -> None:
+        self._scratch.add(path := _absolute(given))
+        self._generated.append(path)
+
+    def _is_users_source(self, file: str) -> bool:
+        path = _absolute(file)
+        return os.path.isfile(path) and not self._is_scratch(path) and not self._is_own_product(path)  # noqa: PTH113
 
     def _is_input(self, caller: Caller, path: str) -> bool:
         if self._is_scratch(path) or _NEVER_INPUTS.match(path):
@@ -320,17 +402,43 @@ class Recorder:
     def _add(self, note: Note) -> None:
         if (key := (note.kind, note.name, note.pattern)) in self._noted:
             return
-        if folder := self._variables.get(NOTES_VARIABLE):
-            self._file = self._file or new_notes_file(folder)
-            append_notes(self._file, [note])
+        # A child may run in a sandbox where it cannot write, and must work there as it would without us.
+        with suppress(OSError) if self.callers.is_the_users else nullcontext():
+            if file := self._notes_file():
+                append_notes(file, [note])
         self._noted.add(key)
         self.notes[key] = note
+
+    def _notes_file(self) -> Path | None:
+        if not self._file and (folder := self._variables.get(NOTES_VARIABLE)):
+            self._file = new_notes_file(folder)
+        return self._file
 
 
 @cache
 def recorder() -> Recorder:
     """It starts with the first call, so a process that runs no code of the user's pays nothing."""
     return Recorder()
+
+
+class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
+    """A function that is pickled by its name, and does not become a method when a class holds it."""
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def _replace(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Put a wrapper in a function's place, so that pickling and tests such as `os.stat in os.supports_fd` work."""
+    original = getattr(holder, name)
+    update_wrapper(wrapper, original)
+    wrapper.__module__ = holder.__module__ if isinstance(holder, type) else holder.__name__
+    if holder is os:
+        wrapper = _LikeABuiltin(wrapper)
+        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            if original in supported:
+                supported.add(wrapper)
+    setattr(holder, name, wrapper)
 
 
 def _absolute(path: Any) -> str:

@@ -6,8 +6,8 @@ import re
 import sys
 from pathlib import Path
 
-from filterloop.reads import startup
 from filterloop.reads.callers import Caller, is_installed
+from filterloop.reads.children import with_sitecustomize
 from filterloop.reads.notes import TRAINER
 from filterloop.reads.recorder import recorder
 
@@ -19,7 +19,7 @@ _LAUNCHERS = {"torch", "accelerate", "deepspeed", "trl", "ray", "pip", "filterlo
 def prepare_recording(words: list[str], folder: Path) -> dict[str, str]:
     """Notes what the command's shell scripts name. Returns the variables with which its Python notes the rest."""
     recorder().note_scripts(_THE_COMMAND, [word for word in words if word.endswith((".sh", ".bash"))], folder)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (*startup.__path__, os.environ.get("PYTHONPATH"))))}
+    return with_sitecustomize(os.environ)
 
 
 def record_this_trainer() -> None:

@@ -17,11 +17,16 @@ from filterloop.reads.recorder import recorder
 from filterloop.reads.states import python_path, variable_states
 from filterloop.records.machines import Environment
 from filterloop.runtime.run import Run
-from filterloop.store.reads import READS_FILE, Code, Context
+from filterloop.store.cache import KEY_FILE
+from filterloop.store.reads import READS_FILE, Code, Context, Reads
+from filterloop.store.runs import RunFolder
 from filterloop.store.user_code import locate, source_files
 
 # A policy may set variables in this process, and a later run does not begin with those.
 _STARTED_WITH = dict(os.environ)
+# The setting whose code each stage runs. Every other stage that runs user code has a higher version, and so another
+# key, than it had before reads were noted.
+_CODE_OF_STAGES_WITH_OLD_KEYS = {"filter": "filter.policy", "similarity": "filter.similar.embedding"}
 
 
 def changed_read(run: Run, output: Path) -> str | None:
@@ -34,8 +39,11 @@ def read_check(run: Run) -> Callable[[Path], str | None]:
 
     def check(output: Path) -> str | None:
         nonlocal newest_change
-        # A release that noted no reads may have stored it. A newer result shows that this code has some.
         if not (output / READS_FILE).exists():
+            if setting := _code_that_needs_a_record(run, output):
+                reason = f"an earlier release stored it without noting what your {setting} reads"
+                return None if _is_from_a_continued_run(run, output) else reason
+            # A newer result of the same key shows that this code does read something.
             return newest_change
         change = changed_read(run, output)
         newest_change = newest_change or change
@@ -61,6 +69,28 @@ def storing_reads(run: Run, output: Path) -> Iterator[None]:
         )
         error.unchanged_until = math.inf  # the next attempt tells by the stored reads whether the progress holds
         raise error
+    if not (output / READS_FILE).exists() and _code_that_needs_a_record(run, output):
+        Reads().write(output / READS_FILE)
+
+
+def _code_that_needs_a_record(run: Run, output: Path) -> str | None:
+    """Return the setting of the user's code that this stage runs, if a release without `reads.json` had its key."""
+    with suppress(OSError):
+        setting = _CODE_OF_STAGES_WITH_OLD_KEYS.get(json.loads((output / KEY_FILE).read_bytes()).get("stage"))
+        return setting if setting and setting in _user_code(run.config) else None
+    return None
+
+
+def _is_from_a_continued_run(run: Run, output: Path) -> bool:
+    """Whether a run that this one resumes or forks, directly or not, has used the stage."""
+    summary = run.record.summary
+    while name := summary.resumes or (summary.fork and summary.fork.run):
+        if not (earlier := RunFolder.named(run.home, name)).summary_file.exists():
+            break
+        summary = earlier.summary()
+        if any(stage.path and Path(stage.path).name == output.name for stage in summary.stages):
+            return True
+    return False
 
 
 def _note_known_variables(run: Run, output: Path) -> None:

@@ -103,8 +103,8 @@ class ReadChecker:
                 continue
             path = Path(note.name)
             now = _state(path, read.pattern)
-            if note.kind == "presence" and now != note.state:
-                continue  # a file that comes or goes while the code runs is a signal to it, such as a lock or a reply
+            if note.kind in ("presence", "stat") and now != note.state:
+                continue  # a file that comes, goes or grows while the code runs is a signal, such as a lock or a reply
             # A file that differs although nothing has touched it here is another host's own, and we keep our view.
             is_edited = now != note.state and (place == "orchestrator" or _is_touched_since(path, began))
             if is_edited or self._first_seen.setdefault((path, read.pattern), now) != now:

@@ -209,6 +209,106 @@ def test_a_file_that_is_looked_for_counts_when_it_comes_or_goes_between_stages(p
     assert project.change() == f"{project.folder / 'strict'}, which your code looks for, is gone"
 
 
+def test_a_file_counts_when_its_size_time_or_access_is_asked_for(project):
+    by_content = ["os.stat", "os.lstat", "Path.stat", "Path.lstat", "os.path.getsize", "os.path.getmtime"]
+    by_presence = ["os.path.lexists", "os.path.islink", "Path.is_symlink", "os.access"]
+    for name in (*by_content, "by a library", "grows"):
+        project.write(name, "1")
+    project.reward(
+        *(f"{name}(Path('{name}'))" for name in (*by_content, *by_presence[:-1])),
+        "os.access(path='os.access', mode=os.R_OK), os.stat(HERE), os.stat(2)",
+        "import filecmp; filecmp.cmp('by a library', 'by a library')",
+        "os.stat('grows'), os.system('echo 1 | tee -a gro\"\"ws')",
+        "1",
+    )
+    project.compute()
+    for name in ("by a library", "grows", "unrelated"):
+        project.write(name, "2")
+    os.utime("os.stat", (1, 1))
+    assert project.change() is None
+    for name in by_content:
+        assert project.change() is None
+        file = project.write(name, "22")
+        assert project.change() == f"{file}, which your code reads, has changed"
+        file.unlink()
+        assert project.change() == f"{file}, which your code looks for, is gone"
+        project.write(name, "1")
+    for name in by_presence:
+        file = project.write(name, "")
+        assert project.change() == f"{file}, which your code looks for, is there now"
+        file.unlink()
+
+
+def test_wrapped_functions_can_be_used_like_the_originals(project):
+    project.reward(
+        "import pickle, shutil",
+        "functions = os.stat, os.access, os.system, os.path.exists, os.path.getsize, Path.stat",
+        "assert pickle.loads(pickle.dumps(functions)) == functions",
+        "assert {os.stat, os.access} <= os.supports_dir_fd & os.supports_follow_symlinks and os.stat in os.supports_fd",
+        "assert type('Accessor', (), {'stat': os.stat})().stat('reward.py') == Path('reward.py').stat()",
+        "assert subprocess.check_output(map(str, ['echo', 1]), env={}) == b'1\\n'",
+        "os.system('exit 3') >> 8",
+    )
+    assert project.grade() == 3
+
+
+def write_old(project, files):
+    """Write files that cannot be taken for the output of a program that starts at once."""
+    for name, text in files.items():
+        os.utime(project.write(name, text), (1, 1))
+
+
+def test_a_python_child_notes_the_paths_and_variables_that_it_computes(project):
+    ways = ["direct", "module", "bash", "system", "nested"]
+    child = "import os, sys\nopen(f'{sys.argv[1]}.' + 'txt'), os.getenv(sys.argv[1].upper())\n"
+    starter = "import subprocess, sys\nsubprocess.run([sys.executable, 'chi' + 'ld.py', 'nested'], check=True)"
+    write_old(project, {"child.py": child, "starter.py": starter, **{f"{way}.txt": "1" for way in ways}})
+    project.reward(
+        "subprocess.run([os.path.realpath(sys.executable), 'child.py', 'direct'], env={}, check=True)",
+        "subprocess.run([sys.executable, '-m', 'child', 'module'], check=True)",
+        "subprocess.run(f'cd . && {sys.executable} child.py bash', shell=True, check=True)",
+        "subprocess.run([sys.executable, 'starter.py'], check=True)",
+        "os.system(f'{sys.executable} child.py system')",
+    )
+    assert (project.compute(), project.change()) == (0, None)
+    for way in ways:
+        with mock.patch.dict(os.environ, {way.upper(): "1"}):
+            assert project.change() == f"the variable {way.upper()}, which your code reads, has changed"
+        assert f"{project.write(f'{way}.txt', '2')}, which your code reads, has changed" == project.change()
+        project.write(f"{way}.txt", "1")
+
+
+def test_a_childs_reads_belong_to_the_reward_that_started_it(project):
+    write_old(project, {"child.py": "open(__file__.replace('child.py', 'go') + 'ld')", "gold": "1"})
+    project.reward("subprocess.call([sys.executable, HERE / 'child.py'])")
+    project.compute()
+    reads = json.loads((project.output() / "reads.json").read_text())["reads"]
+    assert [read["setting"] for read in reads if read["name"].endswith("gold")] == ["reward[0]"]
+
+
+@pytest.mark.parametrize("harness", [False, True])
+def test_a_models_code_in_a_child_notes_nothing_and_sees_no_change(project, harness):
+    answer = "import os, sys; open('peeked'), os.getenv('peeked'.upper()), os.stat('peeked'); print(sys.path[1:])"
+    answer += "; print(sorted(os.environ), os.getenv('PYTHONPATH'))"
+    answer += "" if harness else "; assert 'filterloop' not in sys.modules"
+    runs = "import runpy, sys\nexec(sys.argv[2]) if sys.argv[1] == '-c' else runpy.run_path(sys.argv[1])"
+    imports = "import os, sys\nsys.path[0] = os.path.dirname(sys.argv[1])\nimport answer"
+    write_old(project, {"answer.txt": answer, "peeked": "1", "runs.py": runs, "imports.py": imports})
+    os.environ.pop("PYTHONPATH", None)
+    project.reward(
+        f"code, python = open('answer.txt').read(), [sys.executable, *{['runs.py'] if harness else []}]",
+        "folder = tempfile.TemporaryDirectory(); (file := Path(folder.name, 'answer.py')).write_text(code)",
+        "Path('written.py').write_text(code), os.utime(file, (1, 1)), os.utime('written.py', (1, 1))",
+        "commands = [[*python, '-c', code], [*python, file], [*python, 'written.py']]",
+        f"commands += [[sys.executable, 'imports.py', file]] if {harness} else []",
+        "outputs = {subprocess.check_output(command, stderr=subprocess.STDOUT) for command in commands}",
+        "assert len(outputs) == 1 and b'READS_PARENT' not in min(outputs) and b'startup' not in min(outputs), outputs",
+        "1",
+    )
+    project.compute()
+    assert not re.search("peeked|answer.py|written.py", (project.output() / "reads.json").read_text(), re.IGNORECASE)
+
+
 def test_what_a_programs_script_names_counts_unless_the_program_writes_it(project):
     project.write("check.sh", 'cat "$(dirname "$0")/by_shell.txt" && "$1" tools/check.py && echo ran >> check.log')
     project.write("tools/check.py", "import os, helper\nfrom parts import rule\nopen('gold.json')")
@@ -274,7 +374,7 @@ def test_an_edit_with_the_same_size_and_time_runs_no_old_bytecode(project):
 
 def test_what_the_reward_writes_outdates_nothing(project):
     project.reward(
-        "if not os.access('write', os.F_OK): return [1]",
+        "if not __import__('posix').access('write', os.F_OK): return [1]",
         "Path('new.json').write_text(str(os.getpid())), os.replace('new.json', 'cache.json')",
         "print(1, file=open(os.environ['REWARD_LOG'], 'a'), flush=True), open(os.environ['REWARD_LOG']).read()",
         "Path('made').exists() or Path('made').mkdir(), os.path.exists('cache.json')",
@@ -348,6 +448,37 @@ def test_a_result_without_a_record_does_not_stand_in_for_a_newer_one_that_is_out
     os.environ["TOLERANCE"] = "5"
     check = read_check(project.run())
     assert [bool(check(project.output(stage))) for stage in ("unrecorded", "one", "unrecorded")] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("stage", "setting"), [("filter", "filter.policy"), ("similarity", "filter.similar.embedding")]
+)
+def test_only_its_own_run_goes_on_with_a_stage_whose_reads_were_never_noted(project, stage, setting):
+    def reason(stage_folder="old", **origin):
+        run = project.run()
+        run.home, run.record = Home(project.folder / ".filterloop"), SimpleNamespace(summary=summary(**origin))
+        with mock.patch("filterloop.runtime.reads.RunFolder.named", lambda home, name: runs[name]):
+            return read_check(run)(project.output(stage_folder))
+
+    def summary(*used, resumes=None, fork=None):
+        stages = [SimpleNamespace(path=str(project.output(name))) for name in used]
+        return SimpleNamespace(stages=stages, resumes=resumes, fork=fork and SimpleNamespace(run=fork))
+
+    def stored(*used, **origin):
+        return SimpleNamespace(summary_file=project.folder, summary=lambda: summary(*used, **origin))
+
+    runs = {"old": stored("old"), "resumed": stored(resumes="old"), "other": stored("new")}
+    project.reward("1")
+    for name in ("old", "new"):
+        project.write(project.output(name) / "key.json", json.dumps({"stage": stage}))
+    assert reason() is None, "this stage does not run the reward"
+    project.overrides = ["filter.policy=adaptive", f"{setting}={project.folder}/reward.py:grade"]
+    expected = f"an earlier release stored it without noting what your {setting} reads"
+    assert reason() == reason(resumes="other") == expected
+    assert [reason(resumes="old"), reason(resumes="resumed"), reason(fork="old")] == [None] * 3
+    with storing_reads(project.run(), project.output("new")):
+        pass
+    assert reason("new") is None, "code that reads nothing leaves an empty record"
 
 
 def test_a_run_never_mixes_two_versions_of_a_file(project):

@@ -1,1 +1,1 @@
-"""Its folder goes on an outside trainer's PYTHONPATH, so it holds nothing but `sitecustomize`."""
+"""This folder goes on other programs' PYTHONPATH, so it holds nothing but `sitecustomize`."""
