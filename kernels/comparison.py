@@ -1,4 +1,4 @@
-"""Whether one arm beat another, and when each reached a score."""
+"""Statistics that tell whether one arm beat another, and when each reached a score."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,11 @@ from scipy.special import stdtrit
 from filterloop.kernels.arrays import Floats
 
 Curve = tuple[Sequence[float], Sequence[float]]
-"""Compute, rising from 0, and the score there."""
+"""A curve is the compute spent, rising from 0, and the score at each point."""
 
 
 def paired_interval(differences: Floats) -> tuple[float, float, float]:
-    """The mean of differences[seed, sample], and its 95% interval.
+    """Return the mean of differences[seed, sample], and its 95% confidence interval.
 
     Both the seeds and the test samples are draws: other seeds would train other models, and other samples would favour
     another arm. The variance is the sum of the two, with Satterthwaite's degrees of freedom.
@@ -29,12 +29,12 @@ def paired_interval(differences: Floats) -> tuple[float, float, float]:
     if not (variance := of_seeds + of_samples):
         return mean, mean, mean
     freedom = variance**2 / (of_seeds**2 / (seeds - 1) + of_samples**2 / max(1, samples - 1))
-    reach = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
-    return mean, mean - reach, mean + reach
+    margin = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
+    return mean, mean - margin, mean + margin
 
 
 def mean_curve(curves: Sequence[Curve]) -> tuple[Floats, Floats]:
-    """Each is joined by straight lines, and stays level after its end."""
+    """Average the curves. Each is interpolated linearly, and stays level after its end."""
     compute = np.unique(np.concatenate([spent for spent, _ in curves]))
     return compute, np.mean([np.interp(compute, *curve) for curve in curves], 0)
 

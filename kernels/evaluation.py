@@ -1,4 +1,4 @@
-"""The figures by which arms are scored on a suite."""
+"""The metrics by which arms are scored on a suite."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,24 +11,24 @@ from filterloop.kernels.arrays import Floats
 
 
 def pass_at_k(rollouts: int, solved: int, k: int) -> float:
-    """The chance that k of the rollouts, drawn without replacement, hold a solved one. It is unbiased."""
+    """Return the unbiased chance that k of the rollouts, drawn without replacement, include a solved one."""
     return 1 - comb(rollouts - solved, k) / comb(rollouts, k)
 
 
 def paired_interval(differences: Floats) -> tuple[float, float, float]:
-    """The mean of at least two paired differences, and Student's 95% interval."""
+    """Return the mean of at least two paired differences, and Student's 95% confidence interval."""
     mean, count = float(differences.mean()), len(differences)
-    reach = float(stdtrit(count - 1, 0.975) * differences.std(ddof=1) / np.sqrt(count))
-    return mean, mean - reach, mean + reach
+    margin = float(stdtrit(count - 1, 0.975) * differences.std(ddof=1) / np.sqrt(count))
+    return mean, mean - margin, mean + margin
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """Of one game."""
+    """The outcomes of one game's episodes."""
 
     aborted: Floats
     scores: Floats
-    """From 0 to 100. NaN for an episode that has none."""
+    """Scores run from 0 to 100, and are NaN for an episode that has none."""
 
     @property
     def played(self) -> float:
@@ -46,28 +46,28 @@ def played_and_quality(games: Sequence[Episodes]) -> tuple[float, float | None]:
 
 
 def clemscore(games: Sequence[Episodes]) -> float:
-    """Rounded at each stage, as clemcore does. It is 0 if every episode was aborted."""
+    """The score is rounded at each stage, as in clemcore. It is 0 if every episode was aborted."""
     played, quality = played_and_quality(games)
     return _rounded(played / 100 * (quality or 0))
 
 
 def clemscore_interval(ours: Sequence[Episodes], theirs: Sequence[Episodes]) -> tuple[float, float, float]:
-    """The difference, and Student's 95% interval by a paired jackknife within each game, which needs two episodes.
+    """Return the difference, and Student's 95% interval by a paired jackknife. Each game needs two episodes.
 
-    A bootstrap's is too narrow for the few episodes that a game often has.
+    A bootstrap's interval is too narrow for the few episodes that a game often has.
     """
     left_out = [one - other for one, other in zip(_without_each(ours), _without_each(theirs), strict=True)]
     freedoms = np.array([len(game) - 1 for game in left_out])
     variances = freedoms * np.array([game.var() for game in left_out])
-    mean, reach = _rounded(clemscore(ours) - clemscore(theirs)), 0.0
+    mean, margin = _rounded(clemscore(ours) - clemscore(theirs)), 0.0
     if variances.any():
         freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()  # Satterthwaite's
-        reach = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
-    return mean, mean - reach, mean + reach
+        margin = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
+    return mean, mean - margin, mean + margin
 
 
 def _without_each(games: Sequence[Episodes]) -> Iterator[Floats]:
-    """For each game, the clemscore with each of its episodes left out. Rounding would swallow what one changes."""
+    """Yield each game's leave-one-out clemscores. They are not rounded, which would hide what one episode changes."""
     played = np.array([(1 - game.aborted).mean() for game in games])
     counts = np.array([np.isfinite(game.scores).sum() for game in games])
     qualities = np.array([np.nansum(game.scores) for game in games]) / np.maximum(counts, 1)

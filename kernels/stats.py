@@ -10,7 +10,7 @@ Z_95 = 1.959963984540054
 
 
 def wilson_interval(mean: Floats, count: Floats) -> tuple[Floats, Floats]:
-    """The 95% Wilson interval, or all of 0 to 1 where the count is 0.
+    """Return the 95% Wilson interval, or all of 0 to 1 where the count is 0.
 
     It assumes the variance of right-or-wrong scores, the largest possible, so it is cautious for partial credit.
     """
@@ -21,7 +21,7 @@ def wilson_interval(mean: Floats, count: Floats) -> tuple[Floats, Floats]:
 
 
 def mean_interval(sets: Sequence[Floats]) -> tuple[float, float]:
-    """The 95% interval of the mean over sets of the mean over their samples' scores, which run from 0 to 1.
+    """Return the 95% interval of the mean over sets of the mean over their samples' scores, which run from 0 to 1.
 
     About two scores of 0 and two of 1 are added, shared between the sets, before the normal interval is taken. For
     right-or-wrong scores that is Agresti and Coull's. It narrows with partial credit, and never to a point.
@@ -30,7 +30,7 @@ def mean_interval(sets: Sequence[Floats]) -> tuple[float, float]:
     counts = np.array([len(scores) for scores in sets]) + 2 * added
     means = (np.array([scores.sum() for scores in sets]) + added) / counts
     squares = (np.array([(scores**2).sum() for scores in sets]) + added) / counts
-    reach = Z_95 * np.sqrt(((squares - means**2) / counts).sum()) / len(sets)
-    # What was added pulls small sets towards a half, together by more than the reach.
+    margin = Z_95 * np.sqrt(((squares - means**2) / counts).sum()) / len(sets)
+    # What was added pulls small sets towards a half, together by more than the margin.
     centre, seen = means.mean(), np.mean([scores.mean() for scores in sets])
-    return float(max(0, min(seen, centre - reach))), float(min(1, max(seen, centre + reach)))
+    return float(max(0, min(seen, centre - margin))), float(min(1, max(seen, centre + margin)))

@@ -1,6 +1,6 @@
-"""Which frames are taken, at what size a picture is shown, and the rotary positions of its tokens.
+"""Which frames are taken, at what size a picture is shown, and the multimodal RoPE positions of its tokens.
 
-Text moves along all three at once. A picture's tokens spread out from where the text has got to, and the text after
+Text advances time, row and column at once. A picture's tokens spread out from the text's position, and the text after
 it goes on from the highest position so far. vLLM does the same; transformers did not in all its versions.
 """
 
@@ -16,7 +16,7 @@ from filterloop.kernels.curriculum.selection import evenly_spaced
 
 
 def frame_indices(frames: int, rate: float, *, fps: float, fewest: int, most: int, step: int) -> tuple[int, ...]:
-    """Evenly spaced from the first frame to the last, in a multiple of `step`. Too short a video repeats its last."""
+    """Space frames evenly from first to last, in a multiple of `step`. Too short a video repeats its last frame."""
     wanted = min(max(frames / rate * fps, fewest), most, frames)
     count = max(step, math.floor(wanted / step) * step)
     indices = evenly_spaced(frames, count).tolist()
@@ -24,7 +24,7 @@ def frame_indices(frames: int, rate: float, *, fps: float, fewest: int, most: in
 
 
 def fitted_size(height: int, width: int, *, step: int, fewest_pixels: float, most_pixels: float) -> tuple[int, int]:
-    """Sides that are multiples of `step`, with an area within the bounds and about the same proportions."""
+    """Return sides that are multiples of `step`, with an area within the bounds and about the same proportions."""
     rows, columns = (max(1, round(side / step)) for side in (height, width))
     if rows * columns * step**2 > most_pixels:
         shrink = math.sqrt(height * width / most_pixels)
@@ -36,7 +36,7 @@ def fitted_size(height: int, width: int, *, step: int, fewest_pixels: float, mos
 
 
 def tiled_size(height: int, width: int, *, tile: int, tiles_along: int) -> tuple[int, int]:
-    """Whole tiles: `tiles_along` on the longer side, and enough to cover the shorter one at that scale."""
+    """Return a size in whole tiles: `tiles_along` on the longer side, and enough to cover the shorter side."""
     longer = max(height, width)
     return -(-height * tiles_along // longer) * tile, -(-width * tiles_along // longer) * tile
 
@@ -49,7 +49,7 @@ class Grid(NamedTuple):
 
 
 def grid_positions(is_picture: NDArray[np.bool_], grids: Sequence[Grid]) -> Ints:
-    """[3, tokens]. The tokens that are marked fill the grids in order."""
+    """Return position ids of shape [3, tokens]. The tokens that `is_picture` marks fill the grids in order."""
     positions = np.empty((3, len(is_picture)), dtype=np.int64)
     marked = np.flatnonzero(is_picture)
     done = marked_done = following = 0
@@ -66,6 +66,6 @@ def grid_positions(is_picture: NDArray[np.bool_], grids: Sequence[Grid]) -> Ints
 
 
 def positions_at(prompt: Ints, places: Sequence[int]) -> Ints:
-    """The positions at these places of a prompt, and of the text that continues it. The prompt ends in text."""
+    """Return the position ids at these indices of a prompt and its completion. The prompt must end in text."""
     within = np.minimum(places, prompt.shape[1] - 1)
     return np.asarray(prompt[:, within] + (np.asarray(places) - within))

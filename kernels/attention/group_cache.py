@@ -1,4 +1,4 @@
-"""The keys and values of a batch that is being decoded: each prompt's once, and each completion's own."""
+"""The KV cache of a batch that is being decoded. It holds each prompt once, and each completion's own tokens."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from filterloop.kernels.attention.spans import Spans, attend, join
 
 class GroupCache:
     def __init__(self, prompts: Sequence[Tensor], prompt_lengths: list[int], owners: list[int], room: int) -> None:
-        """For each layer, `prompts` has [keys or values, tokens, key heads, width]. `owners` may not descend."""
+        """`prompts` has a tensor [2, tokens, key heads, width] for each layer. `owners` must be sorted."""
         self.prompts = prompts
         self.prompt_lengths = prompt_lengths
         self.owners = owners
-        """The prompt of each row."""
+        """The index of each row's prompt."""
         self.room = room
         self.own = [layer.new_empty(2, len(owners), room, *layer.shape[2:]) for layer in prompts]
         self.length = 0
@@ -33,7 +33,7 @@ class GroupCache:
         self.room = room
 
     def advance(self) -> None:
-        """Call when every layer has attended."""
+        """Move on to the next token. Call this when every layer has attended."""
         self.length += 1
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -25,54 +25,24 @@ from torch import Tensor
 
 from filterloop.kernels.attention.spans import Spans, attend, attend_backward, join
 
-# MERGED: Results that gradient checkpointing keeps, because they are small and slow to compute again.
+Tokens = Sequence[int]
+TokenGroup = tuple[Tokens, Sequence[Tokens]]
+"""A group is a prompt and its completions."""
 Results = tuple[Tensor, ...]
 _Compute = Callable[[], Results]
 
 _obtain: ContextVar[Callable[[_Compute], Results] | None] = ContextVar("obtain", default=None)
 
 
-def kept(compute: _Compute) -> Results:
-    """For the forward pass of an autograd function."""
-    obtain = _obtain.get()
-    return obtain(compute) if obtain else compute()
-
-
-def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """The `context_fn` of torch's `checkpoint`, for one backward pass."""
-    results: list[Results] = []
-
-    def record(compute: _Compute) -> Results:
-        found = compute()
-        results.append(tuple(tensor.detach() for tensor in found))
-        return found
-
-    return _obtaining(record), _obtaining(lambda compute: results.pop(0))
-
-
-@contextmanager
-def _obtaining(obtain: Callable[[_Compute], Results]) -> Iterator[None]:
-    before = _obtain.set(obtain)
-    try:
-        yield
-    finally:
-        _obtain.reset(before)
-
-
-Tokens = Sequence[int]
-TokenGroup = tuple[Tokens, Sequence[Tokens]]
-"""A prompt and its completions."""
-
-
 @dataclass(frozen=True)
 class Run:
     group: int
     places: range
-    """Counted along the group's prompt, and on into a completion."""
+    """The run's token indices, counted along the group's prompt and on into a completion."""
 
 
 class RowAttention(Protocol):
-    """The inputs are query, key and value. The log sums are for its own backward pass."""
+    """Attention over a packed row. The inputs are query, key and value; `sums` is the softmax's logsumexp."""
 
     def forward(self, inputs: tuple[Tensor, ...], scale: float) -> tuple[Tensor, Tensor]: ...
 
@@ -81,8 +51,8 @@ class RowAttention(Protocol):
     ) -> tuple[Tensor, ...]: ...
 
 
-Way = Callable[[list[int], list[list[int]], torch.device], RowAttention]
-"""Takes the lengths of each group's prefix and branches."""
+Backend = Callable[[list[int], list[list[int]], torch.device], RowAttention]
+"""An attention backend is built from the lengths of each group's prefix and branches."""
 
 
 class PackedRow:
@@ -99,10 +69,10 @@ class PackedRow:
                 self.runs.append(Run(number, range(len(prompt) - 1, len(prompt) - 1 + len(completion))))
         self._lengths = [len(run.places) for run in prefixes], [list(map(len, own)) for _, own in groups]
         self._device = device
-        self._prepared: dict[Way, RowAttention] = {}
+        self._prepared: dict[Backend, RowAttention] = {}
 
-    def attention(self, way: Way) -> RowAttention:
-        """Prepared once for all layers."""
+    def attention(self, way: Backend) -> RowAttention:
+        """Return the backend's attention for this row. It is prepared once for all layers."""
         if way not in self._prepared:
             self._prepared[way] = way(*self._lengths, self._device)
         return self._prepared[way]
@@ -145,16 +115,16 @@ class TwoCalls:
 
 
 def shared_prompt_attention(
-    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, way: Way | None = None
+    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, way: Backend | None = None
 ) -> Tensor:
-    """Query [tokens, heads, width], key and value [tokens, key heads, width]; returns [tokens, heads, width]."""
+    """The query and the result are [tokens, heads, width]. Key and value are [tokens, key heads, width]."""
     attention = row.attention(way) if way else row.fastest_attention(query.dtype, query.shape[1], *key.shape[1:])
     output: Tensor = _SharedPromptAttention.apply(query, key, value, attention, scale)
     return output
 
 
 @cache
-def _fastest(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> Way:
+def _fastest(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> Backend:
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     if is_hopper and dtype == torch.bfloat16 and width <= 128 and find_spec("triton"):
         from filterloop.kernels.attention.triton_shared_prompt import TritonAttention
@@ -167,9 +137,9 @@ def _fastest(device: torch.device, dtype: torch.dtype, heads: int, key_heads: in
 
 
 def agrees_with_two_calls(
-    way: Way, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
+    way: Backend, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
 ) -> bool:
-    """In output and gradients, on a row that spans several tiles."""
+    """Whether a backend's output and gradients match those of `TwoCalls`, on a row that spans several tiles."""
     prefixes, branches, scale = [200, 3], [[150, 1, 20], [10]], width**-0.5
     tokens, generator = sum(prefixes) + sum(map(sum, branches)), torch.Generator().manual_seed(0)
     gradient, *inputs = (
@@ -197,3 +167,30 @@ class _SharedPromptAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, output, sums = ctx.saved_tensors
         return *ctx.attention.backward(gradient.contiguous(), tuple(inputs), output, sums, ctx.scale), None, None
+
+
+def kept(compute: _Compute) -> Results:
+    """Return `compute()`. Gradient checkpointing keeps these results, which are small and slow to recompute."""
+    obtain = _obtain.get()
+    return obtain(compute) if obtain else compute()
+
+
+def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """Return the contexts in which `kept` records and replays. This is the `context_fn` of torch's `checkpoint`."""
+    results: list[Results] = []
+
+    def record(compute: _Compute) -> Results:
+        found = compute()
+        results.append(tuple(tensor.detach() for tensor in found))
+        return found
+
+    return _obtaining(record), _obtaining(lambda compute: results.pop(0))
+
+
+@contextmanager
+def _obtaining(obtain: Callable[[_Compute], Results]) -> Iterator[None]:
+    before = _obtain.set(obtain)
+    try:
+        yield
+    finally:
+        _obtain.reset(before)

@@ -1,7 +1,7 @@
-"""Attention between runs of tokens that also gives the log of each softmax's sum, by which results can be joined.
+"""Attention between runs of tokens. It also returns each softmax's logsumexp, by which results can be joined.
 
-Queries are [tokens, heads, width], keys and values [tokens, key heads, width], and log sums [heads, tokens].
-torch's public function hides the log sums, so its own kernels are called by name.
+Queries are [tokens, heads, width], keys and values [tokens, key heads, width], and `sums` [heads, tokens].
+torch's public function hides the logsumexp, so its own kernels are called by name.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Spans:
         return queries, keys, max(self.queries), max(self.keys), 0.0, self.is_causal
 
     def pairs(self) -> Iterator[tuple[slice, slice]]:
-        """Those in which there is something to attend to."""
+        """Yield the query and key slices of each run that has both queries and keys."""
         query_end = key_end = 0
         for queries, keys in zip(self.queries, self.keys, strict=True):
             query_end, key_end = query_end + queries, key_end + keys
@@ -42,7 +42,7 @@ class Spans:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> tuple[Tensor, Tensor]:
-    """The output and the log sums. A query without keys gets zeros, and minus infinity."""
+    """Return the output and the logsumexp. A query without keys gets zeros, and minus infinity."""
     if _suits_flash(query):
         output, sums, *_ = _aten._flash_attention_forward(query, key, value, *spans.flash_arguments, False, scale=scale)
         return output, sums if all(spans.keys) else sums.masked_fill(sums.isposinf(), -torch.inf)
@@ -61,7 +61,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
 def attend_backward(
     gradient: Tensor, inputs: tuple[Tensor, ...], output: Tensor, sums: Tensor, spans: Spans, scale: float | None
 ) -> tuple[Tensor, ...]:
-    """These spans' share of the gradients of query, key and value, given the output and log sums over all keys."""
+    """Return these spans' part of the query, key and value gradients. `output` and `sums` are over all keys."""
     query, key, value = inputs
     no_seed = torch.empty((), dtype=torch.int64)
     if _suits_flash(query):
@@ -89,7 +89,7 @@ def attend_backward(
 
 
 def join(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """The output and log sums over both sets of keys. The first may not be empty."""
+    """Return the output and logsumexp over both sets of keys. The first set may not be empty."""
     (output, sums), (other_output, other_sums) = first, second
     share = (other_sums - sums).sigmoid().T[..., None]
     return output.float().lerp(other_output.float(), share).to(output.dtype), sums.logaddexp(other_sums)
@@ -103,6 +103,6 @@ def _suits_flash(query: Tensor) -> bool:
 
 
 def _by_head(heads: int, *tensors: Tensor) -> list[Tensor]:
-    """[1, heads, tokens, width] of each."""
+    """Reshape each tensor to [1, heads, tokens, width], repeating key heads as needed."""
     repeated = (t if t.shape[1] == heads else t.repeat_interleave(heads // t.shape[1], 1) for t in tensors)
     return [tensor.transpose(0, 1)[None] for tensor in repeated]

@@ -16,7 +16,7 @@ from filterloop.kernels.attention.group_cache import GroupCache
 
 _PROGRAMS_WANTED = 128
 _MOST_PARTS = 32
-"""Of a prompt, and of a row's own keys."""
+"""A prompt is cut into at most this many parts, and so are a row's own keys."""
 _FEWEST_KEYS_IN_A_PART = 128
 _MOST_QUERIES_IN_A_TILE = 64
 
@@ -36,7 +36,7 @@ class TritonGroupCache(GroupCache):
         self._length += 1
 
     def _tiles_for(self, repeats: int) -> tuple[Tensor, int]:
-        """For each tile its first row, its rows, its prompt's first key and its keys; and the queries in a tile."""
+        """Return a table of (first row, rows, first key, keys) for each tile, and the number of queries in a tile."""
         queries = max(_MOST_QUERIES_IN_A_TILE if repeats > 2 else 16, triton.next_power_of_2(repeats))
         if repeats not in self._tiles:
             starts, tiles = [0, *accumulate(self.prompt_lengths)], []
@@ -141,12 +141,12 @@ def _attend_to_parts(
         scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * scale
         scores = tl.where((tokens < end)[None, :], scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
-        total = total * fade + tl.sum(weights, 1)
-        output = output * fade[:, None] + tl.dot(weights.to(some_values.dtype), some_values, input_precision="ieee")
+        weights, rescale = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        total = total * rescale + tl.sum(weights, 1)
+        output = output * rescale[:, None] + tl.dot(weights.to(some_values.dtype), some_values, input_precision="ieee")
         highest = higher
 
-    # The total of a part that has keys is at least 1. One that has none keeps zeros, and minus infinity.
+    # The total of a part that has keys is at least 1. An empty part keeps zeros, and minus infinity.
     total = tl.maximum(total, 1.0)
     slots = heads * (prompt_parts + own_parts) + slot
     tl.store(outputs + slots[:, None] * WIDTH + along, output / total[:, None], is_member[:, None] & within)

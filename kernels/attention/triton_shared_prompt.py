@@ -1,7 +1,7 @@
 """Attention over a packed row in one launch forward and two backward, with tiles sized for Hopper GPUs.
 
 A group's prefix is one segment of the row, and all its branches are another. Segments are cut into tiles, so short
-branches share a tile, and read their prefix together. Scores and log sums are in base 2.
+branches share a tile, and read their prefix together. Scores and the logsumexp are in base 2.
 """
 
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ _LN_2 = tl.constexpr(log(2))
 @dataclass(frozen=True)
 class Tiling:
     tile: int
-    """The tokens that one program owns. A multiple of `stride`."""
+    """The number of tokens that one program owns. It is a multiple of `stride`."""
     stride: int
-    """The other tokens that it takes at once."""
+    """The number of other tokens that a program loads at once."""
     warps: int
     stages: int
 
@@ -35,7 +35,7 @@ KEY_GRADIENT = Tiling(64, 32, 4, 3)
 
 class TritonAttention:
     def __init__(self, prefixes: list[int], branches: list[list[int]], device: torch.device) -> None:
-        """The lengths of each group's prefix and branches."""
+        """`prefixes` and `branches` hold the lengths for each group."""
         lengths = torch.tensor([*prefixes, *(length for group in branches for length in group)])
         ends = lengths.cumsum(0, dtype=torch.int32)
         runs = torch.stack([ends - lengths.int(), ends - 1]).repeat_interleave(lengths, 1)
@@ -45,7 +45,7 @@ class TritonAttention:
         groups = list(zip(segments, segments[len(prefixes) :], strict=False))
 
         def table(tiles: Iterator[tuple[int, ...]]) -> Tensor:
-            # The longest first, so that none is left to run alone at the end.
+            # The longest tiles go first, so that none is left to run alone at the end.
             by_work = sorted(tiles, key=lambda tile: sum(tile[2::2]) - sum(tile[3::2]))
             return torch.tensor(by_work, dtype=torch.int32, device=device)
 
@@ -65,7 +65,7 @@ class TritonAttention:
     ) -> tuple[Tensor, ...]:
         query, key, value = (tensor.contiguous() for tensor in inputs)
         to_query, *by_head = (torch.empty_like(query) for _ in inputs)
-        # The first kernel fills in the last of these.
+        # The first kernel fills in the last tensor, `means`.
         given = (scale, query, key, value, gradient, sums, torch.empty_like(sums))
         _launch(_query_gradient, QUERY_GRADIENT, self._query_tiles, self._run_first, *given, output, to_query)
         _launch(_key_gradients, KEY_GRADIENT, self._key_tiles, self._run_last, *given, *by_head)
@@ -77,7 +77,7 @@ def _cut(segment: range, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _query_tiles(groups: list[tuple[range, range]], run_first: list[int], size: int) -> Iterator[tuple[int, ...]]:
-    """Start and stop of the queries, of the keys that all of them see, and of those that only some do."""
+    """Yield each tile's bounds: its queries, the keys that all of them see, and the keys that only some see."""
     for prefix, branches in groups:
         for start, stop in _cut(prefix, size):
             yield start, stop, prefix.start, start, start, stop
@@ -86,7 +86,7 @@ def _query_tiles(groups: list[tuple[range, range]], run_first: list[int], size: 
 
 
 def _key_tiles(groups: list[tuple[range, range]], run_last: list[int], size: int) -> Iterator[tuple[int, ...]]:
-    """Start and stop of the keys, of two runs of queries that see all of them, and of those that see only some."""
+    """Yield each tile's bounds: its keys, two runs of queries that see all of them, and the queries that see some."""
     for prefix, branches in groups:
         for start, stop in _cut(prefix, size):
             yield start, stop, stop, prefix.stop, branches.start, branches.stop, start, stop
@@ -106,7 +106,7 @@ def _launch(kernel: Any, tiling: Tiling, tiles: Tensor, bounds: Tensor, scale: f
 def _rows(
     states: tl.tensor, start: tl.tensor, stop: tl.tensor, LAYOUT: tl.constexpr, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Addresses of one head's states for `COUNT` tokens, and which of them exist. `LAYOUT` is heads, width, block."""
+    """Return pointers to one head's states for `COUNT` tokens, and their mask. `LAYOUT` is (heads, width, block)."""
     rows, along = tl.arange(0, COUNT)[:, None], tl.arange(0, LAYOUT[2])[None, :]
     exist = rows < stop - start
     if LAYOUT[1] < LAYOUT[2]:
@@ -134,7 +134,7 @@ def _dot(left: tl.tensor, right: tl.tensor, onto: tl.tensor = None) -> tl.tensor
 
 @triton.jit
 def _only_between(scores: tl.tensor, start: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """The columns are tokens from `start` on, and each row has its own bounds."""
+    """Mask the scores outside each row's bounds. The columns are the tokens from `start` on."""
     columns = start + tl.arange(0, scores.shape[1])[None, :]
     return tl.where((columns >= first[:, None]) & (columns <= last[:, None]), scores, float("-inf"))
 
@@ -181,7 +181,7 @@ def _attend(
     KEYS: tl.constexpr = (KEY_HEADS, WIDTH, BLOCK)
     own = start + tl.arange(0, TILE)
     queries = _load(query + head * WIDTH, start, stop, QUERIES, TILE)
-    # Finite, so that a stride in which a query sees nothing changes nothing.
+    # The maximum starts finite, so that a stride in which a query sees nothing changes nothing.
     highest = tl.full((TILE,), -1e30, tl.float32)
     total, weighted = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, BLOCK), tl.float32)
     for PASS in tl.static_range(3):
@@ -191,10 +191,10 @@ def _attend(
             if PASS > 0:
                 scores = _only_between(scores, place, first, last)
             higher = tl.maximum(highest, tl.max(scores, 1) * scale)
-            weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(highest - higher)
-            total, highest = total * fade + tl.sum(weights, 1), higher
+            weights, rescale = tl.exp2(scores * scale - higher[:, None]), tl.exp2(highest - higher)
+            total, highest = total * rescale + tl.sum(weights, 1), higher
             values = _load(value + key_head * WIDTH, place, end, KEYS, STRIDE)
-            weighted = _dot(weights, values, weighted * fade[:, None])
+            weighted = _dot(weights, values, weighted * rescale[:, None])
     _store(output + head * WIDTH, start, stop, QUERIES, weighted / total[:, None])
     tl.store(sums + head * tokens + own, highest + tl.log2(total), own < stop)
 
@@ -220,7 +220,7 @@ def _query_gradient(
     TILE: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """Also stores `means`: for each query, the weighted mean of the gradient of its weights."""
+    """This kernel also stores `means`: for each query, the weighted mean of its attention weights' gradient."""
     tile, head = tiles + 6 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     start, stop, key_head = tl.load(tile), tl.load(tile + 1), head // (HEADS // KEY_HEADS)
     QUERIES: tl.constexpr = (HEADS, WIDTH, BLOCK)
@@ -265,7 +265,7 @@ def _key_gradients(
     TILE: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """One query head's share. Without atomic sums, the result is the same every time."""
+    """Compute one query head's part of the key and value gradients. With no atomic adds, it is deterministic."""
     tile, head = tiles + 8 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     start, stop, key_head = tl.load(tile), tl.load(tile + 1), head // (HEADS // KEY_HEADS)
     QUERIES: tl.constexpr = (HEADS, WIDTH, BLOCK)

@@ -1,1 +1,1 @@
-"""What is believed of each sample, and drawing samples by it."""
+"""The posterior of each sample's pass rate, and drawing samples by it."""

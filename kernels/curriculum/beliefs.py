@@ -1,4 +1,4 @@
-"""What is believed of every sample: its score, and the chance that a group's scores will differ.
+"""Every sample's posterior: for its score, and for the chance that a group's scores will differ.
 
 While every score has been 0 or 1, one rate gives both. With partial credit a mean score says little about that, since
 a model may earn 0.6 every time. A second rate is then kept: how often a rollout departs from the sample's usual score.
@@ -23,17 +23,17 @@ def compared_rollouts(group_size: int) -> int:
 
 
 class Beliefs:
-    def __init__(self, traits: Sequence[Trait], samples: int, history: Evidence, step: int) -> None:
-        """A function of the evidence alone, so that nothing else need be stored."""
+    def __init__(self, features: Sequence[Trait], samples: int, history: Evidence, step: int) -> None:
+        """The posteriors are a function of the evidence alone, so nothing else need be stored."""
         self.step = step
-        """Raise it as the model trains."""
-        self._scores, self._dissent = Rates(traits, samples), Rates(traits, samples)
+        """The current training step. The caller raises it as the model trains."""
+        self._scores, self._dissent = Rates(features, samples), Rates(features, samples)
         # How much an old group counts depends on the drift, which is known only after a first pass.
         for _ in range(2):
             self.uses = np.zeros(samples, np.int64)
             """How many groups of each sample have been learned from, or could not be graded."""
             self.has_scored = np.zeros(samples, bool)
-            """Whether any rollout of it has scored above 0."""
+            """Whether any rollout of each sample has scored above 0."""
             self._variance = self._largest_variance = 0.0
             self._scores.forget_counts()
             self._dissent.forget_counts()
@@ -45,7 +45,7 @@ class Beliefs:
         return self._largest_variance - self._variance > 1e-6
 
     def observe(self, evidence: Evidence) -> None:
-        """Each sample's own belief follows at once, and those of similar samples at the next `fit`."""
+        """Update each observed sample's posterior at once. Those of similar samples follow at the next `fit`."""
         rows, steps, graded, total = evidence.rows, evidence.steps, evidence.graded, evidence.total
         is_used = (evidence.dissent > 0) | (graded == 0) | (evidence.trained == TRAINED_ALONE)
         np.add.at(self.uses, rows, (evidence.trained > 0) & is_used)
@@ -65,11 +65,11 @@ class Beliefs:
         self._deciding.fit(iterations)
 
     def of_scores(self) -> tuple[Floats, Floats]:
-        """The shapes of each sample's Beta distribution."""
+        """Return the Beta parameters (a, b) of each sample's score."""
         return self._scores.shapes(EVERY_SAMPLE, self.step)
 
     def of_differing(self, rows: Ints | slice = EVERY_SAMPLE) -> tuple[Floats, Floats]:
-        """Likewise, for the rate on which the chance to differ depends."""
+        """Return the Beta parameters (a, b) of the rate on which the chance to differ depends."""
         return self._deciding.shapes(rows, self.step)
 
     def chance_to_differ(self, group_size: int, rows: Ints | slice = EVERY_SAMPLE) -> Floats:

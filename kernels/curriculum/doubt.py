@@ -1,4 +1,4 @@
-"""How sure the beliefs are."""
+"""The uncertainty of the posteriors: credible intervals, and the value of more rollouts."""
 
 import numpy as np
 from scipy.special import betainc, betaincinv
@@ -8,10 +8,10 @@ from filterloop.kernels.curriculum.beliefs import Beliefs, compared_rollouts
 
 
 def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
-    """The mean, and the central 95%. That is widened to hold the mean, which a lopsided belief may leave outside."""
+    """Return the posterior mean and the central 95% interval, widened if need be to hold a skewed posterior's mean."""
     a, b = beliefs.of_scores()
     mean = a / (a + b)
-    # A quantile takes microseconds, so beliefs whose shapes agree to 2% share one.
+    # A quantile takes microseconds, so posteriors whose parameters agree to 2% share one.
     steps_a, steps_b = np.round(50 * np.log([a, b])).astype(np.int64)
     _, first, shared = np.unique(steps_a * 2**20 + steps_b, return_index=True, return_inverse=True)
     low, high = (betaincinv(a[first], b[first], level)[shared] for level in (0.025, 0.975))
@@ -19,7 +19,7 @@ def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
 
 
 def chance_of_being_trainable(beliefs: Beliefs, group_size: int, min_chance: float) -> Floats:
-    """That the sample's true chance to differ is `min_chance` or more."""
+    """Return the probability that each sample's true chance to differ is `min_chance` or more."""
     group_size = compared_rollouts(group_size)
     a, b = beliefs.of_differing()
     if beliefs.has_partial_credit:
@@ -29,11 +29,11 @@ def chance_of_being_trainable(beliefs: Beliefs, group_size: int, min_chance: flo
 
 
 def lowest_trainable_rate(group_size: int, min_chance: float) -> float:
-    """The pass rate at which a right-or-wrong group differs with that chance."""
+    """Return the pass rate at which a group of right-or-wrong scores differs with probability `min_chance`."""
     rates = np.linspace(0, 0.5, 2001)
     return float(np.interp(min_chance, 1 - rates**group_size - (1 - rates) ** group_size, rates))
 
 
 def worth_of_asking(trainable: Floats, trials_so_far: Floats, rollouts: int) -> Floats:
-    """The chance of deciding wrongly, times the share of the belief's spread that further rollouts would settle."""
+    """Return the chance of a wrong decision, times the part of the posterior's spread that `rollouts` would remove."""
     return np.minimum(trainable, 1 - trainable) * np.sqrt(rollouts / (rollouts + trials_so_far))

@@ -1,4 +1,4 @@
-"""Groups of rollouts, reduced to what a belief can learn from them."""
+"""What the posteriors are fitted to: statistics of groups of rollouts, and the samples' features."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,23 +14,23 @@ _DIGITS = 9
 
 @dataclass(frozen=True)
 class Evidence:
-    """One entry for each group. Only task scores count, and only those of rollouts that could be graded."""
+    """Each array has an entry for each group. Only the task scores of graded rollouts count."""
 
     rows: Ints
-    """Which sample."""
+    """The index of the group's sample."""
     steps: Ints
-    """Training steps that the model had taken since the start of the loop."""
+    """The number of training steps that the model had taken since the start of the loop."""
     graded: Ints
     total: Floats
     squares: Floats
     dissent: Ints
-    """Rollouts whose score is not the group's most common."""
+    """The number of rollouts whose score is not the group's most common."""
     trained: Ints
-    """0 for a group of scoring, 1 for one of training, and TRAINED_ALONE for a lone rollout that PPO trained on."""
+    """It is 0 for a group from scoring, 1 for one from training, and TRAINED_ALONE for a lone rollout of PPO."""
 
     @classmethod
     def of(cls, rows: Ints, steps: Ints, scores: Floats, *, trained: bool) -> Self:
-        """From one entry for each rollout, in any order. Those of one sample and step are a group."""
+        """Reduce rollouts, given in any order, to groups. The rollouts of one sample and step are a group."""
         scores = scores.round(_DIGITS)
         group_keys = steps * (int(rows.max(initial=0)) + 1) + rows
         order = np.lexsort((scores, group_keys))
@@ -46,7 +46,7 @@ class Evidence:
 
     @classmethod
     def joined(cls, *parts: "Evidence") -> Self:
-        """In the order of their steps. Within one, samples are shuffled: the last few must stand for them all."""
+        """Concatenate the parts by step. Samples are shuffled within a step, since the last few must stand for all."""
         columns = [np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)]
         whole = cls(*columns)
         order = np.lexsort((whole.rows * 2654435761 % 2**32, whole.steps))
@@ -57,13 +57,14 @@ class Evidence:
         return cls.of(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), trained=False)
 
 
-# MERGED: What samples have in common, as columns of a regression.
 @dataclass(frozen=True)
 class Trait:
+    """A feature of the samples, as columns of the regression that gives their priors."""
+
     codes: NDArray[np.integer]
-    """For each sample, its row of the basis."""
+    """Each sample's row in `basis`."""
     basis: NDArray[np.float32]
-    """[values, dimensions], with mean 0 and a total variance of 1 over the samples."""
+    """Its shape is [values, dimensions]. Over the samples it has mean 0 and a total variance of 1."""
 
 
 def category(codes: NDArray[np.integer]) -> Trait:
@@ -82,7 +83,7 @@ def _standardised(codes: NDArray[np.integer], basis: NDArray[np.float64]) -> Tra
 
 
 def quantile_codes(values: NDArray[np.float64], most: int) -> Ints:
-    """Up to `most` classes of about equal size, in order. Missing values are a class below all others."""
+    """Bin the values into up to `most` ordered classes of about equal size. Missing values are the lowest class."""
     known = np.isfinite(values)
     edges = np.unique(values[known])
     if len(edges) > most:
@@ -91,7 +92,7 @@ def quantile_codes(values: NDArray[np.float64], most: int) -> Ints:
 
 
 def standardised_vectors(vectors: NDArray[np.float32], dimensions: int) -> NDArray[np.float32]:
-    """Centred, cut to the directions that vary most, and scaled to a total variance of 1."""
+    """Centre the vectors, keep their first principal components, and scale them to a total variance of 1."""
     vectors = vectors - vectors.mean(0, dtype=np.float64).astype(np.float32)
     if vectors.shape[1] > dimensions:
         vectors = vectors @ np.linalg.eigh(vectors.T @ vectors)[1][:, -dimensions:]

@@ -1,11 +1,11 @@
 """A drifting rate for every sample, learned from its own counts and from those of similar samples.
 
-    rate of sample i ~ Beta(strength * guess_i + faded hits_i, strength * (1 - guess_i) + faded misses_i)
-    guess_i = sigmoid(the sum of its traits' effects)
+    rate of sample i ~ Beta(strength * prior_i + decayed hits_i, strength * (1 - prior_i) + decayed misses_i)
+    prior_i = sigmoid(its features times their coefficients)
 
-The effects, each trait's say, the strength and the drift are fitted to predict every recent group from what was known
-of its sample just before. So choosing samples by these beliefs does not bias them, and a sample that is seen often
-does not count often for its neighbours.
+The coefficients, each feature's penalty, the strength and the drift are fitted to predict every recent group from what
+was known of its sample just before. So choosing samples by these posteriors does not bias them, and a sample that is
+seen often does not count often for its neighbours.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,13 +16,111 @@ from numpy.typing import NDArray
 from filterloop.kernels.arrays import Floats, Ints
 from filterloop.kernels.curriculum.evidence import Trait
 
+_RECENT_GROUPS = 4096
+_FIRST_STRENGTH, _FIRST_DRIFT = 1.0, 0.005
+_STRENGTH_LEEWAY, _DRIFT_LEEWAY = 1.0, 1.5
+"""These are the standard deviations of the priors on log strength and log drift."""
+_MEAN_PENALTY = 0.25
+_LARGEST_MOVE = 3.0
+_LARGEST_LOGIT = 9.0
+_TRIALS_IN_A_PRIOR = 0.25
+"""A group counts for its neighbours as long as this many trials would for its own sample."""
 
-# MERGED: A rate that is believed to be Beta(a, b), and counts of hits and misses that are drawn at that rate.
+_GROUP = np.dtype(
+    [("row", np.int64)] + [(name, np.float64) for name in ("step", "hits", "misses", "old_hits", "old_misses", "age")]
+)
+
+
+class Rates:
+    def __init__(self, features: Sequence[Trait], samples: int) -> None:
+        self.strength, self.drift = _FIRST_STRENGTH, _FIRST_DRIFT
+        self._features = [Trait(np.zeros(samples, np.int8), np.ones((1, 1), np.float32)), *features]
+        self._owners = np.repeat(np.arange(len(self._features)), [feature.basis.shape[1] for feature in self._features])
+        self._coefficients = np.zeros(len(self._owners))
+        self._penalties = np.array([_MEAN_PENALTY, *[1.0] * len(features)])
+        self._priors = np.full(samples, 0.5)
+        self.forget_counts()
+
+    def forget_counts(self) -> None:
+        self._hits, self._misses, self._seen_at = np.zeros((3, len(self._priors)))
+        self._recent: NDArray[np.void] = np.empty(0, _GROUP)
+
+    def observe(self, rows: Ints, steps: Ints, hits: Floats, misses: Floats) -> None:
+        """Add the counts of groups, which must be in the order of their steps."""
+        tried = hits + misses > 0
+        rows, steps, hits, misses = rows[tried], steps[tried], hits[tried], misses[tried]
+        old_hits, old_misses, ages = np.empty((3, len(rows)))
+        for turn in _turns(rows):
+            at, now = rows[turn], steps[turn]
+            had_hits, had_misses, age = self._hits[at], self._misses[at], now - self._seen_at[at]
+            old_hits[turn], old_misses[turn], ages[turn] = had_hits, had_misses, age
+            decay = fading(had_hits + had_misses, self.drift * age)
+            self._hits[at], self._misses[at] = decay * had_hits + hits[turn], decay * had_misses + misses[turn]
+            self._seen_at[at] = now
+        latest = [values[-_RECENT_GROUPS:] for values in (rows, steps, hits, misses, old_hits, old_misses, ages)]
+        self._recent = np.concatenate([self._recent, np.rec.fromarrays(latest, _GROUP)])[-_RECENT_GROUPS:]
+
+    def shapes(self, rows: Ints | slice, step: int) -> tuple[Floats, Floats]:
+        change = self.drift * (step - self._seen_at[rows])
+        return _shapes(self._priors[rows], self.strength, self._hits[rows], self._misses[rows], change)
+
+    def fit(self, iterations: int) -> None:
+        if not len(self._recent):
+            return
+        design = np.hstack([feature.basis[feature.codes[self._recent["row"]]] for feature in self._features])
+        for _ in range(iterations):
+            weights = fading(_TRIALS_IN_A_PRIOR, self.drift * (self._recent["step"][-1] - self._recent["step"]))
+            self._fit_coefficients(design, weights)
+            self._fit_strength_and_drift(_prior_mean(design @ self._coefficients.astype(np.float32)), weights)
+        logits = np.zeros(len(self._priors))
+        for number, feature in enumerate(self._features):
+            logits += (feature.basis @ self._coefficients[self._owners == number].astype(np.float32))[feature.codes]
+        self._priors = _prior_mean(logits)
+
+    def influences(self) -> Floats:
+        """Return the standard deviation of each feature's effect over the samples, in logits."""
+        effects = (feature.basis @ self._coefficients[self._owners == n] for n, feature in enumerate(self._features))
+        return np.array([effect[feature.codes].std() for effect, feature in zip(effects, self._features, strict=True)])[
+            1:
+        ]
+
+    def _before_each_group(self, priors: Floats, strength: float, drift: float) -> tuple[Floats, Floats]:
+        groups = self._recent
+        return _shapes(priors, strength, groups["old_hits"], groups["old_misses"], drift * groups["age"])
+
+    def _fit_coefficients(self, design: NDArray[np.float32], weights: Floats) -> None:
+        """Take one step of Fisher scoring, then make MacKay's update of each feature's penalty.
+
+        That climbs the marginal likelihood, which is the product of the chances that the model gave each group before
+        it saw it. A feature that has not helped to predict gets a high penalty, and so coefficients near zero.
+        """
+        priors = _prior_mean(design @ self._coefficients.astype(np.float32))
+        shapes = self._before_each_group(priors, self.strength, self.drift)
+        slope, information = slope_and_information(*shapes, self._recent["hits"], self._recent["misses"])
+        per_logit, penalties = self.strength * priors * (1 - priors), self._penalties[self._owners]
+        scaled = design * (np.sqrt(weights * information) * per_logit).astype(np.float32)[:, None]
+        covariance = np.linalg.inv(scaled.T @ scaled + np.diag(penalties))
+        move = covariance @ ((weights * slope * per_logit).astype(np.float32) @ design - penalties * self._coefficients)
+        self._coefficients += move / max(1, np.abs(design @ move.astype(np.float32)).max() / _LARGEST_MOVE)
+        determined = np.bincount(self._owners, 1 - penalties * covariance.diagonal())
+        self._penalties[1:] = ((determined + 1) / (np.bincount(self._owners, self._coefficients**2) + 0.5))[1:]
+
+    def _fit_strength_and_drift(self, priors: Floats, weights: Floats) -> None:
+        def objective(strength: float, drift: float) -> float:
+            shapes = self._before_each_group(priors, strength, drift)
+            strays = np.log([strength / _FIRST_STRENGTH, drift / _FIRST_DRIFT]) / [_STRENGTH_LEEWAY, _DRIFT_LEEWAY]
+            fit = weights @ log_chance(*shapes, self._recent["hits"], self._recent["misses"])
+            return float(fit - strays @ strays / 2)
+
+        self.strength = _newton_step(lambda strength: objective(strength, self.drift), self.strength)
+        self.drift = _newton_step(lambda drift: objective(self.strength, drift), self.drift)
+
+
 def fading(trials: Floats | float, change: Floats) -> Floats:
-    """What is left of each trial once the rate has drifted.
+    """Return the factor by which counts decay once the rate has drifted.
 
     A drift adds to the variance, which goes as 1 / trials. So no amount of old evidence is worth more than 1 / change
-    new trials, and fading twice equals fading once by the sum.
+    new trials, and decaying twice equals decaying once by the sum.
     """
     return 1 / (1 + trials * change)
 
@@ -35,20 +133,18 @@ def chance_of_only_hits(a: Floats, b: Floats, trials: int) -> Floats:
 
 
 def log_chance(a: Floats, b: Floats, hits: Floats, misses: Floats) -> Floats:
-    """Of one sequence with these counts, which need not be whole."""
+    """Return the log-likelihood under Beta(a, b) of one sequence with these counts, which need not be integers."""
     return _log_beta(a + hits, b + misses) - _log_beta(a, b)
 
 
 def slope_and_information(a: Floats, b: Floats, hits: Floats, misses: Floats) -> tuple[Floats, Floats]:
-    """The slope of `log_chance` as weight moves from b to a, and its curvature as the counts' variance implies it."""
+    """Return the slope of `log_chance` as weight moves from b to a, and the curvature that the variance implies."""
     slope = _digamma(a + hits) - _digamma(a) - _digamma(b + misses) + _digamma(b)
     trials = hits + misses
     return slope, trials * (a + b + 1) / (a * b * (a + b + trials))
 
 
-# These run in the trainer, whose interpreter may be vLLM's and have no SciPy. Each is Stirling's series at x + 3.
-
-
+# These two run in the trainer, whose interpreter may be vLLM's and have no SciPy. Each is Stirling's series at x + 3.
 def _log_beta(a: Floats, b: Floats) -> Floats:
     def log_gamma(x: Floats) -> Floats:
         far = x + 3
@@ -63,123 +159,25 @@ def _digamma(x: Floats) -> Floats:
     return np.log(far) - 1 / (2 * far) - 1 / (12 * square) + 1 / (120 * square**2) - 1 / x - 1 / (x + 1) - 1 / (x + 2)
 
 
-_RECENT_GROUPS = 4096
-_FIRST_STRENGTH, _FIRST_DRIFT = 1.0, 0.005
-_STRENGTH_LEEWAY, _DRIFT_LEEWAY = 1.0, 1.5
-"""Standard deviations of their logarithms."""
-_MEAN_PENALTY = 0.25
-_LARGEST_MOVE = 3.0
-_LARGEST_LOGIT = 9.0
-_TRIALS_IN_A_GUESS = 0.25
-"""A group counts for its neighbours as long as this many trials would for its own sample."""
-
-_GROUP = np.dtype(
-    [("row", np.int64)] + [(name, np.float64) for name in ("step", "hits", "misses", "old_hits", "old_misses", "age")]
-)
-
-
-class Rates:
-    def __init__(self, traits: Sequence[Trait], samples: int) -> None:
-        self.strength, self.drift = _FIRST_STRENGTH, _FIRST_DRIFT
-        self._traits = [Trait(np.zeros(samples, np.int8), np.ones((1, 1), np.float32)), *traits]
-        self._owners = np.repeat(np.arange(len(self._traits)), [trait.basis.shape[1] for trait in self._traits])
-        self._effects = np.zeros(len(self._owners))
-        self._penalties = np.array([_MEAN_PENALTY, *[1.0] * len(traits)])
-        self._guesses = np.full(samples, 0.5)
-        self.forget_counts()
-
-    def forget_counts(self) -> None:
-        self._hits, self._misses, self._seen_at = np.zeros((3, len(self._guesses)))
-        self._recent: NDArray[np.void] = np.empty(0, _GROUP)
-
-    def observe(self, rows: Ints, steps: Ints, hits: Floats, misses: Floats) -> None:
-        """Groups in the order of their steps."""
-        tried = hits + misses > 0
-        rows, steps, hits, misses = rows[tried], steps[tried], hits[tried], misses[tried]
-        old_hits, old_misses, ages = np.empty((3, len(rows)))
-        for turn in _turns(rows):
-            at, now = rows[turn], steps[turn]
-            had_hits, had_misses, age = self._hits[at], self._misses[at], now - self._seen_at[at]
-            old_hits[turn], old_misses[turn], ages[turn] = had_hits, had_misses, age
-            left = fading(had_hits + had_misses, self.drift * age)
-            self._hits[at], self._misses[at] = left * had_hits + hits[turn], left * had_misses + misses[turn]
-            self._seen_at[at] = now
-        latest = [values[-_RECENT_GROUPS:] for values in (rows, steps, hits, misses, old_hits, old_misses, ages)]
-        self._recent = np.concatenate([self._recent, np.rec.fromarrays(latest, _GROUP)])[-_RECENT_GROUPS:]
-
-    def shapes(self, rows: Ints | slice, step: int) -> tuple[Floats, Floats]:
-        change = self.drift * (step - self._seen_at[rows])
-        return _shapes(self._guesses[rows], self.strength, self._hits[rows], self._misses[rows], change)
-
-    def fit(self, iterations: int) -> None:
-        if not len(self._recent):
-            return
-        design = np.hstack([trait.basis[trait.codes[self._recent["row"]]] for trait in self._traits])
-        for _ in range(iterations):
-            weights = fading(_TRIALS_IN_A_GUESS, self.drift * (self._recent["step"][-1] - self._recent["step"]))
-            self._fit_effects(design, weights)
-            self._fit_strength_and_drift(_guess(design @ self._effects.astype(np.float32)), weights)
-        logits = np.zeros(len(self._guesses))
-        for number, trait in enumerate(self._traits):
-            logits += (trait.basis @ self._effects[self._owners == number].astype(np.float32))[trait.codes]
-        self._guesses = _guess(logits)
-
-    def influences(self) -> Floats:
-        """For each trait, the standard deviation of its effect over the samples, in logits."""
-        effects = (trait.basis @ self._effects[self._owners == n] for n, trait in enumerate(self._traits))
-        return np.array([effect[trait.codes].std() for effect, trait in zip(effects, self._traits, strict=True)])[1:]
-
-    def _before_each_group(self, guesses: Floats, strength: float, drift: float) -> tuple[Floats, Floats]:
-        groups = self._recent
-        return _shapes(guesses, strength, groups["old_hits"], groups["old_misses"], drift * groups["age"])
-
-    def _fit_effects(self, design: NDArray[np.float32], weights: Floats) -> None:
-        """One step of Fisher scoring, then MacKay's update of each trait's penalty.
-
-        That climbs the marginal likelihood, which is the product of the chances that the model gave each group before
-        it saw it. A trait that has not helped to predict gets a high penalty, and so no say.
-        """
-        guesses = _guess(design @ self._effects.astype(np.float32))
-        shapes = self._before_each_group(guesses, self.strength, self.drift)
-        slope, information = slope_and_information(*shapes, self._recent["hits"], self._recent["misses"])
-        per_logit, penalties = self.strength * guesses * (1 - guesses), self._penalties[self._owners]
-        scaled = design * (np.sqrt(weights * information) * per_logit).astype(np.float32)[:, None]
-        covariance = np.linalg.inv(scaled.T @ scaled + np.diag(penalties))
-        move = covariance @ ((weights * slope * per_logit).astype(np.float32) @ design - penalties * self._effects)
-        self._effects += move / max(1, np.abs(design @ move.astype(np.float32)).max() / _LARGEST_MOVE)
-        determined = np.bincount(self._owners, 1 - penalties * covariance.diagonal())
-        self._penalties[1:] = ((determined + 1) / (np.bincount(self._owners, self._effects**2) + 0.5))[1:]
-
-    def _fit_strength_and_drift(self, guesses: Floats, weights: Floats) -> None:
-        def merit(strength: float, drift: float) -> float:
-            shapes = self._before_each_group(guesses, strength, drift)
-            strays = np.log([strength / _FIRST_STRENGTH, drift / _FIRST_DRIFT]) / [_STRENGTH_LEEWAY, _DRIFT_LEEWAY]
-            fit = weights @ log_chance(*shapes, self._recent["hits"], self._recent["misses"])
-            return float(fit - strays @ strays / 2)
-
-        self.strength = _climb(lambda strength: merit(strength, self.drift), self.strength)
-        self.drift = _climb(lambda drift: merit(self.strength, drift), self.drift)
-
-
-def _guess(logits: NDArray[np.floating]) -> Floats:
+def _prior_mean(logits: NDArray[np.floating]) -> Floats:
     return np.asarray(1 / (1 + np.exp(-np.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT).astype(np.float64))))
 
 
-def _shapes(guesses: Floats, strength: float, hits: Floats, misses: Floats, change: Floats) -> tuple[Floats, Floats]:
-    left = fading(hits + misses, change)
-    return strength * guesses + left * hits, strength * (1 - guesses) + left * misses
+def _shapes(priors: Floats, strength: float, hits: Floats, misses: Floats, change: Floats) -> tuple[Floats, Floats]:
+    decay = fading(hits + misses, change)
+    return strength * priors + decay * hits, strength * (1 - priors) + decay * misses
 
 
-def _climb(merit: Callable[[float], float], value: float) -> float:
-    """One step of Newton's method on the logarithm of a positive value, by a factor of e at most."""
+def _newton_step(objective: Callable[[float], float], value: float) -> float:
+    """Take one step of Newton's method on the logarithm of a positive value, by a factor of e at most."""
     width = 0.2
-    below, here, above = (merit(value * np.exp(move)) for move in (-width, 0, width))
+    below, here, above = (objective(value * np.exp(move)) for move in (-width, 0, width))
     slope, bend = (above - below) / (2 * width), (2 * here - above - below) / width**2
     return float(value * np.exp(slope / max(bend, abs(slope), 1e-12)))
 
 
 def _turns(rows: Ints) -> list[Ints]:
-    """The positions of each row's first appearance, then those of each one's second, and so on."""
+    """Return the positions of each row's first appearance, then those of its second, and so on."""
     # Sorting values that hold the position is several times as fast as a stable argsort.
     places = np.arange(len(rows))
     in_order, by_row = np.divmod(np.sort(rows * len(rows) + places), max(1, len(rows)))

@@ -1,11 +1,11 @@
-"""Choosing k of n."""
+"""Ways to choose k of n items."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
-    """k positions from 0 to n - 1, exactly as Time-R1 rounds torch.linspace to get them.
+    """Return k positions from 0 to n - 1, exactly as Time-R1 rounds torch.linspace to get them.
 
     linspace works in float32 and counts its second half back from the end. Both decide which way a half falls.
     """
@@ -20,7 +20,7 @@ def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
 
 
 def weighted_draw(log_weights: NDArray[np.float64], k: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """k positions without replacement, in order of drawing. Gumbel noise does this with no weight underflowing."""
+    """Draw k positions without replacement, in order of drawing. With Gumbel noise no weight can underflow."""
     return np.argsort(-(log_weights + rng.gumbel(size=len(log_weights))))[:k]
 
 
@@ -30,7 +30,7 @@ def highest(
     rng: np.random.Generator,
     shares: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None,
 ) -> NDArray[np.int64]:
-    """The positions of the k highest keys, in order of position.
+    """Return the positions of the k highest keys, in ascending order.
 
     `shares` gives each position's class and each class's size. The classes then take turns in proportion to their
     sizes, from a random start, and one that runs out leaves its turns to the others.

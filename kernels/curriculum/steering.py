@@ -1,4 +1,4 @@
-"""Drawing samples by what is believed of them."""
+"""Dynamic sampling: drawing each training step's samples by their posteriors."""
 
 import numpy as np
 
@@ -7,22 +7,22 @@ from filterloop.kernels.curriculum.beliefs import Beliefs
 from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.kernels.curriculum.selection import highest
 
-_SHARPNESS = 1.5
-"""Higher, more groups differ but the model learns less: the rare successes on hard samples are lost."""
-_WEAR = 3.0
+_CHANCE_EXPONENT = 1.5
+"""With a higher exponent more groups differ, but the model learns less: rare successes on hard samples are lost."""
+_REUSE_EXPONENT = 3.0
 _MOST_GROUPS_BETWEEN_FITS = 256
 
 
 def log_priority(chance_to_differ: Floats, uses: Ints) -> Floats:
-    """Each time that a sample has been learned from lowers it, so that a few good ones are not worn out."""
-    return np.asarray(_SHARPNESS * np.log(np.maximum(chance_to_differ, 1e-6)) - _WEAR * np.log1p(uses))
+    """A sample's priority falls each time that it is learned from, so that a few good samples are not overused."""
+    return np.asarray(_CHANCE_EXPONENT * np.log(np.maximum(chance_to_differ, 1e-6)) - _REUSE_EXPONENT * np.log1p(uses))
 
 
 class Steering:
     """Chooses each step's samples from the pool. Its state follows from the steps that it has observed."""
 
     def __init__(self, beliefs: Beliefs, pool: Ints, group_size: int, explore: float, sources: Ints | None) -> None:
-        """With `sources`, one for each sample, each source keeps the share that it has among them."""
+        """If `sources` gives each sample's source, each source keeps the share that it has among all samples."""
         self._beliefs = beliefs
         self._pool = np.sort(pool)
         self._group_size = group_size

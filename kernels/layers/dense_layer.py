@@ -1,7 +1,7 @@
 """A decoder layer of Llama's kind over a packed row, as one node of autograd with its backward pass written out.
 
 As modules under torch's checkpointing, such a layer takes Python longer to launch than a GPU to compute.
-Weights have the names that transformers gives them. See `torch_layer_steps` for what a way back is.
+Weights have the names that transformers gives them.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,25 +15,29 @@ from torch.nn.functional import linear, silu
 
 from filterloop.kernels.attention.shared_prompt import RowAttention
 
-# MERGED: The steps of a dense decoder layer in torch's own operations. Subclasses have faster kernels for some.
-# MERGED: A step returns its result and its way back, which turns the result's gradient into those of the arguments. A way back  # noqa: E501
-# MERGED: is taken once at most, and may overwrite the gradient that it is given.
+_Back = Callable[[Tensor], Tensor]
+
 Pair = tuple[Tensor, Tensor]
 
 
 class LayerSteps:
+    """A layer's operations in plain torch. Subclasses have faster kernels for some.
+
+    RMSNorm, RoPE and SwiGLU also return a backward function. It is called once at most, and may overwrite its input.
+    """
+
     def product(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return linear(rows, weight, bias)
 
     def rows_gradient(self, gradient: Tensor, weight: Tensor, onto: Tensor | None) -> Tensor:
-        """Added to `onto`, if that is given."""
+        """Return the gradient of a matmul's input, added in place to `onto` if that is given."""
         return gradient.mm(weight) if onto is None else onto.addmm_(gradient, weight)
 
     def weight_gradient(self, gradient: Tensor, rows: Tensor) -> Tensor:
         return gradient.t().mm(rows)
 
     def norm(self, states: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Callable[[Tensor], Pair]]:
-        """By the root mean square along the last axis."""
+        """Apply RMSNorm along the last axis."""
         exact, dtype = states.float(), states.dtype
         inverse = exact.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         unit = (exact * inverse).to(dtype)
@@ -46,8 +50,8 @@ class LayerSteps:
 
         return weight * unit, back
 
-    def rotation(self, query: Tensor, key: Tensor, angles: Pair) -> tuple[Pair, Callable[[Tensor, Tensor], Pair]]:
-        """Of [tokens, heads, width], by cosines and sines [tokens, width] whose two halves are the same."""
+    def rope(self, query: Tensor, key: Tensor, angles: Pair) -> tuple[Pair, Callable[[Tensor, Tensor], Pair]]:
+        """Query and key are [tokens, heads, width]. The cosines and sines are [tokens, width], with equal halves."""
         cosines, sines = (part[:, None] for part in angles)
 
         def rotated(states: Tensor, direction: int) -> Tensor:
@@ -59,15 +63,12 @@ class LayerSteps:
 
         return (rotated(query, 1), rotated(key, 1)), back
 
-    def gating(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], Pair]]:
+    def swiglu(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], Pair]]:
         def back(gradient: Tensor) -> Pair:
             to_up = silu(gate).mul_(gradient)
             return torch.ops.aten.silu_backward(gradient.mul_(up), gate), to_up
 
         return silu(gate).mul_(up), back
-
-
-_Back = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,14 @@ class LayerCall:
     attention: RowAttention
     scale: float
     angles: Pair
-    """Cosines and sines, [tokens, a head's width]."""
+    """RoPE's cosines and sines, each [tokens, head width]."""
     epsilon: float
     dtype: torch.dtype
-    """Of the products. The states keep their own."""
+    """The dtype of the matmuls. The hidden states keep their own."""
     recomputes: bool
     """Whether only the states and attention's results are kept for the backward pass."""
     unread: int
-    """So many first tokens serve only as keys and values, and leave as they came."""
+    """This many first tokens serve only as keys and values, and their hidden states pass through unchanged."""
 
 
 def dense_layer(states: Tensor, weights: Mapping[str, Tensor], call: LayerCall) -> Tensor:
@@ -100,7 +101,7 @@ class _DenseLayer(torch.autograd.Function):
         attended, sums = call.attention.forward(inputs, call.scale)
         halfway, gated, back_to_attention = layer.after_attention(states[call.unread :], attended[call.unread :])
         output = row.clone() if call.unread else torch.empty_like(row)
-        torch.add(halfway, layer.product("mlp.down_proj", gated), out=output[0, call.unread :])
+        torch.add(halfway, layer.matmul("mlp.down_proj", gated), out=output[0, call.unread :])
         ctx.save_for_backward(states, attended, sums, *weights)
         ctx.call, ctx.names = call, names
         ctx.kept = None if call.recomputes else (layer, back_to_attention, (inputs, back_from_attention))
@@ -134,44 +135,44 @@ class _Layer:
             for name, weight in zip(names, weights, strict=True)
         }
         self.gradients: dict[str, Tensor] = {}
-        """Of the weights. The ways back fill it."""
+        """The weights' gradients, which the backward functions fill in."""
 
     def before_attention(self, states: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Tensor]]:
-        """Query, key and value."""
+        """Return query, key and value, and their backward function."""
         normed, back_to_states = self._norm("input_layernorm", states)
         by_head = (len(states), -1, self._call.angles[0].shape[1])
-        query, key, value = (self.product(f"self_attn.{part}_proj", normed).view(by_head) for part in "qkv")
+        query, key, value = (self.matmul(f"self_attn.{part}_proj", normed).view(by_head) for part in "qkv")
         query, back_to_query = self._norm("self_attn.q_norm", query)
         key, back_to_key = self._norm("self_attn.k_norm", key)
-        rotated, rotate_back = self._steps.rotation(query, key, self._call.angles)
+        rotated, rope_back = self._steps.rope(query, key, self._call.angles)
 
         def back(to_query: Tensor, to_key: Tensor, to_value: Tensor) -> Tensor:
-            to_query, to_key = rotate_back(to_query, to_key)
-            to_normed = self._product_back("self_attn.q_proj", normed, back_to_query(to_query).flatten(1))
-            self._product_back("self_attn.k_proj", normed, back_to_key(to_key).flatten(1), to_normed)
-            return back_to_states(self._product_back("self_attn.v_proj", normed, to_value.flatten(1), to_normed))
+            to_query, to_key = rope_back(to_query, to_key)
+            to_normed = self._matmul_back("self_attn.q_proj", normed, back_to_query(to_query).flatten(1))
+            self._matmul_back("self_attn.k_proj", normed, back_to_key(to_key).flatten(1), to_normed)
+            return back_to_states(self._matmul_back("self_attn.v_proj", normed, to_value.flatten(1), to_normed))
 
         return (*rotated, value), back
 
     def after_attention(self, states: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Pair]]:
-        """Stops before the last product, which the backward pass does not need. Its way back starts after it."""
+        """Stop before the last matmul, whose result the backward pass does not need. `back` covers that matmul too."""
         rows = attended.flatten(1)
-        halfway = states + self.product("self_attn.o_proj", rows)
+        halfway = states + self.matmul("self_attn.o_proj", rows)
         normed, back_to_halfway = self._norm("post_attention_layernorm", halfway)
-        gated, gate_back = self._steps.gating(*(self.product(f"mlp.{part}_proj", normed) for part in ("gate", "up")))
+        gated, swiglu_back = self._steps.swiglu(*(self.matmul(f"mlp.{part}_proj", normed) for part in ("gate", "up")))
 
         def back(gradient: Tensor) -> Pair:
-            to_gate, to_up = gate_back(self._product_back("mlp.down_proj", gated, gradient.to(gated.dtype)))
-            to_normed = self._product_back("mlp.gate_proj", normed, to_gate)
-            to_halfway = back_to_halfway(self._product_back("mlp.up_proj", normed, to_up, to_normed)).add_(gradient)
-            return to_halfway, self._product_back("self_attn.o_proj", rows, to_halfway.to(rows.dtype)).view_as(attended)
+            to_gate, to_up = swiglu_back(self._matmul_back("mlp.down_proj", gated, gradient.to(gated.dtype)))
+            to_normed = self._matmul_back("mlp.gate_proj", normed, to_gate)
+            to_halfway = back_to_halfway(self._matmul_back("mlp.up_proj", normed, to_up, to_normed)).add_(gradient)
+            return to_halfway, self._matmul_back("self_attn.o_proj", rows, to_halfway.to(rows.dtype)).view_as(attended)
 
         return halfway, gated, back
 
-    def product(self, name: str, rows: Tensor) -> Tensor:
+    def matmul(self, name: str, rows: Tensor) -> Tensor:
         return self._steps.product(rows, self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
 
-    def _product_back(self, name: str, rows: Tensor, gradient: Tensor, onto: Tensor | None = None) -> Tensor:
+    def _matmul_back(self, name: str, rows: Tensor, gradient: Tensor, onto: Tensor | None = None) -> Tensor:
         self.gradients[f"{name}.weight"] = self._steps.weight_gradient(gradient, rows)
         if f"{name}.bias" in self._weights:
             self.gradients[f"{name}.bias"] = gradient.sum(0)

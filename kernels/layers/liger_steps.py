@@ -1,4 +1,4 @@
-"""A dense decoder layer's norms, rotations and gates in one launch each, by Liger's Triton kernels."""
+"""A dense decoder layer's RMSNorm, RoPE and SwiGLU in one launch each, by Liger's Triton kernels."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from filterloop.kernels.layers.dense_layer import LayerSteps, Pair
 
 
 class LigerSteps(LayerSteps):
-    """Its rotation overwrites the query and the key."""
+    """Liger's RoPE overwrites the query and the key."""
 
     def norm(self, states: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Callable[[Tensor], Pair]]:
         normed, rows, inverse, block, warps, casting = rms_norm_forward(states, weight, epsilon, 0.0, "llama", None)
@@ -24,12 +24,12 @@ class LigerSteps(LayerSteps):
 
         return normed, back
 
-    def rotation(self, query: Tensor, key: Tensor, angles: Pair) -> tuple[Pair, Callable[[Tensor, Tensor], Pair]]:
+    def rope(self, query: Tensor, key: Tensor, angles: Pair) -> tuple[Pair, Callable[[Tensor, Tensor], Pair]]:
         def rotated(kernel: Callable[..., tuple[Tensor, ...]], query: Tensor, key: Tensor) -> Pair:
             query, key, *_ = kernel(query.transpose(0, 1)[None], key.transpose(0, 1)[None], *angles)
             return query[0].transpose(0, 1), key[0].transpose(0, 1)
 
         return rotated(rope_forward, query, key), lambda to_query, to_key: rotated(rope_backward, to_query, to_key)
 
-    def gating(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], Pair]]:
+    def swiglu(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], Pair]]:
         return swiglu_forward(gate, up)[2], lambda gradient: swiglu_backward(gate, up, gradient)

@@ -1,7 +1,7 @@
-"""A linear layer whose float32 products are oneDNN's, which ships with torch.
+"""A linear layer whose float32 matmuls run in oneDNN, which ships with torch.
 
 oneDNN compiles and keeps a kernel for each shape, at milliseconds and a megabyte each. So rows go to it in blocks,
-which are filled with zeros up to one of 22 sizes.
+which are padded with zeros up to one of 22 sizes.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _ROW_STEP = 64
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's `linear`, for inputs that are not empty."""
+    """Compute torch's `linear` with oneDNN. The inputs may not be empty."""
     if not torch.is_grad_enabled():
         return _by_blocks(inputs, weight, bias)
     # Two weights of one node would get their gradients in no fixed order, and DeepSpeed's ranks need one.
@@ -58,13 +58,13 @@ class _Linear(torch.autograd.Function):
 
 
 def _by_blocks(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    parts = [_product(block, weight, bias) for block in _blocks(inputs)]
-    # This drops the filling. A slice would be a view, which the model could not change in place.
+    parts = [_matmul(block, weight, bias) for block in _blocks(inputs)]
+    # This drops the padding. A slice would be a view, which the model could not change in place.
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).resize_(*inputs.shape[:-1], len(weight))
 
 
 def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
-    parts = (_product(left.T, right.T) for left, right in zip(_blocks(gradient), _blocks(inputs), strict=True))
+    parts = (_matmul(left.T, right.T) for left, right in zip(_blocks(gradient), _blocks(inputs), strict=True))
     total = next(parts)
     for part in parts:
         total += part
@@ -78,7 +78,7 @@ def _blocks(tensor: Tensor) -> Iterator[Tensor]:
         yield torch.cat([block, block.new_zeros(missing, block.shape[1])]) if missing else block.contiguous()
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _matmul(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # torch's public functions reach oneDNN only for lower precisions, so its operator is called by name.
     output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return output

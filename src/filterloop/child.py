@@ -13,7 +13,7 @@ from filterloop.errors import BadInput, RetryableError
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
-# Not a fork: the worker has threads, and perhaps a CUDA context. Nor multiprocessing's spawn, which runs the
+# A fork is unsafe: the worker has threads, and perhaps a CUDA context. multiprocessing's spawn would run the
 # parent's main script again, and that may be a user's. The standard library comes first, since the parent's path
 # may start with a folder that holds a user's math.py.
 _PROGRAM = """
@@ -35,7 +35,7 @@ class ChildTimedOut(Exception):
 
 
 class Child(Generic[Question, Answer]):
-    """For one thread at a time, apart from `cancel`. What it prints goes to stderr."""
+    """Only one thread at a time may use a child, apart from `cancel`. What the child prints goes to stderr."""
 
     def __init__(self, title: str, prepare: Callable[[], Callable[[Question], Answer]]) -> None:
         """`prepare` is pickled, and gives the child the function that answers. It may raise BadInput."""
@@ -108,7 +108,7 @@ class Child(Generic[Question, Answer]):
 
 
 def serve(descriptor: int) -> None:
-    """The child's side."""
+    """Answer questions in the child process, until the connection closes."""
     # If a program that it starts held this open, its death would go unnoticed.
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)

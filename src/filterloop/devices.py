@@ -13,7 +13,7 @@ class Accelerator:
     visibility: str
     """The variable that lists the devices which a process may use."""
     collectives: str
-    """torch.distributed's backend."""
+    """The backend of torch.distributed."""
     driver_files: tuple[str, ...]
     """A machine that has none of these has no such device. Only the first is a sign that it has one."""
     ray_resource: str

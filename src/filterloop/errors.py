@@ -26,11 +26,11 @@ class InputChanged(StageFailed):
     """A file was edited after the run had read it."""
 
     unchanged_until = 0.0
-    """The last time at which it was seen as it had been."""
+    """The last time at which the file was seen unchanged."""
 
 
 class StopRequested(Exception):
-    """No fault: the run was asked to stop, or its time is up."""
+    """The run was asked to stop, or its time is up. This is not a fault."""
 
 
 class BadInput(FilterloopError):
@@ -40,7 +40,7 @@ class BadInput(FilterloopError):
 
 
 class Unusable(ValueError):
-    """Why a row is set aside. Rows are counted by reason, so what differs between them goes in `detail`."""
+    """A row is set aside. Rows are counted by reason, so what differs between them goes in `detail`."""
 
     def __init__(self, reason: str, detail: str | None = None) -> None:
         super().__init__(reason)
@@ -61,7 +61,7 @@ def explain(error: BaseException) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the closest choice, or lists them all when none is close."""
+    """Return a sentence that names the closest choice, or lists them all when none is close."""
     known = sorted(choices)
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {close[0]!r}?"

@@ -16,7 +16,7 @@ _VLLM_LACKS_CACHE = (
     "larger than the available kv cache memory",
     "exceeds available mamba cache blocks",
 )
-# The second is from vLLM's allocator, when it wakes.
+# The second sign comes from vLLM's allocator, when it wakes.
 _VLLM_LACKS_ITS_SHARE = ("less than desired gpu memory utilization", "cumem_allocator.cpp")
 _HOST_SIGNS = ("can't allocate memory", "cannot allocate memory")
 _MEMORY_SIGNS = ("out of memory", "memoryerror", *_HOST_SIGNS, *_VLLM_LACKS_CACHE, _VLLM_LACKS_ITS_SHARE[0])
@@ -34,13 +34,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether a network, another rank or a device is at fault."""
+    """Whether a retry may help, because a network, another rank or a device is at fault."""
     by_type = any(kind.__name__ in _PASSING_TYPES for cause in _causes(error) for kind in type(cause).__mro__)
     return by_type or _shows(error, ("connection closed by peer", "connection reset by peer", "timed out waiting"))
 
 
 def memory_advice(job_kind: str, error: BaseException, *, on_cpu: bool) -> str:
-    """It starts with a space. vLLM's share can be too small as well as too large, and its errors say which."""
+    """Return advice that starts with a space. vLLM's share can be too small or too large, and its errors say which."""
     share = "infer.vllm.gpu_memory_utilization" if job_kind == "infer" else "train.vllm_memory_share"
     if _shows(error, _VLLM_LACKS_CACHE):
         share = "VLLM_CPU_KVCACHE_SPACE in compute.env" if on_cpu else share
@@ -64,7 +64,7 @@ def memory_advice(job_kind: str, error: BaseException, *, on_cpu: bool) -> str:
 
 
 def host_memory_advice(job_kind: str, *, on_cpu: bool) -> str:
-    """It starts with a space. Beside an accelerator, smaller batches would not help, and offload would harm."""
+    """Return advice that starts with a space. With an accelerator, smaller batches would not help and offload harms."""
     if job_kind not in (*_TRAINING_JOBS, "infer"):
         return ""
     processes = "infer.shards" if job_kind == "infer" else "compute.processes"

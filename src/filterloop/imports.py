@@ -10,7 +10,7 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Whatever exists by its end is left out of every later collection, those at exit included."""
+    """Whatever exists by the block's end is left out of every later collection, those at exit included."""
     gc.disable()
     try:
         yield
@@ -20,7 +20,7 @@ def quick_imports() -> Iterator[None]:
 
 
 def collect_seldom() -> None:
-    """For a process whose libraries go on importing as they are used. Not for workers: garbage may hold GPU memory."""
+    """This suits a process whose libraries import lazily, but no worker, whose garbage may hold GPU memory."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
 

@@ -36,7 +36,7 @@ def module_file(module: str, folder: Path) -> Path | None:
 
 
 def import_root(file: Path) -> Path:
-    """The folder that must be on sys.path for `file` to import its neighbours."""
+    """Return the folder that must be on sys.path for `file` to import its neighbours."""
     folder = file.parent
     while (folder / "__init__.py").is_file():
         folder = folder.parent
@@ -44,7 +44,7 @@ def import_root(file: Path) -> Path:
 
 
 def load(reference: str) -> Any:
-    """From here on, what the code reads is noted."""
+    """Import the user's function or class. From here on, what its code reads is noted."""
     where, _, name = reference.rpartition(":")
     if where.endswith(".py") and not Path(where).is_file():
         raise BadInput(f"Cannot load {reference}: there is no such file.")
@@ -85,7 +85,7 @@ def _import_file(file: Path) -> ModuleType:
         sys.path.insert(0, str(root))
     if root != file.parent:
         return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"))
-    # A name of its own, so that a file called math.py or random.py is not mistaken for Python's.
+    # The module gets a name of its own, so that a file called math.py or random.py is not mistaken for Python's.
     name = f"filterloop_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)

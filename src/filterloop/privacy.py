@@ -33,8 +33,8 @@ _SECRET_NAME = re.compile(
 )
 _SHORTEST_SECRET = 8
 OPTION_SECRET_PREFIX = "FILTERLOOP_SECRET_"
-"""Of the variables that hold the secrets from a config's `options`."""
-# Shorter ones, such as the EMPTY that a local server takes for a key, are ordinary words in a log.
+"""This prefix marks the variables that hold the secrets from a config's `options`."""
+# Shorter values, such as the EMPTY that a local server takes for a key, are ordinary words in a log.
 _SHORTEST_OPTION_SECRET = 6
 # A name that ends so is a credential's, whatever the value. One such as `answer_key` or `stop_token` may not be.
 _CREDENTIAL_NAME = re.compile(
@@ -42,7 +42,7 @@ _CREDENTIAL_NAME = re.compile(
     r"|(pg)?password|passwd|passphrase|auth|authorization|credential|jwt|cookie|webhook(_url)?)s?$"
 )
 _WORD = r"(?:[A-Za-z]{1,24}(?:\d{1,3}[A-Za-z]?)?|\d{1,3}[A-Za-z]?)"
-# A name, a path, a tag, a phrase or a number. Taken for a secret, it would stay out of the keys that need it.
+# This matches a name, path, tag, phrase or number. Taken for a secret, it would stay out of the keys that need it.
 _ORDINARY = re.compile(
     rf"[_./~-]*{_WORD}(?:[_./-]+{_WORD})*/?|[<\[#].*|.*\s.*|-?\d{{1,9}}(?:\.\d+)?(?:e-?\d+)?", re.DOTALL
 )
@@ -57,7 +57,7 @@ _PASSWORD_IN_SETTING = re.compile(r"^[\w+]+://[^/:@]*:(.+)@|^[\w+]+://.*[?&]pass
 
 
 def turn_off_usage_reports() -> None:
-    """Call before importing the libraries. A variable that the user has set is left alone."""
+    """Call this before importing the libraries. A variable that the user has set is left alone."""
     for name, value in NO_USAGE_REPORTS.items():
         os.environ.setdefault(name, value)
 
@@ -74,7 +74,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def secrets_in_setting(name: str, value: str, *, may_guess: bool = True) -> list[tuple[int, int]]:
-    """The start and end of each secret in an option's or a variable's value.
+    """Return the start and end of each secret in an option's or a variable's value.
 
     Secrets stay out of cache keys, so this is stricter than `is_secret`. Without `may_guess`, a name that merely has
     a word such as `key` in it does not count.
@@ -116,14 +116,14 @@ def holds_a_password(value: str) -> bool:
 
 
 def redact(text: str) -> str:
-    """`text` without the secrets that the environment holds, and without passwords in addresses."""
+    """Return `text` without the secrets that the environment holds, and without passwords in addresses."""
     for secret, name in _secrets(tuple(os.environ.items())):
         text = text.replace(secret, f"[{name}]")
     return _PASSWORD_IN_ADDRESS.sub(r"\1[password]@", text)
 
 
 def masked(settings: Any, *, in_options: bool = False) -> Any:
-    """For a tracker. A reward's options are the one place where a config takes what looks like a secret."""
+    """Mask the secrets in settings that go to a tracker. A config takes secrets only in a reward's options."""
     if isinstance(settings, Mapping):
         return {
             name: "[secret]"
@@ -143,7 +143,7 @@ def without_credentials(url: object) -> str:
 
 @lru_cache(maxsize=1)
 def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
-    """The longest first, since one may hold another."""
+    """Return each secret with its variable's name. The longest come first, since one secret may hold another."""
     found = [
         (secret, name)
         for name, value in environment
@@ -168,9 +168,8 @@ def _secrets_in(name: str, value: str) -> list[str]:
     return secrets
 
 
-# MERGED: A port at which the ranks of a job can meet.
 def free_port() -> int:
-    """On every interface. It is not held, so use it at once."""
+    """Return a port that is free on every interface, for a job's rendezvous. It is not held, so use it at once."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         port: int = probe.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees half of one."""
+"""File helpers. Writes are atomic, so that a reader never sees half a file."""
 
 import os
 import re
@@ -25,13 +25,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def is_partial(path: Path) -> bool:
-    """Whether it is a temporary file of `replacing`."""
+    """Whether the path is a temporary file of `replacing`."""
     return bool(_PARTIAL.fullmatch(path.name))
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Likewise an empty folder, which never takes the place of one with files in it.
+    """Yield an empty temporary folder, which becomes `path` if the block succeeds and `path` has no files.
 
     Its name is fixed, so that what a killed attempt has left goes with the next.
     """
@@ -77,7 +77,6 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-# MERGED: Paths as people write them.
 def expand_home(path: str | Path) -> Path:
     """As in a shell, `~name` stays if there is no such user. Path's own method raises, without naming the path."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -10,7 +10,7 @@ from typing import TextIO
 
 @cache
 def claim_until_exit(folder: Path) -> TextIO:
-    """Waits for a removal that is under way. The cache keeps the lock's file open."""
+    """Claim the folder, after any removal that is under way. The cache keeps the lock's file open."""
     file = _lock_file(folder)
     fcntl.flock(file, fcntl.LOCK_SH)
     return file
@@ -18,7 +18,7 @@ def claim_until_exit(folder: Path) -> TextIO:
 
 @contextmanager
 def if_unclaimed(folder: Path) -> Iterator[bool]:
-    """Whether nobody has claimed it. If so, nobody can until the block ends."""
+    """Yield whether the folder is unclaimed. If so, nobody can claim it until the block ends."""
     with _lock_file(folder) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -20,7 +20,7 @@ class _Note(NamedTuple):
 
 
 def canonical_json(value: object) -> str:
-    """The same text for equal values, whatever the order of their keys."""
+    """Equal values give the same text, whatever the order of their keys."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
@@ -46,14 +46,14 @@ def file_digest(path: Path, notes: Path | None = None, remember_from_bytes: int 
 
 
 def refresh_digest(path: Path, notes: Path) -> None:
-    """Reads a file whose digest is remembered, so that the next answer is that of its bytes."""
+    """Read a file again whose digest is remembered, so that the next answer is that of its bytes."""
     note = _note(path.stat(), notes)
     if (noted := _read_note(note)) and noted.digest != file_digest(path):
         note.unlink(missing_ok=True)
 
 
 def _note(status: os.stat_result, notes: Path) -> Path:
-    """By inode, not path, so that renaming a folder does not make us read its files again."""
+    """A note is named by inode and not by path, so that renaming a folder does not make us read its files again."""
     return notes / f"{_file_system_name(status.st_dev, notes)}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}.2"
 
 
@@ -65,7 +65,7 @@ def _read_note(note: Path) -> _Note | None:
 
 
 def _file_system_name(device: int, notes: Path) -> str:
-    """The same for all who read these notes. A device's number is not: each host gives out its own."""
+    """Return a name on which all readers of these notes agree. Device numbers differ from host to host."""
     if (mount := mount_of_device(device)).has_shared_inodes:
         return digest_of(mount.source)[:16]
     return f"{socket.gethostname()}-{device}" if mount_of(notes).is_network else str(device)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 MOUNT_TABLE = Path("/proc/self/mountinfo")
 
-# In these, a file has the same inode number on every host.
+# On these file systems, a file has the same inode number on every host.
 _CLUSTER_KINDS = {"nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "gfs2", "ocfs2"}
 _OTHER_NETWORK_KINDS = {"cifs", "smb3", "afs", "pvfs2", "glusterfs", "ceph-fuse", "sshfs", "juicefs", "seaweedfs"}
 _BUCKET_KINDS = {"s3fs", "gcsfuse", "rclone"}
@@ -31,7 +31,7 @@ class Mount:
 
     @property
     def option_for_local_locks(self) -> str | None:
-        """The one, if any, by which other hosts do not see this host's locks."""
+        """The mount option, if any, that hides this host's locks from other hosts."""
         return min(self.options & _OPTIONS_FOR_LOCAL_LOCKS, default=None)
 
 

@@ -9,7 +9,7 @@ from filterloop.memory.workloads import Workload
 from filterloop.records.machines import ModelShape
 
 _FLOAT32 = 4
-# TRL's fused output layer computes tiles of so many tokens and words.
+# TRL's fused output layer computes tiles of this many tokens and vocabulary entries.
 _TILE_TOKENS, _TILE_WORDS = 4096, 32768
 # Drawing a token keeps about five float32 copies of its logits.
 BYTES_PER_LOGIT = 5 * _FLOAT32
@@ -27,18 +27,18 @@ def forward_bytes(work: Workload, shape: ModelShape, tokens: int) -> float:
 
 
 def cache_bytes(shape: ModelShape, tokens: int, number_bytes: int) -> float:
-    """The keys and values of one sequence."""
+    """Return the size of one sequence's KV cache."""
     cached = shape.full_layers * tokens + shape.sliding_layers * min(tokens, shape.window)
     return number_bytes * shape.key_value_width * cached
 
 
 def recurrent_bytes(shape: ModelShape) -> float:
-    """The recurrent state of one sequence."""
+    """Return the size of one sequence's recurrent state."""
     return _FLOAT32 * shape.state_size
 
 
 def decoding_bytes(work: Workload) -> float:
-    """One batch of the transformers engine."""
+    """Return the peak memory of one batch in the transformers engine."""
     config, shape, size = work.config, work.model, work.number_bytes
     if work.trains:
         group, completion = config.train.group_size, config.training_completion_tokens
@@ -57,7 +57,7 @@ def decoding_bytes(work: Workload) -> float:
 
 
 def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, state: TrainedState) -> float:
-    """What the largest micro-batch takes, beside the weights, the gradients and Adam's state."""
+    """Return what the largest micro-batch takes, beside the weights, the gradients and Adam's state."""
     settings, size = work.config.train, work.number_bytes
     tokens, scored_tokens, is_only_pass = _largest_pass(work)
     is_dense = (
@@ -71,13 +71,13 @@ def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, stat
     # A layer keeps these for its backward pass: its norms' and its attention's results, and three of the MLP's.
     per_token = 5 * shape.width + 2 * shape.query_width + shape.key_value_width + 3 * shape.mlp_width
     if not is_dense:
-        # Autograd also keeps the activation function's result, and the rotations' halves.
+        # Autograd also keeps the activation function's result, and RoPE's rotated halves.
         per_token += shape.mlp_width + shape.query_width
     layer = size * tokens * per_token
     kept: float = shape.layers * (size * tokens * (shape.width + shape.query_width) if recomputes else layer)
-    # The way back through the MLP makes two more of its results, and the layer's own gradients.
+    # The MLP's backward pass makes two more tensors of its size, and the layer's own gradients.
     backward = (layer if recomputes else 0) + size * tokens * 2 * (shape.mlp_width + shape.width)
-    # An adapter on stacked experts is added to their weights, which then get a whole gradient too.
+    # An adapter on stacked experts is added to their weights, which then get a full gradient too.
     backward += 0 if settings.lora and not shape.has_experts else (size + _FLOAT32) * shape.layer_parameters
     if strategy == "ddp" and size != _FLOAT32 and not settings.lora and not (is_dense and recomputes):
         # Autocast keeps its copies of the float32 weights until the pass ends.
@@ -102,7 +102,7 @@ def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, stat
 
 
 def _largest_pass(work: Workload) -> tuple[int, int, bool]:
-    """Its tokens, those that go through the output layer, and whether it is all that a rank has in an update."""
+    """Return the largest micro-batch's tokens, how many reach the output layer, and whether it is a rank's only one."""
     settings, prompt = work.config.train, work.longest_prompt_tokens
     budget = settings.micro_batch_tokens
     prompts = min(settings.prompts_per_update or settings.prompts_per_step, settings.prompts_per_step)

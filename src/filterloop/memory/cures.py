@@ -23,7 +23,7 @@ _SMALLER_BATCHES = (32, 16, 8, 4, 2, 1)
 @dataclass(frozen=True)
 class Change:
     settings: Settings = field(default_factory=dict)
-    """By their keys in the stage's own config."""
+    """New values, by their dotted keys in the stage's own config."""
     devices: int | None = None
     reward_models_on_cpu: bool = False
 
@@ -47,7 +47,7 @@ class Cure:
 
     @property
     def overrides(self) -> list[str]:
-        """As `--set` takes them."""
+        """The changed settings, written as `--set` takes them."""
         block = SETTINGS_BLOCKS.get(self.plan.work.kind, "train")
         settings = {key.replace("train.lora", f"{block}.lora"): value for key, value in self.change.settings.items()}
         return [f"{key}={_as_yaml(value)}" for key, value in settings.items()]
@@ -98,7 +98,7 @@ def part_title(part: str) -> str:
 
 
 def cures(work: Workload) -> list[Cure]:
-    """The least change of each kind. Those that keep the result and the machine come first."""
+    """Return the smallest change of each kind that fits. Changes that keep the result and the machine come first."""
     found: list[Cure] = []
     for kind in _costly_changes(work):
         plans = [
@@ -106,7 +106,7 @@ def cures(work: Workload) -> list[Cure]:
             for costly in kind
             for change in (costly | free for free in _free_changes(costly.applied_to(work)))
         ]
-        # One that only just fits is the last resort.
+        # A plan that only just fits is the last resort.
         fitting = [cure for cure in plans if cure.plan.has_room] or [cure for cure in plans if cure.plan.fits]
         if fitting and not any(_includes(fitting[0].change, earlier.change) for earlier in found):
             found.append(fitting[0])
@@ -124,7 +124,7 @@ def _includes(change: Change, other: Change) -> bool:
 
 
 def _free_changes(work: Workload) -> Iterator[Change]:
-    """Those that cost some time at the most, alone and then together."""
+    """Yield the changes that cost nothing but time, first alone and then together."""
     config, steps = work.config, list[Settings]()
     train, compute = config.train, config.compute
     if work.uses_vllm and fixed_share(work):
@@ -148,7 +148,7 @@ def _free_changes(work: Workload) -> Iterator[Change]:
 
 
 def _costly_changes(work: Workload) -> list[list[Change]]:
-    """By kind, and within a kind from the least."""
+    """Return the changes that cost hardware or alter the result, by kind, and within a kind from the smallest."""
     config, kinds = work.config, [[Change()]]
     on_cpu = [[Change(reward_models_on_cpu=True)]] if work.reward_models else []
     if not work.trains:

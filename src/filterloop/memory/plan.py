@@ -20,7 +20,7 @@ from filterloop.records.machines import ModelShape
 USABLE_SHARE = 0.92
 """The rest of a device is left for fragmentation and for the plan's own error. vLLM's default leaves as much."""
 PARTS = ("weights", "gradients", "optimizer", "reference", "critic", "reward_model", "activations", "vllm", "overhead")
-# Allowances for what is no tensor: CUDA's context or the interpreter's libraries, and NCCL's buffers.
+# These allow for memory outside tensors: CUDA's context or the interpreter's libraries, and NCCL's buffers.
 _DEVICE_OVERHEAD, _HOST_OVERHEAD, _COLLECTIVES_OVERHEAD = GIB, 0.6 * GIB, GIB
 # glibc's heap keeps freed blocks that it cannot use again. This is a share of what an update allocates and frees.
 _HEAP_GAPS = 0.5
@@ -35,7 +35,7 @@ class VllmPlan:
     share: float
     max_num_seqs: int
     shortfall: float
-    """The bytes that a share from the settings lacks."""
+    """The bytes by which the share that the settings give is too small."""
     wanted: float
     """The bytes of cache, beyond the least, without which generation is slow."""
 
@@ -45,7 +45,7 @@ class MemoryPlan:
     work: Workload
     strategy: StrategyName | None
     phases: dict[str, Parts]
-    """Bytes by part. Unless the settings fix its share, vLLM counts with the least that it can start in."""
+    """Each phase's bytes by part. Unless the settings fix its share, vLLM counts with the least that it needs."""
     vllm: VllmPlan | None = None
     offloaded: float = 0
     """The bytes that all ranks together keep in their hosts' memory."""
@@ -56,7 +56,7 @@ class MemoryPlan:
 
     @property
     def fits(self) -> bool:
-        """True too where the device's size is not known."""
+        """A plan also fits if the device's size is not known."""
         return self.peak <= (self.work.hardware.device_bytes or math.inf) and not (self.vllm and self.vllm.shortfall)
 
     @property
@@ -81,7 +81,7 @@ class MemoryPlan:
 
 
 def plan_memory(work: Workload) -> MemoryPlan:
-    """If no strategy has room, the plan is that of the one that needs least."""
+    """Plan with the fastest strategy that has room, or else with the strategy that needs least."""
     if not work.trains:
         return _inference_plan(work)
     plans = [_training_plan(work, strategy) for strategy in _strategies(work)]
@@ -108,11 +108,11 @@ def _training_plan(work: Workload, strategy: StrategyName) -> MemoryPlan:
         "reward_model": _reward_model_bytes(work),
         "overhead": _overhead(work, work.hardware.processes),
     }
-    # The policy and the critic take turns. Divided weights are also gathered whole, to probe the model.
+    # The policy and the critic take turns. Sharded parameters are also gathered, to probe the model.
     moments = [_in_a_pass(work, strategy, work.model, model, "gradients")]
     moments += [_in_a_pass(work, strategy, work.critic, critic, "critic")] if work.critic and critic else []
-    whole = work.number_bytes * work.model.parameters
-    moments += [{"weights": whole}] if divides_weights(strategy) else []
+    gathered = work.number_bytes * work.model.parameters
+    moments += [{"weights": gathered}] if divides_weights(strategy) else []
     passing = max(moments, key=lambda parts: sum(parts.values()))
     update = _added(held, passing)
     if work.on_cpu:
@@ -123,9 +123,9 @@ def _training_plan(work: Workload, strategy: StrategyName) -> MemoryPlan:
 
     vllm = None
     if work.runtime.engine == "transformers":
-        # It decodes with a copy of all weights that are divided, or that are not in the compute type.
+        # The engine decodes with a copy of all weights that are sharded, or that are not in the compute dtype.
         is_cast = strategy == "ddp" and work.runtime.dtype != "float32" and not work.config.train.lora
-        copy = whole if is_cast or divides_weights(strategy) else 0
+        copy = gathered if is_cast or divides_weights(strategy) else 0
         generation = _added(held, {"weights": copy, "activations": decoding_bytes(work) + _grading_bytes(work)})
     else:
         # Weights are sent one at a time, each merged in float32 and then cast.

@@ -20,13 +20,13 @@ class TrainedState:
     gradients: float
     optimizer: float
     keeps_gradients: bool
-    """Whether they stay allocated between updates."""
+    """Whether the gradients stay allocated between updates."""
     exchange: float = 0
-    """Gathered weights, and gradients that are yet to be divided, during a pass."""
+    """The bytes of gathered parameters and of gradients that are not yet sharded, during a pass."""
     offloaded: float = 0
-    """What the host holds instead."""
+    """The bytes that the host holds in the device's place."""
     scores: bool = False
-    """Whether it is a critic or a reward model, and so has no output layer."""
+    """Whether the model is a critic or a reward model, and so has no output layer."""
 
     @property
     def between_updates(self) -> float:
@@ -104,7 +104,7 @@ def _offload(work: Workload) -> Literal["none", "optimizer", "all"]:
 
 def _exchange(work: Workload, strategy: StrategyName, shape: ModelShape) -> float:
     size, settings = work.number_bytes, work.config.train
-    # A whole gradient arrives in the compute type, and is reduced in float32.
+    # An unsharded gradient arrives in the compute dtype, and is reduced in float32.
     gradient = 0 if settings.lora else size + _FLOAT32
     if not divides_weights(strategy):
         return gradient * shape.largest_tensor

@@ -11,11 +11,11 @@ from filterloop.memory.activations import BYTES_PER_LOGIT, cache_bytes, forward_
 from filterloop.memory.workloads import GIB, Workload
 
 GRAPH_BYTES = GIB
-"""An allowance for CUDA graphs and attention's workspaces, which stay while vLLM sleeps."""
+"""This allows for CUDA graphs and attention's workspaces, which stay while vLLM sleeps."""
 # vLLM's own defaults for (max_num_batched_tokens, max_num_seqs) are larger from this size of device.
 _LARGE_DEVICE = 70 * GIB
 _LARGE_BATCH, _SMALL_BATCH = (16384, 1024), (8192, 256)
-# With fewer, a step takes as long as reading the weights does.
+# With fewer sequences, a step takes as long as reading the weights does.
 _USEFUL_SEQUENCES = 16
 # Validation during training may have more sequences than a step.
 _FEWEST_IN_TRAINING = 64
@@ -24,11 +24,11 @@ _FEWEST_IN_TRAINING = 64
 @dataclass(frozen=True)
 class VllmNeeds:
     engine: float
-    """Its weights, graphs and one pass."""
+    """The bytes of vLLM's weights, its CUDA graphs and one forward pass."""
     least_cache: float
     useful_cache: float
     per_sequence: float
-    """The cache and the logits of a sequence of ordinary length."""
+    """The bytes of cache and logits for a sequence of ordinary length."""
     most_sequences: int
 
     @property
@@ -36,7 +36,7 @@ class VllmNeeds:
         return self.engine + self.least_cache
 
     def sequences_in(self, budget: float) -> int:
-        """A power of two, so that small changes in free memory do not change what vLLM compiles."""
+        """The count is a power of two, so that small changes in free memory do not change what vLLM compiles."""
         held = max(1, int((budget - self.engine) / self.per_sequence))
         return min(self.most_sequences, 1 << (held.bit_length() - 1))
 
@@ -73,7 +73,7 @@ def vllm_needs(work: Workload) -> VllmNeeds:
 
 
 def fixed_share(work: Workload) -> float | None:
-    """The share of the device that the settings give vLLM, if they give one."""
+    """Return the share of the device that the settings give vLLM, if they give one."""
     if not work.trains:
         return _number(work.config.infer.vllm, "gpu_memory_utilization") or None
     share = work.config.train.vllm_memory_share

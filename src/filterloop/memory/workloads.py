@@ -19,7 +19,7 @@ SETTINGS_BLOCKS: dict[Kind, str] = {
     "reward_model": "align.reward_model",
     "prm": "evaluate.train_prm",
 }
-"""The kinds that train, each with the block in which users write what its config has under `train`."""
+"""For each kind of stage that trains, the block in which users write what its config has under `train`."""
 TITLES: dict[Kind, str] = {
     "train": "Training",
     "sft": "SFT",
@@ -37,9 +37,9 @@ class UnknownShape(Exception):
 @dataclass(frozen=True)
 class Hardware:
     processes: int = 1
-    """Those of training. An inference shard is planned alone."""
+    """The number of training processes. An inference shard is planned alone."""
     device_bytes: int | None = None
-    """The memory of each device. None on a CPU, and where a scheduler has yet to choose the devices."""
+    """The memory of each device. It is None on a CPU, and where a scheduler has yet to choose the devices."""
     has_deepspeed: bool = False
 
 
@@ -51,11 +51,11 @@ class Workload:
     hardware: Hardware
     model: ModelShape
     longest_prompt_tokens: int
-    """With its reply, in the stages that are given replies."""
+    """In the stages that are given replies, this length includes the reply."""
     has_media: bool = False
     critic: ModelShape | None = None
     reward_models: tuple[ModelShape, ...] = ()
-    """Those that share the device."""
+    """The reward models that share the device."""
 
     @property
     def trains(self) -> bool:
@@ -75,7 +75,7 @@ class Workload:
 
     @property
     def number_bytes(self) -> int:
-        """The size of a number in the compute type."""
+        """The size of a number in the compute dtype."""
         return 4 if self.runtime.dtype == "float32" else 2
 
     @property
@@ -84,7 +84,7 @@ class Workload:
 
     @property
     def prompts_per_rank(self) -> int:
-        """Those of a training step."""
+        """The number of prompts that a rank gets in a training step."""
         return -(-self.config.train.prompts_per_step // self.hardware.processes)
 
     @property

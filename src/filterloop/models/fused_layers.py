@@ -1,4 +1,4 @@
-"""Liger's kernels for a language model's norms, gates and rotations, which otherwise take several launches each.
+"""Faster layers for a loaded model: Liger's RMSNorm, SwiGLU and RoPE on a GPU, and oneDNN's matmuls on a CPU.
 
 Liger's own patching goes by a model's name. Here a layer is replaced only if it is seen to compute the same.
 """
@@ -22,7 +22,9 @@ from filterloop.records.jobs import Runtime
 
 _PROBE_TOKENS = 3
 _ROPE = "apply_rotary_pos_emb"
-_GATED = ("gate_proj", "up_proj", "down_proj")
+_SWIGLU_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# In a smaller layer, a call to oneDNN costs more than it saves while decoding.
+_FEWEST_WEIGHTS = 2**18
 
 
 def suits_liger(runtime: Runtime) -> bool:
@@ -38,19 +40,19 @@ def fuse_layers(model: Model, runtime: Runtime) -> None:
 
 def _fuse(model: Model, device: torch.device) -> None:
     random = partial(torch.randn, device=device, dtype=torch.bfloat16, generator=torch.Generator(device))
-    # From float32 weights, all between the matrix products would stay in float32.
+    # With float32 weights, everything between the matmuls would otherwise stay in float32.
     if model.config.model_type in FAMILIES:
-        # Only after the media's features have been put among the embeddings.
-        model.get_decoder().register_forward_pre_hook(_halve_embeddings, with_kwargs=True)
+        # The cast must come after the media's features have been put among the embeddings.
+        model.get_decoder().register_forward_pre_hook(_cast_embeddings, with_kwargs=True)
     else:
         model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.bfloat16())
     for module in model.get_decoder().modules():
         if "forward" in vars(module):
             continue
         if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
-            forward, width = partial(_norm, module), module.weight.shape[-1]
+            forward, width = partial(_rms_norm, module), module.weight.shape[-1]
         elif is_gated_by_silu(module):
-            forward, width = partial(_gated, module), module.gate_proj.in_features
+            forward, width = partial(_swiglu, module), module.gate_proj.in_features
         else:
             _fuse_rotation(module, random)
             continue
@@ -62,23 +64,23 @@ def _fuse(model: Model, device: torch.device) -> None:
                 module.forward = forward
 
 
-def _halve_embeddings(decoder: Model, arguments: object, options: dict[str, Any]) -> tuple[object, dict[str, Any]]:
+def _cast_embeddings(decoder: Model, arguments: object, options: dict[str, Any]) -> tuple[object, dict[str, Any]]:
     return arguments, options | {"inputs_embeds": options["inputs_embeds"].bfloat16()}
 
 
 def is_gated_by_silu(module: Model) -> bool:
-    """Its activation is asked for by name, since GELU is within bfloat16's noise of SiLU for small inputs."""
-    has_projections = all(hasattr(getattr(module, name, None), "in_features") for name in _GATED)
+    """The activation is checked by name, since GELU is within bfloat16's noise of SiLU for small inputs."""
+    has_projections = all(hasattr(getattr(module, name, None), "in_features") for name in _SWIGLU_PROJECTIONS)
     return has_projections and "SiLU" in type(getattr(module, "act_fn", None)).__name__
 
 
-def _norm(module: Model, states: Tensor) -> Any:
+def _rms_norm(module: Model, states: Tensor) -> Any:
     from liger_kernel.transformers.functional import liger_rms_norm
 
     return liger_rms_norm(states, module.weight, module.variance_epsilon, in_place=False)
 
 
-def _gated(module: Model, states: Tensor) -> Any:
+def _swiglu(module: Model, states: Tensor) -> Any:
     from liger_kernel.transformers.functional import liger_swiglu
 
     return module.down_proj(liger_swiglu(module.gate_proj(states), module.up_proj(states)))
@@ -118,23 +120,18 @@ def _rotation(stock: Callable[..., Any], *inputs: Tensor, **options: object) -> 
 
 def _agree(stock: Callable[..., Any], fused: Callable[..., Any], *inputs: Tensor) -> bool:
     with suppress(AttributeError, TypeError, ValueError, AssertionError, RuntimeError):
-        # The stock one goes first, since Liger may overwrite its inputs.
+        # The stock function goes first, since Liger may overwrite its inputs.
         expected, found = (torch.stack(tuple(function(*inputs))).float() for function in (stock, fused))
         return bool((found - expected).norm() < 0.02 * expected.norm())
     return False
 
 
-# MERGED: Faster linear layers on AMD's CPUs with AVX-512, where torch's default, Intel's MKL, runs at half speed.
-# In a smaller layer, the call costs more than it saves while decoding.
-_FEWEST_WEIGHTS = 2**18
-
-
 def speed_up_products(model: Model, runtime: Runtime) -> None:
-    """Only a model that computes in float32 on such a CPU is changed."""
+    """Use oneDNN for float32 on AMD's CPUs with AVX-512, where torch's default, Intel's MKL, runs at half speed."""
     for layer in model.modules():
         is_stock = type(layer) is Linear and "forward" not in vars(layer)
         if is_stock and suits_onednn(layer, runtime):
-            layer.forward = partial(_forward, layer)
+            layer.forward = partial(_onednn_forward, layer)
 
 
 def suits_onednn(layer: Linear, runtime: Runtime) -> bool:
@@ -143,13 +140,13 @@ def suits_onednn(layer: Linear, runtime: Runtime) -> bool:
 
 
 def _onednn_is_faster() -> bool:
-    """Not by timing it: a resumed run must round as the first part did."""
+    """This goes by the CPU's name and not by timing, since a resumed run must round as its first part did."""
     cpu = torch.cpu.get_capabilities()
     is_wide_amd = cpu.get("cpu_name", "").startswith("AMD") and cpu.get("avx512_f", False)
     return bool(is_wide_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available())
 
 
-def _forward(layer: Linear, inputs: Tensor) -> Tensor:
+def _onednn_forward(layer: Linear, inputs: Tensor) -> Tensor:
     is_plain = type(layer.weight) is torch.nn.Parameter and layer.weight.dtype == inputs.dtype == torch.float32
     return (
         onednn_linear(inputs, layer.weight, layer.bias)

@@ -1,4 +1,4 @@
-"""Loading a checkpoint as a transformers model, putting it on a device, and saving it whole."""
+"""Loading a checkpoint as a transformers model, putting it on a device, and saving it."""
 
 import importlib
 import json
@@ -26,7 +26,7 @@ Model = Any
 
 
 def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
-    """The checkpoint's model, without its adapter."""
+    """Load the checkpoint's model without its adapter."""
     folder = checkpoint.model
     model, missing = load_weights(language_model_class(folder), folder, dtype, job.config.trust_remote_code)
     require_weights(folder, missing)
@@ -48,7 +48,7 @@ def is_quantized(folder: Path) -> bool:
 def load_weights(
     kind: Any, folder: Path, dtype: str, trust_remote_code: bool, **options: Any
 ) -> tuple[Model, set[str]]:
-    """Also returns the names of the weights that the folder lacks, which are random."""
+    """Return the model, and the names of the weights that the folder lacks, which are random."""
     try:
         model, loading = kind.from_pretrained(
             folder,
@@ -70,7 +70,7 @@ def require_weights(folder: Path, missing: set[str]) -> None:
 
 
 def name_backbone(model: Model) -> None:
-    """Makes `base_model` the model without its output layer. Llama 4's text model names a part that it lacks."""
+    """Make `base_model` the model without its output layer. Llama 4's text model names a part that it lacks."""
     if model.base_model is not model:
         return
     embeddings = model.get_input_embeddings()
@@ -82,12 +82,12 @@ def name_backbone(model: Model) -> None:
 
 
 def load_merged(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:
-    """The checkpoint as one plain model."""
+    """Load the checkpoint as one plain model, with any adapter merged."""
     return with_adapter(load_base(job, checkpoint, dtype), checkpoint.adapter, merges=True)
 
 
 def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) -> Model:
-    """Unless it `merges` in any case, it stays apart from bfloat16 or quantized weights, which would round it away."""
+    """Apply an adapter. Without `merges`, it is not merged into bfloat16 or quantized weights, which would lose it."""
     if adapter is None:
         return model
     is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
@@ -104,7 +104,7 @@ def with_adapter(model: Model, adapter: Path | None, *, merges: bool = False) ->
 
 
 def load_adapter(model: Model, adapter: Path, *, is_trainable: bool = False) -> Model:
-    """The PEFT model. By itself, PEFT passes over weights that match no layer, and leaves their layers unadapted."""
+    """Return the PEFT model. By itself, PEFT skips weights that match no layer, and leaves their layers unadapted."""
     from peft import PeftModel
 
     renames = dict(getattr(model, "_checkpoint_conversion_mapping", None) or {})
@@ -115,7 +115,7 @@ def load_adapter(model: Model, adapter: Path, *, is_trainable: bool = False) -> 
     adapted = PeftModel.from_pretrained(model, adapter, **options)
     if adapted.active_peft_config.is_prompt_learning:
         raise BadInput(f"{adapter} holds a learnt prompt. Only adapters that change weights, such as LoRA, work.")
-    # Only this call tells what was passed over.
+    # Only this call tells which weights were skipped.
     loading = adapted.load_adapter(adapter, adapted.active_adapter, **options)
     if unused := loading.unexpected_keys:
         raise BadInput(
@@ -138,18 +138,18 @@ def adapts_tied_ends(model: Model) -> bool:
 
 
 def inside_peft(model: Model) -> Model:
-    """The transformers model itself, with any adapter's layers still in it."""
+    """Return the transformers model inside a PEFT model, with the adapter's layers still in it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def autocast(runtime: Runtime, *, keeps_casts: bool = True) -> AbstractContextManager[object]:
-    """Compute in the runtime's type, whatever type the weights are kept in. The casts come to a copy of the model."""
+    """Compute in the runtime's dtype, whatever the weights' is. Cached casts take as much memory as a model's copy."""
     enabled = runtime.dtype == "bfloat16"
     return torch.autocast(runtime.device, torch.bfloat16, enabled, cache_enabled=None if keeps_casts else False)
 
 
 def device_of(runtime: Runtime, index: int | None = None) -> torch.device:
-    """Call before any other use of the device, which torch may not know yet. One with an index becomes the current."""
+    """Call this before any other use of the device, which torch may not know yet. An `index` makes it current."""
     if runtime.device not in ACCELERATORS:
         return torch.device(runtime.device)
     if plugin := ACCELERATORS[runtime.device].torch_plugin:
@@ -176,7 +176,7 @@ def move_buffers(model: Model, device: torch.device) -> None:
 
 
 def replace_weights(model: Model, others: Mapping[torch.Tensor, torch.Tensor]) -> None:
-    """Whole parameters are replaced, and tied ones stay tied."""
+    """Replace parameter objects by those in `others`. Tied parameters stay tied."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if weight in others:
@@ -185,7 +185,7 @@ def replace_weights(model: Model, others: Mapping[torch.Tensor, torch.Tensor]) -
 
 @contextmanager
 def standing_in(model: Model, values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    """The model has these values for those of its weights, which are not touched.
+    """Let these values stand in for some of the model's weights during the block. The weights are not touched.
 
     Giving a parameter data of another type would silently drop the hook by which DDP exchanges its gradient.
     """
@@ -205,7 +205,7 @@ def save_weights(model: Model, folder: Path, **options: object) -> None:
 
 
 def save_whole(model: Model, codec: PromptCodec, folder: Path, **options: object) -> None:
-    """`options` are for `save_pretrained`."""
+    """Save the model and its tokenizer atomically. `options` are for `save_pretrained`."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from filterloop.errors import BadInput
 
-# transformers' decoders, align-anything's, and transformers' encoders.
+# These are the heads' names in transformers' decoders, in align-anything, and in transformers' encoders.
 _HEAD = re.compile(r"(score|score_head|classifier(\.out_proj)?)\.weight")
 
 
@@ -19,7 +19,7 @@ _HEAD = re.compile(r"(score|score_head|classifier(\.out_proj)?)\.weight")
 class Head:
     name: str
     files: dict[str, Path]
-    """Of its weight and any bias, by their whole names."""
+    """The file of the head's weight and of any bias, by the tensor's full name."""
 
     @property
     def reads_each_token(self) -> bool:
@@ -55,7 +55,7 @@ def require_one_output(folder: Path, outputs: int) -> None:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would read."""
+    """Return the weight files that transformers would read."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]

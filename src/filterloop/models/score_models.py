@@ -1,6 +1,7 @@
-"""Reward models and critics: a language model whose output layer has given way to a head with one output.
+"""Reward models, critics and process reward models (PRMs).
 
-Such a model is still a transformers model, so towers, fused layers and strategies take it as they take a policy.
+A reward model or critic is a language model whose output layer has given way to a head with one output. It is still a
+transformers model, so towers, fused layers and strategies take it as they take a policy.
 """
 
 import json
@@ -33,17 +34,23 @@ from filterloop.models.shared_prompt import NO_LABEL, allow_own_attention, packe
 from filterloop.models.towers import MediaInputs
 from filterloop.records.checkpoints import Checkpoint
 
+Stepped = tuple[list[int], list[int]]
+"""A text's tokens, and the index of each step's last token."""
+
+_TOKENS_IN_A_PASS = 8192
+_HEADS = ("score", "classifier")
+
 
 @dataclass
 class Scored(ModelOutput):  # type: ignore[misc]
     logits: Tensor | None = None
-    """[rows, 1]: the value of each row's last real token, named as a sequence classifier names it."""
+    """The value of each row's last real token, [rows, 1]. It has the name that a sequence classifier gives it."""
     token_values: Tensor | None = None
-    """[rows, tokens]"""
+    """The value of every token, [rows, tokens]."""
 
 
 class _Scoring:
-    """Comes before the language model's own class."""
+    """A mixin that goes before the language model's own class, and replaces its forward pass."""
 
     base_model: Model
     score: torch.nn.Linear
@@ -72,7 +79,7 @@ class _Scoring:
 
 
 def load_score_model(folder: Path, dtype: str, *, trust_remote_code: bool = False) -> Model:
-    """A sequence classifier with one label, one of align-anything's, or one of ours. A missing head is refused."""
+    """Load a sequence classifier with one label, or a score model of align-anything's or ours. It must have a head."""
     head = find_head(folder)
     if not head.reads_each_token:
         model, missing = load_weights(AutoModelForSequenceClassification, folder, dtype, trust_remote_code)
@@ -87,7 +94,7 @@ def load_score_model(folder: Path, dtype: str, *, trust_remote_code: bool = Fals
 
 
 def with_new_head(language_model: Model, seed: int) -> Model:
-    """Changes the model in place. The head is small, so that training starts from scores near zero."""
+    """Give the model a score head, in place. Its weights are small, so that training starts from scores near zero."""
     width = language_model.get_output_embeddings().weight.shape[1]
     weight = torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / (width + 1)
     _give_head(language_model, {"weight": weight})
@@ -97,7 +104,7 @@ def with_new_head(language_model: Model, seed: int) -> Model:
 def completion_values(
     model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
 ) -> Tensor:
-    """The value of all that comes before each completion token, laid out as `completion_logprobs` lays out its own."""
+    """Return the value of the state before each completion token, in the layout of `completion_logprobs`."""
     if shared:
         row = PackedRow(groups, device)
         pixels = media.pixels(range(len(groups))) if media else {}
@@ -111,7 +118,7 @@ def completion_values(
 def completion_scores(
     model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
 ) -> Tensor:
-    """The score of each completion, read at its last token. An encoder cannot share prompts."""
+    """Return each completion's score, read at its last token. An encoder cannot share prompts."""
     # A row leaves out a completion's last token, which predicts nothing. So each gets one more.
     longer = [(prompt, [[*completion, 0] for completion in completions]) for prompt, completions in groups]
     if not shared:
@@ -157,7 +164,7 @@ def _read_head(head: Head, folder: Path) -> dict[str, Tensor]:
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """It would warn of a head that is not used and an output layer that is missing."""
+    """Silence transformers, which would warn of an unused head and a missing output layer."""
     before = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -166,15 +173,9 @@ def _without_load_report() -> Iterator[None]:
         logging.set_verbosity(before)
 
 
-# MERGED: Process reward models: transformers' classifiers, over tokens or over sequences.
-Stepped = tuple[list[int], list[int]]
-"""Tokens, and the place of each step's last."""
-
-_TOKENS_IN_A_PASS = 8192
-_HEADS = ("score", "classifier")
-
-
 class StepModel:
+    """A PRM, which is a transformers classifier over tokens or over sequences."""
+
     def __init__(self, checkpoint: Checkpoint, dtype: str, device: torch.device, *, trust_remote_code: bool) -> None:
         self.by_token, self._model = _load(checkpoint, dtype, trust_remote_code)
         self._model.requires_grad_(False).to(device)
@@ -184,7 +185,7 @@ class StepModel:
 
     @torch.no_grad()
     def scores(self, texts: Sequence[Stepped], good_label: int, closing: Sequence[int] = ()) -> list[list[float]]:
-        """The chance that each step is good. `closing` is what an encoder expects after a text."""
+        """Return the probability that each step is good. `closing` is the tokens that an encoder expects at the end."""
         if self.by_token or hasattr(self._model, "score"):
             rows = self._in_passes([[*tokens, *closing] for tokens, _ in texts], each_token=True)
             logits = [row[ends] for row, (_, ends) in zip(rows, texts, strict=True)]
@@ -209,7 +210,7 @@ class StepModel:
 
 
 def _load(checkpoint: Checkpoint, dtype: str, trust_remote_code: bool) -> tuple[bool, Model]:
-    """Whether it classifies tokens, and the model. A head that was never trained is refused."""
+    """Return whether the model classifies tokens, and the model. A head that was never trained is refused."""
     options, in_adapter = {}, set[str]()
     if checkpoint.adapter:
         by_token = json.loads((checkpoint.adapter / "adapter_config.json").read_bytes())["task_type"] == "TOKEN_CLS"

@@ -83,7 +83,7 @@ def _count(module: Module) -> int:
 
 
 def _setting(config: Any, *names: str) -> int:
-    """The first of these that the config has, or 0. Some families give a list with a value for each layer."""
+    """Return the first of these settings that the config has, or 0. Of a list by layer, return the largest."""
     values = (getattr(config, name, None) for name in names)
     value = next(filter(None, values), 0)
     return int(max(value) if isinstance(value, list | tuple) else value)

@@ -17,7 +17,7 @@ from filterloop.models.loading import Model
 from filterloop.models.towers import MediaInputs
 
 Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-"""Takes a layer's queries, keys and values, each [tokens, heads, width], and its scale."""
+"""An attention function takes a layer's queries, keys and values, each [tokens, heads, width], and its scale."""
 
 NO_LABEL = -100
 _NAME = "filterloop_shared_prompt"
@@ -52,7 +52,7 @@ def _attention(
         raise ValueError(f"its attention takes {unhandled[0]}")
     if key.shape[-1] != value.shape[-1]:
         raise ValueError("its keys and values differ in width")
-    # Rotating by float32 angles leaves queries and keys in float32.
+    # RoPE with float32 angles leaves queries and keys in float32.
     rows, dtype = len(query), computing_dtype(value)
     query, key, value = (tensor.to(dtype).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
@@ -94,7 +94,7 @@ def packed_inputs(row: PackedRow, device: torch.device, media: MediaInputs | Non
 def padded_inputs(
     groups: Sequence[TokenGroup], device: torch.device, media: MediaInputs | None = None
 ) -> tuple[dict[str, Any], Tensor]:
-    """A row for each completion, with its pixels; and the completion token that each position predicts, if any."""
+    """Return inputs with a row for each completion, and labels: the completion token that each position predicts."""
 
     def padded(values: list[list[int]], padding: int) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in values], batch_first=True, padding_value=padding).to(device)
@@ -111,6 +111,6 @@ def padded_inputs(
 
 
 def positions_of(runs: Sequence[Run], media: MediaInputs | None) -> Tensor:
-    """The position ids of one row that holds these runs."""
+    """Return the position ids of one row that holds these runs."""
     places = [(run.group, torch.arange(run.places.start, run.places.stop)[None]) for run in runs if run.places]
     return torch.cat([media.positions([group], some) if media else some for group, some in places], dim=-1)

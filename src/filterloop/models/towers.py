@@ -1,4 +1,4 @@
-"""Running a model's vision tower once for each medium, and keeping what a frozen one makes of it."""
+"""A model's media inputs, and a vision tower that runs once for each medium and caches its features if frozen."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -23,19 +23,24 @@ from filterloop.records.jobs import RolloutJob
 from filterloop.records.media import Medium, Shown, View
 from filterloop.records.samples import Prompt
 
-# MERGED: What a transformers model needs, beside token ids, to see the media of some prompts.
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
+
+_LIBRARIES = ("av", "pillow", "torch", "torchvision", "transformers")
+# These say how a checkpoint was saved or loaded, and differ between stages that have the same tower.
+_INCIDENTAL_SETTINGS = ("dtype", "transformers_version", "_name_or_path")
 
 
 @dataclass(frozen=True)
 class Unread:
-    """Stands for pixels. The model's Tower reads them during the forward pass, if it needs them at all."""
+    """A placeholder for pixels. The model's Tower reads them during the forward pass, if it needs them at all."""
 
     media: Sequence[Shown]
 
 
 class MediaInputs:
+    """What a transformers model needs, beside token ids, to see the media of some prompts."""
+
     def __init__(self, vision: "Vision", prompts: Sequence[Prompt], device: torch.device) -> None:
         self._vision = vision
         self._prompts = prompts
@@ -43,7 +48,7 @@ class MediaInputs:
         self._positions = [vision.positions(prompt.tokens, prompt.media) for prompt in prompts]
 
     def pixels(self, order: Sequence[int]) -> dict[str, Any]:
-        """For a batch that holds the prompts with these numbers, in this order."""
+        """Return the pixel inputs for a batch that holds the prompts with these numbers, in this order."""
         media = [shown for number in order for shown in self._prompts[number].media]
         if not media:
             return {}
@@ -52,21 +57,13 @@ class MediaInputs:
         return {name: tensor.to(self._device) for name, tensor in self._vision.tensors(media).items()}
 
     def positions(self, numbers: Sequence[int], places: Tensor) -> Tensor:
-        """The position ids for places[row], which count along prompt numbers[row] and on into its completion."""
+        """Return the position ids for places[row], which count along prompt numbers[row] and into its completion."""
         rows = [
             positions_at(positions, row)
             for number, row in zip(numbers, places.tolist(), strict=True)
             if (positions := self._positions[number]) is not None
         ]
         return torch.from_numpy(np.stack(rows, axis=1)).to(self._device) if rows else places.to(self._device)
-
-
-if TYPE_CHECKING:
-    from filterloop.media.vision import Vision
-
-_LIBRARIES = ("av", "pillow", "torch", "torchvision", "transformers")
-# These say how a checkpoint was saved or loaded, and differ between stages that have the same tower.
-_INCIDENTAL_SETTINGS = ("dtype", "transformers_version", "_name_or_path")
 
 
 class Tower:
@@ -76,7 +73,7 @@ class Tower:
     """
 
     def __init__(self, job: RolloutJob, vision: "Vision", model: Model, device: torch.device) -> None:
-        """It takes over the model's media. Which of the model's weights are trained must be settled by now."""
+        """Take over the model's media inputs. Which of the model's weights are trained must be settled by now."""
         backbone = inside_peft(model).base_model
         self._vision = vision
         self._backbone = backbone
@@ -94,7 +91,7 @@ class Tower:
         vision.is_read_by_towers = True
 
     def has_seen(self, medium: Medium, view: View) -> bool:
-        """If so, it needs no pixels."""
+        """Whether the medium's features are cached, so that its pixels are not needed."""
         return self._cache.holds(self._key(medium, view))
 
     def _replace_unread_media(self, backbone: Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -112,7 +109,7 @@ class Tower:
         return self._vision.encoder_outputs(media, [merged[key] for key in keys])
 
     def _features(self, shown: Shown) -> Sequence[Tensor]:
-        """One tensor for each merger."""
+        """Return one tensor for each merger."""
         heartbeat.beat()
         if self._digest is None:
             return self._run(shown)
@@ -122,7 +119,7 @@ class Tower:
             return {"features": torch.stack(self._run(shown)).view(torch.uint8).cpu().numpy()}
 
         stored = self._cache.arrays(self._key(shown.medium, shown.view), as_bytes)["features"]
-        # Copied on a CPU too: NumPy's arrays are aligned by chance, which could move a product's last bits.
+        # It is copied on a CPU too: NumPy's arrays are aligned by chance, which could move a matmul's last bits.
         return torch.from_numpy(stored).to(self._device, copy=True).view(self._dtype).unbind()
 
     def _run(self, shown: Shown) -> list[Tensor]:
@@ -130,7 +127,7 @@ class Tower:
         with self._without_mergers():
             if self._is_trained:
                 return self._vision.merger_inputs(self._module(pixels.to(self._module.dtype), *sizes))
-            # Wholly in the compute type, so that a trainer, whose weights are float32, gets what inference does.
+            # It all runs in the compute dtype, so that a trainer, whose weights are float32, gets what inference does.
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                 casts = {name: weight.to(self._dtype) for name, weight in self._module.named_parameters()}
                 output = torch.func.functional_call(self._module, casts, (pixels.to(self._dtype), *sizes))
@@ -156,7 +153,7 @@ class Tower:
         return self._digest, medium.kind, facts.digest, facts.first_frame, view.height, view.width, view.indices
 
     def _description(self) -> list[object]:
-        """All that decides the features, beside the medium."""
+        """Return all that decides the features, beside the medium."""
         config, processor = self._module.config, self._vision.processor
         weights = dict(self._module.named_parameters())
         with ThreadPoolExecutor(torch.get_num_threads()) as hashers:

@@ -15,7 +15,7 @@ _INSTALLED = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts
 
 @cache
 def is_installed(file: str) -> bool:
-    """Whether it is part of Python or of a library, and not a file that its user edits."""
+    """Whether a file is part of Python or of a library, and not a file that its user edits."""
     return file.startswith((*_INSTALLED, "<frozen ")) or "/site-packages/" in file or "/dist-packages/" in file
 
 
@@ -24,11 +24,11 @@ class Caller:
     owner: str
     """The reference of the user's function."""
     file: str | None
-    """The user's source that is innermost on the stack."""
+    """The user's source file that is innermost on the stack."""
     through: tuple[str, ...]
-    """The installed modules that stand between it and the read, innermost first."""
+    """The installed modules that stand between that file and the read, innermost first."""
     functions: tuple[str, ...]
-    """Their functions."""
+    """The function that runs in each of those modules."""
 
     @property
     def is_through_a_library(self) -> bool:
@@ -42,14 +42,14 @@ class Callers:
         self.loading: str | None = None
         """The reference that is being loaded."""
         self.owner_of_threads: str | None = None
-        """For a process that runs nothing but the user's functions, and so starts no thread of its own."""
+        """The owner of reads with no user frame, in a process that runs nothing but the user's code."""
         self.is_a_trainer = False
         """In an outside trainer, all code that is not installed is the user's."""
         self.is_the_users: Callable[[str], bool] | None = None
         """In a Python child of the user's code, this tells the user's source files from a model's code."""
 
     def find(self, frame: FrameType | None) -> Caller | None:
-        """None if it is our own code that reads, or a library that is being imported."""
+        """Return on whose behalf a frame reads, or None for our own code and for a library that is being imported."""
         through: list[str] = []
         functions: list[str] = []
 

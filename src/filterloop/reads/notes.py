@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 NOTES_VARIABLE = "FILTERLOOP_READS"
-"""Where a worker, and each process that it starts, leaves its notes."""
+"""This variable names the folder in which a worker, and each process that it starts, leaves its notes."""
 TRAINER = "train.outside"
 """The `owner` of what an outside trainer reads."""
-# Such names are left out when a stage is published.
+# A `.partial` folder is left out when a stage is published.
 _FOLDER = ".reads.partial"
 
 Kind = Literal[
@@ -38,7 +38,7 @@ class Note:
     relative: str | None = None
     """The path from the working directory, if it was given so. For a module, the path from its PYTHONPATH entry."""
     pattern: str | None = None
-    """Of a listing."""
+    """The glob pattern of a listing."""
 
 
 def notes_folder(parent: Path, place: Place) -> Path:
@@ -46,7 +46,7 @@ def notes_folder(parent: Path, place: Place) -> Path:
 
 
 def known_variables_file(output: Path) -> Path:
-    """For each place, the names of the variables that the orchestrator knew it to have when the attempt began."""
+    """This file lists the variables that the orchestrator knew each place to have when the attempt began."""
     return output / _FOLDER / "known-variables.json"
 
 
@@ -62,7 +62,7 @@ def append_notes(file: Path, notes: Iterable[Note]) -> None:
 
 
 def read_notes(output: Path) -> Iterator[tuple[str, Note]]:
-    """Those of all attempts at a stage, each with its place."""
+    """Yield the notes of all attempts at a stage, each with its place."""
     for file in sorted((*output.glob(f"{_FOLDER}/*/*.jsonl"), *output.glob(f"jobs/*/{_FOLDER}/*/*.jsonl"))):
         for line in dict.fromkeys(file.read_bytes().splitlines()):  # each child repeats the notes of the last
             with suppress(ValueError):  # a kill can cut a line short

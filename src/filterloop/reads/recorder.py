@@ -40,7 +40,7 @@ _PRESENCE_TESTS = {
 }
 _STAT_CALLS = {os: ("stat", "lstat"), os.path: ("getsize", "getmtime", "getctime"), Path: ("stat", "lstat")}
 _GENERATED_PATHS_FOR_A_CHILD = 64
-# These follow `args`, up to `env`.
+# These are Popen's parameters after `args`, up to `env`.
 _POPEN_PARAMETERS = (
     "bufsize",
     "executable",
@@ -58,7 +58,7 @@ _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class Recorder:
-    """One for a process, since an audit hook cannot be removed."""
+    """A process has one recorder, since an audit hook cannot be removed."""
 
     def __init__(self) -> None:
         self.callers = Callers()
@@ -98,7 +98,7 @@ class Recorder:
             self.callers.loading = before
 
     def note_anew(self) -> None:
-        """For code that is about to be loaded again: its next reads replace the earlier notes."""
+        """Let the next reads replace the earlier notes, for code that is about to be loaded again."""
         self._noted.clear()
         self._looked_for.clear()
         self._searched_scripts.clear()
@@ -234,7 +234,7 @@ class Recorder:
         _replace(os, "system", noting_system)
 
     def _handle(self, handler: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls it if the caller of our caller acts for the user. Our own reads meanwhile are not noted."""
+        """Call the handler if the hooked call was made for the user. Our own reads meanwhile are not noted."""
         if getattr(self._here, "is_busy", False):
             return None
         self._here.is_busy = True
@@ -275,7 +275,7 @@ class Recorder:
             self._note_variable(caller, name)
 
     def _note_variables_named_in(self, caller: Caller, file: str | None) -> None:
-        """For code that takes the whole environment. A settings class names its variables in lower case."""
+        """Note the variables that a source names, if it takes all of them. Settings classes use lower case."""
         is_a_settings_class = any(module.startswith("pydantic_settings") for module in caller.through)
         words = _words(file)
         capitals = {word.upper() for word in words if word.isupper() or is_a_settings_class}
@@ -285,7 +285,7 @@ class Recorder:
             self._note_variable(caller, name)
 
     def _note_variable(self, caller: Caller, name: str) -> None:
-        """By the value that the process began with: one that the code sets itself is no input."""
+        """Note the value that the process began with, since a value that the code sets itself is no input."""
         if ("variable", name, None) not in self._noted and not is_of_the_process(name):
             value = self._variables.get(name)
             self._add(Note("variable", name, variable_state(name, value), caller.owner))
@@ -315,7 +315,7 @@ class Recorder:
         if (path := _absolute(given)) in self._looked_for or not self._is_input(caller, path):
             return
         self._looked_for.add(path)
-        # From a folder that exists, so that the making of one on the way changes nothing.
+        # The pattern starts at a folder that exists, so that making a folder on the way changes nothing.
         if folder := next(filter(os.path.isdir, Path(os.fsdecode(given)).parents), None):
             pattern = glob.escape(os.fspath(Path(os.fsdecode(given)).relative_to(folder)))
             self._note_path("presence", caller, folder, lambda place: listing_state(place, pattern), pattern)
@@ -393,7 +393,7 @@ class Recorder:
         return not self._scratch.isdisjoint((path, *map(str, Path(path).parents)))
 
     def _is_own_product(self, path: str) -> bool:
-        """Whether this process has written it, or a program that it has started."""
+        """Whether this process, or a program that it has started, has written the file."""
         with suppress(OSError):
             is_new = self._first_program_at <= Path(path).stat().st_mtime <= time.time() + _FILE_TIME_SLACK_SECONDS
             return is_new or ("written", path, None) in self._noted
@@ -417,7 +417,7 @@ class Recorder:
 
 @cache
 def recorder() -> Recorder:
-    """It starts with the first call, so a process that runs no code of the user's pays nothing."""
+    """The recorder starts with the first call, so a process that runs no code of the user's pays nothing."""
     return Recorder()
 
 

@@ -19,7 +19,7 @@ _OF_THE_PROCESS = re.compile(
 _PORT_IN_ADDRESS = re.compile(r"(://[^/\s:]+|://\[[\da-f:]+\]|\blocalhost|\b\d+\.\d+\.\d+\.\d+):\d{2,5}\b")
 _USER_IN_ADDRESS = re.compile(r"(?<=://)[^/@\s]*@")
 _ASSIGNMENT = re.compile(r"""\b([A-Za-z][\w-]*)(["']?[ \t]*[:=][ \t]*["']?)((?:Bearer )?[^\s"',]+)""")
-# Most small files are data with none of these, and a reward may read one for each sample.
+# Most small files are data with none of these signs, and a reward may read one for each sample.
 _SIGNS_OF_ACCESS = (
     *("key", "token", "secret", "pass", "auth", "credential", "jwt", "cookie", "webhook", "bearer", "sk-", "hf_"),
     *("ghp_", "gho_", "ghs_", "github_pat_", "://", "localhost", "127.0.0.1", "port", "proxy", "nccl_"),
@@ -73,7 +73,7 @@ def listing_state(folder: Path, pattern: str) -> str | None:
 
 
 def _settings_without_access(file: Path, text: str) -> str:
-    """Such as a `.env`, a judge's settings, or a file that holds only a token."""
+    """Remove secrets and ports from a small file, such as a `.env`, a judge's settings, or a lone token."""
     if _ONE_WORD.fullmatch(word := text.strip()):
         return _without_access(re.sub(r"\W", "_", file.name.removesuffix(".txt")), word)
     if not any(map(text.lower().__contains__, _SIGNS_OF_ACCESS)):
@@ -90,7 +90,7 @@ def _settings_without_access(file: Path, text: str) -> str:
 
 
 def _without_access(name: str, value: str, *, may_guess: bool = True) -> str:
-    """Without secrets and ports, which say how a service is reached and not what it answers."""
+    """Remove secrets and ports, which say how a service is reached and not what it answers."""
     for start, end in reversed(secrets_in_setting(name, value, may_guess=may_guess)):
         value = value[:start] + value[end:]
     return _PORT_IN_ADDRESS.sub(r"\1", _USER_IN_ADDRESS.sub("", value))

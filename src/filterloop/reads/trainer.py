@@ -12,12 +12,12 @@ from filterloop.reads.notes import TRAINER
 from filterloop.reads.recorder import recorder
 
 _THE_COMMAND = Caller(TRAINER, None, (), ())
-# They start a trainer and are none. Keys hold the versions of those that compute.
+# These packages only start a trainer. Keys already hold the versions of the ones that compute.
 _LAUNCHERS = {"torch", "accelerate", "deepspeed", "trl", "ray", "pip", "filterloop"}
 
 
 def prepare_recording(words: list[str], folder: Path) -> dict[str, str]:
-    """Notes what the command's shell scripts name. Returns the variables with which its Python notes the rest."""
+    """Note what the command's shell scripts name. Return the variables with which its Python notes the rest."""
     recorder().note_scripts(_THE_COMMAND, [word for word in words if word.endswith((".sh", ".bash"))], folder)
     return with_sitecustomize(os.environ)
 
@@ -33,7 +33,7 @@ def record_this_trainer() -> None:
 
 
 def _main_package() -> str | None:
-    """The package that this process runs by `-m`, or by an installed script."""
+    """Return the package that this process runs by `-m`, or by an installed script."""
     own_words = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
     if sys.argv[:1] == ["-m"]:
         return own_words[-1].removeprefix("-m").partition(".")[0]

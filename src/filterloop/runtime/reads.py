@@ -34,7 +34,7 @@ def changed_read(run: Run, output: Path) -> str | None:
 
 
 def read_check(run: Run) -> Callable[[Path], str | None]:
-    """`changed_read` for the stored results of one key, the newest first."""
+    """Return a `changed_read` for the stored results of one key, which must be given to it newest first."""
     newest_change: str | None = None
 
     def check(output: Path) -> str | None:
@@ -54,7 +54,7 @@ def read_check(run: Run) -> Callable[[Path], str | None]:
 
 @contextmanager
 def storing_reads(run: Run, output: Path) -> Iterator[None]:
-    """Around an attempt at a stage. A failed one's reads decide whether its progress is used."""
+    """Store the reads of an attempt at a stage. A failed attempt's reads decide whether its progress is used."""
     _note_known_variables(run, output)
     try:
         yield
@@ -94,7 +94,7 @@ def _is_from_a_continued_run(run: Run, output: Path) -> bool:
 
 
 def _note_known_variables(run: Run, output: Path) -> None:
-    """Only their names. They are for a later run, if this one is killed before it can store the reads."""
+    """Note the variables' names, which a later run needs if this one is killed before it can store the reads."""
     context, known = _context(run), {}
     if len(context.code) == 1 and not run.config.train.outside.command:
         return
@@ -105,7 +105,7 @@ def _note_known_variables(run: Run, output: Path) -> None:
 
 
 def leave_own_notes(reference: str, output: Path) -> None:
-    """For a function that runs in this process. What it read when it was loaded counts for every stage."""
+    """Write the notes of a function that runs in this process. What it read on loading counts for every stage."""
     if plugins.is_reference(reference):
         notes = [note for note in list(recorder().notes.values()) if note.owner in (reference, "")]
         append_notes(new_notes_file(notes_folder(output, "orchestrator")), notes)

@@ -33,11 +33,11 @@ class Read(Record):
     pattern: str | None = None
     state: str | None
     place: str | None = None
-    """For a variable, and a module in PYTHONPATH: the kind of process that read it."""
+    """The kind of process that made the read, if it is of a variable or of a module in PYTHONPATH."""
     setting: str | None = None
-    """That which names the code that read it."""
+    """The setting that names the code that made the read."""
     folder: Path | None = None
-    """Where that code was. A stage is also found for a copy of the code, which reads the files beside the copy."""
+    """That code's folder. A stage is also found for a copy of the code, which reads the files beside the copy."""
 
     @property
     def subject(self) -> tuple[object, ...]:
@@ -62,13 +62,13 @@ class Context:
     """What a stage would be computed with now."""
 
     code: Mapping[str, Code]
-    """By setting."""
+    """The user's code, by the setting that names it."""
     environment: Callable[[str], Environment]
-    """Of each place."""
+    """It returns the environment of a kind of process."""
 
 
 class ReadChecker:
-    """Each run has its own, which looks at a file once and holds the run to that version."""
+    """Each run has its own checker, which looks at a file once and holds the run to that version."""
 
     def __init__(self, home: Home, digests: Digests) -> None:
         self._home = home
@@ -76,7 +76,7 @@ class ReadChecker:
         self._first_seen: dict[tuple[Path, str | None], str | None] = {}
 
     def change_since(self, output: Path, context: Context) -> str | None:
-        """The first thing that has changed since a stage, finished or not, read it."""
+        """Return the first thing that has changed since a stage, finished or not, read it."""
         notes = list(read_notes(output))
         reads = self._from_notes(_as_we_saw_them(notes, output), context) | {
             read.subject: read for read in _stored(output)
@@ -85,7 +85,7 @@ class ReadChecker:
         return next(filter(None, (self._change(read, context, written) for read in reads.values())), None)
 
     def store(self, output: Path, context: Context) -> str | None:
-        """Turns the notes of an attempt into the stage's record. Returns a path that was edited during the run."""
+        """Turn the notes of an attempt into the stage's record. Return a path that was edited during the run."""
         if not (notes := list(read_notes(output))):
             return None
         began = (output / KEY_FILE).stat().st_mtime
@@ -97,7 +97,7 @@ class ReadChecker:
             if not (read := self._from_note(place, note, context, written)):
                 continue
             if read.kind == "variable":
-                # As we see it, which is what later runs can compare with. A scheduler may give its jobs another.
+                # Later runs can compare only with our view of it. A scheduler may give its jobs another value.
                 now = context.environment(place).variables.get(read.name)
                 reads.setdefault(read.subject, read.model_copy(update={"state": now}))
                 continue
@@ -119,7 +119,7 @@ class ReadChecker:
         return edited
 
     def _from_notes(self, notes: list[tuple[str, Note]], context: Context) -> dict[tuple[object, ...], Read]:
-        """An orchestrator that was killed has left only these. A database may have been written since it was noted."""
+        """A killed orchestrator leaves only notes, and no record. A database may have been written since its note."""
         own = {note.name for _, note in notes if note.kind in ("written", *_MAY_BE_WRITTEN, "log variable")}
         reads = (self._from_note(place, note, context, own) for place, note in notes if note.name not in own)
         return {read.subject: read for read in reads if read}
@@ -167,7 +167,7 @@ class ReadChecker:
         return None
 
     def _by_content(self, path: Path, state: str | None) -> str | None:
-        """A large file's digest, in place of its size and time."""
+        """Return a large file's digest in place of its size and time."""
         if state and path.is_file() and path.stat().st_size >= LARGE_FILE_BYTES:
             return file_digest(path, self._home.folder / "digests")
         return state
@@ -221,7 +221,7 @@ def _state(path: Path, pattern: str | None) -> str | None:
 
 
 def _is_touched_since(path: Path, moment: float) -> bool:
-    """One that is gone was a temporary file, or is another host's."""
+    """A file that is gone was a temporary file, or is another host's."""
     return os.path.exists(path) and path.stat().st_ctime >= moment  # noqa: PTH110
 
 

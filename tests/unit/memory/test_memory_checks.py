@@ -74,7 +74,7 @@ def test_a_bad_description_of_gpus_is_refused(text):
 
 @pytest.fixture
 def large_model(tiny_model, model_config, tmp_path):
-    """A real tokenizer beside the config of a 7B model, and no weights."""
+    """The folder has a real tokenizer beside the config of a 7B model, and no weights."""
     (folder := tmp_path / "large").mkdir()
     for file in tiny_model.iterdir():
         if file.suffix != ".safetensors":

@@ -22,13 +22,13 @@ WIDE_AMD = {"cpu_name": "AMD EPYC 9654", "avx512_f": True}
 @pytest.fixture
 def products(monkeypatch):
     """The shapes that oneDNN has been given, on what seems to be a CPU that suits it."""
-    shapes, product = [], torch_onednn_linear._product
+    shapes, product = [], torch_onednn_linear._matmul
 
     def noted(rows, weight, *bias):
         shapes.append((*rows.shape, len(weight)))
         return product(rows, weight, *bias)
 
-    monkeypatch.setattr(torch_onednn_linear, "_product", noted)
+    monkeypatch.setattr(torch_onednn_linear, "_matmul", noted)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: WIDE_AMD)
     return shapes
 

@@ -112,7 +112,7 @@ def test_changing_one_completion_moves_no_other(device, half):
 
 @pytest.mark.parametrize("family", SHARING)
 def test_no_family_lets_one_completion_reach_another(family):
-    """Not to the bit: an expert's rounding depends on how many tokens it is sent."""
+    """Results are not equal to the bit: an expert's rounding depends on how many tokens it is sent."""
     model = random_model(family)
     prepare_for_logprobs(model, 1)
     changed = [(GROUPS[0][0], [[30, 31, 32], *GROUPS[0][1][1:]]), *GROUPS[1:]]

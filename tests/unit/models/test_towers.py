@@ -38,7 +38,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def tower_calls():
-    """Grows by one whenever any tower runs."""
+    """The list grows by one whenever any tower runs."""
     calls = []
 
     def count(module, arguments):
@@ -50,7 +50,7 @@ def tower_calls():
 
 
 class Stage:
-    """A policy as a new worker would load it, with its cache in `folder`."""
+    """Load a policy as a new worker would, with its cache in `folder`."""
 
     def __init__(self, taken, folder, device, *overrides, dtype="float32", model=None):
         self.job = taken.train_job(folder, *overrides, runtime={"device": device, "dtype": dtype})
@@ -67,7 +67,7 @@ class Stage:
 
 
 def last_logprobs(model, vision, prompts):
-    """Of the token after each prompt. Each has a row of its own."""
+    """Return the log-probabilities of the token after each prompt, which has a row of its own."""
     rows = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompt.tokens) for prompt in prompts], batch_first=True)
     media, order = MediaInputs(vision, prompts, model.device), range(len(prompts))
     positions = media.positions(order, torch.arange(rows.shape[1]).expand(len(rows), -1))

@@ -34,7 +34,7 @@ each_family = pytest.mark.parametrize("family", VISION_FAMILIES)
 
 
 def stock_inputs(taken, index):
-    """What the model's own processor makes of the same frames."""
+    """Return what the model's own processor makes of the same frames."""
     processor, sample, prompt = taken.codec.vision.processor, taken.samples[index], taken.prompts[index]
     parts = sample.messages[0]["content"]
     content = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
@@ -69,7 +69,7 @@ def stock_logprobs(model, inputs, completion):
 
 
 def with_adapter(model):
-    """The same one each time, in the tower too."""
+    """The adapter is the same each time, and covers the tower too."""
     torch.manual_seed(0)
     return get_peft_model(model, LoraConfig(target_modules=["q_proj", "k_proj", "qkv"], init_lora_weights=False))
 

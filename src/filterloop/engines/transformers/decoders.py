@@ -1,4 +1,4 @@
-"""A batch of prompts in a model, from which completions grow a token at a time."""
+"""Decoders, which prefill a batch of prompts and then grow its completions a token at a time."""
 
 import inspect
 import warnings
@@ -18,12 +18,16 @@ from filterloop.models.loading import Model, inside_peft
 from filterloop.models.shared_prompt import own_inputs, positions_of
 from filterloop.models.towers import MediaInputs
 
+_TOKENS_IN_A_PREFILL = 16384
+# Room for a completion's keys doubles from here, since most end long before their limit.
+_FIRST_ROOM = 512
+
 
 class Decoder(Protocol):
-    """Logits are [rows, vocabulary], and hold only until the next call."""
+    """Logits are [rows, vocabulary], and are valid only until the next call."""
 
     def start(self, owners: list[int], max_tokens: int) -> Tensor:
-        """The first logits of rows that continue these prompts, whose numbers may not descend."""
+        """Return the first logits of rows that continue the prompts in `owners`, which must be sorted."""
         ...
 
     def step(self, tokens: Tensor) -> Tensor: ...
@@ -41,7 +45,7 @@ def accepted_arguments(model: Model) -> set[str]:
 
 
 class PlainDecoder:
-    """For any architecture: the model's own cache, with a copy of its prompt for each row."""
+    """Decodes any architecture with the model's own cache, in which each row has a copy of its prompt."""
 
     is_replayed = False
 
@@ -85,8 +89,9 @@ class PlainDecoder:
         return logits
 
 
-# MERGED: Replaying a decoding step as a CUDA graph. Launched from Python, its small kernels leave the GPU mostly idle.
 class Replayer:
+    """Replays a decoding step as a CUDA graph. Launched from Python, its small kernels leave the GPU mostly idle."""
+
     def __init__(self, device: torch.device) -> None:
         self.is_possible = True
         self._stream = torch.cuda.Stream(device)
@@ -95,7 +100,7 @@ class Replayer:
         self._is_warm = False
 
     def forget(self) -> None:
-        """Call when a tensor that the step reads has been replaced."""
+        """Capture the graph anew. Call this when a tensor that the step reads has been replaced."""
         self._output, self._is_warm = None, False
 
     def run(self, step: Callable[[], Tensor]) -> Tensor:
@@ -111,7 +116,7 @@ class Replayer:
         return self._output
 
     def _warm_up(self, step: Callable[[], Tensor]) -> Tensor:
-        """Compiles what the step needs, and finds out whether Python waits for the GPU in it, as no graph can."""
+        """Compile what the step needs, and find out whether it synchronizes with the GPU, which no graph can do."""
         self._is_warm = True
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -139,13 +144,9 @@ class Replayer:
         return output
 
 
-# MERGED: Decoding in which a prompt is prefilled without padding, and its keys are kept and read once for its group.
-_TOKENS_IN_A_PREFILL = 16384
-# Room for a completion's keys doubles from here, since most end long before their limit.
-_FIRST_ROOM = 512
-
-
 class SharedDecoder:
+    """Prefills each prompt without padding, and keeps and reads its keys once for its whole group."""
+
     def __init__(
         self, model: Model, prompts: Sequence[list[int]], media: MediaInputs | None, replayer: Replayer | None
     ) -> None:

@@ -30,10 +30,14 @@ from filterloop.records.samples import Prompt
 # A batch's pixels go through the vision tower at once. This is about twelve videos at the default budget.
 _PIXELS_IN_A_BATCH = 64 << 20
 _BATCHES_SORTED_TOGETHER = 4
+_REPLAYS_BETWEEN_READS = 8
+# With no more rows than this, a step on a GPU takes as long as reading the weights does.
+_ROWS_THAT_COST_NOTHING = 8
+_NOT_A_NUMBER = -1
 
 
 def batches(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
-    """Runs of requests that sample alike and want at most `size` completions together, or one larger request."""
+    """Batch requests with equal sampling settings, up to `size` completions. A larger request goes alone."""
     batch: list[Request] = []
     wanted = pixels = 0
     for request in requests:
@@ -49,15 +53,9 @@ def batches(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
 
 
 def by_length(requests: Iterable[Request], size: int) -> Iterator[Request]:
-    """Sorted by the length of their prompts, a few batches at a time."""
+    """Sort requests by the length of their prompts, a few batches at a time."""
     for run in batches(requests, size * _BATCHES_SORTED_TOGETHER):
         yield from sorted(run, key=lambda request: len(request.prompt))
-
-
-_REPLAYS_BETWEEN_READS = 8
-# With no more rows than this, a step on a GPU takes as long as reading the weights does.
-_ROWS_THAT_COST_NOTHING = 8
-_NOT_A_NUMBER = -1
 
 
 class TransformersEngine:
@@ -120,7 +118,7 @@ class TransformersEngine:
             print(f"Each completion is decoded from its own copy of the prompt, because {self.why_not_shared}.")
 
     def _decode(self, decoder: Decoder, rows: list[tuple[int, int]], sampling: Sampling) -> list[list[int]]:
-        """One completion for each (index into the batch, seed)."""
+        """Return one completion for each row, which is an index into the batch and a seed."""
         logits = decoder.start([index for index, _ in rows], sampling.max_tokens)
         streams = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for _, seed in rows])
         uniforms = torch.from_numpy(streams).to(logits.device)
@@ -147,7 +145,7 @@ class TransformersEngine:
         return completions
 
     def _extend(self, completion: list[int] | None, tokens: list[int]) -> list[int] | None:
-        """None once it has ended."""
+        """Append the tokens and return the completion, or None once it has ended."""
         if completion is None:
             return None
         for token in tokens:
@@ -172,5 +170,5 @@ def _weights_in(dtype: str, model: Model) -> AbstractContextManager[None]:
     The casts take the memory that gradients do during an update.
     """
     is_trained = any(weight.requires_grad for weight in model.parameters())
-    whole = [weight for weight in model.parameters() if is_trained and weight.dtype == torch.float32]
-    return standing_in(model, {weight: weight.detach().to(getattr(torch, dtype)) for weight in whole})
+    in_float32 = [weight for weight in model.parameters() if is_trained and weight.dtype == torch.float32]
+    return standing_in(model, {weight: weight.detach().to(getattr(torch, dtype)) for weight in in_float32})

@@ -11,8 +11,8 @@ from filterloop.models.loading import Model
 from filterloop.models.shared_prompt import packed_inputs, takes_own_attention
 
 MOST_NOISE = {"float32": 1e-3, "bfloat16": 0.3}
-"""Between the shared path and the plain one, on a first batch."""
-# After the prompt's, one token each from a step that warms up, one that is recorded and one that is replayed.
+"""The largest gap between the shared path and the plain one that rounding explains, on a first batch."""
+# One token comes from the prefill, and one each from a step that warms up, is captured and is replayed.
 _CHECKED_TOKENS = 4
 
 
@@ -24,7 +24,7 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     if any(window and window < longest_sequence for window in windows):
         return "its attention window is shorter than the longest sample"
-    # Llama 4 does so only thousands of tokens into a row, which no probe reaches.
+    # Llama 4 scales queries only thousands of tokens into a row, which no probe reaches.
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales queries by their place in the row"
     # Special tokens lie at the vocabulary's ends, and a jumble of them can magnify bfloat16's noise fiftyfold.
@@ -33,7 +33,7 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
     try:
         rows = [PackedRow([(prompt, [neighbour, second])], device) for neighbour in (first, changed)]
         before, after = (_outputs(model, packed_inputs(row, device))[-len(second) :] for row in rows)
-        # Where tokens are routed to experts, a neighbour moves the last bits by changing the products' shapes.
+        # Where tokens are routed to experts, a neighbour moves the last bits by changing the matmuls' shapes.
         leaks = not torch.equal(before.nan_to_num(), after.nan_to_num()) and _has_gradient_across(
             model, rows[0], device
         )
@@ -51,7 +51,7 @@ def why_prompts_cannot_be_shared(model: Model, longest_sequence: int, device: to
 
 
 def why_decoding_differs(shared: Decoder, owner: int, plain: Decoder, max_tokens: int, dtype: str) -> str | None:
-    """Over the start of two different completions. `plain` has only the prompt that is `owner` in `shared`."""
+    """Compare the decoders on the start of two completions. `plain` has only the prompt that is `owner` in `shared`."""
     length = min(max_tokens, _CHECKED_TOKENS)
     expected, found = plain.start([0, 0], length), shared.start([owner, owner], length)
     gaps = [_distance(expected, found)]
@@ -68,13 +68,13 @@ def why_decoding_differs(shared: Decoder, owner: int, plain: Decoder, max_tokens
 
 
 def _distance(logits: Tensor, others: Tensor) -> Tensor:
-    """Hellinger's, scaled to be about the typical gap between the log-probabilities of a token that is drawn."""
+    """Return the Hellinger distance, scaled to about the typical gap between a drawn token's log-probabilities."""
     first, second = (one.float().softmax(-1).sqrt() for one in (logits, others))
     return 2 * torch.sqrt((first - second).square().sum(-1)).mean()
 
 
 def _outputs(model: Model, inputs: dict[str, Any]) -> Tensor:
-    """For each token of one row, a language model's logits or a score model's value."""
+    """Return a language model's logits or a score model's value for each token of one row."""
     output = model(**inputs)
     rows: Tensor = output.token_values if "token_values" in output else output.logits
     return rows[0]

@@ -1,4 +1,4 @@
-"""Holding vLLM's log-probabilities to those of transformers. vLLM runs on with wrong weights, and only these tell."""
+"""Checking vLLM's log-probabilities against transformers'. vLLM runs on with wrong weights, and only these tell."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Disagreement(StageFailed):
 
 
 def probe_prompt(job: RolloutJob, codec: PromptCodec) -> list[int]:
-    """It leaves half of the engine's longest sequence free."""
+    """The prompt leaves half of the engine's longest sequence free."""
     return list(codec.tokenizer.encode(_PROBE_TEXT)[: job.longest_sequence // 2])
 
 
@@ -28,9 +28,9 @@ def probe_prompt(job: RolloutJob, codec: PromptCodec) -> list[int]:
 class Agreement:
     family: str
     setting: str
-    """The one that chose the engine."""
+    """The setting that chose the engine."""
     most_gap: float
-    """For the mean absolute difference between the log-probabilities of likely tokens, at temperature 1."""
+    """The largest mean absolute difference allowed between likely tokens' log-probabilities, at temperature 1."""
 
     @classmethod
     def of(cls, job: RolloutJob) -> Self:
@@ -55,7 +55,7 @@ class Agreement:
 
 
 def gap_beyond_truncation(gap: float, excess: float, top_k: int, top_p: float) -> float:
-    """The part of `engine_gap` that top-k and top-p cannot explain. `excess` is the part where the engine is higher.
+    """Return the part of `engine_gap` that top-k and top-p cannot explain. `excess` is where the engine is higher.
 
     Both only raise the probability of a token that they keep: top-p by 1 / top_p at the most, and top-k by any factor.
     """

@@ -20,52 +20,8 @@ from filterloop.memory.vllm_budget import fixed_share, vllm_needs
 from filterloop.memory.workloads import UnknownShape
 from filterloop.records.jobs import LearningJob, RolloutJob
 
-# MERGED: The arguments that say how much memory vLLM takes. None of it needs vLLM installed.
+# This is vLLM's share in training. Its CPU build takes it as a share of the host's memory.
 _SHARE_WITHOUT_A_PLAN = 0.3
-"""In training. vLLM's CPU build takes it as a share of the host's memory."""
-
-
-def memory_arguments(job: RolloutJob) -> dict[str, Any]:
-    """Call it just before vLLM starts, when all other models are loaded. In training, all ranks must call it."""
-    if job.runtime.device == "cpu":
-        return _without_a_plan(job)
-    try:
-        plan = plan_for_devices(job)
-    except UnknownShape as error:
-        print(f"vLLM's memory is not planned, because {error}.")
-        return _without_a_plan(job)
-    needs, total = vllm_needs(plan.work), device_properties(job.runtime).total_memory
-    share = fixed_share(plan.work) or _share_of_what_is_free(job, plan, needs.least)
-    # Beside the trainer, vLLM gives every rank the cache of the one that has least.
-    sequences = needs.sequences_in(least_of_all_ranks(job, share * total))
-    print(f"vLLM gets {share:g} of the device's {gib(total)}, which suits {sequences} sequences at once.")
-    return {"gpu_memory_utilization": share, "max_num_seqs": sequences}
-
-
-def _without_a_plan(job: RolloutJob) -> dict[str, Any]:
-    if not isinstance(job, LearningJob):
-        return {}
-    share = job.config.train.vllm_memory_share
-    return {"gpu_memory_utilization": _SHARE_WITHOUT_A_PLAN if share == "auto" else share}
-
-
-def _share_of_what_is_free(job: RolloutJob, plan: MemoryPlan, least: float) -> float:
-    """The plan's share, unless less is free than it expects. Another program may be using the device."""
-    assert plan.vllm
-    memory, parts = device_memory(job.runtime), plan.phases["generation"]
-    # Adam's state does not exist yet, but will when vLLM wakes.
-    tensors = sum(size for part, size in parts.items() if part not in ("vllm", "overhead"))
-    available = memory.free - max(tensors - memory.allocated, parts["activations"])
-    if available < least:
-        raise StageFailed(
-            f"vLLM needs {gib(least)}, and only {gib(max(0, available))} of the device's {gib(memory.total)} are left "
-            f"for it. This worker's models hold {gib(memory.allocated)}, and {gib(memory.free)} are free. End any "
-            "other program that uses the device, or see what `filterloop check` advises."
-        )
-    spare = math.floor(100 * (available / memory.total - (1 - USABLE_SHARE))) / 100
-    return max(min(plan.vllm.share, spare), math.ceil(1000 * least / memory.total) / 1000)
-
-
 _SET_ELSEWHERE = {
     "model": "Each stage loads its own checkpoint; set `model`.",
     "tokenizer": "The tokenizer is always that of `model`.",
@@ -99,7 +55,7 @@ def sampling_arguments(request: Request, codec: PromptCodec, *, logprobs: bool) 
     return {
         # vLLM refuses several greedy completions, which would be the same.
         "n": len(request.seeds) if request.sampling.temperature else 1,
-        # It counts up from here. Seeds are hashes, so no other request's is near.
+        # vLLM counts up from this seed. Seeds are hashes, so no other request's is near.
         "seed": request.seeds[0],
         **request.sampling.model_dump(),
         "min_p": 0.0,
@@ -115,6 +71,47 @@ def sampling_arguments(request: Request, codec: PromptCodec, *, logprobs: bool) 
         "spaces_between_special_tokens": False,
         "logprobs": 0 if logprobs else None,
     }
+
+
+def memory_arguments(job: RolloutJob) -> dict[str, Any]:
+    """Return vLLM's memory limits. Call this just before it starts, with all other models loaded, on every rank."""
+    if job.runtime.device == "cpu":
+        return _without_a_plan(job)
+    try:
+        plan = plan_for_devices(job)
+    except UnknownShape as error:
+        print(f"vLLM's memory is not planned, because {error}.")
+        return _without_a_plan(job)
+    needs, total = vllm_needs(plan.work), device_properties(job.runtime).total_memory
+    share = fixed_share(plan.work) or _share_of_what_is_free(job, plan, needs.least)
+    # Beside the trainer, vLLM gives every rank the cache of the one that has least.
+    sequences = needs.sequences_in(least_of_all_ranks(job, share * total))
+    print(f"vLLM gets {share:g} of the device's {gib(total)}, which suits {sequences} sequences at once.")
+    return {"gpu_memory_utilization": share, "max_num_seqs": sequences}
+
+
+def _without_a_plan(job: RolloutJob) -> dict[str, Any]:
+    if not isinstance(job, LearningJob):
+        return {}
+    share = job.config.train.vllm_memory_share
+    return {"gpu_memory_utilization": _SHARE_WITHOUT_A_PLAN if share == "auto" else share}
+
+
+def _share_of_what_is_free(job: RolloutJob, plan: MemoryPlan, least: float) -> float:
+    """Return the plan's share, unless less is free than it expects. Another program may be using the device."""
+    assert plan.vllm
+    memory, parts = device_memory(job.runtime), plan.phases["generation"]
+    # Adam's state does not exist yet, but will when vLLM wakes.
+    tensors = sum(size for part, size in parts.items() if part not in ("vllm", "overhead"))
+    available = memory.free - max(tensors - memory.allocated, parts["activations"])
+    if available < least:
+        raise StageFailed(
+            f"vLLM needs {gib(least)}, and only {gib(max(0, available))} of the device's {gib(memory.total)} are left "
+            f"for it. This worker's models hold {gib(memory.allocated)}, and {gib(memory.free)} are free. End any "
+            "other program that uses the device, or see what `filterloop check` advises."
+        )
+    spare = math.floor(100 * (available / memory.total - (1 - USABLE_SHARE))) / 100
+    return max(min(plan.vllm.share, spare), math.ceil(1000 * least / memory.total) / 1000)
 
 
 def _in_inference(job: RolloutJob) -> dict[str, Any]:
@@ -148,9 +145,9 @@ def _required_arguments(job: RolloutJob) -> dict[str, Any]:
     }
     if family_of(job.tokenizer):
         arguments["limit_mm_per_prompt"] = {"image": 0, "video": 0} | job.media.most
-        # Its cache of processed media would take gigabytes, and would hand us nothing to check.
+        # vLLM's cache of processed media would take gigabytes, and would hand us nothing to check.
         arguments["mm_processor_cache_gb"] = 0
-        # On the device it normalises a video by the image processor's figures, which the trainer does not.
+        # On the device vLLM normalises a video by the image processor's figures, which the trainer does not.
         arguments["mm_device_do_normalize"] = False
     else:
         # A multimodal model that is given only text, such as Qwen3.5, then needs neither its tower nor its processor.
@@ -159,7 +156,7 @@ def _required_arguments(job: RolloutJob) -> dict[str, Any]:
 
 
 def _folder_of_the_config(job: RolloutJob) -> Path:
-    """The starting model's, if the checkpoint is built alike. vLLM compiles a model again for each new path."""
+    """Prefer the starting model's folder if the architecture is the same: vLLM compiles again for each new path."""
 
     def architecture(folder: Path) -> dict[str, Any]:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=job.config.trust_remote_code)

@@ -87,7 +87,7 @@ class VllmEngine:
         return set.intersection(*map(set, self._llm.collective_rpc("unused_adapter_modules", args=(1,))))
 
     def sleep(self) -> None:
-        """Frees the memory of the weights and the cache. This also forgets all that the weights have computed."""
+        """Free the memory of the weights and the KV cache, whose contents are lost."""
         self._llm.sleep(level=2)
 
     def wake(self, weights: Weights) -> None:

@@ -60,7 +60,7 @@ def start_vllm(job: InferJob, codec: PromptCodec) -> VllmEngine:
 
 @torch.no_grad()
 def _next_token_logprobs(job: InferJob, prompt: list[int]) -> Tensor | None:
-    """transformers', after each of the prompt's tokens."""
+    """Return transformers' log-probabilities after each of the prompt's tokens, if it can run the checkpoint."""
     device, checkpoint = device_of(job.runtime), job.checkpoint
     # For quantized weights transformers needs a library for each method, or fetches a kernel from the Hub and runs it.
     if is_quantized(checkpoint.model) or not _transformers_class(job):
@@ -73,7 +73,7 @@ def _next_token_logprobs(job: InferJob, prompt: list[int]) -> Tensor | None:
 
 
 def _transformers_class(job: InferJob) -> Any:
-    """None for an architecture that only vLLM has. Some, such as Mistral 3, count only as vision models."""
+    """Return None for an architecture that only vLLM has. Some, such as Mistral 3, count only as vision models."""
     settings, _ = PreTrainedConfig.get_config_dict(job.checkpoint.model)
     kind = settings.get("model_type")
     has_own_code = job.config.trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", ())
@@ -90,7 +90,7 @@ def _load(job: InferJob, **options: Any) -> Model:
 
 
 def _gap(engine: VllmEngine, prompt: list[int], expected: Tensor) -> float:
-    """Over vLLM's likeliest token after each prefix. Its `prompt_logprobs` would fail with an adapter."""
+    """Return the mean gap on vLLM's likeliest token after each prefix. `prompt_logprobs` would fail with an adapter."""
     greedy = Sampling(temperature=0, top_p=1, top_k=0, max_tokens=1)
     requests = (Request(last, prompt[: last + 1], [0], greedy) for last in range(len(prompt)))
     return fmean(
@@ -102,7 +102,7 @@ def _gap(engine: VllmEngine, prompt: list[int], expected: Tensor) -> float:
 
 
 def _merge_once(job: InferJob) -> Path | None:
-    """The folder of the merged weights, which a stage's shards share. None where vLLM must apply the adapter itself."""
+    """Return the folder of merged weights that a stage's shards share, or None if vLLM must apply the adapter."""
     assert job.checkpoint.adapter
     # Quantization would round most of the adapter away.
     if is_quantized(job.checkpoint.model) or job.config.infer.quantizes or not _transformers_class(job):

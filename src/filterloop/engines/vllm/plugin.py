@@ -10,7 +10,7 @@ _LOAD_FORMAT = "filterloop"
 
 
 def loading_weights_from(folder: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Changes the arguments of `LLM` so that its weights come from this folder, and all else from its `model`."""
+    """Change the arguments of `LLM` so that its weights come from this folder, and all else from its `model`."""
     own = {"load_format": arguments.get("load_format", "auto"), "extra": arguments.get("model_loader_extra_config", {})}
     return arguments | {"load_format": _LOAD_FORMAT, "model_loader_extra_config": own | {"folder": folder}}
 
@@ -39,7 +39,7 @@ class WorkerExtension:
     model_runner: Any
 
     def unused_adapter_modules(self, adapter_id: int) -> list[str]:
-        """vLLM skips, without a word, those that match no layer of its model."""
+        """Return the adapter's modules that match no layer of the model, which vLLM silently skips."""
         manager = self.model_runner.lora_manager._adapter_manager
         adapter = manager.get_adapter(adapter_id)
         used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}

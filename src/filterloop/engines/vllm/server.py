@@ -1,4 +1,4 @@
-"""Training's rollouts from a running vLLM server. Each must bear the label of the weights that were last sent."""
+"""Training with a running vLLM server: sending it weights, and taking rollouts that bear those weights' label."""
 
 import json
 import shutil
@@ -19,6 +19,9 @@ from filterloop.engines.vllm.weights import Weights, write_weights
 from filterloop.errors import BadInput, RetryableError
 from filterloop.files.hashing import digest_of
 from filterloop.records.jobs import LearningJob
+
+_LOCK_NAME = "vllm-server.lock"
+_MARK = "filterloop"
 
 
 class VllmServerEngine:
@@ -93,14 +96,11 @@ class VllmServerEngine:
         return BadInput(f"train.server: {self.client.url} must be vLLM 0.32 or later, started with {option}. {refusal}")
 
 
-# MERGED: Giving a vLLM server new weights. It reloads them from files, which works on any device.
-_LOCK_NAME = "vllm-server.lock"
-_MARK = "filterloop"
-
-
 class ServedWeights:
-    """The server keeps a label for its weights. Ours names a lock that this process holds, so that another training
-    can tell whether the server is still in use."""
+    """Gives the server new weights. It reloads them from files, which works on any device.
+
+    The weights' label names a lock that this process holds, so another training can tell that the server is in use.
+    """
 
     def __init__(self, job: LearningJob, client: ServerClient) -> None:
         self._client = client
@@ -115,9 +115,9 @@ class ServedWeights:
         return self._current_label() == self._label
 
     def send(self, weights: Weights) -> str:
-        """Returns their label."""
+        """Load the weights into the server, and return their label."""
         name = uuid.uuid4().hex
-        # A new name each time, so that no cache of a network file system can hand the server older weights.
+        # The name is new each time, so that no cache of a network file system can hand the server older weights.
         folder, label = self._folder / f"{self._prefix}-{name}", f"{_MARK} {name} {self._lock.lock_file}"
         for left_behind in self._folder.glob(f"{self._prefix}-*"):
             shutil.rmtree(left_behind, ignore_errors=True)
@@ -133,7 +133,7 @@ class ServedWeights:
     def _load(self, folder: Path, label: str) -> None:
         # Pausing also clears the prefix cache and the image embeddings, which the old weights computed.
         self._client.post("/pause?mode=abort&clear_cache=true")
-        # Before the weights: a server that restarts at any later moment then loses the label with them.
+        # The label goes before the weights: a server that restarts at any later moment then loses both.
         self._client.post("/update_weight_version", {"new_version": label})
         try:
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
@@ -172,5 +172,5 @@ def _is_held(lock: Path) -> bool:
     except Timeout:
         return True
     except OSError:
-        pass  # Another user's. If they are still at work, the label will tell them.
+        pass  # The lock is another user's. If they are still at work, the label will tell them.
     return False

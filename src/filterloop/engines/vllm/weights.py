@@ -22,7 +22,7 @@ from filterloop.models.loading import Model, inside_peft, standing_in
 
 Weights = Iterable[tuple[str, Tensor]]
 Gather = Callable[[Parameter], Tensor]
-"""Gives a parameter's whole value, on the device that is to merge it."""
+"""A gather function returns a parameter's unsharded value, on the device that is to merge it."""
 
 _BYTES_IN_A_FILE = 2 << 30
 _NUMBERED_LAYER = re.compile(r".*?\.\d+\.|.*")
@@ -93,9 +93,11 @@ def write_weights(weights: Weights, folder: Path) -> None:
     save_file(held, folder / f"{files:05d}.safetensors")
 
 
-# MERGED: Noticing which weights a loader never reads. vLLM skips some names that it does not know, without a word.
 class UnreadWeights(TorchDispatchMode):
-    """Inside this context, hand the loader `watch(weights)`. Afterwards `names` are those that nothing has read."""
+    """Finds the weights that a loader never reads. vLLM silently skips some names that it does not know.
+
+    Inside this context, hand the loader `watch(weights)`. Afterwards `names` holds the unread weights.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -109,7 +111,7 @@ class UnreadWeights(TorchDispatchMode):
             with _disable_current_modes():
                 if not (following := next(source, None)):
                     return
-                # A copy, since the experts of a stack are views of one storage.
+                # The weight is copied, since the experts of a stack are views of one storage.
                 name, weight = following[0], following[1].clone()
             self.names.add(name)
             self._owners[weight.untyped_storage()] = name

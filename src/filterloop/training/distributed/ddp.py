@@ -1,4 +1,4 @@
-"""Every rank has all of the state, and only gradients are exchanged."""
+"""DDP: every rank has all of the state, and only gradients are exchanged."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -38,7 +38,7 @@ class Ddp:
         self.forward: Forward = self._run
 
     def _run(self, **inputs: object) -> object:
-        """DDP's own forward pass may wait for the other ranks, so it is kept for those that a backward pass follows."""
+        """DDP's own forward pass may wait for the other ranks, so it is used only when a backward pass follows."""
         return (self._exchanging if self._exchanging and torch.is_grad_enabled() else self._model)(**inputs)
 
     def place_frozen(self, model: Model) -> Forward:
@@ -71,5 +71,5 @@ class Ddp:
         weight = self._weights[name]
         return weight.data if part == "weight" else state_of(self.adam, weight)[part]
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None:
-        self.read(name, part).copy_(whole)
+    def write(self, name: str, part: Part, full: Tensor) -> None:
+        self.read(name, part).copy_(full)

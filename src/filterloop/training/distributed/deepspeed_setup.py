@@ -14,7 +14,7 @@ from filterloop.training.distributed.units import recomputes_layers
 
 
 def start_deepspeed(runtime: Runtime) -> None:
-    """Call when the ranks have met, and before anything else imports DeepSpeed."""
+    """Call this after the process group has started, and before anything else imports DeepSpeed."""
     os.environ["DS_ACCELERATOR"] = runtime.device
     # mpirun may have started the orchestrator, and DeepSpeed would take its rank for ours.
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
@@ -30,7 +30,7 @@ def start_deepspeed(runtime: Runtime) -> None:
 
 
 def deepspeed_config(job: LearningJob, stage: int, width: int) -> dict[str, Any]:
-    """`width` is that of the model's embeddings."""
+    """`width` is the width of the model's embeddings."""
     compute = job.config.compute
     own = read_deepspeed_file(compute.deepspeed) if compute.deepspeed else DeepSpeedFile()
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": width**2}

@@ -1,4 +1,4 @@
-"""torch's `fully_shard`. Adam works on each rank's own rows, as plain tensors, and so can be on the host."""
+"""FSDP2, by torch's `fully_shard`. Adam works on each rank's shard as plain tensors, and so can run on the host."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -31,9 +31,7 @@ class Fsdp2:
         self._weights: dict[str, DTensor] = dict(model.named_parameters())
         self._adam_device = device if self._offload == "none" else torch.device("cpu")
         self._stepped = {
-            name: _own_rows(weight).to(self._adam_device)
-            for name, weight in self._weights.items()
-            if weight.requires_grad
+            name: _local(weight).to(self._adam_device) for name, weight in self._weights.items() if weight.requires_grad
         }
         self._adam = new_adam(self._stepped.values(), job.config.train, self._adam_device.type)
 
@@ -47,9 +45,9 @@ class Fsdp2:
         }
         for unit in (*decoder_layers(model), model):
             fully_shard(unit, **options)
-        is_divided = all(isinstance(weight, DTensor) for weight in model.parameters())
+        is_sharded = all(isinstance(weight, DTensor) for weight in model.parameters())
         sharded: Forward = model
-        if not (is_divided and isinstance(model, FSDPModule)):
+        if not (is_sharded and isinstance(model, FSDPModule)):
             raise StageFailed(f"FSDP2 was asked for, but torch left weights of {type(model).__name__} whole.")
         return sharded
 
@@ -57,7 +55,7 @@ class Fsdp2:
         return self._shard(model)
 
     def accumulating(self, *, is_last: bool) -> AbstractContextManager[object]:
-        """Gradients are divided after every micro-batch: until then, each rank holds them whole."""
+        """Gradients are reduce-scattered after every micro-batch, since until then each rank holds them in full."""
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
@@ -67,9 +65,9 @@ class Fsdp2:
         for name, rows in self._stepped.items():
             weight = self._weights[name]
             # FSDP may have moved the rows since they were last read.
-            rows.data = _own_rows(weight).to(self._adam_device)
+            rows.data = _local(weight).to(self._adam_device)
             gradient, weight.grad = weight.grad, None
-            rows.grad = _own_rows(gradient).to(rows.device) if isinstance(gradient, DTensor) else torch.zeros_like(rows)
+            rows.grad = _local(gradient).to(rows.device) if isinstance(gradient, DTensor) else torch.zeros_like(rows)
         own = torch.nn.utils.get_total_norm([rows.grad for rows in self._stepped.values() if rows.grad is not None])
         squares = own.to(self._device).square()
         torch.distributed.all_reduce(squares)
@@ -80,7 +78,7 @@ class Fsdp2:
             self._adam.step()
             if self._offload == "optimizer":
                 for name, rows in self._stepped.items():
-                    _own_rows(self._weights[name]).copy_(rows)
+                    _local(self._weights[name]).copy_(rows)
         self._adam.zero_grad()
         return float(norm)
 
@@ -91,20 +89,20 @@ class Fsdp2:
         own = self._own(name, part)
         return own if part == "step" else self._gather(name, own.to(self._device))
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None:
+    def write(self, name: str, part: Part, full: Tensor) -> None:
         if part != "step":
-            whole = distribute_tensor(whole.to(self._device), self._mesh, [Shard(0)], src_data_rank=None).to_local()
-        self._own(name, part).copy_(whole)
+            full = distribute_tensor(full.to(self._device), self._mesh, [Shard(0)], src_data_rank=None).to_local()
+        self._own(name, part).copy_(full)
 
     def _own(self, name: str, part: Part) -> Tensor:
-        return _own_rows(self._weights[name]) if part == "weight" else state_of(self._adam, self._stepped[name])[part]
+        return _local(self._weights[name]) if part == "weight" else state_of(self._adam, self._stepped[name])[part]
 
     def _gather(self, name: str, rows: Tensor) -> Tensor:
         weight = self._weights[name]
-        divided = DTensor.from_local(rows, self._mesh, weight.placements, shape=weight.shape, stride=weight.stride())
-        return divided.full_tensor()
+        sharded = DTensor.from_local(rows, self._mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+        return sharded.full_tensor()
 
 
-def _own_rows(divided: DTensor) -> Tensor:
+def _local(sharded: DTensor) -> Tensor:
     with torch.no_grad():
-        return divided.to_local().detach()
+        return sharded.to_local().detach()

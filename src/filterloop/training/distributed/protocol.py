@@ -1,4 +1,4 @@
-"""What the trainer needs of a strategy."""
+"""The protocol of a distributed strategy, and AdamW as every strategy runs it."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -10,28 +10,30 @@ from torch import Tensor
 from filterloop.config.training import TrainConfig
 from filterloop.models.loading import Model
 
+_FUSED_ON = ("cpu", "cuda")
+
 Part = Literal["weight", "exp_avg", "exp_avg_sq", "step"]
-"""What is kept of a weight: its value, and Adam's state under torch's names."""
+"""The tensors that are kept for a weight: its value, and Adam's state under torch's names."""
 
 Forward = Callable[..., Any]
-"""Takes and returns what the model does."""
+"""A forward function takes and returns what the model does."""
 
 
 class Strategy(Protocol):
-    """It is made of a model in the host's memory, and places it. Weights go by their names in that model."""
+    """A strategy takes a model in the host's memory and places it. Weights go by their names in that model."""
 
     is_sharded: bool
-    """No rank has all the state. All must then make every call, and every pass, in the same order."""
+    """Whether the state is sharded. All ranks must then make every call, and every pass, in the same order."""
     divides_weights: bool
-    """The model runs only through `forward`."""
+    """Whether the parameters are sharded too. The model then runs only through `forward`."""
     forward: Forward
 
     def place_frozen(self, model: Model) -> Forward:
-        """For a second model, which is not trained."""
+        """Place a second model, which is not trained, and return its forward function."""
         ...
 
     def accumulating(self, *, is_last: bool) -> AbstractContextManager[object]:
-        """Surrounds the forward and backward pass of a micro-batch."""
+        """Return the context for the forward and backward pass of a micro-batch."""
         ...
 
     def backward(self, loss: Tensor) -> None:
@@ -43,18 +45,14 @@ class Strategy(Protocol):
         ...
 
     def working_weight(self, name: str) -> Tensor:
-        """Whole and on the device, in the type that passes read it in."""
+        """Return the gathered parameter on the device, in the dtype in which passes read it."""
         ...
 
     def read(self, name: str, part: Part) -> Tensor:
-        """Whole and unrounded. A frozen weight has only its value."""
+        """Return the gathered tensor, unrounded. A frozen weight has only its value."""
         ...
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None: ...
-
-
-# MERGED: AdamW as every strategy runs it.
-_FUSED_ON = ("cpu", "cuda")
+    def write(self, name: str, part: Part, full: Tensor) -> None: ...
 
 
 def new_adam(weights: Iterable[Tensor] | list[dict[str, Any]], settings: TrainConfig, on: str) -> torch.optim.AdamW:

@@ -56,7 +56,7 @@ class Ranks:
 
 
 def all_gather_object(value: T) -> list[T]:
-    """For code that has no `Ranks`. The process group must have been started."""
+    """Gather a value from every rank, for code that has no `Ranks`. The process group must have been started."""
     gathered = [value] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(gathered, value)
     return gathered

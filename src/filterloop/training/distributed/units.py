@@ -43,21 +43,21 @@ def require_experts_in_one_module(model: Model) -> None:
 
 
 def always_reach_the_vision_side(model: Model) -> None:
-    """A pass without pictures then gives it gradients too, at the same moment as a pass with pictures does."""
+    """Make a pass without pictures give the vision weights gradients too, at the same moment as one with pictures."""
     names = [
         name for name, weight in model.named_parameters() if weight.requires_grad and re.fullmatch(VISION_SIDE, name)
     ]
     zeros: list[Tensor] = []
 
     def make_zero(module: Module, inputs: object) -> None:
-        # By name, since FSDP puts other parameters in their places during a pass.
+        # The parameters are looked up by name, since FSDP puts others in their places during a pass.
         zeros[:] = [_ZeroOf.apply(*map(model.get_parameter, names))]
 
     def add_zero(module: Module, tokens: object, embeddings: Tensor) -> Tensor:
         return embeddings + zeros.pop() if zeros else embeddings
 
     if names:
-        # What is computed first is reached last by the backward pass, and a gradient is whole only then.
+        # What is computed first is reached last by the backward pass, and a gradient is complete only then.
         inside_peft(model).base_model.register_forward_pre_hook(make_zero, prepend=True)
         model.get_input_embeddings().register_forward_hook(add_zero)
 

@@ -1,4 +1,4 @@
-"""What ZeRO's stages share: DeepSpeed's engine, around our Adam."""
+"""ZeRO-2 and ZeRO-3: DeepSpeed's engine around our Adam."""
 
 import math
 import re
@@ -24,7 +24,7 @@ from filterloop.training.distributed.units import decoder_layers
 
 
 class Outline(Module):
-    """A model as DeepSpeed is shown it: these units, which it hooks, and the other weights as the outline's own."""
+    """The model as DeepSpeed sees it: the units that it hooks, and all other weights as the outline's own."""
 
     def __init__(self, model: Model, units: Iterable[Module], runtime: Runtime) -> None:
         super().__init__()
@@ -107,12 +107,12 @@ class Zero(ABC):
             return self._unrounded[name]
         return self._gather(self._weights[name], part)
 
-    def write(self, name: str, part: Part, whole: Tensor) -> None:
+    def write(self, name: str, part: Part, full: Tensor) -> None:
         if part == "step":
             for state in self._states_of(name):
-                state["step"].copy_(whole)
+                state["step"].copy_(full)
         else:
-            self._scatter(self._weights[name], part, whole)
+            self._scatter(self._weights[name], part, full)
 
     def _states_of(self, name: str) -> list[dict[str, Tensor]]:
         return next(states for names, states in zip(self._groups, self._states, strict=True) if name in names)
@@ -122,17 +122,18 @@ class Zero(ABC):
 
     @abstractmethod
     def _flat_weights(self) -> Iterable[tuple[int, Tensor]]:
-        """What DeepSpeed has Adam work on, each with the number of its group."""
+        """Return the flat tensors that DeepSpeed has Adam work on, each with the number of its group."""
 
     @abstractmethod
     def _gather(self, weight: Any, part: Part) -> Tensor: ...
 
     @abstractmethod
-    def _scatter(self, weight: Any, part: Part, whole: Tensor) -> None: ...
+    def _scatter(self, weight: Any, part: Part, full: Tensor) -> None: ...
 
 
-# MERGED: ZeRO-2: each rank has the whole model in the compute type, and a share of the gradients and of all float32 state.  # noqa: E501
 class Zero2(Zero):
+    """Each rank has the full model in the compute dtype, and a shard of the gradients and of all float32 state."""
+
     stage = 2
     divides_weights = False
 
@@ -146,8 +147,8 @@ class Zero2(Zero):
         return placed
 
     def working_weight(self, name: str) -> Tensor:
-        whole: Tensor = self._weights[name].data
-        return whole
+        full: Tensor = self._weights[name].data
+        return full
 
     def _place(self, model: Model) -> Outline:
         return Outline(model.to(self._device), [], self._runtime)
@@ -156,23 +157,24 @@ class Zero2(Zero):
         return enumerate(self._engine.optimizer.single_partition_of_fp32_groups)
 
     def _gather(self, weight: Any, part: Part) -> Tensor:
-        whole: Tensor
+        full: Tensor
         if part != "weight":
-            whole = utils.safe_get_full_optimizer_state(weight, part)
+            full = utils.safe_get_full_optimizer_state(weight, part)
         else:
-            whole = utils.safe_get_full_fp32_param(weight) if weight.requires_grad else weight.data
-        return whole
+            full = utils.safe_get_full_fp32_param(weight) if weight.requires_grad else weight.data
+        return full
 
-    def _scatter(self, weight: Any, part: Part, whole: Tensor) -> None:
+    def _scatter(self, weight: Any, part: Part, full: Tensor) -> None:
         if part == "weight":
-            utils.safe_set_full_fp32_param(weight, whole)
-            weight.data.copy_(whole)
+            utils.safe_set_full_fp32_param(weight, full)
+            weight.data.copy_(full)
         else:
-            utils.safe_set_full_optimizer_state(weight, whole, part)
+            utils.safe_set_full_optimizer_state(weight, full, part)
 
 
-# MERGED: ZeRO-3: each rank has an equal slice of every flattened weight, and of all that is kept for it.
 class Zero3(Zero):
+    """Each rank has an equal shard of every flattened weight, and of its gradient and optimizer state."""
+
     stage = 3
     divides_weights = True
 
@@ -181,11 +183,11 @@ class Zero3(Zero):
 
     def working_weight(self, name: str) -> Tensor:
         weight = self._weights[name]
-        return self._joined(weight, weight.ds_tensor)
+        return self._all_gather(weight, weight.ds_tensor)
 
     def _place(self, model: Model) -> Outline:
         outline = Outline(model, decoder_layers(model), self._runtime)
-        # A weight at a time. The engine would first move all of them to the device.
+        # This shards one weight at a time. The engine would first move all of them to the device.
         deepspeed.zero.Init(outline, config_dict_or_path=self._config, dtype=self._dtype)
         move_buffers(model, self._device)
         return outline
@@ -196,19 +198,19 @@ class Zero3(Zero):
 
     def _gather(self, weight: Any, part: Part) -> Tensor:
         if part != "weight":
-            return self._joined(weight, utils.safe_get_local_optimizer_state(weight, part))
+            return self._all_gather(weight, utils.safe_get_local_optimizer_state(weight, part))
         own = utils.safe_get_local_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
-        return self._joined(weight, own)
+        return self._all_gather(weight, own)
 
-    def _joined(self, weight: Any, own: Tensor) -> Tensor:
+    def _all_gather(self, weight: Any, own: Tensor) -> Tensor:
         padded = torch.empty(torch.distributed.get_world_size() * len(own), dtype=own.dtype, device=self._device)
         torch.distributed.all_gather_into_tensor(padded, own.detach().to(self._device))
         return padded[: weight.ds_numel].view(weight.ds_shape)
 
-    def _scatter(self, weight: Any, part: Part, whole: Tensor) -> None:
-        # DeepSpeed's function for a whole tensor fails if the ranks do not divide its size.
+    def _scatter(self, weight: Any, part: Part, full: Tensor) -> None:
+        # DeepSpeed's function for a full tensor fails if the number of ranks does not divide its size.
         size = weight.ds_tensor.numel()
-        own = whole.flatten()[torch.distributed.get_rank() * size :][:size]
+        own = full.flatten()[torch.distributed.get_rank() * size :][:size]
         own = torch.nn.functional.pad(own, (0, size - len(own)))
         if part == "weight":
             utils.safe_set_local_fp32_param(weight, own)
