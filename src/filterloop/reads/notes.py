@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Literal
 
 NOTES_VARIABLE = "FILTERLOOP_READS"
-"""Where a worker, and each process that it starts, leaves its notes."""
+"""This variable names the folder in which a worker, and each process that it starts, leaves its notes."""
 TRAINER = "train.outside"
 """The `owner` of what an outside trainer reads."""
-# Such names are left out when a stage is published.
+# A `.partial` folder is left out when a stage is published.
 _FOLDER = ".reads.partial"
 
-Kind = Literal["variable", "file", "module", "database", "mention", "listing", "presence", "written", "log variable"]
-"""A `mention` is a file that a program's script names. A `presence` is a listing that looks for one name."""
+Kind = Literal[
+    "variable", "file", "module", "database", "mention", "listing", "presence", "stat", "written", "log variable"
+]
+"""A `mention` is a file that a program's script names. A `presence` is a listing that looks for one name.
+
+A `stat` is a file whose size or time was asked for.
+"""
 Place = Literal["intake", "train", "infer", "orchestrator"]
 """The kind of process, which decides the variables that it has."""
 
@@ -33,7 +38,7 @@ class Note:
     relative: str | None = None
     """The path from the working directory, if it was given so. For a module, the path from its PYTHONPATH entry."""
     pattern: str | None = None
-    """Of a listing."""
+    """The glob pattern of a listing."""
 
 
 def notes_folder(parent: Path, place: Place) -> Path:
@@ -41,12 +46,12 @@ def notes_folder(parent: Path, place: Place) -> Path:
 
 
 def known_variables_file(output: Path) -> Path:
-    """For each place, the names of the variables that the orchestrator knew it to have when the attempt began."""
+    """This file lists the variables that the orchestrator knew each place to have when the attempt began."""
     return output / _FOLDER / "known-variables.json"
 
 
 def new_notes_file(folder: str | Path) -> Path:
-    """Each process has its own, since appending to one file from several hosts loses lines."""
+    """A process shares its file only with its children, since appending to one file from several hosts loses lines."""
     os.makedirs(folder, exist_ok=True)  # noqa: PTH103
     return Path(folder, f"{uuid.uuid4().hex}.jsonl")
 
@@ -57,8 +62,8 @@ def append_notes(file: Path, notes: Iterable[Note]) -> None:
 
 
 def read_notes(output: Path) -> Iterator[tuple[str, Note]]:
-    """Those of all attempts at a stage, each with its place."""
+    """Yield the notes of all attempts at a stage, each with its place."""
     for file in sorted((*output.glob(f"{_FOLDER}/*/*.jsonl"), *output.glob(f"jobs/*/{_FOLDER}/*/*.jsonl"))):
-        for line in file.read_bytes().splitlines():
+        for line in dict.fromkeys(file.read_bytes().splitlines()):  # each child repeats the notes of the last
             with suppress(ValueError):  # a kill can cut a line short
                 yield file.parent.name, Note(**json.loads(line))
