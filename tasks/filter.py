@@ -44,7 +44,7 @@ def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
         "seed": config.seed,
         "round": run.round,
     }
-    return Stage(2, inputs | policy_of(config).filter_inputs(run.digests.file, data.similarity), compute, read)
+    return Stage(3, inputs | policy_of(config).filter_inputs(run.digests.file, data.similarity), compute, read)
 
 
 def _count_decisions(folder: Path) -> tuple[int, dict[str, int]]:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from filterloop import heartbeat
 from filterloop.config.align import TRAINED_REWARD_MODEL
-from filterloop.config.schema import Config
+from filterloop.config.schema import IntakeSpec
 from filterloop.data.formats.unseen import names_in_rewards
 from filterloop.data.io.cells import may_grade_spans
 from filterloop.data.preferences.reply_vet import ReplyVet
@@ -83,7 +83,7 @@ def _ids_in(file: Path) -> list[str]:
 class _Vet:
     """Passes the samples that can be used, and notes the largest."""
 
-    def __init__(self, config: Config, codec: PromptCodec, media: MediaAccess) -> None:
+    def __init__(self, config: IntakeSpec, codec: PromptCodec, media: MediaAccess) -> None:
         self._config = config
         self._codec = codec
         self._limit, self._limit_name = _prompt_limit(config, codec)
@@ -115,7 +115,7 @@ class _Vet:
         return cut or prompt.remark or next(filter(None, remarks), None)
 
 
-def _prompt_limit(config: Config, codec: PromptCodec) -> tuple[int | None, str]:
+def _prompt_limit(config: IntakeSpec, codec: PromptCodec) -> tuple[int | None, str]:
     """The most tokens that a prompt may have, and what sets that limit."""
     prompt = config.prompt
     if codec.context_tokens is None:

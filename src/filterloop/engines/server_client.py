@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
+from typing import cast
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from filterloop import heartbeat
 from filterloop.config.inference import KEY_VARIABLE, ServerConfig
@@ -87,18 +89,20 @@ class ServerClient:
             threads.shutdown(wait=False)
 
     def _ask(self, method: str, path: str, body: dict[str, Any] | None, retries: int) -> Any:
-        attempts = count(1)
-        while True:
-            try:
-                return self._ask_once(method, path, body)
-            except _Away as away:
-                if (attempt := next(attempts)) > retries:
-                    raise Unavailable(f"{self.url}{path} {away} (attempts: {attempt}).", away.status) from None
-                # Spread out, so that the requests that were turned away together do not return together.
-                pause = _FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 16) * random.uniform(1, 1.25)
-                pause = min(max(pause, away.asked_pause), _LONGEST_PAUSE_SECONDS)
-                print(f"{self.url}{path} {away}. It is asked again in {pause:.1f} s.")
-                time.sleep(pause)
+        def announce(state: RetryCallState) -> None:
+            print(f"{self.url}{path} {_fault_of(state)}. It is asked again in {state.upcoming_sleep:.1f} s.")
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(_Away),
+            stop=stop_after_attempt(retries + 1),
+            wait=_pause,
+            before_sleep=announce,
+            reraise=True,
+        )
+        try:
+            return retrying(self._ask_once, method, path, body)
+        except _Away as away:
+            raise Unavailable(f"{self.url}{path} {away} (attempts: {retries + 1}).", away.status) from None
 
     def _ask_once(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
         seconds = self._settings.timeout_seconds
@@ -119,7 +123,8 @@ class ServerClient:
         if status in _BUSY or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             raise _Away(cause, status, response.headers.get("Retry-After", ""))
         is_about_key = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-        raise Refused(f"{self.url}{path} {cause}" + f"\nThe key is read from {KEY_VARIABLE}." * is_about_key, status)
+        hint = f"\nThe key is read from {KEY_VARIABLE}." if is_about_key else ""
+        raise Refused(f"{self.url}{path} {cause}{hint}", status)
 
     def _quoted(self, text: str) -> str:
         """Some servers repeat the key in their errors."""
@@ -157,3 +162,14 @@ def image_urls(codec: PromptCodec, media: Sequence[Shown]) -> list[str]:
         Image.fromarray(codec.vision.library.pixels(shown.medium, shown.view)[0]).save(file, "png", compress_level=1)
         urls.append(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
     return urls
+
+
+def _fault_of(state: RetryCallState) -> _Away:
+    assert state.outcome
+    return cast(_Away, state.outcome.exception())
+
+
+def _pause(state: RetryCallState) -> float:
+    # The pauses are spread out, so that requests which were turned away together do not return together.
+    pause: float = _FIRST_PAUSE_SECONDS * 2 ** min(state.attempt_number - 1, 16) * random.uniform(1, 1.25)
+    return min(max(pause, _fault_of(state).asked_pause), _LONGEST_PAUSE_SECONDS)

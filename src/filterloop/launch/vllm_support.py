@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import Runtime
@@ -14,7 +14,7 @@ _EMBEDDING_MODULES = {"embed_tokens", "lm_head", "wte"}
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def require_vllm_support(config: Config, runtime: Runtime, start: Checkpoint, *, trains: bool) -> None:
+def require_vllm_support(config: RolloutSpec, runtime: Runtime, start: Checkpoint, *, trains: bool) -> None:
     if runtime.engine not in ("vllm", "vllm-server"):
         return
     whole = _read(start.model / "config.json")
@@ -30,7 +30,7 @@ def require_vllm_support(config: Config, runtime: Runtime, start: Checkpoint, *,
         )
 
 
-def _in_training(config: Config, model: dict[str, Any], adapter: dict[str, Any]) -> Iterator[str]:
+def _in_training(config: RolloutSpec, model: dict[str, Any], adapter: dict[str, Any]) -> Iterator[str]:
     if model.get("quantization_config"):
         yield "the weights of `model` are quantized, so trained ones cannot be copied over them"
     if not (lora := config.train.lora):
@@ -42,7 +42,7 @@ def _in_training(config: Config, model: dict[str, Any], adapter: dict[str, Any])
         yield "the adapter changes tied embeddings, which cannot be merged"
 
 
-def _in_inference(config: Config, model: dict[str, Any], adapter: dict[str, Any]) -> Iterator[str]:
+def _in_inference(config: RolloutSpec, model: dict[str, Any], adapter: dict[str, Any]) -> Iterator[str]:
     if (heads := model.get("num_attention_heads")) and heads % config.tensor_parallel:
         yield f"its {heads} attention heads cannot be divided by compute.tensor_parallel ({config.tensor_parallel})"
     is_quantized = model.get("quantization_config") or config.infer.quantizes

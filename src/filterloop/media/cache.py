@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock
 
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.files import is_partial, replacing, write_text
 from filterloop.files.hashing import digest_of, file_digest, remembered
 from filterloop.records.media import MediaAccess
@@ -33,7 +33,7 @@ class MediaCache:
     limit_bytes: float = 0
 
     @classmethod
-    def of(cls, config: Config, access: MediaAccess) -> Self:
+    def of(cls, config: RolloutSpec, access: MediaAccess) -> Self:
         return cls(access.cache, config.media.cache_gb * 1e9)
 
     def digest(self, file: Path) -> str | None:

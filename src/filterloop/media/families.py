@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoProcessor
 
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.errors import BadInput
 from filterloop.media.cache import MediaCache
 from filterloop.media.library import Library
@@ -17,7 +17,7 @@ from filterloop.records.media import MediaAccess
 _VISIONS: dict[str, type[Vision]] = {"qwen2_vl": Qwen2, "qwen2_5_vl": Qwen25, "qwen3_vl": Qwen3, "smolvlm": SmolVlm}
 
 
-def load_vision(model: Path, config: Config, access: MediaAccess) -> Vision:
+def load_vision(model: Path, config: RolloutSpec, access: MediaAccess) -> Vision:
     require_processor_files(model)
     try:
         processor = AutoProcessor.from_pretrained(model, trust_remote_code=config.trust_remote_code)

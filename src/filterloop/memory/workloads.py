@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.config.task import RewardPart, model_options
 from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.jobs import FitJob, InferJob, LearningJob, RolloutJob, Runtime
@@ -46,7 +46,7 @@ class Hardware:
 @dataclass(frozen=True)
 class Workload:
     kind: Kind
-    config: Config
+    config: RolloutSpec
     runtime: Runtime
     hardware: Hardware
     model: ModelShape
@@ -93,7 +93,7 @@ class Workload:
         return self.config.train.share_prompt and is_within_window and not self.model.state_size
 
 
-def reward_models_on_the_device(config: Config, runtime: Runtime) -> list[RewardPart]:
+def reward_models_on_the_device(config: RolloutSpec, runtime: Runtime) -> list[RewardPart]:
     parts = [part for part in config.reward if part.model]
     return [part for part in parts if runtime.device == "cpu" or model_options(part).device != "cpu"]
 

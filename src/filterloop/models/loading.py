@@ -13,6 +13,7 @@ import accelerate.utils.other
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from filterloop.records.jobs import JobFolder, MergeJob
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
@@ -217,3 +218,9 @@ def save_whole(model: Model, codec: PromptCodec, folder: Path, **options: object
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def merge_adapter(job: MergeJob, folder: JobFolder) -> None:
+    """The worker's job of folding a LoRA adapter into its base model."""
+    # In bfloat16, much of what an adapter has learnt would be rounded away.
+    save_weights(load_merged(job, job.checkpoint, "float32"), job.output)

@@ -10,6 +10,9 @@ import torch
 from torch.nn import Module, ModuleDict, ModuleList
 from transformers import AutoConfig, AutoModel
 
+from filterloop.memory.workloads import UnknownShape
+from filterloop.records.jobs import JobFolder, ShapesJob
+from filterloop.records.machines import Shapes
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.memory.workloads import UnknownShape
 from filterloop.models.loading import Model, language_model_class
@@ -146,3 +149,14 @@ def _vision_shape(model: Model, config: Any) -> VisionShape:
         mlp_width=_setting(vision, "intermediate_size") or 4 * width,
         patches_per_token=(_setting(vision, "spatial_merge_size") or _setting(config, "scale_factor") or 1) ** 2,
     )
+
+
+def run(job: ShapesJob, folder: JobFolder) -> None:
+    """The worker's job of reading shapes for the orchestrator's memory plan."""
+    found, failures = {}, {}
+    for model in job.models:
+        try:
+            found[str(model)] = read_shape(model, job.config.trust_remote_code)
+        except UnknownShape as error:
+            failures[str(model)] = str(error)
+    Shapes(found=found, failures=failures).write(job.output)

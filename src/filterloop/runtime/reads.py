@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from filterloop import plugins
+from filterloop.config.fields import user_code
 from filterloop.config.schema import Config
 from filterloop.errors import FilterloopError, InputChanged
 from filterloop.files import write_text
@@ -24,9 +25,6 @@ from filterloop.store.user_code import locate, source_files
 
 # A policy may set variables in this process, and a later run does not begin with those.
 _STARTED_WITH = dict(os.environ)
-# The setting whose code each stage runs. Every other stage that runs user code has a higher version, and so another
-# key, than it had before reads were noted.
-_CODE_OF_STAGES_WITH_OLD_KEYS = {"filter": "filter.policy", "similarity": "filter.similar.embedding"}
 
 
 def changed_read(run: Run, output: Path) -> str | None:
@@ -40,9 +38,6 @@ def read_check(run: Run) -> Callable[[Path], str | None]:
     def check(output: Path) -> str | None:
         nonlocal newest_change
         if not (output / READS_FILE).exists():
-            if setting := _code_that_needs_a_record(run, output):
-                reason = f"an earlier release stored it without noting what your {setting} reads"
-                return None if _is_from_a_continued_run(run, output) else reason
             # A newer result of the same key shows that this code does read something.
             return newest_change
         change = changed_read(run, output)
@@ -69,28 +64,6 @@ def storing_reads(run: Run, output: Path) -> Iterator[None]:
         )
         error.unchanged_until = math.inf  # the next attempt tells by the stored reads whether the progress holds
         raise error
-    if not (output / READS_FILE).exists() and _code_that_needs_a_record(run, output):
-        Reads().write(output / READS_FILE)
-
-
-def _code_that_needs_a_record(run: Run, output: Path) -> str | None:
-    """Return the setting of the user's code that this stage runs, if a release without `reads.json` had its key."""
-    with suppress(OSError):
-        setting = _CODE_OF_STAGES_WITH_OLD_KEYS.get(json.loads((output / KEY_FILE).read_bytes()).get("stage"))
-        return setting if setting and setting in _user_code(run.config) else None
-    return None
-
-
-def _is_from_a_continued_run(run: Run, output: Path) -> bool:
-    """Whether a run that this one resumes or forks, directly or not, has used the stage."""
-    summary = run.record.summary
-    while name := summary.resumes or (summary.fork and summary.fork.run):
-        if not (earlier := RunFolder.named(run.home, name)).summary_file.exists():
-            break
-        summary = earlier.summary()
-        if any(stage.path and Path(stage.path).name == output.name for stage in summary.stages):
-            return True
-    return False
 
 
 def _note_known_variables(run: Run, output: Path) -> None:
@@ -124,13 +97,7 @@ def _context(run: Run) -> Context:
 
 
 def _user_code(config: Config) -> dict[str, Code]:
-    references = {
-        **{f"reward[{number}]": part.name for number, part in enumerate(config.reward)},
-        "data.format": config.data.format,
-        "filter.policy": config.filter.policy,
-        "filter.similar.embedding": config.filter.similar.embedding or "",
-        "infer.engine": config.infer.engine,
-    }
+    references = {f"reward[{number}]": part.name for number, part in enumerate(config.reward)} | dict(user_code(config))
     code = {TRAINER: Code(TRAINER, Path(config.train.outside.folder or ".").absolute(), tuple)}
     for setting, name in references.items():
         if plugins.is_reference(name):

@@ -1,6 +1,7 @@
 """Engines that go wrong in the ways that real ones do."""
 
 import os
+import posix
 import signal
 import socket
 import sys
@@ -47,7 +48,7 @@ class HeldOnOneHost(TransformersEngine):
             if socket.gethostname() == "node-b":
                 Path(hold).touch()
                 time.sleep(3000)
-            while not os.access(hold, os.F_OK):
+            while not posix.access(hold, os.F_OK):
                 time.sleep(0.1)
         yield from super().generate(requests)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import posix
 import re
 import subprocess
 import time
@@ -88,9 +89,9 @@ def by_level(completions, level, fails_on=None, **columns):
 
 def held(completions, id, gate, after, **columns):
     """While the folder `gate` exists, training waits once it has graded that many samples."""
-    if os.access(gate, os.F_OK) and id[0].startswith("train") and "RANK" in os.environ:
+    if posix.access(gate, os.F_OK) and id[0].startswith("train") and "RANK" in os.environ:
         logged(completions, id, graded := Path(gate, "graded"))
-        while os.access(graded, os.F_OK) and len(graded.read_text().split()) > after:
+        while posix.access(graded, os.F_OK) and len(graded.read_text().split()) > after:
             time.sleep(0.1)
     return varied(completions)
 

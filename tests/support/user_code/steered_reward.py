@@ -1,9 +1,10 @@
 """A reward that says too much, and that a test can hold or break through files in the folder `gate`.
 
-They stand for the state of a service, so it looks with `os.access`, which outdates no stage.
+They stand for the state of a service, so it looks with `posix.access`, which outdates no stage.
 """
 
 import os
+import posix
 import time
 import zlib
 from pathlib import Path
@@ -15,8 +16,8 @@ def judge(completions, id, source, gate, holds_after, **columns):
     if len(completions) > 1:  # only training has groups
         with calls.open("a") as file:
             file.write(".")
-        while os.access(Path(gate, "hold"), os.F_OK) and calls.stat().st_size > holds_after:
+        while posix.access(Path(gate, "hold"), os.F_OK) and calls.stat().st_size > holds_after:
             time.sleep(0.1)
-    elif os.access(Path(gate, "fail"), os.F_OK):
+    elif posix.access(Path(gate, "fail"), os.F_OK):
         raise ValueError(f"{key} is refused for {source[0]}")
     return [zlib.crc32(f"{id[0]}{completion}".encode()) % 100 / 100 for completion in completions]

@@ -30,7 +30,7 @@ from filterloop.store.runs import RunRecord
 
 SECRET, OTHER = "made-up-4711", "made-up-0815"
 CODE = """
-import json, os, zlib
+import json, os, posix, zlib
 
 def tell(completions, **options):
     raise ValueError(json.dumps({name: options[name] for name in options["names"]})[::-1])
@@ -38,7 +38,7 @@ def tell(completions, **options):
 def judge(completions, id, api_key):
     assert api_key.startswith("made-up-")
     print("calling with", api_key)
-    if os.access("down", os.F_OK) or id[0].endswith("-3"):
+    if posix.access("down", os.F_OK) or id[0].endswith("-3"):
         raise ValueError(f"refused {api_key}")
     return [zlib.crc32(str(text).encode()) % 100 / 100 for text in completions]
 

@@ -44,7 +44,7 @@ def test_an_idle_shard_exits_only_once_its_orchestrator_is_gone(tiny_model, tmp_
         if len(rests) == 3:
             ownership.release()
 
-    monkeypatch.setattr(infer, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(infer, "rest_after_looking", rest)
-    infer.run(job, None)
+    monkeypatch.setattr(shard, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(shard, "rest_after_looking", rest)
+    shard.run(job, None)
     assert len(rests) == 3

@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from filterloop.records.jobs import JobFolder, SimilarityJob
+from filterloop.records.samples import read_samples
 from filterloop import heartbeat, plugins
 from filterloop.config.curriculum import SimilarConfig
 from filterloop.errors import BadInput, did_you_mean
@@ -166,3 +168,8 @@ def _ngrams(texts: list[str]) -> NDArray[np.float32]:
     for vector, text in zip(vectors, texts, strict=True):
         vector[[places[piece] for piece in pieces(text) & places.keys()]] = 1
     return vectors
+
+
+def run(job: SimilarityJob, folder: JobFolder) -> None:
+    """This is a worker's job because a user's embedding may load a model."""
+    Similarity.of(read_samples(job.samples), job.settings).write(job.output)

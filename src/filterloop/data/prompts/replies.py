@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.config.task import PromptConfig, RewardPart, model_prompt
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.rendering import reply_text
@@ -44,7 +44,7 @@ def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
 class ScoredText:
     """Tokenizes a prompt and a reply for a reward model. It raises ValueError for what the model cannot take."""
 
-    def __init__(self, part: RewardPart, config: Config, media: MediaAccess) -> None:
+    def __init__(self, part: RewardPart, config: RolloutSpec, media: MediaAccess) -> None:
         folder, vision = Path(str(part.model)), None
         if family_of(folder):
             from filterloop.media.families import load_vision
@@ -94,7 +94,7 @@ class ScoredText:
 class StepCodec:
     """Tokenizes a reply as steps for a process reward model, in the same way for training and for scoring."""
 
-    def __init__(self, model: Path, layout: StepLayout, config: Config) -> None:
+    def __init__(self, model: Path, layout: StepLayout, config: RolloutSpec) -> None:
         asked = config.prompt.model_dump(include={"system", "template", "chat_template_args"})
         settings = PromptConfig(**asked, chat=layout.chat)
         self.prompts = PromptCodec(model, settings, trust_remote_code=config.trust_remote_code)
