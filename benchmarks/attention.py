@@ -25,13 +25,13 @@ _HEADS, _WIDTH = (16, 2, 2), 128
 
 
 def two_calls(row: PackedRow, device: torch.device) -> Attention:
-    return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, way=TwoCalls)
+    return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, backend=TwoCalls)
 
 
 def triton(row: PackedRow, device: torch.device) -> Attention:
     from filterloop.kernels.attention.triton_shared_prompt import TritonAttention
 
-    return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, way=TritonAttention)
+    return partial(shared_prompt_attention, row=row, scale=_WIDTH**-0.5, backend=TritonAttention)
 
 
 def flex(row: PackedRow, device: torch.device) -> Attention:

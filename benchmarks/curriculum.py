@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from filterloop.kernels.comparison import compute_to_reach, paired_interval
+from filterloop.kernels.stats import compute_to_reach, seeds_and_samples_interval
 from toy.decisions import describe, saving
 from toy.tasks import TASKS
 from toy.trials import ARMS, MARKS, Result, Trial, decision_errors, run_trial
@@ -53,7 +53,7 @@ def summarise(results: dict[str, list[Result]]) -> dict[str, dict[str, Any]]:
             "curve": means[arm].tolist(),
             "finals": finals[arm].mean(1).tolist(),
             # Each seed has its own test samples, so the seeds are the only draws.
-            "against_skipping": paired_interval((finals[arm] - finals["skipping"]).mean(1, keepdims=True)),
+            "against_skipping": seeds_and_samples_interval((finals[arm] - finals["skipping"]).mean(1, keepdims=True)),
             "teaching_share": fmean(result.teaching_share for result in own),
             "compute_used": fmean(result.compute_used for result in own),
         }

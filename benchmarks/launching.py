@@ -19,11 +19,10 @@ from triton.runtime.jit import JITFunction
 
 from filterloop.kernels.attention import shared_prompt
 from filterloop.kernels.attention.triton_shared_prompt import TritonAttention
-from filterloop.models import fused_layers
+from filterloop.models import dense_layers, fused_layers
 from filterloop.models.loading import Model, autocast
+from filterloop.models.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from filterloop.records.jobs import Runtime
-from filterloop.training import dense_layers
-from filterloop.training.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from steps.work import SHAPES
 
 _CPU = torch.device("cpu")
@@ -56,7 +55,7 @@ def measure(repeats: int) -> dict[str, dict[str, float]]:
     with (
         patch.object(JITFunction, "run", lambda *arguments, **options: launches.append(None)),
         patch.object(shared_prompt, "_fastest", lambda *shape: TritonAttention),
-        patch.multiple(fused_layers, _agree=lambda *given: True, _rotation=lambda stock, *given: liger_rope(*given)),
+        patch.multiple(fused_layers, _agree=lambda *given: True, _rope=lambda stock, *given: liger_rope(*given)),
         patch.multiple(dense_layers, suits_liger=lambda runtime: True, _why_it_differs=lambda *given: None),
     ):
         models = {"transformers": narrow_model(dense=False), "filterloop": narrow_model(dense=True)}

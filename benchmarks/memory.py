@@ -24,7 +24,7 @@ from filterloop.records.jobs import Runtime, TrialJob
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.stepper import Stepper
+from filterloop.training.stepper import StepRunner
 from speed import apart
 from steps.work import SMOL, WORKS, write_model
 
@@ -53,7 +53,7 @@ def measure(model: Path, settings: tuple[str, ...]) -> dict[str, float]:
     on_gpu = torch.cuda.is_available()
     job = _job(model, settings, on_gpu)
     with Grader(job.config.reward, job.config.grading) as grader:
-        stepper = Stepper(job, Ranks(job.runtime, job.output), grader)
+        stepper = StepRunner(job, Ranks(job.runtime, job.output), grader)
         count = job.config.train.prompts_per_step
         # Adam's state exists from the second step.
         for step in range(2):

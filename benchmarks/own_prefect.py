@@ -16,6 +16,6 @@ def own_prefect(folder: Path) -> Iterator[dict[str, str]]:
         del os.environ[name]
     turn_off_usage_reports()
     address = Address.free()
-    with start_prefect(folder, address, folder / "server.log", for_people=True) as server:
+    with start_prefect(folder, address, folder / "server.log", with_ui=True) as server:
         server.wait_until_healthy(f"{address.url}/api")
         yield os.environ | prefect_environment(folder, f"{address.url}/api")

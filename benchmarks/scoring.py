@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from filterloop.kernels.curriculum.evidence import Trait, quantile_codes, quantity
+from filterloop.kernels.curriculum.evidence import Feature, quantile_codes, quantity
 from toy.decisions import BUDGETS, ROUNDS, Round, describe, errors_of_plans, saving
 
 _SAMPLES = 2000
@@ -28,7 +28,7 @@ class World:
     trained_share: float
     """Of the samples, in each round. Their training rollouts are free."""
 
-    def rounds(self, rng: np.random.Generator) -> tuple[list[Trait], Iterator[Round]]:
+    def rounds(self, rng: np.random.Generator) -> tuple[list[Feature], Iterator[Round]]:
         column, hidden = rng.normal(size=(2, _SAMPLES))
         logits = 4 * (np.sqrt(self.trait_says) * column + np.sqrt(1 - self.trait_says) * hidden) - 1
         return [quantity(quantile_codes(column, 24))], self._drift(logits, rng)
@@ -69,7 +69,7 @@ def main() -> None:
     worlds = {}
     for name, world in WORLDS.items():
         drawn = (world.rounds(np.random.default_rng(seed)) for seed in options.seeds)
-        worlds[name] = saving([errors_of_plans(traits, list(rounds), BUDGETS) for traits, rounds in drawn])
+        worlds[name] = saving([errors_of_plans(features, list(rounds), BUDGETS) for features, rounds in drawn])
         if not options.json:
             print(f"{name}: {describe(worlds[name])}", flush=True)
     # All worlds together: the generations that one plan needs over those that the other does.

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from filterloop.config.loading import load_config, save_config
 from filterloop.curriculum.evaluation import evaluate
-from filterloop.curriculum.filtering import count_dropped
 from filterloop.curriculum.policies import policy_of
+from filterloop.curriculum.rules import count_dropped
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
 from filterloop.records.intake import IntakeReport, Splits

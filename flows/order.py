@@ -91,10 +91,10 @@ def run_alignment(run: Run, start: Checkpoint) -> None:
         run = run.with_pairs(pairs := preferences(run, start))
         report_pairs(run, pairs)
     if settings.sft.enabled:
-        taught = examples(run, start, own, "align.sft.data") if (own := sft_data(run.config)) else pairs
-        assert taught is not None
-        upcoming = partial(stages_from_alignment, run.config, run.placer, start, taught, pairs)
-        tuned = after_preflight(sft, upcoming)(run, start, taught)
+        sft_rows = examples(run, start, own, "align.sft.data") if (own := sft_data(run.config)) else pairs
+        assert sft_rows is not None
+        upcoming = partial(stages_from_alignment, run.config, run.placer, start, sft_rows, pairs)
+        tuned = after_preflight(sft, upcoming)(run, start, sft_rows)
         report_sft(run, tuned)
         start = tuned.checkpoint
     if trains_reward_model(run.config):

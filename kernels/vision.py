@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from filterloop.kernels.arrays import Ints
-from filterloop.kernels.curriculum.selection import evenly_spaced
+from filterloop.kernels.curriculum.steering import evenly_spaced
 
 
 def frame_indices(frames: int, rate: float, *, fps: float, fewest: int, most: int, step: int) -> tuple[int, ...]:

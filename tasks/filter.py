@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from filterloop.curriculum.filtering import count_dropped
 from filterloop.curriculum.policies import policy_of
+from filterloop.curriculum.rules import count_dropped
 from filterloop.records.ledger import FilterFolder
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.stored import read_table

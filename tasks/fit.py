@@ -78,7 +78,7 @@ def describe_fitting(
                 resume_points=workspace.folder / "resume",
             )
             title = "SFT" if objective == "sft" else "Training the reward model"
-            worker = start_worker(run, workspace, title, "fit", job, placement.together())
+            worker = start_worker(run, workspace, title, "fit", job, placement.as_one_job())
             worker.wait(lambda event: _relay(run, curve, workspace, event), run.stop_if_due)
         metrics = {f"held_out/{name}": value for name, value in output.report.held_out.items()}
         run.tracking.log_metrics(workspace.mlflow_run, metrics)

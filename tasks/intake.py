@@ -80,7 +80,7 @@ def describe_reading(
             pairs=run.pairs and run.pairs.folder,
             trained=list(trained),
         )
-        run_worker(run, workspace, "Intake", "intake", job, placement.together())
+        run_worker(run, workspace, "Intake", "intake", job, placement.as_one_job())
         report = Splits(workspace.output).report
         counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
         run.tracking.log_metrics(workspace.mlflow_run, counts | report.left_out)

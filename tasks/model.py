@@ -32,7 +32,7 @@ def tiny_model(run: Run) -> Stage[Checkpoint]:
 
     def compute(workspace: Workspace) -> None:
         job = TinyModelJob(output=workspace.output / "model", sees_video=sees_video, config=run.config)
-        run_worker(run, workspace, "Building the model", "model", job, placement.together())
+        run_worker(run, workspace, "Building the model", "model", job, placement.as_one_job())
 
     libraries = placement.interpreter.minor_versions("torch", "transformers", "tokenizers")
     inputs = {"libraries": libraries} | ({"clips": clips.VERSION} if sees_video else {"questions": timeline.VERSION})

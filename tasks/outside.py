@@ -74,7 +74,7 @@ def describe_outside_training(
             folder=folder.folder,
             output=workspace.output,
         )
-        worker = start_worker(run, workspace, "Training", "train", job, placement.together())
+        worker = start_worker(run, workspace, "Training", "train", job, placement.as_one_job())
         worker.wait(lambda event: relay(workspace, event), run.stop_if_due)
 
     def read(folder: Path) -> Checkpoint:

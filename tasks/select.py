@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
 from filterloop.curriculum.evaluation import paired_scores
-from filterloop.curriculum.filtering import why_pool_is_too_small
+from filterloop.curriculum.rules import why_pool_is_too_small
 from filterloop.curriculum.selection import Rival, Standing, Verdict, judge
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.summary import Evaluation
@@ -26,7 +26,7 @@ def with_baseline(state: LoopState, validation: Evaluation) -> LoopState:
     if isinstance(state, Unknown):
         return state
     if isinstance(validation, Unknown):
-        return replace(state, standing=validation)
+        return replace(state, standing=cast(Standing, validation))
     score, files = validation.score, dict.fromkeys(get_args(Rival), validation.rollouts) if validation.rollouts else {}
     return replace(state, standing=Standing(current=score, best=score, last_gain=score), validations=files)
 

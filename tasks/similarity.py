@@ -22,7 +22,7 @@ def with_similarity(run: Run, data: Data) -> Stage[Data]:
             config=config, settings=config.filter.similar, samples=samples, output=workspace.output / _FILE
         )
         placement = run.placer.intake(config, with_device=bool(config.filter.similar.embedding))
-        run_worker(run, workspace, "Comparing the samples", "similarity", job, placement.together())
+        run_worker(run, workspace, "Comparing the samples", "similarity", job, placement.as_one_job())
 
     settings = config.filter.similar
     embedding = settings.embedding and fingerprint(settings.embedding, run.digests)

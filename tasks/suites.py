@@ -20,9 +20,9 @@ from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.runtime.kept_rounds import mention_trained_test_samples
 from filterloop.runtime.keys import adapter_inputs, asks_an_unpinned_server, rendering_inputs, rollout_inputs
 from filterloop.runtime.run import Run
-from filterloop.runtime.shards import Shards, write_wave
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data
+from filterloop.runtime.workers import Shards, write_wave
 from filterloop.store.cache import Workspace
 from filterloop.store.runs import find_run
 from filterloop.tasks.intake import describe_reading, given_prompt_inputs

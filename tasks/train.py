@@ -15,13 +15,12 @@ from filterloop.records.jobs import TrainJob
 from filterloop.records.ledger import History
 from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
-from filterloop.runtime.curves import Curve
+from filterloop.runtime.curves import Curve, StepWatch
 from filterloop.runtime.keys import rollout_inputs
 from filterloop.runtime.reward_models import critic_for
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data, Pool
-from filterloop.runtime.warn import StepWatch
 from filterloop.runtime.workers import start_worker
 from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
@@ -88,7 +87,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
             steering=policy.steering(history),
             ptx=ptx.folder if ptx else None,
         )
-        worker = start_worker(run, workspace, "Training", "train", job, placement.together())
+        worker = start_worker(run, workspace, "Training", "train", job, placement.as_one_job())
         worker.wait(lambda event: relay(workspace, event), run.stop_if_due)
 
     def read(folder: Path) -> Checkpoint:

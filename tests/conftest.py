@@ -55,7 +55,7 @@ def device_locks_of_our_own(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from filterloop.workers.tiny_model import build_tiny_model
+    from filterloop.models.tiny import build_tiny_model
 
     folder = tmp_path_factory.mktemp("tiny-model")
     build_tiny_model(folder)
@@ -87,7 +87,7 @@ def stand_in():
 def prefect_server(tmp_path_factory):
     """The variables that point at a real server."""
     folder, address = tmp_path_factory.mktemp("prefect"), Address.free()
-    with start_prefect(folder, address, folder / "server.log", for_people=False) as service:
+    with start_prefect(folder, address, folder / "server.log", with_ui=False) as service:
         service.wait_until_healthy(f"{address.url}/api")
         yield prefect_environment(folder, f"{address.url}/api")
 

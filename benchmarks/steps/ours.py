@@ -12,7 +12,7 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.source import SingleTurnSource
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.stepper import Batch, Stepper
+from filterloop.training.stepper import Batch, StepRunner
 from steps.clock import Clock, Figures
 from steps.work import LEARNING_RATE, Setting, Work
 
@@ -28,7 +28,7 @@ class _Given:
 def time_ours(work: Work, setting: Setting) -> Figures:
     job, clock = _job(work, setting), Clock(setting.on_gpu)
     with Grader(job.config.reward, job.config.grading) as grader:
-        stepper = Stepper(job, Ranks(job.runtime, job.output), grader)
+        stepper = StepRunner(job, Ranks(job.runtime, job.output), grader)
         if work.engine == "vllm":
             stepper.codec.end_tokens.clear()  # it refuses the one here, which lies beyond the vocabulary
         optimizer_step = stepper.learner.optimizer.step

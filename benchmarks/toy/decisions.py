@@ -10,9 +10,9 @@ import pandas as pd
 from filterloop.config.loading import load_config
 from filterloop.curriculum.adaptive.policy import are_wanted, assess
 from filterloop.curriculum.adaptive.waves import score_in_waves
-from filterloop.curriculum.scores import Tally
-from filterloop.kernels.curriculum.beliefs import Beliefs
-from filterloop.kernels.curriculum.evidence import Evidence, Trait
+from filterloop.curriculum.ledger import Tally
+from filterloop.kernels.curriculum.evidence import Evidence, Feature
+from filterloop.kernels.curriculum.posteriors import Posteriors
 
 ROUNDS = 5
 FIXED = 16
@@ -35,13 +35,13 @@ class Round:
     true_chance_to_differ: np.ndarray
 
 
-def errors_of_plans(traits: list[Trait], rounds: list[Round], budgets: Sequence[float]) -> dict[str, Any]:
+def errors_of_plans(features: list[Feature], rounds: list[Round], budgets: Sequence[float]) -> dict[str, Any]:
     """The fixed plan's share of wrong decisions at each threshold, and the adaptive one's generations and share."""
     truth = np.array([one.true_chance_to_differ >= _CONFIG.filter.min_chance for one in rounds])
     first = np.array([one.scores[:, :FIXED] for one in rounds])
     dissent = FIXED - (first[..., None] == first[..., None, :]).sum(-1).max(-1)
     fixed = [float(((dissent >= least) != truth).mean()) for least in (1, 2, 3)]
-    replays = (_replay(traits, rounds, budget) for budget in budgets)
+    replays = (_replay(features, rounds, budget) for budget in budgets)
     return {"fixed": fixed, "adaptive": [(spent, float((decided != truth).mean())) for spent, decided in replays]}
 
 
@@ -65,7 +65,7 @@ def seen_in(this_round: list[Evidence], samples: int) -> pd.DataFrame:
     return Tally(graded, graded, total, np.zeros(samples)).table(list(map(str, range(samples))))
 
 
-def _replay(traits: list[Trait], rounds: list[Round], budget: float) -> tuple[float, np.ndarray]:
+def _replay(features: list[Feature], rounds: list[Round], budget: float) -> tuple[float, np.ndarray]:
     samples, history, decided, spent = len(rounds[0].scores), [], [], 0
     for one in rounds:
         size, taken = one.training_scores.shape[1], np.zeros(samples, int)
@@ -80,12 +80,12 @@ def _replay(traits: list[Trait], rounds: list[Round], budget: float) -> tuple[fl
             taken[rows] += rollouts
             return Evidence.of(rows.repeat(rollouts), np.full(len(scores), one.step), scores, trained=False)
 
-        beliefs = Beliefs(traits, samples, Evidence.joined(*history), one.step)
-        score_in_waves(beliefs, _CONFIG, int(budget * samples), ask, np.random.default_rng(one.step))
+        posteriors = Posteriors(features, samples, Evidence.joined(*history), one.step)
+        score_in_waves(posteriors, _CONFIG, int(budget * samples), ask, np.random.default_rng(one.step))
         # As the score stage does: all of a sample's waves are one group, and the beliefs are made anew.
         rows, columns = np.nonzero(np.arange(Round.ROLLOUTS) < taken[:, None])
         history.append(Evidence.of(rows, np.full(len(rows), one.step), one.scores[rows, columns], trained=False))
-        beliefs = Beliefs(traits, samples, Evidence.joined(*history), one.step)
-        decided.append(are_wanted(assess(seen_in(history[-2:], samples), beliefs, size, _CONFIG.filter.min_chance)))
+        posteriors = Posteriors(features, samples, Evidence.joined(*history), one.step)
+        decided.append(are_wanted(assess(seen_in(history[-2:], samples), posteriors, size, _CONFIG.filter.min_chance)))
         spent += len(rows)
     return spent / samples / len(rounds), np.array(decided)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from filterloop.config.training import TrainConfig
 from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
-from filterloop.kernels.rl.losses import clipped_policy_loss
+from filterloop.kernels.rl.policy_losses import LossInputs, ppo_loss
 from filterloop.records.samples import Sample
 from toy.model import Transformer, counted, encode
 from toy.tasks import Task
@@ -96,9 +96,8 @@ class Learner:
             rows, first, copies = np.unique(rows, axis=0, return_index=True, return_counts=True)
             logp = self._model.logprobs(groups.prompts[rows[:, 0]], torch.from_numpy(rows[:, 1:]))
             advantage, weight = (torch.tensor(x[teaching].ravel()[first, None]).float() for x in (advantages, weights))
-            losses, _ = clipped_policy_loss(
-                logp, logp.detach(), advantage, low=loss.clip_low, high=loss.clip_high, dual=loss.dual_clip
-            )
+            clips = loss.clip_low, loss.clip_high, loss.dual_clip
+            losses, _ = ppo_loss(LossInputs(logp, logp.detach(), advantage, [], *clips))
             (losses * weight * torch.from_numpy(copies)[:, None]).sum().backward()
         _step(self._model, self._optimizer, self._settings.learning_rate)
         return int(lengths[teaching].sum())

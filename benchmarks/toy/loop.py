@@ -11,10 +11,10 @@ from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive.policy import assess, choose_pool, fewest_samples
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.adaptive.waves import budget, score_in_waves
-from filterloop.curriculum.filtering import filter_samples
-from filterloop.curriculum.scores import Tally
-from filterloop.kernels.curriculum.beliefs import Beliefs
+from filterloop.curriculum.ledger import Tally
+from filterloop.curriculum.rules import filter_samples
 from filterloop.kernels.curriculum.evidence import Evidence
+from filterloop.kernels.curriculum.posteriors import Posteriors
 from filterloop.kernels.curriculum.steering import Steering
 from filterloop.training.schedule import step_batches
 from toy.decisions import seen_in
@@ -41,8 +41,8 @@ class Loop:
         self._is_adaptive = config.filter.policy == "adaptive"
         if self._is_adaptive:
             similarity = Similarity.of(problems.samples[: len(self.pool)], config.filter.similar)
-            self.traits = list(similarity.traits().values())
-            self.beliefs = self._believe()
+            self.features = list(similarity.features().values())
+            self.posteriors = self._believe()
 
     def run(self) -> Iterator[object]:
         """Pauses after each step and each filter. It ends only if the pool does."""
@@ -56,7 +56,7 @@ class Loop:
     def train(self, number: int) -> Iterator[tuple[np.ndarray, Groups]]:
         config, train, steering = self.config, self.config.train, None
         if self._is_adaptive and config.filter.steer:
-            steering = Steering(self.beliefs, self.pool, train.group_size, config.filter.explore, None)
+            steering = Steering(self.posteriors, self.pool, train.group_size, config.filter.explore, None)
         for planned in step_batches(self.pool, train, config.seed, number):
             rows = steering.choose(len(planned), self._rng) if steering else np.array(planned)
             groups, evidence = self._sample(rows, train.group_size, trained=True)
@@ -71,12 +71,12 @@ class Loop:
     def filter(self) -> None:
         config = self.config
         if self._is_adaptive:
-            self.beliefs = self._believe()
+            self.posteriors = self._believe()
             rollouts = budget(config, len(self.pool))
-            score_in_waves(self.beliefs, config, rollouts, lambda rows, n, _: self._sample(rows, n)[1], self._rng)
+            score_in_waves(self.posteriors, config, rollouts, lambda rows, n, _: self._sample(rows, n)[1], self._rng)
             seen = seen_in(self.history[self._round_began :], len(self._ids))
             self._round_began = len(self.history)
-            scores = assess(seen, self.beliefs, config.train.group_size, config.filter.min_chance)
+            scores = assess(seen, self.posteriors, config.train.group_size, config.filter.min_chance)
             fewest = fewest_samples(config)
             self.pool = np.flatnonzero(choose_pool(scores, None, config.filter, fewest, self._rng)["kept"])
         elif config.filter.policy != "none":
@@ -85,8 +85,8 @@ class Loop:
             scores = Tally.of(pa.table(columns | {"finish_reason": ["stop"] * groups.scores.size}), ids).table(ids)
             self.pool = np.array(filter_samples(scores, self._ids, config.filter, self.steps)[0], int)
 
-    def _believe(self) -> Beliefs:
-        return Beliefs(self.traits, len(self._ids), Evidence.joined(*self.history), self.steps)
+    def _believe(self) -> Posteriors:
+        return Posteriors(self.features, len(self._ids), Evidence.joined(*self.history), self.steps)
 
     def _sample(self, rows: np.ndarray, rollouts: int, *, trained: bool = False) -> tuple[Groups, Evidence]:
         groups = self.learner.sample(self.problems, rows, rollouts)

@@ -72,7 +72,7 @@ def decision_errors(task: str, learning_rate: float, seed: int, folder: Path) ->
             steps = steps.repeat([len(rows) for rows, _ in groups])
             truth = [_chance_to_differ(row, training.shape[1]) for row in scores[:, Round.ROLLOUTS :]]
             rounds.append(Round(loop.steps, rows, steps, training, scores[:, : Round.ROLLOUTS], np.array(truth)))
-        return errors_of_plans(loop.traits, rounds, BUDGETS)
+        return errors_of_plans(loop.features, rounds, BUDGETS)
 
     return _kept(folder, ["decisions", task, learning_rate, seed], measure)
 

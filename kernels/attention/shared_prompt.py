@@ -71,11 +71,11 @@ class PackedRow:
         self._device = device
         self._prepared: dict[Backend, RowAttention] = {}
 
-    def attention(self, way: Backend) -> RowAttention:
+    def attention(self, backend: Backend) -> RowAttention:
         """Return the backend's attention for this row. It is prepared once for all layers."""
-        if way not in self._prepared:
-            self._prepared[way] = way(*self._lengths, self._device)
-        return self._prepared[way]
+        if backend not in self._prepared:
+            self._prepared[backend] = backend(*self._lengths, self._device)
+        return self._prepared[backend]
 
     def fastest_attention(self, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> RowAttention:
         return self.attention(_fastest(self._device, dtype, heads, key_heads, width))
@@ -115,10 +115,12 @@ class TwoCalls:
 
 
 def shared_prompt_attention(
-    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, way: Backend | None = None
+    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float, backend: Backend | None = None
 ) -> Tensor:
     """The query and the result are [tokens, heads, width]. Key and value are [tokens, key heads, width]."""
-    attention = row.attention(way) if way else row.fastest_attention(query.dtype, query.shape[1], *key.shape[1:])
+    attention = (
+        row.attention(backend) if backend else row.fastest_attention(query.dtype, query.shape[1], *key.shape[1:])
+    )
     output: Tensor = _SharedPromptAttention.apply(query, key, value, attention, scale)
     return output
 
@@ -137,7 +139,7 @@ def _fastest(device: torch.device, dtype: torch.dtype, heads: int, key_heads: in
 
 
 def agrees_with_two_calls(
-    way: Backend, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
+    backend: Backend, device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
 ) -> bool:
     """Whether a backend's output and gradients match those of `TwoCalls`, on a row that spans several tiles."""
     prefixes, branches, scale = [200, 3], [[150, 1, 20], [10]], width**-0.5
@@ -151,7 +153,7 @@ def agrees_with_two_calls(
         output, sums = attention.forward(tuple(inputs), scale)
         return map(Tensor.float, (output, *attention.backward(gradient, tuple(inputs), output, sums, scale)))
 
-    pairs = zip(*(results(one(prefixes, branches, device)) for one in (way, TwoCalls)), strict=True)
+    pairs = zip(*(results(one(prefixes, branches, device)) for one in (backend, TwoCalls)), strict=True)
     return all((found - expected).norm() < 0.02 * expected.norm() for found, expected in pairs)
 
 

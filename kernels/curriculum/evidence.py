@@ -58,7 +58,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Trait:
+class Feature:
     """A feature of the samples, as columns of the regression that gives their priors."""
 
     codes: NDArray[np.integer]
@@ -67,19 +67,19 @@ class Trait:
     """Its shape is [values, dimensions]. Over the samples it has mean 0 and a total variance of 1."""
 
 
-def category(codes: NDArray[np.integer]) -> Trait:
+def category(codes: NDArray[np.integer]) -> Feature:
     return _standardised(codes, np.eye(int(codes.max()) + 1))
 
 
-def quantity(codes: NDArray[np.integer]) -> Trait:
+def quantity(codes: NDArray[np.integer]) -> Feature:
     """Each dimension is the step from one value to the next, so that neighbours share their evidence."""
     return _standardised(codes, np.tri(int(codes.max()) + 1, k=-1)[:, :-1])
 
 
-def _standardised(codes: NDArray[np.integer], basis: NDArray[np.float64]) -> Trait:
+def _standardised(codes: NDArray[np.integer], basis: NDArray[np.float64]) -> Feature:
     shares = np.bincount(codes) / len(codes)
     centred = basis - shares @ basis
-    return Trait(codes, (centred / np.sqrt((shares @ centred**2).sum())).astype(np.float32))
+    return Feature(codes, (centred / np.sqrt((shares @ centred**2).sum())).astype(np.float32))
 
 
 def quantile_codes(values: NDArray[np.float64], most: int) -> Ints:

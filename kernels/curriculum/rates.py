@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from filterloop.kernels.arrays import Floats, Ints
-from filterloop.kernels.curriculum.evidence import Trait
+from filterloop.kernels.curriculum.evidence import Feature
 
 _RECENT_GROUPS = 4096
 _FIRST_STRENGTH, _FIRST_DRIFT = 1.0, 0.005
@@ -32,9 +32,9 @@ _GROUP = np.dtype(
 
 
 class Rates:
-    def __init__(self, features: Sequence[Trait], samples: int) -> None:
+    def __init__(self, features: Sequence[Feature], samples: int) -> None:
         self.strength, self.drift = _FIRST_STRENGTH, _FIRST_DRIFT
-        self._features = [Trait(np.zeros(samples, np.int8), np.ones((1, 1), np.float32)), *features]
+        self._features = [Feature(np.zeros(samples, np.int8), np.ones((1, 1), np.float32)), *features]
         self._owners = np.repeat(np.arange(len(self._features)), [feature.basis.shape[1] for feature in self._features])
         self._coefficients = np.zeros(len(self._owners))
         self._penalties = np.array([_MEAN_PENALTY, *[1.0] * len(features)])
@@ -54,7 +54,7 @@ class Rates:
             at, now = rows[turn], steps[turn]
             had_hits, had_misses, age = self._hits[at], self._misses[at], now - self._seen_at[at]
             old_hits[turn], old_misses[turn], ages[turn] = had_hits, had_misses, age
-            decay = fading(had_hits + had_misses, self.drift * age)
+            decay = decay_factor(had_hits + had_misses, self.drift * age)
             self._hits[at], self._misses[at] = decay * had_hits + hits[turn], decay * had_misses + misses[turn]
             self._seen_at[at] = now
         latest = [values[-_RECENT_GROUPS:] for values in (rows, steps, hits, misses, old_hits, old_misses, ages)]
@@ -69,7 +69,7 @@ class Rates:
             return
         design = np.hstack([feature.basis[feature.codes[self._recent["row"]]] for feature in self._features])
         for _ in range(iterations):
-            weights = fading(_TRIALS_IN_A_PRIOR, self.drift * (self._recent["step"][-1] - self._recent["step"]))
+            weights = decay_factor(_TRIALS_IN_A_PRIOR, self.drift * (self._recent["step"][-1] - self._recent["step"]))
             self._fit_coefficients(design, weights)
             self._fit_strength_and_drift(_prior_mean(design @ self._coefficients.astype(np.float32)), weights)
         logits = np.zeros(len(self._priors))
@@ -109,14 +109,14 @@ class Rates:
         def objective(strength: float, drift: float) -> float:
             shapes = self._before_each_group(priors, strength, drift)
             strays = np.log([strength / _FIRST_STRENGTH, drift / _FIRST_DRIFT]) / [_STRENGTH_LEEWAY, _DRIFT_LEEWAY]
-            fit = weights @ log_chance(*shapes, self._recent["hits"], self._recent["misses"])
+            fit = weights @ log_likelihood(*shapes, self._recent["hits"], self._recent["misses"])
             return float(fit - strays @ strays / 2)
 
         self.strength = _newton_step(lambda strength: objective(strength, self.drift), self.strength)
         self.drift = _newton_step(lambda drift: objective(self.strength, drift), self.drift)
 
 
-def fading(trials: Floats | float, change: Floats) -> Floats:
+def decay_factor(trials: Floats | float, change: Floats) -> Floats:
     """Return the factor by which counts decay once the rate has drifted.
 
     A drift adds to the variance, which goes as 1 / trials. So no amount of old evidence is worth more than 1 / change
@@ -132,13 +132,13 @@ def chance_of_only_hits(a: Floats, b: Floats, trials: int) -> Floats:
     return chance
 
 
-def log_chance(a: Floats, b: Floats, hits: Floats, misses: Floats) -> Floats:
+def log_likelihood(a: Floats, b: Floats, hits: Floats, misses: Floats) -> Floats:
     """Return the log-likelihood under Beta(a, b) of one sequence with these counts, which need not be integers."""
     return _log_beta(a + hits, b + misses) - _log_beta(a, b)
 
 
 def slope_and_information(a: Floats, b: Floats, hits: Floats, misses: Floats) -> tuple[Floats, Floats]:
-    """Return the slope of `log_chance` as weight moves from b to a, and the curvature that the variance implies."""
+    """Return the slope of `log_likelihood` as weight moves from b to a, and the curvature that the variance implies."""
     slope = _digamma(a + hits) - _digamma(a) - _digamma(b + misses) + _digamma(b)
     trials = hits + misses
     return slope, trials * (a + b + 1) / (a * b * (a + b + trials))
@@ -164,7 +164,7 @@ def _prior_mean(logits: NDArray[np.floating]) -> Floats:
 
 
 def _shapes(priors: Floats, strength: float, hits: Floats, misses: Floats, change: Floats) -> tuple[Floats, Floats]:
-    decay = fading(hits + misses, change)
+    decay = decay_factor(hits + misses, change)
     return strength * priors + decay * hits, strength * (1 - priors) + decay * misses
 
 

@@ -1,11 +1,55 @@
 """Dynamic sampling: drawing each training step's samples by their posteriors."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from filterloop.kernels.arrays import Floats, Ints
-from filterloop.kernels.curriculum.beliefs import Beliefs
 from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.kernels.curriculum.selection import highest
+from filterloop.kernels.curriculum.posteriors import Posteriors
+
+
+# MERGED: Ways to choose k of n items.
+def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
+    """Return k positions from 0 to n - 1, exactly as Time-R1 rounds torch.linspace to get them.
+
+    linspace works in float32 and counts its second half back from the end. Both decide which way a half falls.
+    """
+    if k >= n or k == 1:
+        return np.arange(min(n, k))
+    # Beyond a few million, float32's rounding errors would make neighbouring positions collide.
+    real = np.float32 if n <= 2**20 else np.float64
+    i: NDArray[np.floating] = np.arange(k).astype(real)
+    step = real(n - 1) / real(k - 1)
+    positions = np.where(i < k // 2, step * i, real(n - 1) - step * (real(k - 1) - i))
+    return np.unique(np.round(positions).astype(np.int64))
+
+
+def weighted_draw(log_weights: NDArray[np.float64], k: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """Draw k positions without replacement, in order of drawing. With Gumbel noise no weight can underflow."""
+    return np.argsort(-(log_weights + rng.gumbel(size=len(log_weights))))[:k]
+
+
+def highest(
+    keys: NDArray[np.float64],
+    k: int,
+    rng: np.random.Generator,
+    shares: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None,
+) -> NDArray[np.int64]:
+    """Return the positions of the k highest keys, in ascending order.
+
+    `shares` gives each position's class and each class's size. The classes then take turns in proportion to their
+    sizes, from a random start, and one that runs out leaves its turns to the others.
+    """
+    if k >= len(keys):
+        return np.arange(len(keys))
+    if shares:
+        classes, sizes = shares
+        order = np.lexsort((-keys, classes))
+        ranks = np.empty(len(keys))
+        ranks[order] = np.arange(len(keys)) - np.searchsorted(classes[order], classes[order])
+        keys = -(ranks + rng.random(len(sizes))[classes]) / sizes[classes]
+    return np.sort(np.argpartition(-keys, k)[:k])
+
 
 _CHANCE_EXPONENT = 1.5
 """With a higher exponent more groups differ, but the model learns less: rare successes on hard samples are lost."""
@@ -21,9 +65,11 @@ def log_priority(chance_to_differ: Floats, uses: Ints) -> Floats:
 class Steering:
     """Chooses each step's samples from the pool. Its state follows from the steps that it has observed."""
 
-    def __init__(self, beliefs: Beliefs, pool: Ints, group_size: int, explore: float, sources: Ints | None) -> None:
+    def __init__(
+        self, posteriors: Posteriors, pool: Ints, group_size: int, explore: float, sources: Ints | None
+    ) -> None:
         """If `sources` gives each sample's source, each source keeps the share that it has among all samples."""
-        self._beliefs = beliefs
+        self._beliefs = posteriors
         self._pool = np.sort(pool)
         self._group_size = group_size
         self._explore = explore

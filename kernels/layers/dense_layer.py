@@ -26,7 +26,7 @@ class LayerSteps:
     RMSNorm, RoPE and SwiGLU also return a backward function. It is called once at most, and may overwrite its input.
     """
 
-    def product(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return linear(rows, weight, bias)
 
     def rows_gradient(self, gradient: Tensor, weight: Tensor, onto: Tensor | None) -> Tensor:
@@ -170,7 +170,7 @@ class _Layer:
         return halfway, gated, back
 
     def matmul(self, name: str, rows: Tensor) -> Tensor:
-        return self._steps.product(rows, self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
+        return self._steps.matmul(rows, self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
 
     def _matmul_back(self, name: str, rows: Tensor, gradient: Tensor, onto: Tensor | None = None) -> Tensor:
         self.gradients[f"{name}.weight"] = self._steps.weight_gradient(gradient, rows)

@@ -27,7 +27,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 class OneDnnSteps(LayerSteps):
-    def product(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _by_blocks(rows, weight, bias)
 
     def rows_gradient(self, gradient: Tensor, weight: Tensor, onto: Tensor | None) -> Tensor:

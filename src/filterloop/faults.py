@@ -33,7 +33,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return _shows(error, _MEMORY_SIGNS)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_retryable(error: BaseException) -> bool:
     """Whether a retry may help, because a network, another rank or a device is at fault."""
     by_type = any(kind.__name__ in _PASSING_TYPES for cause in _causes(error) for kind in type(cause).__mro__)
     return by_type or _shows(error, ("connection closed by peer", "connection reset by peer", "timed out waiting"))

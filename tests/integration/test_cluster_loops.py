@@ -35,7 +35,7 @@ def network(tmp_path):
 def shell(network, tmp_path):
     """On the head, with a Prefect server that the nodes reach."""
     address = Address.free(ADDRESSES["head"])
-    with start_prefect(tmp_path / "prefect", address, tmp_path / "prefect.log", for_people=False) as server:
+    with start_prefect(tmp_path / "prefect", address, tmp_path / "prefect.log", with_ui=False) as server:
         server.wait_until_healthy(f"{address.url}/api")
         yield Shell(
             tmp_path, prefect_environment(tmp_path / "prefect", f"{address.url}/api"), prefix=network.prefix("head")

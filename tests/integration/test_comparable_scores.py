@@ -27,7 +27,7 @@ from filterloop.records.intake import Splits
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.records.stored import write_table
 from filterloop.runtime.state import Pool
-from filterloop.tasks.select import first_state, select
+from filterloop.tasks.select import first_state, next_state, select, with_baseline
 
 COPIES = {
     "spaces": lambda text: text.replace(" ", "  ") + "\n",
@@ -104,13 +104,15 @@ def test_checkpoints_are_compared_on_the_samples_graded_in_both(tmp_path, start,
 
     quiet, pool = SimpleNamespace(weights=str, say=print, log_metrics=print), Pool(tmp_path, 99, {})
     run = SimpleNamespace(config=config_with(), round=0, digests=quiet, display=quiet, tracking=quiet)
-    before = first_state(run, SimpleNamespace(start=Checkpoint(model=tmp_path)), validation("start", start), pool)
+    before = first_state(run, SimpleNamespace(start=Checkpoint(model=tmp_path)), pool)
+    before = with_baseline(before, validation("start", start))
     own = validation("candidate", candidate)
     assert (own.score >= before.standing.best) != is_best, "the plain means say the opposite"
-    stage = select.describe(run, before, Checkpoint(model=tmp_path / "new"), own, pool)
+    stage = select.describe(run, before, new := Checkpoint(model=tmp_path / "new"), own)
     stage.compute(SimpleNamespace(output=tmp_path, mlflow_run=""))
     assert Verdict.read(tmp_path / "verdict.json").is_best == is_best
-    assert stage.read(tmp_path).validations["best"].name == ("candidate" if is_best else "start")
+    after = next_state(run, before, stage.read(tmp_path), new, own, pool)
+    assert after.validations["best"].name == ("candidate" if is_best else "start")
 
 
 @pytest.mark.parametrize(("rate", "is_destroyed"), [(1e3, True), (1, True), (3e-3, False)])

@@ -54,7 +54,7 @@ def cluster(request, tmp_path_factory):
 
 def test_ranks_fill_uneven_nodes_in_the_stages_surroundings(cluster, stand_in, tmp_path):
     surroundings = {"env": {"NCCL_DEBUG": "it's $HOME", "TEST_TOKEN": None}, "setup": ["export SET_UP=$NCCL_DEBUG"]}
-    job = stand_in(tmp_path, placement_on(cluster, 8, **surroundings).together(), cluster)
+    job = stand_in(tmp_path, placement_on(cluster, 8, **surroundings).as_one_job(), cluster)
     ranks = job.environments()
     job.finish()
     per_host = Counter(rank["HOST"] for rank in ranks)
@@ -74,7 +74,7 @@ def test_ranks_fill_uneven_nodes_in_the_stages_surroundings(cluster, stand_in, t
 
 
 def test_a_failure_shows_the_log_of_its_host_and_the_others_keep_their_progress(cluster, stand_in, tmp_path):
-    job = stand_in(tmp_path, placement_on(cluster, 6).together(), cluster)
+    job = stand_in(tmp_path, placement_on(cluster, 6).as_one_job(), cluster)
     job.environments()
     (tmp_path / "fail.5").touch()
     with pytest.raises(StageFailed, match=r"(?s)exited with status 3.*the last words of rank 5"):
@@ -84,10 +84,10 @@ def test_a_failure_shows_the_log_of_its_host_and_the_others_keep_their_progress(
 
 def test_shards_have_devices_of_their_own_and_a_job_with_none_left_waits(cluster, stand_in, tmp_path):
     placement = placement_on(cluster, devices_each=3, env={"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"})
-    shards = [stand_in(tmp_path / str(n), one, cluster) for n, one in enumerate(placement.apart(2))]
+    shards = [stand_in(tmp_path / str(n), one, cluster) for n, one in enumerate(placement.as_separate_jobs(2))]
     given = [shard.environments()[0] for shard in shards]
     assert len({(one["HOST"], name) for one in given for name in one["CUDA_VISIBLE_DEVICES"].split(",")}) == 6
-    never, later = (stand_in(tmp_path / name, placement.apart(1)[0], cluster) for name in ("never", "later"))
+    never, later = (stand_in(tmp_path / name, placement.as_separate_jobs(1)[0], cluster) for name in ("never", "later"))
     wait_for(lambda: never.is_waiting and later.is_waiting)
     never.cancel()
     assert not list(tmp_path.glob("*er/env.*"))

@@ -14,7 +14,8 @@ from filterloop.records.chunks import ChunkQueue
 from filterloop.records.rollouts import plan_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
-from filterloop.rollouts.source import SingleTurnSource, generate
+from filterloop.rollouts.episodes import run_episodes, single_turn
+from filterloop.rollouts.source import SingleTurnSource
 from scripted_models import build_scripted_models
 from vllm_servers import vllm_server
 
@@ -42,6 +43,10 @@ def grader():
     config = config_with("reward=[math, format]")
     with Grader(config.reward, config.grading) as started:
         yield started
+
+
+def generate(engine, codec, requests):
+    return (generation for _, generation in run_episodes(engine, codec, map(single_turn, requests)))
 
 
 def requests_for(job, questions):

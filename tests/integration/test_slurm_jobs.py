@@ -33,7 +33,7 @@ def submit(slurm, stand_in, tmp_path):
 
     def submit_with(**sbatch):
         launcher = SlurmLauncher(tmp_path)
-        job = stand_in(tmp_path / "jobs/train", placement_on(launcher, 2, sbatch=sbatch).together(), launcher)
+        job = stand_in(tmp_path / "jobs/train", placement_on(launcher, 2, sbatch=sbatch).as_one_job(), launcher)
         return job, job.environments()[0]["SLURM_JOB_ID"]
 
     return submit_with

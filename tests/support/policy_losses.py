@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from filterloop.training.grpo import grpo_loss
 
 from filterloop.kernels.rl.advantages import rollout_weights
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, MicroBatch
+from filterloop.training.losses import PolicyLoss
 
 
 def double(values):
@@ -25,7 +25,7 @@ def loss_of(case, advantages, settings):
         reference_logp=double(case["ref_logp"])[mask] if "ref_logp" in case else None,
     )
     logp = double(case["logp"]).requires_grad_()
-    loss, sums = grpo_loss(logp[mask], batch, settings)
+    loss, sums = PolicyLoss(settings).grpo(logp[mask], batch)
     loss.backward()
     assert loss.item() == pytest.approx(case["expected"]["loss"], abs=1e-6), case
     assert logp.grad.numpy() == pytest.approx(np.array(case["expected"]["grad_logp"]), abs=1e-6), case

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from filterloop.toys.tokenizer import train_tokenizer
+from filterloop.models.tiny import train_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}] {{ m.content }}<stop>{% endfor %}"

@@ -4,8 +4,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from filterloop.toys.tokenizer import train_tokenizer
-from filterloop.workers.tiny_video_model import qwen_settings, qwen_tokenizer
+from filterloop.models.tiny import train_tokenizer
+from filterloop.models.tiny_video import qwen_settings, qwen_tokenizer
 
 QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 VISION_FAMILIES = (*QWEN, "smolvlm")

@@ -10,16 +10,15 @@ import pandas as pd
 from pydantic import ValidationError
 
 from filterloop import plugins
-from filterloop.api.files import files_of
+from filterloop.api.inspecting import files_of
 from filterloop.config.curriculum import FilterConfig
-from filterloop.config.data_options import data_settings
+from filterloop.config.loading import data_settings
 from filterloop.config.task import DataConfig, folder_and_split
-from filterloop.curriculum.filtering import count_dropped, describe_dropped, filter_samples
-from filterloop.curriculum.rules import load_rule
+from filterloop.curriculum.rules import count_dropped, describe_dropped, filter_samples, load_rule
 from filterloop.data.formats.fields import column_name
 from filterloop.data.io.copying import copy_rows, require_output, require_replaceable
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick
+from filterloop.data.io.rows import RowRef
 from filterloop.data.io.score_columns import DIFFICULTY, USUAL_COLUMNS, scores_by_id, scores_in_column, whole_rows
 from filterloop.data.source_rows import origins_by_reading, picks_of
 from filterloop.errors import BadInput
@@ -41,7 +40,7 @@ class Filtered:
 class _Candidates:
     rows: int
     scores: pd.DataFrame
-    picks: dict[str, Pick]
+    picks: dict[str, RowRef]
     left_out: Counter[str]
     """The number of rows that the policy is not shown, for each reason."""
     warnings: list[str]
@@ -106,7 +105,7 @@ def _names(files: Sequence[DataFile]) -> str:
 def _scored_in_a_column(
     files: Sequence[DataFile], named: str | None, *, needs_scores: bool, keeps_all: bool
 ) -> _Candidates:
-    column, by_row = None, dict[Pick, float]()
+    column, by_row = None, dict[RowRef, float]()
     for place, file in enumerate(files):
         own, found = scores_in_column(file, named)
         if own is None and needs_scores:
@@ -115,7 +114,7 @@ def _scored_in_a_column(
                 "--score-column, or give what `filterloop score --out` wrote with --scores."
             )
         column = column or own
-        by_row |= {Pick(place, number): score for number, score in found.items()}
+        by_row |= {RowRef(place, number): score for number, score in found.items()}
     picks = {str(position): pick for position, pick in enumerate(by_row)}
     scores = pd.DataFrame({"id": list(picks), "score": list(by_row.values())})
     # As in Time-R1, `random` too draws only from rows that have a score.

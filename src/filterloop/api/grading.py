@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from filterloop import plugins
-from filterloop.api.files import files_of
-from filterloop.config.data_options import data_settings
+from filterloop.api.inspecting import files_of
+from filterloop.config.loading import data_settings
 from filterloop.config.paths import anchored
 from filterloop.config.schema import Config
 from filterloop.config.task import (
@@ -31,7 +31,7 @@ from filterloop.data.formats.builtin import Format, load_format
 from filterloop.data.formats.fields import Fields, column_name, find_key, get_field
 from filterloop.data.formats.layouts import find_column, find_roles, map_columns, roles_by_column
 from filterloop.data.formats.messages import has_media_columns
-from filterloop.data.formats.samples import Options, read_row, to_sample
+from filterloop.data.formats.samples import RowOptions, read_row, to_sample
 from filterloop.data.io.cells import may_grade_spans, read_cells
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import Row
@@ -42,7 +42,7 @@ from filterloop.records.jobs import RolloutJob, Runtime
 from filterloop.records.media import MediaAccess
 from filterloop.records.samples import Sample, message_text
 from filterloop.rewards.builtin import BUILTIN_REWARDS, builtin_reward
-from filterloop.rewards.functions import Attempt, Work
+from filterloop.rewards.functions import Attempt, GradingGroup
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Value
 from filterloop.rewards.models import ModelsInAChild
@@ -108,7 +108,7 @@ def grade(
     results: list[Graded] = []
     waiting: deque[int] = deque()
 
-    def readable() -> Iterator[Work]:
+    def readable() -> Iterator[GradingGroup]:
         for row in source:
             try:
                 work = reader.work(row)
@@ -141,7 +141,7 @@ def _reward_source(reward: str) -> dict[str, str]:
     return {"name": plugins.anchor(reward, Path.cwd())}
 
 
-def _function_values(part: RewardPart, settings: GradingConfig, rows: Iterable[Work]) -> Iterator[Value]:
+def _function_values(part: RewardPart, settings: GradingConfig, rows: Iterable[GradingGroup]) -> Iterator[Value]:
     with Grader([part], settings) as grader:
         yield from (value for [[value]] in grader.values_of_all(rows))
 
@@ -186,7 +186,7 @@ class CompletionReader:
         said = {name: value or "" for name, value in fields.items() if roles.get(name) == "completion"}
         return Row(row.number, fields | said, row.problem)
 
-    def work(self, row: Row) -> Work:
+    def work(self, row: Row) -> GradingGroup:
         """Raises ValueError, with the reason, for a row that has no completion or does not fit its format."""
         if row.problem:
             raise ValueError(row.problem)
@@ -220,7 +220,7 @@ class CompletionReader:
             fields["completion"] = "graded"  # beside a completion, a `label` is a verdict on it and no answer
         if not has_media_columns(fields):  # a reward model reads those itself
             with suppress(ValueError):
-                sample = read_row(fields, "train", Options(self.columns, trusts_answer=self.trusts_answer)).sample
+                sample = read_row(fields, "train", RowOptions(self.columns, trusts_answer=self.trusts_answer)).sample
                 return sample.prompt, sample.answer
         roles = find_roles(fields, self.columns, trusts_answer=self.trusts_answer)
         prompt, answer = roles.prompt.value, roles.answer.value
@@ -245,7 +245,7 @@ def _opening(prompt: Any) -> str:
     return "".join(_CLOSING_TAGS.findall(prompt)) if isinstance(prompt, str) else ""
 
 
-def _model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> Iterator[Value]:
+def _model_values(part: RewardPart, rows: Iterable[GradingGroup], media_root: Path) -> Iterator[Value]:
     """Grades each row's single completion with a reward model, which runs in a child process."""
     folder = find_score_model(str(part.model), "reward")
     part = part.model_copy(update={"model": str(folder)})
@@ -269,7 +269,9 @@ def _model_values(part: RewardPart, rows: Iterable[Work], media_root: Path) -> I
             yield from (entry if isinstance(entry, Value) else next(values)[0][0] for entry in read)
 
 
-def _with_probed_media(rows: Iterable[Work], config: Config, media: MediaAccess) -> Iterator[Work | Value]:
+def _with_probed_media(
+    rows: Iterable[GradingGroup], config: Config, media: MediaAccess
+) -> Iterator[GradingGroup | Value]:
     with ExitStack() as stack:
         prober = None
         if family_of(Path(config.model)):

@@ -1,22 +1,50 @@
 """How data files are read, with no model and no config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from filterloop.config.data_options import data_settings
-from filterloop.config.task import MediaConfig
-from filterloop.data.answers import answer_vet
+from filterloop.config.loading import data_settings
+from filterloop.config.task import DataConfig, MediaConfig
+from filterloop.data.formats.fields import find_key, get_field
 from filterloop.data.io.sources import find_files
-from filterloop.data.reading import PAST_THE_END, SampleReader
+from filterloop.data.reading import PAST_THE_END, SampleCheck, SampleReader
+from filterloop.errors import BadInput
 from filterloop.records.intake import SetAside
 from filterloop.records.media import Medium
 from filterloop.records.samples import Sample
 from filterloop.report.text import without_nan
+from filterloop.rewards.answers.options import OPTION_KEYS, letters_named, option_texts
+from filterloop.rewards.builtin import why_unmatchable
 from filterloop.store.home import Home
+
+
+# MERGED: Finds the samples whose answer no completion could match, whatever the reward.
+def answer_check(first_samples: Iterable[Sample]) -> SampleCheck:
+    """A judge can grade a prose answer, so prose is refused only in a mathematics data set."""
+    are_values = [_is_a_value(sample.answer) for sample in first_samples]
+    is_mathematics = sum(are_values) >= len(are_values) / 2
+
+    def check(sample: Sample) -> None:
+        columns, answer = sample.columns, sample.answer
+        is_a_solution = find_key(columns, ("problem", "question")) and answer == get_field(columns, ("solution",))
+        if option_texts(get_field(columns, OPTION_KEYS)):
+            if isinstance(answer, str | int | float) and not letters_named(sample):
+                raise ValueError("its answer is none of its options, so no completion could match it")
+        elif isinstance(answer, str) and (is_mathematics or is_a_solution) and (reason := why_unmatchable(answer)):
+            raise ValueError(f"{reason}, so no completion could match it")
+
+    return check
+
+
+def _is_a_value(answer: object) -> bool:
+    text = str(answer).strip()
+    is_short = len(text.split()) <= 3 or text.startswith(("$", "\\"))
+    return isinstance(answer, str | int | float) and is_short and any(map(str.isdigit, text))
+
 
 _ROWS_TO_INFER_THE_TASK = 200
 
@@ -42,7 +70,7 @@ def inspect(
     settings = data_settings(sources, format, columns, media_root)
     files = find_files(settings.train, Home.locate().downloads)
     first = SampleReader(settings, lambda sample: None, takes_media=True, files=files)
-    vet = answer_vet(islice(first.samples("train", "train", settings.train), _ROWS_TO_INFER_THE_TASK))
+    vet = answer_check(islice(first.samples("train", "train", settings.train), _ROWS_TO_INFER_THE_TASK))
     with ExitStack() as stack:
         prober = None
         if open_media:
@@ -77,3 +105,12 @@ def _part(medium: Medium) -> dict[str, Any]:
         part |= {"width": facts.width, "height": facts.height}
         part["seconds"] = facts.frames / facts.rate if medium.kind == "video" else None
     return {name: value for name, value in part.items() if value is not None}
+
+
+# MERGED: The files that a single step reads.
+def files_of(settings: DataConfig) -> dict[str, list[Path]]:
+    """Returns each source's local files. Raises BadInput for generated data, which has none."""
+    found = find_files(settings.train, Home.locate().downloads)
+    if generated := [source for source in settings.train if source not in found]:
+        raise BadInput(f"{generated[0]} is made when it is needed, and has no file.")
+    return found

@@ -78,7 +78,7 @@ def _prefect_server(home: Home) -> Iterator[Callable[[], None]]:
             os.environ.setdefault(CLIENT_PASSWORD, password)
         yield _require_credentials
     else:
-        with own_prefect(home, Address.free(), for_people=False) as server:
+        with own_prefect(home, Address.free(), with_ui=False) as server:
             yield server.wait_until_ready
 
 
@@ -105,7 +105,7 @@ class OwnPrefect:
 
 
 @contextmanager
-def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[OwnPrefect]:
+def own_prefect(home: Home, address: Address, *, with_ui: bool) -> Iterator[OwnPrefect]:
     """Starts a server in the background, and points this process and its children at it."""
     folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
     require_separate_databases(home.tracking_uri, prefect_database_url(folder))
@@ -117,7 +117,7 @@ def own_prefect(home: Home, address: Address, *, for_people: bool) -> Iterator[O
     with ExitStack() as starting:
         # Two servers must not create or migrate the database at once.
         starting.enter_context(FileLock(home.lock("prefect")))
-        with start_prefect(folder, address, home.subfolder("logs") / "prefect.log", for_people=for_people) as service:
+        with start_prefect(folder, address, home.subfolder("logs") / "prefect.log", with_ui=with_ui) as service:
             yield OwnPrefect(api_url, service, starting)
 
 

@@ -40,7 +40,7 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
         if generated := generate_unless_given(home):
             os.environ[SERVER_PASSWORD] = generated
         stack.enter_context(holding_parameters())
-        prefect = stack.enter_context(own_prefect(home, address, for_people=True))
+        prefect = stack.enter_context(own_prefect(home, address, with_ui=True))
         services = [prefect.service]
         mlflow_url = _mlflow_ui(home, host, mlflow_port, stack, services)
         prefect.wait_until_ready()

@@ -1,11 +1,11 @@
-"""`filterloop init`, `schema` and `check`: writing a config and checking it."""
+"""`filterloop init` and `schema`: help with writing a config."""
 
 import json
 from pathlib import Path
 
 import click
 
-from filterloop.cli.options import json_option, set_option, traceback_option
+from filterloop.cli.options import traceback_option
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.recipes import RECIPES
 
@@ -38,20 +38,6 @@ def init(recipe: str, out: Path | None) -> None:
 def schema() -> None:
     """Print the JSON Schema of a config, for editors."""
     click.echo(_schema_text(), nl=False)
-
-
-@click.command()
-@click.argument("config")
-@set_option
-@click.option("--trial", is_flag=True, help="Also take a few real steps, and project memory, time and disk.")
-@click.option("--gpus", metavar="COUNTxGB", help="Check for another machine, such as 8x80: eight GPUs of 80 GB.")
-@json_option
-@traceback_option
-def check(config: str, overrides: tuple[str, ...], trial: bool, gpus: str | None, as_json: bool) -> None:
-    """Check a config and its data, plan its memory, and show one prompt."""
-    from filterloop.cli.check import check_config
-
-    check_config(config, list(overrides), trial=trial, gpus=gpus, as_json=as_json)
 
 
 def _schema_text() -> str:

@@ -40,7 +40,7 @@ from filterloop.report.text import printable
 def filter_(format_name: str, columns: Sequence[str], as_json: bool, **options: Any) -> None:
     """Keep the rows of data files that a policy chooses."""
     from filterloop.api import filtering
-    from filterloop.curriculum.filtering import describe_dropped
+    from filterloop.curriculum.rules import describe_dropped
 
     with redirect_stdout(sys.stderr):
         done = filtering.filter(format=format_name, columns=column_mapping(columns), **options)

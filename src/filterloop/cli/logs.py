@@ -27,7 +27,7 @@ def logs(run: str | None, follow: bool, workers: bool) -> None:
 
 
 def show_logs(run: "RunFolder", *, follow: bool, workers: bool) -> None:
-    from filterloop.runtime.ui.worker_logs import latest_worker_logs, writer_of
+    from filterloop.runtime.ui.logs import latest_worker_logs, writer_of
 
     shown: dict[int, int] = {}
     while True:

@@ -8,9 +8,10 @@ from typing import Any, TextIO, cast
 
 import click
 
+from filterloop.cli.check import check
 from filterloop.cli.compare import compare
 from filterloop.cli.completion import add_completion, completion
-from filterloop.cli.configs import check, init, schema
+from filterloop.cli.configs import init, schema
 from filterloop.cli.evaluate import evaluate
 from filterloop.cli.export import export
 from filterloop.cli.filter import filter_

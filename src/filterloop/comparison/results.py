@@ -9,7 +9,7 @@ import pandas as pd
 
 from filterloop.comparison.arms import charges
 from filterloop.errors import StageFailed
-from filterloop.kernels.comparison import Curve, compute_to_reach, mean_curve, paired_interval
+from filterloop.kernels.stats import Curve, compute_to_reach, mean_curve, seeds_and_samples_interval
 from filterloop.records.comparison import Arm, ArmRun, Comparison, Difference
 from filterloop.records.compute import Compute, Measure
 from filterloop.records.stored import read_table
@@ -42,7 +42,9 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
                 test=float(scores[number].mean()),
                 compute=total.divided_by(len(told)),
                 compute_to_target=compute_to_reach(*mean, target) if mean and target is not None else None,
-                difference=judged_difference(*paired_interval(scores[0] - scores[number])) if number else None,
+                difference=judged_difference(*seeds_and_samples_interval(scores[0] - scores[number]))
+                if number
+                else None,
                 runs=told,
             )
         )

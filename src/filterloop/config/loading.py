@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from filterloop import plugins
 from filterloop.config.align_defaults import with_implied, without_implied
 from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.fields import FIELDS, general, is_block, is_text, marked, section_of
@@ -16,6 +17,7 @@ from filterloop.config.paths import anchored
 from filterloop.config.schema import Config
 from filterloop.config.secrets import hide_secrets, may_hold_secrets, references_in
 from filterloop.config.section import PER_ROUND, WHOLE_LOOP
+from filterloop.config.task import DataConfig
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import expand_home, write_text
@@ -263,3 +265,24 @@ def _parse_override(override: str) -> Assignment:
     except ValueError as error:
         shown = f"{key}=..." if may_hold_secrets(override) else override
         raise BadInput(f"The value in {shown!r} is not valid YAML: {error}") from error
+
+
+# MERGED: The data settings of a command that is given files, and no config.
+def data_settings(
+    sources: Sequence[str | Path],
+    format: str,
+    columns: Mapping[str, str | None] | None,
+    media_root: str | Path | None = None,
+) -> DataConfig:
+    given = {
+        "train": anchored("data.train", list(map(str, sources)), Path.cwd()),
+        "format": plugins.anchor(format, Path.cwd()),
+        "columns": dict(columns or {}),
+        "media_root": media_root and str(media_root),
+    }
+    try:
+        return DataConfig.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = "columns" if problem["loc"][0] == "columns" else "files"
+        raise BadInput(f"{name}: {problem['msg'].removeprefix('Value error, ')}.") from None

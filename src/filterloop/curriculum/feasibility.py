@@ -11,7 +11,7 @@ from filterloop.curriculum.outside import require_usable
 from filterloop.curriculum.policies import policy_of
 from filterloop.curriculum.rules import RULES, load_rule
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.kernels.curriculum.beliefs import compared_rollouts
+from filterloop.kernels.curriculum.posteriors import compared_rollouts
 from filterloop.kernels.rl.advantages import ESTIMATORS
 from filterloop.kernels.rl.policy_losses import POLICY_LOSSES
 from filterloop.rewards.builtin import builtin_reward, is_shaping

@@ -8,8 +8,8 @@ from typing import Self
 import pandas as pd
 import pyarrow.compute as pc
 
-from filterloop.curriculum.filtering import KEPT
 from filterloop.curriculum.ledger import join_ledger, with_training
+from filterloop.curriculum.rules import KEPT
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.intake import Splits

@@ -1,14 +1,71 @@
 """The ledger: a row for every training sample, with what a round saw of it, its score and the decision."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, NDArray
 
-from filterloop.curriculum.scores import TALLIED_COLUMNS, Tally
+from filterloop.kernels.arrays import Floats
+from filterloop.kernels.stats import wilson_interval
 from filterloop.records.samples import Ids, id_array, places_of
 from filterloop.records.stored import read_table, write_table
+
+# MERGED: From rollouts to one score per sample.
+TALLIED_COLUMNS = ["sample_id", "score", "finish_reason"]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """For each sample. Only task scores count, and an ungraded rollout is missing, not wrong."""
+
+    rollouts: Floats
+    graded: Floats
+    total: Floats
+    truncated: Floats
+
+    @classmethod
+    def of(cls, rollouts: pa.Table, ids: Ids) -> Self:
+        bins, scores = places_of(rollouts["sample_id"], ids) + 1, np.asarray(rollouts["score"], float)
+        truncated = np.asarray(pc.equal(rollouts["finish_reason"], "length"))
+        addends = (None, ~np.isnan(scores), np.nan_to_num(scores), truncated)
+        return cls(*(np.bincount(bins, weights, len(ids) + 1)[1:].astype(float) for weights in addends))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def at(self, places: NDArray[np.int64]) -> "Tally":
+        """A place of -1 has no rollouts."""
+        return Tally(*(np.append(counts, 0)[places] for counts in vars(self).values()))
+
+    def table(self, ids: Ids) -> pd.DataFrame:
+        with np.errstate(invalid="ignore"):
+            # The mean of three 0.7s must not land on the other side of a threshold of 0.7.
+            score, truncated_share = (self.total / self.graded).round(12), self.truncated / self.rollouts
+        low, high = wilson_interval(score, self.graded)
+        statuses = {
+            "unscored": self.rollouts == 0,
+            "broken": self.graded == 0,
+            "too_hard": score == 0,
+            "too_easy": score == 1,
+        }
+        columns = {"id": id_array(ids), "rollouts": self.rollouts.astype(int), "graded": self.graded.astype(int)}
+        columns |= {"score": score, "truncated_share": truncated_share, "low": low, "high": high}
+        table: pd.DataFrame = pa.table(columns).to_pandas()
+        return table.assign(status=first_that_holds(list(statuses.items()), "trainable"))
+
+
+def first_that_holds(cases: Sequence[tuple[str, ArrayLike]], otherwise: str) -> "pd.Series[str]":
+    """As np.select, without making a Python string for each of a million samples."""
+    numbers = np.select([np.asarray(holds) for _, holds in cases], list(range(len(cases))), len(cases))
+    labels: pd.Series[str] = pa.array([*(label for label, _ in cases), otherwise]).take(numbers).to_pandas()
+    return labels
+
 
 _JUDGEMENT = ["score", "low", "high", "status"]
 

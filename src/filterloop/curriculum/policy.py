@@ -12,7 +12,6 @@ import pandas as pd
 import pyarrow as pa
 
 from filterloop.config.schema import Config
-from filterloop.curriculum.filtering import filter_samples, survive_an_outage
 from filterloop.curriculum.ledger import (
     count_statuses,
     ids_in,
@@ -22,7 +21,7 @@ from filterloop.curriculum.ledger import (
     with_judgement,
     write_frame,
 )
-from filterloop.curriculum.rules import load_rule
+from filterloop.curriculum.rules import filter_samples, load_rule, survive_an_outage
 from filterloop.records.ledger import FilterFolder, History, ScoreFolder
 from filterloop.records.rollouts import GroupRequest, plan_groups
 from filterloop.records.samples import Ids, places_of, stream_samples, write_pool

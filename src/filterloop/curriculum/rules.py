@@ -12,10 +12,10 @@ import pandas as pd
 from filterloop import plugins
 from filterloop.config.curriculum import FilterConfig
 from filterloop.config.secrets import with_secrets
+from filterloop.curriculum.ledger import first_that_holds
 from filterloop.errors import BadInput, did_you_mean
-from filterloop.kernels.curriculum.selection import evenly_spaced, weighted_draw
-from filterloop.kernels.curriculum.steering import log_priority
-from filterloop.records.samples import Sample
+from filterloop.kernels.curriculum.steering import evenly_spaced, log_priority, weighted_draw
+from filterloop.records.samples import Ids, Sample, id_array, places_of
 from filterloop.records.stored import read_table
 
 _TIME_R1_HIGHEST = 0.7
@@ -123,3 +123,51 @@ def easiest_first(samples: Sequence[Sample], scores_file: Path | None) -> list[s
         return next((score for score in scores if isinstance(score, int | float) and not math.isnan(score)), -math.inf)
 
     return [sample.id for sample in sorted(samples, key=ease, reverse=True)]
+
+
+# MERGED: Applying a policy, with a decision and a reason for every training sample.
+KEPT = "kept"
+
+
+def filter_samples(
+    scores: pd.DataFrame, all_ids: Ids, settings: FilterConfig, seed: int
+) -> tuple[list[str], pd.DataFrame]:
+    """The next pool, in order, and a table of id, kept and reason for `all_ids`."""
+    policy = load_rule(settings.policy)
+    scores = scores.reset_index(drop=True)
+    score = scores["score"].to_numpy(float)
+    cases = [("broken", ~np.isfinite(score) & policy.reads_scores), ("too_hard", policy.too_hard(score, settings))]
+    reasons = first_that_holds([*cases, ("too_easy", policy.too_easy(score, settings))], policy.not_chosen)
+    pool = policy.choose(scores[reasons == policy.not_chosen], settings, np.random.default_rng(seed))
+    reason = reasons.reindex(places_of(all_ids, scores["id"])).fillna("dropped_earlier").reset_index(drop=True)
+    kept = places_of(all_ids, pool) >= 0
+    return pool, pd.DataFrame({"id": id_array(all_ids).to_pandas(), "kept": kept, "reason": reason.mask(kept, KEPT)})
+
+
+def survive_an_outage(
+    pool: list[str], decisions: pd.DataFrame, scores: pd.DataFrame, settings: FilterConfig
+) -> tuple[list[str], pd.DataFrame]:
+    """If no rollout at all could be graded, the grader was at fault, and the samples stay."""
+    if scores["graded"].any():
+        return pool, decisions
+    room = (settings.max_samples or len(decisions)) - len(pool)
+    staying = sorted(decisions.loc[decisions["reason"] == "broken", "id"])[: max(room, 0)]
+    stays = decisions["id"].isin(staying)
+    reasons = decisions["reason"].mask(stays, "grader_was_down")
+    return pool + staying, decisions.assign(kept=decisions["kept"] | stays, reason=reasons)
+
+
+def count_dropped(decisions: pd.DataFrame) -> dict[str, int]:
+    counts = decisions.loc[~decisions["kept"], "reason"].value_counts()
+    return {str(reason): int(count) for reason, count in sorted(counts.items())}
+
+
+def describe_dropped(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "none"
+
+
+def why_pool_is_too_small(kept: int, dropped: dict[str, int], min_samples: int) -> str | None:
+    if kept >= min_samples:
+        return None
+    size = "is empty" if kept == 0 else f"has {kept} samples, fewer than filter.min_samples ({min_samples})"
+    return f"The pool {size}. Dropped: {describe_dropped(dropped)}."

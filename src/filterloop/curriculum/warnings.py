@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from filterloop.config.schema import Config
 from filterloop.config.training import TrainConfig
-from filterloop.curriculum.filtering import describe_dropped
+from filterloop.curriculum.rules import describe_dropped
 from filterloop.privacy import redact
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.events import reported_steps

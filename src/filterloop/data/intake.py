@@ -1,8 +1,10 @@
 """Reads the data, and sets aside the rows that the prompt, the model or the reward cannot take."""
 
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -11,20 +13,60 @@ from filterloop.config.align import TRAINED_REWARD_MODEL
 from filterloop.config.schema import IntakeSpec
 from filterloop.data.formats.unseen import names_in_rewards
 from filterloop.data.io.cells import may_grade_spans
-from filterloop.data.preferences.reply_vet import ReplyVet
+from filterloop.data.preferences.readers import (
+    AlignedPairReader,
+    AlignedPromptReader,
+    ExampleReader,
+    PairReader,
+    StepReader,
+    refusing,
+)
+from filterloop.data.preferences.reply_check import ReplyCheck
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import ScoredText
-from filterloop.data.readers import naming_the_setting, reader_for
+from filterloop.data.prompts.replies import RewardModelCodec
+from filterloop.data.reading import SampleCheck
+from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput, Unusable
 from filterloop.files import remove
 from filterloop.media.cache import MediaCache
 from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.jobs import IntakeJob, JobFolder
-from filterloop.records.media import MediaAccess, Shown, write_media_files
+from filterloop.records.media import MediaAccess, PromptMedium, write_media_files
 from filterloop.records.samples import Sample, stream_samples, write_pool
 from filterloop.records.stored import read_table
 from filterloop.rewards.builtin import why_ungradable
 from filterloop.rewards.grader import Grader
+
+
+# MERGED: Chooses the reader for an intake job.
+def reader_for(job: IntakeJob, check: SampleCheck, **options: Any) -> SplitReader:
+    """The options are those of `SampleReader`."""
+    data, align, pairs = job.config.data, job.config.align, Splits(job.pairs) if job.pairs else None
+    if not job.replies:
+        if pairs and align:
+            return AlignedPromptReader(data, check, align, pairs, **options)
+        return SplitReader(data, check, **options)
+    if job.replies.separator:
+        return StepReader(data, job.replies.separator, check, **options)
+    if job.replies.kind == "examples":
+        return ExampleReader(data, refusing(stream_samples(pairs.file("test")), check) if pairs else check, **options)
+    if isinstance(data.test, list):
+        held_out = PairReader(data, **options).samples("test", "test", data.test)
+        check = refusing(held_out, check)
+    return AlignedPairReader(data, check, **options)
+
+
+@contextmanager
+def naming_the_setting(job: IntakeJob) -> Iterator[None]:
+    """Makes errors name the job's own setting, since readers blame `data.train` or `data.test` for every file."""
+    try:
+        yield
+    except BadInput as error:
+        names = {"data.train": job.replies.setting, "data.test": "align.held_out"} if job.replies else {}
+        for ours, theirs in names.items():
+            if str(error).startswith(ours):
+                raise BadInput(theirs + str(error).removeprefix(ours)) from None
+        raise
 
 
 def run(job: IntakeJob, folder: JobFolder) -> None:
@@ -35,7 +77,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
         with Grader(config.reward, config.grading):
             pass  # A reward that does not load should fail now, not after the first rollouts.
     codec = PromptCodec.for_job(job)
-    vet = ReplyVet(job.replies, codec) if job.replies else _Vet(config, codec, job.media)
+    vet = ReplyCheck(job.replies, codec) if job.replies else _SampleCheck(config, codec, job.media)
     with ExitStack() as stack:
         prober = None
         if codec.vision:
@@ -80,7 +122,7 @@ def _ids_in(file: Path) -> list[str]:
     return list(read_table(file, [column])[column].unique().to_pylist())
 
 
-class _Vet:
+class _SampleCheck:
     """Passes the samples that can be used, and notes the largest."""
 
     def __init__(self, config: IntakeSpec, codec: PromptCodec, media: MediaAccess) -> None:
@@ -88,7 +130,7 @@ class _Vet:
         self._codec = codec
         self._limit, self._limit_name = _prompt_limit(config, codec)
         models = [part for part in config.reward if part.model and part.model != TRAINED_REWARD_MODEL]
-        self._scored = [(part, ScoredText(part, config, media)) for part in models]
+        self._scored = [(part, RewardModelCodec(part, config, media)) for part in models]
         self.longest = 0
         self.most_media: Counter[str] = Counter()
 
@@ -131,7 +173,7 @@ def _prompt_limit(config: IntakeSpec, codec: PromptCodec) -> tuple[int | None, s
     return room, "the model's context less max_completion_tokens"
 
 
-def _describe(shown: Shown) -> str:
+def _describe(shown: PromptMedium) -> str:
     facts, view = shown.medium.known, shown.view
     size = f"{view.width} x {view.height}, in {shown.tokens} tokens"
     if shown.medium.kind == "image":

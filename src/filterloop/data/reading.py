@@ -11,12 +11,12 @@ from filterloop.data.formats.builtin import format_of, is_time_r1, load_format
 from filterloop.data.formats.fields import ANSWER_KEYS, column_name, first_column, get_field
 from filterloop.data.formats.layouts import map_columns, roles_by_column
 from filterloop.data.formats.messages import has_media_columns
-from filterloop.data.formats.samples import Options, has_own_id, read_row
+from filterloop.data.formats.samples import RowOptions, has_own_id, read_row
 from filterloop.data.formats.unseen import UnseenColumns
 from filterloop.data.generated import generated_rows
 from filterloop.data.io.cells import is_a_list_of_texts, read_cells
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import TOO_DEEP, Pick, Row, require_shallow
+from filterloop.data.io.rows import TOO_DEEP, Row, RowRef, require_shallow
 from filterloop.errors import BadInput, Broken, Unusable
 from filterloop.plugins import is_reference
 from filterloop.records.intake import SetAside
@@ -35,7 +35,7 @@ SampleCheck = Callable[[Sample], str | None]
 
 _Finish = Callable[[], tuple[Sample, bool, list[str]]]
 """Waits for a row's media. Returns its sample, whether the row has an id of its own, and remarks."""
-_PendingRow = tuple[str, Pick, _Finish]
+_PendingRow = tuple[str, RowRef, _Finish]
 
 
 class SampleReader:
@@ -68,7 +68,7 @@ class SampleReader:
         self._takes_media = takes_media
         self._prober = prober
         templated, trusts_answer = _template_columns(template), self._writes_answer or is_reference(settings.format)
-        self._row_options = Options(settings.columns, templated, takes_media, trusts_answer)
+        self._row_options = RowOptions(settings.columns, templated, takes_media, trusts_answer)
         mapped = [
             name(column) for column in settings.columns.values() if column for name in (column_name, first_column)
         ]
@@ -87,7 +87,7 @@ class SampleReader:
     def samples(self, split: str, name: str, sources: Sources) -> Iterator[Sample]:
         return (sample for sample, _ in self.samples_with_origins(split, name, sources))
 
-    def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, Pick]]:
+    def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, RowRef]]:
         """Yields each sample with its source row. The file index runs through the files of all sources."""
         uses: Counter[str] = Counter()
         for source, origin, finish in self._started_rows(split, name, sources):
@@ -120,7 +120,7 @@ class SampleReader:
         for file_number, (source, file) in enumerate(files):
             place = self._settings.sources().index((split, source))
             for row in self._rows(file, name if name == split else f"{split}-{name}"):
-                pending.append((file, Pick(file_number, row.number), self._begin(row, name, file, place)))
+                pending.append((file, RowRef(file_number, row.number), self._begin(row, name, file, place)))
                 if len(pending) > (2 * self._prober.rows_at_once if self._prober else 0):
                     yield pending.popleft()
         yield from pending

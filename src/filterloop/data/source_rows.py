@@ -17,7 +17,7 @@ from filterloop.data.formats.fields import column_name
 from filterloop.data.generated import generated_rows
 from filterloop.data.io.copying import copy_rows, usual_suffix
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick
+from filterloop.data.io.rows import RowRef
 from filterloop.data.reading import SampleReader
 from filterloop.errors import BadInput
 from filterloop.records.intake import Splits
@@ -32,7 +32,7 @@ class Origins:
         self._ids: list[str] = []
         self._files, self._rows = array("q"), array("q")
 
-    def noting(self, samples: Iterable[tuple[Sample, Pick]]) -> Iterator[Sample]:
+    def noting(self, samples: Iterable[tuple[Sample, RowRef]]) -> Iterator[Sample]:
         for sample, origin in samples:
             self._ids.append(sample.id)
             self._files.append(origin.file)
@@ -57,15 +57,15 @@ def write_source_rows(
     return out
 
 
-def picks_of(ids: Sequence[str], origins: pa.Table, scores: Mapping[str, float] | None = None) -> list[Pick]:
+def picks_of(ids: Sequence[str], origins: pa.Table, scores: Mapping[str, float] | None = None) -> list[RowRef]:
     places = places_of(ids, origins["id"])
     if (places < 0).any():
         raise BadInput(f"The training data has no row for the sample {ids[int(places.argmin())]!r}.")
     found, known = origins.take(places), scores or {}
-    return list(map(Pick, found["file"].to_pylist(), found["row"].to_pylist(), map(known.get, ids)))
+    return list(map(RowRef, found["file"].to_pylist(), found["row"].to_pylist(), map(known.get, ids)))
 
 
-def narrowed(sources: Sequence[DataFile], picks: Sequence[Pick]) -> tuple[list[DataFile], list[Pick]]:
+def narrowed(sources: Sequence[DataFile], picks: Sequence[RowRef]) -> tuple[list[DataFile], list[RowRef]]:
     """Drops the files that have no picked row, since only the others must share a format."""
     used = {place: new for new, place in enumerate(sorted({pick.file for pick in picks}) or [0])}
     return [sources[place] for place in used], [pick._replace(file=used[pick.file]) for pick in picks]

@@ -136,7 +136,7 @@ class OpenAiEngine:
 
     def _needs_our_prompt(self, sample: Sample) -> bool:
         """A server's template would close a prefill, and wrap a prompt that is already templated."""
-        if not (has_prefill(sample) or self._codec.renderer.prompt(sample).is_ready_made):
+        if not (has_prefill(sample) or self._codec.renderer.prompt(sample).is_pretemplated):
             return False
         if not self._gives_our_tokens:
             raise BadInput(

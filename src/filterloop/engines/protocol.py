@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from filterloop.records.media import Shown
+from filterloop.records.media import PromptMedium
 from filterloop.records.rollouts import Sampling
 from filterloop.records.samples import Sample
 
@@ -16,7 +16,7 @@ class Request:
     seeds: list[int]
     """One completion is wanted for each."""
     sampling: Sampling
-    media: tuple[Shown, ...] = ()
+    media: tuple[PromptMedium, ...] = ()
     """Their tokens are in the prompt, and `codec.vision` gives their pixels."""
     sample: Sample | None = None
     """For an engine that is given messages instead of tokens."""

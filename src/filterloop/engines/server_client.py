@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from http import HTTPStatus
-from itertools import count, islice
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import httpx
-from typing import cast
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from filterloop import heartbeat
@@ -21,7 +20,7 @@ from filterloop.config.inference import KEY_VARIABLE, ServerConfig
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput, RetryableError
 from filterloop.records.jobs import RolloutJob
-from filterloop.records.media import Shown
+from filterloop.records.media import PromptMedium
 
 T = TypeVar("T")
 
@@ -97,6 +96,7 @@ class ServerClient:
             stop=stop_after_attempt(retries + 1),
             wait=_pause,
             before_sleep=announce,
+            sleep=time.sleep,
             reraise=True,
         )
         try:
@@ -147,7 +147,7 @@ def require_no_video(job: RolloutJob) -> None:
         raise BadInput(_NO_VIDEO)
 
 
-def image_urls(codec: PromptCodec, media: Sequence[Shown]) -> list[str]:
+def image_urls(codec: PromptCodec, media: Sequence[PromptMedium]) -> list[str]:
     """Each holds the pixels that our own engines would show, so the server opens no file and fetches nothing."""
     if not (media and codec.vision):
         return []

@@ -93,13 +93,13 @@ class Placement:
         """The number of training processes, whether we start them or an outside trainer does."""
         return self.outside_processes or self.workers
 
-    def together(self) -> Resources:
+    def as_one_job(self) -> Resources:
         """Returns the resources of one job whose processes cooperate."""
         nodes = pack_processes(self.nodes, self.workers)
         threads = min(self._threads(node, processes) for node, processes in nodes)
         return replace(self.each, processes=self.workers, threads=threads, nodes=nodes)
 
-    def apart(self, count: int) -> list[Resources]:
+    def as_separate_jobs(self, count: int) -> list[Resources]:
         """Returns the resources of each of `count` independent jobs."""
         nodes = spread_jobs(self.nodes, count, self.each.devices_each)
         jobs = Counter(node.name for node in nodes)
@@ -163,7 +163,7 @@ class Placer:
 
     def describe(self, config: Config) -> str:
         training, inference = self.training(config), self.inference(config)
-        counts = training.outside_processes or " + ".join(str(count) for _, count in training.together().nodes)
+        counts = training.outside_processes or " + ".join(str(count) for _, count in training.as_one_job().nodes)
         return (
             f"Through {config.compute.launcher}, training has {counts} processes on {training.runtime.device}, "
             f"and inference up to {inference.workers} shards on {inference.runtime.device}."
@@ -193,11 +193,11 @@ class Placer:
     def require_all_rounds(self, config: Config) -> None:
         """Raises BadInput now for any round that could not be placed later."""
         for settings in every_round(config):
-            self._require(settings, self.training(settings).together())
+            self._require(settings, self.training(settings).as_one_job())
             self.require_scoring(settings)
 
     def require_scoring(self, config: Config) -> None:
-        for resources in (self.intake(config).together(), *self.inference(config).apart(1)):
+        for resources in (self.intake(config).as_one_job(), *self.inference(config).as_separate_jobs(1)):
             self._require(config, resources)
 
     def require_media_libraries(self, config: Config) -> None:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from filterloop.config.compute import StageCompute
 from filterloop.devices import ACCELERATORS, DeviceChoice, DeviceType
 from filterloop.errors import BadInput
-from filterloop.launch.processes import Invoker, passed_on, worker_environment
+from filterloop.launch.processes import Invoker, forwarded_variables, worker_environment
 from filterloop.launch.shares import Control, Share
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Interpreter
@@ -54,7 +54,10 @@ class Prober:
                     job = JobFolder(Path(folder))
                     Control(job).folder.mkdir()
                     job.log.touch()
-                    run(node, Share(folder=job.folder, command=command, variables=variables | passed_on(stage)))
+                    run(
+                        node,
+                        Share(folder=job.folder, command=command, variables=variables | forwarded_variables(stage)),
+                    )
                     printed = job.log.read_text(errors="replace")
                 self._known[key] = _read(printed, f"{python or sys.executable} on {node}")
             return self._known[key]

@@ -115,7 +115,7 @@ class Invoker:
         return str(folder)
 
 
-def passed_on(stage: StageCompute) -> dict[str, str]:
+def forwarded_variables(stage: StageCompute) -> dict[str, str]:
     """Our values of the variables that the stage names without one, and the options' secrets. Never store them."""
     named = {name for name, value in stage.env.items() if value is None}
     return {name: value for name, value in os.environ.items() if name in named or name.startswith(OPTION_SECRET_PREFIX)}

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from filterloop.devices import DeviceType
 from filterloop.files import write_text
-from filterloop.launch.processes import Invoker, passed_on
+from filterloop.launch.processes import Invoker, forwarded_variables
 from filterloop.launch.protocol import Resources, worst_status
 from filterloop.records.jobs import JobFolder
 from filterloop.records.machines import Device
@@ -147,7 +147,7 @@ def shares_by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace
     return [
         whole.model_copy(
             update={
-                "variables": whole.variables | passed_on(resources.stage),
+                "variables": whole.variables | forwarded_variables(resources.stage),
                 "index": index,
                 "shares": len(counts),
                 "hosts": len(counts),

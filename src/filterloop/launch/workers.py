@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from filterloop.config.compute import Grace, RecoveryConfig
+from filterloop.config.compute import Grace
 from filterloop.config.secrets import require_secrets
 from filterloop.config.training import LoraConfig
 from filterloop.errors import BadInput, FilterloopError, RetryableError, StageFailed
@@ -19,7 +19,7 @@ from filterloop.launch.processes import describe_exit, exit_signal, log_tail
 from filterloop.launch.protocol import Handle, Launcher, Resources
 from filterloop.launch.shares import Control
 from filterloop.records.events import Event, EventLog
-from filterloop.records.jobs import FitJob, Job, JobFolder, RolloutJob, TinyModelJob, TrainJob
+from filterloop.records.jobs import FitJob, Job, JobFolder, RolloutJob, TrainJob
 
 # The least time that a job gets to end. Training has to write a resume point in that time.
 LEAST_GRACE_SECONDS = 60.0
@@ -48,7 +48,7 @@ class Worker:
         self.folder = folder
         self._kind = job.kind
         self._on_cpu = resources.device == "cpu"
-        self._recovery = recovery_of(job)
+        self._recovery = job.config.recovery
         self._last_beat, self._last_beat_seen = 0, time.monotonic()
         if not running:
             # The worker would say so too, but perhaps after hours in a queue.
@@ -84,7 +84,7 @@ class Worker:
                 finally:
                     for event in events.read_new():
                         on_event(event)
-                if news := self.news_of_waiting():
+                if news := self.waiting_notice():
                     on_event(Event(kind="notice", message=news))
                 on_poll()
                 time.sleep(POLL_SECONDS)
@@ -95,7 +95,7 @@ class Worker:
     def is_waiting(self) -> bool:
         return self._handle.waiting_for() is not None
 
-    def news_of_waiting(self) -> str | None:
+    def waiting_notice(self) -> str | None:
         """Returns a notice once for each cause, and only for a wait that a person would notice."""
         if (cause := self._handle.waiting_for()) is None:
             self._waits_since = time.monotonic()
@@ -137,13 +137,9 @@ class Worker:
         return f"{self.title} {cause}\n{log_tail(Control(self.folder).first_failure_log())}"
 
 
-def recovery_of(job: Job) -> RecoveryConfig:
-    return job.recovery if isinstance(job, TinyModelJob) else job.config.recovery
-
-
 def grace_seconds_of(job: Job, setting: Grace | None = None) -> float:
     """`setting` replaces the job's own."""
-    grace = recovery_of(job).grace_seconds if setting is None else setting
+    grace = job.config.recovery.grace_seconds if setting is None else setting
     return LEAST_GRACE_SECONDS + round(resume_point_bytes(job) / _BYTES_PER_SECOND) if grace == "auto" else grace
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from filterloop.config.task import MediaConfig
 from filterloop.kernels.vision import fitted_size, frame_indices, tiled_size
-from filterloop.records.media import Facts, Medium, View
+from filterloop.records.media import MediaInfo, Medium, View
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Budget:
         has_video = any(medium.kind == "video" for medium in media)
         return [self.video(m.known) if m.kind == "video" else self._image(m.known, has_video) for m in media]
 
-    def video(self, facts: Facts) -> View:
+    def video(self, facts: MediaInfo) -> View:
         settings = self.settings
         indices = frame_indices(
             facts.frames,
@@ -43,7 +43,7 @@ class Budget:
         most = max(min(settings.max_frame_pixels, share), math.floor(1.05 * settings.min_frame_pixels))
         return View(*self._fitted(facts, settings.min_frame_pixels, most), indices)
 
-    def _image(self, facts: Facts, is_beside_video: bool) -> View:
+    def _image(self, facts: MediaInfo, is_beside_video: bool) -> View:
         most = self.settings.max_image_pixels or max(self.image_pixels[1], self.settings.min_image_pixels or 0)
         if not self.is_tiled:
             return View(*self._fitted(facts, self.settings.min_image_pixels or min(self.image_pixels[0], most), most))
@@ -51,5 +51,5 @@ class Budget:
         along = 1 if is_beside_video else max(1, math.isqrt(min(most, self.image_pixels[1])) // self.side_step)
         return View(*tiled_size(facts.height, facts.width, tile=self.side_step, tiles_along=along))
 
-    def _fitted(self, facts: Facts, fewest: float, most: float) -> tuple[int, int]:
+    def _fitted(self, facts: MediaInfo, fewest: float, most: float) -> tuple[int, int]:
         return fitted_size(facts.height, facts.width, step=self.side_step, fewest_pixels=fewest, most_pixels=most)

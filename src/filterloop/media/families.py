@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoProcessor
 from filterloop.config.schema import RolloutSpec
 from filterloop.errors import BadInput
 from filterloop.media.cache import MediaCache
-from filterloop.media.library import Library
+from filterloop.media.library import MediaLibrary
 from filterloop.media.models import require_processor_files
 from filterloop.media.qwen import Qwen2, Qwen3, Qwen25
 from filterloop.media.smolvlm import SmolVlm
@@ -26,5 +26,5 @@ def load_vision(model: Path, config: RolloutSpec, access: MediaAccess) -> Vision
         raise BadInput(f"Cannot load the processor in {model}: {error}") from error
     if not hasattr(processor, "image_processor"):
         raise BadInput(f"The processor files in {model} describe no image processor.")
-    library = Library(config.data.media_folders(), access.bundle, MediaCache.of(config, access))
+    library = MediaLibrary(config.data.media_folders(), access.bundle, MediaCache.of(config, access))
     return _VISIONS[model_config.model_type](processor, model_config.to_dict(), config.media, library)

@@ -18,7 +18,7 @@ from filterloop.media import video
 from filterloop.media.cache import Arrays, MediaCache
 from filterloop.media.models import VERSION
 from filterloop.media.video import Pixels, Timeline
-from filterloop.records.media import EMBEDDED, Facts, Medium, View
+from filterloop.records.media import EMBEDDED, MediaInfo, Medium, View
 
 DecodeRequest = tuple[Medium, View]
 
@@ -34,7 +34,7 @@ DECODER = (VERSION, av.__version__)
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
-class Library:
+class MediaLibrary:
     def __init__(self, folders: Sequence[Path], bundle: Path | None, cache: MediaCache) -> None:
         self._folders = list(dict.fromkeys(folders))
         self._bundle_files = [bundle] if bundle else []
@@ -150,7 +150,7 @@ def read_timeline(cache: MediaCache, open_file: Opener, digest: str) -> Timeline
     return Timeline(**{name: value if np.ndim(value) else np.asarray(value).item() for name, value in stored.items()})
 
 
-def read_frames(cache: MediaCache, open_file: Opener, facts: Facts, view: View) -> Pixels:
+def read_frames(cache: MediaCache, open_file: Opener, facts: MediaInfo, view: View) -> Pixels:
     def decode() -> Arrays:
         timeline = read_timeline(cache, open_file, facts.digest)
         wanted = timeline.on_screen(facts.first_frame + np.array(view.indices)).tolist()

@@ -25,7 +25,7 @@ from filterloop.media.cache import MediaCache
 from filterloop.media.library import DECODER, read_frames, read_image, read_timeline
 from filterloop.media.video import cropped
 from filterloop.privacy import without_credentials
-from filterloop.records.media import EMBEDDED, Facts, Kind, MediaFiles, Medium
+from filterloop.records.media import EMBEDDED, Kind, MediaFiles, MediaInfo, Medium
 from filterloop.records.samples import Sample
 
 _TIMEOUT_SECONDS = 60
@@ -61,7 +61,7 @@ class Prober:
         self._threads = ThreadPoolExecutor(self.rows_at_once)
         prepare = partial(prepare_to_probe, budget, cache)
         self._children = [Child("A process that reads media", prepare) for _ in range(self.rows_at_once)]
-        self._idle: LifoQueue[Child[Probe, Facts | Broken]] = LifoQueue()
+        self._idle: LifoQueue[Child[Probe, MediaInfo | Broken]] = LifoQueue()
         for child in self._children:
             self._idle.put(child)
         self._scratch = Path(tempfile.mkdtemp(prefix=".", suffix=".partial", dir=bundle and bundle.parent))
@@ -111,7 +111,7 @@ class Prober:
             return self._cache.digest(file)
         return MediaCache(None).digest(file)
 
-    def _probe(self, medium: Medium, file: Path, digest: str | None) -> Facts:
+    def _probe(self, medium: Medium, file: Path, digest: str | None) -> MediaInfo:
         try:
             if digest is None:
                 raise Broken(f"the {medium.kind} file is missing or may not be read; see data.media_root")
@@ -122,12 +122,12 @@ class Prober:
                 return self._ask(probe)
             frames = vars(self._budget) | {"settings": self._budget.settings.keyed()}
             key = [DECODER, vars(probe) | {"file": None}, frames]
-            return Facts(**json.loads(self._cache.note(key, lambda: json.dumps(vars(self._ask(probe))))))
+            return MediaInfo(**json.loads(self._cache.note(key, lambda: json.dumps(vars(self._ask(probe))))))
         except Broken as error:
             place = medium.label if medium.is_url else file if medium.content is None else "in the row"
             raise Broken(str(error), f"{place}: {error.detail}" if error.detail else str(place)) from None
 
-    def _ask(self, probe: Probe) -> Facts:
+    def _ask(self, probe: Probe) -> MediaInfo:
         child = self._idle.get()
         try:
             answer = child.ask(probe, _SECONDS_FOR_A_FILE)
@@ -147,8 +147,8 @@ class Prober:
                 shutil.copyfileobj(source, entry)
 
 
-def prepare_to_probe(budget: Budget, cache: MediaCache) -> Callable[[Probe], Facts | Broken]:
-    def answer(probe: Probe) -> Facts | Broken:
+def prepare_to_probe(budget: Budget, cache: MediaCache) -> Callable[[Probe], MediaInfo | Broken]:
+    def answer(probe: Probe) -> MediaInfo | Broken:
         try:
             return _facts(probe, budget, cache)
         except Broken as error:
@@ -157,18 +157,18 @@ def prepare_to_probe(budget: Budget, cache: MediaCache) -> Callable[[Probe], Fac
     return answer
 
 
-def _facts(probe: Probe, budget: Budget, cache: MediaCache) -> Facts:
+def _facts(probe: Probe, budget: Budget, cache: MediaCache) -> MediaInfo:
     def open_file() -> IO[bytes]:
         return probe.file.open("rb")
 
     if probe.kind == "image":
         with open_file() as file:
             image = read_image(file)
-        return Facts(probe.digest, image.height, image.width)
+        return MediaInfo(probe.digest, image.height, image.width)
     timeline = read_timeline(cache, open_file, probe.digest)
     frames, rate = timeline.even_frames()
     kept = cropped(frames, rate, probe.start, probe.end, probe.already_cut)
-    facts = Facts(probe.digest, timeline.height, timeline.width, len(kept), rate, kept.start)
+    facts = MediaInfo(probe.digest, timeline.height, timeline.width, len(kept), rate, kept.start)
     read_frames(cache, open_file, facts, budget.video(facts))
     return facts
 

@@ -16,7 +16,7 @@ from filterloop.kernels.vision import Grid, grid_positions
 from filterloop.media.budget import Budget
 from filterloop.media.video import Pixels
 from filterloop.media.vision import Vision, video_metadata
-from filterloop.records.media import Kind, Medium, Shown, View
+from filterloop.records.media import Kind, Medium, PromptMedium, View
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 
@@ -37,11 +37,11 @@ class Qwen2(Vision):
 
     tower_name = "visual"
 
-    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Ints:
+    def positions(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> Ints:
         grids = [grid for shown in media for grid in self._grids(shown)]
         return grid_positions(np.isin(tokens, list(self.media_tokens)), grids)
 
-    def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
+    def tensors(self, media: Sequence[PromptMedium]) -> dict[str, Tensor]:
         pieces: dict[str, list[Tensor]] = {}
         as_it_is = {"do_resize": False, "input_data_format": "channels_last", "return_tensors": "pt"}
         for shown in media:
@@ -61,7 +61,7 @@ class Qwen2(Vision):
     def merger_stand_in(self) -> Module:
         return _RowPerToken(self._config["vision_config"]["spatial_merge_size"] ** 2)
 
-    def tower_arguments(self, shown: Shown) -> list[Tensor]:
+    def tower_arguments(self, shown: PromptMedium) -> list[Tensor]:
         tensors = self.tensors([shown])
         pixels = "pixel_values_videos" if shown.medium.kind == "video" else "pixel_values"
         return [tensors[pixels], tensors[f"{shown.medium.kind}_grid_thw"]]
@@ -70,7 +70,7 @@ class Qwen2(Vision):
         parts = [tower_output.pooler_output, *tower_output.get("deepstack_features", ())]
         return [part.flatten(0, 1) for part in parts]
 
-    def encoder_outputs(self, media: Sequence[Shown], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
+    def encoder_outputs(self, media: Sequence[PromptMedium], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
         by_kind: dict[str, list[list[Tensor]]] = {}
         for shown, parts in zip(media, merged, strict=True):
             by_kind.setdefault(shown.medium.kind, []).append(parts)
@@ -92,7 +92,7 @@ class Qwen2(Vision):
         side = self.budget.side_step
         return Grid(-(-len(view.indices) // self.budget.frame_step), view.height // side, view.width // side)
 
-    def _grids(self, shown: Shown) -> list[Grid]:
+    def _grids(self, shown: PromptMedium) -> list[Grid]:
         return [self._grid(shown.view)]
 
     def _token(self, kind: Kind) -> str:
@@ -105,33 +105,33 @@ class Qwen2(Vision):
         grid = self._grid(view)
         return _START + self._token(medium.kind) * (grid.times * grid.rows * grid.columns) + _END
 
-    def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]:
+    def _vllm_items(self, shown: PromptMedium, pixels: Pixels) -> Iterator[Any]:
         if shown.medium.kind == "image":
             yield pixels[0]
         else:
             yield pixels, {**video_metadata(shown.medium, shown.view), "do_sample_frames": False}
 
-    def processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def processor_arguments(self, media: Sequence[PromptMedium]) -> dict[str, Any]:
         return {"do_resize": False, "do_sample_frames": False}
 
 
 class Qwen25(Qwen2):
     """A frame's position on the time axis grows with its time."""
 
-    def correct_vllm_input(self, processed: Any, media: Sequence[Shown]) -> None:
+    def correct_vllm_input(self, processed: Any, media: Sequence[PromptMedium]) -> None:
         # vLLM rounds this to the model's type. In bfloat16 the end of a long video would move by up to 0.4%.
         videos = [shown for shown in media if shown.medium.kind == "video"]
         for shown, item in zip(videos, processed["mm_kwargs"].get("video", ()), strict=True):
             item["second_per_grid_ts"].data = torch.tensor(self._seconds_per_grid(shown))
 
-    def _grids(self, shown: Shown) -> list[Grid]:
+    def _grids(self, shown: PromptMedium) -> list[Grid]:
         grid = self._grid(shown.view)
         if shown.medium.kind == "image":
             return [grid]
         per_second = self._config["vision_config"]["tokens_per_second"]
         return [grid._replace(time_step=self._seconds_per_grid(shown) * per_second)]
 
-    def _seconds_per_grid(self, shown: Shown) -> float:
+    def _seconds_per_grid(self, shown: PromptMedium) -> float:
         """Uses float32, as transformers and vLLM do. Positions are rounded down, so the last digit can shift one."""
         return float(np.float32(self.budget.frame_step / video_metadata(shown.medium, shown.view).sampled_fps))
 
@@ -147,7 +147,7 @@ class Qwen3(Qwen2):
     def _encoder_output(self, embeddings: Sequence[Tensor], *deepstack: Sequence[Tensor]) -> Any:
         return BaseModelOutputWithDeepstackFeatures(pooler_output=embeddings, deepstack_features=list(deepstack))
 
-    def _grids(self, shown: Shown) -> list[Grid]:
+    def _grids(self, shown: PromptMedium) -> list[Grid]:
         grid = self._grid(shown.view)
         return [grid._replace(times=1)] * grid.times
 

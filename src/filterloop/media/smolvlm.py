@@ -11,7 +11,7 @@ from filterloop.config.task import MediaConfig
 from filterloop.media.budget import Budget
 from filterloop.media.video import Pixels
 from filterloop.media.vision import Vision, video_metadata
-from filterloop.records.media import Kind, Medium, Shown, View
+from filterloop.records.media import Kind, Medium, PromptMedium, View
 from filterloop.records.samples import Message
 
 
@@ -27,7 +27,7 @@ class SmolVlm(Vision):
 
         return [message | {"content": list(parts(message["content"]))} for message in messages]
 
-    def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
+    def tensors(self, media: Sequence[PromptMedium]) -> dict[str, Tensor]:
         arguments = {"input_data_format": "channels_last", "return_tensors": "pt"}
         made = [
             self.processor.image_processor([list(self._pixels(one))], **self.processor_arguments([one]), **arguments)
@@ -40,16 +40,16 @@ class SmolVlm(Vision):
     def merger_names(self) -> list[str]:
         return ["connector"]
 
-    def tower_arguments(self, shown: Shown) -> list[Tensor]:
+    def tower_arguments(self, shown: PromptMedium) -> list[Tensor]:
         return [self.tensors([shown])["pixel_values"][0]]
 
     def merger_inputs(self, tower_output: Any) -> list[Tensor]:
         return [tower_output.last_hidden_state]
 
-    def encoder_outputs(self, media: Sequence[Shown], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
+    def encoder_outputs(self, media: Sequence[PromptMedium], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
         return {"image": BaseModelOutputWithPooling(pooler_output=torch.cat([tiles for [tiles] in merged]))}
 
-    def vllm_kind(self, shown: Shown) -> Kind:
+    def vllm_kind(self, shown: PromptMedium) -> Kind:
         return "image"
 
     def _parts(self, medium: Medium, view: View) -> Iterator[Message]:
@@ -89,8 +89,8 @@ class SmolVlm(Vision):
         tiles = {"rows": [[rows]], "cols": [[columns]]} if rows * columns > 1 else {"rows": [[0]], "cols": [[0]]}
         return str(self.processor.replace_image_token(tiles, 0))
 
-    def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]:
+    def _vllm_items(self, shown: PromptMedium, pixels: Pixels) -> Iterator[Any]:
         yield from pixels
 
-    def processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def processor_arguments(self, media: Sequence[PromptMedium]) -> dict[str, Any]:
         return {"size": {"longest_edge": max(media[0].view.height, media[0].view.width)}}

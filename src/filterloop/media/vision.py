@@ -11,9 +11,9 @@ from transformers.video_utils import VideoMetadata
 from filterloop.config.task import MediaConfig
 from filterloop.kernels.arrays import Ints
 from filterloop.media.budget import Budget
-from filterloop.media.library import Library
+from filterloop.media.library import MediaLibrary
 from filterloop.media.video import Pixels
-from filterloop.records.media import Kind, Medium, Shown, View
+from filterloop.records.media import Kind, Medium, PromptMedium, View
 from filterloop.records.samples import Message
 
 
@@ -26,7 +26,7 @@ class Vision(ABC):
     is_read_by_towers = False
     """Set by `engines.towers.Tower`: models then take media in place of pixels, so each needs a Tower."""
 
-    def __init__(self, processor: Any, config: dict[str, Any], settings: MediaConfig, library: Library) -> None:
+    def __init__(self, processor: Any, config: dict[str, Any], settings: MediaConfig, library: MediaLibrary) -> None:
         self.processor = processor
         self.budget = self._budget(settings)
         self._config = config
@@ -37,7 +37,7 @@ class Vision(ABC):
         """Returns the messages in the form that this family's chat template expects."""
         return messages
 
-    def expand(self, tokens: list[int], media: Sequence[Medium]) -> tuple[list[int], tuple[Shown, ...]]:
+    def expand(self, tokens: list[int], media: Sequence[Medium]) -> tuple[list[int], tuple[PromptMedium, ...]]:
         """Expands each media placeholder to its tokens. Raises ValueError if placeholders and media do not match."""
         views = self.budget.views(media)
         places = [place for place, token in enumerate(tokens) if token in self.media_tokens]
@@ -59,15 +59,15 @@ class Vision(ABC):
                 spans.append(range(len(expanded), len(expanded) + len(expansion)))
                 expanded += expansion
                 done = start + len(placeholder)
-            shown.append(Shown(medium, view, tuple(spans)))
+            shown.append(PromptMedium(medium, view, tuple(spans)))
         return expanded + tokens[done:], tuple(shown)
 
-    def positions(self, tokens: Sequence[int], media: Sequence[Shown]) -> Ints | None:
+    def positions(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> Ints | None:
         """Returns position ids of shape [axes, tokens], or None if positions just count the tokens."""
         return None
 
     @abstractmethod
-    def tensors(self, media: Sequence[Shown]) -> dict[str, Tensor]:
+    def tensors(self, media: Sequence[PromptMedium]) -> dict[str, Tensor]:
         """The model's arguments for the media of a batch, in the order in which their tokens come."""
 
     @property
@@ -80,7 +80,7 @@ class Vision(ABC):
         return Identity()
 
     @abstractmethod
-    def tower_arguments(self, shown: Shown) -> list[Tensor]:
+    def tower_arguments(self, shown: PromptMedium) -> list[Tensor]:
         """Returns the tower's positional arguments, with the pixels first."""
 
     @abstractmethod
@@ -88,10 +88,10 @@ class Vision(ABC):
         """Returns each merger's input, in the order of `merger_names`."""
 
     @abstractmethod
-    def encoder_outputs(self, media: Sequence[Shown], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
+    def encoder_outputs(self, media: Sequence[PromptMedium], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
         """The model's `mm_encoder_outputs`, from what the mergers made of each medium."""
 
-    def vllm_prompt(self, tokens: Sequence[int], media: Sequence[Shown]) -> dict[str, Any]:
+    def vllm_prompt(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> dict[str, Any]:
         """Returns the prompt that vLLM expands to the same tokens and pixels."""
         data: dict[str, list[Any]] = {}
         for shown in media:
@@ -102,7 +102,7 @@ class Vision(ABC):
             "mm_processor_kwargs": self.processor_arguments(media),
         }
 
-    def collapsed(self, tokens: Sequence[int], media: Sequence[Shown]) -> list[int]:
+    def collapsed(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> list[int]:
         """Replaces each picture's tokens with vLLM's placeholder."""
         collapsed = list(tokens)
         for shown in reversed(media):
@@ -110,10 +110,10 @@ class Vision(ABC):
                 collapsed[span.start : span.stop] = self._vllm_placeholder(shown.medium.kind)
         return collapsed
 
-    def vllm_kind(self, shown: Shown) -> Kind:
+    def vllm_kind(self, shown: PromptMedium) -> Kind:
         return shown.medium.kind
 
-    def correct_vllm_input(self, processed: Any, media: Sequence[Shown]) -> None:
+    def correct_vllm_input(self, processed: Any, media: Sequence[PromptMedium]) -> None:
         """Restores, in place, any precision that vLLM's processing has lost."""
         return
 
@@ -124,7 +124,7 @@ class Vision(ABC):
     def _vllm_placeholder(self, kind: Kind) -> list[int]:
         return self._placeholder(kind)
 
-    def _pixels(self, shown: Shown) -> Pixels:
+    def _pixels(self, shown: PromptMedium) -> Pixels:
         return self.library.pixels(shown.medium, shown.view)
 
     @abstractmethod
@@ -139,10 +139,10 @@ class Vision(ABC):
         """Returns the text that replaces each of the medium's placeholders."""
 
     @abstractmethod
-    def _vllm_items(self, shown: Shown, pixels: Pixels) -> Iterator[Any]: ...
+    def _vllm_items(self, shown: PromptMedium, pixels: Pixels) -> Iterator[Any]: ...
 
     @abstractmethod
-    def processor_arguments(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def processor_arguments(self, media: Sequence[PromptMedium]) -> dict[str, Any]:
         """Returns the arguments that keep the processor from choosing frames or sizes of its own."""
 
 

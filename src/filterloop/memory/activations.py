@@ -109,7 +109,7 @@ def _largest_pass(work: Workload) -> tuple[int, int, bool]:
     prompts = -(-prompts // work.hardware.processes)
     if work.kind != "train":
         # A row's replies stay in one pass.
-        has_pairs = work.kind == "reward_model" or bool(work.config.align and work.config.align.sft.replies == "both")
+        has_pairs = work.kind == "reward_model" or work.imitates_both_replies
         row = prompt * (2 if has_pairs else 1)
         tokens = min(prompts * row, max(row, budget))
         return tokens, tokens, tokens == prompts * row

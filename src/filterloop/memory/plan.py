@@ -8,9 +8,9 @@ from filterloop.config.strategies import StrategyName, strategy_of
 from filterloop.memory.activations import REWARD_PASS_TOKENS, decoding_bytes, forward_bytes, update_bytes
 from filterloop.memory.state import (
     TrainedState,
-    divides_weights,
     reference_bytes,
     score_model_parameters,
+    shards_parameters,
     trained_state,
 )
 from filterloop.memory.vllm_budget import GRAPH_BYTES, fixed_share, vllm_needs
@@ -112,7 +112,7 @@ def _training_plan(work: Workload, strategy: StrategyName) -> MemoryPlan:
     moments = [_in_a_pass(work, strategy, work.model, model, "gradients")]
     moments += [_in_a_pass(work, strategy, work.critic, critic, "critic")] if work.critic and critic else []
     gathered = work.number_bytes * work.model.parameters
-    moments += [{"weights": gathered}] if divides_weights(strategy) else []
+    moments += [{"weights": gathered}] if shards_parameters(strategy) else []
     passing = max(moments, key=lambda parts: sum(parts.values()))
     update = _added(held, passing)
     if work.on_cpu:
@@ -125,7 +125,7 @@ def _training_plan(work: Workload, strategy: StrategyName) -> MemoryPlan:
     if work.runtime.engine == "transformers":
         # The engine decodes with a copy of all weights that are sharded, or that are not in the compute dtype.
         is_cast = strategy == "ddp" and work.runtime.dtype != "float32" and not work.config.train.lora
-        copy = gathered if is_cast or divides_weights(strategy) else 0
+        copy = gathered if is_cast or shards_parameters(strategy) else 0
         generation = _added(held, {"weights": copy, "activations": decoding_bytes(work) + _grading_bytes(work)})
     else:
         # Weights are sent one at a time, each merged in float32 and then cast.

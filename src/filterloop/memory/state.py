@@ -85,10 +85,10 @@ def reference_bytes(work: Workload, strategy: StrategyName) -> float:
     settings = work.config.train
     if work.kind != "train" or settings.lora or not settings.has_reference or _offload(work) == "all":
         return 0
-    return work.number_bytes * work.model.parameters / (work.hardware.processes if divides_weights(strategy) else 1)
+    return work.number_bytes * work.model.parameters / (work.hardware.processes if shards_parameters(strategy) else 1)
 
 
-def divides_weights(strategy: StrategyName) -> bool:
+def shards_parameters(strategy: StrategyName) -> bool:
     return strategy in ("fsdp2", "zero3")
 
 
@@ -106,7 +106,7 @@ def _exchange(work: Workload, strategy: StrategyName, shape: ModelShape) -> floa
     size, settings = work.number_bytes, work.config.train
     # An unsharded gradient arrives in the compute dtype, and is reduced in float32.
     gradient = 0 if settings.lora else size + _FLOAT32
-    if not divides_weights(strategy):
+    if not shards_parameters(strategy):
         return gradient * shape.largest_tensor
     frozen = shape.vision.parameters if shape.vision and settings.freeze_vision else 0
     # Gathering takes a buffer beside its result. The next layer is gathered while this one runs.

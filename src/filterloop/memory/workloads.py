@@ -56,6 +56,8 @@ class Workload:
     critic: ModelShape | None = None
     reward_models: tuple[ModelShape, ...] = ()
     """The reward models that share the device."""
+    imitates_both_replies: bool = False
+    """Whether SFT takes both replies of each pair."""
 
     @property
     def trains(self) -> bool:
@@ -117,4 +119,5 @@ def workload_of(job: RolloutJob, hardware: Hardware, shape_of: Callable[[Path], 
         has_media=any(job.media.most.values()),
         critic=shape_of(critic.model) if critic and has_critic else None,
         reward_models=tuple(map(shape_of, judges)) if kind in ("train", "infer") else (),
+        imitates_both_replies=isinstance(job, FitJob) and job.sft.replies == "both",
     )

@@ -51,10 +51,10 @@ def _fuse(model: Model, device: torch.device) -> None:
             continue
         if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
             forward, width = partial(_rms_norm, module), module.weight.shape[-1]
-        elif is_gated_by_silu(module):
+        elif is_swiglu(module):
             forward, width = partial(_swiglu, module), module.gate_proj.in_features
         else:
-            _fuse_rotation(module, random)
+            _fuse_rope(module, random)
             continue
         takes_only_states = len(inspect.signature(module.forward).parameters) == 1
         # Some gates are clamped, which only large inputs show.
@@ -68,7 +68,7 @@ def _cast_embeddings(decoder: Model, arguments: object, options: dict[str, Any])
     return arguments, options | {"inputs_embeds": options["inputs_embeds"].bfloat16()}
 
 
-def is_gated_by_silu(module: Model) -> bool:
+def is_swiglu(module: Model) -> bool:
     """The activation is checked by name, since GELU is within bfloat16's noise of SiLU for small inputs."""
     has_projections = all(hasattr(getattr(module, name, None), "in_features") for name in _SWIGLU_PROJECTIONS)
     return has_projections and "SiLU" in type(getattr(module, "act_fn", None)).__name__
@@ -86,7 +86,7 @@ def _swiglu(module: Model, states: Tensor) -> Any:
     return module.down_proj(liger_swiglu(module.gate_proj(states), module.up_proj(states)))
 
 
-def _fuse_rotation(attention: Model, random: Callable[..., Tensor]) -> None:
+def _fuse_rope(attention: Model, random: Callable[..., Tensor]) -> None:
     """RoPE is a global function of the architecture's source file, which vLLM's copy of the model may run too.
 
     So it is replaced only while this one layer runs.
@@ -95,7 +95,7 @@ def _fuse_rotation(attention: Model, random: Callable[..., Tensor]) -> None:
     stock, width = source.get(_ROPE), getattr(attention, "head_dim", None)
     if not (stock and width):
         return
-    fused, angles = partial(_rotation, stock), random(1, _PROBE_TOKENS, width // 2).repeat(1, 1, 2)
+    fused, angles = partial(_rope, stock), random(1, _PROBE_TOKENS, width // 2).repeat(1, 1, 2)
 
     def forward(*arguments: object, **options: object) -> object:
         source[_ROPE] = fused
@@ -108,7 +108,7 @@ def _fuse_rotation(attention: Model, random: Callable[..., Tensor]) -> None:
         attention.forward = forward
 
 
-def _rotation(stock: Callable[..., Any], *inputs: Tensor, **options: object) -> Any:
+def _rope(stock: Callable[..., Any], *inputs: Tensor, **options: object) -> Any:
     from liger_kernel.transformers.functional import liger_rope
 
     if len(inputs) == 4 and not options:
@@ -126,7 +126,7 @@ def _agree(stock: Callable[..., Any], fused: Callable[..., Any], *inputs: Tensor
     return False
 
 
-def speed_up_products(model: Model, runtime: Runtime) -> None:
+def speed_up_matmuls(model: Model, runtime: Runtime) -> None:
     """Use oneDNN for float32 on AMD's CPUs with AVX-512, where torch's default, Intel's MKL, runs at half speed."""
     for layer in model.modules():
         is_stock = type(layer) is Linear and "forward" not in vars(layer)

@@ -7,21 +7,21 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import accelerate.utils.other
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from filterloop.records.jobs import JobFolder, MergeJob
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.devices import ACCELERATORS
 from filterloop.errors import BadInput
 from filterloop.files import flush
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import MergeJob, RolloutJob, Runtime
+from filterloop.records.jobs import JobFolder, MergeJob, RolloutJob, Runtime
 
+T = TypeVar("T")
 Model = Any
 """A transformers model, or a PEFT model around one."""
 
@@ -205,7 +205,7 @@ def save_weights(model: Model, folder: Path, **options: object) -> None:
     model.save_pretrained(folder, **options)
 
 
-def save_whole(model: Model, codec: PromptCodec, folder: Path, **options: object) -> None:
+def save_model(model: Model, codec: PromptCodec, folder: Path, **options: object) -> None:
     """Save the model and its tokenizer atomically. `options` are for `save_pretrained`."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -224,3 +224,10 @@ def merge_adapter(job: MergeJob, folder: JobFolder) -> None:
     """The worker's job of folding a LoRA adapter into its base model."""
     # In bfloat16, much of what an adapter has learnt would be rounded away.
     save_weights(load_merged(job, job.checkpoint, "float32"), job.output)
+
+
+def all_gather_object(value: T) -> list[T]:
+    """Gather a value from every rank, for code that has no `Ranks`. The process group must have been started."""
+    gathered = [value] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, value)
+    return gathered

@@ -10,13 +10,11 @@ import torch
 from torch.nn import Module, ModuleDict, ModuleList
 from transformers import AutoConfig, AutoModel
 
-from filterloop.memory.workloads import UnknownShape
-from filterloop.records.jobs import JobFolder, ShapesJob
-from filterloop.records.machines import Shapes
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.memory.workloads import UnknownShape
 from filterloop.models.loading import Model, language_model_class
-from filterloop.records.machines import ModelShape, VisionShape
+from filterloop.records.jobs import JobFolder, ShapesJob
+from filterloop.records.machines import ModelShape, Shapes, VisionShape
 
 _DENSE_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid"}

@@ -1,7 +1,7 @@
 """A model's media inputs, and a vision tower that runs once for each medium and caches its features if frozen."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ from filterloop.media.cache import Arrays, MediaCache
 from filterloop.media.models import VERSION
 from filterloop.models.loading import Model, inside_peft
 from filterloop.records.jobs import RolloutJob
-from filterloop.records.media import Medium, Shown, View
-from filterloop.records.samples import Prompt
+from filterloop.records.media import Medium, PromptMedium, View
+from filterloop.records.samples import Prompt, Sample
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -35,7 +35,7 @@ _INCIDENTAL_SETTINGS = ("dtype", "transformers_version", "_name_or_path")
 class Unread:
     """A placeholder for pixels. The model's Tower reads them during the forward pass, if it needs them at all."""
 
-    media: Sequence[Shown]
+    media: Sequence[PromptMedium]
 
 
 class MediaInputs:
@@ -99,7 +99,7 @@ class Tower:
             return None
         return args, kwargs | {"pixel_values": None, "mm_encoder_outputs": self._encode(unread.media)}
 
-    def _encode(self, media: Sequence[Shown]) -> dict[str, Any]:
+    def _encode(self, media: Sequence[PromptMedium]) -> dict[str, Any]:
         keys = [self._key(shown.medium, shown.view) for shown in media]
         mergers = self._mergers().values()
         merged = {
@@ -108,7 +108,7 @@ class Tower:
         }
         return self._vision.encoder_outputs(media, [merged[key] for key in keys])
 
-    def _features(self, shown: Shown) -> Sequence[Tensor]:
+    def _features(self, shown: PromptMedium) -> Sequence[Tensor]:
         """Return one tensor for each merger."""
         heartbeat.beat()
         if self._digest is None:
@@ -122,7 +122,7 @@ class Tower:
         # It is copied on a CPU too: NumPy's arrays are aligned by chance, which could move a matmul's last bits.
         return torch.from_numpy(stored).to(self._device, copy=True).view(self._dtype).unbind()
 
-    def _run(self, shown: Shown) -> list[Tensor]:
+    def _run(self, shown: PromptMedium) -> list[Tensor]:
         pixels, *sizes = (tensor.to(self._device) for tensor in self._vision.tower_arguments(shown))
         with self._without_mergers():
             if self._is_trained:
@@ -178,3 +178,20 @@ def _hardware(device: torch.device) -> str:
     if device.type == "cpu":
         return torch.backends.cpu.get_cpu_capability()
     return str(torch.get_device_module(device).get_device_name(device))
+
+
+# MERGED: From the samples that an engine is about to be given to the media that are decoded ahead for it.
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
+
+
+def expect_samples(vision: "Vision", tower: Tower | None, lots: Mapping[Hashable, Iterable[Sample]]) -> None:
+    """As `ReadAhead.expect`. `tower` is None for an engine that runs its own, and so always needs the pixels."""
+
+    def wanted(samples: Iterable[Sample]) -> Iterator[tuple[Medium, View]]:
+        for sample in samples:
+            for medium, view in zip(sample.media, vision.budget.views(sample.media), strict=True):
+                if not (tower and tower.has_seen(medium, view)):
+                    yield medium, view
+
+    vision.library.ahead.expect({name: wanted(samples) for name, samples in lots.items()})

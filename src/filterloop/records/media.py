@@ -15,7 +15,7 @@ EMBEDDED = "embedded:"
 
 
 @dataclass(frozen=True)
-class Facts:
+class MediaInfo:
     """A medium's metadata. A video is resampled to a constant `rate`, and its crop keeps `frames` of the frames."""
 
     digest: str
@@ -33,7 +33,7 @@ class Medium:
     """A path as the row gives it, a URL, or EMBEDDED and a digest."""
     start: float | None = None
     end: float | None = None
-    facts: Facts | None = None
+    facts: MediaInfo | None = None
     """Intake fills in this metadata."""
     content: bytes | None = field(default=None, repr=False, compare=False)
     """An embedded medium's file, until intake has stored it."""
@@ -56,7 +56,7 @@ class Medium:
         return [self.location, self.start, self.end]
 
     @property
-    def known(self) -> Facts:
+    def known(self) -> MediaInfo:
         assert self.facts is not None, "the sample has not been through intake"
         return self.facts
 
@@ -75,7 +75,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Shown:
+class PromptMedium:
     """A medium in a prompt. It holds no pixels, so that a step's prompts take no more memory than their tokens."""
 
     medium: Medium

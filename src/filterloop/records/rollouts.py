@@ -43,7 +43,7 @@ class GroupRequest(Record):
 def plan_groups(
     samples: Iterable[Sample], split: Split, plan: RolloutPlan, max_tokens: int, seed_parts: tuple[object, ...]
 ) -> Iterator[GroupRequest]:
-    """Returns a request for each sample. `seed_parts` holds the run's seed and whatever else tells these rollouts from others."""
+    """Returns a request for each sample. `seed_parts` tells these rollouts from all others of the run."""
     sampling = Sampling(temperature=plan.temperature, top_p=plan.top_p, top_k=plan.top_k, max_tokens=max_tokens)
     return (
         GroupRequest(

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from filterloop.records.media import Medium, Shown
+from filterloop.records.media import Medium, PromptMedium
 from filterloop.records.stored import read_batches, read_table, write_parts, write_table
 
 Message = dict[str, Any]
@@ -52,7 +52,7 @@ class Sample:
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    media: tuple[Shown, ...] = ()
+    media: tuple[PromptMedium, ...] = ()
     tokens_cut: int = 0
     opening: str = ""
     """The start of the assistant's turn that the tokens hold, with its reasoning in `<think>` tags."""

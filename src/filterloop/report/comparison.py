@@ -1,6 +1,9 @@
 """A comparison as a table and a verdict for each control."""
 
-from filterloop.records.comparison import Arm, Comparison
+from collections.abc import Iterator
+
+from filterloop.records.comparison import Arm, Comparison, Difference
+from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 from filterloop.report.text import markdown_table, markdown_text, score_text
 
 _COMPUTE_TOLERANCE = 0.1
@@ -54,3 +57,77 @@ def closing_lines(comparison: Comparison) -> list[str]:
 
 def _name(arm: Arm) -> str:
     return arm.name.rpartition("/")[2]
+
+
+# MERGED: An evaluation as one table, with what a reader must know to trust it.
+_NOTABLE_CUT_OFF_SHARE = 0.1
+
+
+def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:
+    rows = []
+    for suite, facts in report.suites.items():
+        for place, arm in enumerate(report.arms):
+            result = arm.suites[suite]
+            row = {"suite": suite, "arm": arm.name, "score": f"{result.score:.{_places(facts)}f}"}
+            row["difference (95%)"] = _difference(result.difference, facts) if place else "baseline"
+            rows.append(row | {"generated": f"{result.generated_tokens:,}", "verified": f"{result.verified_tokens:,}"})
+    return rows
+
+
+def evaluation_notes(report: EvaluationReport) -> Iterator[str]:
+    yield "Generated and verified are tokens: those of all candidates, and those that a reward model has read."
+    for suite, facts in report.suites.items():
+        yield _describe(suite, facts)
+        for arm in report.arms:
+            result = arm.suites[suite]
+            shown = {name: value for name, value in result.figures.items() if "/" not in name}
+            if shown.keys() - {"pass@1"}:
+                figures = (f"{name} {value:.{3 if name.startswith('pass') else 2}f}" for name, value in shown.items())
+                yield f"  {arm.name}: {', '.join(figures)}"
+            if result.cut_off_share >= _NOTABLE_CUT_OFF_SHARE:
+                yield f"  {arm.name}: {result.cut_off_share:.0%} of the replies were cut off at max_completion_tokens."
+            if gain := result.over_random:
+                yield f"  {arm.name} against a random pick: {_difference(gain, facts)}, {gain.verdict}."
+    for arm in report.arms:
+        if len(arm.differs_in) > 1:
+            yield (
+                f"{arm.name} differs from {report.arms[0].name} in more than one setting "
+                f"({', '.join(arm.differs_in)}), so its difference is not the effect of any one."
+            )
+    if report.prm:
+        accuracy = (
+            "" if report.prm_accuracy is None else f" judges {report.prm_accuracy:.1%} of held-out steps rightly, and"
+        )
+        yield f"The process reward model{accuracy} is in {report.prm}"
+
+
+def evaluation_metrics(report: EvaluationReport) -> dict[str, float | None]:
+    metrics: dict[str, float | None] = {}
+    for arm in report.arms:
+        for suite, result in arm.suites.items():
+            own = result.model_dump(include={"score", "generated_tokens", "verified_tokens", "cut_off_share"})
+            own |= result.figures
+            for name, difference in (("difference", result.difference), ("over_random", result.over_random)):
+                if difference:
+                    own |= {name: difference.mean, f"{name}_low": difference.low, f"{name}_high": difference.high}
+            metrics |= {f"{suite}/{arm.name}/{name}".replace("@", "_at_"): value for name, value in own.items()}
+    return metrics
+
+
+def _describe(suite: str, facts: SuiteFacts) -> str:
+    if facts.measure == "score":
+        left_out = f" {facts.left_out} more were set aside or not graded in some arm, and count in none."
+        return f"{suite}: the mean score of {facts.size} samples.{left_out if facts.left_out else ''}"
+    caution = " They are not those of playpen's validation list, so it is not comparable with playpen's."
+    return f"{suite}: the {facts.measure} of {facts.size} episodes.{'' if facts.comparable_with_playpen else caution}"
+
+
+def _difference(difference: Difference | None, facts: SuiteFacts) -> str:
+    if difference is None:
+        return "too few to tell"
+    mean, low, high = (f"{value:+.{_places(facts)}f}" for value in (difference.mean, difference.low, difference.high))
+    return f"{mean} ({low} to {high})"
+
+
+def _places(facts: SuiteFacts) -> int:
+    return 3 if facts.measure == "score" else 2

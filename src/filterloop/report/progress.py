@@ -1,5 +1,6 @@
 """A stage's progress, shown on stderr as a bar or as log lines, and the time that earlier runs spent on it."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from filterloop import plugins
 from filterloop.privacy import redact
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.text import duration_text, printable
@@ -18,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 @dataclass(frozen=True)
-class Advance:
+class StageProgress:
     """How far a stage has come."""
 
     done: int
@@ -43,7 +45,7 @@ def time_left_text(seconds: float | None) -> str | None:
     return f"about {duration_text(max(1, seconds))} left" if seconds else None
 
 
-class Pace:
+class EtaEstimator:
     """Estimates the time left from the count's first change on, so that loading and resumed work do not count."""
 
     def __init__(self) -> None:
@@ -76,8 +78,8 @@ class Display:
         self._bars: Progress | None = None
         self._title = ""
         self._last_line = 0.0
-        self._pace = Pace()
-        self.latest: Advance | None = None
+        self._pace = EtaEstimator()
+        self.latest: StageProgress | None = None
         """The progress of the running stage."""
 
     def say(self, message: str) -> None:
@@ -89,7 +91,7 @@ class Display:
     @contextmanager
     def working_on(self, title: str) -> Iterator[None]:
         self._title, self._last_line = title, time.monotonic()
-        self._pace, self.latest = Pace(), None
+        self._pace, self.latest = EtaEstimator(), None
         if not self._console.is_interactive:
             yield
             return
@@ -105,7 +107,7 @@ class Display:
             self._bars = None
 
     def advance(self, done: int, total: int, unit: str, detail: str = "") -> None:
-        self.latest = Advance(done, total, unit, detail, self._pace.seconds_left(done, total, time.monotonic()))
+        self.latest = StageProgress(done, total, unit, detail, self._pace.seconds_left(done, total, time.monotonic()))
         if self._bars:
             self._bars.update(self._bars.task_ids[0], completed=done, total=total, description=self.latest.count)
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
@@ -139,3 +141,25 @@ def _key_name(stage: StageSummary) -> str:
     """Returns KEY, both from a work folder, work/KEY/output, and from a published one, stages/KEY-RUN."""
     folder = Path(stage.path or "")
     return folder.parent.name if folder.name == "output" else folder.name.rpartition("-")[0]
+
+
+# MERGED: Telling a user's function that a run has ended.
+_TIMEOUT_SECONDS = 60
+
+
+def notify(reference: str, summary: RunSummary, say: Callable[[str], None]) -> None:
+    """An error or a hang in the user's function does not change how the run ends."""
+    problems = [f"it took longer than {_TIMEOUT_SECONDS} s"]
+
+    def call() -> None:
+        try:
+            plugins.load(reference)(summary.model_dump(mode="json"))
+            problems.clear()
+        except BaseException as error:
+            problems.append(f"{type(error).__name__}: {error}")
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(_TIMEOUT_SECONDS)
+    if problems:
+        say(f"notify failed: {problems[-1]}")

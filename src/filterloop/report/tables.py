@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from filterloop.config.schema import Config
-from filterloop.curriculum.filtering import describe_dropped
+from filterloop.curriculum.rules import describe_dropped
 from filterloop.curriculum.warnings import NO_UPDATE, has_warning, headline
 from filterloop.data.io.sources import local_files
 from filterloop.errors import BadInput
@@ -20,8 +20,7 @@ from filterloop.records.comparison import Comparison
 from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.stored import read_table, write_table
 from filterloop.records.summary import PlannedStage, RunSummary
-from filterloop.report.comparison import arm_rows, closing_lines
-from filterloop.report.evaluation import evaluation_notes, evaluation_rows
+from filterloop.report.comparison import arm_rows, closing_lines, evaluation_notes, evaluation_rows
 from filterloop.report.text import printable, score_text
 
 _SUFFIXES = (".jsonl", ".parquet")

@@ -45,7 +45,7 @@ class Attempt:
         return _NO_REASONING.sub("", self.opening) + self.tagged_text
 
 
-Work = tuple[Sample, Sequence[Attempt]]
+GradingGroup = tuple[Sample, Sequence[Attempt]]
 """One group to be graded."""
 
 RewardFunction = Callable[[Sample, Sequence[Attempt]], list[float | None]]

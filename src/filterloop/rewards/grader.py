@@ -18,7 +18,7 @@ from filterloop.privacy import redact
 from filterloop.reads.recorder import recorder
 from filterloop.records.samples import Sample
 from filterloop.rewards.builtin import is_shaping
-from filterloop.rewards.functions import Attempt, Work, load_reward
+from filterloop.rewards.functions import Attempt, GradingGroup, load_reward
 from filterloop.rewards.grades import Grade, Value, combine
 from filterloop.rewards.models import RewardModels
 
@@ -72,11 +72,11 @@ class Grader:
         if self._models:
             self._models.stop()
 
-    def grade_all(self, groups: Iterable[Work]) -> Iterator[list[Grade]]:
+    def grade_all(self, groups: Iterable[GradingGroup]) -> Iterator[list[Grade]]:
         """Yields each group's grades, in order. It reads ahead in `groups` if calls may run concurrently."""
         return (combine(self._parts, values) for values in self.values_of_all(groups))
 
-    def values_of_all(self, groups: Iterable[Work]) -> Iterator[list[list[Value]]]:
+    def values_of_all(self, groups: Iterable[GradingGroup]) -> Iterator[list[list[Value]]]:
         """Like `grade_all`, but yields each function's raw values, as values[part][rollout]."""
         if not any(part.model for part in self._parts):
             return self._function_values(groups)
@@ -84,7 +84,7 @@ class Grader:
         both = zip(self._function_values(groups), self._model_values(again), strict=True)
         return ([of_models.get(part, own) for part, own in enumerate(values)] for values, of_models in both)
 
-    def _model_values(self, groups: Iterable[Work]) -> Iterator[dict[int, list[Value]]]:
+    def _model_values(self, groups: Iterable[GradingGroup]) -> Iterator[dict[int, list[Value]]]:
         """Yields each group's reward model values by part. A part that does not apply is left out."""
         assert self._models, "a reward model needs a grader that was given the models"
         for batch in _batches(groups):
@@ -96,7 +96,7 @@ class Grader:
                     found[place][number] = own
             yield from found
 
-    def _function_values(self, groups: Iterable[Work]) -> Iterator[list[list[Value]]]:
+    def _function_values(self, groups: Iterable[GradingGroup]) -> Iterator[list[list[Value]]]:
         parts = range(len(self._parts))
         if self._settings.concurrency == 1:
             yield from ([self._values(part, *group) for part in parts] for group in groups)
@@ -153,8 +153,8 @@ class Grader:
             self._idle.put(child)
 
 
-def _batches(groups: Iterable[Work]) -> Iterator[list[Work]]:
-    batch: list[Work] = []
+def _batches(groups: Iterable[GradingGroup]) -> Iterator[list[GradingGroup]]:
+    batch: list[GradingGroup] = []
     for group in groups:
         batch.append(group)
         if sum(len(attempts) for _, attempts in batch) >= _ROLLOUTS_FOR_A_MODEL:

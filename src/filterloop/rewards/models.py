@@ -11,7 +11,7 @@ from filterloop.config.task import RewardPart, model_options
 from filterloop.errors import RetryableError
 from filterloop.records.calibration import Calibration
 from filterloop.records.jobs import RolloutJob
-from filterloop.rewards.functions import Work
+from filterloop.rewards.functions import GradingGroup
 from filterloop.rewards.grades import Value
 
 VERSION = 2
@@ -27,7 +27,7 @@ class RewardModels(Protocol):
 
     def stop(self) -> None: ...
 
-    def values(self, part: int, groups: Sequence[Work]) -> list[list[Value]]: ...
+    def values(self, part: int, groups: Sequence[GradingGroup]) -> list[list[Value]]: ...
 
 
 def calibration_of(part: RewardPart, folder: Path) -> Calibration | None:
@@ -43,7 +43,9 @@ class ModelsInAChild:
     def __init__(self, job: RolloutJob, *, finds_device: bool = False) -> None:
         """With `finds_device`, the child ignores the job's runtime and picks the best device on this machine."""
         prepare = partial(_prepare, job.model_dump_json(include=set(RolloutJob.model_fields)), finds_device)
-        self._child: Child[tuple[int, Sequence[Work]], list[list[Value]]] = Child("The reward model's process", prepare)
+        self._child: Child[tuple[int, Sequence[GradingGroup]], list[list[Value]]] = Child(
+            "The reward model's process", prepare
+        )
 
     def start(self) -> None:
         self._child.start()
@@ -51,7 +53,7 @@ class ModelsInAChild:
     def stop(self) -> None:
         self._child.stop()
 
-    def values(self, part: int, groups: Sequence[Work]) -> list[list[Value]]:
+    def values(self, part: int, groups: Sequence[GradingGroup]) -> list[list[Value]]:
         try:
             return self._child.ask((part, groups), _NO_LIMIT_SECONDS)
         except ChildDied:

@@ -10,7 +10,6 @@ from typing import Any
 from filterloop.comparison.evaluation.games.table import Table
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Engine
-from filterloop.engines.rollouts import Group
 from filterloop.errors import StageFailed
 from filterloop.records.evaluation import Playing
 from filterloop.records.jobs import InferJob
@@ -18,6 +17,7 @@ from filterloop.records.rollouts import GroupRequest, Rollout, derive_seed
 from filterloop.records.samples import Sample
 from filterloop.rewards.picking import Candidate, Picker
 from filterloop.rollouts.episodes import Episode, Generation, run_episodes
+from filterloop.rollouts.groups import Group
 from filterloop.rollouts.verifiers import Verdict, load_verifier
 
 _USUAL_CONTEXT = 32768

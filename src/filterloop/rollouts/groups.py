@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from filterloop.records.media import Shown
+from filterloop.records.media import PromptMedium
 from filterloop.records.rollouts import Rollout
 
 
@@ -34,4 +34,4 @@ class Group:
     prompt: list[int]
     trajectories: list[Trajectory]
     rollouts: list[Rollout]
-    media: tuple[Shown, ...] = ()
+    media: tuple[PromptMedium, ...] = ()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from filterloop.kernels.attention.shared_prompt import TokenGroup
-from filterloop.records.media import Shown
+from filterloop.records.media import PromptMedium
 from filterloop.records.samples import Prompt
 from filterloop.rollouts.groups import Trajectory
 
@@ -22,7 +22,7 @@ class Example:
     advantage: float
     weight: float
     """The factor on the sum of its tokens' losses."""
-    media: tuple[Shown, ...] = ()
+    media: tuple[PromptMedium, ...] = ()
     reward: float = 0.0
     """PPO works out an advantage for each token from this."""
     labels: tuple[bool, ...] = ()

@@ -10,7 +10,7 @@ import torch
 from filterloop import heartbeat
 from filterloop.config.task import RewardPart, model_options
 from filterloop.data.prompts.rendering import without_prefill
-from filterloop.data.prompts.replies import ScoredText
+from filterloop.data.prompts.replies import RewardModelCodec
 from filterloop.devices import has_bfloat16
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import StageFailed
@@ -21,7 +21,7 @@ from filterloop.models.score_models import completion_scores, load_score_model
 from filterloop.models.towers import MediaInputs, Tower
 from filterloop.records.calibration import Calibration
 from filterloop.records.jobs import RolloutJob
-from filterloop.rewards.functions import Work
+from filterloop.rewards.functions import GradingGroup
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Value
 from filterloop.rewards.models import calibration_of
@@ -48,7 +48,7 @@ class RewardModels:
     def stop(self) -> None:
         self._loaded = {}
 
-    def values(self, part: int, groups: Sequence[Work]) -> list[list[Value]]:
+    def values(self, part: int, groups: Sequence[GradingGroup]) -> list[list[Value]]:
         return self._loaded[part].values(groups)
 
 
@@ -57,7 +57,7 @@ def grader_for(job: RolloutJob) -> Grader:
     return Grader(job.config.reward, job.config.grading, RewardModels(job))
 
 
-def serve(job: RolloutJob, finds_device: bool) -> Callable[[tuple[int, Sequence[Work]]], list[list[Value]]]:
+def serve(job: RolloutJob, finds_device: bool) -> Callable[[tuple[int, Sequence[GradingGroup]]], list[list[Value]]]:
     """The other side of `rewards.models.ModelsInAChild`."""
     if finds_device and torch.cuda.is_available():
         dtype = "bfloat16" if has_bfloat16("cuda", torch.cuda.get_device_capability()[0]) else "float32"
@@ -74,7 +74,7 @@ class RewardModel:
         self._runtime = job.runtime
         self._device = device_of(job.runtime)
         self._calibration = calibration_of(part, folder) or Calibration()
-        self.text = ScoredText(part, config, job.media)
+        self.text = RewardModelCodec(part, config, job.media)
         model = load_score_model(folder, job.runtime.dtype, trust_remote_code=config.trust_remote_code)
         self._model = model.requires_grad_(False)
         if vision := self.text.codec.vision:
@@ -83,7 +83,7 @@ class RewardModel:
         self._can_share = cache(lambda length: why_prompts_cannot_be_shared(model, length, self._device) is None)
         heartbeat.beat()
 
-    def values(self, groups: Sequence[Work]) -> list[list[Value]]:
+    def values(self, groups: Sequence[GradingGroup]) -> list[list[Value]]:
         """Equal replies are scored once. Their last bits would differ otherwise, and an advantage magnifies that."""
         read = [self._read(group) for group in groups]
         examples = [entry for entries in read for entry in entries.values() if isinstance(entry, Example)]
@@ -94,7 +94,7 @@ class RewardModel:
         ]
         return [[own[attempt.turn] for attempt in attempts] for own, (_, attempts) in zip(found, groups, strict=True)]
 
-    def _read(self, group: Work) -> dict[str, Example | Value]:
+    def _read(self, group: GradingGroup) -> dict[str, Example | Value]:
         """For each different turn its tokens, or why it gets no score."""
         # A prefill is part of each turn.
         sample, attempts = without_prefill(group[0]), group[1]

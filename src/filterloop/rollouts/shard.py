@@ -12,10 +12,9 @@ from filterloop import heartbeat, plugins
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Engine
 from filterloop.engines.transformers.engine import TransformersEngine
-from filterloop.engines.upcoming import expect_samples
-from filterloop.models.fused_layers import fuse_layers, speed_up_products
+from filterloop.models.fused_layers import fuse_layers, speed_up_matmuls
 from filterloop.models.loading import device_of, load_base, with_adapter
-from filterloop.models.towers import Tower
+from filterloop.models.towers import Tower, expect_samples
 from filterloop.records.chunks import ChunkQueue, Claim, rest_after_looking
 from filterloop.records.evaluation import Verifying
 from filterloop.records.jobs import InferJob, JobFolder
@@ -75,7 +74,7 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | No
         model.requires_grad_(False)
         tower = Tower(job, codec.vision, model, device) if codec.vision else None
         fuse_layers(model.to(device), job.runtime)
-        speed_up_products(model, job.runtime)
+        speed_up_matmuls(model, job.runtime)
         return TransformersEngine(job, codec, model), tower
     if job.runtime.engine == "vllm":
         from filterloop.engines.vllm.inference import start_vllm

@@ -16,11 +16,10 @@ from filterloop.records.checkpoints import FitFolder
 from filterloop.records.comparison import Comparison
 from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 from filterloop.records.summary import RunSummary
-from filterloop.report.comparison import comparison_page
-from filterloop.report.evaluation import evaluation_metrics, evaluation_notes, evaluation_rows
+from filterloop.report.comparison import comparison_page, evaluation_metrics, evaluation_notes, evaluation_rows
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import LoopState
-from filterloop.runtime.ui.board import Board
+from filterloop.runtime.ui.artifacts import ArtifactWriter
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import run_name
 
@@ -54,7 +53,7 @@ def require_whole(summary: RunSummary, *, is_control: bool) -> RunSummary:
 
 def keep_comparison(comparison: Comparison) -> None:
     comparison.write(open_home().subfolder("comparisons") / f"{run_name(flow_run.id)}.json")
-    board = Board(get_run_logger().info, is_retry=flow_run.run_count > 1)
+    board = ArtifactWriter(get_run_logger().info, is_retry=flow_run.run_count > 1)
     board.show("comparison", "markdown", comparison_page(comparison), "The arms, at equal compute.", flow_run.id)
     board.wait()
 

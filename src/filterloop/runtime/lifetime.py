@@ -17,15 +17,14 @@ from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, StopRequested, explain
 from filterloop.launch.placement import Placer
 from filterloop.records.summary import Interruption, RunSummary
-from filterloop.report.notify import notify
+from filterloop.report.progress import notify
 from filterloop.runtime.keys import watch_user_code
 from filterloop.runtime.prefect_executor import PrefectExecutor
 from filterloop.runtime.request import Request
 from filterloop.runtime.run import Run
-from filterloop.runtime.ui.artifacts import show_progress
-from filterloop.runtime.ui.board import Board
+from filterloop.runtime.ui.artifacts import ArtifactWriter, show_progress
 from filterloop.runtime.ui.controls import Controls, close_dead_runs
-from filterloop.runtime.ui.logs import as_shown, keep_run_logs_plain
+from filterloop.runtime.ui.logs import keep_run_logs_plain, with_advice
 from filterloop.store.file_systems import claim_store, require_shared_locks, warning_about_locks
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunFolder, RunRecord, run_name
@@ -87,7 +86,7 @@ def open_run(request: Request) -> Iterator[Run]:
             for settings in every_round(config):
                 require_shared_locks(home, settings.compute.launcher)
             run = Run(config, home, record, PrefectExecutor(), Placer(home.subfolder("links")), order.reruns, log)
-            run.board = Board(run.display.say, is_retry=attempt > 1)
+            run.board = ArtifactWriter(run.display.say, is_retry=attempt > 1)
             run.open_store()
             run.can_retry = _is_of_a_deployment()
             if warning := warning_about_locks(config.store.shared_folder):
@@ -111,7 +110,7 @@ def open_run(request: Request) -> Iterator[Run]:
         except BaseException as error:
             failure = error
             if isinstance(error, Exception):
-                failure = run.failure(error) if run else as_shown(error)
+                failure = run.failure(error) if run else with_advice(error)
             with suppress(OSError):  # the disk may be full
                 record.update(state="failed", reason=explain(failure))
             controls.end()

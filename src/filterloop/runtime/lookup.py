@@ -76,7 +76,7 @@ def key_before_upgrade(
 
 
 def _stored_keys(run: Run, title: str) -> Iterator[tuple[RunFolder, Key]]:
-    """Yields the newest first. A resume may have ended before it came to a stage that the run before it had finished."""
+    """Yields the newest first. A resume may have ended before a stage that the run before it had finished."""
     name = run.record.summary.resumes
     while name and (earlier := RunFolder.named(run.home, name)).summary_file.exists():
         summary = earlier.summary()

@@ -27,7 +27,7 @@ from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, StageTask
 from filterloop.runtime.state import LoopState, Pool
 from filterloop.runtime.ui.artifacts import show_round
-from filterloop.runtime.ui.live import shown_live
+from filterloop.runtime.ui.live import streaming_to_ui
 from filterloop.store.cache import Published, Workspace
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ def _find_or_compute(
             run.record.update_stage(path=str(workspace.output))
             try:
                 with storing_reads(run, workspace.output):
-                    with shown_live(run, entry, workspace.output):
+                    with streaming_to_ui(run, entry, workspace.output):
                         described.compute(workspace)
                     # An earlier run's shards would write into what is about to be published.
                     cancel_left_jobs(workspace.output, run.launcher, run.config.recovery.grace_seconds)

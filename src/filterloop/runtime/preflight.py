@@ -115,21 +115,21 @@ def scoring_stages(config: Config, placer: Placer, start: Checkpoint, report: In
 
 
 def alignment_stages(
-    config: Config, placer: Placer, start: Checkpoint, taught: Splits | None, pairs: Splits | None
+    config: Config, placer: Placer, start: Checkpoint, sft_rows: Splits | None, pairs: Splits | None
 ) -> Iterator[Upcoming]:
     """Yields SFT and the reward model's training, if they have rows."""
     assert config.align
-    if config.align.sft.enabled and taught:
-        yield _fitting("sft", config, config.align.sft, placer, start, taught.report)
+    if config.align.sft.enabled and sft_rows:
+        yield _fitting("sft", config, config.align.sft, placer, start, sft_rows.report)
     if trains_reward_model(config) and pairs:
         yield _fitting("reward_model", config, config.align.reward_model, placer, start, pairs.report)
 
 
 def stages_from_alignment(
-    config: Config, placer: Placer, start: Checkpoint, taught: Splits | None, pairs: Splits | None
+    config: Config, placer: Placer, start: Checkpoint, sft_rows: Splits | None, pairs: Splits | None
 ) -> Iterator[Upcoming]:
-    yield from alignment_stages(config, placer, start, taught, pairs)
-    rows = pairs or taught
+    yield from alignment_stages(config, placer, start, sft_rows, pairs)
+    rows = pairs or sft_rows
     assert rows
     # The loop's prompts are taken in later. What cannot fit with the shortest is refused now.
     yield from loop_stages(config, placer, start, rows.report.model_copy(update={"longest_prompt_tokens": 1}))
@@ -191,6 +191,7 @@ def _workload(stage: Upcoming, shape_of: Callable[[Path], ModelShape]) -> Worklo
         stage.has_media,
         shape_of(stage.critic) if stage.critic else None,
         tuple(map(shape_of, stage.reward_models)),
+        bool(stage.config.align and stage.config.align.sft.replies == "both"),
     )
 
 

@@ -18,9 +18,7 @@ from filterloop.reads.recorder import recorder
 from filterloop.reads.states import python_path, variable_states
 from filterloop.records.machines import Environment
 from filterloop.runtime.run import Run
-from filterloop.store.cache import KEY_FILE
-from filterloop.store.reads import READS_FILE, Code, Context, Reads
-from filterloop.store.runs import RunFolder
+from filterloop.store.reads import READS_FILE, Code, Context
 from filterloop.store.user_code import locate, source_files
 
 # A policy may set variables in this process, and a later run does not begin with those.

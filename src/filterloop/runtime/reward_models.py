@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 from filterloop.config.evaluation import ArmConfig, PrmConfig
 from filterloop.config.evaluation_views import with_model
 from filterloop.config.fields import with_marked
-from filterloop.config.schema import Config
+from filterloop.config.schema import Config, RolloutSpec
 from filterloop.config.section import MODEL
 from filterloop.config.task import GENERATED, TO_BE_TRAINED, RewardPart, model_prompt
 from filterloop.config.training import NEW_CRITIC
@@ -19,11 +19,11 @@ from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.records.evaluation import StepLayout, Verifier
 from filterloop.records.jobs import IntakeJob, Job, RolloutJob
 from filterloop.rewards.models import calibration_of
-from filterloop.store.hub import find_model, model_folder
-from filterloop.store.vocabularies import why_inputs_differ
+from filterloop.store.hub import find_model, model_folder, why_inputs_differ
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
+Spec = TypeVar("Spec", bound=RolloutSpec)
 _downloaded: dict[tuple[str, str, bool], Path] = {}
 
 
@@ -37,7 +37,7 @@ def find_score_model(name: str, setting: str, *, trust_remote_code: bool = False
     return folder
 
 
-def reward_model_folder(part: RewardPart, config: Config) -> Path:
+def reward_model_folder(part: RewardPart, config: RolloutSpec) -> Path:
     return find_score_model(str(part.model), "reward.model", trust_remote_code=config.trust_remote_code)
 
 
@@ -50,7 +50,7 @@ def critic_folder(name: str, config: Config) -> Path:
     return find_score_model(name, "train.ppo.critic", trust_remote_code=config.trust_remote_code, for_critic=True)
 
 
-def existing_models(config: Config) -> list[RewardPart]:
+def existing_models(config: RolloutSpec) -> list[RewardPart]:
     """Returns the parts that are models, without any that `align` has yet to train."""
     return [part for part in config.reward if part.model and not part.model.startswith(TO_BE_TRAINED)]
 
@@ -91,7 +91,8 @@ def with_evaluated_commits(config: Config) -> Config:
             return name
         # Whoever needs the model then says what is wrong, and names its arm or suite.
         with suppress(BadInput):
-            return f"{repository}@{model_folder(repository, revision or None, trust_remote_code=False, weights=False).name}"
+            folder = model_folder(repository, revision or None, trust_remote_code=False, weights=False)
+            return f"{repository}@{folder.name}"
         return name
 
     arms, prm = config.evaluate.arms.values(), config.evaluate.train_prm
@@ -108,7 +109,7 @@ def with_folders(job: AnyJob) -> AnyJob:
     return cast(AnyJob, job.model_copy(update=changes))
 
 
-def _renamed(config: Config, name_of: Callable[[RewardPart, Path], str]) -> Config:
+def _renamed(config: Spec, name_of: Callable[[RewardPart, Path], str]) -> Spec:
     def renamed(part: RewardPart) -> RewardPart:
         return part.model_copy(update={"model": name_of(part, reward_model_folder(part, config))})
 

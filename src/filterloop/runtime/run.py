@@ -18,7 +18,7 @@ from filterloop.records.intake import Splits
 from filterloop.report.progress import Display
 from filterloop.runtime.executor import Executor, Unknown
 from filterloop.runtime.request import Reruns
-from filterloop.runtime.ui.logs import as_shown, how_to_go_on
+from filterloop.runtime.ui.logs import resume_advice, with_advice
 from filterloop.store.cache import StageCache
 from filterloop.store.digests import Digests
 from filterloop.store.home import Home
@@ -26,13 +26,13 @@ from filterloop.store.reads import ReadChecker
 from filterloop.store.runs import RunRecord
 
 if TYPE_CHECKING:
-    from filterloop.runtime.ui.board import Board
+    from filterloop.runtime.ui.artifacts import ArtifactWriter
 
 
 class Run:
     """This is no dataclass, because Prefect would walk through one and send its contents to the server."""
 
-    board: "Board"
+    board: "ArtifactWriter"
     """Only a real run has one."""
 
     def __init__(
@@ -132,7 +132,7 @@ class Run:
 
     def failure(self, error: Exception) -> FilterloopError:
         """Returns the error that ends the run, with how to go on."""
-        return as_shown(error, how_to_go_on(self.record.summary, error, can_retry=self.can_retry))
+        return with_advice(error, resume_advice(self.record.summary, error, can_retry=self.can_retry))
 
     def stop_if_due(self) -> None:
         """Call it before and during long work. The time budget interrupts only rounds, so that the test still runs."""

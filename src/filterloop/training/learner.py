@@ -15,17 +15,16 @@ from filterloop.engines.vllm.agreement import Agreement, gap_beyond_truncation
 from filterloop.errors import StageFailed
 from filterloop.kernels.rl.advantages import overlong_penalty, rollout_weights
 from filterloop.models.loading import autocast
+from filterloop.models.logprobs import completion_logprobs, completion_logprobs_and_entropy
 from filterloop.records.jobs import LearningJob
 from filterloop.rollouts.groups import Group
 from filterloop.rollouts.micro_batches import Example, MicroBatch, micro_batches
-from filterloop.training.critic import CriticModel
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.logprobs import completion_logprobs, completion_logprobs_and_entropy
 from filterloop.training.losses import PolicyLoss
 from filterloop.training.optimizer import Optimizer
 from filterloop.training.passes import Passes, Sums
-from filterloop.training.policy import Policy
+from filterloop.training.policy import CriticModel, Policy
 from filterloop.training.trained_model import TrainedModel
 
 if TYPE_CHECKING:

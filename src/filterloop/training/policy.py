@@ -5,16 +5,51 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from filterloop.config.training import LoraConfig
 from filterloop.engines.vllm.weights import Weights, checkpoint_weights
-from filterloop.models.loading import Model, load_merged
+from filterloop.errors import BadInput
+from filterloop.models.loading import Model, adapts_tied_ends, inside_peft, load_base, load_merged, with_adapter
+from filterloop.models.logprobs import prepare_for_logprobs
+from filterloop.models.score_models import load_score_model, with_new_head
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
-from filterloop.training.adapters import require_plain_output_layer, require_sendable
+from filterloop.records.rollouts import derive_seed
 from filterloop.training.distributed.protocol import Forward
-from filterloop.training.logprobs import prepare_for_logprobs
 from filterloop.training.trained_model import TRAINED_ADAPTER, TrainedModel
+
+
+# MERGED: What of an adapter the trainer cannot honour.
+def require_plain_output_layer(model: Model) -> None:
+    """Log-probabilities are computed from that layer's own weight. An adapter that is still zero changes nothing."""
+    output = inside_peft(model).get_output_embeddings()
+    if isinstance(output, LoraLayer) and any(weight.any() for weight in output.lora_B.parameters()):
+        raise BadInput(
+            "The starting adapter changes the output layer, which LoRA training cannot follow. Merge it into its base "
+            "model, or unset train.lora."
+        )
+
+
+def require_sendable(model: Model) -> None:
+    """vLLM gets the layers' own weights with the adapter merged in, and nothing else."""
+    for settings in getattr(model, "peft_config", {}).values():
+        kinds = {
+            "holds whole layers": settings.modules_to_save or getattr(settings, "trainable_token_indices", None),
+            "changes tied embeddings": adapts_tied_ends(inside_peft(model)),
+        }
+        if kind := next(filter(kinds.get, kinds), None):
+            raise BadInput(f"The adapter {kind}, so it cannot be sent to vLLM. Set train.engine to transformers.")
+
+
+def ignored_lora_settings(model: Model, asked: LoraConfig) -> Iterator[str]:
+    own = model.peft_config["default"]
+    if (own.r, own.lora_alpha) != (asked.rank, asked.alpha):
+        yield f"The starting adapter keeps its own modules, rank ({own.r}) and alpha ({own.lora_alpha})."
+    if isinstance(inside_peft(model).get_output_embeddings(), LoraLayer):
+        yield "The adapter on the output layer is not trained."
+
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -80,3 +115,37 @@ class Policy(TrainedModel):
             return self.strategy.working_weight(name)
 
         return checkpoint_weights(self.model, gather, self._job.runtime.dtype, text_only=text_only)
+
+
+# MERGED: PPO's critic: a score model that is being trained.
+if TYPE_CHECKING:
+    from filterloop.media.vision import Vision
+
+
+def with_seeded_head(language_model: Model, seed: int) -> Model:
+    model = with_new_head(language_model, derive_seed(seed, "head"))
+    model.score.float()  # it is trained even where the rest is not
+    return model
+
+
+class CriticModel(TrainedModel):
+    _peft_task = "SEQ_CLS"  # with which the head is trained, and saved with the adapter
+
+    def __init__(
+        self, job: LearningJob, start: Checkpoint, device: torch.device, vision: "Vision | None", *, new_head: bool
+    ) -> None:
+        """With `new_head`, `start.model` is a language model. Any adapter is a score model's, and brings its head."""
+        self._new_head = new_head
+        super().__init__(job, start, device, vision)
+
+    def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
+        config = self._job.config
+        if self._new_head:
+            model = with_seeded_head(load_base(self._job, checkpoint, dtype), config.seed)
+        else:
+            model = load_score_model(checkpoint.model, dtype, trust_remote_code=config.trust_remote_code)
+            model.score.float()
+        # A policy's output layer is often wider than its tokenizer, and a score model's embeddings may not be.
+        last = model.get_input_embeddings().weight.shape[0] - 1
+        model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: inputs[0].clamp(max=last))
+        return with_adapter(model, checkpoint.adapter, merges=True)

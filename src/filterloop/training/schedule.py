@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from filterloop.config.training import ScheduleConfig, TrainConfig
-from filterloop.curriculum.adaptive.steering import SteeredPool
+from filterloop.curriculum.adaptive.history import SteeredPool
 from filterloop.records.jobs import LearningJob, TrainJob
 from filterloop.records.rollouts import Rollout, derive_seed
 from filterloop.records.samples import Sample

@@ -1,5 +1,8 @@
 """One step of training in its two halves: sampling graded groups, and learning from them."""
 
+import ctypes
+import os
+import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +13,8 @@ import torch
 
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.transformers.engine import TransformersEngine
-from filterloop.engines.upcoming import expect_samples
+from filterloop.models.logprobs import completion_logprobs, untempered
+from filterloop.models.towers import expect_samples
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
@@ -18,16 +22,33 @@ from filterloop.rewards.grader import Grader
 from filterloop.rollouts.groups import Group, Trajectory
 from filterloop.rollouts.micro_batches import Example, MicroBatch
 from filterloop.rollouts.source import SingleTurnSource
-from filterloop.training.allocator import keep_freed_memory
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.guessing import over_guessing
 from filterloop.training.learner import GrpoLearner, Learner
-from filterloop.training.logprobs import completion_logprobs, untempered
 from filterloop.training.passes import Passes
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
 from filterloop.training.weight_sync import start_engine
+
+# MERGED: Keeping freed memory for the next step on a CPU, as torch does by itself on a GPU.
+_M_TRIM_THRESHOLD, _NEVER = -1, -1
+_M_MMAP_THRESHOLD, _HIGHEST = -3, 32 << 20
+
+
+def keep_freed_memory() -> None:
+    """glibc would give a step's tensors back to the system, and the next step would fault every page in again.
+
+    It holds for the rest of the process. A user's own tuning of malloc is left alone.
+    """
+    is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name in os.environ for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
+    )
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_TRIM_THRESHOLD, _NEVER)
+        # Setting either stops glibc from raising this one, and every large tensor would be mapped anew.
+        set_option(_M_MMAP_THRESHOLD, _HIGHEST)
 
 
 @dataclass(frozen=True)
@@ -40,7 +61,7 @@ class Batch:
     steps_done: int
 
 
-class Stepper:
+class StepRunner:
     def __init__(self, job: LearningJob, ranks: Ranks, grader: Grader) -> None:
         self._job = job
         self._ranks = ranks

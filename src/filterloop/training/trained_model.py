@@ -15,17 +15,17 @@ from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
-from filterloop.models.fused_layers import fuse_layers, speed_up_products
-from filterloop.models.loading import Model, load_adapter, move_buffers, replace_weights, save_whole, standing_in
+from filterloop.models.dense_layers import use_dense_layers
+from filterloop.models.fused_layers import fuse_layers, speed_up_matmuls
+from filterloop.models.loading import Model, load_adapter, move_buffers, replace_weights, save_model, standing_in
+from filterloop.models.logprobs import checkpoint_layers
 from filterloop.models.towers import Tower
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
-from filterloop.training.dense_layers import use_dense_layers
 from filterloop.training.distributed.choice import start_strategy
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.distributed.units import recomputes_layers
-from filterloop.training.logprobs import checkpoint_layers
 from filterloop.training.optimizer import gathered_weights
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class TrainedModel(ABC):
                 model.disable_input_require_grads()
         self.tower = self._prepare(model)
         self.strategy = start_strategy(job, model, device)
-        self.model = self._hollow_twin() if self.strategy.divides_weights else model
+        self.model = self._hollow_twin() if self.strategy.shards_parameters else model
         """An ordinary model, which a rank can run by itself inside `whole`."""
 
     @abstractmethod
@@ -103,7 +103,7 @@ class TrainedModel(ABC):
         tower = Tower(self._job, self._vision, model, self._device) if self._vision else None
         _turn_off_dropout(model)
         fuse_layers(model, self._job.runtime)
-        speed_up_products(model, self._job.runtime)
+        speed_up_matmuls(model, self._job.runtime)
         settings, strategy = self._job.config.train, strategy_of(self._job.config.compute)
         # ZeRO-3 gathers weights in the hooks of a layer's parts. ZeRO-2's ranks exchange gradients as they arrive.
         if settings.share_prompt and not settings.lora and strategy != "zero3":
@@ -122,7 +122,7 @@ class TrainedModel(ABC):
     @contextmanager
     def whole(self) -> Iterator[None]:
         """Divided weights are gathered once, since ranks decode for different numbers of steps."""
-        hollow = self.model.named_parameters() if self.strategy.divides_weights else ()
+        hollow = self.model.named_parameters() if self.strategy.shards_parameters else ()
         with standing_in(self.model, {weight: self.strategy.working_weight(name) for name, weight in hollow}):
             yield
 
@@ -151,7 +151,7 @@ class TrainedModel(ABC):
         """One rank does this by itself."""
         options = {"selected_adapters": [TRAINED_ADAPTER]} if self._job.config.train.lora else {}
         with standing_in(self.model, {self.model.get_parameter(name): whole for name, whole in weights.items()}):
-            save_whole(self.model, codec, folder, **options)
+            save_model(self.model, codec, folder, **options)
 
 
 def _turn_off_dropout(model: Model) -> None:

@@ -14,15 +14,15 @@ from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
 from filterloop.rollouts.reward_models import grader_for
-from filterloop.training.adapters import ignored_lora_settings
-from filterloop.training.device_fit import with_fitting_strategy
+from filterloop.training.distributed.choice import with_fitting_strategy
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.guessing import best_of_first_step
 from filterloop.training.loop import TrainingLoop
 from filterloop.training.optimizer import save_tensors
+from filterloop.training.policy import ignored_lora_settings
 from filterloop.training.preemption import ending_by_the_signal
 from filterloop.training.schedule import PromptSampler, prompt_sampler
-from filterloop.training.stepper import Stepper
+from filterloop.training.stepper import StepRunner
 
 _STEPS_IN_THROUGHPUT = 5
 
@@ -42,7 +42,7 @@ class Trainer:
         self._pool = read_samples(job.samples, read_ids(job.pool))
         self._saves = job.config.train.saved_steps(len(self._pool))
         self._loop = TrainingLoop(job, len(self._pool), ranks, events)
-        self._stepper = Stepper(job, ranks, grader)
+        self._stepper = StepRunner(job, ranks, grader)
         self._optimizer = self._stepper.learner.optimizer
         self._unjudged_errors: list[str | None] = []
         self._why_not_shared: str | None = None

@@ -13,10 +13,10 @@ from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import Sample, read_ids, read_samples
 from filterloop.rewards.grades import require_enough_grades
 from filterloop.rollouts.reward_models import grader_for
-from filterloop.training.device_fit import with_fitting_strategy
+from filterloop.training.distributed.choice import with_fitting_strategy
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.schedule import step_batches
-from filterloop.training.stepper import Stepper
+from filterloop.training.stepper import StepRunner
 
 _ORDINARY_STEPS = 3
 
@@ -28,7 +28,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
     pool = read_samples(job.samples, read_ids(job.pool))
     settings = config.train.model_copy(update={"steps": _ORDINARY_STEPS})
     with grader_for(job) as grader:
-        stepper = Stepper(job, ranks, grader)
+        stepper = StepRunner(job, ranks, grader)
         steps, rollouts = [], []
         for done, samples in enumerate(step_batches(pool, settings, config.seed, job.round)):
             batch = stepper.sample(stepper.requests(samples, done), done)
@@ -49,7 +49,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
         ).write(job.output)
 
 
-def _take_the_longest_step(job: TrialJob, stepper: Stepper, pool: list[Sample]) -> None:
+def _take_the_longest_step(job: TrialJob, stepper: StepRunner, pool: list[Sample]) -> None:
     """The longest prompts, completions that run to their limit, and no group that can be skipped."""
     codec, settings = stepper.codec, job.config.train
     by_length = sorted(pool, key=lambda sample: -len(codec.encode(sample)))

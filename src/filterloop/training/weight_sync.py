@@ -15,10 +15,10 @@ from filterloop.engines.vllm.server import ServedWeights, VllmServerEngine
 from filterloop.engines.vllm.weights import UnreadWeights
 from filterloop.errors import BadInput
 from filterloop.models.loading import autocast, release_cached_memory
+from filterloop.models.logprobs import completion_logprobs, untempered
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import Sampling
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.logprobs import completion_logprobs, untempered
 from filterloop.training.policy import Policy
 
 _PROBE_ROLLOUTS = 4
@@ -56,7 +56,7 @@ class _SharedWeights:
 
 
 class _Probe:
-    """A probe follows every copy of the weights, because `engine_gap` is blind in a step whose groups are all skipped."""
+    """A probe follows every copy of the weights, because `engine_gap` is blind when all groups are skipped."""
 
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks) -> None:
         self.agreement = Agreement.of(job)

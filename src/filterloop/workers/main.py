@@ -52,7 +52,7 @@ def run_job(job_file: Path) -> int:
         os.environ[NOTES_VARIABLE] = str(notes_folder(folder.folder.absolute(), _PLACES.get(kind, "train")))
         run = import_worker(kind)
         if isinstance(job, InferJob) and not on_cpu:
-            from filterloop.training.device_fit import require_inference_to_fit
+            from filterloop.training.distributed.choice import require_inference_to_fit
 
             require_inference_to_fit(job)
         run(job, folder)
@@ -77,7 +77,7 @@ def _explain(error: Exception, job_kind: str, *, on_cpu: bool) -> Event | None:
     if faults.is_out_of_memory(error):
         advice = faults.memory_advice(job_kind, error, on_cpu=on_cpu)
         return Event(kind="failure", message=f"it ran out of memory.{advice}")
-    if faults.may_pass(error):
+    if faults.is_retryable(error):
         return Event(kind="may_pass", message=redact(f"{type(error).__name__}: {error}"))
     return None
 

@@ -7,7 +7,7 @@ from scipy import stats
 from common import config_with
 from filterloop.comparison.arms import Allowance, charges, control_arms
 from filterloop.errors import BadInput
-from filterloop.kernels.comparison import compute_to_reach, mean_curve, paired_interval
+from filterloop.kernels.stats import compute_to_reach, mean_curve, seeds_and_samples_interval
 from filterloop.records.compute import Compute
 from filterloop.records.summary import RoundSummary, RunSummary
 
@@ -17,17 +17,17 @@ def test_equal_arms_are_seldom_told_apart_and_unequal_ones_are(of_seeds, of_samp
     rng = np.random.default_rng(0)
     shapes = {(3, 1): of_seeds, (1, 100): of_samples, (3, 100): 0.3}
     draws = [sum(rng.normal(0, size, shape) for shape, size in shapes.items()) for _ in range(1000)]
-    intervals = np.array([paired_interval(differences)[1:] for differences in draws])
+    intervals = np.array([seeds_and_samples_interval(differences)[1:] for differences in draws])
     assert ((intervals[:, 0] > 0) | (intervals[:, 1] < 0)).mean() < 0.07
     assert (intervals[:, 0] + 0.5 > 0).mean() > 0.9
 
 
 def test_with_one_score_for_each_seed_it_is_the_paired_t_interval():
     differences = np.array([0.1, 0.3, -0.05, 0.2])
-    assert paired_interval(differences[:, None])[1:] == pytest.approx(
+    assert seeds_and_samples_interval(differences[:, None])[1:] == pytest.approx(
         stats.ttest_1samp(differences, 0).confidence_interval()
     )
-    assert paired_interval(np.zeros((2, 5))) == (0, 0, 0)
+    assert seeds_and_samples_interval(np.zeros((2, 5))) == (0, 0, 0)
 
 
 def test_compute_to_reach_a_score_is_read_off_the_mean_curve():

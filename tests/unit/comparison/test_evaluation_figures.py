@@ -17,7 +17,7 @@ from filterloop.config.loading import load_config, save_config
 from filterloop.config.task import RewardPart
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
-from filterloop.kernels.evaluation import (
+from filterloop.kernels.stats import (
     Episodes,
     clemscore,
     clemscore_interval,

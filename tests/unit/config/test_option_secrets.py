@@ -16,7 +16,7 @@ from filterloop.config.task import GradingConfig
 from filterloop.config.yaml_text import yaml_text
 from filterloop.curriculum.rules import load_rule
 from filterloop.errors import BadInput
-from filterloop.launch.processes import passed_on
+from filterloop.launch.processes import forwarded_variables
 from filterloop.launch.servers.parameters import storable
 from filterloop.reads.states import variable_state
 from filterloop.records.summary import RunSummary
@@ -123,7 +123,7 @@ def test_secrets_reach_the_function_and_are_in_no_config_or_key():
     assert not [secret for secret in (SECRET, OTHER, "hush", "47110815") if secret in written]
     assert "judge.test/v1?model=big" in str(config.reward[0].keyed())
     assert options_given(config) == options
-    assert {SECRET, OTHER, "hush"} <= set(passed_on(StageCompute()).values()), "other hosts need them too"
+    assert {SECRET, OTHER, "hush"} <= set(forwarded_variables(StageCompute()).values()), "other hosts need them too"
 
 
 def test_a_new_secret_keeps_the_key_and_an_option_that_only_sounds_like_one_does_not():

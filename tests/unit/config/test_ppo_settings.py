@@ -11,9 +11,9 @@ from filterloop.api.check.preflight import require_runnable
 from filterloop.config.training import ScheduleConfig
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
-from filterloop.kernels.curriculum.beliefs import Beliefs
-from filterloop.kernels.curriculum.doubt import chance_of_being_trainable
 from filterloop.kernels.curriculum.evidence import Evidence
+from filterloop.kernels.curriculum.posteriors import Posteriors
+from filterloop.kernels.curriculum.uncertainty import chance_of_being_trainable
 from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.runtime import reward_models
 from filterloop.runtime.reward_models import critic_for
@@ -154,7 +154,7 @@ def test_lone_rollouts_are_evidence_and_wear_a_sample():
     never, sometimes, always = [0] * 12, [0, 1] * 6, [1] * 12
     rows, steps = np.repeat(np.arange(3), 12), np.tile(np.arange(12), 3)
     evidence = Evidence.of(rows, steps, np.array(never + sometimes + always, float), trained=True)
-    beliefs = Beliefs([], 3, Evidence.joined(evidence), 12)
-    assert beliefs.uses.tolist() == [12] * 3
-    assert (chance_of_being_trainable(beliefs, 1, 0.3) > 0.5).tolist() == [False, True, False]
-    assert beliefs.chance_to_differ(1).argmax() == 1
+    posteriors = Posteriors([], 3, Evidence.joined(evidence), 12)
+    assert posteriors.uses.tolist() == [12] * 3
+    assert (chance_of_being_trainable(posteriors, 1, 0.3) > 0.5).tolist() == [False, True, False]
+    assert posteriors.chance_to_differ(1).argmax() == 1

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 from common import USER_CODE, vectors
 from filterloop.config.curriculum import FilterConfig, SelectConfig
 from filterloop.curriculum.evaluation import evaluate
-from filterloop.curriculum.filtering import count_dropped, filter_samples, why_pool_is_too_small
-from filterloop.curriculum.rules import RULES
-from filterloop.curriculum.scores import Tally
+from filterloop.curriculum.ledger import Tally
+from filterloop.curriculum.rules import RULES, count_dropped, filter_samples, why_pool_is_too_small
 from filterloop.curriculum.selection import Standing, judge
 from filterloop.errors import BadInput
-from filterloop.kernels.curriculum.selection import evenly_spaced
+from filterloop.kernels.curriculum.steering import evenly_spaced
 from filterloop.records.rollouts import ROLLOUT_SCHEMA
 from filterloop.records.stored import write_rows
 

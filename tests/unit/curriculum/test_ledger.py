@@ -209,12 +209,14 @@ def test_columns_that_can_tell_samples_apart_become_traits(tmp_path):
             }
 
     found = similarity(rows(), embedding="ngrams")
-    assert list(found.traits()) == ["column topic", "length", "column extra.level", "text"]
+    assert list(found.features()) == ["column topic", "length", "column extra.level", "text"]
     assert found.quantities["column extra.level"][:9].tolist() == [0, 0, 3, 4, 5, 6, 7, 1, 2]
     found.write(tmp_path / "file")
-    for mine, read in zip(found.traits().values(), Similarity.read(tmp_path / "file").traits().values(), strict=True):
+    for mine, read in zip(
+        found.features().values(), Similarity.read(tmp_path / "file").features().values(), strict=True
+    ):
         assert (mine.basis[mine.codes] == read.basis[read.codes]).all()
-    assert list(similarity(rows(), columns=["topic"]).traits()) == ["column topic", "length"]
+    assert list(similarity(rows(), columns=["topic"]).features()) == ["column topic", "length"]
     with pytest.raises(BadInput, match="Did you mean 'topic'"):
         similarity(rows(), columns=["topics"])
 

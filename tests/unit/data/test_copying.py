@@ -15,7 +15,7 @@ from filterloop.config.task import DataConfig
 from filterloop.data.io.cells import guarded, unguarded
 from filterloop.data.io.copying import copy_rows
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick
+from filterloop.data.io.rows import RowRef
 from filterloop.data.io.sources import find_files
 from filterloop.data.source_rows import write_source_rows
 from filterloop.data.splits import SplitReader
@@ -29,7 +29,7 @@ HARMLESS = ["-5", "+3.5", "-1e-3", "-1,5", "-20%", "007", " padded", "'+' is whi
 
 
 def copy(paths, picks, out):
-    return copy_rows([DataFile(path) for path in paths], [Pick(*pick) for pick in picks], out, guard_formulas=True)
+    return copy_rows([DataFile(path) for path in paths], [RowRef(*pick) for pick in picks], out, guard_formulas=True)
 
 
 def questions(count, first=0):

@@ -14,7 +14,7 @@ from filterloop.api.inspecting import inspect
 from filterloop.config.task import DataConfig
 from filterloop.data.io.copying import copy_rows
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick
+from filterloop.data.io.rows import RowRef
 from filterloop.errors import BadInput
 from media_files import blotches, png
 
@@ -122,7 +122,7 @@ def test_arrows_file_format_is_kept_with_each_files_categories(tmp_path):
     for name in "ab":
         feather.write_feather(pa.table({"prompt": pa.array([name * 2, name]).dictionary_encode()}), tmp_path / name)
     files, out = [DataFile(tmp_path / name) for name in "ab"], tmp_path / "kept.arrow"
-    copy_rows(files, [Pick(1, 2), Pick(0, 1)], out, guard_formulas=False)
+    copy_rows(files, [RowRef(1, 2), RowRef(0, 1)], out, guard_formulas=False)
     assert feather.read_table(out)["prompt"].to_pylist() == prompts(out) == ["b", "aa"]
 
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from common import config_with, rows_of
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import scored_tokens, taught_tokens
+from filterloop.data.prompts.replies import scored_tokens, sft_tokens
 from filterloop.records.rollouts import read_rollouts, write_rollouts
 from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt
@@ -277,7 +277,7 @@ def test_padding_is_left_out_of_the_text_and_other_special_tokens_are_not(codec_
 def test_a_reply_completes_the_turn_once_and_keeps_its_reasoning(codec_with, name, sample, reply, taught):
     codec = codec_with(trl(name), [*CHATML, "<|return|>", "<\uff5cend▁of▁sentence\uff5c>"])
     sample = sample or Sample("id", [ASKED])
-    assert codec.tokenizer.decode(taught_tokens(codec, sample, reply)) == taught
+    assert codec.tokenizer.decode(sft_tokens(codec, sample, reply)) == taught
     assert codec.tokenizer.decode(scored_tokens(codec, sample, reply)).startswith(taught)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import scored_tokens, taught_tokens
+from filterloop.data.prompts.replies import scored_tokens, sft_tokens
 from filterloop.records.samples import Sample
 
 CLOSED_TURNS = (
@@ -25,4 +25,4 @@ def test_a_reply_is_closed_as_the_template_closes_it(tiny_model, settings, score
     codec = PromptCodec(tiny_model, PromptConfig(**settings), trust_remote_code=False)
     sample = Sample("id", "Is it?")
     assert codec.tokenizer.decode(scored_tokens(codec, sample, "  Yes.")) == scored
-    assert codec.tokenizer.decode(taught_tokens(codec, sample, "  Yes.")) == taught
+    assert codec.tokenizer.decode(sft_tokens(codec, sample, "  Yes.")) == taught

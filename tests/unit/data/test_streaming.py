@@ -9,6 +9,7 @@ from common import infer_job, timeline_samples
 from filterloop.records.chunks import ChunkQueue
 from filterloop.records.samples import stream_samples, write_samples
 from filterloop.records.stored import read_table, writing_table
+from filterloop.rollouts import shard
 
 
 def test_samples_come_in_the_order_asked_for(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from common import config_with
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import taught_tokens
+from filterloop.data.prompts.replies import sft_tokens
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from scripted_models import TAGS, byte_tokenizer, recited
@@ -86,13 +86,13 @@ def test_a_turn_in_the_templates_own_form_is_graded_and_ended(file, codec_with, 
     def said(text):
         group = recited(codec, grader, SAMPLE, text)
         [rollout] = group.rollouts
-        return rollout.score, rollout.finish_reason, codec.tokenizer.decode(group.completions[0].token_ids), rollout
+        return rollout.score, rollout.finish_reason, codec.tokenizer.decode(group.trajectories[0].token_ids), rollout
 
     prompt = codec.tokenizer.decode(codec.encode(SAMPLE))
     assert prompt.count(SAMPLE.prompt) == 1
     assert prompt.count("<s>") <= 1
     assert codec.prompt(Sample("templated", prompt)) == codec.prompt(SAMPLE)
-    assert codec.tokenizer.decode(taught_tokens(codec, SAMPLE, "42")).endswith((form.end, *other_ends(file)))
+    assert codec.tokenizer.decode(sft_tokens(codec, SAMPLE, "42")).endswith((form.end, *other_ends(file)))
 
     if prompt.rstrip().endswith(("</think>", "<channel|>")):  # it reasons only when it is asked to
         assert said(f"42{form.end}41")[:3] == (1, "stop", f"42{form.end}")

@@ -2,13 +2,13 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from common import USER_CODE, config_with, timeline_samples, train_job
-from filterloop.engines.protocol import Completion
 from filterloop.engines.vllm.agreement import Disagreement, gap_beyond_truncation
 from filterloop.engines.vllm.weights import UnreadWeights
 from filterloop.errors import BadInput
@@ -20,7 +20,7 @@ from filterloop.records.jobs import Runtime
 from filterloop.rollouts.reward_models import grader_for
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
-from filterloop.training.stepper import Stepper
+from filterloop.training.stepper import StepRunner
 from random_models import random_model
 from vllm_families import build_family
 
@@ -98,10 +98,10 @@ def test_truncation_explains_only_what_it_can_add(excess, top_k, top_p, unexplai
 def test_a_step_whose_rollouts_have_a_gap_fails(tiny_model, tmp_path, top_k, reported):
     job = train_job(tmp_path, tiny_model, f"reward={USER_CODE}/rewards.py:varied", f"train.top_k={top_k}")
     with grader_for(job) as grader:
-        stepper = Stepper(job, Ranks(job.runtime, tmp_path), grader)
+        stepper = StepRunner(job, Ranks(job.runtime, tmp_path), grader)
         batch = stepper.sample(stepper.requests(timeline_samples(2), 0), 0)
     for group in batch.groups:
-        group.completions[:] = [Completion(one.token_ids, [reported] * len(one.token_ids)) for one in group.completions]
+        group.trajectories[:] = [replace(one, logprobs=[reported] * len(one.token_ids)) for one in group.trajectories]
     with pytest.raises(Disagreement, match=r"this llama model rightly: .*engine_gap.* Set train\.engine"):
         stepper.learn(batch, 1e-4)
 
@@ -110,8 +110,8 @@ def test_the_fused_rope_reaches_no_other_model(monkeypatch):
     ours, other, fused = random_model("llama"), random_model("llama"), []
     source = sys.modules[type(ours).__module__]
     stock, tokens = source.apply_rotary_pos_emb, torch.tensor([[1, 2]])
-    monkeypatch.setattr(fused_layers, "_rotation", lambda stock, *inputs: fused.append(True) or stock(*inputs))
-    fused_layers._fuse_rotation(ours.model.layers[0].self_attn, torch.randn)
+    monkeypatch.setattr(fused_layers, "_rope", lambda stock, *inputs: fused.append(True) or stock(*inputs))
+    fused_layers._fuse_rope(ours.model.layers[0].self_attn, torch.randn)
     fused.clear()
     found = ours(tokens).logits
     assert fused == [True]

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from filterloop.training.grpo import grpo_loss
 
 from common import vectors
 from filterloop.config.training import LossConfig
@@ -8,6 +7,7 @@ from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
 from filterloop.kernels.rl.losses import kl_estimate
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, MicroBatch
+from filterloop.training.losses import PolicyLoss
 from policy_losses import double, loss_of
 
 
@@ -77,5 +77,5 @@ def test_weights_over_several_groups(average, expected):
 def test_tokens_from_another_engine_are_importance_weighted_up_to_the_cap():
     logp = double([-1.0, -1.0]).requires_grad_()
     batch = MicroBatch([Example([0], Trajectory([0, 0], logprobs=[-0.5, -4.0]), advantage=1.0, weight=1.0)])
-    grpo_loss(logp, batch, LossConfig(importance_cap=2))[0].backward()
+    PolicyLoss(LossConfig(importance_cap=2)).grpo(logp, batch)[0].backward()
     assert logp.grad.tolist() == pytest.approx([-np.exp(-0.5), -2])

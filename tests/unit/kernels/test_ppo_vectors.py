@@ -9,7 +9,7 @@ from filterloop.config.training import LossConfig, PpoConfig, TrainConfig
 from filterloop.kernels.rl.advantages import generalized_advantages, rollout_weights, shaped_rewards
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, MicroBatch
-from filterloop.training.losses import actor_loss, critic_loss
+from filterloop.training.losses import PolicyLoss, critic_loss
 
 
 def unpadded(case, rows):
@@ -47,7 +47,7 @@ def test_the_actors_loss():
     for case in vectors("ppo", kind="actor_loss"):
         clip = LossConfig(clip_low=case["clip_range_ratio"], clip_high=case["clip_range_ratio"])
         batch = batch_of(case, old_logp=flat(case, "old_logp"), advantages=flat(case, "advantages"))
-        loss, _ = actor_loss(flat(case, "logp"), batch, TrainConfig(algorithm="ppo", loss=clip))
+        loss, _ = PolicyLoss(clip).actor(flat(case, "logp"), batch, PpoConfig())
         assert loss.item() == pytest.approx(case["expected"], abs=1e-6)
 
 

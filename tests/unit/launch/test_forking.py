@@ -49,7 +49,7 @@ def test_which_workers_are_forked(resources, expected):
 
 
 def test_the_real_imports_leave_the_driver_alone_and_a_lost_server_is_replaced(one_gpu, stand_in, tmp_path):
-    resources = placement_on(one_gpu).together()
+    resources = placement_on(one_gpu).as_one_job()
     first = stand_in(tmp_path / "first", resources, one_gpu)
     [environment] = first.environments()
     assert environment["FORKED"] == "yes"
@@ -100,7 +100,7 @@ def environment_beside_vllm(one_gpu, stand_in):
 
     def run(folder, job, **variables):
         variables["PYTHONPATH"] = str(USER_CODE.parent / "clusters" / "stand_in_libraries")
-        worker = stand_in(folder, placement_on(one_gpu, env=variables).together(), one_gpu, job)
+        worker = stand_in(folder, placement_on(one_gpu, env=variables).as_one_job(), one_gpu, job)
         [environment] = worker.environments()
         worker.finish()
         assert environment["FORKED"] == "yes"

@@ -94,21 +94,21 @@ def test_each_shard_gets_a_gpu_of_its_own(placer_for):
     placer = placer_for(3)
     assert placer.inference(config_with(AUTO)).workers == 3
     assert placer.inference(config_with("infer.shards=8")).workers == 3
-    together = placer.training(config_with("compute.processes=2")).together()
+    together = placer.training(config_with("compute.processes=2")).as_one_job()
     assert (together.processes, together.device, together.threads) == (2, "cuda", 5)
-    assert placer.intake(config_with()).together().device == "cpu"
+    assert placer.intake(config_with()).as_one_job().device == "cpu"
 
 
 def test_uneven_nodes_are_filled_and_no_shard_spans_two():
     placer = cluster_of(a=3, b=5)
 
     def trains_on(processes):
-        resources = placer.training(config_with(f"compute.processes={processes}")).together()
+        resources = placer.training(config_with(f"compute.processes={processes}")).as_one_job()
         return [(node.name, count) for node, count in resources.nodes]
 
     def shards_on(setting):
         placement = placer.inference(config_with(AUTO, setting))
-        return [(one.nodes[0][0].name, one.devices_each) for one in placement.apart(placement.workers)]
+        return [(one.nodes[0][0].name, one.devices_each) for one in placement.as_separate_jobs(placement.workers)]
 
     assert [trains_on(n) for n in ("auto", 6, 4)] == [[("a", 3), ("b", 5)], [("a", 1), ("b", 5)], [("b", 4)]]
     assert shards_on("compute.tensor_parallel=2") == [("a", 2), ("b", 2), ("b", 2)]
@@ -149,7 +149,7 @@ def test_what_cannot_be_placed_is_refused_at_the_start(placer_for, count, settin
 
 def test_intake_needs_no_device_and_variables_are_text(placer_for):
     config = config_with("compute.device=cuda", "compute.intake.env.A=OFF", "compute.env={B: 1}")
-    resources = placer_for(0).intake(config).together()
+    resources = placer_for(0).intake(config).as_one_job()
     assert (resources.device, resources.stage.env) == ("cpu", {"A": "OFF", "B": "1"})
 
 

@@ -19,7 +19,7 @@ from filterloop.media.budget import Budget
 from filterloop.media.cache import MediaCache
 from filterloop.media.library import read_frames, read_image
 from filterloop.media.prober import Probe, prepare_to_probe
-from filterloop.records.media import Facts
+from filterloop.records.media import MediaInfo
 from media_files import blotches, numbered_frames, numbers_on, write_video
 
 NO_CACHE = MediaCache(None)
@@ -39,14 +39,14 @@ def watch(file, start=None, end=None, already_cut="auto", **settings):
 def test_frame_counts_and_sizes_match_time_r1(settings):
     for case in vectors("time_r1_video"):
         view = Budget(settings).video(
-            Facts("", case["height"], case["width"], case["source_frames"], case["source_fps"])
+            MediaInfo("", case["height"], case["width"], case["source_frames"], case["source_fps"])
         )
         assert {"frames": len(view.indices), "height": view.height, "width": view.width} == case["expected"], case
 
 
 @given(st.integers(1, 10**6), st.floats(0.1, 240), st.integers(1, 5000), st.integers(1, 5000))
 def test_any_video_gets_pairs_of_frames_from_first_to_last_in_whole_patches(frames, rate, height, width):
-    view = Budget(MediaConfig()).video(Facts("", height, width, frames, rate))
+    view = Budget(MediaConfig()).video(MediaInfo("", height, width, frames, rate))
     assert (len(view.indices) % 2, view.height % 28, view.width % 28) == (0, 0, 0)
     assert min(view.height, view.width) > 0
     assert (view.indices[0], view.indices[-1]) == (0, frames - 1)

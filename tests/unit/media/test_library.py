@@ -6,9 +6,9 @@ import pytest
 
 from common import USER_CODE
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.engines.upcoming import expect_samples
 from filterloop.errors import StageFailed
-from filterloop.media.library import Library, ReadAhead
+from filterloop.media.library import MediaLibrary, ReadAhead
+from filterloop.models.towers import expect_samples
 from filterloop.records.chunks import ChunkQueue
 from filterloop.records.events import EventLog
 from filterloop.records.media import Medium, View
@@ -16,7 +16,7 @@ from filterloop.records.rollouts import plan_groups
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.shard import claims_read_ahead
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.stepper import Stepper
+from filterloop.training.stepper import StepRunner
 from filterloop.training.trainer import Trainer
 from media_files import Intake, blotches, png
 
@@ -44,8 +44,8 @@ class Decodings:
 
 @pytest.fixture
 def decodings(monkeypatch):
-    seen, decode = Decodings(), Library._decode
-    monkeypatch.setattr(Library, "_decode", lambda self, *wanted: seen.note(*wanted) and decode(self, *wanted))
+    seen, decode = Decodings(), MediaLibrary._decode
+    monkeypatch.setattr(MediaLibrary, "_decode", lambda self, *wanted: seen.note(*wanted) and decode(self, *wanted))
     return seen
 
 
@@ -132,14 +132,14 @@ def test_training_decodes_the_next_step_ahead_unless_the_frozen_tower_has_seen_i
 ):
     settings = "train={steps: 6, prompts_per_step: 2, group_size: 2, order: pool, freeze_vision: true}"
     job = pictures.train_job(tmp_path, settings, f"reward={USER_CODE}/rewards.py:varied")
-    waited, learn = [], Stepper.learn
+    waited, learn = [], StepRunner.learn
 
     def learn_once_the_next_step_is_decoded(self, batch, rate):
         waited.append({0: ["2.png", "3.png"], 1: ["4.png", "5.png"]}.get(len(waited), []))
         decodings.wait_for(*waited[-1])
         return learn(self, batch, rate)
 
-    monkeypatch.setattr(Stepper, "learn", learn_once_the_next_step_is_decoded)
+    monkeypatch.setattr(StepRunner, "learn", learn_once_the_next_step_is_decoded)
     # A trainer would take over this process's signals.
     monkeypatch.setattr("signal.signal", lambda *_: None)
     with Grader(job.config.reward, job.config.grading) as grader:

@@ -11,14 +11,13 @@ from filterloop.api.check.evaluation import evaluation_stages
 from filterloop.cli.check import check_config
 from filterloop.config.loading import load_config
 from filterloop.errors import BadInput
-from filterloop.flows.preflight import after_preflight
 from filterloop.launch.launchers import Launchers
 from filterloop.launch.placement import DescribedMachine, Placer
 from filterloop.memory.workloads import GIB
 from filterloop.recipes import RECIPES
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import Verifier
-from filterloop.runtime.preflight import alignment_stages, examine, loop_stages
+from filterloop.runtime.preflight import after_preflight, alignment_stages, examine, loop_stages
 from filterloop.runtime.stage import Stage, stage
 from model_configs import MODELS
 

@@ -14,11 +14,11 @@ from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_
 from filterloop.errors import BadInput
 from filterloop.kernels.attention.shared_prompt import PackedRow, TwoCalls
 from filterloop.models.fused_layers import fuse_layers
+from filterloop.models.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder, Runtime
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, micro_batches
-from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from plain_logprobs import GROUPS, by_definition, with_checkpointing, with_gradient
 from random_models import random_model
 

@@ -13,7 +13,7 @@ from common import USER_CODE, infer_job, run_worker
 from devices import NEEDS_A_GPU
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.launch.protocol import Resources
-from filterloop.media.library import Library
+from filterloop.media.library import MediaLibrary
 from filterloop.models.loading import autocast
 from filterloop.models.towers import MediaInputs, Tower
 from filterloop.records.checkpoints import Checkpoint
@@ -22,7 +22,7 @@ from filterloop.records.rollouts import plan_groups
 from filterloop.rewards.grader import Grader
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
-from filterloop.training.stepper import Stepper
+from filterloop.training.stepper import StepRunner
 from media_files import Intake, mixed_rows
 from vision_models import VISION_FAMILIES
 
@@ -85,7 +85,7 @@ def distinct_media(prompts):
 
 
 def forbid_pixels(monkeypatch):
-    monkeypatch.setattr(Library, "pixels", lambda *_: pytest.fail("pixels were read"))
+    monkeypatch.setattr(MediaLibrary, "pixels", lambda *_: pytest.fail("pixels were read"))
 
 
 @each_family
@@ -203,7 +203,7 @@ def test_one_run_of_the_tower_serves_training_and_the_next_worker(
     runtime = {"device": device, "dtype": "bfloat16"}
     job = taken.train_job(tmp_path, runtime=runtime)
     with Grader(job.config.reward, job.config.grading) as grader:
-        stepper = Stepper(job, Ranks(job.runtime, tmp_path / "rendezvous"), grader)
+        stepper = StepRunner(job, Ranks(job.runtime, tmp_path / "rendezvous"), grader)
         for step in range(2):
             assert stepper.learn(stepper.sample(stepper.requests(taken.samples, step), step), 1e-3)["grad_norm"] > 0
     assert len(tower_calls) == len(distinct_media(taken.prompts))

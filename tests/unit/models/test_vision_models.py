@@ -17,13 +17,13 @@ from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_
 from filterloop.errors import BadInput
 from filterloop.launch.protocol import Resources
 from filterloop.media.vision import video_metadata
+from filterloop.models.dense_layers import use_dense_layers
+from filterloop.models.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.models.towers import MediaInputs
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.rollouts import Sampling
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, micro_batches
-from filterloop.training.dense_layers import use_dense_layers
-from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from media_files import Intake, blotches, png, write_video
 from plain_logprobs import with_checkpointing, with_gradient
 from vision_models import QWEN, VISION_FAMILIES

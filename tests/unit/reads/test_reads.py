@@ -450,37 +450,6 @@ def test_a_result_without_a_record_does_not_stand_in_for_a_newer_one_that_is_out
     assert [bool(check(project.output(stage))) for stage in ("unrecorded", "one", "unrecorded")] == [False, True, True]
 
 
-@pytest.mark.parametrize(
-    ("stage", "setting"), [("filter", "filter.policy"), ("similarity", "filter.similar.embedding")]
-)
-def test_only_its_own_run_goes_on_with_a_stage_whose_reads_were_never_noted(project, stage, setting):
-    def reason(stage_folder="old", **origin):
-        run = project.run()
-        run.home, run.record = Home(project.folder / ".filterloop"), SimpleNamespace(summary=summary(**origin))
-        with mock.patch("filterloop.runtime.reads.RunFolder.named", lambda home, name: runs[name]):
-            return read_check(run)(project.output(stage_folder))
-
-    def summary(*used, resumes=None, fork=None):
-        stages = [SimpleNamespace(path=str(project.output(name))) for name in used]
-        return SimpleNamespace(stages=stages, resumes=resumes, fork=fork and SimpleNamespace(run=fork))
-
-    def stored(*used, **origin):
-        return SimpleNamespace(summary_file=project.folder, summary=lambda: summary(*used, **origin))
-
-    runs = {"old": stored("old"), "resumed": stored(resumes="old"), "other": stored("new")}
-    project.reward("1")
-    for name in ("old", "new"):
-        project.write(project.output(name) / "key.json", json.dumps({"stage": stage}))
-    assert reason() is None, "this stage does not run the reward"
-    project.overrides = ["filter.policy=adaptive", f"{setting}={project.folder}/reward.py:grade"]
-    expected = f"an earlier release stored it without noting what your {setting} reads"
-    assert reason() == reason(resumes="other") == expected
-    assert [reason(resumes="old"), reason(resumes="resumed"), reason(fork="old")] == [None] * 3
-    with storing_reads(project.run(), project.output("new")):
-        pass
-    assert reason("new") is None, "code that reads nothing leaves an empty record"
-
-
 def test_a_run_never_mixes_two_versions_of_a_file(project):
     project.reward("open('gold.txt').read()")
     project.write("gold.txt", "1")

@@ -10,7 +10,7 @@ from PIL import Image
 from browser import browser_page
 from filterloop.files.hashing import file_digest
 from filterloop.records.evaluation import ArmResult, EvaluationReport, SuiteFacts, SuiteResult
-from filterloop.records.media import Facts, Medium
+from filterloop.records.media import MediaInfo, Medium
 from filterloop.records.samples import Sample
 from filterloop.report.html import page as report_page
 from media_files import numbered_frames, numbers_on, png, write_video
@@ -128,9 +128,9 @@ def test_thumbnails_show_the_image_and_the_cropped_videos_frames(page, tmp_path)
     write_video(tmp_path / "clip.mp4", numbered_frames(60))
     (tmp_path / "red.png").write_bytes(png(np.full((300, 600, 3), (255, 0, 0), np.uint8)))
     media = {
-        "video": Medium("video", "clip.mp4", 2, 6, Facts(file_digest(tmp_path / "clip.mp4"), 48, 64, 40, 10, 20)),
-        "image": Medium("image", "red.png", facts=Facts(file_digest(tmp_path / "red.png"), 300, 600)),
-        "lost": Medium("image", "lost.png", facts=Facts("0" * 64, 10, 10)),
+        "video": Medium("video", "clip.mp4", 2, 6, MediaInfo(file_digest(tmp_path / "clip.mp4"), 48, 64, 40, 10, 20)),
+        "image": Medium("image", "red.png", facts=MediaInfo(file_digest(tmp_path / "red.png"), 300, 600)),
+        "lost": Medium("image", "lost.png", facts=MediaInfo("0" * 64, 10, 10)),
     }
     samples = [Sample(name, "What is shown?", media=(medium,)) for name, medium in media.items()]
     run = write_run(tmp_path, "aaaaaaaa", samples, lambda n: ["it"] * n, 1, [f"data.media_root={tmp_path}"])

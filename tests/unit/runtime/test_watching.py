@@ -18,12 +18,11 @@ from filterloop.flows.deployed import _title
 from filterloop.launch.processes import log_tail
 from filterloop.launch.workers import _last_exception
 from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
-from filterloop.report.progress import Advance, Display, Pace, earlier_seconds, time_left_text
-from filterloop.runtime.ui import board, worker_logs
+from filterloop.report.progress import Display, EtaEstimator, StageProgress, earlier_seconds, time_left_text
+from filterloop.runtime.ui import artifacts
 from filterloop.runtime.ui.artifacts import Histogram
-from filterloop.runtime.ui.logs import as_shown, how_to_go_on, keep_run_logs_plain
+from filterloop.runtime.ui.logs import WorkerLogs, keep_run_logs_plain, resume_advice, with_advice
 from filterloop.runtime.ui.outlook import loop_outlook
-from filterloop.runtime.ui.worker_logs import WorkerLogs
 from filterloop.store.home import Home
 from filterloop.store.tracking.mlflow_ui import mlflow_run_url, note_own_ui, own_ui_port
 from prefect_ui import HOSTILE, SHOWN
@@ -55,7 +54,7 @@ def test_new_whole_lines_are_passed_on_once_as_text_and_without_secrets(tmp_path
     say(tmp_path, "train", f"{SECRET[9:]}\n")
     say(tmp_path, "train", "on another host", file="worker.1.log")
     assert entries(logs.news()) == ["train: the key is [JUDGE_API_KEY]"]
-    assert entries(logs.last_words()) == ["train part 1: on another host"]
+    assert entries(logs.read_rest()) == ["train part 1: on another host"]
 
 
 @pytest.mark.parametrize("shift", range(0, len(SECRET), 3))
@@ -75,23 +74,23 @@ def test_64_chatty_shards_are_all_heard_within_the_allowance(tmp_path):
         for shard in shards:
             say(tmp_path, shard, f"{'chatter ' * 100}\n" * 6)
         news = list(logs.news())
-        assert len(news) <= worker_logs.ENTRIES_AT_ONCE
+        assert len(news) <= logs.ENTRIES_AT_ONCE
         sent += news
-    allowance = worker_logs.BURST_CHARACTERS + 1200 * worker_logs.CHARACTERS_PER_SECOND
-    assert allowance / 2 < sum(map(len, entries(sent))) <= allowance + worker_logs.LONGEST_ENTRY
+    allowance = logs.BURST_CHARACTERS + 1200 * logs.CHARACTERS_PER_SECOND
+    assert allowance / 2 < sum(map(len, entries(sent))) <= allowance + logs.LONGEST_ENTRY
     assert {job.folder.name for job, _ in sent} == set(shards)
     for shard in shards:
         say(tmp_path, shard, "the cause\n")
-    last = entries(logs.last_words())
+    last = entries(logs.read_rest())
     assert sorted(entry.splitlines()[-1] for entry in last) == sorted(f"{shard}: the cause" for shard in shards)
-    assert max(map(len, last)) < worker_logs.LONGEST_ENTRY + 100
+    assert max(map(len, last)) < logs.LONGEST_ENTRY + 100
 
 
 def test_time_left_leaves_out_loading_and_resumed_work_and_starts_anew_with_a_wave():
-    pace = Pace()
+    pace = EtaEstimator()
     seen = [(40, 100, 0), (40, 100, 500), (50, 100, 600), (60, 100, 620), (60, 100, 630), (0, 30, 700), (10, 30, 710)]
     assert [pace.seconds_left(*one) for one in seen] == [None, None, None, 80, 80, None, None]
-    assert str(Advance(60, 100, "steps", ", loss 1", 80)) == "60/100 steps, loss 1, about 1 min 20 s left"
+    assert str(StageProgress(60, 100, "steps", ", loss 1", 80)) == "60/100 steps, loss 1, about 1 min 20 s left"
 
 
 def summary_of(*stages, rounds=0, **fields):
@@ -107,7 +106,7 @@ def summary_of(*stages, rounds=0, **fields):
 
 
 def test_a_loops_time_left_follows_the_last_round_that_was_computed():
-    now, half = (1, "train", "running", None), Advance(5, 10, "steps")
+    now, half = (1, "train", "running", None), StageProgress(5, 10, "steps")
     computed = summary_of((0, "train", "computed", 3000), (0, "infer", "computed", 600), now, rounds=1)
     expected = ["25% · about 3 h 40 min left", "1 of 5 rounds done", "Now round 1 train: 5/10 steps"]
     assert loop_outlook(computed, 5, half, stage_seconds=1200).lines() == expected
@@ -121,7 +120,7 @@ def test_a_loops_time_left_is_never_less_than_its_stages():
     last_round = summary_of(
         (0, "train", "computed", 60), (0, "infer", "computed", 120), (1, "train", "running", None), rounds=1
     )
-    slower = Advance(5, 10, "steps", seconds_left=600)
+    slower = StageProgress(5, 10, "steps", seconds_left=600)
     assert loop_outlook(last_round, 2, slower, stage_seconds=600).news == time_left_text(600 + 120)
 
 
@@ -167,7 +166,7 @@ def test_a_score_on_an_edge_is_in_the_bin_that_starts_there():
 def test_a_failures_first_line_has_the_cause_and_the_command_once(error, kind, cause):
     summary = summary_of((2, "train", "failed", 1))
     for _level in ("stage", "run"):
-        error = as_shown(error, how_to_go_on(summary, error, can_retry=False))
+        error = with_advice(error, resume_advice(summary, error, can_retry=False))
     assert type(error) is kind
     assert str(error).startswith(f"{cause} To go on from round 2 train, run `filterloop resume 1234abcd`")
     assert str(error).count("filterloop resume") == 1
@@ -175,7 +174,7 @@ def test_a_failures_first_line_has_the_cause_and_the_command_once(error, kind, c
 
 @pytest.mark.parametrize(("command", "is_arm"), [("score", False), ("compare", True)])
 def test_what_cannot_be_resumed_is_repeated(command, is_arm):
-    advice = how_to_go_on(summary_of(only_scores=not is_arm, is_arm=is_arm), StageFailed(""), can_retry=False)
+    advice = resume_advice(summary_of(only_scores=not is_arm, is_arm=is_arm), StageFailed(""), can_retry=False)
     assert advice == f"To go on, repeat `filterloop {command}`."
 
 
@@ -254,9 +253,9 @@ def test_a_server_that_hangs_and_then_refuses_costs_one_line_and_only_the_latest
             answers.wait()
             raise ConnectionError("it is away")
 
-    monkeypatch.setattr(board, "get_client", lambda sync_client: Refusing())
-    monkeypatch.setattr(board, "_PATIENCE_SECONDS", 0.5)
-    shown = board.Board(said.append, is_retry=False)
+    monkeypatch.setattr(artifacts, "get_client", lambda sync_client: Refusing())
+    monkeypatch.setattr(artifacts, "_PATIENCE_SECONDS", 0.5)
+    shown = artifacts.ArtifactWriter(said.append, is_retry=False)
     for percent in range(50):
         shown.show("progress", "progress", percent, "", "0" * 32)
     answers.set()

@@ -18,7 +18,7 @@ def test_building_the_model_heeds_the_recovery_settings(command, cold_shell):
 def test_saving_a_model_does_not_load_deepspeed(tmp_path):
     script = """
 import importlib.util, pathlib, sys
-from filterloop.workers.tiny_model import build_tiny_model
+from filterloop.models.tiny import build_tiny_model
 build_tiny_model(pathlib.Path.cwd())
 print(bool(importlib.util.find_spec("deepspeed")), "deepspeed" in sys.modules)
 """

@@ -10,8 +10,7 @@ from common import train_job
 from filterloop.errors import BadInput
 from filterloop.models.loading import with_adapter
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.training.adapters import ignored_lora_settings
-from filterloop.training.policy import Policy
+from filterloop.training.policy import Policy, ignored_lora_settings
 
 TOKENS = torch.tensor([[3, 4, 5]])
 KINDS = {

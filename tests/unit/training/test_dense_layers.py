@@ -13,11 +13,11 @@ from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_
 from filterloop.kernels.attention.shared_prompt import PackedRow, TwoCalls
 from filterloop.kernels.layers.dense_layer import LayerSteps
 from filterloop.kernels.layers.onednn_linear import OneDnnSteps
+from filterloop.models import dense_layers
 from filterloop.models.fused_layers import fuse_layers
 from filterloop.models.loading import autocast
+from filterloop.models.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.records.jobs import Runtime
-from filterloop.training import dense_layers
-from filterloop.training.logprobs import completion_logprobs, prepare_for_logprobs
 from plain_logprobs import GROUPS, by_definition, with_checkpointing, with_gradient
 from random_models import random_model
 

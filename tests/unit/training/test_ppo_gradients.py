@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from common import train_job
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import taught_tokens
+from filterloop.data.prompts.replies import sft_tokens
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import Splits
 from filterloop.records.rollouts import Rollout
@@ -174,7 +174,7 @@ def test_with_ptx_the_actor_follows_half_of_its_loss_and_sixteen_cross_entropies
     def mixed_loss():
         total = count = 0
         for sample in samples:
-            prompt, reply = codec.encode(sample), taught_tokens(codec, sample, sample.answer)
+            prompt, reply = codec.encode(sample), sft_tokens(codec, sample, sample.answer)
             labels = torch.tensor([[-100] * len(prompt) + reply])
             total += len(reply) * plain.actor(torch.tensor([prompt + reply]), labels=labels).loss
             count += len(reply)

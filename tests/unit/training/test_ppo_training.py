@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from common import USER_CODE, config_with, rows_of, run_worker, train_job, weights_of
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import taught_tokens
+from filterloop.data.prompts.replies import sft_tokens
 from filterloop.errors import RetryableError
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
@@ -26,7 +26,7 @@ from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import read_samples, write_samples
 from filterloop.store.hub import find_model
 from filterloop.training.distributed.ranks import Ranks
-from filterloop.training.ptx import PtxExamples
+from filterloop.training.ppo import PtxExamples
 from ppo_support import PPO, ptx_of, ptx_with_media, save_score_model, with_critic
 from strategies import SHARDED, assert_same_update, case, settings_of, trapped_launcher
 from traps import Traps
@@ -196,7 +196,7 @@ def test_in_bfloat16_a_critics_adapter_and_head_stay_in_float32(job_with, launch
 def test_with_ptx_the_loss_on_its_data_ends_lower(job_with, launcher, tiny_model):
     jobs = [job_with("train={steps: 6, learning_rate: 0.001}", with_ptx=is_on) for is_on in (True, False)]
     codec, samples = PromptCodec.for_job(jobs[0]), read_samples(Splits(jobs[0].ptx).file("train"))
-    groups = [(codec.encode(sample), [taught_tokens(codec, sample, sample.answer)]) for sample in samples]
+    groups = [(codec.encode(sample), [sft_tokens(codec, sample, sample.answer)]) for sample in samples]
 
     def loss_of(folder):
         inputs, labels = padded_inputs(groups, torch.device("cpu"))

@@ -91,7 +91,7 @@ def test_two_ranks_give_the_update_of_one(train, one_rank, tmp_path, strategy, w
 
 FAILING_ON_ONE_RANK = """
 import os
-from filterloop.training import dense_layers
+from filterloop.models import dense_layers
 dense_layers._why_it_differs = lambda *arguments: "one GPU was full" if os.environ["RANK"] == "1" else None
 """
 

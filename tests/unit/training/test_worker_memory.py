@@ -20,7 +20,7 @@ from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.records.evaluation import Playing, Verifier
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, read_job
-from filterloop.training.device_fit import require_inference_to_fit, with_fitting_strategy
+from filterloop.training.distributed.choice import require_inference_to_fit, with_fitting_strategy
 from filterloop.training.distributed.ddp import Ddp
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy

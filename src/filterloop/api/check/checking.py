@@ -78,7 +78,7 @@ def _check_training(config: Config, placer: Placer, jobs: ScratchJobs, verdict: 
     if family_of(start.model):
         placer.require_media_libraries(config)
     found = Rehearsal(config, placer, jobs, start)
-    data, report, pairs, taught = found.data, found.data.report, found.pairs, found.examples or found.pairs
+    data, report, pairs, sft_rows = found.data, found.data.report, found.pairs, found.examples or found.pairs
     if report.train < config.filter.min_samples:
         raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
 
@@ -91,7 +91,7 @@ def _check_training(config: Config, placer: Placer, jobs: ScratchJobs, verdict: 
         *describe_evaluation(config),
     ]
     lines += [*_describe_round(first, report, training, inference), *placer.idle_devices(config)]
-    stages = [*alignment_stages(config, placer, start, taught, pairs)] if config.align else []
+    stages = [*alignment_stages(config, placer, start, sft_rows, pairs)] if config.align else []
     stages += [*loop_stages(config, placer, start, report), *evaluation_stages(config, placer, jobs)]
     if first.train.ppo.critic or not trains_reward_model(first):
         start = start.model_copy(update={"critic": critic_for(first, start, lines.append)})
@@ -135,8 +135,8 @@ def _describe_alignment(config: Config, found: Rehearsal) -> Iterator[str]:
 
 
 def _describe_similarity(similarity: Similarity) -> str:
-    if traits := similarity.traits():
-        return f"Samples share evidence by: {', '.join(traits)}."
+    if features := similarity.features():
+        return f"Samples share evidence by: {', '.join(features)}."
     return "The samples differ in no source, length or column. filter.similar.embedding lets them share evidence."
 
 

@@ -97,7 +97,7 @@ class ScratchJobs:
         )
         print("Taking a few training steps.")
         launcher = self._placer.launchers.get(config.compute)
-        Worker("The trial", with_folders(job), folder, placement.together(), launcher).wait(
+        Worker("The trial", with_folders(job), folder, placement.as_one_job(), launcher).wait(
             lambda event: print(event.message) if event.kind == "notice" else None
         )
         return TrialReport.read(job.output)

@@ -12,7 +12,7 @@ from filterloop.curriculum.histories import stage_folder
 from filterloop.data.generated import generated_version
 from filterloop.data.io.copying import copy_rows, require_replaceable, usual_suffix, why_not_one_file
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick
+from filterloop.data.io.rows import RowRef
 from filterloop.data.io.sources import find_files, local_files
 from filterloop.data.source_rows import narrowed, opened_sources, picks_of
 from filterloop.errors import BadInput
@@ -69,7 +69,7 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
     return ExportedPool(number, len(ids), list(map(str, parts)), notes + guard_notes(guarded))
 
 
-def _write_parts(parts: dict[Path, tuple[list[DataFile], list[Pick]]], out: Path, *, guard_formulas: bool) -> int:
+def _write_parts(parts: dict[Path, tuple[list[DataFile], list[RowRef]]], out: Path, *, guard_formulas: bool) -> int:
     """Returns the number of cells guarded against formulas. An existing file must have the same content."""
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".pool-", suffix=".partial", dir=out) as scratch:
@@ -133,8 +133,8 @@ def _media_folders(data: DataConfig, splits: Splits) -> list[Path]:
 
 
 def _parts(
-    files: list[DataFile], picks: list[Pick], stem: Path, *, is_apart: bool
-) -> dict[Path, tuple[list[DataFile], list[Pick]]]:
+    files: list[DataFile], picks: list[RowRef], stem: Path, *, is_apart: bool
+) -> dict[Path, tuple[list[DataFile], list[RowRef]]]:
     if not (is_apart and files[1:]):
         return {Path(f"{stem}{usual_suffix(files[0])}"): (files, picks)}
     return {

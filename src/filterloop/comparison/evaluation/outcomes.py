@@ -13,7 +13,7 @@ from filterloop.config.evaluation import ArmConfig
 from filterloop.config.schema import Config
 from filterloop.curriculum.evaluation import span_figures
 from filterloop.errors import StageFailed
-from filterloop.kernels.evaluation import (
+from filterloop.kernels.stats import (
     Episodes,
     clemscore,
     clemscore_interval,

@@ -1,7 +1,8 @@
 """Evidence from rollouts, its files, and the beliefs that follow from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from filterloop.curriculum.adaptive.similarity import Similarity
-from filterloop.kernels.curriculum.beliefs import Beliefs
 from filterloop.kernels.curriculum.evidence import Evidence
+from filterloop.kernels.curriculum.posteriors import Posteriors
+from filterloop.kernels.curriculum.steering import Steering
+from filterloop.records.jobs import TrainJob
 from filterloop.records.ledger import History
-from filterloop.records.samples import places_of
+from filterloop.records.rollouts import Rollout, derive_seed
+from filterloop.records.samples import Sample, places_of
 from filterloop.records.stored import read_table, write_table
 
-BELIEFS_VERSION = 1
+POSTERIOR_VERSION = 1
 """Cache keys hold this. Raise it whenever a change to the beliefs, the steering or the waves changes a result."""
 
 
@@ -34,10 +38,10 @@ def scoring_evidence(rollouts: pa.Table, step: int, similarity: Similarity) -> E
     return Evidence.of(rows, np.full(len(rows), step), rollouts["score"].to_numpy(), trained=False)
 
 
-def believe(history: History, similarity: Similarity, *this_round: Evidence) -> Beliefs:
+def fit_posteriors(history: History, similarity: Similarity, *this_round: Evidence) -> Posteriors:
     earlier = (_read_evidence(file, similarity) for file in history.evidence)
     evidence = Evidence.joined(Evidence.empty(), *earlier, *this_round)
-    return Beliefs(list(similarity.traits().values()), len(similarity.ids), evidence, history.step)
+    return Posteriors(list(similarity.features().values()), len(similarity.ids), evidence, history.step)
 
 
 def write_evidence(path: Path, evidence: Evidence, similarity: Similarity) -> None:
@@ -55,9 +59,36 @@ def _read_evidence(path: Path, similarity: Similarity) -> Evidence:
 def history_inputs(digest: Callable[[Path], str], history: History) -> dict[str, Any]:
     assert history.similarity
     return {
-        "version": BELIEFS_VERSION,
+        "version": POSTERIOR_VERSION,
         "similarity": digest(history.similarity),
         "evidence": [digest(file) for file in history.evidence],
         "training rollouts": [digest(file) for file in history.training_rollouts],
         "steps": [history.first_step, history.step],
     }
+
+
+# MERGED: Drawing each step's samples by the posterior, which follows the round's own rollouts.
+class SteeredPool:
+    """The pool stores nothing. After a resume it is shown the saved rollouts again, and so chooses as it would have."""
+
+    def __init__(self, job: TrainJob, history: History, pool: Sequence[Sample]) -> None:
+        assert history.similarity
+        similarity, settings = Similarity.read(history.similarity), job.config.filter
+        rows = places_of([sample.id for sample in pool], similarity.ids)
+        self._job, self._first_step = job, history.step
+        self._samples = dict(zip(rows.tolist(), pool, strict=True))
+        self._rows = {sample.id: row for row, sample in self._samples.items()}
+        sources = similarity.sources if settings.keep_source_shares else None
+        posteriors = fit_posteriors(history, similarity)
+        self._steering = Steering(posteriors, rows, job.config.train.group_size, settings.explore, sources)
+
+    def choose(self, count: int, steps_done: int) -> list[Sample]:
+        rng = np.random.default_rng(derive_seed(self._job.config.seed, self._job.round, "steer", steps_done))
+        return [self._samples[row] for row in rng.permutation(self._steering.choose(count, rng)).tolist()]
+
+    def observe(self, rollouts: Sequence[Rollout]) -> None:
+        """Takes the rollouts of one or more whole steps, in order."""
+        for step, members in groupby(rollouts, key=lambda rollout: rollout.step):
+            rows, scores = zip(*((self._rows[rollout.sample_id], rollout.score) for rollout in members), strict=True)
+            steps = np.full(len(rows), self._first_step + step)
+            self._steering.observe(Evidence.of(np.array(rows), steps, np.array(scores, float), trained=True))

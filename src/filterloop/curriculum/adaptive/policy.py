@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from filterloop.config.curriculum import FilterConfig
 from filterloop.config.schema import Config
 from filterloop.curriculum.adaptive.history import (
-    BELIEFS_VERSION,
-    believe,
+    POSTERIOR_VERSION,
+    fit_posteriors,
     history_inputs,
     scoring_evidence,
     training_evidence,
@@ -19,15 +19,13 @@ from filterloop.curriculum.adaptive.history import (
 )
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.adaptive.waves import WaveScoring
-from filterloop.curriculum.ledger import count_statuses, in_order, observed, tally_file, write_frame
+from filterloop.curriculum.ledger import count_statuses, first_that_holds, in_order, observed, tally_file, write_frame
 from filterloop.curriculum.policy import Digest, FilterPolicy, FixedScoring, Inputs, ScoringPlan
-from filterloop.curriculum.scores import first_that_holds
 from filterloop.kernels.arrays import Ints
-from filterloop.kernels.curriculum.beliefs import Beliefs
-from filterloop.kernels.curriculum.doubt import chance_of_being_trainable, score_and_interval
 from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.kernels.curriculum.selection import highest
-from filterloop.kernels.curriculum.steering import log_priority
+from filterloop.kernels.curriculum.posteriors import Posteriors
+from filterloop.kernels.curriculum.steering import highest, log_priority
+from filterloop.kernels.curriculum.uncertainty import chance_of_being_trainable, score_and_interval
 from filterloop.records.ledger import History, ScoreFolder
 from filterloop.records.samples import Ids
 from filterloop.records.stored import read_table
@@ -54,11 +52,11 @@ class PosteriorPolicy(FilterPolicy):
         scoring = scoring_evidence(read_table(scoring_rollouts, ["sample_id", "score"]), history.step, similarity)
         evidence = Evidence.joined(training_evidence(history, similarity), scoring)
         write_evidence(output.evidence, evidence, similarity)
-        beliefs = believe(history, similarity, evidence)
+        posteriors = fit_posteriors(history, similarity, evidence)
         seen = observed(history.training_rollouts, tally_file(scoring_rollouts, similarity.ids), similarity.ids)
-        scores = assess(seen, beliefs, self.config.train.group_size, self.config.filter.min_chance)
+        scores = assess(seen, posteriors, self.config.train.group_size, self.config.filter.min_chance)
         write_frame(output.scores, scores)
-        influences = zip(similarity.traits(), beliefs.influences().tolist(), strict=True)
+        influences = zip(similarity.features(), posteriors.influences().tolist(), strict=True)
         return count_statuses(scores) | {f"influence/{name}": influence for name, influence in influences}
 
     def score_inputs(self, digest: Digest, history: History) -> Inputs:
@@ -90,15 +88,15 @@ class AdaptivePolicy(PosteriorPolicy):
 
     def filter_inputs(self, digest: Digest, similarity: Path | None) -> Inputs:
         fewest = fewest_samples(self.config)
-        return {"beliefs": BELIEFS_VERSION, "fewest": fewest, "similarity": similarity and digest(similarity)}
+        return {"beliefs": POSTERIOR_VERSION, "fewest": fewest, "similarity": similarity and digest(similarity)}
 
 
-def assess(seen: pd.DataFrame, beliefs: Beliefs, group_size: int, min_chance: float) -> pd.DataFrame:
+def assess(seen: pd.DataFrame, posteriors: Posteriors, group_size: int, min_chance: float) -> pd.DataFrame:
     """`seen` has the round's own figures, a row for each sample of the beliefs. Its scores give way to theirs."""
-    score, low, high = score_and_interval(beliefs)
-    trainable = chance_of_being_trainable(beliefs, group_size, min_chance)
+    score, low, high = score_and_interval(posteriors)
+    trainable = chance_of_being_trainable(posteriors, group_size, min_chance)
     # This holds however well similar samples do. They can bring it back a round later.
-    was_only_wrong = (seen["graded"] >= _WRONG_ANSWERS_THAT_SETTLE_IT) & (seen["score"] == 0) & ~beliefs.has_scored
+    was_only_wrong = (seen["graded"] >= _WRONG_ANSWERS_THAT_SETTLE_IT) & (seen["score"] == 0) & ~posteriors.has_scored
     status = first_that_holds(
         [
             ("broken", seen["status"] == "broken"),
@@ -114,9 +112,9 @@ def assess(seen: pd.DataFrame, beliefs: Beliefs, group_size: int, min_chance: fl
         low=low,
         high=high,
         status=status,
-        chance_to_differ=beliefs.chance_to_differ(group_size),
+        chance_to_differ=posteriors.chance_to_differ(group_size),
         chance_trainable=trainable,
-        uses=beliefs.uses,
+        uses=posteriors.uses,
     )
 
 

@@ -13,14 +13,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from filterloop.records.jobs import JobFolder, SimilarityJob
-from filterloop.records.samples import read_samples
 from filterloop import heartbeat, plugins
 from filterloop.config.curriculum import SimilarConfig
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.arrays import Ints
-from filterloop.kernels.curriculum.evidence import Trait, category, quantile_codes, quantity, standardised_vectors
-from filterloop.records.samples import Sample, message_text
+from filterloop.kernels.curriculum.evidence import Feature, category, quantile_codes, quantity, standardised_vectors
+from filterloop.records.jobs import JobFolder, SimilarityJob
+from filterloop.records.samples import Sample, message_text, read_samples
 from filterloop.records.stored import read_table, write_table
 
 NGRAMS = "ngrams"
@@ -59,15 +58,15 @@ class Similarity:
     def sources(self) -> Ints:
         return self.categories["source"]
 
-    def traits(self) -> dict[str, Trait]:
+    def features(self) -> dict[str, Feature]:
         """Those in which the samples differ."""
         return self._traits
 
     @cached_property
-    def _traits(self) -> dict[str, Trait]:
+    def _traits(self) -> dict[str, Feature]:
         found = {name: category(_fewer(codes)) for name, codes in self.categories.items() if codes.any()}
         found |= {name: quantity(codes) for name, codes in self.quantities.items() if codes.any()}
-        return found if self.vectors is None else found | {"text": Trait(np.arange(len(self.ids)), self.vectors)}
+        return found if self.vectors is None else found | {"text": Feature(np.arange(len(self.ids)), self.vectors)}
 
     def write(self, path: Path) -> None:
         columns = {"id": self.ids} | {f"category/{name}": codes for name, codes in self.categories.items()}

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from filterloop.config.schema import Config
-from filterloop.curriculum.adaptive.history import believe, history_inputs, scoring_evidence, training_evidence
+from filterloop.curriculum.adaptive.history import fit_posteriors, history_inputs, scoring_evidence, training_evidence
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.policy import Digest, Inputs, ScoringPlan, Wave
 from filterloop.kernels.arrays import Ints
-from filterloop.kernels.curriculum.beliefs import Beliefs
-from filterloop.kernels.curriculum.doubt import chance_of_being_trainable, worth_of_asking
 from filterloop.kernels.curriculum.evidence import Evidence
-from filterloop.kernels.curriculum.selection import highest
+from filterloop.kernels.curriculum.posteriors import Posteriors
+from filterloop.kernels.curriculum.steering import highest
+from filterloop.kernels.curriculum.uncertainty import chance_of_being_trainable, worth_of_asking
 from filterloop.records.ledger import History
 from filterloop.records.rollouts import derive_seed, plan_training_groups
 from filterloop.records.samples import stream_samples
@@ -61,10 +61,10 @@ class WaveScoring(ScoringPlan):
             return scoring_evidence(pa.concat_tables(tallied), history.step, similarity)
 
         trained = training_evidence(history, similarity)
-        beliefs = believe(history, similarity, trained)
+        posteriors = fit_posteriors(history, similarity, trained)
         ungradable = np.setdiff1d(trained.rows, trained.rows[trained.graded > 0])
         rng = np.random.default_rng(derive_seed(config.seed, round_number, "waves"))
-        score_in_waves(beliefs, config, self.later_rollouts(pool_size), ask, rng, ungradable.tolist())
+        score_in_waves(posteriors, config, self.later_rollouts(pool_size), ask, rng, ungradable.tolist())
 
     def inputs(self, digest: Digest, samples: Path, ids: Path, history: History, pool_size: int) -> Inputs:
         if not (most := self.later_rollouts(pool_size)):
@@ -83,29 +83,34 @@ def budget(config: Config, pool_size: int) -> int:
 
 
 def score_in_waves(
-    beliefs: Beliefs, config: Config, rollouts: int, ask: Ask, rng: np.random.Generator, ungradable: Sequence[int] = ()
+    posteriors: Posteriors,
+    config: Config,
+    rollouts: int,
+    ask: Ask,
+    rng: np.random.Generator,
+    ungradable: Sequence[int] = (),
 ) -> None:
     """Makes at most `rollouts`, and updates the beliefs.
 
     Nothing is known of a sample that cannot be graded, so it would be first in every wave.
     """
     turns_left = rollouts // _ROLLOUTS_AT_A_TIME
-    can_be_graded = np.ones(len(beliefs.uses), bool)
+    can_be_graded = np.ones(len(posteriors.uses), bool)
     can_be_graded[list(ungradable)] = False
     for wave in range(_WAVES):
-        trainable = chance_of_being_trainable(beliefs, config.train.group_size, config.filter.min_chance)
+        trainable = chance_of_being_trainable(posteriors, config.train.group_size, config.filter.min_chance)
         places = config.filter.max_samples
         if places and not config.filter.keep_source_shares and (trainable >= _SURE_ENOUGH_FOR_A_PLACE).sum() >= places:
             return
         in_doubt = np.flatnonzero(can_be_graded & (np.minimum(trainable, 1 - trainable) >= _LEAST_DOUBT))
         if not (count := min(len(in_doubt), math.ceil(turns_left / (_WAVES - wave)))):
             return
-        worth = worth_of_asking(trainable[in_doubt], np.add(*beliefs.of_differing(in_doubt)), _ROLLOUTS_AT_A_TIME)
+        worth = worth_of_asking(trainable[in_doubt], np.add(*posteriors.of_differing(in_doubt)), _ROLLOUTS_AT_A_TIME)
         # A little noise parts the samples of which the same is known.
         evidence = ask(
             in_doubt[highest(worth * rng.uniform(0.9, 1, len(worth)), count, rng)], _ROLLOUTS_AT_A_TIME, wave
         )
         can_be_graded[evidence.rows[evidence.graded == 0]] = False
         turns_left -= count
-        beliefs.observe(evidence)
-        beliefs.fit()
+        posteriors.observe(evidence)
+        posteriors.fit()

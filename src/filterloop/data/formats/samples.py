@@ -61,7 +61,7 @@ FINISHED_REPLY = "rows end in an assistant message that states an answer, which 
 
 
 @dataclass(frozen=True)
-class Options:
+class RowOptions:
     """The settings that affect how a row is read."""
 
     mapped: ColumnMapping = field(default_factory=dict)
@@ -81,7 +81,7 @@ class ParsedRow:
     remarks: list[str]
 
 
-def read_row(row: Fields, set_name: str, options: Options) -> ParsedRow:
+def read_row(row: Fields, set_name: str, options: RowOptions) -> ParsedRow:
     """Raises ValueError, with the reason, for a row that cannot be used."""
     roles = find_roles(row, options.mapped, trusts_answer=options.trusts_answer)
     prompt, media = read_prompt(_raw_prompt(row, roles.prompt), row, takes_media=options.takes_media)
@@ -126,7 +126,7 @@ def read_row(row: Fields, set_name: str, options: Options) -> ParsedRow:
 
 def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
     """Raises ValueError, with the reason, for a row that cannot be used."""
-    return read_row(row, set_name, Options(takes_media=takes_media)).sample
+    return read_row(row, set_name, RowOptions(takes_media=takes_media)).sample
 
 
 def has_own_id(row: Fields) -> bool:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from filterloop.data.formats.fields import Fields, column_name, is_plain, map_leaves
 from filterloop.data.formats.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS
-from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Pick, Row, missing_row, output_positions
+from filterloop.data.io.rows import LARGEST_ROW, TOO_LARGE, Row, RowRef, missing_row, output_positions
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
 
@@ -76,7 +76,7 @@ class ColumnarFile:
 
 
 def copy_columnar_rows(
-    files: Sequence[ColumnarFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], container: Container
+    files: Sequence[ColumnarFile], picks: Sequence[RowRef], spool: IO[bytes], target: IO[bytes], container: Container
 ) -> None:
     """The rows never leave Arrow, so each column keeps its type."""
     schema = common_schema([file.schema() for file in files])
@@ -181,7 +181,7 @@ def _plain(leaf: object) -> object:
 
 
 def _spool_rows(
-    files: Sequence[ColumnarFile], picks: Sequence[Pick], schema: pa.Schema, spool: IO[bytes]
+    files: Sequence[ColumnarFile], picks: Sequence[RowRef], schema: pa.Schema, spool: IO[bytes]
 ) -> list[tuple[int, int]]:
     """Writes the picked rows to the spool, and returns each one's batch and its row in that batch."""
     places, spooled = [(0, 0)] * len(picks), 0

@@ -15,7 +15,7 @@ from filterloop.data.formats.fields import Fields
 from filterloop.data.io.cells import guarded
 from filterloop.data.io.columnar import ColumnarFile, Container, common_schema, copy_columnar_rows
 from filterloop.data.io.data_files import DataFile
-from filterloop.data.io.rows import Pick, missing_row, output_positions
+from filterloop.data.io.rows import RowRef, missing_row, output_positions
 from filterloop.data.io.text_files import open_compressing, uncompressed_name
 from filterloop.data.io.workbooks import copy_sheet_rows
 from filterloop.errors import BadInput
@@ -31,7 +31,7 @@ _FORMATS = {
 }
 
 
-def copy_rows(files: Sequence[DataFile], picks: Sequence[Pick], out: Path, *, guard_formulas: bool) -> int:
+def copy_rows(files: Sequence[DataFile], picks: Sequence[RowRef], out: Path, *, guard_formulas: bool) -> int:
     """Returns the number of cells that needed a guard. `out` is compressed if its name says so."""
     if difference := why_not_one_file(files):
         raise BadInput(f"{difference}, so their rows cannot be written to one file.")
@@ -115,7 +115,7 @@ def _container(first: ColumnarFile, out: Path) -> Container:
     return first.container
 
 
-def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+def copy_json_rows(files: Sequence[DataFile], picks: Sequence[RowRef], spool: IO[bytes], target: IO[bytes]) -> None:
     if files[0].kind == "jsonl":
         lines = _in_pick_order(
             files, picks, spool, lambda row, pick: json.dumps(with_difficulty(row, pick.score)) + "\n"
@@ -123,7 +123,7 @@ def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[b
         target.writelines(lines)
         return
 
-    def member(row: Fields, pick: Pick) -> str:
+    def member(row: Fields, pick: RowRef) -> str:
         return textwrap.indent(json.dumps(with_difficulty(row, pick.score), indent=4), " " * 4)
 
     target.write(b"[")
@@ -133,7 +133,7 @@ def copy_json_rows(files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[b
 
 
 def copy_table_rows(
-    files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes], guard_formulas: bool
+    files: Sequence[DataFile], picks: Sequence[RowRef], spool: IO[bytes], target: IO[bytes], guard_formulas: bool
 ) -> int:
     """Returns the number of cells that needed a guard."""
     header = files[0].header
@@ -156,7 +156,7 @@ def copy_table_rows(
 
 
 def _in_pick_order(
-    files: Sequence[DataFile], picks: Sequence[Pick], spool: IO[bytes], text_of: Callable[[Fields, Pick], str]
+    files: Sequence[DataFile], picks: Sequence[RowRef], spool: IO[bytes], text_of: Callable[[Fields, RowRef], str]
 ) -> Iterator[bytes]:
     extents = [(0, 0)] * len(picks)
     for place, file in enumerate(files):

@@ -26,7 +26,7 @@ class Row:
     """Why the row cannot be read. Such a row is still yielded, so that it is not lost silently."""
 
 
-class Pick(NamedTuple):
+class RowRef(NamedTuple):
     """A reference to one row of one file. No row may be picked twice for a copy."""
 
     file: int
@@ -36,7 +36,7 @@ class Pick(NamedTuple):
     """The new score, which a copy writes into a Time-R1 row's `difficulty`."""
 
 
-def output_positions(picks: Sequence[Pick], file: int) -> dict[int, int]:
+def output_positions(picks: Sequence[RowRef], file: int) -> dict[int, int]:
     return {pick.row: position for position, pick in enumerate(picks) if pick.file == file}
 
 

@@ -15,7 +15,7 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from filterloop.data.io.rows import LARGEST_ROW, Pick, Row, missing_row, output_positions
+from filterloop.data.io.rows import LARGEST_ROW, Row, RowRef, missing_row, output_positions
 from filterloop.data.io.tables import RECORDS_SEARCHED, Header, best_header, rows_of_records
 from filterloop.data.io.text_files import open_seekable
 from filterloop.errors import BadInput
@@ -145,7 +145,7 @@ class Sheet:
                 yield number, next((cell.problem for cell in cells if cell.problem), texts)
 
 
-def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[Pick], spool: IO[bytes], target: IO[bytes]) -> None:
+def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[RowRef], spool: IO[bytes], target: IO[bytes]) -> None:
     """Each cell keeps its value and number format, and text never becomes a formula."""
     import openpyxl
     from openpyxl.writer.excel import ExcelWriter
@@ -251,7 +251,7 @@ def _lacks_result(stored: Any, *, doubts_zeros: bool) -> bool:
     return bool(stored.data_type != "str" if stored.value is None else doubts_zeros and stored.value == 0)
 
 
-def _picked(sheets: Sequence[Sheet], picks: Sequence[Pick]) -> list[list[Cell]]:
+def _picked(sheets: Sequence[Sheet], picks: Sequence[RowRef]) -> list[list[Cell]]:
     """Returns the picked rows, with their columns in the order of the first sheet."""
     rows: list[list[Cell]] = [[] for _ in picks]
     for place, sheet in enumerate(sheets):

@@ -15,7 +15,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from filterloop import plugins
-from filterloop.config.data_options import data_settings
+from filterloop.config.loading import data_settings
 from filterloop.config.task import GENERATED, DataConfig
 from filterloop.data.formats.fields import Fields
 from filterloop.data.io.sources import find_files

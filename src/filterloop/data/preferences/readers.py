@@ -7,7 +7,7 @@ from filterloop import plugins
 from filterloop.config.align import AlignConfig
 from filterloop.config.task import DataConfig, Sources
 from filterloop.data.formats.fields import ANSWER_KEYS, RESPONSE_KEYS, Fields
-from filterloop.data.io.rows import Pick, Row
+from filterloop.data.io.rows import Row, RowRef
 from filterloop.data.preferences.reply_forms import (
     CHOSEN_KEYS,
     REJECTED_KEYS,
@@ -96,7 +96,7 @@ class AlignedPromptReader(SplitReader):
             "test": set(held_out[1::2][: align.evaluated_prompts] or held_out),
         }
 
-    def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, Pick]]:
+    def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, RowRef]]:
         if sources != (self._align.preferences if split == "train" else self._align.held_out_sources):
             yield from super().samples_with_origins(split, name, sources)
             return

@@ -28,7 +28,7 @@ class Rendered:
     text: str
     opening: str
     """The end of the text that belongs to the assistant's turn, in the template's own marks."""
-    is_ready_made: bool = False
+    is_pretemplated: bool = False
     remark: str | None = None
 
 
@@ -58,7 +58,7 @@ class Renderer:
             remark = _FOREIGN if self.template and not given.question else None
             bos = self.template.tokenizer.bos_token if self.template and self.form.writes_bos else ""
             text = given.text if bos in given.text else bos + given.text
-            return Rendered(text + prefill, given.opening + prefill, is_ready_made=True, remark=remark)
+            return Rendered(text + prefill, given.opening + prefill, is_pretemplated=True, remark=remark)
         if not self.template:
             text = self._joined(sample, messages, tools) + (f"\n\n{prefill}" if prefill else "")
             # A closed block at the end of plain text is the question's, as in "reason inside <think></think>".
@@ -170,7 +170,7 @@ def reply_text(renderer: Renderer, sample: Sample, reply: str | Message) -> str:
     text = form.in_own_marks(text)
     # gpt-oss's template refuses its own marks in a message.
     has_other_marks = form.reasoning_start != THINK and form.has_reasoning(text) and not message.get("tool_calls")
-    if not (prompt.is_ready_made or has_prefill(sample) or has_other_marks):
+    if not (prompt.is_pretemplated or has_prefill(sample) or has_other_marks):
         # The template decides what stands between its marker and the reply.
         whole = renderer.dialogue(sample, message | {"content": message_text(message).lstrip()})
         rest = whole[len(prompt.text) :]

@@ -29,7 +29,7 @@ def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
     return tokens + [end for end in ends if end is not None][:1]
 
 
-def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
+def sft_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
     """Returns an SFT target, through the token at which generation would stop. Raises ValueError."""
     tokens = scored_tokens(codec, sample, reply)
     turn_ends = codec.turn_end_tokens if codec.uses_template else []
@@ -41,7 +41,7 @@ def taught_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
     return tokens
 
 
-class ScoredText:
+class RewardModelCodec:
     """Tokenizes a prompt and a reply for a reward model. It raises ValueError for what the model cannot take."""
 
     def __init__(self, part: RewardPart, config: RolloutSpec, media: MediaAccess) -> None:

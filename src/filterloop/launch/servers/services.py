@@ -83,18 +83,18 @@ def prefect_environment(folder: Path, api_url: str) -> dict[str, str]:
     return {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api_url, "no_proxy": bypassed, "NO_PROXY": bypassed}
 
 
-def start_prefect(folder: Path, address: Address, log: Path, *, for_people: bool) -> Service:
-    """A server that is not `for_people` serves one run: it has no UI, and schedules nothing."""
-    program = "filterloop.launch.servers.prefect_main" if for_people else "prefect"
+def start_prefect(folder: Path, address: Address, log: Path, *, with_ui: bool) -> Service:
+    """A server that is not `with_ui` serves one run: it has no UI, and schedules nothing."""
+    program = "filterloop.launch.servers.prefect_main" if with_ui else "prefect"
     arguments = [program, "server", "start", "--host", address.host, "--port", str(address.port)]
-    arguments += [] if for_people else ["--no-ui", "--no-scheduler", "--no-late-runs"]
+    arguments += [] if with_ui else ["--no-ui", "--no-scheduler", "--no-late-runs"]
     environment = prefect_environment(folder, f"{address.url}/api") | {
         # Relative, so that the UI also works through an ssh tunnel on another port.
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # Filling the catalogue of block types takes seconds, and only the UI shows it.
-        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(for_people),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(with_ui),
         # By default, any web page open in the user's browser could start flow runs here.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address.url,
     }

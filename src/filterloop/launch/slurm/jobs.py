@@ -40,7 +40,6 @@ from filterloop.launch.slurm.commands import (
     srun_options,
 )
 from filterloop.launch.slurm.task import run_task
-from filterloop.launch.workers import recovery_of
 from filterloop.records.jobs import JobFolder, read_job
 
 _POLL_SECONDS = 10
@@ -97,7 +96,7 @@ class SlurmLauncher(Invoker):
 
     def _sbatch(self, job: JobFolder, resources: Resources, grace_seconds: float) -> str:
         warning = grace_seconds
-        if recovery_of(read_job(job.job)).grace_seconds == "auto":
+        if read_job(job.job).config.recovery.grace_seconds == "auto":
             warning = grace_within_time_limit(grace_seconds, resources.stage.sbatch, self._nodes(resources.stage))
         options = {"job-name": f"filterloop-{job.folder.name}", **sbatch_options(resources, warning)}
         # A job that is submitted anew counts its attempts from 0 again.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from filterloop.comparison.arms import charges
-from filterloop.kernels.comparison import Curve, mean_curve
+from filterloop.kernels.stats import Curve, mean_curve
 from filterloop.records.comparison import Difference
 from filterloop.records.compute import Measure
 from filterloop.records.summary import RunSummary

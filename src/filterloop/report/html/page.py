@@ -19,8 +19,7 @@ from filterloop.files import write_text
 from filterloop.records.comparison import Comparison
 from filterloop.records.evaluation import EvaluationReport
 from filterloop.records.intake import Splits
-from filterloop.report.comparison import arm_rows, closing_lines
-from filterloop.report.evaluation import evaluation_notes, evaluation_rows
+from filterloop.report.comparison import arm_rows, closing_lines, evaluation_notes, evaluation_rows
 from filterloop.report.html import overview
 from filterloop.report.html.charts import Figure, differences_figure, moves_figure, score_figures, spread_figure
 from filterloop.report.html.overview import time_figure, time_rows, time_spent

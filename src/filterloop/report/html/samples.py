@@ -16,7 +16,7 @@ from PIL import Image
 from filterloop.curriculum.histories import Histories, RoundFiles, Statuses, round_numbers
 from filterloop.errors import StageFailed
 from filterloop.media.cache import MediaCache
-from filterloop.media.library import Library
+from filterloop.media.library import MediaLibrary
 from filterloop.records.intake import Splits
 from filterloop.records.ledger import SampleRound
 from filterloop.records.media import Medium, View
@@ -175,7 +175,9 @@ def make_thumbnails(source: Source, splits: Splits, samples: Sequence[Sample]) -
     if not source.config:
         return {}
     # With no room in the cache, they cannot push out frames that training needs.
-    library = Library(source.config.data.media_folders(), splits.media_bundle, MediaCache(source.home.media_cache, 0))
+    library = MediaLibrary(
+        source.config.data.media_folders(), splits.media_bundle, MediaCache(source.home.media_cache, 0)
+    )
     wanted = {one.id: [(medium, _view(medium)) for medium in one.media[:_MEDIA_OF_A_SAMPLE]] for one in samples}
     library.ahead.expect({"all": [pair for pairs in wanted.values() for pair in pairs]})
     found: dict[str, list[Thumbnail]] = {name: [] for name in wanted}
@@ -206,7 +208,7 @@ def _view(medium: Medium) -> View:
     return View(max(1, round(facts.height * scale)), max(1, round(facts.width * scale)), tuple(middles))
 
 
-def _pictures(library: Library, medium: Medium, view: View) -> list[Thumbnail]:
+def _pictures(library: MediaLibrary, medium: Medium, view: View) -> list[Thumbnail]:
     pictures = []
     for index, pixels in zip(view.indices, library.pixels(medium, view), strict=True):
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=75, optimize=True)

@@ -15,8 +15,8 @@ from pydantic import ValidationError
 
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
-from filterloop.curriculum.filtering import KEPT
 from filterloop.curriculum.histories import RoundFiles
+from filterloop.curriculum.rules import KEPT
 from filterloop.errors import BadInput, explain
 from filterloop.kernels.stats import mean_interval
 from filterloop.records.comparison import Comparison

@@ -1,25 +1,31 @@
 """What the Prefect UI shows of a loop: its progress, a page for each round, and a table of them all."""
 
 import base64
+import contextvars
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from typing import Self
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
+from prefect import get_client
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from filterloop.errors import BadInput
+from filterloop.errors import BadInput, explain
 from filterloop.records.compute import Compute
 from filterloop.records.ledger import FilterFolder
 from filterloop.records.samples import places_of
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RoundSummary, RunSummary
-from filterloop.report.progress import Advance, earlier_seconds
+from filterloop.report.progress import StageProgress, earlier_seconds
 from filterloop.report.text import markdown_table, markdown_text, score_text, short_duration_text
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import Pool
@@ -127,7 +133,7 @@ class RoundView:
                 yield f"{work}: device time", short_duration_text(compute.device_seconds)
 
 
-def show_progress(run: Run, advance: Advance | None = None, stage_seconds: float = 0) -> None:
+def show_progress(run: Run, advance: StageProgress | None = None, stage_seconds: float = 0) -> None:
     summary = run.record.summary
     if summary.flow_run and not (summary.only_scores or summary.evaluates):
         with run.board.suppressing_errors():
@@ -203,3 +209,72 @@ def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
         "device time": short_duration_text(compute.device_seconds) if row.training else "-",
         "warnings": str(len(row.warnings)),
     }
+
+
+# MERGED: A run's Prefect artifacts. An error in writing one never fails or stalls the run.
+_PATIENCE_SECONDS = 2
+_Place = tuple[UUID | None, UUID | None, str | None]
+
+
+class ArtifactWriter:
+    def __init__(self, say: Callable[[str], None], *, is_retry: bool) -> None:
+        self._say = say
+        self._is_retry = is_retry
+        self._ids: dict[_Place, UUID] = {}
+        self._unsent: dict[_Place, ArtifactCreate] = {}
+        self._lock = threading.Lock()
+        self._sender: threading.Thread | None = None
+        self._has_warned = False
+
+    def show(
+        self, key: str, kind: str, data: str | float, description: str, flow_run: str, task_run: str | None = None
+    ) -> None:
+        """Replaces the artifact that the flow run shows under `key`. `description` is Markdown."""
+        fields = {"key": key, "type": kind, "data": data, "description": description}
+        artifact = ArtifactCreate.model_validate(fields | {"flow_run_id": flow_run, "task_run_id": task_run})
+        with self._lock:
+            self._unsent[artifact.flow_run_id, artifact.task_run_id, key] = artifact
+            if self._sender:
+                return
+            self._sender = threading.Thread(target=contextvars.copy_context().run, args=(self._send_all,), daemon=True)
+            self._sender.start()
+        # Wait, or the request would collide with the flow's next write, and SQLite takes one at a time.
+        self.wait()
+
+    def wait(self) -> None:
+        if sender := self._sender:
+            sender.join(_PATIENCE_SECONDS)
+
+    @contextmanager
+    def suppressing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                cause = explain(error).partition("\n")[0]
+                self._say(f"The Prefect UI will lack some artifacts or logs, which does not affect the run. {cause}")
+
+    def _send_all(self) -> None:
+        while True:
+            with self._lock:
+                if not self._unsent:
+                    self._sender = None
+                    return
+                artifact = self._unsent.pop(place := next(iter(self._unsent)))
+            with self.suppressing_errors():
+                self._send(place, artifact)
+
+    def _send(self, place: _Place, artifact: ArtifactCreate) -> None:
+        """Uses raw requests, since the client's own methods put an event on the run's timeline for each call."""
+        client = get_client(sync_client=True)
+        if self._is_retry and place not in self._ids and not artifact.task_run_id:
+            alike = {"flow_run_id": {"any_": [artifact.flow_run_id]}, "key": {"any_": [artifact.key]}}
+            for earlier in client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(alike), limit=1):
+                self._ids[place] = earlier.id
+        if known := self._ids.get(place):
+            changes = artifact.model_dump(mode="json", include={"data", "description"})
+            client.request("PATCH", "/artifacts/{id}", path_params={"id": known}, json=changes)
+        else:
+            created = client.request("POST", "/artifacts/", json=artifact.model_dump(mode="json", exclude_none=True))
+            self._ids[place] = UUID(created.json()["id"])

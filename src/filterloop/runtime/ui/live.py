@@ -12,11 +12,11 @@ from prefect.runtime import flow_run, task_run
 
 from filterloop.records.jobs import JobFolder
 from filterloop.records.summary import StageName
-from filterloop.report.progress import Advance
+from filterloop.report.progress import StageProgress
 from filterloop.runtime.run import Run
 from filterloop.runtime.ui.artifacts import show_outlook, show_progress
+from filterloop.runtime.ui.logs import WorkerLogs
 from filterloop.runtime.ui.outlook import stage_outlook
-from filterloop.runtime.ui.worker_logs import WorkerLogs
 
 _POLL_SECONDS = 2
 _SECONDS_BETWEEN_UPDATES = 5
@@ -24,7 +24,7 @@ _SECONDS_TO_END = 5
 
 
 @contextmanager
-def shown_live(run: Run, stage: StageName, folder: Path) -> Iterator[None]:
+def streaming_to_ui(run: Run, stage: StageName, folder: Path) -> Iterator[None]:
     live = None
     with run.board.suppressing_errors():
         live = _Live(run, stage, folder)
@@ -45,7 +45,7 @@ class _Live:
         self._logs = WorkerLogs(folder)
         self._began = time.monotonic()
         self._updated = float("-inf")
-        self._shown: Advance | None = None
+        self._shown: StageProgress | None = None
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._follow,), daemon=True)
         self._thread.start()
@@ -55,7 +55,7 @@ class _Live:
         self._thread.join(_SECONDS_TO_END)
         if self._shown and (last := self._run.display.latest):
             self._show_stage(last, has_finished)
-        self._pass_on(self._logs.last_words())
+        self._pass_on(self._logs.read_rest())
         self._run.shard_loggers.clear()
 
     def _follow(self) -> None:
@@ -80,6 +80,6 @@ class _Live:
                 self._show_stage(advance)
             show_progress(self._run, advance, now - self._began)
 
-    def _show_stage(self, advance: Advance, has_finished: bool | None = None) -> None:
+    def _show_stage(self, advance: StageProgress, has_finished: bool | None = None) -> None:
         key, outlook = self._stage.name.replace("_", "-"), stage_outlook(self._stage.title, advance, has_finished)
         show_outlook(self._run, f"{key}-progress", outlook, flow_run.id, task_run.id)

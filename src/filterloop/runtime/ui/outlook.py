@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 
 from filterloop.records.summary import RunSummary
-from filterloop.report.progress import Advance, time_left_text
+from filterloop.report.progress import StageProgress, time_left_text
 
 # Where in its round a long stage begins. Each is drawn as half of it, and the short ones that follow as nothing.
 _BEGINS_AT = {"train": 0.0, "infer": 0.5}
@@ -29,7 +29,7 @@ class Outlook:
         return [" · ".join(filter(None, [f"{self.percent}%", self.news])), *filter(None, self.details)]
 
 
-def stage_outlook(title: str, advance: Advance, has_finished: bool | None = None) -> Outlook:
+def stage_outlook(title: str, advance: StageProgress, has_finished: bool | None = None) -> Outlook:
     """`has_finished` is None while the stage runs."""
     if has_finished:
         return Outlook(1, "done", [title])
@@ -48,7 +48,7 @@ def final_card_lines(lines: Sequence[str], news: str) -> list[str] | None:
 def loop_outlook(
     summary: RunSummary,
     rounds: int,
-    advance: Advance | None = None,
+    advance: StageProgress | None = None,
     stage_seconds: float = 0,
     earlier: Sequence[float] = (),
 ) -> Outlook:
@@ -68,7 +68,7 @@ def loop_outlook(
 
 
 def _seconds_left(
-    summary: RunSummary, rounds: int, advance: Advance | None, stage_seconds: float, earlier: Sequence[float]
+    summary: RunSummary, rounds: int, advance: StageProgress | None, stage_seconds: float, earlier: Sequence[float]
 ) -> float | None:
     """Extrapolates from the latest round that trained, since a shrinking pool makes earlier ones a poor guide."""
     finished, of_stage = len(summary.rounds), advance.seconds_left if advance else None

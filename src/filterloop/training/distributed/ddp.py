@@ -13,7 +13,7 @@ from filterloop.training.distributed.protocol import Forward, Part, new_adam, se
 
 class Ddp:
     is_sharded = False
-    divides_weights = False
+    shards_parameters = False
 
     def __init__(self, job: LearningJob, model: Model, device: torch.device) -> None:
         self._device = device

@@ -18,7 +18,7 @@ from filterloop.training.distributed.units import decoder_layers
 
 class Fsdp2:
     is_sharded = True
-    divides_weights = True
+    shards_parameters = True
 
     def __init__(self, job: LearningJob, model: Model, device: torch.device) -> None:
         self._device = device

@@ -24,7 +24,7 @@ class Strategy(Protocol):
 
     is_sharded: bool
     """Whether the state is sharded. All ranks must then make every call, and every pass, in the same order."""
-    divides_weights: bool
+    shards_parameters: bool
     """Whether the parameters are sharded too. The model then runs only through `forward`."""
     forward: Forward
 

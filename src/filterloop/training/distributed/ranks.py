@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import torch
 
 from filterloop.devices import collectives_of
-from filterloop.models.loading import device_of
+from filterloop.models.loading import all_gather_object, device_of
 from filterloop.records.jobs import JobFolder, LearningJob, Runtime
 
 T = TypeVar("T")
@@ -53,10 +53,3 @@ class Ranks:
 
     def barrier(self) -> None:
         self.all_gather([None])
-
-
-def all_gather_object(value: T) -> list[T]:
-    """Gather a value from every rank, for code that has no `Ranks`. The process group must have been started."""
-    gathered = [value] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(gathered, value)
-    return gathered

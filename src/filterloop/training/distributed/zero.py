@@ -135,7 +135,7 @@ class Zero2(Zero):
     """Each rank has the full model in the compute dtype, and a shard of the gradients and of all float32 state."""
 
     stage = 2
-    divides_weights = False
+    shards_parameters = False
 
     def __init__(self, job: LearningJob, model: Model, device: torch.device) -> None:
         super().__init__(job, model, device)
@@ -176,7 +176,7 @@ class Zero3(Zero):
     """Each rank has an equal shard of every flattened weight, and of its gradient and optimizer state."""
 
     stage = 3
-    divides_weights = True
+    shards_parameters = True
 
     def place_frozen(self, model: Model) -> Forward:
         return partial(self._run, self._start_engine(model, None))

@@ -18,7 +18,7 @@ from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.rendering import has_prefill
 from filterloop.errors import BadInput, RetryableError, StageFailed
 from filterloop.files import replacing
-from filterloop.models.loading import load_merged, save_whole
+from filterloop.models.loading import load_merged, save_model
 from filterloop.records.jobs import OutsideJob
 from filterloop.records.outside import OutsideFolder
 from filterloop.records.samples import Message, Sample, read_ids, stream_samples
@@ -33,7 +33,7 @@ def plain_model(job: OutsideJob, codec: PromptCodec) -> Path:
         return job.checkpoint.model
     folder = OutsideFolder(job.folder).merged_start
     if not folder.exists():
-        save_whole(load_merged(job, job.checkpoint, "float32"), codec, folder)
+        save_model(load_merged(job, job.checkpoint, "float32"), codec, folder)
     return folder
 
 
@@ -58,7 +58,7 @@ def trl_file(job: OutsideJob, codec: PromptCodec) -> Path:
 def _needs_text(job: OutsideJob, codec: PromptCodec, sample: Sample) -> bool:
     """GRPOTrainer would close a prefill, leave out a row's tools, and wrap a prompt that is already templated."""
     heartbeat.beat()
-    needs_text = bool(has_prefill(sample) or sample.tools or codec.renderer.prompt(sample).is_ready_made)
+    needs_text = bool(has_prefill(sample) or sample.tools or codec.renderer.prompt(sample).is_pretemplated)
     if needs_text and job.media.most:
         raise BadInput(
             f"train.outside.data: sample {sample.id} has a prefill, tools or a templated prompt, which TRL does not "

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from filterloop.config.outside import filled
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import StageFailed
-from filterloop.models.loading import load_merged, save_whole
+from filterloop.models.loading import load_merged, save_model
 from filterloop.privacy import free_port
 from filterloop.reads.trainer import prepare_recording
 from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
@@ -76,7 +76,7 @@ def _take_result(job: OutsideJob, codec: PromptCodec, events: EventLog) -> None:
     if found != outside.output:
         events.notice(f"The outside trainer's model is taken from {found.relative_to(outside.output)}.")
     steps = rollouts[-1].step + 1 if rollouts else job.values["steps"]
-    save_whole(model, codec, output.weights(steps))
+    save_model(model, codec, output.weights(steps))
     write_rollouts(output.rollouts(steps), rollouts)
     texts, dtype = probes(job, codec, rollouts), str(model.dtype).removeprefix("torch.")
     after = examine(model, texts, len(codec.tokenizer))

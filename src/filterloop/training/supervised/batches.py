@@ -9,9 +9,9 @@ from torch import Tensor
 
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
-from filterloop.engines.upcoming import expect_samples
 from filterloop.errors import StageFailed
 from filterloop.models.loading import autocast
+from filterloop.models.towers import expect_samples
 from filterloop.records.jobs import FitJob
 from filterloop.records.samples import Sample
 from filterloop.rollouts.micro_batches import Example, MicroBatch

@@ -8,12 +8,12 @@ import torch
 from filterloop.config.strategies import strategy_of
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.errors import BadInput
-from filterloop.models.loading import save_whole, with_adapter
+from filterloop.models.loading import save_model, with_adapter
 from filterloop.records.checkpoints import FitFolder, FitReport
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import FitJob, JobFolder
 from filterloop.records.samples import Sample, read_samples
-from filterloop.training.device_fit import with_fitting_strategy
+from filterloop.training.distributed.choice import with_fitting_strategy
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.loop import TrainingLoop
 from filterloop.training.optimizer import Optimizer
@@ -106,4 +106,4 @@ def _save(
     loop.save_checkpoint(trained, adapter if job.config.train.lora else folder, codec)
     if job.config.train.lora and is_main:
         # In bfloat16, much of a small update would be rounded away.
-        save_whole(with_adapter(objective.plain_model("float32"), adapter, merges=True), codec, folder)
+        save_model(with_adapter(objective.plain_model("float32"), adapter, merges=True), codec, folder)

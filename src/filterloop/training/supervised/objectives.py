@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.data.prompts.replies import StepCodec, scored_tokens, taught_tokens
+from filterloop.data.prompts.replies import StepCodec, scored_tokens, sft_tokens
 from filterloop.kernels.rl.losses import accuracy, preference_losses
 from filterloop.models.loading import Model, load_merged
+from filterloop.models.logprobs import completion_logprobs
 from filterloop.models.score_models import completion_scores, completion_values
 from filterloop.records.calibration import Calibration
 from filterloop.records.checkpoints import Checkpoint
@@ -20,10 +21,8 @@ from filterloop.records.preferences import Example, Pair
 from filterloop.records.samples import Prompt, Sample
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import MicroBatch
-from filterloop.training.critic import with_seeded_head
-from filterloop.training.logprobs import completion_logprobs
 from filterloop.training.passes import Sums
-from filterloop.training.policy import Policy
+from filterloop.training.policy import Policy, with_seeded_head
 from filterloop.training.trained_model import TrainedModel
 
 
@@ -84,7 +83,7 @@ class Sft(Objective):
         settings = self._job.sft
         chosen_only = settings.replies == "chosen" or sample.set != "train"
         examples = [Example.of(sample)] if settings.data else Pair.of(sample).examples(chosen_only=chosen_only)
-        return [Trajectory(taught_tokens(self._codec, sample, example.response)) for example in examples]
+        return [Trajectory(sft_tokens(self._codec, sample, example.response)) for example in examples]
 
     def size(self, sample: Sample, replies: list[Trajectory]) -> int:
         return sum(reply.sampled_tokens for reply in replies)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from filterloop.kernels.arrays import Floats, Ints
-from filterloop.kernels.curriculum.evidence import TRAINED_ALONE, Evidence, Trait
+from filterloop.kernels.curriculum.evidence import TRAINED_ALONE, Evidence, Feature
 from filterloop.kernels.curriculum.rates import Rates, chance_of_only_hits
 
 EVERY_SAMPLE = slice(None)
@@ -22,8 +22,8 @@ def compared_rollouts(group_size: int) -> int:
     return max(2, group_size)
 
 
-class Beliefs:
-    def __init__(self, features: Sequence[Trait], samples: int, history: Evidence, step: int) -> None:
+class Posteriors:
+    def __init__(self, features: Sequence[Feature], samples: int, history: Evidence, step: int) -> None:
         """The posteriors are a function of the evidence alone, so nothing else need be stored."""
         self.step = step
         """The current training step. The caller raises it as the model trains."""

@@ -20,8 +20,8 @@ from transformers import (
 from filterloop import heartbeat
 from filterloop.kernels.vision import Grid, grid_positions
 from filterloop.models.loading import Model, save_weights
+from filterloop.models.tiny import train_tokenizer
 from filterloop.toys import clips
-from filterloop.toys.tokenizer import train_tokenizer
 
 _END = "<|im_end|>"
 _VISION_TOKENS = {

@@ -8,14 +8,32 @@ import random
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from filterloop import heartbeat
 from filterloop.models.loading import Model, save_weights
 from filterloop.records.jobs import JobFolder, TinyModelJob
 from filterloop.toys.timeline import timeline_rows
-from filterloop.toys.tokenizer import train_tokenizer
+
+
+# MERGED: Trains a tokenizer for the generated tiny models.
+def train_tokenizer(texts: list[str], special_tokens: list[str], chat_template: str) -> PreTrainedTokenizerFast:
+    """The tokenizer is byte-level, so that it takes any text. The first special token ends a turn."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=512, special_tokens=special_tokens, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    end = special_tokens[0]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=end, pad_token=end, chat_template=chat_template
+    )
+
 
 _END = "<|end|>"
 _CHAT_TEMPLATE = (
@@ -28,7 +46,7 @@ _BATCH_SIZE = 8
 
 def run(job: TinyModelJob, folder: JobFolder) -> None:
     if job.sees_video:
-        from filterloop.workers.tiny_video_model import build_tiny_video_model
+        from filterloop.models.tiny_video import build_tiny_video_model
 
         build_tiny_video_model(job.output)
     else:

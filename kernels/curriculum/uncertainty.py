@@ -4,12 +4,12 @@ import numpy as np
 from scipy.special import betainc, betaincinv
 
 from filterloop.kernels.arrays import Floats
-from filterloop.kernels.curriculum.beliefs import Beliefs, compared_rollouts
+from filterloop.kernels.curriculum.posteriors import Posteriors, compared_rollouts
 
 
-def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
+def score_and_interval(posteriors: Posteriors) -> tuple[Floats, Floats, Floats]:
     """Return the posterior mean and the central 95% interval, widened if need be to hold a skewed posterior's mean."""
-    a, b = beliefs.of_scores()
+    a, b = posteriors.of_scores()
     mean = a / (a + b)
     # A quantile takes microseconds, so posteriors whose parameters agree to 2% share one.
     steps_a, steps_b = np.round(50 * np.log([a, b])).astype(np.int64)
@@ -18,11 +18,11 @@ def score_and_interval(beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
     return mean, np.minimum(low, mean), np.maximum(high, mean)
 
 
-def chance_of_being_trainable(beliefs: Beliefs, group_size: int, min_chance: float) -> Floats:
+def chance_of_being_trainable(posteriors: Posteriors, group_size: int, min_chance: float) -> Floats:
     """Return the probability that each sample's true chance to differ is `min_chance` or more."""
     group_size = compared_rollouts(group_size)
-    a, b = beliefs.of_differing()
-    if beliefs.has_partial_credit:
+    a, b = posteriors.of_differing()
+    if posteriors.has_partial_credit:
         return np.asarray(1 - betainc(a, b, 1 - (1 - min_chance) ** (1 / (group_size - 1))))
     edge = lowest_trainable_rate(group_size, min_chance)
     return np.asarray(betainc(a, b, 1 - edge) - betainc(a, b, edge))

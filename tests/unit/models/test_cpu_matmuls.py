@@ -7,9 +7,9 @@ from torch.nn.functional import linear
 from filterloop.kernels.layers import onednn_linear as torch_onednn_linear
 from filterloop.kernels.layers.onednn_linear import onednn_linear
 from filterloop.models import fused_layers
-from filterloop.models.fused_layers import speed_up_products
+from filterloop.models.fused_layers import speed_up_matmuls
+from filterloop.models.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from filterloop.records.jobs import Runtime
-from filterloop.training.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from random_models import random_model
 
 pytestmark = pytest.mark.skipif(
@@ -79,7 +79,7 @@ def test_a_model_learns_the_same(way, products, monkeypatch):
 
     expected = results(lambda model: None)
     assert not products
-    torch.testing.assert_close(results(lambda model: speed_up_products(model, FLOAT32)), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(results(lambda model: speed_up_matmuls(model, FLOAT32)), expected, atol=1e-4, rtol=1e-4)
     assert products
 
 
@@ -88,7 +88,7 @@ def test_only_large_stock_layers_are_changed(products):
         pass
 
     model = Sequential(Linear(512, 512), Quantized(512, 513), Linear(513, 16))
-    speed_up_products(model, FLOAT32)
+    speed_up_matmuls(model, FLOAT32)
     model(torch.ones(2, 512))
     assert products == [(2, 512, 512)]
 
@@ -107,6 +107,6 @@ def test_only_large_stock_layers_are_changed(products):
 def test_all_else_is_left_to_torch(cpu, dtype, stored, rows, products, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
     layer = Linear(512, 512, dtype=stored)
-    speed_up_products(layer, Runtime(device="cpu", dtype=dtype, engine="transformers"))
+    speed_up_matmuls(layer, Runtime(device="cpu", dtype=dtype, engine="transformers"))
     assert layer(torch.ones(rows, 512, dtype=stored)).shape == (rows, 512)
     assert not products

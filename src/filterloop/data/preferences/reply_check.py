@@ -11,7 +11,7 @@ from filterloop.records.preferences import Example, Pair
 from filterloop.records.samples import Message, Sample
 
 
-class ReplyVet:
+class ReplyCheck:
     """Refuses long replies. A truncated one would teach a model not to stop, and could equal the pair's other reply."""
 
     def __init__(self, replies: Replies, codec: PromptCodec) -> None:

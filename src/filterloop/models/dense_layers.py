@@ -11,11 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from filterloop.kernels.attention.shared_prompt import PackedRow
 from filterloop.kernels.layers.dense_layer import LayerCall, LayerSteps, dense_layer
 from filterloop.kernels.layers.onednn_linear import OneDnnSteps
-from filterloop.models.fused_layers import is_gated_by_silu, suits_liger, suits_onednn
-from filterloop.models.loading import Model, autocast, standing_in
+from filterloop.models.fused_layers import is_swiglu, suits_liger, suits_onednn
+from filterloop.models.loading import Model, all_gather_object, autocast, standing_in
 from filterloop.models.shared_prompt import PackedAttention, computing_dtype, takes_own_attention
 from filterloop.records.jobs import Runtime
-from filterloop.training.distributed.ranks import all_gather_object
 
 # By name, since others differ in what no probe reaches: clamps, or scales that set in far into a row.
 _KINDS = {
@@ -61,7 +60,7 @@ def _is_dense(module: Model) -> bool:
     if f"{type(module).__module__}.{type(module).__name__}" not in _KINDS:
         return False
     projections = [part for name, part in module.named_modules() if name.endswith("_proj")]
-    return all(type(part) is torch.nn.Linear for part in projections) and is_gated_by_silu(module.mlp)
+    return all(type(part) is torch.nn.Linear for part in projections) and is_swiglu(module.mlp)
 
 
 def _fastest_steps(layer: Model, runtime: Runtime) -> LayerSteps:
