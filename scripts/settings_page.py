@@ -15,10 +15,18 @@ _HEADING = """# Settings
 Every key of a config. [Configuration](configuration.md) says how files and overrides combine.
 `scripts/settings_page.py` writes this page from the schema.
 """
+# The page follows a run, and the schema the jobs that carry each block.
+_BLOCKS = (
+    *("", "reward", "data", "align", "prompt", "media", "grading", "baseline", "train", "infer", "score", "filter"),
+    *("select", "test", "evaluate", "compute", "recovery", "store"),
+)
+_FOR_A_LOOP = ("reward", "data.train")
 _REPEATED = ("compute.intake.", "compute.train.", "compute.infer.")
 
 
-def _default(field: FieldInfo) -> str:
+def _default(key: str, field: FieldInfo) -> str:
+    if key in _FOR_A_LOOP:
+        return "required, except to evaluate"
     if field.is_required():
         return "required"
     if isinstance(field.default, Section):
@@ -38,14 +46,14 @@ def render() -> str:
         return key.partition(".")[0] if "." in key else ""
 
     described = (key for key, field in FIELDS.items() if field.description and not key.startswith(_REPEATED))
-    keys = sorted(described, key=lambda key: "." in key)
+    keys = sorted(described, key=lambda key: _BLOCKS.index(block(key)))
     lines = [_HEADING]
     for name, members in groupby(keys, block):
         lines += [f"## {name or 'Top level'}", "", "| key | default | meaning |", "|---|---|---|"]
         for key in members:
             field = FIELDS[key]
             on_one_line = " ".join((field.description or "").split())
-            lines.append(f"| `{key}` | {_default(field)} | {on_one_line}{_choices(field)} |")
+            lines.append(f"| `{key}` | {_default(key, field)} | {on_one_line}{_choices(field)} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -21,8 +21,8 @@ def sets(*overrides):
     return [part for override in overrides for part in ("--set", override)]
 
 
-def served(server, model="m"):
-    return sets("infer.engine=openai", f"infer.server={{url: '{server.url}', model: {model}}}")
+def served(server, model="m", revision="first"):
+    return sets("infer.engine=openai", f"infer.server={{url: '{server.url}', model: {model}, revision: {revision}}}")
 
 
 @pytest.fixture
@@ -62,7 +62,8 @@ def test_a_server_scores_the_samples_once(warm_shell, questions, tmp_path):
     assert not moved.calls
     assert "0 stages computed, 3 cached" in again.stdout
     assert "Scored 4 samples: 1 too_easy" in again.stdout
-    assert json.loads((first.folder(None, "baseline") / "key.json").read_text())["inputs"]["weights"] == {"model": "m"}
+    weights = json.loads((first.folder(None, "baseline") / "key.json").read_text())["inputs"]["weights"]
+    assert weights == {"model": "m", "revision": "first"}
     assert not [file for file in shell.home.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
     assert "only scores" in shell("resume", first.json["run"], status=2).stderr
 
@@ -91,6 +92,18 @@ def test_another_name_or_rerun_asks_the_server_again(warm_shell, questions):
         assert KEY_VARIABLE in warm_shell("score", questions, *served(server, "one"), status=2).stderr
         for options in (served(server, "one"), served(server, "two"), [*served(server, "two"), "--rerun"]):
             assert (None, "baseline") in shell("score", questions, "--json", *options).stages("computed")
+
+
+@pytest.mark.slow
+@pytest.mark.loop
+def test_a_server_without_a_revision_may_have_other_weights_by_the_next_run(warm_shell, questions):
+    def easy_score(reply):
+        with mock_server(lambda call: chat_answer(reply)) as server:
+            return warm_shell("score", questions, "--json", *served(server, revision="null")).json["samples"][0][
+                "score"
+            ]
+
+    assert [easy_score("0 to 10"), easy_score("0 to 5")] == [1, 0.5]
 
 
 @pytest.mark.slow

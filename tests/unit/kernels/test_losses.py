@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from common import vectors
+from common import config_with, vectors
 from filterloop.config.training import LossConfig
+from filterloop.curriculum.feasibility import require_feasible
+from filterloop.errors import BadInput
 from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
 from filterloop.kernels.rl.losses import kl_estimate
 from filterloop.rollouts.groups import Trajectory
@@ -79,3 +81,29 @@ def test_tokens_from_another_engine_are_importance_weighted_up_to_the_cap():
     batch = MicroBatch([Example([0], Trajectory([0, 0], logprobs=[-0.5, -4.0]), advantage=1.0, weight=1.0)])
     PolicyLoss(LossConfig(importance_cap=2)).grpo(logp, batch)[0].backward()
     assert logp.grad.tolist() == pytest.approx([-np.exp(-0.5), -2])
+
+
+def test_maxrl_divides_by_the_mean_and_refuses_negative_rewards():
+    maxrl = PolicyLoss(LossConfig(advantage="maxrl", advantage_epsilon=0)).advantages
+    assert maxrl([1, 0, None, 0, 0]).tolist() == [3, -1, 0, -1, -1]
+    assert maxrl([0, 0]).tolist() == maxrl([1, 1]).tolist() == maxrl([1, None]).tolist() == [0, 0]
+    with pytest.raises(BadInput, match="none may be negative, and one is -1"):
+        maxrl([1, -1])
+
+
+def test_rloo_leaves_out_the_rollout_itself_and_those_without_a_grade():
+    assert PolicyLoss(LossConfig(advantage="rloo")).advantages([1, None, 0, 0]).tolist() == [1, 0, -0.5, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        ("{kind: gsp}", "there is no 'gsp'.*gspo"),
+        ("{advantage: loo}", "there is no 'loo'.*rloo"),
+        ("{overlong_tokens: 9999}", "more than a completion's limit"),
+        ("{overlong_tokens: 2, advantage: maxrl}", "makes rewards negative"),
+    ],
+)
+def test_an_objective_that_cannot_work_is_refused_before_the_run(loss, cause):
+    with pytest.raises(BadInput, match=cause):
+        require_feasible(config_with(f"train.loss={loss}"))

@@ -160,7 +160,7 @@ def test_a_failed_run_gives_its_cause_and_the_command(run):
         assert part in readable(html)
     assert len(embedded(html, "sample")["ids"]) == 60
 
-    amend(run, warnings=["The grader keeps failing."], is_arm=True)
+    amend(run, warnings=["The grader keeps failing."], kind="arm")
     assert "The grader keeps failing." in (shown := readable(report_of(run)))
     assert "filterloop resume" not in shown
 

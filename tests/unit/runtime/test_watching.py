@@ -21,7 +21,16 @@ from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
 from filterloop.report.progress import Display, EtaEstimator, StageProgress, earlier_seconds, time_left_text
 from filterloop.runtime.ui import artifacts
 from filterloop.runtime.ui.artifacts import Histogram
-from filterloop.runtime.ui.logs import WorkerLogs, keep_run_logs_plain, resume_advice, with_advice
+from filterloop.runtime.ui.logs import (
+    BURST_CHARACTERS,
+    CHARACTERS_PER_SECOND,
+    ENTRIES_AT_ONCE,
+    LONGEST_ENTRY,
+    WorkerLogs,
+    keep_run_logs_plain,
+    resume_advice,
+    with_advice,
+)
 from filterloop.runtime.ui.outlook import loop_outlook
 from filterloop.store.home import Home
 from filterloop.store.tracking.mlflow_ui import mlflow_run_url, note_own_ui, own_ui_port
@@ -74,16 +83,16 @@ def test_64_chatty_shards_are_all_heard_within_the_allowance(tmp_path):
         for shard in shards:
             say(tmp_path, shard, f"{'chatter ' * 100}\n" * 6)
         news = list(logs.news())
-        assert len(news) <= logs.ENTRIES_AT_ONCE
+        assert len(news) <= ENTRIES_AT_ONCE
         sent += news
-    allowance = logs.BURST_CHARACTERS + 1200 * logs.CHARACTERS_PER_SECOND
-    assert allowance / 2 < sum(map(len, entries(sent))) <= allowance + logs.LONGEST_ENTRY
+    allowance = BURST_CHARACTERS + 1200 * CHARACTERS_PER_SECOND
+    assert allowance / 2 < sum(map(len, entries(sent))) <= allowance + LONGEST_ENTRY
     assert {job.folder.name for job, _ in sent} == set(shards)
     for shard in shards:
         say(tmp_path, shard, "the cause\n")
     last = entries(logs.read_rest())
     assert sorted(entry.splitlines()[-1] for entry in last) == sorted(f"{shard}: the cause" for shard in shards)
-    assert max(map(len, last)) < logs.LONGEST_ENTRY + 100
+    assert max(map(len, last)) < LONGEST_ENTRY + 100
 
 
 def test_time_left_leaves_out_loading_and_resumed_work_and_starts_anew_with_a_wave():

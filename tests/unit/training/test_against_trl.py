@@ -1,13 +1,19 @@
-"""Our gradients against stock GRPOTrainer's, on the same rollouts."""
+"""Our gradients against those of TRL's stock trainers, on the same rollouts."""
 
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
+from trl.rewards import get_soft_overlong_punishment
 
 from common import train_job
+from filterloop.errors import BadInput
 from filterloop.records.rollouts import Rollout
 from filterloop.rollouts.groups import Group, Trajectory
 from filterloop.training.distributed.ranks import Ranks
@@ -19,6 +25,8 @@ PROMPTS = {"a": [40, 300, 301, 42, 43], "b": [44, 310], "c": [45, 46, 320]}
 COMPLETIONS = [[330, 331, END], [END], [332, 333, 334, 335, 336, 337], [338, 339, 340, END]]
 REWARDS = {"a": [0.0, 1.0, 0.25, 0.5], "b": [0.5] * 4, "c": [1.0, 0.0, 0.0, 0.0]}
 LEARNING_RATE = 1e-3
+# False marks what a tool has said.
+MASKS = [[True, False, True], [True], [True, False, False, True, True, True], [True] * 4]
 
 
 def gradients_of(model):
@@ -26,10 +34,22 @@ def gradients_of(model):
     return {name: torch.zeros_like(w) if w.grad is None else w.grad.clone() for name, w in trained.items()}
 
 
-def our_gradients(job):
+def engine_logprobs(model_folder):
+    """The model's own, moved so that some tokens and some rollouts pass a cap of 2 and others do not."""
+    model, found = AutoModelForCausalLM.from_pretrained(model_folder), {}
+    for name, prompt in PROMPTS.items():
+        found[name] = []
+        for tokens, shift in zip(COMPLETIONS, (0.3, 0.9, 0.05, -0.1), strict=True):
+            logp = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            found[name].append((logp[range(len(tokens)), tokens] - shift).tolist())
+    return found
+
+
+def our_gradients(job, logprobs=None, masks=(None,) * 4):
     policy = Policy(job, torch.device("cpu"))
     start = {name: weight.detach().clone() for name, weight in policy.trained.items()}
     learner = GrpoLearner(job, policy, Ranks(job.runtime, job.output))
+    learner._require_agreement = lambda *gaps: None  # The given log-probabilities are off on purpose.
     step, found = learner.optimizer.step, []
     learner.optimizer.step = lambda rate: (found.append(gradients_of(policy.model)), step(rate))[1]
 
@@ -54,54 +74,86 @@ def our_gradients(job):
             )
             for tokens, reward in zip(COMPLETIONS, REWARDS[name], strict=True)
         ]
-        return Group(PROMPTS[name], [Trajectory(tokens) for tokens in COMPLETIONS], rollouts)
+        trajectories = map(Trajectory, COMPLETIONS, logprobs[name] if logprobs else [None] * 4, masks)
+        return Group(PROMPTS[name], list(trajectories), rollouts)
 
     return start, found, learner.learn([group(name) for name in PROMPTS], LEARNING_RATE)
 
 
-def trl_gradients(model_folder, folder, start, settings, lora):
-    found = []
+class Recorder(TrainerCallback):
+    def __init__(self):
+        self.found = []
 
-    class Recorder(TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, model, **others):
-            found.append(gradients_of(model))
+    def on_pre_optimizer_step(self, args, state, control, model, **others):
+        self.found.append(gradients_of(model))
 
+
+class WithAnEngine(GRPOTrainer):
+    """Its loss takes the given rollouts for vLLM's."""
+
+    def _compute_loss(self, model, inputs):
+        with patch.object(self, "use_vllm", True):
+            return super()._compute_loss(model, inputs)
+
+
+def given_reward(prompts, **others):
+    return [REWARDS[name][index % 4] for index, name in enumerate(prompts)]
+
+
+def trl_arguments(folder, steps):
+    return {
+        "output_dir": str(folder),
+        "per_device_train_batch_size": 12,
+        "num_generations": 4,
+        "max_completion_length": 8,
+        "num_iterations": steps,
+        "max_steps": steps,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "use_cpu": True,
+        "bf16": False,
+        "save_strategy": "no",
+        "report_to": [],
+    }
+
+
+def trl_gradients(model_folder, folder, start, settings, lora=None, logprobs=None, masks=None, penalties=()):
     def rollouts(prompts, trainer):
-        return {"prompt_ids": [PROMPTS[name] for name in prompts], "completion_ids": COMPLETIONS * 3, "logprobs": None}
+        return {
+            "prompt_ids": [PROMPTS[name] for name in prompts],
+            "completion_ids": COMPLETIONS * 3,
+            "logprobs": logprobs and [logprobs[name][index % 4] for index, name in enumerate(prompts)],
+        } | ({"env_mask": [list(map(int, mask)) for mask in masks * 3]} if masks else {})
 
-    def reward(prompts, **others):
-        return [REWARDS[name][index % 4] for index, name in enumerate(prompts)]
-
-    arguments = GRPOConfig(
-        output_dir=str(folder),
-        per_device_train_batch_size=12,
-        num_generations=4,
-        max_completion_length=8,
-        num_iterations=2,
-        max_steps=2,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        use_bias_correction_kl=False,
-        use_cpu=True,
-        bf16=False,
-        save_strategy="no",
-        report_to=[],
-        **settings,
-    )
-    trainer = GRPOTrainer(
+    trainer = (WithAnEngine if logprobs else GRPOTrainer)(
         AutoModelForCausalLM.from_pretrained(model_folder),
-        reward,
-        arguments,
+        [given_reward, *penalties],
+        GRPOConfig(use_bias_correction_kl=False, **trl_arguments(folder, 2), **settings),
         Dataset.from_dict({"prompt": list(PROMPTS)}),
         processing_class=AutoTokenizer.from_pretrained(model_folder),
-        callbacks=[Recorder()],
+        callbacks=[recorder := Recorder()],
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None,
         rollout_func=rollouts,
     )
     assert not trainer.model.load_state_dict(start, strict=False).unexpected_keys
     trainer.train()
-    return found
+    return recorder.found
+
+
+def assert_equal_gradients(found, expected):
+    assert found
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.keys() == theirs.keys()
+        one, other = (torch.cat([by_name[name].flatten() for name in ours]) for by_name in (ours, theirs))
+        assert (one - other).norm() < 1e-4 * other.norm()
+
+
+@pytest.fixture
+def job_with(tiny_model, tmp_path, monkeypatch):
+    """Two passes, so that the second has a ratio to clip and a KL to pay."""
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    return partial(train_job, tmp_path, tiny_model, "train.passes=2", "train.max_grad_norm=null")
 
 
 @pytest.mark.parametrize(
@@ -121,21 +173,106 @@ def trl_gradients(model_folder, folder, start, settings, lora):
             {"loss_type": "dr_grpo", "scale_rewards": "none"},
         ),
         (["train.lora={}", "train.loss={kl_weight: 0.5, kl: k3-unclamped}"], {"loss_type": "dapo", "beta": 0.5}),
+        (
+            ["train.loss={kind: gspo, average: seq-mean-token-mean}", "train.micro_batch_tokens=9"],
+            {"loss_type": "grpo", "importance_sampling_level": "sequence"},
+        ),
+        (["train.loss={kind: cispo, clip_high: 0.25}"], {"loss_type": "cispo", "epsilon_high": 1.25}),
+        (
+            ["train.loss={entropy_weight: 0.5, average: seq-mean-token-mean}", "train.micro_batch_tokens=9"],
+            {"loss_type": "grpo", "entropy_coef": 0.5},
+        ),
     ],
-    ids=["dapo", "masked-and-cooled", "grpo-with-kl", "dr-grpo-in-micro-batches", "lora-with-kl"],
+    ids=[
+        "dapo",
+        "masked-and-cooled",
+        "grpo-with-kl",
+        "dr-grpo-in-micro-batches",
+        "lora-with-kl",
+        "gspo",
+        "cispo",
+        "entropy",
+    ],
 )
-def test_gradients_equal_those_of_grpo_trainer(tiny_model, tmp_path, monkeypatch, ours, theirs):
-    """Two passes, so that the second has a ratio to clip and a KL to pay."""
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    job = train_job(tmp_path, tiny_model, "train.passes=2", "train.max_grad_norm=null", *ours)
-    start, found, metrics = our_gradients(job)
-    expected = trl_gradients(tiny_model, tmp_path, start, theirs, job.config.train.lora)
+def test_gradients_equal_those_of_grpo_trainer(tiny_model, tmp_path, job_with, ours, theirs):
+    start, found, metrics = our_gradients(job := job_with(*ours))
     assert metrics["clipped"] > 0
-    assert metrics["skipped_groups"] == (0 if "beta" in theirs else 1)
+    assert metrics["skipped_groups"] == (0 if theirs.keys() & {"beta", "entropy_coef"} else 1)
     assert len(found) == 2
-    for ours_by_name, theirs_by_name in zip(found, expected, strict=True):
-        assert ours_by_name.keys() == theirs_by_name.keys()
-        one, other = (
-            torch.cat([by_name[name].flatten() for name in ours_by_name]) for by_name in (ours_by_name, theirs_by_name)
-        )
-        assert (one - other).norm() < 1e-4 * other.norm()
+    assert_equal_gradients(found, trl_gradients(tiny_model, tmp_path, start, theirs, job.config.train.lora))
+
+
+@pytest.mark.parametrize("mode", ["token-cap", "token-mask", "sequence-cap", "sequence-mask"])
+def test_the_correction_for_an_engine_equals_trls(tiny_model, tmp_path, job_with, mode):
+    logprobs = engine_logprobs(tiny_model)
+    start, found, _ = our_gradients(job_with(f"train.loss.importance={mode}"), logprobs)
+    theirs = {
+        "vllm_importance_sampling_mode": mode.replace("-", "_").replace("cap", "truncate"),
+        "vllm_importance_sampling_clip_max": 2.0,
+    }
+    assert_equal_gradients(found, trl_gradients(tiny_model, tmp_path, start, theirs, logprobs=logprobs))
+
+
+@pytest.mark.parametrize("shared", ["true", "false"])
+def test_tokens_outside_the_mask_are_computed_but_not_learnt(tiny_model, tmp_path, job_with, shared):
+    logprobs, loss = engine_logprobs(tiny_model), "{kind: gspo, kl_weight: 0.5, kl: k3-unclamped, entropy_weight: 0.1}"
+    job = job_with(f"train.loss={loss}", f"train.share_prompt={shared}")
+    start, found, metrics = our_gradients(job, logprobs, MASKS)
+    theirs = {"importance_sampling_level": "sequence", "beta": 0.5, "entropy_coef": 0.1}
+    theirs |= {"vllm_importance_sampling_mode": "token_truncate", "vllm_importance_sampling_clip_max": 2.0}
+    assert_equal_gradients(found, trl_gradients(tiny_model, tmp_path, start, theirs, logprobs=logprobs, masks=MASKS))
+    assert metrics["trained_tokens"] == 2 * len(PROMPTS) * sum(map(len, COMPLETIONS))
+
+
+def test_overlong_shaping_equals_trls_reward_for_it(tiny_model, tmp_path, job_with):
+    start, found, metrics = our_gradients(job_with("train.max_completion_tokens=6", "train.loss.overlong_tokens=4"))
+    penalty = get_soft_overlong_punishment(max_completion_len=6, soft_punish_cache=4)
+    assert_equal_gradients(found, trl_gradients(tiny_model, tmp_path, start, {}, penalties=[penalty]))
+    assert metrics["skipped_groups"] == 0, "lengths tell the equal rewards apart"
+
+
+def test_rloo_equals_rloo_trainer(tiny_model, tmp_path, job_with):
+    """Only in one pass, since that trainer clips the ratio of whole rollouts."""
+    _, found, _ = our_gradients(job_with("train.passes=1", "train.loss={advantage: rloo, average: seq-mean-token-sum}"))
+
+    class Given(RLOOTrainer):
+        def _generate(self, prompts):
+            return [PROMPTS[name] for name in prompts], COMPLETIONS * 3, [""] * 12
+
+    trainer = Given(
+        AutoModelForCausalLM.from_pretrained(tiny_model),
+        given_reward,
+        RLOOConfig(beta=0, **trl_arguments(tmp_path, 1)),
+        Dataset.from_dict({"prompt": list(PROMPTS)}),
+        processing_class=AutoTokenizer.from_pretrained(tiny_model),
+        callbacks=[recorder := Recorder()],
+    )
+    trainer.train()
+    assert_equal_gradients(found, recorder.found)
+
+
+OWN_OBJECTIVE = """
+def reinforce(batch):
+    return -batch.advantages * batch.logp
+
+def centered(rewards):
+    return rewards - rewards.mean()
+
+def averaged(batch):
+    return reinforce(batch).mean()
+
+def standardized(rewards):
+    return centered(rewards) / rewards.std()
+"""
+
+
+def test_your_own_loss_and_estimator_are_used(tmp_path, job_with):
+    (file := tmp_path / "own.py").write_text(OWN_OBJECTIVE)
+    own = f"train.loss={{kind: '{file}:reinforce', advantage: '{file}:centered'}}"
+    _, found, metrics = our_gradients(job_with("train.passes=1", own))
+    assert_equal_gradients(found, our_gradients(job_with("train.passes=1", "train.loss.scale_advantages=false"))[1])
+    assert metrics["skipped_groups"] == 0, "an unknown loss may have a gradient without an advantage"
+    with pytest.raises(BadInput, match=r"train\.loss\.kind: .* a loss for each token"):
+        our_gradients(job_with(f"train.loss.kind={file}:averaged"))
+    with pytest.raises(BadInput, match=r"train\.loss\.advantage: .* a finite number"), np.errstate(invalid="ignore"):
+        our_gradients(job_with(f"train.loss.advantage={file}:standardized"))

@@ -2,7 +2,7 @@ import httpx
 import pytest
 from prefect.client import base
 
-from filterloop.flows.deployed import shorten_first_pauses
+from filterloop.runtime.prefect_executor import shorten_first_pauses
 
 
 def test_a_busy_prefect_server_is_asked_again_soon_and_then_ever_more_seldom(monkeypatch):

@@ -159,7 +159,7 @@ def test_nothing_is_computed_that_is_not_read(recomputes):
     model, row = prepared(stock_model("qwen2"), recomputes=recomputes), PackedRow(GROUPS, CPU)
     with (
         patch.object(TwoCalls, "forward", autospec=True, side_effect=TwoCalls.forward) as attention,
-        patch.object(LayerSteps, "product", autospec=True, side_effect=LayerSteps.product) as product,
+        patch.object(LayerSteps, "matmul", autospec=True, side_effect=LayerSteps.matmul) as product,
     ):
         completion_logprobs(model, GROUPS, CPU, shared=True).sum().backward()
     rows = Counter(len(call.args[1]) for call in product.call_args_list)
@@ -169,13 +169,13 @@ def test_nothing_is_computed_that_is_not_read(recomputes):
 
 @with_and_without_checkpointing
 def test_checkpointing_keeps_none_of_a_layers_products(recomputes, monkeypatch):
-    model, made, product = prepared(stock_model("qwen2"), recomputes=recomputes), [], LayerSteps.product
+    model, made, product = prepared(stock_model("qwen2"), recomputes=recomputes), [], LayerSteps.matmul
 
     def noted(*arguments):
         made.append(weakref.ref(output := product(*arguments)))
         return output
 
-    monkeypatch.setattr(LayerSteps, "product", noted)
+    monkeypatch.setattr(LayerSteps, "matmul", noted)
     logp = completion_logprobs(model, GROUPS, CPU, shared=True)
     assert any(one() is not None for one in made) != recomputes
     logp.sum().backward()
