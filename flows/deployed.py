@@ -34,12 +34,12 @@ _ALSO_TYPED_BY_PEOPLE = {"Generic", "Refined", "Small", *_WORD_LISTS["size"]["wo
 
 class _DeployedFlow(Flow[P, T]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prefect stores these when the flow is called from Python."""
+        """Remove secrets from the parameters, which Prefect stores when the flow is called from Python."""
         return storable(super().serialize_parameters(parameters))
 
 
 def deployed_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
-    """The function's `Args` become the explanations in the UI's run form."""
+    """Make a function a deployable flow. Its docstring's `Args` become the explanations in the UI's run form."""
     keep_run_logs_plain()
 
     def decorate(function: Callable[P, T]) -> Flow[P, T]:
@@ -73,7 +73,7 @@ def _with_secrets_exported(override: str) -> str:
 
 
 def named(subject: str) -> str:
-    """Followed by the name that the commands take."""
+    """Return a flow run's title: the subject, followed by the run name that the commands take."""
     return printable(f"{subject} {run_name(flow_run.id)}")
 
 
@@ -86,7 +86,7 @@ def _telling_name() -> str:
 
 
 def _title(subject: str, called: str) -> str:
-    """What the run's user has called it, or else what it works on. Prefect does not record who chose a name."""
+    """Return the user's name for the run, or else its subject. Prefect does not record who chose a name."""
     adjective, _, animal = called.partition("-")
     is_from_the_server = adjective in _words("adj_any") and animal in _words("subj")
     if not (is_from_the_server or _SUGGESTED_BY_THE_FORM.fullmatch(called)):
@@ -96,6 +96,6 @@ def _title(subject: str, called: str) -> str:
 
 
 def _words(kind: str) -> set[str]:
-    """Those of one of the lists from which Prefect's server makes up names."""
+    """Return the words in one of the lists from which Prefect's server makes up names."""
     entry = _WORD_LISTS[kind]
     return {*entry.get("words", ()), *(word for part in entry.get("lists", ()) for word in _words(part))}

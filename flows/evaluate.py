@@ -1,4 +1,4 @@
-"""An evaluation: each arm on each suite."""
+"""The evaluation flow: it finds each arm's models, and scores each arm on each suite."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,35 +22,7 @@ from filterloop.tasks.fit import train_prm
 from filterloop.tasks.model import language_model
 from filterloop.tasks.suites import ResolvedArm, answer_suite, play_suite
 
-_HOW_IT_IS_ASKED = {"system", "template", "chat", "chat_template", "chat_template_args"}
-
-
-def resolve_arm(run: Run, name: str, arm: ArmConfig, known: dict[str | None, Checkpoint]) -> ResolvedArm:
-    """Leaves out a reward model that is yet to be trained. `known` has the models that earlier arms have found."""
-    model = _best_model(run, arm.run) if arm.run else arm.model
-    view = view_of(with_model(run.config, model), arm, None)
-    if view.infer.engine == "openai":
-        checkpoint = language_model(run, view, weights=False)
-    else:
-        checkpoint = known[model] = known.get(model) or language_model(run, view)
-    return ResolvedArm(name, arm, checkpoint, find_verifier(arm, run.config))
-
-
-def with_trained_prm(resolved: ResolvedArm, folder: Path) -> ResolvedArm:
-    if not resolved.arm.prm or resolved.verifier:
-        return resolved
-    return replace(resolved, verifier=process_verifier(resolved.arm.prm, Checkpoint(model=folder)))
-
-
-def _best_model(run: Run, name: str) -> str:
-    earlier = find_run(run.home, name)
-    path = best_model_of(earlier)
-    asked = (
-        config.prompt.model_dump(include=_HOW_IT_IS_ASKED) for config in (load_config(str(earlier.config)), run.config)
-    )
-    if next(asked) != next(asked):
-        run.display.say(f"Run {earlier.name} trained with other `prompt` settings than this config has.")
-    return path
+_PROMPT_SETTINGS = {"system", "template", "chat", "chat_template", "chat_template_args"}
 
 
 @deployed_flow("evaluate")
@@ -101,3 +73,31 @@ def _resolved_arms(run: Run) -> tuple[list[ResolvedArm], FitFolder | None]:
     with naming("evaluate.train_prm"):
         prm = train_prm(run, models)
     return [with_trained_prm(resolved, prm.model) for resolved in arms], prm
+
+
+def resolve_arm(run: Run, name: str, arm: ArmConfig, known: dict[str | None, Checkpoint]) -> ResolvedArm:
+    """Find an arm's model, and its verifier unless that is yet to be trained. `known` has earlier arms' models."""
+    model = _best_model(run, arm.run) if arm.run else arm.model
+    view = view_of(with_model(run.config, model), arm, None)
+    if view.infer.engine == "openai":
+        checkpoint = language_model(run, view, weights=False)
+    else:
+        checkpoint = known[model] = known.get(model) or language_model(run, view)
+    return ResolvedArm(name, arm, checkpoint, find_verifier(arm, run.config))
+
+
+def with_trained_prm(resolved: ResolvedArm, folder: Path) -> ResolvedArm:
+    if not resolved.arm.prm or resolved.verifier:
+        return resolved
+    return replace(resolved, verifier=process_verifier(resolved.arm.prm, Checkpoint(model=folder)))
+
+
+def _best_model(run: Run, name: str) -> str:
+    earlier = find_run(run.home, name)
+    path = best_model_of(earlier)
+    asked = (
+        config.prompt.model_dump(include=_PROMPT_SETTINGS) for config in (load_config(str(earlier.config)), run.config)
+    )
+    if next(asked) != next(asked):
+        run.display.say(f"Run {earlier.name} trained with other `prompt` settings than this config has.")
+    return path

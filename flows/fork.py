@@ -69,7 +69,7 @@ def _take_over(run: Run, fork: Fork, scores_still_hold: bool) -> None:
 
 
 def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
-    """Returns what the fork's first round starts from, and whether its validation scores compare with new ones."""
+    """Return what the fork's first round starts from, and whether its validation scores compare with new ones."""
     earlier = find_run(run.home, fork.run)
     summary = earlier.summary()
     kept = [stage for stage in summary.stages if came_before(stage, fork.round)]
@@ -127,7 +127,7 @@ def _pool_in_the_new_data(run: Run, data: Data, pool: Pool, earlier: Splits) -> 
 
 
 def _validation_fingerprint(run: Run, data: Data) -> str:
-    """Digests how a validation score is measured. The seed, the engine and the hardware are taken for noise."""
+    """Digest how a validation score is measured. The seed, the engine and the hardware count as noise."""
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), config.select.sampling_inputs(), config.select.sets]
     settings += filter(None, [config.media.keyed(), vllm_inputs(config.infer.vllm)])

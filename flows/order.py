@@ -1,4 +1,4 @@
-"""The order of the stages. A run, a dry run and a check all call these, each with an executor of its own."""
+"""The order of the stages. A run, a dry run and a check all call these functions, each with its own executor."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -83,7 +83,7 @@ def _round(loop: Run, number: int, data: Data, before: LoopState) -> LoopState:
 
 
 def run_alignment(run: Run, start: Checkpoint) -> None:
-    """Runs SFT and trains a reward model, as far as the config asks for them, and then runs the loop."""
+    """Run SFT and train a reward model, as far as the config asks for them, and then run the loop."""
     settings, pairs = run.config.align, None
     assert settings
     derived(critic_for)(run.config, start, lambda message: None)  # A named critic that is unfit fails before SFT.
@@ -100,9 +100,9 @@ def run_alignment(run: Run, start: Checkpoint) -> None:
     if trains_reward_model(run.config):
         assert pairs is not None
         upcoming = partial(stages_from_alignment, run.config, run.placer, start, None, pairs)
-        judge = after_preflight(reward_model, upcoming)(run, start, pairs)
-        report_reward_model(run, judge)
-        run = run.with_reward_model(judge.model)
+        trained = after_preflight(reward_model, upcoming)(run, start, pairs)
+        report_reward_model(run, trained)
+        run = run.with_reward_model(trained.model)
     run_loop(run, start)
 
 

@@ -1,4 +1,4 @@
-"""Confidence intervals of scores."""
+"""Statistics of scores: confidence intervals, differences between arms, learning curves, pass@k and clemscore."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from scipy.special import stdtrit
 from filterloop.kernels.arrays import Floats
 
 Z_95 = 1.959963984540054
+Curve = tuple[Sequence[float], Sequence[float]]
+"""A curve is the compute spent, rising from 0, and the score at each point."""
 
 
 def wilson_interval(mean: Floats, count: Floats) -> tuple[Floats, Floats]:
@@ -37,11 +39,6 @@ def mean_interval(sets: Sequence[Floats]) -> tuple[float, float]:
     # What was added pulls small sets towards a half, together by more than the margin.
     centre, seen = means.mean(), np.mean([scores.mean() for scores in sets])
     return float(max(0, min(seen, centre - margin))), float(min(1, max(seen, centre + margin)))
-
-
-# MERGED: Statistics that tell whether one arm beat another, and when each reached a score.
-Curve = tuple[Sequence[float], Sequence[float]]
-"""A curve is the compute spent, rising from 0, and the score at each point."""
 
 
 def seeds_and_samples_interval(differences: Floats) -> tuple[float, float, float]:
@@ -79,7 +76,6 @@ def compute_to_reach(compute: Floats, scores: Floats, target: float) -> float | 
     return float(np.interp(target, scores[around], compute[around]))
 
 
-# MERGED: The metrics by which arms are scored on a suite.
 def pass_at_k(rollouts: int, solved: int, k: int) -> float:
     """Return the unbiased chance that k of the rollouts, drawn without replacement, include a solved one."""
     return 1 - comb(rollouts - solved, k) / comb(rollouts, k)

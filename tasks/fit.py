@@ -1,4 +1,4 @@
-"""SFT and the reward model: each a model that is fitted to given replies."""
+"""The supervised stages: SFT, the reward model, and the process reward model that an evaluation trains."""
 
 from pathlib import Path
 from typing import Literal
@@ -106,9 +106,8 @@ def _relay(run: Run, curve: Curve, workspace: Workspace, event: Event) -> None:
         run.display.advance(event.done, event.total, "steps", f", loss {event.metrics['loss']:.3f}")
 
 
-# MERGED: A process reward model, trained from replies whose steps are labelled.
 def train_prm(run: Run, known: dict[str | None, Checkpoint]) -> FitFolder:
-    """`known` has the models that the arms have found."""
+    """Train a process reward model on replies with labelled steps. `known` has the models that the arms have found."""
     assert run.config.evaluate
     settings = run.config.evaluate.train_prm
     assert settings

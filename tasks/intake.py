@@ -50,7 +50,7 @@ def describe_reading(
     replies: Replies | None = None,
     trained: Sequence[Path] = (),
 ) -> Stage[T]:
-    """Describes the intake of the files in `config.data`. The samples that `trained` names are not held out."""
+    """Describe the intake of the files in `config.data`. The samples that `trained` names are not held out."""
     usable_trackers(config.report_to)  # A run that Prefect starts has not passed the command's checks.
     data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):
@@ -120,7 +120,7 @@ def describe_reading(
 
 
 def given_prompt_inputs(config: Config) -> dict[str, object]:
-    """Returns the prompt settings that matter to a stage which generates nothing."""
+    """Return the prompt settings that matter to a stage which generates nothing."""
     return {
         name: value for name, value in config.prompt.keyed().items() if name not in ("max_completion_tokens", "stop")
     }

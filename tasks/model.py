@@ -45,6 +45,6 @@ def language_model(run: Run, config: Config, *, weights: bool = True) -> Checkpo
     with run.display.working_on("finding the model"):
         found = find_model(config, weights=weights)
     folders = (str(folder) for folder in (found.model, found.adapter) if folder)
-    # So that `gc` keeps another run's checkpoint.
+    # The folders are recorded so that `gc` keeps another run's checkpoint.
     run.record.update(starting_model=[*run.record.summary.starting_model, *folders])
     return found

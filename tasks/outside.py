@@ -26,7 +26,7 @@ _SEEDS = 2**31
 
 
 class _Choice(Document):
-    """It is not in the key, so that naming another of an unfinished stage's models does not train again."""
+    """`train.outside.result` is kept out of the key, so that naming another saved model does not train again."""
 
     result: str | None
 

@@ -20,13 +20,13 @@ from filterloop.tasks.intake import describe_reading
 
 @stage("preferences")
 def preferences(run: Run, start: Checkpoint) -> Stage[Splits]:
-    """The held-out pairs are its test split."""
+    """Take in the preference pairs. The held-out pairs become the test split."""
     return _describe(run, start, pairs_data(run.config), "pairs", "align.preferences")
 
 
 @stage("examples")
 def examples(run: Run, start: Checkpoint, data: DataConfig, setting: str) -> Stage[Splits]:
-    """`setting` is the one in which the user has named these files."""
+    """Take in examples to imitate. `setting` is the one in which the user has named their files."""
     return _describe(run, start, data, "examples", setting)
 
 

@@ -72,7 +72,7 @@ def next_state(
 
 
 def _paired_gains(run: Run, before: LoopState, validation: Evaluation) -> dict[str, float]:
-    """Returns the gains on samples graded for both, where these differ from the plain differences."""
+    """Return the gains on samples graded for both, where these differ from the plain differences."""
     gains: dict[str, float] = {}
     for name, file in before.validations.items():
         rival = getattr(before.standing, name)

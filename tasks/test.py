@@ -17,7 +17,7 @@ from filterloop.store.cache import Workspace
 
 
 def test(run: Run, data: Data, best: Checkpoint) -> TestScores | None:
-    """These are two stages, so that further rounds do not test the starting model again."""
+    """Test the starting and the best model in two stages, so that further rounds do not test the start again."""
     if not run.config.test.enabled or run.config.data.test is None or data.report.test == 0:
         return None
     at_start = test_start(run, data, data.start)

@@ -1,4 +1,4 @@
-"""Dynamic sampling: drawing each training step's samples by their posteriors."""
+"""Dynamic sampling: ways to choose k of n items, and drawing each training step's samples by their posteriors."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,8 +7,12 @@ from filterloop.kernels.arrays import Floats, Ints
 from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.kernels.curriculum.posteriors import Posteriors
 
+_CHANCE_EXPONENT = 1.5
+"""With a higher exponent more groups differ, but the model learns less: rare successes on hard samples are lost."""
+_REUSE_EXPONENT = 3.0
+_MOST_GROUPS_BETWEEN_FITS = 256
 
-# MERGED: Ways to choose k of n items.
+
 def evenly_spaced(n: int, k: int) -> NDArray[np.int64]:
     """Return k positions from 0 to n - 1, exactly as Time-R1 rounds torch.linspace to get them.
 
@@ -51,12 +55,6 @@ def highest(
     return np.sort(np.argpartition(-keys, k)[:k])
 
 
-_CHANCE_EXPONENT = 1.5
-"""With a higher exponent more groups differ, but the model learns less: rare successes on hard samples are lost."""
-_REUSE_EXPONENT = 3.0
-_MOST_GROUPS_BETWEEN_FITS = 256
-
-
 def log_priority(chance_to_differ: Floats, uses: Ints) -> Floats:
     """A sample's priority falls each time that it is learned from, so that a few good samples are not overused."""
     return np.asarray(_CHANCE_EXPONENT * np.log(np.maximum(chance_to_differ, 1e-6)) - _REUSE_EXPONENT * np.log1p(uses))
@@ -69,7 +67,7 @@ class Steering:
         self, posteriors: Posteriors, pool: Ints, group_size: int, explore: float, sources: Ints | None
     ) -> None:
         """If `sources` gives each sample's source, each source keeps the share that it has among all samples."""
-        self._beliefs = posteriors
+        self._posteriors = posteriors
         self._pool = np.sort(pool)
         self._group_size = group_size
         self._explore = explore
@@ -83,15 +81,17 @@ class Steering:
         return self._pool[highest(weights / rng.standard_exponential(len(weights)), count, rng, self._sources)]
 
     def observe(self, step: Evidence) -> None:
-        self._beliefs.observe(step)
-        self._beliefs.step += 1
+        self._posteriors.observe(step)
+        self._posteriors.step += 1
         self._groups += len(step.rows)
         if self._groups - self._groups_at_last_fit >= min(self._groups / 4, _MOST_GROUPS_BETWEEN_FITS):
             self._groups_at_last_fit = self._groups
-            self._beliefs.fit(scores_too=False)
+            self._posteriors.fit(scores_too=False)
             self._priorities = self._priorities_of(self._pool)
         else:
             self._priorities[np.searchsorted(self._pool, step.rows)] = self._priorities_of(step.rows)
 
     def _priorities_of(self, rows: Ints) -> Floats:
-        return np.exp(log_priority(self._beliefs.chance_to_differ(self._group_size, rows), self._beliefs.uses[rows]))
+        return np.exp(
+            log_priority(self._posteriors.chance_to_differ(self._group_size, rows), self._posteriors.uses[rows])
+        )

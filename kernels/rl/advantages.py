@@ -15,21 +15,21 @@ class AdvantageOptions:
 
 
 Estimator = Callable[[Floats, AdvantageOptions], Floats]
-"""From the rewards of a group's graded rollouts to their advantages."""
+"""An estimator maps the rewards of a group's graded rollouts to their advantages."""
 
 
 def grpo_advantages(rewards: Floats, options: AdvantageOptions) -> Floats:
-    """The reward minus the group's mean, over the group's standard deviation."""
+    """Return the reward minus the group's mean, divided by the group's standard deviation."""
     return (rewards - float(rewards.mean())) / (float(rewards.std(ddof=1)) + options.epsilon if options.scale else 1.0)
 
 
 def rloo_advantages(rewards: Floats, options: AdvantageOptions) -> Floats:
-    """The reward minus the mean of the group's other rollouts."""
+    """Return the reward minus the mean of the group's other rollouts."""
     return rewards - (float(rewards.sum()) - rewards) / (len(rewards) - 1)
 
 
 def maxrl_advantages(rewards: Floats, options: AdvantageOptions) -> Floats:
-    """The reward minus the group's mean, over that mean, so that rare successes count for more."""
+    """Return the reward minus the group's mean, divided by that mean, so that rare successes count for more."""
     return (rewards - float(rewards.mean())) / (float(rewards.mean()) + options.epsilon)
 
 
@@ -62,7 +62,7 @@ def overlong_penalty(tokens: int, limit: int, last_tokens: int) -> float:
 
 
 def rollout_weights(lengths: Sequence[Sequence[int]], average: str, max_tokens: int) -> list[Floats]:
-    """Weights w, by group, such that an update's loss is the sum over rollouts of w * (their summed token losses).
+    """Return weights w, by group, such that an update's loss is the sum over rollouts of w * (summed token losses).
 
     `lengths` holds the counted tokens of every rollout in the update, on all ranks. Settling the denominators here
     makes the loss a plain sum, which can be cut into micro-batches and ranks in any way, and from which a group that
@@ -88,14 +88,14 @@ def rollout_weights(lengths: Sequence[Sequence[int]], average: str, max_tokens: 
 
 
 def shaped_rewards(reward: float, log_ratios: Floats, *, kl_weight: float, clip: float) -> Floats:
-    """Each token pays for its log-ratio of policy to reference, and the last one also earns the rollout's reward."""
+    """Return each token's reward: a KL penalty on its log-ratio, plus the rollout's reward on the last token."""
     rewards = -kl_weight * log_ratios
     rewards[-1] += reward
     return rewards.clip(-clip, clip)
 
 
 def generalized_advantages(rewards: Floats, values: Floats, *, gamma: float, gae_lambda: float) -> Floats:
-    """A(t) = TD error(t) + gamma * lambda * A(t + 1). The returns, which the critic learns, are these plus `values`.
+    """A(t) = TD error(t) + gamma * lambda * A(t + 1). The critic's target returns are these plus `values`.
 
     values[t] is the value of the text before token t, and nothing has a value after the last token.
     """

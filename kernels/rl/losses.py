@@ -10,7 +10,7 @@ _MAX_K3 = 10.0
 
 
 def kl_estimate(logp: Tensor, reference_logp: Tensor, kind: str) -> Tensor:
-    """A one-sample estimate of KL(policy || reference), from x = logp - reference_logp."""
+    """Return a one-sample estimate of KL(policy || reference), from x = logp - reference_logp."""
     x = logp - reference_logp
     if kind.endswith("+"):
         # k1 and k3 estimate the value without bias, but only k2's gradient estimates the gradient.
@@ -32,7 +32,7 @@ def kl_estimate(logp: Tensor, reference_logp: Tensor, kind: str) -> Tensor:
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float) -> tuple[Tensor, Tensor]:
-    """Half the squared error of the value or of the clipped value, whichever is larger, and where the clip acted."""
+    """Return half the larger squared error, of the value or of the clipped value, and where the clip acted."""
     plain = (values - returns).square()
     clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
     return torch.maximum(plain, clipped) / 2, clipped > plain
@@ -48,5 +48,5 @@ def mean_squares(chosen: Tensor, rejected: Tensor) -> Tensor:
 
 
 def accuracy(chosen: Tensor, rejected: Tensor) -> float:
-    """A tie counts as wrong."""
+    """Return the share of pairs whose chosen reply scores higher. A tie counts as wrong."""
     return float((chosen > rejected).double().mean())

@@ -25,25 +25,25 @@ class LossInputs:
     """The log-probabilities before the step's first update."""
     advantages: Tensor
     lengths: list[int]
-    """The tokens of each rollout."""
+    """The number of tokens that each rollout has in these tensors."""
     clip_low: float
     clip_high: float
     dual_clip: float | None
 
     def sequence_sum(self, values: Tensor) -> Tensor:
-        """Gives each token the sum of `values` over its rollout."""
+        """Give each token the sum of `values` over its rollout."""
         lengths = values.new_zeros(0).long().new_tensor(self.lengths)
         # Padded rows sum in a fixed order, which `index_add` on a GPU does not.
         is_token = lengths.new_ones(max(self.lengths)).cumsum(0) <= lengths[:, None]
         return values.new_zeros(is_token.shape).masked_scatter(is_token, values).sum(1).repeat_interleave(lengths)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
-        """Gives each token the mean of `values` over its rollout."""
+        """Give each token the mean of `values` over its rollout."""
         return self.sequence_sum(values) / self.sequence_sum(values.new_ones(len(values)))
 
 
 def ppo_loss(batch: LossInputs) -> tuple[Tensor, Tensor]:
-    """PPO's clipped surrogate, which GRPO and DAPO use too."""
+    """Compute PPO's clipped surrogate, which GRPO and DAPO use too."""
     return _clipped_surrogate(batch, batch.logp - batch.old_logp)
 
 
@@ -63,11 +63,11 @@ POLICY_LOSSES: dict[str, Callable[[LossInputs], tuple[Tensor, Tensor]]] = {
     "gspo": gspo_loss,
     "cispo": cispo_loss,
 }
-"""Each returns every token's loss, and whether it was clipped. A token with no advantage must have no gradient."""
+"""Each loss returns every token's loss and whether it was clipped. A token with no advantage must have no gradient."""
 
 
 def importance_weights(batch: LossInputs, engine_logp: Tensor, mode: str, cap: float) -> Tensor:
-    """The trainer's probability over the engine's, for each token or rollout. Above `cap` it is capped or masked."""
+    """Return the trainer's probability over the engine's, for each token or rollout, capped or masked above `cap`."""
     level, _, beyond_the_cap = mode.partition("-")
     log_ratio = batch.old_logp - engine_logp
     ratio = (batch.sequence_sum(log_ratio) if level == "sequence" else log_ratio).exp()

@@ -10,7 +10,7 @@ _BLOCK = 512
 def draw_tokens(
     logits: Tensor, uniforms: Tensor, *, temperature: float, top_k: int, top_p: float
 ) -> tuple[Tensor, Tensor]:
-    """Tokens [rows] for logits [rows, vocabulary], with their log-probabilities under the distribution drawn from."""
+    """Draw tokens [rows] from logits [rows, vocabulary]. Return them with their log-probabilities as sampled."""
     logits = logits.float()
     if temperature == 0:
         logp, tokens = logits.log_softmax(-1).max(-1)
@@ -21,7 +21,7 @@ def draw_tokens(
 
 
 def _quantiles(weights: Tensor, levels: Tensor) -> Tensor:
-    """In float32, a running sum would swallow the rare tokens near its end. A long one is slow on a GPU."""
+    """Invert the CDF in float64, which keeps rare tokens, and by blocks, since a long cumsum is slow on a GPU."""
     if weights.shape[-1] <= _BLOCK:
         cumulative = weights.cumsum(-1, dtype=torch.float64)
         return torch.searchsorted(cumulative, levels * cumulative[:, -1:], right=True)

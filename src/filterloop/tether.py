@@ -22,7 +22,7 @@ _CANNOT_RUN = 127
 
 
 def run_tethered(work: Callable[[], object], lifeline: int, grace_seconds: float) -> int:
-    """Run `work`, which never returns, in a child. Returns its exit status once none of its descendants is left.
+    """Run `work`, which never returns, in a child. Return its exit status once none of its descendants is left.
 
     When the file descriptor `lifeline` reaches its end they get SIGTERM, and after `grace_seconds` SIGKILL.
     """

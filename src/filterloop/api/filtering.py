@@ -59,7 +59,7 @@ def filter(
     guard_formulas: bool = True,
     **settings: Any,
 ) -> Filtered:
-    """Writes the rows that the policy keeps to `out`, in the file's format. Raises BadInput, and then writes nothing.
+    """Write the rows that the policy keeps to `out`, in the file's format. Raise BadInput, and then write nothing.
 
     `file` is whatever `data.train` may be, and the rows of several files go into one.
     `scores` is a file that `score` wrote; `format` and `columns` must then be as they were for it. Otherwise the

@@ -81,7 +81,7 @@ def grade(
     `rows` may be a data file, and `reward` is a built-in's name, `file.py:function`, or a reward model's folder or
     Hub name. `format` and `columns` are those under `data`, and `columns` may also name the `completion`.
     `warn` is told what had to be assumed in reading the file.
-    Raises BadInput if the file, the reward or a setting cannot be used. Any thread may call it.
+    Raise BadInput if the file, the reward or a setting cannot be used. Any thread may call it.
     """
     try:
         part = RewardPart.model_validate(_reward_source(reward) | {"options": dict(options or {})})
@@ -187,7 +187,7 @@ class CompletionReader:
         return Row(row.number, fields | said, row.problem)
 
     def work(self, row: Row) -> GradingGroup:
-        """Raises ValueError, with the reason, for a row that has no completion or does not fit its format."""
+        """Raise ValueError, with the reason, for a row that has no completion or does not fit its format."""
         if row.problem:
             raise ValueError(row.problem)
         key = find_key(row.fields, ("completion",))
@@ -238,7 +238,7 @@ def _given_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
 
 
 def _opening(prompt: Any) -> str:
-    """Returns the text that opens the completion: a prefill, or the think tags that end a rendered prompt."""
+    """Return the text that opens the completion: a prefill, or the think tags that end a rendered prompt."""
     match prompt:
         case [*_, {"role": "assistant"} as prefill]:
             return message_text(prefill)
@@ -246,7 +246,7 @@ def _opening(prompt: Any) -> str:
 
 
 def _model_values(part: RewardPart, rows: Iterable[GradingGroup], media_root: Path) -> Iterator[Value]:
-    """Grades each row's single completion with a reward model, which runs in a child process."""
+    """Grade each row's single completion with a reward model, which runs in a child process."""
     folder = find_score_model(str(part.model), "reward")
     part = part.model_copy(update={"model": str(folder)})
     data = DataConfig(train=["rows"], media_root=str(media_root))

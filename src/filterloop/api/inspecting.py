@@ -1,4 +1,4 @@
-"""How data files are read, with no model and no config."""
+"""How data files are read with no model and no config, and which samples have an answer that nothing could match."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -21,31 +21,6 @@ from filterloop.rewards.answers.options import OPTION_KEYS, letters_named, optio
 from filterloop.rewards.builtin import why_unmatchable
 from filterloop.store.home import Home
 
-
-# MERGED: Finds the samples whose answer no completion could match, whatever the reward.
-def answer_check(first_samples: Iterable[Sample]) -> SampleCheck:
-    """A judge can grade a prose answer, so prose is refused only in a mathematics data set."""
-    are_values = [_is_a_value(sample.answer) for sample in first_samples]
-    is_mathematics = sum(are_values) >= len(are_values) / 2
-
-    def check(sample: Sample) -> None:
-        columns, answer = sample.columns, sample.answer
-        is_a_solution = find_key(columns, ("problem", "question")) and answer == get_field(columns, ("solution",))
-        if option_texts(get_field(columns, OPTION_KEYS)):
-            if isinstance(answer, str | int | float) and not letters_named(sample):
-                raise ValueError("its answer is none of its options, so no completion could match it")
-        elif isinstance(answer, str) and (is_mathematics or is_a_solution) and (reason := why_unmatchable(answer)):
-            raise ValueError(f"{reason}, so no completion could match it")
-
-    return check
-
-
-def _is_a_value(answer: object) -> bool:
-    text = str(answer).strip()
-    is_short = len(text.split()) <= 3 or text.startswith(("$", "\\"))
-    return isinstance(answer, str | int | float) and is_short and any(map(str.isdigit, text))
-
-
 _ROWS_TO_INFER_THE_TASK = 200
 
 
@@ -66,7 +41,7 @@ def inspect(
     open_media: bool = False,
     media_root: str | Path | None = None,
 ) -> Inspection:
-    """Reads the sources as one split. The options are those under `data`. Raises BadInput for an unreadable file."""
+    """Read the sources as one split. The options are those under `data`. Raise BadInput for an unreadable file."""
     settings = data_settings(sources, format, columns, media_root)
     files = find_files(settings.train, Home.locate().downloads)
     first = SampleReader(settings, lambda sample: None, takes_media=True, files=files)
@@ -83,6 +58,29 @@ def inspect(
         samples = list(reader.samples("train", "train", settings.train))
     found = next((name for name, _ in reader.formats.most_common(1)), format)
     return Inspection(found, samples, reader.set_aside, reader.warnings, reader.remarks[PAST_THE_END])
+
+
+def answer_check(first_samples: Iterable[Sample]) -> SampleCheck:
+    """Find answers that no completion could match. A judge can grade prose, so that is refused only in mathematics."""
+    are_values = [_is_a_value(sample.answer) for sample in first_samples]
+    is_mathematics = sum(are_values) >= len(are_values) / 2
+
+    def check(sample: Sample) -> None:
+        columns, answer = sample.columns, sample.answer
+        is_a_solution = find_key(columns, ("problem", "question")) and answer == get_field(columns, ("solution",))
+        if option_texts(get_field(columns, OPTION_KEYS)):
+            if isinstance(answer, str | int | float) and not letters_named(sample):
+                raise ValueError("its answer is none of its options, so no completion could match it")
+        elif isinstance(answer, str) and (is_mathematics or is_a_solution) and (reason := why_unmatchable(answer)):
+            raise ValueError(f"{reason}, so no completion could match it")
+
+    return check
+
+
+def _is_a_value(answer: object) -> bool:
+    text = str(answer).strip()
+    is_short = len(text.split()) <= 3 or text.startswith(("$", "\\"))
+    return isinstance(answer, str | int | float) and is_short and any(map(str.isdigit, text))
 
 
 def sample_json(sample: Sample) -> dict[str, Any]:
@@ -107,9 +105,8 @@ def _part(medium: Medium) -> dict[str, Any]:
     return {name: value for name, value in part.items() if value is not None}
 
 
-# MERGED: The files that a single step reads.
 def files_of(settings: DataConfig) -> dict[str, list[Path]]:
-    """Returns each source's local files. Raises BadInput for generated data, which has none."""
+    """Return each source's local files. Raise BadInput for generated data, which has none."""
     found = find_files(settings.train, Home.locate().downloads)
     if generated := [source for source in settings.train if source not in found]:
         raise BadInput(f"{generated[0]} is made when it is needed, and has no file.")

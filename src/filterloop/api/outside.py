@@ -79,7 +79,7 @@ class Round:
         return [rollout.reward for rollout in rollouts]
 
     def report(self, step: int, steps: int, metrics: Mapping[str, Any] | None = None) -> None:
-        """Moves the progress bar, and adds the numbers among `metrics` to MLflow. Call it from one process."""
+        """Move the progress bar, and add the numbers among `metrics` to MLflow. Call it from one process."""
         numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
         numbers |= {"score": sum(self._scores) / len(self._scores)} if self._scores else {}
         self._scores = []

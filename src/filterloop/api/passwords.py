@@ -19,7 +19,7 @@ _OUR_SETTINGS = "# Written by `filterloop up`, which removes it when it stops.\n
 
 
 def new_password() -> str:
-    """Returns USER:PASSWORD, the form that both servers ask for."""
+    """Return USER:PASSWORD, the form that both servers ask for."""
     return f"filterloop:{secrets.token_hex(24)}"
 
 
@@ -36,7 +36,7 @@ def saved_password(home: Home) -> str | None:
 
 
 def generate_unless_given(home: Home) -> str | None:
-    """Returns the password for `up`, or None if the user has set one. It is kept, so a browser stays signed in."""
+    """Return the password for `up`, or None if the user has set one. It is kept, so a browser stays signed in."""
     if os.environ.get(SERVER_PASSWORD):
         # Otherwise `run` would offer the server a password that no longer holds.
         password_file(home).unlink(missing_ok=True)
@@ -55,7 +55,7 @@ def generate_unless_given(home: Home) -> str | None:
 
 @contextmanager
 def pointing_prefect_at(api_url: str, password: str | None) -> Iterator[bool]:
-    """Lets `prefect` commands in this folder find the server. A prefect.toml of the user's is left alone."""
+    """Let `prefect` commands in this folder find the server. A prefect.toml of the user's is left alone."""
     is_ours = has_our_prefect_settings() if _PREFECT_SETTINGS.exists() else os.access(".", os.W_OK)
     text = f'{_OUR_SETTINGS}[api]\nurl = "{api_url}"\n'
     if is_ours and password:
@@ -89,7 +89,7 @@ def _keep_out_of_git(file: Path) -> None:
 
 
 def _write_privately(path: Path, text: str) -> bool:
-    """Returns False, and leaves no file, where the file system ignores permissions."""
+    """Return False, and leave no file, where the file system ignores permissions."""
     with replacing(path) as temporary:
         temporary.touch(mode=0o600, exist_ok=False)
         if is_private := _is_private(temporary.stat()):

@@ -63,7 +63,7 @@ def running_flows(home: Home) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _prefect_server(home: Home) -> Iterator[Callable[[], None]]:
-    """Uses the user's server, else that of `filterloop up`, else starts one in the background for this run."""
+    """Use the user's server, else that of `filterloop up`, else start one in the background for this run."""
     named, api_url = os.environ.get("PREFECT_API_URL", "").rstrip("/"), running_api_url(home)
     if named and named.replace("//localhost:", f"//{LOOPBACK}:") != api_url:
         if has_our_prefect_settings():
@@ -106,7 +106,7 @@ class OwnPrefect:
 
 @contextmanager
 def own_prefect(home: Home, address: Address, *, with_ui: bool) -> Iterator[OwnPrefect]:
-    """Starts a server in the background, and points this process and its children at it."""
+    """Start a server in the background, and point this process and its children at it."""
     folder, api_url = home.subfolder("prefect"), f"{address.url}/api"
     require_separate_databases(home.tracking_uri, prefect_database_url(folder))
     claim_store(home)
@@ -122,7 +122,7 @@ def own_prefect(home: Home, address: Address, *, with_ui: bool) -> Iterator[OwnP
 
 
 def running_api_url(home: Home) -> str | None:
-    """Returns the Prefect API URL of a `filterloop up` that is serving this home, if there is one."""
+    """Return the Prefect API URL of a `filterloop up` that is serving this home, if there is one."""
     if not home.is_locked("up"):
         return None
     note = home.subfolder("prefect") / "api-url"
@@ -134,7 +134,7 @@ def running_api_url(home: Home) -> str | None:
 
 
 def _require_credentials() -> None:
-    """Raises BadInput if the server refuses our credentials. Other errors are left for the flow to raise."""
+    """Raise BadInput if the server refuses our credentials. Other errors are left for the flow to raise."""
     from prefect import get_client
 
     try:

@@ -51,7 +51,7 @@ def check_request(request: Request, home: Home) -> tuple[Request, Order]:
 
 
 def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], object]]:
-    """Returns the run's summary, and a function that raises the run's error if it failed."""
+    """Return the run's summary, and a function that raises the run's error if it failed."""
     with running_flows(home) as get_ready:
         with quick_imports():
             from filterloop.flows.align import align
@@ -117,7 +117,7 @@ def run_comparison(
 
 
 def start_detached(request: Request, home: Home) -> RunSummary:
-    """Repeats the command in a new session and waits for its run to begin. If it ends first, exits as it did."""
+    """Repeat the command in a new session and wait for its run to begin. If it ends first, exit as it did."""
     earlier = {run.name for run in all_runs(home)}
     with tempfile.TemporaryFile(dir=home.subfolder("logs")) as output:
         command = [sys.executable, "-P", "-m", "filterloop", *_command_line(request)]
@@ -160,7 +160,7 @@ def run_to_resume(name: str | None) -> RunFolder:
 
 
 def mention_edited_config(run: RunFolder) -> None:
-    """Warns if the config file was edited after the run began, since resuming ignores such edits."""
+    """Warn if the config file was edited after the run began, since resuming ignores such edits."""
     summary = run.summary()
     with suppress(BadInput):
         recorded = _without_revisions(load_config(str(run.config)))
@@ -174,7 +174,7 @@ def mention_edited_config(run: RunFolder) -> None:
 
 
 def _without_revisions(config: Config) -> dict[str, Any]:
-    """Drops the Hub commits that a run records for its models, since the user did not write them."""
+    """Drop the Hub commits that a run records for its models, since the user did not write them."""
     settings = config.model_dump(exclude={"revision"})
     for block, key in [*((part, "model") for part in settings["reward"]), (settings["train"]["ppo"], "critic")]:
         block[key] = block[key] and block[key].partition("@")[0]
@@ -194,7 +194,7 @@ def stop_run(run: RunFolder) -> None:
 
 
 def _cancel_jobs_left_by(run: RunFolder) -> int:
-    """Returns the number of jobs cancelled. Jobs that another run has taken over are left alone."""
+    """Return the number of jobs cancelled. Jobs that another run has taken over are left alone."""
     stage, home = next(reversed(run.summary().stages), None), Home.locate()
     if not (stage and stage.path and stage.state == "failed") or home.is_locked(Path(stage.path).parent.name):
         return 0

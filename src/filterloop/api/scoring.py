@@ -40,7 +40,7 @@ def score(
 ) -> list[Scored]:
     """A result for each training sample, in order. `out` gets them too, as `filter` reads them.
 
-    Raises BadInput or StageFailed. Progress goes to stderr. Any thread may call it, any number of times.
+    Raise BadInput or StageFailed. Progress goes to stderr. Any thread may call it, any number of times.
     """
     if out:
         require_writable(Path(out), Request.to_score(str(config), overrides).resolve(Home.locate()).config)

@@ -82,7 +82,7 @@ def _start_worker(home: Home, runs: int) -> Service:
 
 
 def _mlflow_ui(home: Home, host: str, port: int | None, stack: ExitStack, services: list[Service]) -> str:
-    """Starts the MLflow UI and returns its URL, unless runs are tracked by a server with its own UI."""
+    """Start the MLflow UI and return its URL, unless runs are tracked by a server with its own UI."""
     if home.is_tracked_by_server:
         return "the server in MLFLOW_TRACKING_URI"
     from filterloop.store.tracking.mlflow import Tracking

@@ -72,7 +72,7 @@ def _runs(typed: str) -> list[str]:
 
 
 def _settings(typed: str) -> list[str]:
-    """Completes a setting's name one level at a time."""
+    """Complete a setting's name one level at a time."""
     from filterloop.config.fields import FIELDS, general, is_block
 
     start = found[0] if (found := re.match(r"per_round\.\d+\.", typed)) else ""
@@ -97,7 +97,7 @@ _BY_PARAMETER = {
 
 
 def add_completion(command: click.Command) -> click.Command:
-    """Gives each text parameter the completions that go with its name."""
+    """Give each text parameter the completions that go with its name."""
     for parameter in command.params:
         if parameter.type is click.STRING:
             parameter.type = _BY_PARAMETER.get(parameter.name or "", click.STRING)

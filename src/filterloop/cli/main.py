@@ -100,7 +100,7 @@ class _Pipe(io.FileIO):
 
 
 def _outlive_closed_pipes() -> None:
-    """Keeps a run going when the reader of its output exits, as `head` does. The run's log keeps every line."""
+    """Keep a run going when the reader of its output exits, as `head` does. The run's log keeps every line."""
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
         sys.stdout = _unbreakable(sys.stdout)
     if sys.__stderr__ and sys.stderr is sys.__stderr__:

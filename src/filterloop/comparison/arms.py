@@ -17,7 +17,7 @@ _LEFTOVER_NOT_WORTH_A_ROUND = 0.03
 
 
 def control_arms(config_name: str, overrides: Sequence[str], names: Sequence[str]) -> dict[str, list[str]]:
-    """Each control's overrides. It raises now for one that could not run."""
+    """Return each control arm's overrides. Raise BadInput now if one of the arms could not run."""
     config = load_config(config_name, overrides)
     if config.data.test is None or not config.test.enabled:
         raise BadInput("Arms are compared on the test split. Give data.test, and leave test.enabled on.")
@@ -47,7 +47,7 @@ def control_arms(config_name: str, overrides: Sequence[str], names: Sequence[str
 
 
 def charges(summary: RunSummary) -> list[Compute]:
-    """What it took to make each round's checkpoint. The scoring after it served only later ones."""
+    """Return the compute spent up to each round's checkpoint. The scoring after it is charged to later ones."""
     spent, totals = summary.baseline_scoring or Compute(), []
     for row in summary.rounds:
         assert row.training
@@ -66,10 +66,10 @@ class Allowance:
     copies_pool_sizes: bool
 
     def first_overrides(self) -> list[str]:
-        return [f"filter.max_samples={self.own_run.rounds[0].pool}"] * self.copies_pool_sizes
+        return [f"filter.max_samples={self.own_run.rounds[0].pool}"] if self.copies_pool_sizes else []
 
     def next_round(self, summary: RunSummary, config: Config, pool_size: int) -> list[str] | None:
-        """The overrides that fit it into what is left, or None if that is too little."""
+        """Return the overrides that fit the next round into the remaining compute, or None if too little is left."""
         budget, number = charges(self.own_run)[-1].cost(self.measure), len(summary.rounds)
         spent = charges(summary)[-1] if number else Compute()
         scoring = summary.rounds[-1].scoring if number else summary.baseline_scoring

@@ -16,7 +16,7 @@ from filterloop.records.stored import read_table
 from filterloop.records.summary import RunSummary
 
 Runs = Mapping[int, RunSummary]
-"""By seed."""
+"""One arm's runs, by seed."""
 
 
 def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: float | None) -> Comparison:
@@ -34,18 +34,18 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
         target = float(means[1][1][-1])
     found = []
     for number, ((name, runs), mean) in enumerate(zip(arms, means, strict=True)):
-        told = [_arm_run(seed, run) for seed, run in runs.items()]
-        total = sum((one.compute for one in told), Compute())
+        arm_runs = [_arm_run(seed, run) for seed, run in runs.items()]
+        total = sum((one.compute for one in arm_runs), Compute())
         found.append(
             Arm(
                 name=name,
                 test=float(scores[number].mean()),
-                compute=total.divided_by(len(told)),
+                compute=total.divided_by(len(arm_runs)),
                 compute_to_target=compute_to_reach(*mean, target) if mean and target is not None else None,
                 difference=judged_difference(*seeds_and_samples_interval(scores[0] - scores[number]))
                 if number
                 else None,
-                runs=told,
+                runs=arm_runs,
             )
         )
     own = list(arms[0][1].values())
@@ -57,14 +57,14 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
 
 
 def _test_scores(run: RunSummary) -> "pd.Series[float]":
-    """Of the best model, which is the last to be tested."""
+    """Return the best model's score on each test sample. The best model is the last to be tested."""
     stage = [stage for stage in run.stages if stage.name == "test"][-1]
     rollouts: pd.DataFrame = read_table(Path(str(stage.path), "test.parquet"), ["sample_id", "score"]).to_pandas()
     return rollouts.groupby("sample_id")["score"].mean()
 
 
 def _curve(run: RunSummary, measure: Measure) -> Curve | None:
-    """The best validation score so far, which is that of the model that a run would hand over."""
+    """Return the best validation score so far against compute, since a run hands over its best model."""
     if run.baseline is None:
         return None
     points: list[tuple[float, float | None]] = [(0.0, run.baseline)]

@@ -14,6 +14,8 @@ from filterloop.config.task import TO_BE_TRAINED, HeldOut, Sources, as_files, as
 from filterloop.config.training import Beta, LoraConfig, ScheduleConfig, TrainConfig
 
 TRAINED_REWARD_MODEL = f"{TO_BE_TRAINED}trained"
+_AS_IN_TRAIN = ("epochs", "learning_rate", "betas", "weight_decay", "max_grad_norm", "lora", "freeze_vision")
+_FROM_THE_LOOP = ("micro_batch_tokens", "gradient_checkpointing", "share_prompt", "python")
 
 
 class FitConfig(Section):
@@ -38,7 +40,7 @@ class FitConfig(Section):
     """Keep the vision tower as it is. Its merger is still trained."""
 
     def as_train(self, loop: TrainConfig) -> TrainConfig:
-        """As the trainer's parts take them. What only trades memory for time is as in the loop."""
+        """Return these settings as a TrainConfig. Those that only trade memory for time come from the loop."""
         return TrainConfig(
             prompts_per_step=self.batch_size,
             schedule=ScheduleConfig(kind=self.schedule, warmup_share=self.warmup_share),
@@ -46,10 +48,6 @@ class FitConfig(Section):
             **{name: getattr(self, name) for name in _AS_IN_TRAIN},
             **{name: getattr(loop, name) for name in _FROM_THE_LOOP},
         )
-
-
-_AS_IN_TRAIN = ("epochs", "learning_rate", "betas", "weight_decay", "max_grad_norm", "lora", "freeze_vision")
-_FROM_THE_LOOP = ("micro_batch_tokens", "gradient_checkpointing", "share_prompt", "python")
 
 
 class SftConfig(FitConfig):
@@ -100,7 +98,7 @@ class AlignConfig(Section):
         return self.held_out if isinstance(self.held_out, list) else self.preferences
 
     def sources(self) -> list[tuple[str, str]]:
-        """Each setting with each of its files."""
+        """Return a (setting, file) pair for each data file."""
         sft_data = self.sft.data if self.sft.enabled else None
         specs = {"preferences": self.preferences, "held_out": self.held_out, "sft.data": sft_data}
         return [(f"align.{key}", source) for key, spec in specs.items() if isinstance(spec, list) for source in spec]

@@ -14,7 +14,7 @@ HELD_OUT_SET = "held-out"
 
 
 def with_implied(document: dict[str, Any]) -> dict[str, Any]:
-    """Values of the wrong shape are left for validation to explain."""
+    """Fill in the settings that `align` implies. Values of the wrong shape are left for validation to explain."""
     data, train = document.get("data") or {}, document.get("train") or {}
     if document.get("align") is None or not (isinstance(data, dict) and isinstance(train, dict)):
         return document
@@ -30,7 +30,7 @@ def with_implied(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_implied(config: Config) -> dict[str, Any]:
-    """For saving, so that the loop's prompts still follow the pairs when a resume names others."""
+    """Return the config to save. Without implied data, the prompts follow the pairs if a resume names others."""
     document = config.model_dump(mode="json")
     for name, value in _implied_data(config.align).items() if config.align else ():
         if document["data"][name] == value:
@@ -53,14 +53,14 @@ def with_trained_model(config: Config, folder: Path) -> Config:
 
 
 def pairs_data(config: Config) -> DataConfig:
-    """The pairs are read with the settings under `data`. Those held out are the test split."""
+    """Return the data settings for the pairs: those under `data`, with the held-out pairs as the test split."""
     assert config.align
     own = {"train": config.align.preferences, "test": config.align.held_out, "limit": config.align.limit}
     return config.data.model_copy(update=own | {"validation": {}})
 
 
 def sft_data(config: Config) -> DataConfig | None:
-    """None if SFT has no files of its own."""
+    """Return the data settings for SFT's own files, or None if it has none."""
     if not (config.align and config.align.sft.data):
         return None
     return config.data.model_copy(

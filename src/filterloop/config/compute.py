@@ -1,4 +1,7 @@
-"""Settings that say where and with what the work is done. Only the device type and the dtype enter cache keys."""
+"""Settings of where the work is done, how a run recovers, and where its outputs and curves go.
+
+Of these, only the device type and the dtype enter cache keys.
+"""
 
 import re
 import shlex
@@ -26,6 +29,8 @@ from filterloop.privacy import holds_a_password, is_secret
 
 Count = Literal["auto"] | PositiveInt
 StageKind = Literal["intake", "train", "infer"]
+_Destination = Literal["tensorboard", "wandb", "mlflow", "all", "none"]
+Grace = Literal["auto"] | NonNegativeFloat
 
 
 def _as_text(value: object) -> object:
@@ -88,7 +93,7 @@ class StageCompute(Section):
 
     @property
     def surroundings(self) -> str:
-        """Equal for stages whose workers start alike."""
+        """A text that is equal for stages whose workers start with the same variables and setup."""
         return self.model_dump_json(include={"env", "setup"})
 
 
@@ -141,10 +146,6 @@ class ComputeConfig(StageCompute):
         )
 
 
-# MERGED: Settings of how a run is kept going. None of them changes a result.
-_Destination = Literal["tensorboard", "wandb", "mlflow", "all", "none"]
-
-
 def _as_destinations(value: object) -> object:
     names = [] if value is None else value if isinstance(value, list) else [value]
     if unknown := [name for name in names if name not in get_args(_Destination)]:
@@ -162,7 +163,6 @@ def _checked_model_name(name: str) -> str:
 
 Destinations = Annotated[list[_Destination], BeforeValidator(_as_destinations)]
 ModelName = Annotated[str, AfterValidator(_checked_model_name)]
-Grace = Literal["auto"] | NonNegativeFloat
 
 
 class RecoveryConfig(Section):

@@ -33,7 +33,7 @@ class RolloutPlan(Section):
         return self
 
     def sampling_inputs(self) -> dict[str, Any]:
-        """Returns the keyed settings that say how a block samples, without what else it decides."""
+        """Return the keyed settings that say how a block samples, without what else it decides."""
         return {name: value for name, value in self.keyed().items() if name in RolloutPlan.model_fields}
 
 

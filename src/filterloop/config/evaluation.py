@@ -95,7 +95,7 @@ class ArmConfig(Section):
 
     @property
     def aggregation(self) -> Aggregation:
-        """An outcome reward model gives one score, which any of them leaves as it is."""
+        """An outcome reward model gives one score, which every aggregation leaves as it is."""
         return self.prm.aggregation if self.prm else "min"
 
     @property
@@ -170,7 +170,7 @@ class PrmTrainingConfig(FitConfig):
 
 
 def _without_unset(named: object) -> object:
-    """So that null takes out what an extended config has."""
+    """Drop null entries, so that a config can remove an arm or a suite of the one that it extends."""
     return {str(name): one for name, one in named.items() if one is not None} if isinstance(named, dict) else named
 
 

@@ -15,7 +15,7 @@ TEST_SUITE = "test"
 
 
 def suites_of(config: Config) -> dict[str, SuiteConfig | None]:
-    """None stands for the config's own test split."""
+    """Return the suites by name. None stands for the config's own test split."""
     assert config.evaluate
     if config.evaluate.suites:
         return dict(config.evaluate.suites)
@@ -66,7 +66,7 @@ def server_of(config: Config, arm: ArmConfig) -> InferenceServerConfig | None:
 
 
 def split_of(view: Config) -> str:
-    """Returns the split that holds the suite's samples."""
+    """Return the split that holds the suite's samples."""
     return "train" if view.data.test is None else "test"
 
 
@@ -78,7 +78,7 @@ def with_model(config: Config, name: str | None) -> Config:
 
 
 def _prompt(common: PromptConfig, own: dict[str, Any], *, for_games: bool) -> PromptConfig:
-    """A game writes its own prompts, and they grow."""
+    """Return a suite's prompt settings. A game writes its own prompts, which grow, so it inherits fewer."""
     kept = common.model_dump(exclude={"system", "template", "stop", "max_tokens", "truncation"} if for_games else None)
     try:
         return PromptConfig.model_validate(kept | own)

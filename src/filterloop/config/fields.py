@@ -12,7 +12,7 @@ from filterloop.config.section import USER_CODE, Mark, Section
 
 
 def section_of(field: FieldInfo) -> type[Section] | None:
-    """Returns the block of settings that a field holds, alone or in a list."""
+    """Return the block of settings that a field holds, alone or in a list."""
     kinds = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
@@ -21,7 +21,7 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
     for name, field in section.model_fields.items():
         yield prefix + name, field
         if nested := section_of(field):
-            yield from _walk(nested, f"{prefix}{name}." + "NAME." * (get_origin(field.annotation) is dict))
+            yield from _walk(nested, f"{prefix}{name}." + ("NAME." if get_origin(field.annotation) is dict else ""))
 
 
 FIELDS = dict(_walk(Config, ""))
@@ -32,7 +32,7 @@ def marked(mark: Mark) -> tuple[str, ...]:
 
 
 def with_marked(value: Any, mark: Mark, change: Callable[[str], str]) -> Any:
-    """Returns a block, or a list or mapping of blocks, with `change` applied to each text that bears the mark."""
+    """Return a block, or a list or mapping of blocks, with `change` applied to each text that bears the mark."""
     if isinstance(value, list):
         return [with_marked(item, mark, change) for item in value]
     if isinstance(value, dict):
@@ -48,7 +48,7 @@ def with_marked(value: Any, mark: Mark, change: Callable[[str], str]) -> Any:
 
 
 def user_code(section: Section, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Yields each setting that names code of the user's on which results depend, with its `file.py:name`."""
+    """Yield each setting that names code of the user's on which results depend, with its `file.py:name`."""
     fields = type(section).model_fields
     for name, value in section:
         if isinstance(value, Section):
@@ -58,7 +58,7 @@ def user_code(section: Section, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def general(key: str) -> str:
-    """Returns the key with NAME in place of the name that a user has given to an arm or a suite."""
+    """Return the key with NAME in place of the name that a user has given to an arm or a suite."""
     return re.sub(r"^(evaluate\.(?:arms|suites))\.[^.]+", r"\1.NAME", key)
 
 
@@ -75,7 +75,7 @@ def is_text(key: str) -> bool:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields nested values under dotted names."""
+    """Yield nested values under dotted names."""
     for name, value in values.items():
         if isinstance(value, dict) and value:
             yield from flatten(value, f"{prefix}{name}.")

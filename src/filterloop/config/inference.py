@@ -1,4 +1,4 @@
-"""Settings of inference."""
+"""Settings of inference, and of the running servers that rollouts can come from."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -15,8 +15,18 @@ from filterloop.config.section import (
     Section,
 )
 
-# MERGED: Settings of running servers that rollouts come from.
 KEY_VARIABLE = "FILTERLOOP_API_KEY"
+VLLM_PARALLELISM = {
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "disable_custom_all_reduce",
+    "distributed_executor_backend",
+    "enable_expert_parallel",
+    "mm_encoder_tp_mode",
+    "pipeline_parallel_size",
+    "tensor_parallel_size",
+}
+_VLLM_QUANTIZATION = {"quantization", "quantization_config"}
 
 
 def _checked_url(url: str) -> str:
@@ -51,19 +61,6 @@ class InferenceServerConfig(ServerConfig):
 class TrainingServerConfig(ServerConfig):
     weights_folder: Annotated[str | None, UNKEYED, PATH] = None
     """Where each step's weights are put for the server, which must see the same path. Unset: in the store."""
-
-
-VLLM_PARALLELISM = {
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "disable_custom_all_reduce",
-    "distributed_executor_backend",
-    "enable_expert_parallel",
-    "mm_encoder_tp_mode",
-    "pipeline_parallel_size",
-    "tensor_parallel_size",
-}
-_VLLM_QUANTIZATION = {"quantization", "quantization_config"}
 
 
 def changes_the_model(arguments: Mapping[str, Any]) -> bool:

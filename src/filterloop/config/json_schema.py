@@ -21,7 +21,7 @@ _DEFINITIONS = "#/definitions/"
 _NULL, _TEXT, _NUMBER = {"type": "null"}, {"type": "string"}, {"type": "number"}
 _FILES: list[Schema] = [_TEXT, {"type": "array", "items": _TEXT}, _NUMBER, _NULL]
 
-# By the name of the function that turns them into the setting's own type.
+# The short forms are listed by the name of the validator that turns them into the setting's own type.
 _SHORT_FORMS: dict[str, Callable[[Schema], list[Schema]]] = {
     "as_list": lambda own: [own["items"]],
     "_as_destinations": lambda own: [own["items"], _NULL],
@@ -40,17 +40,17 @@ class _AsWritten(GenerateJsonSchema):
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
         own = super().function_before_schema(schema)
         short_forms = _SHORT_FORMS.get(getattr(schema["function"]["function"], "__name__", ""))
-        # Of one that is not known here, an editor should rather accept too much than mark what works.
+        # For an unknown validator, an editor should rather accept too much than flag a value that works.
         others = short_forms(own) if short_forms else [{}]
         return {"anyOf": [own, *others]} if others else own
 
     def tuple_schema(self, schema: core_schema.TupleSchema) -> Schema:
-        """Editors know draft 7 best."""
+        """Write tuples as in draft 7, which editors know best."""
         own = super().tuple_schema(schema)
         return {"items" if name == "prefixItems" else name: value for name, value in own.items()}
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> Schema:
-        """An editor would paste a block's default in whole."""
+        """Leave out a block's default, which an editor would paste in whole."""
         own = super().default_schema(schema)
         return {name: value for name, value in own.items() if name != "default" or "$ref" not in own}
 
@@ -67,7 +67,7 @@ def json_schema() -> Schema:
     for section in {section for field in FIELDS.values() if (section := section_of(field))}:
         takes_a_name = hasattr(section, "_from_name")
         # Null is a heading whose settings are all commented out.
-        types = ["object", "null", *["string"] * takes_a_name]
+        types = ["object", "null", "string"] if takes_a_name else ["object", "null"]
         definitions[section.__name__].update(type=types, patternProperties=dict(_dotted(section)))
     dotted = dict(_dotted(Config))
     definitions["Round"] = _round(root["properties"])
@@ -97,7 +97,7 @@ def _round(blocks: dict[str, Schema]) -> Schema:
 
 
 def _in_rounds(start: str) -> dict[str, Schema]:
-    """The keys that can be set for one round, each after the pattern `start`."""
+    """Return the keys that can be set for one round, each after the pattern `start`."""
     blocks = {_exactly(name): {"$ref": f"#/properties/{name}"} for name in marked(PER_ROUND)}
     allowed, barred = (
         tuple(f"^{re.escape(key)}" for key in keys)
@@ -108,7 +108,7 @@ def _in_rounds(start: str) -> dict[str, Schema]:
 
 
 def _dotted(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Schema]]:
-    """Keys such as `train.loss.kl`. As patterns they are checked, without crowding what an editor suggests."""
+    """Yield keys such as `train.loss.kl` as patterns, which are checked but do not crowd an editor's suggestions."""
     for name, field in section.model_fields.items():
         key, inner = prefix + name, section_of(field)
         if prefix:

@@ -1,4 +1,4 @@
-"""From a recipe or a file, its `extends:` chain and overrides, to one Config."""
+"""Loading and saving a Config: a recipe or a file, its `extends:` chain and overrides, and errors by setting."""
 
 import json
 import os
@@ -23,57 +23,6 @@ from filterloop.errors import BadInput, did_you_mean
 from filterloop.files import expand_home, write_text
 from filterloop.recipes import RECIPES
 
-
-def validate(document: dict[str, Any], origin: str) -> Config:
-    # A value that fits no member of a union is reported once for each member, and those belong on one line.
-    problems = {key: ["this setting is required"] for key in _missing_for_a_loop(document)}
-    try:
-        config = Config.model_validate(document)
-    except ValidationError as error:
-        for key, message in map(_explain, error.errors()):
-            problems.setdefault(key, []).append(message)
-    if problems:
-        lines = [f"{key}: {'; or '.join(messages)}" for key, messages in problems.items()]
-        raise BadInput("\n  ".join([f"{origin} has settings that cannot be used:", *lines]))
-    return config
-
-
-def _missing_for_a_loop(document: dict[str, Any]) -> list[str]:
-    data = document.get("data", {})
-    given = {
-        "reward": document.get("reward", []),
-        "data.train": data.get("train", []) if isinstance(data, dict) else data,
-    }
-    return [key for key, value in given.items() if value == [] and document.get("evaluate") is None]
-
-
-def _explain(details: ErrorDetails) -> tuple[str, str]:
-    names = [part for part in details["loc"] if isinstance(part, str)]
-    if details["type"] == "extra_forbidden":
-        return ".".join(names), f"no such setting. {_suggest(names)}"
-    while len(names) > 1 and general(".".join(names)).removesuffix(".NAME") not in FIELDS:
-        names.pop()
-    key = ".".join(names)
-    if details["type"] == "missing":
-        return key, "this setting is required"
-    if details["type"] == "value_error":
-        return key, details["msg"].removeprefix("Value error, ")
-    if details["type"] == "model_type":
-        return key, f"should be a block of settings, not {details['input']!r}"
-    return key, f"{details['msg'].removeprefix('Input ')}, not {details['input']!r}"
-
-
-def _suggest(names: list[str]) -> str:
-    *parents, name = names
-    if elsewhere := [key for key in FIELDS if key.rpartition(".")[2] == name]:
-        # These blocks repeat many of the loop's names.
-        for block in ("align", "evaluate"):
-            elsewhere = [key for key in elsewhere if key.startswith(f"{block}.") == (block in parents)] or elsewhere
-        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
-    section = section_of(FIELDS[general(".".join(parents)).removesuffix(".NAME")]) if parents else None
-    return did_you_mean(name, (section or Config).model_fields)
-
-
 Assignment = tuple[str, Any]
 
 _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
@@ -87,14 +36,14 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def load_config_to_run(name: str, overrides: Sequence[str] = ()) -> Config:
-    """As `load_config`. The secrets in its options go into our environment, from where its functions get them."""
+    """Load a config, and export the secrets in its options to the environment, where its functions get them."""
     config, secrets = load_config_and_secrets(name, overrides)
     os.environ.update(secrets)
     return config
 
 
 def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[Config, dict[str, str]]:
-    """The secrets are by the variables that the config names in their place."""
+    """Return the config, and its secrets by the variables that the config names in their place."""
     document: dict[str, Any] = {}
     secrets: dict[str, str] = {}
     layers = list(_layers(name, Path.cwd(), ()))
@@ -116,7 +65,7 @@ def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[C
 
 
 def split_secrets(overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Overrides that may be stored, and the variables with which they mean the same."""
+    """Return overrides that are safe to store, and the variables that hold the secrets taken out of them."""
     secrets: dict[str, str] = {}
 
     def storable(override: str) -> str:
@@ -130,12 +79,12 @@ def split_secrets(overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def save_config(config: Config, file: Path) -> None:
-    """`load_config` reads it back, from any directory."""
+    """Write a config that `load_config` reads back the same from any directory."""
     write_text(file, yaml_text(without_implied(config)))
 
 
 def for_round(config: Config, number: int | None) -> Config:
-    """`config` with that round's own settings applied."""
+    """Return `config` with that round's own settings applied."""
     if number not in config.per_round:
         return config
     for key in config.per_round[number]:
@@ -150,7 +99,7 @@ def for_round(config: Config, number: int | None) -> Config:
 
 
 def every_round(config: Config) -> list[Config]:
-    """Each set of settings that the loop may run with."""
+    """Return each set of settings that the loop may run with."""
     return [for_round(config, number) for number in (None, *config.per_round)]
 
 
@@ -159,7 +108,7 @@ def needs_ptx(config: Config) -> bool:
 
 
 def _given(config: Config) -> set[str]:
-    """The settings of scoring and filtering that the user has named, for the whole loop or for one round."""
+    """Return the scoring and filter settings that the user has named, for the whole loop or for one round."""
     given = {f"{block}.{name}" for block in ("filter", "score") for name in getattr(config, block).model_fields_set}
     return given.union(*config.per_round.values())
 
@@ -170,7 +119,7 @@ def _require_a_policy_for_bounds(config: Config) -> None:
 
 
 def _asks_for_fixed_scoring(config: Config) -> bool:
-    """The default policy's own plan would ignore these settings."""
+    """Whether the user has set scoring options that the default policy's own plan would ignore."""
     given = _given(config)
     if given & {"filter.policy", "score.plan"} or not (fixed := sorted(given & _FIXED_SCORING)):
         return False
@@ -180,7 +129,7 @@ def _asks_for_fixed_scoring(config: Config) -> bool:
 
 
 def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[dict[str, Any]]:
-    """The assignments of each file in the chain, the most basic first."""
+    """Yield the assignments of each file in the `extends:` chain, the most basic first."""
     file = (folder / expand_home(name)).resolve()
     folder_of_paths = file.parent
     if not file.is_file():
@@ -267,13 +216,13 @@ def _parse_override(override: str) -> Assignment:
         raise BadInput(f"The value in {shown!r} is not valid YAML: {error}") from error
 
 
-# MERGED: The data settings of a command that is given files, and no config.
 def data_settings(
     sources: Sequence[str | Path],
     format: str,
     columns: Mapping[str, str | None] | None,
     media_root: str | Path | None = None,
 ) -> DataConfig:
+    """Return the data settings of a command that is given files, and no config."""
     given = {
         "train": anchored("data.train", list(map(str, sources)), Path.cwd()),
         "format": plugins.anchor(format, Path.cwd()),
@@ -286,3 +235,53 @@ def data_settings(
         problem = error.errors()[0]
         name = "columns" if problem["loc"][0] == "columns" else "files"
         raise BadInput(f"{name}: {problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def validate(document: dict[str, Any], origin: str) -> Config:
+    # A value that fits no member of a union is reported once for each member, and those belong on one line.
+    problems = {key: ["this setting is required"] for key in _missing_for_a_loop(document)}
+    try:
+        config = Config.model_validate(document)
+    except ValidationError as error:
+        for key, message in map(_explain, error.errors()):
+            problems.setdefault(key, []).append(message)
+    if problems:
+        lines = [f"{key}: {'; or '.join(messages)}" for key, messages in problems.items()]
+        raise BadInput("\n  ".join([f"{origin} has settings that cannot be used:", *lines]))
+    return config
+
+
+def _missing_for_a_loop(document: dict[str, Any]) -> list[str]:
+    data = document.get("data", {})
+    given = {
+        "reward": document.get("reward", []),
+        "data.train": data.get("train", []) if isinstance(data, dict) else data,
+    }
+    return [key for key, value in given.items() if value == [] and document.get("evaluate") is None]
+
+
+def _explain(details: ErrorDetails) -> tuple[str, str]:
+    names = [part for part in details["loc"] if isinstance(part, str)]
+    if details["type"] == "extra_forbidden":
+        return ".".join(names), f"no such setting. {_suggest(names)}"
+    while len(names) > 1 and general(".".join(names)).removesuffix(".NAME") not in FIELDS:
+        names.pop()
+    key = ".".join(names)
+    if details["type"] == "missing":
+        return key, "this setting is required"
+    if details["type"] == "value_error":
+        return key, details["msg"].removeprefix("Value error, ")
+    if details["type"] == "model_type":
+        return key, f"should be a block of settings, not {details['input']!r}"
+    return key, f"{details['msg'].removeprefix('Input ')}, not {details['input']!r}"
+
+
+def _suggest(names: list[str]) -> str:
+    *parents, name = names
+    if elsewhere := [key for key in FIELDS if key.rpartition(".")[2] == name]:
+        # These blocks repeat many of the loop's names.
+        for block in ("align", "evaluate"):
+            elsewhere = [key for key in elsewhere if key.startswith(f"{block}.") == (block in parents)] or elsewhere
+        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    section = section_of(FIELDS[general(".".join(parents)).removesuffix(".NAME")]) if parents else None
+    return did_you_mean(name, (section or Config).model_fields)

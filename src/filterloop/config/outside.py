@@ -70,7 +70,7 @@ def placeholders_in(words: list[str]) -> set[str]:
 
 
 def filled(words: list[str], values: Mapping[str, Any]) -> list[str]:
-    """A value never splits a word. A placeholder without one stays."""
+    """Fill in the placeholders. A value never splits a word, and a placeholder without a value stays."""
 
     def text(found: re.Match[str]) -> str:
         value = values.get(found[1], found[0])

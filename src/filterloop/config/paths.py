@@ -14,7 +14,7 @@ from filterloop.files import expand_home
 
 
 def anchored(key: str, value: Any, folder: Path) -> Any:
-    """Returns `value` with any path in it made absolute. Values of the wrong shape are left for validation."""
+    """Return `value` with any path in it made absolute. Values of the wrong shape are left for validation."""
     if isinstance(value, list):
         return [anchored(key, item, folder) for item in value]
     if isinstance(value, dict):

@@ -44,7 +44,7 @@ class RolloutSpec(WorkerSpec):
 
     @property
     def most_completion_tokens(self) -> int:
-        """In training or in validation."""
+        """The longest completion in training or in validation."""
         return max(self.prompt.max_completion_tokens, self.training_completion_tokens)
 
     @property

@@ -14,7 +14,7 @@ from filterloop.privacy import OPTION_SECRET_PREFIX, is_secret_number, names_a_c
 _REFERENCE = re.compile(rf"\$\{{({OPTION_SECRET_PREFIX}\w+)(:int)?\}}")
 _BLOCKS = ("options", "vllm")
 """The settings that take any arguments. Every other one refuses a secret, or has no use for one."""
-# They are left out of a variable's name, so that `reward: {...}` and `reward: [{...}]` give the same one.
+# These parts are left out of a variable's name, so that `reward: {...}` and `reward: [{...}]` give the same one.
 _IMPLIED = ("options", "0")
 
 
@@ -23,7 +23,7 @@ def may_hold_secrets(override: str) -> bool:
 
 
 def hide_secrets(key: str, value: Any, found: dict[str, str]) -> Any:
-    """`value` with a reference in place of each secret, which goes into `found` under its variable's name."""
+    """Return `value` with a reference in place of each secret, which goes into `found` under its variable's name."""
     if isinstance(value, dict):
         return {name: hide_secrets(f"{key}.{name}", item, found) for name, item in value.items()}
     if isinstance(value, list):
@@ -65,7 +65,7 @@ def require_secrets(options: dict[str, Any]) -> None:
 
 
 def with_secrets(options: dict[str, Any]) -> dict[str, Any]:
-    """The options as the user gave them. They are only for the call that takes them."""
+    """Return the options with their secrets filled in. Pass the result only to the call that takes it."""
 
     def revealed(value: Any) -> Any:
         if isinstance(value, dict):

@@ -8,25 +8,25 @@ from pydantic import BaseModel, ConfigDict
 
 class Mark(Enum):
     UNKEYED = auto()
-    """Its value stays out of cache keys: it changes no result, or a digest of what it names stands in for it."""
+    """The value stays out of cache keys: it changes no result, or a digest of what it names stands in for it."""
     PATH = auto()
-    """It names files or folders. A relative path starts at the file that holds the setting."""
+    """The setting names files or folders. A relative path starts at the file that holds the setting."""
     SOURCES = auto()
-    """It names data: a path as above, or a URL."""
+    """The setting names data, by a path or a URL."""
     HELD_OUT = auto()
-    """It names data as above, or a count or share of rows to hold out."""
+    """The setting names data, or a count or share of rows to hold out."""
     MODEL = auto()
-    """It names a model's folder, or a model on the Hub."""
+    """The setting names a model's folder, or a model on the Hub."""
     PROGRAM = auto()
-    """It names a program, by its path or by its name on PATH."""
+    """The setting names a program, by its path or by its name on PATH."""
     USER_CODE = auto()
-    """It may name code as `file.py:name`. What that code reads can outdate a stage."""
+    """The setting may name code as `file.py:name`. What that code reads can outdate a stage."""
     HOOK = auto()
-    """It may name code as `file.py:name`, on which no result depends."""
+    """The setting may name code as `file.py:name`, on which no result depends."""
     PER_ROUND = auto()
     """This block's settings may differ from round to round."""
     WHOLE_LOOP = auto()
-    """It is the same in every round, since a change would make one round's results unusable in the next."""
+    """The setting is the same in every round, since a change would make one round's results unusable in the next."""
 
 
 UNKEYED, PATH, SOURCES, HELD_OUT, MODEL, PROGRAM, USER_CODE, HOOK, PER_ROUND, WHOLE_LOOP = Mark
@@ -36,7 +36,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     def keyed(self) -> dict[str, Any]:
-        """Returns the settings that enter a cache key: all that are not marked UNKEYED.
+        """Return the settings that enter a cache key: all that are not marked UNKEYED.
 
         Defaults are left out, so that adding a setting keeps old keys valid. A default must therefore never change.
         """

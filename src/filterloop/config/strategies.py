@@ -29,17 +29,17 @@ _GROUP_SIZES = ("zero_hpz_partition_size", "mics_shard_size")
 @dataclass(frozen=True)
 class DeepSpeedFile:
     zero: dict[str, Any] = field(default_factory=dict)
-    """Its `zero_optimization`, without what is `auto`."""
+    """The file's `zero_optimization` block, without its `auto` values."""
     logging: dict[str, Any] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
-    """Its other keys that say something. filterloop's own settings decide the update."""
+    """The file's other keys that are in effect. filterloop's own settings decide the update."""
 
     def offloads(self, what: Literal["optimizer", "param"]) -> bool:
         return bool(self.zero.get(f"offload_{what}", {}).get("device", "none") != "none")
 
 
 def strategy_of(compute: ComputeConfig) -> StrategyName:
-    """Raises BadInput if the settings contradict each other."""
+    """Raise BadInput if the settings contradict each other."""
     strategy: StrategyName = "ddp" if compute.strategy == "auto" else compute.strategy
     if compute.deepspeed:
         file = read_deepspeed_file(compute.deepspeed)

@@ -1,4 +1,4 @@
-"""Settings that say what the task is: data, prompt and reward."""
+"""Settings of the task: its data, prompts, images and videos, and rewards."""
 
 import os
 import re
@@ -54,6 +54,10 @@ Role = Literal[
     "duration",
     "prior_score",
 ]
+_PIXELS_PER_TOKEN = 28 * 28
+Block = TypeVar("Block", bound=Section)
+TO_BE_TRAINED = "align:"
+"""This prefix marks the name of a model that a later stage makes."""
 
 
 def as_list(value: object) -> object:
@@ -65,7 +69,7 @@ def is_url(source: str) -> bool:
 
 
 def folder_and_split(source: str) -> tuple[Path, str | None] | None:
-    """For `FOLDER` or `FOLDER#SPLIT`. A file or folder with `#` in its name is itself."""
+    """Parse `FOLDER` or `FOLDER#SPLIT`. A file or folder with `#` in its name is not split."""
     if os.path.isdir(source):  # noqa: PTH112 (Path raises for a name that is too long)
         return Path(source), None
     folder, _, split = source.rpartition("#")
@@ -131,12 +135,12 @@ class DataConfig(Section):
     """The hosts from which media named by URL may be fetched; `*` is any."""
 
     def sources(self) -> list[tuple[str, str]]:
-        """Each split with each of its files, or generated sets."""
+        """Return a (split, source) pair for each file or generated set."""
         specs = [("train", self.train), ("test", self.test), *(("validation", s) for s in self.validation.values())]
         return [(split, source) for split, spec in specs if isinstance(spec, list) for source in spec]
 
     def media_folders(self) -> list[Path]:
-        """For each of `sources`, where its rows' media paths start."""
+        """Return the folder at which the rows' media paths start, for each of `sources`."""
         folders = (folder_and_split(source) or (Path(source).parent,) for _, source in self.sources())
         return [Path(self.media_root or folder) for folder, *_ in folders]
 
@@ -172,6 +176,35 @@ class PromptConfig(Section):
     def _has_a_length_to_cut_to(self) -> Self:
         if self.truncation and not self.max_tokens:
             raise ValueError("truncation needs max_tokens")
+        return self
+
+
+class MediaConfig(Section):
+    fps: PositiveFloat | None = None
+    """Frames taken from each second of a video. Unset: 2 for Qwen, and the processor's own for SmolVLM2."""
+    min_frames: PositiveInt = 4
+    """The fewest frames to take, if the video has that many."""
+    max_frames: PositiveInt | None = None
+    """The most frames to take. Unset: 768 for Qwen, and the processor's own for SmolVLM2."""
+    video_pixels: PositiveInt = 3584 * _PIXELS_PER_TOKEN
+    """Qwen: what a video's frames share. Two frames make one set of tokens, and count once."""
+    min_frame_pixels: PositiveInt = 16 * _PIXELS_PER_TOKEN
+    """Qwen: smaller frames are enlarged, even beyond `video_pixels`."""
+    max_frame_pixels: PositiveInt = 768 * _PIXELS_PER_TOKEN
+    """Qwen: larger frames are shrunk."""
+    min_image_pixels: PositiveInt | None = None
+    """Qwen: smaller images are enlarged. Unset: the processor's own."""
+    max_image_pixels: PositiveInt | None = None
+    """Larger images are shrunk; for SmolVLM2, to a square of whole tiles that is no larger. Unset: the processor's."""
+    cache_gb: Annotated[NonNegativeFloat, UNKEYED] = 20.0
+    """Decoded frames and a frozen tower's features are kept on disk up to this size. The longest unused go first."""
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        for name in ("frame_pixels", "image_pixels"):
+            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if low and high and low > high:
+                raise ValueError(f"min_{name} ({low}) is above max_{name} ({high})")
         return self
 
 
@@ -220,55 +253,6 @@ class RewardPart(Section):
         return not self.sources or source in self.sources
 
 
-class GradingConfig(Section):
-    timeout_seconds: PositiveFloat = 60.0
-    """A reward function that takes longer over one call is killed, and the rollout is left ungraded."""
-    max_failed_share: Annotated[float, Field(ge=0, le=1), UNKEYED] = 0.5
-    """A stage fails when more than this share of its rollouts cannot be graded."""
-    concurrency: Annotated[PositiveInt, UNKEYED] = 1
-    """The most calls of reward functions that a worker has under way at once, each in a process of its own."""
-
-
-# MERGED: Settings of how images and videos are shown to the model.
-_PIXELS_PER_TOKEN = 28 * 28
-
-
-class MediaConfig(Section):
-    fps: PositiveFloat | None = None
-    """Frames taken from each second of a video. Unset: 2 for Qwen, and the processor's own for SmolVLM2."""
-    min_frames: PositiveInt = 4
-    """The fewest frames to take, if the video has that many."""
-    max_frames: PositiveInt | None = None
-    """The most frames to take. Unset: 768 for Qwen, and the processor's own for SmolVLM2."""
-    video_pixels: PositiveInt = 3584 * _PIXELS_PER_TOKEN
-    """Qwen: what a video's frames share. Two frames make one set of tokens, and count once."""
-    min_frame_pixels: PositiveInt = 16 * _PIXELS_PER_TOKEN
-    """Qwen: smaller frames are enlarged, even beyond `video_pixels`."""
-    max_frame_pixels: PositiveInt = 768 * _PIXELS_PER_TOKEN
-    """Qwen: larger frames are shrunk."""
-    min_image_pixels: PositiveInt | None = None
-    """Qwen: smaller images are enlarged. Unset: the processor's own."""
-    max_image_pixels: PositiveInt | None = None
-    """Larger images are shrunk; for SmolVLM2, to a square of whole tiles that is no larger. Unset: the processor's."""
-    cache_gb: Annotated[NonNegativeFloat, UNKEYED] = 20.0
-    """Decoded frames and a frozen tower's features are kept on disk up to this size. The longest unused go first."""
-
-    @model_validator(mode="after")
-    def _bounds_are_ordered(self) -> Self:
-        for name in ("frame_pixels", "image_pixels"):
-            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
-            if low and high and low > high:
-                raise ValueError(f"min_{name} ({low}) is above max_{name} ({high})")
-        return self
-
-
-# MERGED: The options of a reward that is a model.
-Block = TypeVar("Block", bound=Section)
-
-TO_BE_TRAINED = "align:"
-"""Starts the name of a model that a later stage makes."""
-
-
 class ModelOptions(Section):
     center: float | None = None
     scale: PositiveFloat | None = None
@@ -281,7 +265,7 @@ def model_options(part: RewardPart) -> ModelOptions:
 
 
 def model_prompt(part: RewardPart, policy: PromptConfig) -> PromptConfig:
-    """The model is asked what the policy was asked, but in its own chat template."""
+    """Return a reward model's prompt settings. It is asked what the policy was asked, in its own chat template."""
     cut = ("max_tokens", "truncation") if policy.truncation not in (None, "error") else ()
     shared = policy.model_dump(include={"system", "template", "chat_template_args", *cut})
     return _validated(PromptConfig, shared | model_options(part).prompt, "options.prompt")
@@ -296,3 +280,12 @@ def _validated(kind: type[Block], values: dict[str, Any], key: str) -> Block:
         if problem["type"] == "extra_forbidden":
             cause = f"a model has no such option. {did_you_mean(names[0], kind.model_fields)}"
         raise BadInput(f"{'.'.join(['reward', key, *names])}: {cause}") from None
+
+
+class GradingConfig(Section):
+    timeout_seconds: PositiveFloat = 60.0
+    """A reward function that takes longer over one call is killed, and the rollout is left ungraded."""
+    max_failed_share: Annotated[float, Field(ge=0, le=1), UNKEYED] = 0.5
+    """A stage fails when more than this share of its rollouts cannot be graded."""
+    concurrency: Annotated[PositiveInt, UNKEYED] = 1
+    """The most calls of reward functions that a worker has under way at once, each in a process of its own."""

@@ -1,4 +1,4 @@
-"""Settings of the train stage."""
+"""Settings of the train stage, including those that only PPO reads."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -26,51 +26,9 @@ from filterloop.config.section import (
 )
 from filterloop.config.task import DataConfig, Sources, as_files
 
-# MERGED: Settings that only PPO reads.
 NEW_CRITIC = "policy"
 PTX_FILES = "train.ppo.ptx.data"
 _Rate = Annotated[float, Field(ge=0, le=1)]
-
-
-class PtxConfig(Section):
-    data: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, UNKEYED, SOURCES, WHOLE_LOOP] = None
-    """Prompts with replies to imitate, in files that are named as for `data.train`. Unset: no PTX."""
-    weight: PositiveFloat = 16.0
-    """With PTX, the actor follows (its own loss + this times the cross-entropy) / 2."""
-    examples_per_update: PositiveInt | None = None
-    """Unset: as many as an update has prompts."""
-    limit: Annotated[PositiveInt | None, UNKEYED, WHOLE_LOOP] = 25_000
-    """Use at most this many examples, counted from the top."""
-    media_root: Annotated[str | None, UNKEYED, PATH, WHOLE_LOOP] = None
-    """The folder at which the examples' media paths start. Unset: that of each file."""
-
-    def as_data(self, loop: DataConfig) -> DataConfig:
-        """How media are fetched and judged is as in the loop's own data."""
-        shared = loop.model_dump(include={"already_cut", "max_broken_share", "url_hosts"})
-        return DataConfig(train=self.data or [], limit=self.limit, media_root=self.media_root, **shared)
-
-
-class PpoConfig(Section):
-    critic: Annotated[Annotated[str, Field(min_length=1)] | None, UNKEYED, MODEL, WHOLE_LOOP] = None
-    """The score model that the critic starts from, as a folder or `OWNER/NAME[@REVISION]`; or `policy`, for a new head
-    on the policy. Unset: the reward model, if there is one that can serve, and else `policy`."""
-    critic_learning_rate: PositiveFloat | None = None
-    """The critic's learning rate, which is constant. Unset: `train.learning_rate`."""
-    kl_weight: NonNegativeFloat = 0.02
-    """Each token's reward is lowered by this times its log-ratio to the reference. At 0 no reference is loaded."""
-    reward_clip: PositiveFloat = 50.0
-    """Each token's reward is kept within plus and minus this."""
-    gamma: _Rate = 1.0
-    """The discount for each token."""
-    gae_lambda: _Rate = 0.95
-    """At 0 an advantage rests on the critic's next value, and at 1 on all the rewards that follow."""
-    value_clip: PositiveFloat = 5.0
-    """The critic gains nothing by moving a value further than this within a step."""
-    average: Literal["seq-mean-token-mean", "token-mean", "seq-mean-token-sum"] = "seq-mean-token-mean"
-    """How token losses become an update's loss, for the actor and the critic."""
-    ptx: PtxConfig = PtxConfig()
-
-
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 _GRPO_ONLY = ("advantage", "scale_advantages", "advantage_epsilon", "kl_weight", "kl", "average")
@@ -147,6 +105,45 @@ class CarryConfig(Section):
     """Count schedule steps from the start of the loop, not of the round."""
     reference: bool = False
     """Measure KL against the starting model, not against the round's first weights."""
+
+
+class PtxConfig(Section):
+    data: Annotated[Annotated[Sources, BeforeValidator(as_files)] | None, UNKEYED, SOURCES, WHOLE_LOOP] = None
+    """Prompts with replies to imitate, in files that are named as for `data.train`. Unset: no PTX."""
+    weight: PositiveFloat = 16.0
+    """With PTX, the actor follows (its own loss + this times the cross-entropy) / 2."""
+    examples_per_update: PositiveInt | None = None
+    """Unset: as many as an update has prompts."""
+    limit: Annotated[PositiveInt | None, UNKEYED, WHOLE_LOOP] = 25_000
+    """Use at most this many examples, counted from the top."""
+    media_root: Annotated[str | None, UNKEYED, PATH, WHOLE_LOOP] = None
+    """The folder at which the examples' media paths start. Unset: that of each file."""
+
+    def as_data(self, loop: DataConfig) -> DataConfig:
+        """Return PTX's data settings. Media are fetched and checked as in the loop's own data."""
+        shared = loop.model_dump(include={"already_cut", "max_broken_share", "url_hosts"})
+        return DataConfig(train=self.data or [], limit=self.limit, media_root=self.media_root, **shared)
+
+
+class PpoConfig(Section):
+    critic: Annotated[Annotated[str, Field(min_length=1)] | None, UNKEYED, MODEL, WHOLE_LOOP] = None
+    """The score model that the critic starts from, as a folder or `OWNER/NAME[@REVISION]`; or `policy`, for a new head
+    on the policy. Unset: the reward model, if there is one that can serve, and else `policy`."""
+    critic_learning_rate: PositiveFloat | None = None
+    """The critic's learning rate, which is constant. Unset: `train.learning_rate`."""
+    kl_weight: NonNegativeFloat = 0.02
+    """Each token's reward is lowered by this times its log-ratio to the reference. At 0 no reference is loaded."""
+    reward_clip: PositiveFloat = 50.0
+    """Each token's reward is kept within plus and minus this."""
+    gamma: _Rate = 1.0
+    """The discount for each token."""
+    gae_lambda: _Rate = 0.95
+    """At 0 an advantage rests on the critic's next value, and at 1 on all the rewards that follow."""
+    value_clip: PositiveFloat = 5.0
+    """The critic gains nothing by moving a value further than this within a step."""
+    average: Literal["seq-mean-token-mean", "token-mean", "seq-mean-token-sum"] = "seq-mean-token-mean"
+    """How token losses become an update's loss, for the actor and the critic."""
+    ptx: PtxConfig = PtxConfig()
 
 
 class TrainConfig(Section):
@@ -226,7 +223,7 @@ class TrainConfig(Section):
         return {name: value for name, value in super().keyed().items() if name != "ppo" or self.algorithm == "ppo"}
 
     def unread_settings(self) -> list[str]:
-        """Returns the settings that were changed, but belong to the other algorithm."""
+        """Return the settings that were changed, but belong to the other algorithm."""
         if self.algorithm == "grpo":
             return ["train.ppo"] if self.ppo != PpoConfig() else []
         return [f"train.loss.{name}" for name in self.loss.model_dump(exclude_defaults=True) if name in _GRPO_ONLY]

@@ -9,7 +9,7 @@ import yaml
 
 _MOST_LEVELS = 50
 _MOST_REPEATED_CHARACTERS = 1_000_000
-# About what the smallest value takes once it is written out with its indentation.
+# The smallest value takes about this many characters once it is written out with its indentation.
 _CHARACTERS_PER_VALUE = 10
 
 
@@ -84,12 +84,12 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
 
 
 def yaml_text(value: object) -> str:
-    """Text that `parse_yaml` reads back as the same value."""
+    """Return text that `parse_yaml` reads back as the same value."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False)
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """Raises ValueError, naming the line."""
+    """Parse YAML, or raise a ValueError that names the line."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -1,4 +1,4 @@
-"""From rollouts on held-out samples to a model's score."""
+"""A model's score from its rollouts on held-out samples, and the metrics of temporal grounding."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,11 +17,50 @@ from filterloop.rewards.answers.tags import Turn
 from filterloop.rewards.builtin import mode_of, span_of
 from filterloop.rewards.functions import Attempt
 
-# MERGED: Temporal grounding's figures, in percent, as Time-R1 reports them.
 _THRESHOLDS = (0.3, 0.5, 0.7)
 
 
+def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) -> Evaluation:
+    rollouts: pd.DataFrame = read_table(rollouts_file, ["sample_id", "set", "source", "score"]).to_pandas()
+    samples = rollouts.groupby(["set", "sample_id"], as_index=False).agg({"score": "mean", "source": "first"})
+    sets = _means(samples["score"], samples["set"])
+    sourced = samples.dropna(subset="source")
+    return Evaluation(
+        score=overall_score(sets, deciding_sets),
+        sets=sets,
+        sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
+        ungraded_samples=int(samples["score"].isna().sum()),
+    )
+
+
+def paired_scores(rollouts_files: Sequence[Path], deciding_sets: Sequence[str] | None) -> list[float | None]:
+    """Return each model's score on the samples graded for all of them, so that losing a hard sample is no gain."""
+    tables = (read_table(file, ["set", "sample_id", "score"]).to_pandas() for file in rollouts_files)
+    graded = pd.concat([table.groupby(["set", "sample_id"])["score"].mean() for table in tables], axis=1)
+    graded = graded.where(graded.notna().all(axis=1), axis=0)
+    sets = pd.Series(graded.index.get_level_values("set"), graded.index)
+    return [overall_score(_means(scores, sets), deciding_sets) for _, scores in graded.items()]
+
+
+def overall_score(sets: Mapping[str, float | None], deciding_sets: Sequence[str] | None) -> float | None:
+    """Return the mean over sets of the mean over samples, so that a large set does not drown a small one."""
+    deciding = [sets.get(name) for name in deciding_sets or sets]
+    known = [score for score in deciding if score is not None]
+    return round(fmean(known), 12) if known and len(known) == len(deciding) else None
+
+
+def measure(rollouts_file: Path, samples_file: Path, config: Config) -> Evaluation:
+    """Return the result of `evaluate`, with the task's own metrics added."""
+    metrics = span_metrics(rollouts_file, samples_file, config.reward)
+    return evaluate(rollouts_file).model_copy(update={"task_metrics": metrics})
+
+
+def _means(scores: "pd.Series[float]", labels: "pd.Series[str]") -> dict[str, float | None]:
+    return {str(label): None if pd.isna(mean) else float(mean) for label, mean in scores.groupby(labels).mean().items()}
+
+
 def grounding_figures(overlaps: Sequence[float]) -> dict[str, float]:
+    """Return mIoU and the recalls in percent, as Time-R1 reports them."""
     figures = {"mIoU": 100 * fmean(overlaps)}
     figures |= {f"R1@{least}": 100 * fmean(overlap > least for overlap in overlaps) for least in _THRESHOLDS}
     return figures | {"avg": fmean(figures.values())}
@@ -32,7 +71,7 @@ def span_metrics(rollouts_file: Path, samples_file: Path, reward: Sequence[Rewar
 
 
 def span_figures(rollouts: Iterable[Mapping[str, Any]], samples_file: Path, reward: Sequence[RewardPart]) -> Metrics:
-    """Of the samples that `iou` or `iou_v2` grades. The IoU is the plain one, and an answer with no span counts 0."""
+    """Return metrics of the samples that `iou` or `iou_v2` grades, by plain IoU. An answer with no span counts 0."""
     parts = [part for part in reward if part.name in ("iou", "iou_v2")]
     if not parts:
         return {}
@@ -53,42 +92,3 @@ def span_figures(rollouts: Iterable[Mapping[str, Any]], samples_file: Path, rewa
 
 def _rows(rollouts_file: Path) -> Iterator[dict[str, Any]]:
     return (row for batch in read_batches(rollouts_file) for row in batch.to_pylist())
-
-
-def evaluate(rollouts_file: Path, deciding_sets: Sequence[str] | None = None) -> Evaluation:
-    rollouts: pd.DataFrame = read_table(rollouts_file, ["sample_id", "set", "source", "score"]).to_pandas()
-    samples = rollouts.groupby(["set", "sample_id"], as_index=False).agg({"score": "mean", "source": "first"})
-    sets = _means(samples["score"], samples["set"])
-    sourced = samples.dropna(subset="source")
-    return Evaluation(
-        score=overall_score(sets, deciding_sets),
-        sets=sets,
-        sources=_means(sourced["score"], sourced["set"] + "/" + sourced["source"]),
-        ungraded_samples=int(samples["score"].isna().sum()),
-    )
-
-
-def paired_scores(rollouts_files: Sequence[Path], deciding_sets: Sequence[str] | None) -> list[float | None]:
-    """Each model's score on the samples that were graded for all of them. Leaving out a hard one is no gain."""
-    tables = (read_table(file, ["set", "sample_id", "score"]).to_pandas() for file in rollouts_files)
-    graded = pd.concat([table.groupby(["set", "sample_id"])["score"].mean() for table in tables], axis=1)
-    graded = graded.where(graded.notna().all(axis=1), axis=0)
-    sets = pd.Series(graded.index.get_level_values("set"), graded.index)
-    return [overall_score(_means(scores, sets), deciding_sets) for _, scores in graded.items()]
-
-
-def overall_score(sets: Mapping[str, float | None], deciding_sets: Sequence[str] | None) -> float | None:
-    """The mean over sets of the mean over samples, so that a large set does not drown a small one."""
-    deciding = [sets.get(name) for name in deciding_sets or sets]
-    known = [score for score in deciding if score is not None]
-    return round(fmean(known), 12) if known and len(known) == len(deciding) else None
-
-
-def measure(rollouts_file: Path, samples_file: Path, config: Config) -> Evaluation:
-    """`evaluate`, with the task's own figures."""
-    metrics = span_metrics(rollouts_file, samples_file, config.reward)
-    return evaluate(rollouts_file).model_copy(update={"task_metrics": metrics})
-
-
-def _means(scores: "pd.Series[float]", labels: "pd.Series[str]") -> dict[str, float | None]:
-    return {str(label): None if pd.isna(mean) else float(mean) for label, mean in scores.groupby(labels).mean().items()}

@@ -31,7 +31,7 @@ def require_feasible(config: Config) -> None:
 
 
 def require_scorable(config: Config) -> None:
-    """For a run that neither trains nor filters. The settings of a game have no reward."""
+    """Check the settings of a run that neither trains nor filters. A game's settings have no reward."""
     if config.reward or config.evaluate:
         _check_reward(config)
     _check_selection(config)

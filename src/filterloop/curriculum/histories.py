@@ -1,4 +1,4 @@
-"""Samples' ways through a run, read from the stages' files."""
+"""Each sample's history through a run, read from the stages' files."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ NOT_SCORED = "not_scored"
 
 
 def find_sample(summary: RunSummary, sample_id: str) -> Sample:
-    """A training sample before a held-out one, since ids are unique only within a set."""
+    """Find a sample by its id, in the training set first, since ids are unique only within a set."""
     if not (folder := stage_folder(summary, None, "intake")):
         raise BadInput(f"Run {summary.run} has not taken in its data yet.")
     splits = Splits(folder)
@@ -31,7 +31,7 @@ def find_sample(summary: RunSummary, sample_id: str) -> Sample:
         if sample_id in read_ids(splits.file(split)):
             return read_samples(splits.file(split), [sample_id])[0]
     ids = read_ids(splits.first_pool)[:_MOST_IDS_TO_SUGGEST_FROM]
-    aside = f" It set {summary.set_aside} rows aside; `filterloop check` says why." * bool(summary.set_aside)
+    aside = f" It set {summary.set_aside} rows aside; `filterloop check` says why." if summary.set_aside else ""
     raise BadInput(f"Run {summary.run} has no sample {sample_id!r}.{aside} {_hint(sample_id, ids)}")
 
 
@@ -45,11 +45,11 @@ class RoundFiles:
     scoring: Path
     scored: ScoreFolder
     filtered: FilterFolder | None
-    """None in a run that only scores."""
+    """A run that only scores has no filter stage."""
 
     @classmethod
     def find(cls, summary: RunSummary, number: int | None) -> Self | None:
-        """None until its last stage has run."""
+        """Return the round's files, or None until its last stage has run."""
         filtered, scored = (stage_folder(summary, number, name) for name in ("filter", "score"))
         if not (scored and (filtered or summary.only_scores)):
             return None
@@ -80,7 +80,7 @@ class RoundFiles:
             for batch in read_batches(file):
                 for row in batch.filter(pc.is_in(batch["sample_id"], wanted)).to_pylist():
                     latest = Example.model_validate(row | {"made_for": made_for})
-                    found[row["sample_id"]] = _most_telling([latest, *found[row["sample_id"]]])
+                    found[row["sample_id"]] = _most_informative([latest, *found[row["sample_id"]]])
         return found
 
 
@@ -91,7 +91,7 @@ class Statuses:
         self._earlier = pd.DataFrame({"id": [], "status": []}, dtype=str)
 
     def judge(self, files: RoundFiles, ledger: pd.DataFrame) -> pd.DataFrame:
-        """The ledger with that status, which is `not_scored` where nothing is known."""
+        """Return the ledger with the status to show, which is `not_scored` where nothing is known."""
         reason = ledger["reason"]
         status = ledger["status"].where(ledger["score"].notna() | (ledger["status"] == "broken"), NOT_SCORED)
         # A policy may draw the line elsewhere than at 0 and 1, and its line is the one that moves samples.
@@ -105,7 +105,7 @@ class Statuses:
 
 
 class Histories:
-    """Of some samples. Rounds are added in their order."""
+    """The histories of some samples. Rounds are added in their order."""
 
     def __init__(self, ids: Sequence[str]) -> None:
         self.rounds: dict[str, list[SampleRound]] = {sample_id: [] for sample_id in ids}
@@ -118,8 +118,8 @@ class Histories:
         rows = self._statuses.judge(files, ledger[ledger["id"].isin(self.rounds)])
         for row in rows.astype(object).where(rows.notna(), None).to_dict("records"):
             name = row["id"]
-            told = {"round": files.number, "refused": files.refused, "was_in_pool": self._is_in_pool[name]}
-            self.rounds[name].append(SampleRound.model_validate({**row, **told, "examples": examples[name]}))
+            facts = {"round": files.number, "refused": files.refused, "was_in_pool": self._is_in_pool[name]}
+            self.rounds[name].append(SampleRound.model_validate({**row, **facts, "examples": examples[name]}))
             if not files.refused:
                 self._is_in_pool[name] = row["kept"]
 
@@ -129,7 +129,7 @@ def round_numbers(summary: RunSummary) -> Iterator[int | None]:
 
 
 def rounds_of(summary: RunSummary, sample_id: str) -> list[SampleRound]:
-    """Each round whose last stage has run."""
+    """Return the sample's record in each round whose last stage has run."""
     histories = Histories([sample_id])
     for number in round_numbers(summary):
         if files := RoundFiles.find(summary, number):
@@ -143,7 +143,7 @@ def _hint(sample_id: str, ids: Sequence[str]) -> str:
 
 
 def stage_folder(summary: RunSummary, number: int | None, name: str) -> Path | None:
-    """The first of its kind: a fork lists its own intake before the one that it inherits."""
+    """Return the first such stage's folder. A fork lists its own intake before the one that it inherits."""
     stages = [s for s in summary.stages if (s.round, s.name, s.subject) == (number, name, None) and s.path]
     if not (stage := next((s for s in stages if s.state in ("computed", "cached")), None)):
         return None
@@ -152,8 +152,8 @@ def stage_folder(summary: RunSummary, number: int | None, name: str) -> Path | N
     return Path(str(stage.path))
 
 
-def _most_telling(examples: Sequence[Example]) -> list[Example]:
-    """The best, the worst and one that could not be graded. Of equals, the first."""
+def _most_informative(examples: Sequence[Example]) -> list[Example]:
+    """Return the best example, the worst, and one that could not be graded. Of equal ones, take the first."""
     graded = [example for example in examples if example.score is not None]
     ends = [end(graded, key=lambda example: example.score or 0) for end in (max, min)] if graded else []
     return list(dict.fromkeys([*ends, *[example for example in examples if example.score is None][:1]]))

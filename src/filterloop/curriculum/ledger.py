@@ -1,4 +1,4 @@
-"""The ledger: a row for every training sample, with what a round saw of it, its score and the decision."""
+"""The ledger: a row for every training sample, with its rollouts' counts, its score and the filter's decision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from filterloop.kernels.stats import wilson_interval
 from filterloop.records.samples import Ids, id_array, places_of
 from filterloop.records.stored import read_table, write_table
 
-# MERGED: From rollouts to one score per sample.
 TALLIED_COLUMNS = ["sample_id", "score", "finish_reason"]
+_JUDGEMENT = ["score", "low", "high", "status"]
 
 
 @dataclass(frozen=True)
 class Tally:
-    """For each sample. Only task scores count, and an ungraded rollout is missing, not wrong."""
+    """The counts of each sample's rollouts. Only task scores count, and an ungraded rollout is missing, not wrong."""
 
     rollouts: Floats
     graded: Floats
@@ -37,10 +37,10 @@ class Tally:
         return cls(*(np.bincount(bins, weights, len(ids) + 1)[1:].astype(float) for weights in addends))
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Tally(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def at(self, places: NDArray[np.int64]) -> "Tally":
-        """A place of -1 has no rollouts."""
+        """Return the tally of the samples at these indices. An index of -1 has no rollouts."""
         return Tally(*(np.append(counts, 0)[places] for counts in vars(self).values()))
 
     def table(self, ids: Ids) -> pd.DataFrame:
@@ -61,17 +61,14 @@ class Tally:
 
 
 def first_that_holds(cases: Sequence[tuple[str, ArrayLike]], otherwise: str) -> "pd.Series[str]":
-    """As np.select, without making a Python string for each of a million samples."""
+    """Work like np.select, without making a Python string for each of a million samples."""
     numbers = np.select([np.asarray(holds) for _, holds in cases], list(range(len(cases))), len(cases))
     labels: pd.Series[str] = pa.array([*(label for label, _ in cases), otherwise]).take(numbers).to_pandas()
     return labels
 
 
-_JUDGEMENT = ["score", "low", "high", "status"]
-
-
 def with_training(scores: pd.DataFrame, training: Sequence[Path], scoring: Path, ids: Ids) -> pd.DataFrame:
-    """Returns all that was seen of every sample. Where the policy read a score, that one stands."""
+    """Return all that was seen of every sample. Where the policy read a score, that one stands."""
     return with_judgement(observed(training, tally_file(scoring, ids), ids), scores)
 
 

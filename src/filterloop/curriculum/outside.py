@@ -14,7 +14,7 @@ _OF_THE_PROMPT = ("prompt.chat_template", "prompt.chat_template_args", "prompt.s
 
 
 def passed_settings(config: Config) -> dict[str, Any]:
-    """The value of each setting that the command names."""
+    """Return the value of each setting that the command names."""
     values = {}
     for name in sorted(placeholders_in(config.train.outside.command or []) - set(NAMES)):
         value: Any = config.model_dump(mode="json")
@@ -42,12 +42,12 @@ def require_usable(config: Config) -> None:
 
 
 def describe_unheeded(config: Config) -> str | None:
-    """A warning of settings that were changed in vain."""
+    """Return a warning of the changed settings that the outside trainer never gets."""
     outside = config.train.outside
     named = placeholders_in(outside.command or [])
     heeded = (*_HEEDED, *named, *(("train.steps", "train.epochs") if "steps" in named else ()))
     changed = [name for name, _ in flatten(config.train.keyed(), "train.")]
-    of_the_prompt = _OF_THE_PROMPT + ("prompt.system", "prompt.template") * (outside.data == "original")
+    of_the_prompt = _OF_THE_PROMPT + (("prompt.system", "prompt.template") if outside.data == "original" else ())
     changed += [name for name in of_the_prompt if name.removeprefix("prompt.") in config.prompt.keyed()]
     if not (unheeded := [name for name in changed if not f"{name}.".startswith(tuple(f"{h}." for h in heeded))]):
         return None
@@ -57,6 +57,6 @@ def describe_unheeded(config: Config) -> str | None:
 
 
 def describe_round(config: Config) -> str:
-    """For `check`."""
+    """Return what `check` prints about an outside trainer's round."""
     command = f"Each round is trained by: {shlex.join(config.train.outside.command or [])}"
     return "\n".join(filter(None, (command, describe_unheeded(config))))

@@ -30,7 +30,7 @@ from filterloop.records.stored import read_table
 Digest = Callable[[Path], str]
 Inputs = dict[str, Any]
 Wave = Callable[[Iterable[GroupRequest]], Iterator[pa.Table]]
-"""Generates and grades some requests, and yields their rollouts in order."""
+"""A function that generates and grades some requests, and yields their rollouts in order."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ScoringPlan:
         return self.later_rollouts(pool_size)
 
     def later_rollouts(self, pool_size: int) -> int:
-        """Returns the most rollouts that `later_waves` will ask for."""
+        """Return the most rollouts that `later_waves` will ask for."""
         return 0
 
     def first_wave(self, samples: Path, ids: Path, round_number: int | None) -> Iterable[GroupRequest]:
@@ -58,7 +58,7 @@ class ScoringPlan:
         wave: Wave,
         keep: Callable[[pa.Table], None],
     ) -> None:
-        """Asks for more rollouts in the light of earlier ones, and passes them all to `keep`."""
+        """Ask for more rollouts in the light of earlier ones, and pass them all to `keep`."""
 
     def inputs(self, digest: Digest, samples: Path, ids: Path, history: History, pool_size: int) -> Inputs:
         return {"pool": None, "score": None}
@@ -93,7 +93,7 @@ class FilterPolicy:
         return (FixedScoring if load_rule(self.config.filter.policy).reads_scores else ScoringPlan)(self.config)
 
     def steering(self, history: History) -> History | None:
-        """Returns what training draws each step's samples by, or None if it takes the pool in order."""
+        """Return what training draws each step's samples by, or None if it takes the pool in order."""
         return None
 
     def train_inputs(self, digest: Digest, history: History) -> Inputs:
@@ -102,7 +102,7 @@ class FilterPolicy:
     def write_scores(
         self, output: ScoreFolder, history: History, scoring_rollouts: Path, scored_ids: Path, all_ids: Path
     ) -> dict[str, float]:
-        """Returns the stage's metrics."""
+        """Write each sample's score, and return the stage's metrics."""
         ids, scored = ids_in(all_ids), ids_in(scored_ids)
         in_scoring = tally_file(scoring_rollouts, ids)
         scores = in_scoring.at(places_of(scored, ids)).table(scored)
@@ -114,13 +114,13 @@ class FilterPolicy:
         return {}
 
     def evidence_after(self, history: History, scored: ScoreFolder) -> tuple[Path, ...]:
-        """Returns the files of evidence that the next round starts with."""
+        """Return the files of evidence that the next round starts with."""
         return history.evidence
 
     def choose(
         self, scores: pd.DataFrame, ids: Ids, similarity: Path | None, seed: int
     ) -> tuple[list[str], pd.DataFrame]:
-        """Returns the next pool, in order, and a table of id, kept and reason for all of `ids`."""
+        """Return the next pool, in order, and a table of id, kept and reason for all of `ids`."""
         return filter_samples(scores, ids, self.config.filter, seed)
 
     def filter_inputs(self, digest: Digest, similarity: Path | None) -> Inputs:

@@ -1,4 +1,4 @@
-"""Each filter policy's rule for a table of scores: which samples make the next pool, and in what order."""
+"""Each filter policy's rule for choosing and ordering the next pool, and the reason recorded for every sample."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from filterloop.records.stored import read_table
 
 _TIME_R1_HIGHEST = 0.7
 _USUAL_GROUP_SIZE = 8
+KEPT = "kept"
 
 
 def _any_score(score: Any, settings: FilterConfig) -> Any:
@@ -29,7 +30,7 @@ def _any_score(score: Any, settings: FilterConfig) -> Any:
 @dataclass(frozen=True)
 class Rule:
     choose: Callable[[pd.DataFrame, FilterConfig, np.random.Generator], list[str]]
-    """Picks and orders ids from the rows that are neither broken, too hard nor too easy."""
+    """This picks and orders ids from the rows that are neither broken, too hard nor too easy."""
     too_hard: Callable[[Any, FilterConfig], Any] = _any_score
     too_easy: Callable[[Any, FilterConfig], Any] = _any_score
     reads_scores: bool = True
@@ -38,7 +39,7 @@ class Rule:
 
 
 def _draw(rows: pd.DataFrame, log_weights: Any, settings: FilterConfig, rng: np.random.Generator) -> list[str]:
-    """Draws at most max_samples rows, in their present order, on which the draw does not depend."""
+    """Draw at most max_samples rows, in their present order, on which the draw does not depend."""
     by_id = rows[["id"]].assign(log_weight=log_weights).sort_values("id")
     drawn = weighted_draw(by_id["log_weight"].to_numpy(float), settings.max_samples or len(rows), rng)
     return by_id["id"].iloc[drawn].sort_index().tolist()
@@ -114,7 +115,7 @@ def load_rule(name: str) -> Rule:
 
 
 def easiest_first(samples: Sequence[Sample], scores_file: Path | None) -> list[str]:
-    """Sorts by the latest score, or else by the row's `prior_score`. Samples with neither come last."""
+    """Sort by the latest score, or else by the row's `prior_score`. Samples with neither come last."""
     rows = read_table(scores_file, ["id", "score"]).to_pylist() if scores_file else []
     latest = {row["id"]: row["score"] for row in rows}
 
@@ -125,14 +126,10 @@ def easiest_first(samples: Sequence[Sample], scores_file: Path | None) -> list[s
     return [sample.id for sample in sorted(samples, key=ease, reverse=True)]
 
 
-# MERGED: Applying a policy, with a decision and a reason for every training sample.
-KEPT = "kept"
-
-
 def filter_samples(
     scores: pd.DataFrame, all_ids: Ids, settings: FilterConfig, seed: int
 ) -> tuple[list[str], pd.DataFrame]:
-    """The next pool, in order, and a table of id, kept and reason for `all_ids`."""
+    """Return the next pool, in order, and a table of id, kept and reason for `all_ids`."""
     policy = load_rule(settings.policy)
     scores = scores.reset_index(drop=True)
     score = scores["score"].to_numpy(float)

@@ -14,7 +14,7 @@ class Standing(Record):
     """The validation scores that a round is judged against. None where nothing has been measured."""
 
     current: float | None = None
-    """Of the checkpoint that the round starts from."""
+    """The score of the checkpoint that the round starts from."""
     best: float | None = None
     last_gain: float | None = None
     rounds_without_gain: int = 0

@@ -1,4 +1,8 @@
-"""Signs that a run is going wrong. Each is a headline, a colon, the figure, and the setting to change."""
+"""Warnings that a run is going wrong, and the counts that they judge.
+
+Each warning is a headline, a colon, the figure, and the setting to change. The counts come from the steps' metrics
+while a round trains, and from its rollouts afterwards.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,14 +36,19 @@ _SMALLEST_POOL_SHARE = 0.1
 _SMALLEST_FALL = 0.02
 _STANDARD_ERRORS = 2
 _NEARLY_GUESSING = 0.95
+RECENT_STEPS = 20
+_COLUMNS = ["sample_id", "step", "finish_reason", "reward", "score", "error"]
+_LONGEST_ERROR = 200
+# An outside trainer on TRL reports the same shares under these names.
+_IN_TRL = {"truncated": "completions/clipped_ratio", "equal_groups": "frac_reward_zero_std"}
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Of some rollouts."""
+    """The counts of some rollouts."""
 
     where: str
-    """Such as `in round 2's training`."""
+    """A phrase that says which rollouts these are, such as `in round 2's training`."""
     rollouts: int
     cut_off: int
     ungraded: int
@@ -49,172 +58,7 @@ class Tally:
     score: float | None = None
     commonest_error: str | None = None
     has_one_reward: bool = False
-    """Several rollouts were graded, and all alike."""
-
-
-def headline(warning: str) -> str:
-    return warning.partition(":")[0]
-
-
-def has_warning(row: RoundSummary, kind: str) -> bool:
-    return kind in map(headline, row.warnings)
-
-
-def doubt_about_the_best(rounds: Sequence[RoundSummary], best_round: int | None, score: float | None) -> str | None:
-    """A destroyed model can win on validation by a tie or by chance. Only a later gain shows that it has recovered."""
-    ancestors = [row for row in rounds if best_round is not None and row.accepted and row.round <= best_round]
-    if last := next((row for row in reversed(ancestors) if has_warning(row, DESTROYED)), None):
-        has_recovered = last.round != best_round and score is not None and score > (last.validation or 0)
-        return None if has_recovered else "which training has probably destroyed"
-    if ancestors and all(has_warning(row, NO_UPDATE) for row in ancestors):
-        return "which has learnt nothing"
-    if ancestors and all(has_warning(row, NO_UPDATE) or has_warning(row, NO_SIGNAL) for row in ancestors):
-        return "which has learnt nothing from the reward"
-    return None
-
-
-def about_rollouts(tallies: Iterable[Tally], config: Config) -> list[str]:
-    """One of each kind, from the first tally that shows it."""
-    found: dict[str, str] = {}
-    for tally in tallies:
-        for warning in filter(None, (cut_off(tally, config), equal_rewards(tally, config), ungraded(tally))):
-            found.setdefault(headline(warning), warning)
-    return list(found.values())
-
-
-def cut_off(tally: Tally, config: Config) -> str | None:
-    if not _is_clearly_over(tally.cut_off, tally.rollouts, _MOST_CUT_OFF):
-        return None
-    own = config.train.max_completion_tokens if tally.is_of_training else None
-    return (
-        f"Most completions are cut off: {tally.cut_off / tally.rollouts:.0%} {tally.where} reached the limit of "
-        f"{own or config.prompt.max_completion_tokens} tokens. Raise {'train' if own else 'prompt'}."
-        "max_completion_tokens, or set prompt.stop if the model goes on after its answer."
-    )
-
-
-def equal_rewards(tally: Tally, config: Config) -> str | None:
-    """PPO has a critic to compare with, and learns from such groups too."""
-    if config.train.algorithm == "ppo" or not _is_clearly_over(tally.equal_groups, tally.groups, _MOST_EQUAL):
-        return None
-    advice = f"Raise train.group_size ({config.train.group_size}) or train.temperature ({config.train.temperature:g})"
-    if config.filter.policy != "adaptive":
-        advice += ", or set filter.policy to adaptive"
-    if tally.score is not None and not 0.2 < tally.score < 0.8:
-        remedy = "give data.train harder samples" if tally.score > 0.5 else "check `reward` with `filterloop grade`"
-        advice += f". The mean score is {tally.score:.2f}, so also {remedy}"
-    return (
-        f"Most groups have equal rewards: {tally.equal_groups / tally.groups:.0%} {tally.where}, and these teach "
-        f"nothing. {advice}."
-    )
-
-
-def no_update(training: Tally, config: Config, *, has_updated: bool) -> str | None:
-    """PPO's critic moves the policy even where all rewards are equal, but not towards anything."""
-    score = "" if training.score is None else f", with a mean score of {training.score:.2f}"
-    if config.train.algorithm != "ppo" and training.groups and training.equal_groups == training.groups:
-        return (
-            f"{NO_UPDATE}: all {training.groups} groups {training.where} had equal rewards{score}, so there was "
-            "nothing to learn. Check `reward` with `filterloop grade`, or raise train.group_size or train.temperature."
-        )
-    if not has_updated and config.train.outside.command:
-        return (
-            f"{NO_UPDATE}: {training.where}, the outside trainer gave back the weights that it was given. See "
-            "`filterloop logs --workers`, and check train.outside.result and its learning rate."
-        )
-    if not has_updated:
-        return (
-            f"{NO_UPDATE}: no step {training.where} had both a gradient and a learning rate. Check "
-            "train.loss.mask_truncated, which leaves out completions that are cut off, and train.schedule."
-        )
-    if training.has_one_reward:
-        return (
-            f"{NO_SIGNAL}: every rollout {training.where} had the same reward{score}. Check `reward` with "
-            "`filterloop grade`, or raise train.temperature."
-        )
-    return None
-
-
-def destroyed(round_number: int, loss_over_guessing: tuple[float, float] | None, config: Config) -> str | None:
-    """The loss has doubled, to about that of guessing or beyond. Weights that overflow give just that of guessing."""
-    before, after = loss_over_guessing or (0, 0)
-    if after < max(2 * before, _NEARLY_GUESSING):
-        return None
-    text, rate = "the best of its first rollouts", f"train.learning_rate ({config.train.learning_rate:g})"
-    if config.train.outside.command:
-        text, rate = "text from its training", "the outside trainer's learning rate"
-    return (
-        f"{DESTROYED}: in round {round_number}, its loss on {text} rose from {before:.2g} to {after:.2g} times that "
-        f"of guessing tokens at random. Lower {rate}."
-    )
-
-
-def ungraded(tally: Tally) -> str | None:
-    if tally.ungraded < _FEWEST_UNGRADED or not _is_clearly_over(tally.ungraded, tally.rollouts, _MOST_UNGRADED):
-        return None
-    cause = f" The most common cause: {tally.commonest_error}" if tally.commonest_error else ""
-    return (
-        f"The grader keeps failing: {tally.ungraded / tally.rollouts:.0%} of the rollouts {tally.where} could not be "
-        f"graded. Mend `reward`, or raise grading.timeout_seconds if it is only slow.{cause}"
-    )
-
-
-def collapsing_pool(
-    round_number: int, before: int, kept: int, dropped: Mapping[str, int], config: Config
-) -> str | None:
-    """It has halved and is under a tenth of the data, or it no longer fills a step. A cap was asked for."""
-    settings, step, total = config.filter, config.train.prompts_per_step, kept + sum(dropped.values())
-    has_plunged = 2 * kept <= before and kept < _SMALLEST_POOL_SHARE * total
-    if kept == settings.max_samples or not (has_plunged or kept < step <= total):
-        return None
-    remedies = {
-        "adaptive": f"Lower filter.min_chance ({settings.min_chance:g}), or raise filter.explore",
-        "band": "Widen filter.low and filter.high" + ", or set score.over to all" * (config.score.over != "all"),
-    }
-    advice = remedies.get(settings.policy, "Set filter.policy to adaptive, which lets dropped samples return")
-    too_few = f", fewer than a step takes ({step})" if kept < step else ""
-    return (
-        f"The pool is collapsing: round {round_number} began with {before} of the {total} samples and kept {kept}"
-        f"{too_few}. Dropped: {describe_dropped(dict(dropped))}. {advice}."
-    )
-
-
-def has_fallen(best: float, now: float, samples: int) -> bool:
-    """By more than a validation set of that size varies by chance."""
-    middle = (best + now) / 2
-    return best - now > max(_SMALLEST_FALL, sqrt(2 * middle * (1 - middle) / samples))
-
-
-def reward_without_gain(
-    round_number: int, rewards: Sequence[float], best: float, now: float, samples: int, config: Config
-) -> str | None:
-    """`rewards` has each step's mean since the checkpoint that scored `best` on these validation `samples`."""
-    half = len(rewards) // 2
-    if half < 2 or not has_fallen(best, now, samples):
-        return None
-    early, late = rewards[:half], rewards[-half:]
-    if fmean(late) - fmean(early) <= _STANDARD_ERRORS * sqrt((variance(early) + variance(late)) / half):
-        return None
-    weight = f"train.{'ppo' if config.train.algorithm == 'ppo' else 'loss'}.kl_weight"
-    undo = "" if config.select.refuse_worse else " select.refuse_worse undoes such a round."
-    return (
-        f"Training reward rises while validation falls: up to round {round_number}, the reward went from "
-        f"{fmean(early):.3f} to {fmean(late):.3f} and validation from {best:.3f} to {now:.3f}. The model may be "
-        f"overfitting, or exploiting `reward`. Lower train.learning_rate, or raise {weight}.{undo}"
-    )
-
-
-def _is_clearly_over(count: int, total: int, share: float) -> bool:
-    """A few rollouts must be further over it than many, or chance would raise an alarm in most runs."""
-    return count > share * total + _STANDARD_ERRORS * sqrt(share * (1 - share) * total)
-
-
-# MERGED: The counts that the warnings judge: from steps' metrics while a round trains, and from its rollouts afterwards.  # noqa: E501
-RECENT_STEPS = 20
-_COLUMNS = ["sample_id", "step", "finish_reason", "reward", "score", "error"]
-_LONGEST_ERROR = 200
-# An outside trainer on TRL reports the same shares under these names.
-_IN_TRL = {"truncated": "completions/clipped_ratio", "equal_groups": "frac_reward_zero_std"}
+    """Whether several rollouts were graded, and all got the same reward."""
 
 
 def tally_steps(steps: Sequence[Mapping[str, float]], settings: TrainConfig, pool_size: int, where: str) -> Tally:
@@ -261,7 +105,7 @@ def tally_rollouts(outcomes: pd.DataFrame, where: str, *, is_of_training: bool =
 
 
 def tally_training(trained: TrainFolder, settings: TrainConfig, pool_size: int, number: int) -> list[Tally]:
-    """Of a whole round and of its end. An outside trainer that grades by itself leaves only its metrics."""
+    """Tally a whole round and its last steps. An outside trainer that grades by itself leaves only its metrics."""
     whole, end = f"in round {number}'s training", f"in round {number}'s last {RECENT_STEPS} steps"
     if len(outcomes := read_outcomes(trained.all_rollouts())):
         recent = outcomes[outcomes["step"] > outcomes["step"].max() - RECENT_STEPS]
@@ -276,3 +120,160 @@ def step_rewards(trained: TrainFolder) -> list[float]:
     if len(outcomes := read_outcomes(trained.all_rollouts())):
         return list(outcomes.groupby("step")["reward"].mean().dropna())
     return [step["reward"] for step in reported_steps(trained.folder).values() if "reward" in step]
+
+
+def headline(warning: str) -> str:
+    return warning.partition(":")[0]
+
+
+def has_warning(row: RoundSummary, kind: str) -> bool:
+    return kind in map(headline, row.warnings)
+
+
+def doubt_about_the_best(rounds: Sequence[RoundSummary], best_round: int | None, score: float | None) -> str | None:
+    """A destroyed model can win on validation by a tie or by chance. Only a later gain shows that it has recovered."""
+    ancestors = [row for row in rounds if best_round is not None and row.accepted and row.round <= best_round]
+    if last := next((row for row in reversed(ancestors) if has_warning(row, DESTROYED)), None):
+        has_recovered = last.round != best_round and score is not None and score > (last.validation or 0)
+        return None if has_recovered else "which training has probably destroyed"
+    if ancestors and all(has_warning(row, NO_UPDATE) for row in ancestors):
+        return "which has learnt nothing"
+    if ancestors and all(has_warning(row, NO_UPDATE) or has_warning(row, NO_SIGNAL) for row in ancestors):
+        return "which has learnt nothing from the reward"
+    return None
+
+
+def about_rollouts(tallies: Iterable[Tally], config: Config) -> list[str]:
+    """Return one warning of each kind, from the first tally that shows it."""
+    found: dict[str, str] = {}
+    for tally in tallies:
+        for warning in filter(None, (cut_off(tally, config), equal_rewards(tally, config), ungraded(tally))):
+            found.setdefault(headline(warning), warning)
+    return list(found.values())
+
+
+def cut_off(tally: Tally, config: Config) -> str | None:
+    if not _is_clearly_over(tally.cut_off, tally.rollouts, _MOST_CUT_OFF):
+        return None
+    own = config.train.max_completion_tokens if tally.is_of_training else None
+    return (
+        f"Most completions are cut off: {tally.cut_off / tally.rollouts:.0%} {tally.where} reached the limit of "
+        f"{own or config.prompt.max_completion_tokens} tokens. Raise {'train' if own else 'prompt'}."
+        "max_completion_tokens, or set prompt.stop if the model goes on after its answer."
+    )
+
+
+def equal_rewards(tally: Tally, config: Config) -> str | None:
+    """Warn if most groups have equal rewards, except under PPO, whose critic lets it learn from them too."""
+    if config.train.algorithm == "ppo" or not _is_clearly_over(tally.equal_groups, tally.groups, _MOST_EQUAL):
+        return None
+    advice = f"Raise train.group_size ({config.train.group_size}) or train.temperature ({config.train.temperature:g})"
+    if config.filter.policy != "adaptive":
+        advice += ", or set filter.policy to adaptive"
+    if tally.score is not None and not 0.2 < tally.score < 0.8:
+        remedy = "give data.train harder samples" if tally.score > 0.5 else "check `reward` with `filterloop grade`"
+        advice += f". The mean score is {tally.score:.2f}, so also {remedy}"
+    return (
+        f"Most groups have equal rewards: {tally.equal_groups / tally.groups:.0%} {tally.where}, and these teach "
+        f"nothing. {advice}."
+    )
+
+
+def no_update(training: Tally, config: Config, *, has_updated: bool) -> str | None:
+    """PPO's critic moves the policy even where all rewards are equal, but not towards anything."""
+    score = "" if training.score is None else f", with a mean score of {training.score:.2f}"
+    if config.train.algorithm != "ppo" and training.groups and training.equal_groups == training.groups:
+        return (
+            f"{NO_UPDATE}: all {training.groups} groups {training.where} had equal rewards{score}, so there was "
+            "nothing to learn. Check `reward` with `filterloop grade`, or raise train.group_size or train.temperature."
+        )
+    if not has_updated and config.train.outside.command:
+        return (
+            f"{NO_UPDATE}: {training.where}, the outside trainer gave back the weights that it was given. See "
+            "`filterloop logs --workers`, and check train.outside.result and its learning rate."
+        )
+    if not has_updated:
+        return (
+            f"{NO_UPDATE}: no step {training.where} had both a gradient and a learning rate. Check "
+            "train.loss.mask_truncated, which leaves out completions that are cut off, and train.schedule."
+        )
+    if training.has_one_reward:
+        return (
+            f"{NO_SIGNAL}: every rollout {training.where} had the same reward{score}. Check `reward` with "
+            "`filterloop grade`, or raise train.temperature."
+        )
+    return None
+
+
+def destroyed(round_number: int, loss_over_guessing: tuple[float, float] | None, config: Config) -> str | None:
+    """Warn if the loss has doubled to about that of uniform guessing or more. Overflowed weights give just that."""
+    before, after = loss_over_guessing or (0, 0)
+    if after < max(2 * before, _NEARLY_GUESSING):
+        return None
+    text, rate = "the best of its first rollouts", f"train.learning_rate ({config.train.learning_rate:g})"
+    if config.train.outside.command:
+        text, rate = "text from its training", "the outside trainer's learning rate"
+    return (
+        f"{DESTROYED}: in round {round_number}, its loss on {text} rose from {before:.2g} to {after:.2g} times that "
+        f"of guessing tokens at random. Lower {rate}."
+    )
+
+
+def ungraded(tally: Tally) -> str | None:
+    if tally.ungraded < _FEWEST_UNGRADED or not _is_clearly_over(tally.ungraded, tally.rollouts, _MOST_UNGRADED):
+        return None
+    cause = f" The most common cause: {tally.commonest_error}" if tally.commonest_error else ""
+    return (
+        f"The grader keeps failing: {tally.ungraded / tally.rollouts:.0%} of the rollouts {tally.where} could not be "
+        f"graded. Mend `reward`, or raise grading.timeout_seconds if it is only slow.{cause}"
+    )
+
+
+def collapsing_pool(
+    round_number: int, before: int, kept: int, dropped: Mapping[str, int], config: Config
+) -> str | None:
+    """Warn if the pool has halved to under a tenth of the data, or no longer fills a step, unless it is capped."""
+    settings, step, total = config.filter, config.train.prompts_per_step, kept + sum(dropped.values())
+    has_plunged = 2 * kept <= before and kept < _SMALLEST_POOL_SHARE * total
+    if kept == settings.max_samples or not (has_plunged or kept < step <= total):
+        return None
+    remedies = {
+        "adaptive": f"Lower filter.min_chance ({settings.min_chance:g}), or raise filter.explore",
+        "band": f"Widen filter.low and filter.high{'' if config.score.over == 'all' else ', or set score.over to all'}",
+    }
+    advice = remedies.get(settings.policy, "Set filter.policy to adaptive, which lets dropped samples return")
+    too_few = f", fewer than a step takes ({step})" if kept < step else ""
+    return (
+        f"The pool is collapsing: round {round_number} began with {before} of the {total} samples and kept {kept}"
+        f"{too_few}. Dropped: {describe_dropped(dict(dropped))}. {advice}."
+    )
+
+
+def has_fallen(best: float, now: float, samples: int) -> bool:
+    """Whether the score has fallen by more than a validation set of that size varies by chance."""
+    middle = (best + now) / 2
+    return best - now > max(_SMALLEST_FALL, sqrt(2 * middle * (1 - middle) / samples))
+
+
+def reward_without_gain(
+    round_number: int, rewards: Sequence[float], best: float, now: float, samples: int, config: Config
+) -> str | None:
+    """`rewards` has each step's mean since the checkpoint that scored `best` on these validation `samples`."""
+    half = len(rewards) // 2
+    if half < 2 or not has_fallen(best, now, samples):
+        return None
+    early, late = rewards[:half], rewards[-half:]
+    if fmean(late) - fmean(early) <= _STANDARD_ERRORS * sqrt((variance(early) + variance(late)) / half):
+        return None
+    weight = f"train.{'ppo' if config.train.algorithm == 'ppo' else 'loss'}.kl_weight"
+    undo = "" if config.select.refuse_worse else " select.refuse_worse undoes such a round."
+    return (
+        f"Training reward rises while validation falls: up to round {round_number}, the reward went from "
+        f"{fmean(early):.3f} to {fmean(late):.3f} and validation from {best:.3f} to {now:.3f}. The model may be "
+        f"overfitting, or exploiting `reward`. Lower train.learning_rate, or raise {weight}.{undo}"
+    )
+
+
+def _is_clearly_over(count: int, total: int, share: float) -> bool:
+    """Whether `count` exceeds that share by more than chance, which would otherwise raise an alarm in most runs."""
+    return count > share * total + _STANDARD_ERRORS * sqrt(share * (1 - share) * total)

@@ -1,4 +1,4 @@
-"""Reads the data, and sets aside the rows that the prompt, the model or the reward cannot take."""
+"""The intake worker: it reads the data and sets aside the rows that the prompt, the model or the reward cannot take."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -36,37 +36,6 @@ from filterloop.records.samples import Sample, stream_samples, write_pool
 from filterloop.records.stored import read_table
 from filterloop.rewards.builtin import why_ungradable
 from filterloop.rewards.grader import Grader
-
-
-# MERGED: Chooses the reader for an intake job.
-def reader_for(job: IntakeJob, check: SampleCheck, **options: Any) -> SplitReader:
-    """The options are those of `SampleReader`."""
-    data, align, pairs = job.config.data, job.config.align, Splits(job.pairs) if job.pairs else None
-    if not job.replies:
-        if pairs and align:
-            return AlignedPromptReader(data, check, align, pairs, **options)
-        return SplitReader(data, check, **options)
-    if job.replies.separator:
-        return StepReader(data, job.replies.separator, check, **options)
-    if job.replies.kind == "examples":
-        return ExampleReader(data, refusing(stream_samples(pairs.file("test")), check) if pairs else check, **options)
-    if isinstance(data.test, list):
-        held_out = PairReader(data, **options).samples("test", "test", data.test)
-        check = refusing(held_out, check)
-    return AlignedPairReader(data, check, **options)
-
-
-@contextmanager
-def naming_the_setting(job: IntakeJob) -> Iterator[None]:
-    """Makes errors name the job's own setting, since readers blame `data.train` or `data.test` for every file."""
-    try:
-        yield
-    except BadInput as error:
-        names = {"data.train": job.replies.setting, "data.test": "align.held_out"} if job.replies else {}
-        for ours, theirs in names.items():
-            if str(error).startswith(ours):
-                raise BadInput(theirs + str(error).removeprefix(ours)) from None
-        raise
 
 
 def run(job: IntakeJob, folder: JobFolder) -> None:
@@ -116,8 +85,38 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
     ).write(splits.report_file)
 
 
+def reader_for(job: IntakeJob, check: SampleCheck, **options: Any) -> SplitReader:
+    """Choose the reader for an intake job. The options are those of `SampleReader`."""
+    data, align, pairs = job.config.data, job.config.align, Splits(job.pairs) if job.pairs else None
+    if not job.replies:
+        if pairs and align:
+            return AlignedPromptReader(data, check, align, pairs, **options)
+        return SplitReader(data, check, **options)
+    if job.replies.separator:
+        return StepReader(data, job.replies.separator, check, **options)
+    if job.replies.kind == "examples":
+        return ExampleReader(data, refusing(stream_samples(pairs.file("test")), check) if pairs else check, **options)
+    if isinstance(data.test, list):
+        held_out = PairReader(data, **options).samples("test", "test", data.test)
+        check = refusing(held_out, check)
+    return AlignedPairReader(data, check, **options)
+
+
+@contextmanager
+def naming_the_setting(job: IntakeJob) -> Iterator[None]:
+    """Make errors name the job's own setting, since readers blame `data.train` or `data.test` for every file."""
+    try:
+        yield
+    except BadInput as error:
+        names = {"data.train": job.replies.setting, "data.test": "align.held_out"} if job.replies else {}
+        for ours, theirs in names.items():
+            if str(error).startswith(ours):
+                raise BadInput(theirs + str(error).removeprefix(ours)) from None
+        raise
+
+
 def _ids_in(file: Path) -> list[str]:
-    """It holds rollouts, or a pool."""
+    """Return the sample ids in a file of rollouts or in a pool."""
     column = "sample_id" if "sample_id" in pq.read_schema(file).names else "id"
     return list(read_table(file, [column])[column].unique().to_pylist())
 
@@ -144,7 +143,7 @@ class _SampleCheck:
         if self._limit is not None and len(prompt.tokens) > self._limit:
             reason = f"the prompt is longer than {self._limit} tokens ({self._limit_name})"
             size = f"{len(prompt.tokens)} tokens"
-            size += f", {sum(shown.tokens for shown in prompt.media)} of them for media" * bool(prompt.media)
+            size += f", {sum(shown.tokens for shown in prompt.media)} of them for media" if prompt.media else ""
             if self._config.prompt.truncation == "error":
                 raise BadInput(f"{reason}: {size}. Unset prompt.truncation to set such rows aside.")
             raise Unusable(reason, size)
@@ -158,7 +157,7 @@ class _SampleCheck:
 
 
 def _prompt_limit(config: IntakeSpec, codec: PromptCodec) -> tuple[int | None, str]:
-    """The most tokens that a prompt may have, and what sets that limit."""
+    """Return the most tokens that a prompt may have, and what sets that limit."""
     prompt = config.prompt
     if codec.context_tokens is None:
         return prompt.max_tokens, "prompt.max_tokens"

@@ -88,7 +88,7 @@ class SampleReader:
         return (sample for sample, _ in self.samples_with_origins(split, name, sources))
 
     def samples_with_origins(self, split: str, name: str, sources: Sources) -> Iterator[tuple[Sample, RowRef]]:
-        """Yields each sample with its source row. The file index runs through the files of all sources."""
+        """Yield each sample with its source row. The file index runs through the files of all sources."""
         uses: Counter[str] = Counter()
         for source, origin, finish in self._started_rows(split, name, sources):
             try:
@@ -114,7 +114,7 @@ class SampleReader:
             yield (sample if uses[sample.id] == 1 else replace(sample, id=f"{sample.id}-{uses[sample.id]}")), origin
 
     def _started_rows(self, split: str, name: str, sources: Sources) -> Iterator[_PendingRow]:
-        """Starts a few rows ahead, so that their media are probed while the caller waits for this row."""
+        """Start a few rows ahead, so that their media are probed while the caller waits for this row."""
         pending: deque[_PendingRow] = deque()
         files = [(source, str(file)) for source in sources for file in self._files.get(source, [Path(source)])]
         for file_number, (source, file) in enumerate(files):
@@ -174,7 +174,7 @@ class SampleReader:
 
 
 def _template_columns(template: str) -> set[str]:
-    """Returns the columns that `prompt.template` shows, whole or in part."""
+    """Return the columns that `prompt.template` shows, whole or in part."""
     paths = [piece.removeprefix("row.") for piece in PLACEHOLDER.findall(template) if piece != "prompt"]
     return {name for path in paths for name in (column_name(path), first_column(path))}
 

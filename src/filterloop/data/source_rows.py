@@ -46,9 +46,9 @@ class Origins:
 def write_source_rows(
     ids: Sequence[str], splits: Splits, settings: DataConfig, files: Mapping[str, list[Path]], stem: Path
 ) -> Path:
-    """Writes these samples' rows, in order, to `stem` with the suffix of their format, and returns that file.
+    """Write these samples' rows, in order, to `stem` with the suffix of their format, and return that file.
 
-    `files` is what `find_files` gave to intake. Raises BadInput if the rows' files differ in format. The file is
+    `files` is what `find_files` gave to intake. Raise BadInput if the rows' files differ in format. The file is
     for a program, to which a formula's guard would be part of the answer, so a table gets none.
     """
     with opened_sources(settings, files, stem.parent) as sources:
@@ -66,14 +66,14 @@ def picks_of(ids: Sequence[str], origins: pa.Table, scores: Mapping[str, float] 
 
 
 def narrowed(sources: Sequence[DataFile], picks: Sequence[RowRef]) -> tuple[list[DataFile], list[RowRef]]:
-    """Drops the files that have no picked row, since only the others must share a format."""
+    """Drop the files that have no picked row, since only the others must share a format."""
     used = {place: new for new, place in enumerate(sorted({pick.file for pick in picks}) or [0])}
     return [sources[place] for place in used], [pick._replace(file=used[pick.file]) for pick in picks]
 
 
 @contextmanager
 def opened_sources(settings: DataConfig, files: Mapping[str, list[Path]], scratch: Path) -> Iterator[list[DataFile]]:
-    """Opens the files of `data.train`, in the order of intake's origins. A generated set becomes a temporary file."""
+    """Open the files of `data.train`, in the order of intake's origins. A generated set becomes a temporary file."""
     mapped = [column_name(column) for column in settings.columns.values() if column]
     scratch.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", suffix=".partial", dir=scratch) as folder:
@@ -94,7 +94,7 @@ def _generate(source: str, path: Path) -> Path:
 
 
 def origins_by_reading(settings: DataConfig, files: Mapping[str, list[Path]], wanted: Ids) -> pa.Table:
-    """Rebuilds the origins without the model and the reward, by trying each reader setting that can affect an id."""
+    """Rebuild the origins without the model and the reward, by trying each reader setting that can affect an id."""
     best, most = None, -1
     for reads_spans, takes_media in product((True, False), repeat=2):
         reader = SampleReader(settings, lambda _: None, takes_media=takes_media, files=files, reads_spans=reads_spans)

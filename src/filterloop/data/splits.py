@@ -43,7 +43,7 @@ _ROWS_AT_ONCE = 256
 
 
 def loose_hashes(sample: Sample) -> tuple[int, int]:
-    """Hashes the question with its media, and the system messages. White space and letter case are ignored."""
+    """Hash the question with its media, and the system messages. White space and letter case are ignored."""
     system = [message for message in sample.messages if message["role"] in _SYSTEM_ROLES]
     question = [message for message in sample.messages if message["role"] not in _SYSTEM_ROLES]
     # Media that intake has read count by their content, since two files may name one video differently.
@@ -120,7 +120,7 @@ class SplitReader(SampleReader):
     """The ids of the samples that the model has been trained on. They are never held out."""
 
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
-        """Writes each split's file, and counts the samples by split and set."""
+        """Write each split's file, and count the samples by split and set."""
         splits.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as spools:
             assigned = self._assign_splits(splits, spools)
@@ -221,7 +221,7 @@ class KnownPrompts:
 
 
 def copy_groups(hashes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Returns a group number for each row of `loose_hashes`. Copies of one prompt get the same number."""
+    """Return a group number for each row of `loose_hashes`. Copies of one prompt get the same number."""
     distinct, place = np.unique(hashes, axis=0, return_inverse=True)
     _, first, question, systems = np.unique(distinct[:, 0], return_index=True, return_inverse=True, return_counts=True)
     groups = np.where(systems[question] > _MOST_SYSTEM_MESSAGES, np.arange(len(distinct)), first[question])

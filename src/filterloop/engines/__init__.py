@@ -1,1 +1,1 @@
-"""Loading, running and saving models: those that generate completions, and those that score them."""
+"""The engines that generate completions: transformers, vLLM and OpenAI-compatible servers."""

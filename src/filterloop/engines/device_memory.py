@@ -1,4 +1,4 @@
-"""A worker's plan, for the devices that it has really been given."""
+"""A worker's memory plan, for the devices that it has really been given."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -19,35 +19,35 @@ class DeviceMemory:
     total: int
     free: int
     allocated: int
-    """By this process's tensors."""
+    """The bytes that this process's tensors take."""
 
 
 def device_properties(runtime: Runtime) -> Any:
-    """Those of the current accelerator. Asking takes none of its memory."""
+    """Return the properties of the current accelerator. Asking takes none of its memory."""
     device = device_of(runtime)
     return torch.get_device_module(device).get_device_properties(device)
 
 
 def device_memory(runtime: Runtime) -> DeviceMemory:
-    """That of the current accelerator. What torch has only cached counts as free."""
+    """Return the memory of the current accelerator. What torch has only cached counts as free."""
     module = torch.get_device_module(device_of(runtime))
     module.empty_cache()
     free, total = module.mem_get_info()
     return DeviceMemory(total, free, module.memory_allocated())
 
 
-def least_of_all_ranks(job: RolloutJob, mine: float) -> float:
-    """In training, all ranks must call it."""
-    everyones = [mine] * (count := _rank_count(job))
+def min_over_ranks(job: RolloutJob, value: float) -> float:
+    """Return the minimum of `value` over the ranks. In training, all ranks must call this."""
+    values = [value] * (count := _rank_count(job))
     if count > 1:
-        torch.distributed.all_gather_object(everyones, mine)
-    return min(everyones)
+        torch.distributed.all_gather_object(values, value)
+    return min(values)
 
 
 def plan_for_devices(job: RolloutJob) -> MemoryPlan:
-    """Each rank gets the same plan, which is for the smallest device. Raises UnknownShape."""
-    device_bytes = int(least_of_all_ranks(job, device_properties(job.runtime).total_memory))
-    has_deepspeed = bool(least_of_all_ranks(job, find_spec("deepspeed") is not None))
+    """Return the plan for the smallest device, which every rank then shares, or raise UnknownShape."""
+    device_bytes = int(min_over_ranks(job, device_properties(job.runtime).total_memory))
+    has_deepspeed = bool(min_over_ranks(job, find_spec("deepspeed") is not None))
     hardware = Hardware(_rank_count(job), device_bytes, has_deepspeed)
     return plan_memory(workload_of(job, hardware, partial(read_shape, trust_remote_code=job.config.trust_remote_code)))
 

@@ -19,6 +19,15 @@ from filterloop.records.jobs import RolloutJob
 from filterloop.records.rollouts import Sampling
 from filterloop.records.samples import Message, Sample
 
+Body = dict[str, Any]
+# OpenAI's API has none of these. Without them, vLLM and its like would sample by the model's generation config.
+_EXTENSIONS: Body = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "return_token_ids": True}
+_SPECIAL_TOKENS: Body = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+_PROBE = "Is 3 to 14 a span?"
+_OF_THE_SAMPLE = ("continue_final_message", "add_generation_prompt")
+_SEEDS = 2**31
+_BAD_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+
 
 def wire_messages(messages: list[Message], image_urls: Iterable[str]) -> list[Message]:
     urls = iter(image_urls)
@@ -35,23 +44,12 @@ def wire_messages(messages: list[Message], image_urls: Iterable[str]) -> list[Me
 
 
 def parsed_calls(reply: Message) -> Message:
-    """A server's reply with tool calls, for a chat template. Arguments that are not JSON stay text."""
+    """Convert a server's reply with tool calls for a chat template. Arguments that are not JSON stay text."""
     calls = [call | {"function": dict(call.get("function") or {})} for call in reply["tool_calls"]]
     for call in calls:
         with suppress(KeyError, TypeError, ValueError):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return {"role": "assistant", "content": reply.get("content") or "", "tool_calls": calls}
-
-
-Body = dict[str, Any]
-
-# OpenAI's API has none of these. Without them, vLLM and its like would sample by the model's generation config.
-_EXTENSIONS: Body = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "return_token_ids": True}
-_SPECIAL_TOKENS: Body = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-_PROBE = "Is 3 to 14 a span?"
-_OF_THE_SAMPLE = ("continue_final_message", "add_generation_prompt")
-_SEEDS = 2**31
-_BAD_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class OpenAiEngine:
@@ -83,7 +81,7 @@ class OpenAiEngine:
         return self._client.concurrently(partial(self._answer, request, self._body(request)) for request in requests)
 
     def _probe(self) -> tuple[str, Body, Body]:
-        """The server's name for the length limit, the extensions that it takes, and its answer."""
+        """Return the server's name for the length limit, the extensions that it takes, and its answer to the probe."""
         refusals: dict[str, Refused] = {}
         for field in ("max_tokens", "max_completion_tokens") if self._chats else ("max_tokens",):
             for extensions in (self._offered, {}):
@@ -169,7 +167,7 @@ class OpenAiEngine:
         return request.id, completions * (len(request.seeds) // wanted)
 
     def _require_accepted_settings(self, sampling: Sampling, refused: Body) -> None:
-        """A refusal is one sample's only if the server takes the same request with the probe's prompt."""
+        """Blame the settings, and not the sample, if the server also refuses the request with the probe's prompt."""
         with self._trying_settings:
             if (sampling, refused["n"]) in self._accepted_samplings:
                 return

@@ -14,23 +14,23 @@ class Request:
     id: int
     prompt: list[int]
     seeds: list[int]
-    """One completion is wanted for each."""
+    """One completion is wanted for each seed."""
     sampling: Sampling
     media: tuple[PromptMedium, ...] = ()
-    """Their tokens are in the prompt, and `codec.vision` gives their pixels."""
+    """The media's tokens are in the prompt, and `codec.vision` gives their pixels."""
     sample: Sample | None = None
-    """For an engine that is given messages instead of tokens."""
+    """An engine that is given messages instead of tokens reads them from the sample."""
 
 
 @dataclass(frozen=True)
 class Reported:
-    """A completion as a server told of it, where its tokens are not known."""
+    """A completion as a server reported it, where its tokens are not known."""
 
     text: str
     finish_reason: Literal["stop", "length"]
     tokens: int
     error: str | None = None
-    """Why it must not be graded."""
+    """The reason why the completion must not be graded."""
     reasoning: str | None = None
     """What the server has taken out of the text as reasoning. Empty if it may have done so without saying."""
 
@@ -38,11 +38,11 @@ class Reported:
 @dataclass(frozen=True)
 class Completion:
     token_ids: list[int]
-    """Up to and including the token that ended it."""
+    """The tokens up to and including the one that ended the completion."""
     logprobs: list[float] | None = None
-    """Given where they may differ from the trainer's, which then corrects for it."""
+    """An engine gives these if they may differ from the trainer's, which then corrects for that."""
     reported: Reported | None = None
-    """If given, it holds, and `token_ids` are only our tokenizer's reading of its text."""
+    """If given, this is the completion, and `token_ids` are only our tokenizer's reading of its text."""
 
 
 class Engine(Protocol):

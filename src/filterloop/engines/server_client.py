@@ -1,4 +1,4 @@
-"""Asking an HTTP server many things at once, with patience when it is busy or away."""
+"""An HTTP client for inference servers, with concurrent requests and retries, and the images that it sends them."""
 
 import base64
 import io
@@ -30,6 +30,7 @@ _LONGEST_PAUSE_SECONDS = 60
 _QUOTED_CHARACTERS = 400
 _BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_NO_VIDEO = "A server is sent text and images, but the data holds video. Use the engine vllm or transformers."
 
 
 class Refused(BadInput):
@@ -76,7 +77,7 @@ class ServerClient:
         return self._ask("POST", path, body, 0 if once else self._settings.retries)
 
     def concurrently(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
-        """The results as they come. Calls are taken in this thread, and only as there is room for them."""
+        """Yield the results as they come. Calls are taken in this thread, and only as there is room for them."""
         waiting, room = iter(calls), self._settings.concurrency
         running: set[Future[T]] = set()
         threads = ThreadPoolExecutor(room)
@@ -138,8 +139,15 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-# MERGED: Images as a server is sent them.
-_NO_VIDEO = "A server is sent text and images, but the data holds video. Use the engine vllm or transformers."
+def _fault_of(state: RetryCallState) -> _Away:
+    assert state.outcome
+    return cast(_Away, state.outcome.exception())
+
+
+def _pause(state: RetryCallState) -> float:
+    # The pauses are spread out, so that requests which were turned away together do not return together.
+    pause: float = _FIRST_PAUSE_SECONDS * 2 ** min(state.attempt_number - 1, 16) * random.uniform(1, 1.25)
+    return min(max(pause, _fault_of(state).asked_pause), _LONGEST_PAUSE_SECONDS)
 
 
 def require_no_video(job: RolloutJob) -> None:
@@ -148,7 +156,7 @@ def require_no_video(job: RolloutJob) -> None:
 
 
 def image_urls(codec: PromptCodec, media: Sequence[PromptMedium]) -> list[str]:
-    """Each holds the pixels that our own engines would show, so the server opens no file and fetches nothing."""
+    """Return data URLs of the pixels that our own engines would show, so that the server opens and fetches nothing."""
     if not (media and codec.vision):
         return []
     # `require_no_video` misses the videos of a model that takes their frames as images.
@@ -162,14 +170,3 @@ def image_urls(codec: PromptCodec, media: Sequence[PromptMedium]) -> list[str]:
         Image.fromarray(codec.vision.library.pixels(shown.medium, shown.view)[0]).save(file, "png", compress_level=1)
         urls.append(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
     return urls
-
-
-def _fault_of(state: RetryCallState) -> _Away:
-    assert state.outcome
-    return cast(_Away, state.outcome.exception())
-
-
-def _pause(state: RetryCallState) -> float:
-    # The pauses are spread out, so that requests which were turned away together do not return together.
-    pause: float = _FIRST_PAUSE_SECONDS * 2 ** min(state.attempt_number - 1, 16) * random.uniform(1, 1.25)
-    return min(max(pause, _fault_of(state).asked_pause), _LONGEST_PAUSE_SECONDS)

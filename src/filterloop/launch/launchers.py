@@ -34,7 +34,7 @@ class Launchers:
         return self._open[key]
 
     def for_left_jobs(self, settings: ComputeConfig) -> Launcher | None:
-        """Returns the launcher that can find a dead run's jobs, or None if no job can outlive such a run."""
+        """Return the launcher that can find a dead run's jobs, or None if no job can outlive such a run."""
         if settings.launcher == "slurm" and settings.slurm_allocation != "inside" and find_spec("submitit"):
             # Whether or not we are in an allocation, the run may have been outside one.
             return self.get(settings.model_copy(update={"slurm_allocation": "submit"}))
@@ -78,7 +78,7 @@ def _require_extra(extra: str, module: str) -> None:
 
 
 def cancel_left_jobs(output: Path, launcher: Launcher, grace_seconds: Grace) -> int:
-    """Cancels the jobs of the stage with this output folder, and returns their number."""
+    """Cancel the jobs of the stage with this output folder, and return their number."""
     jobs = map(JobFolder, output.glob("jobs/*"))
     found = (launcher.attach(job, Resources(), _grace_of(job, grace_seconds)) for job in jobs)
     with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:

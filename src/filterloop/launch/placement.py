@@ -48,7 +48,7 @@ class DescribedMachine:
         return f"{self.count} GPU{'s' if self.count > 1 else ''} of {self.nominal_gb:g} GB"
 
     def survey(self, here: Interpreter, config: Config) -> Survey:
-        """Assumes this machine's libraries, vLLM's GPU build, and DeepSpeed if the config needs it."""
+        """Assume this machine's libraries, vLLM's GPU build, and DeepSpeed if the config needs it."""
         if config.compute.device == "cpu":
             raise BadInput("--gpus describes GPUs, but compute.device is cpu. Unset one of them.")
         kind: DeviceType = "cuda" if config.compute.device == "auto" else config.compute.device
@@ -63,7 +63,7 @@ class DescribedMachine:
 
 
 def for_this_machine(config: Config) -> Config:
-    """Drops the launcher, set-up commands and interpreter that only the described machine may have."""
+    """Drop the launcher, set-up commands and interpreter that only the described machine may have."""
     intake = StageCompute(env=config.compute.intake.env)
     compute = config.compute.model_copy(update={"launcher": "local", "setup": [], "intake": intake})
     python = config.train.python if shutil.which(config.train.python or "") else None
@@ -94,13 +94,13 @@ class Placement:
         return self.outside_processes or self.workers
 
     def as_one_job(self) -> Resources:
-        """Returns the resources of one job whose processes cooperate."""
+        """Return the resources of one job whose processes cooperate."""
         nodes = pack_processes(self.nodes, self.workers)
         threads = min(self._threads(node, processes) for node, processes in nodes)
         return replace(self.each, processes=self.workers, threads=threads, nodes=nodes)
 
     def as_separate_jobs(self, count: int) -> list[Resources]:
-        """Returns the resources of each of `count` independent jobs."""
+        """Return the resources of each of `count` independent jobs."""
         nodes = spread_jobs(self.nodes, count, self.each.devices_each)
         jobs = Counter(node.name for node in nodes)
         return [replace(self.each, threads=self._threads(node, jobs[node.name]), nodes=[(node, 1)]) for node in nodes]
@@ -121,7 +121,7 @@ class Placer:
         self.launchers.close()
 
     def here(self, config: Config) -> tuple[Resources, Launcher]:
-        """Places a short job without a device on this machine, so that it does not wait in a cluster's queue."""
+        """Place a short job without a device on this machine, so that it does not wait in a cluster's queue."""
         config = for_this_machine(config) if self._described else config
         launcher = self.launchers.get(config.compute.model_copy(update={"launcher": "local"}))
         return Resources(config.train.python, stage=config.compute.of_stage("intake")), launcher
@@ -170,7 +170,7 @@ class Placer:
         )
 
     def idle_devices(self, config: Config) -> list[str]:
-        """Warns of idle devices. The process count is not lowered, since a sharded model needs all their memory."""
+        """Warn of idle devices. The process count is not lowered, since a sharded model needs all their memory."""
         batches = [
             (settings, "train.prompts_per_step", settings.train.prompts_per_step) for settings in _rounds(config)
         ]
@@ -191,7 +191,7 @@ class Placer:
         return list(dict.fromkeys(warnings))
 
     def require_all_rounds(self, config: Config) -> None:
-        """Raises BadInput now for any round that could not be placed later."""
+        """Raise BadInput now for any round that could not be placed later."""
         for settings in every_round(config):
             self._require(settings, self.training(settings).as_one_job())
             self.require_scoring(settings)
@@ -250,7 +250,7 @@ def _rounds(config: Config) -> list[Config]:
 
 
 def _on_one_host(placement: Placement, survey: Survey, wanted: Count) -> Placement:
-    """Gives one worker the devices of all the processes, which an outside trainer starts itself."""
+    """Give one worker the devices of all the processes, which an outside trainer starts itself."""
     most = max(capacity(node, 1) for node in survey.nodes)
     if (count := int(min(survey.usual_slots, most)) if wanted == "auto" else wanted) > most:
         raise BadInput(
@@ -278,7 +278,7 @@ def capacity(node: Node, slots_each: int) -> float:
 
 
 def pack_processes(nodes: Sequence[Node], processes: int) -> list[tuple[Node, int]]:
-    """Uses as few nodes as possible, since the processes communicate. Sorts by name, the order of taking devices."""
+    """Use as few nodes as possible, since the processes communicate. Sort by name, the order of taking devices."""
     taken, left = {}, processes
     for node in sorted(nodes, key=lambda node: -(node.slots or 0)):
         taken[node.name] = min(left, node.slots or 0)
@@ -289,6 +289,6 @@ def pack_processes(nodes: Sequence[Node], processes: int) -> list[tuple[Node, in
 
 
 def spread_jobs(nodes: Sequence[Node], jobs: int, slots_each: int) -> list[Node]:
-    """Assigns the jobs to nodes round-robin. There must be room for all."""
+    """Assign the jobs to nodes round-robin. There must be room for all."""
     assert jobs <= sum(capacity(node, slots_each) for node in nodes)
     return list(islice((node for turn in count() for node in nodes if turn < capacity(node, slots_each)), jobs))

@@ -55,7 +55,7 @@ class Handle(Protocol):
     def poll(self) -> int | None:
         """None while the job waits or runs; then 0, or the status of a process that failed.
 
-        Raises FilterloopError for a fault that no status tells, such as a lost node.
+        Raise FilterloopError for a fault that no status tells, such as a lost node.
         """
         ...
 
@@ -64,7 +64,7 @@ class Handle(Protocol):
         ...
 
     def cancel(self) -> None:
-        """End the job, with time to keep its progress. Returns once nothing of it runs."""
+        """End the job, with time to keep its progress. Return once nothing of it runs."""
         ...
 
 
@@ -72,7 +72,7 @@ class Launcher(Protocol):
     def survey(self, python: str | None, stage: StageCompute, wanted: DeviceChoice = "auto") -> Survey: ...
 
     def require(self, resources: Resources) -> None:
-        """Raises BadInput if the resources can never be had, although the survey has room for them."""
+        """Raise BadInput if the resources can never be had, although the survey has room for them."""
         ...
 
     def submit(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle: ...
@@ -85,5 +85,5 @@ class Launcher(Protocol):
 
 
 def worst_status(statuses: Sequence[int | None]) -> int | None:
-    """Prefers the highest status, which is a signal or a full disk. The other ranks failed as a result of it."""
+    """Prefer the highest status, which is a signal or a full disk. The other ranks failed as a result of it."""
     return max(filter(None, statuses), key=abs, default=None if None in statuses else 0)

@@ -111,7 +111,7 @@ class Control:
         return self.job.log_of(self._first_to_fail())
 
     def _first_to_fail(self) -> int:
-        """Returns the share that failed first, which made the others fail."""
+        """Return the share that failed first, which made the others fail."""
         failures = sorted(self.folder.glob("failed.*"), key=lambda file: int(file.suffix[1:]))
         return int(read_if_there(failures[-1]) or 0) if failures else 0
 
@@ -124,7 +124,7 @@ def read_if_there(file: Path) -> str | None:
 
 
 def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> Share:
-    """Returns the whole job as one share, and makes its control folder."""
+    """Return the whole job as one share, and make its control folder."""
     Control(job).folder.mkdir(parents=True, exist_ok=True)
     command, variables = invoker.in_stage(resources.stage, resources.python, "filterloop.workers", os.fspath(job.job))
     return Share(
@@ -142,7 +142,7 @@ def whole_job(invoker: Invoker, job: JobFolder, resources: Resources, grace_seco
 
 
 def shares_by_node(invoker: Invoker, job: JobFolder, resources: Resources, grace_seconds: float) -> list[Share]:
-    """Returns a share for each node. The shares hold passed-on variables, and so must not be stored."""
+    """Return a share for each node. The shares hold passed-on variables, and so must not be stored."""
     whole, counts = whole_job(invoker, job, resources, grace_seconds), [count for _, count in resources.nodes]
     return [
         whole.model_copy(

@@ -55,7 +55,7 @@ class Supervisor:
         self._is_asked_to_end = True
 
     def run(self) -> int:
-        """Returns the worst status of its processes."""
+        """Return the worst status of its processes."""
         share = self._share
         if not self._control.folder.is_dir():
             print(f"{socket.gethostname()} does not see {share.folder}. All hosts must share it.", file=sys.stderr)
@@ -148,7 +148,7 @@ class Supervisor:
 
 
 def lock_free_devices(candidates: Sequence[Device], count: int, held: ExitStack) -> list[Device] | None:
-    """Locks free devices against all filterloop runs on this host, until `held` or the process ends.
+    """Lock free devices against all filterloop runs on this host, until `held` or the process ends.
 
     It takes all or none, so that two jobs never wait for each other's devices.
     """
@@ -170,7 +170,7 @@ def lock_free_devices(candidates: Sequence[Device], count: int, held: ExitStack)
 
 
 def _lock(file: Path, held: ExitStack, *, wait: bool) -> bool:
-    """Opens the file read-only, since it may be another user's."""
+    """Open the file read-only, since it may be another user's."""
     with suppress(FileExistsError):
         created = os.open(file, os.O_CREAT | os.O_EXCL)
         os.fchmod(created, 0o644)

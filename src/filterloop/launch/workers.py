@@ -43,7 +43,7 @@ class Worker:
         launcher: Launcher,
         running: Handle | None = None,
     ) -> None:
-        """Submits the job, unless it is `running` already."""
+        """Submit the job, unless it is `running` already."""
         self.title = title
         self.folder = folder
         self._kind = job.kind
@@ -60,7 +60,7 @@ class Worker:
         self._waits_since = time.monotonic()
 
     def has_finished(self) -> bool:
-        """Raises if the job has failed or stalled."""
+        """Raise if the job has failed or stalled."""
         if self._has_stalled():
             self._handle.cancel()
             cause = (
@@ -96,7 +96,7 @@ class Worker:
         return self._handle.waiting_for() is not None
 
     def waiting_notice(self) -> str | None:
-        """Returns a notice once for each cause, and only for a wait that a person would notice."""
+        """Return a notice once for each cause, and only for a wait that a person would notice."""
         if (cause := self._handle.waiting_for()) is None:
             self._waits_since = time.monotonic()
         elif cause != self._reported_wait and time.monotonic() - self._waits_since > _SILENT_WAIT_SECONDS:
@@ -108,7 +108,7 @@ class Worker:
         self._handle.cancel()
 
     def _has_stalled(self) -> bool:
-        """Measures by our clock, since the worker's file system may have another."""
+        """Measure by our clock, since the worker's file system may have another."""
         beat = self.folder.heartbeat.stat().st_mtime_ns if self.folder.heartbeat.exists() else 0
         if beat != self._last_beat or self.is_waiting or self._handle.poll() == 0:
             self._last_beat, self._last_beat_seen = beat, time.monotonic()
@@ -144,7 +144,7 @@ def grace_seconds_of(job: Job, setting: Grace | None = None) -> float:
 
 
 def resume_point_bytes(job: Job) -> int:
-    """Estimates from the weight files' headers, since the orchestrator cannot build a model. Frozen towers count."""
+    """Estimate from the weight files' headers, since the orchestrator cannot build a model. Frozen towers count."""
     if not isinstance(job, TrainJob | FitJob):
         return 0
     models = [job.checkpoint.model, *([job.checkpoint.critic.model] if job.checkpoint.critic else [])]

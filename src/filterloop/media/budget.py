@@ -23,7 +23,7 @@ class Budget:
     """Whether images are cut into square tiles of `side_step` pixels. A video frame is then one tile."""
 
     def views(self, media: Sequence[Medium]) -> list[View]:
-        """Returns a view for each medium of one prompt."""
+        """Return a view for each medium of one prompt."""
         has_video = any(medium.kind == "video" for medium in media)
         return [self.video(m.known) if m.kind == "video" else self._image(m.known, has_video) for m in media]
 

@@ -37,14 +37,14 @@ class MediaCache:
         return cls(access.cache, config.media.cache_gb * 1e9)
 
     def digest(self, file: Path) -> str | None:
-        """Returns None unless the path is a readable file."""
+        """Return None unless the path is a readable file."""
         # Unlike Path's method, this does not raise for a name that no file could have.
         if not (os.path.isfile(file) and os.access(file, os.R_OK)):  # noqa: PTH113
             return None
         return file_digest(file, self.folder and self.folder / "digests", _REMEMBER_FROM_BYTES)
 
     def note(self, key: object, make: Callable[[], str]) -> str:
-        """Caches a short text that is slow to compute. Notes are never evicted."""
+        """Cache a short text that is slow to compute. Notes are never evicted."""
         return remembered(self.folder / "notes" / digest_of(key), make) if self.folder else make()
 
     def holds(self, key: object) -> bool:
@@ -86,7 +86,7 @@ class MediaCache:
 
 
 def _evict_down_to(folder: Path, size: float) -> int:
-    """Returns the bytes that are left. The user's own files in the folder are neither counted nor deleted."""
+    """Return the bytes that are left. The user's own files in the folder are neither counted nor deleted."""
     entries = []
     for file in (entry for entry in folder.iterdir() if _ENTRY.fullmatch(entry.name) or is_partial(entry)):
         with suppress(FileNotFoundError):

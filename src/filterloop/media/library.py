@@ -42,12 +42,12 @@ class MediaLibrary:
         self.ahead = ReadAhead(self._decode)
 
     def look_also_in(self, folders: Sequence[Path], bundle: Path) -> None:
-        """Adds the media of a second intake. Call it before any pixels are asked for."""
+        """Add the media of a second intake. Call it before any pixels are asked for."""
         self._folders = list(dict.fromkeys([*self._folders, *folders]))
         self._bundle_files.append(bundle)
 
     def pixels(self, medium: Medium, view: View) -> Pixels:
-        """Returns an array of shape [frames, height, width, 3]."""
+        """Return an array of shape [frames, height, width, 3]."""
         return self.ahead.take(medium, view)
 
     def _decode(self, medium: Medium, view: View) -> Pixels:
@@ -69,7 +69,7 @@ class MediaLibrary:
 
     @contextmanager
     def _open(self, medium: Medium) -> Iterator[IO[bytes]]:
-        """Finds a file by its digest. Samples hold no absolute paths, so that moving the data changes no cache key."""
+        """Find a file by its digest. Samples hold no absolute paths, so that moving the data changes no cache key."""
         digest = medium.known.digest
         if medium.location.startswith(EMBEDDED):
             file = self._bundled[digest].open(digest)
@@ -93,7 +93,7 @@ class ReadAhead:
         """The requests of each batch that have not been taken yet. A request without a future waits for memory."""
 
     def expect(self, batches: Mapping[Hashable, Iterable[DecodeRequest]]) -> None:
-        """Announces all upcoming batches, soonest first. A batch that the last call named keeps its progress."""
+        """Announce all upcoming batches, soonest first. A batch that the last call named keeps its progress."""
         for name in self._batches.keys() - batches.keys():
             for decoding in filter(None, self._batches[name].values()):
                 decoding.cancel()
@@ -103,7 +103,7 @@ class ReadAhead:
         self._start_what_fits()
 
     def take(self, medium: Medium, view: View) -> Pixels:
-        """Returns the pixels, decoding them now if they were not prefetched."""
+        """Return the pixels, decoding them now if they were not prefetched."""
         decoding = next(
             (batch.pop((medium, view)) for batch in self._batches.values() if (medium, view) in batch), None
         )
@@ -126,7 +126,7 @@ class ReadAhead:
 
 
 def read_image(file: IO[bytes]) -> Image.Image:
-    """Reads an image as a viewer shows it: upright, in RGB, and with white behind transparent parts."""
+    """Read an image as a viewer shows it: upright, in RGB, and with white behind transparent parts."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file, formats=[name for name in _FORMATS if name in _readable()])

@@ -17,7 +17,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def family_of(model: Path) -> str | None:
-    """Returns None for a text-only model."""
+    """Return None for a text-only model."""
     try:
         kind = json.loads((model / "config.json").read_bytes()).get("model_type")
     except (OSError, ValueError):

@@ -78,7 +78,7 @@ class Prober:
         shutil.rmtree(self._scratch)
 
     def begin(self, sample: Sample, source: int) -> Callable[[], Sample]:
-        """Starts probing. The returned function waits for the probed sample, or raises why it cannot be used."""
+        """Start probing. The returned function waits for the probed sample, or raises why it cannot be used."""
         started = [self._begin_one(medium, source) for medium in sample.media]
         return lambda: replace(sample, media=tuple(finish() for finish in started))
 
@@ -174,7 +174,7 @@ def _facts(probe: Probe, budget: Budget, cache: MediaCache) -> MediaInfo:
 
 
 def download(url: str, target: Path, hosts: Sequence[str]) -> None:
-    """Fetches a medium's URL, from the hosts that the config allows and no others."""
+    """Fetch a medium's URL, from the hosts that the config allows and no others."""
     import tenacity  # A trainer's own environment may lack it, and local files do not need it.
 
     def require_allowed(request: httpx.Request) -> None:

@@ -132,7 +132,7 @@ class Qwen25(Qwen2):
         return [grid._replace(time_step=self._seconds_per_grid(shown) * per_second)]
 
     def _seconds_per_grid(self, shown: PromptMedium) -> float:
-        """Uses float32, as transformers and vLLM do. Positions are rounded down, so the last digit can shift one."""
+        """Use float32, as transformers and vLLM do. Positions are rounded down, so the last digit can shift one."""
         return float(np.float32(self.budget.frame_step / video_metadata(shown.medium, shown.view).sampled_fps))
 
 

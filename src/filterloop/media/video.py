@@ -54,7 +54,7 @@ class Timeline:
         return np.asarray((self.ticks - self.ticks[0]) * self.tick_seconds + self.delay_seconds)
 
     def even_frames(self) -> tuple[int, float]:
-        """Returns the frame count and rate after resampling to a constant rate. A constant-rate video keeps its own."""
+        """Return the frame count and rate after resampling to a constant rate. A constant-rate video keeps its own."""
         if rate := self._constant_rate():
             return len(self.ticks), rate
         duration = float(self.seconds[-1] + self.last_frame_seconds)
@@ -62,7 +62,7 @@ class Timeline:
         return max(1, round(duration * rate)), rate
 
     def on_screen(self, even_indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Maps indices of resampled frames to indices of stored frames."""
+        """Map indices of resampled frames to indices of stored frames."""
         if self._constant_rate():
             return even_indices
         times = even_indices / self.even_frames()[1]
@@ -78,7 +78,7 @@ class Timeline:
 
 
 def scan(file: IO[bytes]) -> Timeline:
-    """Reads every packet's time, and decodes only the first frame."""
+    """Read every packet's time, and decode only the first frame."""
     with _opened(file) as (container, stream):
         stated = (container.duration or 0) / av.time_base
         if stream.codec_context:
@@ -121,7 +121,7 @@ def scan(file: IO[bytes]) -> Timeline:
 
 
 def decode(file: IO[bytes], timeline: Timeline, wanted: Sequence[int], height: int, width: int) -> Pixels:
-    """Decodes the stored frames at these ascending indices, as [frames, height, width, 3]."""
+    """Decode the stored frames at these ascending indices, as [frames, height, width, 3]."""
     pixels = np.empty((len(wanted), height, width, 3), dtype=np.uint8)
     for find in (_by_seeking, _from_the_start) if len(timeline.key_ticks) else (_from_the_start,):
         with _opened(file) as (container, stream):
@@ -163,7 +163,7 @@ def _require_within_limits(picture: Any, seconds: float) -> None:
 
 
 def _by_seeking(container: Any, stream: Any, timeline: Timeline, wanted: Sequence[int]) -> Iterator[Any]:
-    """Jumps over what lies between a frame and the next one's key frame. Ends early if a jump goes wrong."""
+    """Jump over what lies between a frame and the next one's key frame. End early if a jump goes wrong."""
     frames: Iterator[Any] = iter(())
     frame = None
     for tick in timeline.ticks[list(wanted)].tolist():

@@ -34,11 +34,11 @@ class Vision(ABC):
         self.media_tokens = {self._placeholder(kind)[len(self._placeholder(kind)) // 2] for kind in ("image", "video")}
 
     def messages(self, messages: list[Message], media: Sequence[Medium]) -> list[Message]:
-        """Returns the messages in the form that this family's chat template expects."""
+        """Return the messages in the form that this family's chat template expects."""
         return messages
 
     def expand(self, tokens: list[int], media: Sequence[Medium]) -> tuple[list[int], tuple[PromptMedium, ...]]:
-        """Expands each media placeholder to its tokens. Raises ValueError if placeholders and media do not match."""
+        """Expand each media placeholder to its tokens. Raise ValueError if placeholders and media do not match."""
         views = self.budget.views(media)
         places = [place for place, token in enumerate(tokens) if token in self.media_tokens]
         wanted = sum(self._slots(medium, view) for medium, view in zip(media, views, strict=True))
@@ -63,7 +63,7 @@ class Vision(ABC):
         return expanded + tokens[done:], tuple(shown)
 
     def positions(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> Ints | None:
-        """Returns position ids of shape [axes, tokens], or None if positions just count the tokens."""
+        """Return position ids of shape [axes, tokens], or None if positions just count the tokens."""
         return None
 
     @abstractmethod
@@ -76,23 +76,23 @@ class Vision(ABC):
         """The modules of the backbone that turn the tower's features into embeddings."""
 
     def merger_stand_in(self) -> Module:
-        """Returns the module that replaces each merger while the tower runs alone."""
+        """Return the module that replaces each merger while the tower runs alone."""
         return Identity()
 
     @abstractmethod
     def tower_arguments(self, shown: PromptMedium) -> list[Tensor]:
-        """Returns the tower's positional arguments, with the pixels first."""
+        """Return the tower's positional arguments, with the pixels first."""
 
     @abstractmethod
     def merger_inputs(self, tower_output: Any) -> list[Tensor]:
-        """Returns each merger's input, in the order of `merger_names`."""
+        """Return each merger's input, in the order of `merger_names`."""
 
     @abstractmethod
     def encoder_outputs(self, media: Sequence[PromptMedium], merged: Sequence[list[Tensor]]) -> dict[str, Any]:
         """The model's `mm_encoder_outputs`, from what the mergers made of each medium."""
 
     def vllm_prompt(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> dict[str, Any]:
-        """Returns the prompt that vLLM expands to the same tokens and pixels."""
+        """Return the prompt that vLLM expands to the same tokens and pixels."""
         data: dict[str, list[Any]] = {}
         for shown in media:
             data.setdefault(self.vllm_kind(shown), []).extend(self._vllm_items(shown, self._pixels(shown)))
@@ -103,7 +103,7 @@ class Vision(ABC):
         }
 
     def collapsed(self, tokens: Sequence[int], media: Sequence[PromptMedium]) -> list[int]:
-        """Replaces each picture's tokens with vLLM's placeholder."""
+        """Replace each picture's tokens with vLLM's placeholder."""
         collapsed = list(tokens)
         for shown in reversed(media):
             for span in reversed(shown.spans):
@@ -114,11 +114,11 @@ class Vision(ABC):
         return shown.medium.kind
 
     def correct_vllm_input(self, processed: Any, media: Sequence[PromptMedium]) -> None:
-        """Restores, in place, any precision that vLLM's processing has lost."""
+        """Restore, in place, any precision that vLLM's processing has lost."""
         return
 
     def _slots(self, medium: Medium, view: View) -> int:
-        """Returns the number of placeholders that the chat template writes for the medium."""
+        """Return the number of placeholders that the chat template writes for the medium."""
         return 1
 
     def _vllm_placeholder(self, kind: Kind) -> list[int]:
@@ -132,18 +132,18 @@ class Vision(ABC):
 
     @abstractmethod
     def _placeholder(self, kind: Kind) -> list[int]:
-        """Returns the placeholder that the chat template writes, with a media token in its middle."""
+        """Return the placeholder that the chat template writes, with a media token in its middle."""
 
     @abstractmethod
     def _expansion(self, medium: Medium, view: View) -> str:
-        """Returns the text that replaces each of the medium's placeholders."""
+        """Return the text that replaces each of the medium's placeholders."""
 
     @abstractmethod
     def _vllm_items(self, shown: PromptMedium, pixels: Pixels) -> Iterator[Any]: ...
 
     @abstractmethod
     def processor_arguments(self, media: Sequence[PromptMedium]) -> dict[str, Any]:
-        """Returns the arguments that keep the processor from choosing frames or sizes of its own."""
+        """Return the arguments that keep the processor from choosing frames or sizes of its own."""
 
 
 def video_metadata(medium: Medium, view: View) -> VideoMetadata:

@@ -16,7 +16,7 @@ from filterloop.models.loading import Model, all_gather_object, autocast, standi
 from filterloop.models.shared_prompt import PackedAttention, computing_dtype, takes_own_attention
 from filterloop.records.jobs import Runtime
 
-# By name, since others differ in what no probe reaches: clamps, or scales that set in far into a row.
+# Layers are listed by name, since others differ in what no probe reaches: clamps, or scales that set in late in a row.
 _KINDS = {
     f"transformers.models.{family}.modeling_{family}.{name}DecoderLayer"
     for family, name in {
@@ -52,7 +52,7 @@ def use_dense_layers(model: Model, runtime: Runtime, device: torch.device, *, in
         return
     for layer in layers:
         layer.forward = _Forward(layer, steps, is_last=layer is layers[-1], in_order=in_order)
-        # That is ours to do now. Some versions of transformers would do it around any `forward`.
+        # `_Forward` now does the checkpointing. Some versions of transformers would do it around any `forward`.
         layer.gradient_checkpointing = False
 
 
@@ -113,7 +113,7 @@ class _Forward:
 
 
 def _why_it_differs(layer: Model, steps: LayerSteps, runtime: Runtime, device: torch.device) -> str | None:
-    """In output or gradients, with the libraries and the device at hand. Random weights keep the noise known."""
+    """Say why our layer's output or gradients differ from transformers' here. Random weights keep the noise known."""
     random = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
     row, dtype = PackedRow([([0] * 9, [[0] * 5, [0] * 3])], device), getattr(torch, runtime.dtype)
     states, direction = random(2, 1, len(row.tokens), layer.input_layernorm.weight.shape[0]).to(dtype)

@@ -35,7 +35,7 @@ def prepare_for_logprobs(model: Model, temperature: float, *, with_entropy: bool
 
 
 def checkpoint_layers(model: Model) -> None:
-    """The backward pass then computes each layer again, except for its attention over a packed row."""
+    """Turn on gradient checkpointing. The backward pass recomputes all but the attention over a packed row."""
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
 
 
@@ -48,7 +48,7 @@ def _drop_unlabelled_states(backbone: Model, arguments: object, options: dict[st
 def completion_logprobs(
     model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
 ) -> Tensor:
-    """Returns the log-probability of every completion token, in one flat tensor. `media` has each group's prompt."""
+    """Return the log-probability of every completion token, in one flat tensor. `media` has each group's prompt."""
     output, scored = (_packed if shared else _padded)(model, groups, device, media)
     logprobs: Tensor = output.log_probs[scored]
     return logprobs
@@ -57,13 +57,13 @@ def completion_logprobs(
 def completion_logprobs_and_entropy(
     model: Model, groups: Sequence[TokenGroup], device: torch.device, *, shared: bool, media: MediaInputs | None = None
 ) -> Tensor:
-    """Returns two rows: the log-probabilities, and the entropy at each token. The model must be prepared for it."""
+    """Return two rows: the log-probabilities, and the entropy at each token. The model must be prepared for it."""
     output, scored = (_packed if shared else _padded)(model, groups, device, media)
     return torch.stack([output.log_probs[scored], output.entropy[scored]])
 
 
 def untempered(model: Model) -> Model:
-    """The sampling temperature does not apply to text that was not sampled."""
+    """Return the model without the sampling temperature, which does not apply to text that was not sampled."""
     return partial(model, untempered=True)
 
 

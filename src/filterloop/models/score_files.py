@@ -28,7 +28,7 @@ class Head:
 
 
 def find_head(folder: Path, *, for_critic: bool = False) -> Head:
-    """Raises BadInput unless the folder holds a model with a trained head that gives one number."""
+    """Raise BadInput unless the folder holds a model with a trained head that gives one number."""
     if not (folder / "config.json").is_file():
         is_adapter = (folder / "adapter_config.json").is_file()
         advice = "Merge the adapter into its model first." if is_adapter else "Name a transformers model's folder."

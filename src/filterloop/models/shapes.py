@@ -24,7 +24,7 @@ _SLIDING_LAYERS = {"sliding_attention", "chunked_attention"}
 
 @cache
 def read_shape(folder: Path, trust_remote_code: bool = False) -> ModelShape:
-    """Raises UnknownShape if transformers cannot build the model."""
+    """Raise UnknownShape if transformers cannot build the model."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         with torch.device("meta"):

@@ -1,6 +1,6 @@
-"""Builds `generated:tiny`: a two-layer Llama that has learnt to answer with a span, but not which one.
+"""Builds `generated:tiny`, a two-layer Llama that answers with some span, and trains the tiny models' tokenizers.
 
-A random model would earn no reward at all. This one's guesses overlap the truth by varying amounts, so its groups
+A random model would earn no reward at all. This one's spans overlap the truth by varying amounts, so its groups
 have something to teach and a filter has something to decide.
 """
 
@@ -16,24 +16,6 @@ from filterloop import heartbeat
 from filterloop.models.loading import Model, save_weights
 from filterloop.records.jobs import JobFolder, TinyModelJob
 from filterloop.toys.timeline import timeline_rows
-
-
-# MERGED: Trains a tokenizer for the generated tiny models.
-def train_tokenizer(texts: list[str], special_tokens: list[str], chat_template: str) -> PreTrainedTokenizerFast:
-    """The tokenizer is byte-level, so that it takes any text. The first special token ends a turn."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=512, special_tokens=special_tokens, initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    end = special_tokens[0]
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=end, pad_token=end, chat_template=chat_template
-    )
-
 
 _END = "<|end|>"
 _CHAT_TEMPLATE = (
@@ -76,6 +58,22 @@ def build_tiny_model(output: Path) -> None:
     _warm_up(model, tokenizer(prompts).input_ids, tokenizer([reply + _END for reply in replies]).input_ids)
     save_weights(model, output)
     tokenizer.save_pretrained(output)
+
+
+def train_tokenizer(texts: list[str], special_tokens: list[str], chat_template: str) -> PreTrainedTokenizerFast:
+    """Train a byte-level tokenizer, which takes any text. The first special token ends a turn."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=512, special_tokens=special_tokens, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    end = special_tokens[0]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=end, pad_token=end, chat_template=chat_template
+    )
 
 
 def _warm_up(model: Model, prompts: list[list[int]], replies: list[list[int]]) -> None:

@@ -48,7 +48,7 @@ def qwen_tokenizer() -> Any:
 
 
 def qwen_settings(tokenizer: Any) -> dict[str, Any]:
-    """A small config for any of Qwen's vision-language models, less its `vision_config`."""
+    """Return a small config for any of Qwen's vision-language models, without its `vision_config`."""
     text = {
         "vocab_size": len(tokenizer),
         "hidden_size": 128,

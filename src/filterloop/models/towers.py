@@ -1,4 +1,4 @@
-"""A model's media inputs, and a vision tower that runs once for each medium and caches its features if frozen."""
+"""A model's media inputs, decoded ahead, and a vision tower that runs once for each medium and caches if frozen."""
 
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -180,13 +180,8 @@ def _hardware(device: torch.device) -> str:
     return str(torch.get_device_module(device).get_device_name(device))
 
 
-# MERGED: From the samples that an engine is about to be given to the media that are decoded ahead for it.
-if TYPE_CHECKING:
-    from filterloop.media.vision import Vision
-
-
 def expect_samples(vision: "Vision", tower: Tower | None, lots: Mapping[Hashable, Iterable[Sample]]) -> None:
-    """As `ReadAhead.expect`. `tower` is None for an engine that runs its own, and so always needs the pixels."""
+    """Start decoding the samples' media. `tower` is None for an engine that runs its own, and so needs all pixels."""
 
     def wanted(samples: Iterable[Sample]) -> Iterator[tuple[Medium, View]]:
         for sample in samples:

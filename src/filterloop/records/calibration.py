@@ -24,7 +24,7 @@ class Calibration(Document):
 
     @classmethod
     def fit(cls, raw_scores: Iterable[float]) -> Self:
-        """Fits to the scores of held-out replies, chosen and rejected alike, to spread them evenly over 0 to 1."""
+        """Fit to the scores of held-out replies, chosen and rejected alike, to spread them evenly over 0 to 1."""
         scores = list(raw_scores)
         if not scores or not all(map(math.isfinite, scores)):
             raise ValueError("a calibration needs at least one score, and all must be finite")

@@ -1,4 +1,4 @@
-"""Weights, and what training leaves behind."""
+"""Checkpoints, and the folders and reports of RL training, of supervised training and of a trial."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ class Checkpoint(Record):
 
     @property
     def folder(self) -> Path:
-        """What `from_pretrained` loads."""
+        """The folder that `from_pretrained` loads."""
         return self.adapter or self.model
 
 
@@ -38,7 +38,7 @@ class TrainReport(Document):
     throughput: float | None = None
     """Prompt and completion tokens per second and device: the mean of the last five steps."""
     compute: Compute | None = None
-    """An outside trainer does not report it."""
+    """An outside trainer does not report its compute."""
     loss_over_guessing: tuple[float, float] | None = None
     """The loss on the first step's best rollouts, over that of a uniform guess: before training, and after it."""
     has_updated: bool = True
@@ -72,14 +72,14 @@ class TrainFolder:
         return self.folder / "validation" / f"step-{step:06d}.parquet"
 
     def rollouts(self, step: int) -> Path:
-        """The training rollouts since the checkpoint before."""
+        """Return the file of the training rollouts since the checkpoint before."""
         return self.folder / "rollouts" / f"step-{step:06d}.parquet"
 
     def all_rollouts(self) -> tuple[Path, ...]:
         return tuple(map(self.rollouts, self.report.saved_steps))
 
     def files(self, step: int) -> list[Path]:
-        """All that was saved at a step."""
+        """Return all files that were saved at a step."""
         others = (self.optimizer(step), self.validation(step), self.rollouts(step))
         models = (*self.weights(step).rglob("*"), *self.critic(step).rglob("*"))
         return [file for file in (*models, *others) if file.is_file()]
@@ -93,16 +93,17 @@ class TrainFolder:
         return TrainReport.read(self.report_file)
 
 
-# MERGED: What SFT and the training of a reward model leave behind.
 class FitReport(Document):
     steps: int
     trainer: Literal["trl", "own"]
     held_out: dict[str, float]
-    """`loss`, and for a reward model `accuracy`. Empty if nothing is held out."""
+    """The held-out `loss`, and for a reward model `accuracy`. It is empty if nothing is held out."""
 
 
 @dataclass(frozen=True)
 class FitFolder:
+    """The folder that SFT or the training of a reward model writes."""
+
     folder: Path
 
     @property
@@ -115,7 +116,7 @@ class FitFolder:
 
     @property
     def report_file(self) -> Path:
-        """Written last."""
+        """The report is written last, so it marks the folder as complete."""
         return self.folder / "report.json"
 
     @property
@@ -123,13 +124,12 @@ class FitFolder:
         return FitReport.read(self.report_file)
 
 
-# MERGED: What a trial measured.
 class TrialReport(Document):
     peak_memory_bytes: int
-    """Of one training process: on its GPU, or else in main memory."""
+    """The peak of one training process: on its GPU, or else in main memory."""
     truncated_share: float
     generation_seconds: float
-    """For each rollout, with all processes at work."""
+    """Seconds of generation for each rollout, with all processes at work."""
     update_seconds: float
-    """Likewise."""
+    """Seconds of the update for each rollout, with all processes at work."""
     trained_bytes: int

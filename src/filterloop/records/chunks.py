@@ -45,13 +45,13 @@ class ChunkQueue:
         self._posted = 0
 
     def ownership(self) -> BaseFileLock:
-        """The orchestrator holds it, which is how a shard tells a pause between waves from having been left."""
+        """The orchestrator holds this lock, which is how a shard tells a pause between waves from having been left."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / "owner.lock")
 
     @property
     def is_abandoned(self) -> bool:
-        # With a wait, since another shard may be asking too.
+        # Wait briefly, since another shard may be asking too.
         with suppress(Timeout), self.ownership().acquire(timeout=0.2):
             return True
         return False
@@ -95,7 +95,7 @@ class ChunkQueue:
         return self._done / f"{name}.parquet"
 
     def read_result(self, name: str) -> pa.Table:
-        """Raises ValueError unless the chunk holds every planned rollout exactly once, in order."""
+        """Raise ValueError unless the chunk holds every planned rollout exactly once, in order."""
         try:
             table = read_table(self.result(name))
         except (OSError, pa.ArrowInvalid) as error:
@@ -118,7 +118,7 @@ class ChunkQueue:
             return False
 
     def maker(self, name: str) -> int | None:
-        """The shard that last claimed a chunk, if any did in this attempt."""
+        """Return the shard that last claimed a chunk, if any did in this attempt."""
         note = self._planned / f"{name}.shard"
         return int(note.read_text()) if note.exists() else None
 
@@ -146,7 +146,7 @@ class ChunkQueue:
         write_text(self.folder / "seconds" / name, str(seconds))
 
     def seconds(self, name: str) -> float:
-        """That its shard spent on it."""
+        """Return the seconds that a shard spent on this chunk."""
         note = self.folder / "seconds" / name
         return float(note.read_text()) if note.exists() else 0.0
 

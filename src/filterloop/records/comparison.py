@@ -13,11 +13,11 @@ class ArmRun(Record):
     test: float | None
     compute: Compute
     stop_reason: str | None
-    """Why it ended before its compute was spent."""
+    """Why the run ended before its compute was spent."""
 
 
 class Difference(Record):
-    """The config's test score less a control's, with its 95% interval."""
+    """The config's test score minus a control's, with its 95% CI."""
 
     mean: float
     low: float
@@ -41,6 +41,6 @@ class Comparison(Document):
     test_samples: int
     test_at_start: float | None
     target: float | None
-    """A validation score."""
+    """The validation score at which each arm's compute is read off."""
     arms: list[Arm]
-    """The config's own is the first."""
+    """The config's own arm comes first."""

@@ -1,4 +1,4 @@
-"""What a piece of work took."""
+"""The compute that a piece of work took."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from filterloop.records.stored import Record
 
 Measure = Literal["tokens", "seconds"]
 _PASSES_IN_AN_UPDATE = 3
-"""A forward pass, and a backward pass that takes about as long as two."""
+"""An update is a forward pass, and a backward pass that takes about as long as two."""
 
 
 class Compute(Record):
@@ -14,7 +14,7 @@ class Compute(Record):
     trained_tokens: int = 0
     """Completion tokens that went through an update. Those of a skipped group did not."""
     device_seconds: float = 0.0
-    """Generating, grading and updating, summed over devices. Loading and saving do not count."""
+    """Seconds of generating, grading and updating, summed over devices. Loading and saving do not count."""
 
     def __add__(self, other: "Compute") -> "Compute":
         return Compute(**{name: value + getattr(other, name) for name, value in self})

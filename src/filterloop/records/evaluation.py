@@ -11,7 +11,7 @@ from filterloop.records.comparison import Difference
 from filterloop.records.stored import Document, Record
 
 ROLLOUTS = "rollouts.parquet"
-"""What each of its stages makes: candidates, verdicts or episodes."""
+"""The file that each stage of an evaluation writes: candidates, verdicts or episodes."""
 CANDIDATES = "filterloop.candidates"
 """The column in which a sample brings the replies that are to be verified."""
 
@@ -35,7 +35,7 @@ class StepLayout(Document):
 class Verifier(Record):
     checkpoint: Checkpoint
     steps: StepLayout | None = None
-    """Unset for an outcome reward model."""
+    """An outcome reward model has no steps."""
 
 
 class Verifying(Record):
@@ -61,16 +61,16 @@ class Playing(Record):
 class SuiteResult(Record):
     score: float
     figures: dict[str, float] = Field({})
-    """Such as pass@k, mIoU, or the share of each game's episodes that was played to the end."""
+    """Further metrics, such as pass@k, mIoU, or the share of each game's episodes that was played to the end."""
     difference: Difference | None = None
-    """From the baseline."""
+    """The difference from the baseline arm."""
     over_random: Difference | None = None
-    """From the arm that picks at random among the same candidates, if there is one."""
+    """The difference from the arm that picks at random among the same candidates, if there is one."""
     generated_tokens: int
     verified_tokens: int = 0
-    """Those that a reward model has read."""
+    """The tokens that a reward model has read."""
     cut_off_share: float = 0.0
-    """Of all candidates: those that reached the length limit."""
+    """The share of all candidates that reached the length limit."""
 
 
 class ArmResult(Record):
@@ -80,7 +80,7 @@ class ArmResult(Record):
     scores: dict[str, float]
     suites: dict[str, SuiteResult]
     differs_in: list[str] = Field([])
-    """The settings in which it differs from the baseline."""
+    """The settings in which this arm differs from the baseline."""
 
 
 class SuiteFacts(Record):
@@ -96,5 +96,5 @@ class EvaluationReport(Record):
     arms: list[ArmResult]
     suites: dict[str, SuiteFacts]
     prm: str | None = None
-    """The folder of the process reward model that it has trained."""
+    """The folder of the process reward model that the evaluation has trained."""
     prm_accuracy: float | None = None

@@ -1,4 +1,4 @@
-"""What a worker tells the orchestrator: one JSON line per event."""
+"""A worker's events, one JSON line each, and the steps' metrics that the orchestrator reads back from them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +8,9 @@ from pydantic import Field, ValidationError
 
 from filterloop.records.jobs import JobFolder
 from filterloop.records.stored import Document
+
+Steps = dict[int, dict[str, float]]
+"""Metrics by step, in order."""
 
 
 class Event(Document):
@@ -31,7 +34,7 @@ class EventLog:
         self.append(Event(kind="notice", message=message))
 
     def read_new(self) -> list[Event]:
-        """The whole lines added since the last call."""
+        """Return the events in the whole lines added since the last call."""
         if not self._path.exists():
             return []
         with self._path.open("rb") as file:
@@ -45,13 +48,8 @@ class EventLog:
         return events
 
 
-# MERGED: What a stage's training reported of each step, read back from its jobs' events.
-Steps = dict[int, dict[str, float]]
-"""Metrics by step, in order."""
-
-
 def reported_steps(stage: Path) -> Steps:
-    """Of all attempts. A step that a later attempt took again counts once."""
+    """Return the steps' metrics from all attempts at a stage. A step that a later attempt took again counts once."""
     steps: Steps = {}
     for job in sorted(stage.glob("jobs/*"), key=_attempt):
         events = [event for event in EventLog(JobFolder(job).events).read_new() if event.kind == "progress"]

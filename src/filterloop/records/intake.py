@@ -30,7 +30,7 @@ class SetAside(Record):
 
 
 def describe_set_aside(rows: Sequence[SetAside]) -> list[str]:
-    """A line for each of the most common reasons, with the first row that had it."""
+    """Return a line for each of the most common reasons, with the first row that had it."""
     first = {row.reason: row for row in reversed(rows)}
     common = Counter(row.reason for row in rows).most_common(_REASONS_SHOWN)
     labels = {"unusable": "set aside", "broken": "broken"}

@@ -102,7 +102,7 @@ class InferJob(RolloutJob):
     shard: int
     shards: int = 1
     task: Verifying | Playing | None = None
-    """Unset: generate and grade."""
+    """Without a task, the shard generates and grades."""
 
 
 class LearningJob(RolloutJob):
@@ -128,7 +128,7 @@ class TrainJob(LearningJob):
 
 
 class FitJob(LearningJob):
-    """Its config has the stage's own settings under `train` and `data`. Its longest prompt includes the reply."""
+    """A supervised job. Its config has the stage's settings under `train` and `data`; prompt lengths count replies."""
 
     kind: Literal["fit"] = "fit"
     objective: Literal["sft", "reward_model", "prm"]

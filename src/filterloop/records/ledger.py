@@ -1,4 +1,4 @@
-"""What the score and filter stages leave behind, and what it says of one sample."""
+"""The files of the score and filter stages, the rows of the ledger, and the history that posteriors are fitted to."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +13,17 @@ class ScoreFolder:
 
     @property
     def scores(self) -> Path:
-        """What the policy reads."""
+        """The scores that the filter policy reads."""
         return self.folder / "scores.parquet"
 
     @property
     def all_samples(self) -> Path:
-        """Likewise with the training rollouts, for every sample. Absent where `scores` already is that."""
+        """Every sample's scores, training rollouts included. It is absent where `scores` already has them."""
         return self.folder / "all_samples.parquet"
 
     @property
     def evidence(self) -> Path:
-        """The round's groups, where beliefs are kept."""
+        """The round's groups, which a policy with a posterior keeps."""
         return self.folder / "evidence.parquet"
 
 
@@ -59,7 +59,7 @@ class LedgerRow(Record):
     high: float | None
     status: str
     chance_to_differ: float | None = None
-    """This and the next two are there where beliefs are kept."""
+    """Only a policy with a posterior gives this field and the next two."""
     chance_trainable: float | None = None
     uses: int | None = None
     kept: bool
@@ -81,14 +81,15 @@ class SampleRound(LedgerRow):
     examples: list[Example]
 
 
-# MERGED: Where the rollouts are that the beliefs are made from.
 class History(Record):
+    """The files of the rollouts that the posteriors are fitted to."""
+
     similarity: Path | None = None
-    """Unset in a loop that keeps no beliefs."""
+    """The samples' features. A loop without a posterior has none."""
     evidence: tuple[Path, ...] = ()
-    """Of the earlier rounds that were not refused."""
+    """The evidence of the earlier rounds that were not refused."""
     training_rollouts: tuple[Path, ...] = ()
-    """Of this round."""
+    """The training rollouts of this round."""
     first_step: int = 0
     """Steps taken before this round."""
     step: int = 0

@@ -16,7 +16,7 @@ _NUMPY = re.compile(
 
 
 def parsed(value: Any) -> Any:
-    """Parses a list or a mapping that is held as text, also in NumPy's style. Any other value is returned as it is."""
+    """Parse a list or a mapping that is held as text, also in NumPy's style. Any other value is returned as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     if (structure := structure_in(value)) is None and len(value) <= _LONGEST_LITERAL:
@@ -26,7 +26,7 @@ def parsed(value: Any) -> Any:
 
 
 def structure_in(text: str) -> Any:
-    """Parses a list or a mapping, in JSON or as pandas writes one. Other text gives None."""
+    """Parse a list or a mapping, in JSON or as pandas writes one. Other text gives None."""
     if not (text := text.strip()).startswith(("[", "{")):
         return None
     with suppress(ValueError, RecursionError):

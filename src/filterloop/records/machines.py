@@ -1,4 +1,4 @@
-"""What an interpreter finds on the machine where it runs."""
+"""What memory and placement are planned from: what an interpreter finds on its machine, and the sizes of a model."""
 
 from pydantic import Field
 
@@ -8,9 +8,9 @@ from filterloop.records.stored import Document, Record
 
 class Device(Record):
     name: str
-    """As the visibility variable has it: an index or a UUID."""
+    """The name in the visibility variable: an index or a UUID."""
     identity: str
-    """The same by whichever name it is reached."""
+    """An identifier that is the same by whichever name the device is reached."""
     model: str = ""
     memory_bytes: int | None = None
     has_bfloat16: bool = True
@@ -18,7 +18,7 @@ class Device(Record):
 
 class Environment(Record):
     variables: dict[str, str] = Field({})
-    """The state of each one that is no secret, after the stage's set-up."""
+    """The state of each variable that is no secret, after the stage's set-up."""
     python_path: list[str] = Field([])
 
 
@@ -46,10 +46,9 @@ class Interpreter(Record):
         return f"vLLM's plugin {plugin} is not installed" if plugin and plugin not in self.versions else None
 
 
-# MERGED: The sizes of a model that decide how much memory it needs.
 class VisionShape(Record):
     parameters: int
-    """Those of the tower, without its merger."""
+    """The parameters of the vision tower, without its merger."""
     layers: int
     width: int
     mlp_width: int
@@ -59,14 +58,14 @@ class VisionShape(Record):
 class ModelShape(Record):
     parameters: int
     layer_parameters: int
-    """Those of the largest decoder layer."""
+    """The parameters of the largest decoder layer."""
     other_parameters: int
-    """Those outside the decoder layers: the embeddings, the output layer and the vision side."""
+    """The parameters outside the decoder layers: the embeddings, the output layer and the vision side."""
     output_parameters: int
     largest_tensor: int
     ties_embeddings: bool
     weight_bits: int | None = None
-    """Set if the checkpoint is quantized."""
+    """Only a quantized checkpoint has this."""
     lora_widths: dict[str, int]
     """The parameters that each rank of an adapter adds, by the last part of the adapted modules' names."""
 
@@ -76,7 +75,7 @@ class ModelShape(Record):
     key_value_width: int
     """The numbers that one layer caches for one token."""
     mlp_width: int
-    """With experts, that of all that one token goes through."""
+    """With experts, this is the total width of those that one token goes through."""
     vocabulary: int
     context: int | None = None
     full_layers: int

@@ -36,11 +36,11 @@ class OutsideFolder:
         (self.folder / "rollouts" / f"{len(self._attempts()):06d}").mkdir(parents=True)
 
     def new_rollout_file(self) -> Path:
-        """Each process has its own, since appending to one file from several hosts loses lines."""
+        """Each process has its own file, since appending to one file from several hosts loses lines."""
         return self._attempts()[-1] / f"{uuid.uuid4().hex}.jsonl"
 
     def rollouts(self) -> list[Rollout]:
-        """By step. Those of a step that a later attempt took again count once."""
+        """Return the rollouts in step order. Those of a step that a later attempt took again count once."""
         kept: list[Rollout] = []
         for attempt in self._attempts():
             if made := [rollout for file in attempt.iterdir() for rollout in _read(file)]:

@@ -53,7 +53,7 @@ class Pair:
 
 
 def split_pairs(count: int) -> tuple[range, range]:
-    """Returns the indices of the first 75% for training, and of the rest. Of two pairs one is held out, of one none."""
+    """Return the indices of the first 75% for training, and of the rest. Of two pairs one is held out, of one none."""
     train = 1 if count == 2 else round(0.75 * count)
     return range(train), range(train, count)
 

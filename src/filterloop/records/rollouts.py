@@ -18,7 +18,7 @@ Split = Literal["train", "validation", "test"]
 
 
 def derive_seed(*parts: object) -> int:
-    """Returns a seed that depends on `parts` alone, so that no result depends on the order of the work."""
+    """Return a seed that depends on `parts` alone, so that no result depends on the order of the work."""
     return int.from_bytes(hashlib.sha256(canonical_json(parts).encode()).digest()[:8]) >> 1
 
 
@@ -43,7 +43,7 @@ class GroupRequest(Record):
 def plan_groups(
     samples: Iterable[Sample], split: Split, plan: RolloutPlan, max_tokens: int, seed_parts: tuple[object, ...]
 ) -> Iterator[GroupRequest]:
-    """Returns a request for each sample. `seed_parts` tells these rollouts from all others of the run."""
+    """Return a request for each sample. `seed_parts` tells these rollouts from all others of the run."""
     sampling = Sampling(temperature=plan.temperature, top_p=plan.top_p, top_k=plan.top_k, max_tokens=max_tokens)
     return (
         GroupRequest(
@@ -61,7 +61,7 @@ def plan_training_groups(
     samples: Iterable[Sample], rollouts: int, config: RolloutSpec, seed_parts: tuple[object, ...]
 ) -> Iterator[GroupRequest]:
     train = config.train
-    # It needs no validation: a group that can only repeat itself is refused when the config is loaded.
+    # The plan needs no validation: a group that can only repeat itself is refused when the config is loaded.
     plan = RolloutPlan.model_construct(
         rollouts=rollouts, temperature=train.temperature, top_p=train.top_p, top_k=train.top_k
     )
@@ -78,7 +78,7 @@ class Rollout:
     checkpoint: str
     """The digest of the weights that were loaded."""
     step: int
-    """Training steps taken since they were loaded."""
+    """Training steps taken since those weights were loaded."""
     text: str
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int

@@ -89,12 +89,12 @@ def write_sample_tables(path: Path, tables: Iterable[pa.Table], optional_fields:
 
 
 def read_samples(path: Path, ids: Sequence[str] | None = None) -> list[Sample]:
-    """All samples of a split, or those with the given ids in that order."""
+    """Return all samples of a split, or those with the given ids in that order."""
     return list(stream_samples(path, ids))
 
 
 def stream_samples(path: Path, ids: Ids | None = None) -> Iterator[Sample]:
-    """Like `read_samples`, but lazy. It buffers only the rows that come earlier in the file than in `ids`."""
+    """Yield what `read_samples` returns. Only the rows that come earlier in the file than in `ids` are buffered."""
     stored = read_table(path, ["id"])["id"]
     rows = np.arange(len(stored)) if ids is None else places_of(ids, stored)
     if ids is not None and (rows < 0).any():
@@ -123,7 +123,7 @@ def id_array(ids: Ids) -> pa.Array:
 
 
 def places_of(some: Ids, among: Ids) -> NDArray[np.int64]:
-    """Returns each id's index in `among`, or -1. A run of equal ids, as in a group's rollouts, is looked up once."""
+    """Return each id's index in `among`, or -1. A run of equal ids, as in a group's rollouts, is looked up once."""
     runs = pc.run_end_encode(id_array(some))
     places = np.asarray(pc.index_in(runs.values, id_array(among)).fill_null(-1), np.int64)
     return places.repeat(np.diff(runs.run_ends, prepend=0))
@@ -134,6 +134,6 @@ def write_pool(path: Path, ids: Ids) -> None:
 
 
 def read_ids(path: Path) -> list[str]:
-    """The ids of a pool or a split, in order."""
+    """Return the ids of a pool or a split, in order."""
     ids: list[str] = read_table(path, ["id"])["id"].to_pylist()
     return ids

@@ -58,7 +58,7 @@ def write_table(path: Path, table: pa.Table, *, values_repeat: bool = True) -> N
 
 @contextmanager
 def writing_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
-    """For a table that comes in parts, and need never be in memory whole. The file does not depend on their sizes."""
+    """Yield a function that appends a part to the table. The file does not depend on the parts' sizes."""
     held = [schema.empty_table()]
     stamped = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
     with replacing(path) as temporary, pq.ParquetWriter(temporary, stamped) as writer:
@@ -79,7 +79,7 @@ def writing_table(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table]
 
 
 def write_parts(path: Path, parts: Iterable[pa.Table], schema: pa.Schema) -> None:
-    """Holds one row group at a time. A table that fits in one gives the same file as with `write_table`."""
+    """Hold one row group at a time. A table that fits in one gives the same file as with `write_table`."""
     held, size = [schema.empty_table()], 0
     stamped = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
     with replacing(path) as temporary, pq.ParquetWriter(temporary, stamped) as writer:

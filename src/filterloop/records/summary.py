@@ -20,7 +20,7 @@ _WHAT_HAPPENED = {"cancelled": "cancelled", "paused": "paused in Prefect", "dele
 
 
 Metrics = dict[str, dict[str, float]]
-"""By set: the task's own figures, such as mIoU."""
+"""The task's own metrics, such as mIoU, by set."""
 
 
 class Evaluation(Record):
@@ -29,11 +29,11 @@ class Evaluation(Record):
     score: float | None
     sets: dict[str, float | None] = Field({})
     sources: dict[str, float | None] = Field({})
-    """By `set/source`, for samples that name a source."""
+    """The mean scores by `set/source`, for samples that name a source."""
     ungraded_samples: int = 0
     task_metrics: Metrics = Field({})
     rollouts: Path | None = None
-    """The published file that it was read from."""
+    """The published file that the scores were read from."""
 
     def metrics(self, prefix: str) -> dict[str, float | None]:
         sets = self.sets if len(self.sets) > 1 else {}
@@ -64,9 +64,9 @@ class StageSummary(StageName):
     seconds: float | None = None
     mlflow_run: str | None = None
     interrupted: bool = False
-    """It did not finish because the run was stopped or out of time."""
+    """Whether the stage did not finish because the run was stopped or out of time."""
     inherited: bool = False
-    """It was kept from the run that this one forks."""
+    """Whether the stage was kept from the run that this one forks."""
 
 
 class PlannedStage(StageName):
@@ -105,17 +105,17 @@ class Rescoring(Record):
     before_round: int
     """The scores of earlier rounds do not compare with it, nor with those of later ones."""
     round: int | None
-    """That of the checkpoint. None for the starting model."""
+    """The checkpoint's round, or None for the starting model."""
     validation: float | None
 
 
 class Best(Record):
     round: int | None
-    """None if no round has matched the starting model."""
+    """The round is None if none has matched the starting model."""
     validation: float | None
     path: str
     doubt: str | None = None
-    """Why it may be worthless, as a clause such as `which has learnt nothing`."""
+    """Why the model may be worthless, as a clause such as `which has learnt nothing`."""
 
 
 class TestScores(Record):
@@ -133,10 +133,10 @@ class Alignment(Record):
     set_aside_pairs: int | None = None
     sft_model: str | None = None
     sft_loss: float | None = None
-    """For each token of the held-out pairs' chosen replies."""
+    """The mean loss over the tokens of the held-out pairs' chosen replies."""
     reward_model: str | None = None
     reward_accuracy: float | None = None
-    """On the held-out pairs."""
+    """The reward model's accuracy on the held-out pairs."""
 
 
 class RunSummary(Document):
@@ -145,21 +145,21 @@ class RunSummary(Document):
     kind: RunKind = "loop"
     state: RunState = "running"
     reason: str | None = None
-    """Why it stopped or failed."""
+    """Why the run stopped or failed."""
     interruption: Interruption | None = None
-    """What a person did, in Prefect or with Ctrl-C, that stopped it."""
+    """What a person did, in Prefect or with Ctrl-C, that stopped the run."""
     set_aside: int = 0
     broken: int = 0
     alignment: Alignment | None = None
     evaluation: EvaluationReport | None = None
-    """Only once every arm has finished every suite."""
+    """The report is set only once every arm has finished every suite."""
     baseline: float | None = None
     baseline_metrics: Metrics = Field({})
     baseline_scoring: Compute | None = None
     rounds: list[RoundSummary] = Field([])
     rescorings: list[Rescoring] = Field([])
     warnings: list[str] = Field([])
-    """Those of a round that has not finished."""
+    """The warnings of a round that has not finished."""
     best: Best | None = None
     registered: str | None = None
     """The best model's address in MLflow's registry."""
@@ -173,9 +173,9 @@ class RunSummary(Document):
     resumes: str | None = None
     fork: Fork | None = None
     starting_model: list[str] = Field([])
-    """Its folder, and that of its adapter if it has one."""
+    """The starting model's folder, and that of its adapter if it has one."""
     score_models: list[str] = Field([])
-    """The folders of the reward models and the critic that it was given, which may be another run's stages."""
+    """The folders of the reward models and the critic that the run was given, which may be another run's stages."""
     next_optimizer: str | None = None
     """The optimizer state that a further round would start from."""
     started: str
@@ -183,7 +183,7 @@ class RunSummary(Document):
     pid: int | None = None
     flow_run: str | None = None
     attempt: int = 1
-    """Prefect's Retry and Resume each raise it."""
+    """Prefect's Retry and Resume each begin a new attempt."""
     pauses: int = 0
     """The attempts that Resume began, which Prefect's own count leaves out."""
     mlflow_run: str | None = None

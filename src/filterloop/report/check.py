@@ -37,7 +37,7 @@ class Projection(Record):
 
 
 def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projection:
-    """Assumes that inference generates rollouts as fast as training does."""
+    """Assume that inference generates rollouts as fast as training does."""
     validation = sum(data.validation.values()) * config.select.rollouts
     generated = validation if config.baseline.enabled else 0
     if config.test.enabled:

@@ -1,4 +1,4 @@
-"""A comparison as a table and a verdict for each control."""
+"""The tables, verdicts and notes of a comparison and of an evaluation."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from filterloop.records.evaluation import EvaluationReport, SuiteFacts
 from filterloop.report.text import markdown_table, markdown_text, score_text
 
 _COMPUTE_TOLERANCE = 0.1
+_NOTABLE_CUT_OFF_SHARE = 0.1
 
 
 def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
@@ -28,7 +29,7 @@ def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
 
 
 def comparison_page(comparison: Comparison) -> str:
-    """Returns the table and the verdicts as Markdown."""
+    """Return the table and the verdicts as Markdown."""
     rows = arm_rows(comparison)
     table = markdown_table([*rows[0]], ([*row.values()] for row in rows))
     return "\n\n".join([table, *map(markdown_text, closing_lines(comparison))])
@@ -57,10 +58,6 @@ def closing_lines(comparison: Comparison) -> list[str]:
 
 def _name(arm: Arm) -> str:
     return arm.name.rpartition("/")[2]
-
-
-# MERGED: An evaluation as one table, with what a reader must know to trust it.
-_NOTABLE_CUT_OFF_SHARE = 0.1
 
 
 def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:

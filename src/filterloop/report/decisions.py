@@ -102,14 +102,14 @@ def _quoted(label: str, text: str, indent: int) -> str:
 
 
 def _reason_text(one: SampleRound, config: Config) -> str:
-    settings, has_beliefs = config.filter, config.filter.policy == "adaptive"
+    settings, has_posterior = config.filter, config.filter.policy == "adaptive"
     differs = f"the scores of a group differ with a chance of {one.chance_to_differ or 0:.0%}"
-    if has_beliefs and one.reason in ("too_hard", "too_easy"):
+    if has_posterior and one.reason in ("too_hard", "too_easy"):
         if one.graded and one.status == "too_hard" and (one.chance_trainable or 0) >= 0.25:
             return "it is too hard for now, since every answer so far was wrong. It can return later"
         return f"it is {one.reason.replace('_', ' ')} for now, as {differs}. It can return later"
     match one.reason:
-        case "kept" if has_beliefs:
+        case "kept" if has_posterior:
             return f"{differs}, so it {'probably ' if one.status == 'unsure' else ''}has something to teach"
         case "kept" if settings.policy in _POLICIES_WITHOUT_SCORES:
             return "it was drawn at random" if settings.policy == "random" else "the policy `none` keeps every sample"

@@ -1,4 +1,4 @@
-"""A stage's progress, shown on stderr as a bar or as log lines, and the time that earlier runs spent on it."""
+"""A run's progress: a stage's bar or log lines, the time that earlier runs spent on it, and `notify` at the end."""
 
 import threading
 import time
@@ -17,6 +17,7 @@ from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.text import duration_text, printable
 
 _SECONDS_BETWEEN_LINES = 20
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Display:
 
 
 def earlier_seconds(summary: RunSummary, runs: Mapping[str, RunSummary], attempts: Sequence[RunSummary]) -> list[float]:
-    """Returns the seconds that the store's other `runs`, and this run's earlier `attempts`, spent on each stage."""
+    """Return the seconds that the store's other `runs`, and this run's earlier `attempts`, spent on each stage."""
     others = [*(run for name, run in runs.items() if name != summary.run), *attempts]
     computing = {s.path: s.seconds or 0 for run in others for s in run.stages if s.state == "computed"}
     unfinished: dict[str, float] = defaultdict(float)
@@ -138,17 +139,13 @@ def _resumed_runs(summary: RunSummary, runs: Mapping[str, RunSummary]) -> Iterat
 
 
 def _key_name(stage: StageSummary) -> str:
-    """Returns KEY, both from a work folder, work/KEY/output, and from a published one, stages/KEY-RUN."""
+    """Return KEY, both from a work folder, work/KEY/output, and from a published one, stages/KEY-RUN."""
     folder = Path(stage.path or "")
     return folder.parent.name if folder.name == "output" else folder.name.rpartition("-")[0]
 
 
-# MERGED: Telling a user's function that a run has ended.
-_TIMEOUT_SECONDS = 60
-
-
 def notify(reference: str, summary: RunSummary, say: Callable[[str], None]) -> None:
-    """An error or a hang in the user's function does not change how the run ends."""
+    """Tell the user's function that the run has ended. An error or a hang in it does not change how the run ends."""
     problems = [f"it took longer than {_TIMEOUT_SECONDS} s"]
 
     def call() -> None:

@@ -128,7 +128,7 @@ def _figures(title: str, values: dict[str, float]) -> str:
 
 
 def _latest_warnings(summary: RunSummary) -> list[str]:
-    """Returns the last warning of each kind, since a long run may repeat one in every round."""
+    """Return the last warning of each kind, since a long run may repeat one in every round."""
     by_round = [(row.round, warning) for row in summary.rounds for warning in row.warnings]
     by_round += [(len(summary.rounds), warning) for warning in summary.warnings]
     lines = []

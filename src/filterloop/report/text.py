@@ -41,7 +41,7 @@ def duration_text(seconds: float) -> str:
 
 
 def short_duration_text(seconds: float) -> str:
-    """Shows tenths of a second below ten seconds."""
+    """Show tenths of a second below ten seconds."""
     return f"{seconds:.1f} s" if seconds < 9.95 else duration_text(seconds)
 
 
@@ -51,13 +51,13 @@ def without_nan(value: object) -> Any:
 
 
 def markdown_text(text: str) -> str:
-    """Escapes the text and joins it into one line, so that it also fits a table's cell."""
+    """Escape the text and join it into one line, so that it also fits a table's cell."""
     line = " ".join(printable(redact(text)).split())
     return _WITHIN_AN_ADDRESS.sub("<!---->", _MARKUP.sub(r"\\\g<0>", line))
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Escapes every cell. The first column is aligned left for names, and the others right for numbers."""
+    """Escape every cell. The first column is aligned left for names, and the others right for numbers."""
     head, *body = ([markdown_text(cell) for cell in row] for row in (headings, *rows))
     rule = [":--", *["--:"] * (len(head) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))
@@ -68,7 +68,7 @@ def sanitize(text: str) -> str:
 
 
 def sanitize_all(texts: Sequence[str]) -> list[str]:
-    """Redacts all texts in one call, which is faster. Shorten them only afterwards: half a secret is not found."""
+    """Redact all texts in one call, which is faster. Shorten them only afterwards: half a secret is not found."""
     joined = redact(_BETWEEN.join(printable(text.replace("\r\n", "\n")) for text in texts))
     return joined.encode(errors="backslashreplace").decode().split(_BETWEEN) if texts else []
 
@@ -83,5 +83,5 @@ def round_title(number: int | None) -> str:
 
 
 def last_part(name: str) -> str:
-    """Drops a path's folders, which mean nothing to a reader on another machine."""
+    """Drop a path's folders, which mean nothing to a reader on another machine."""
     return name.rpartition("/")[2] if name.startswith(("/", ".")) else name

@@ -29,12 +29,12 @@ class BuiltinReward:
     """Extracts the part of a reward that says whether the task was solved."""
 
     def grade(self, text: str, sample: Sample, mode: str, opening: str = "", is_cut_off: bool = False) -> float:
-        """Raises ValueError for a sample that it cannot grade."""
+        """Raise ValueError for a sample that it cannot grade."""
         turn = Turn(text, opening, is_cut_off)
         return max(self.grade_turn(turn, one, mode) for one in self._with_each_answer(sample, mode))
 
     def check(self, sample: Sample, mode: str) -> None:
-        """Raises ValueError unless some completion would get full marks."""
+        """Raise ValueError unless some completion would get full marks."""
         if self.reference_reply is None:
             self.grade("", sample, mode)
             return
@@ -46,7 +46,7 @@ class BuiltinReward:
             raise ValueError("the answer is not in a form that a completion could match")
 
     def _with_each_answer(self, sample: Sample, mode: str) -> list[Sample]:
-        """Returns a sample for each acceptable answer. A list of numbers is one answer, such as a span."""
+        """Return a sample for each acceptable answer. A list of numbers is one answer, such as a span."""
         # A model that is shown lettered options may give the letter or the value, whichever of them the row has.
         if self.reference_reply and mode == "default" and (either := options.ways_to_answer(sample)):
             samples = [replace(sample, answer=answer) for answer in either]
@@ -126,7 +126,7 @@ def _math(turn: Turn, sample: Sample, mode: str) -> float:
 
 
 def _at_either_scale(text: str, sample: Sample) -> Iterator[tuple[str, object]]:
-    """Yields the completion and the answer, as written and then without any "million" that the question implies."""
+    """Yield the completion and the answer, as written and then without any "million" that the question implies."""
     yield text, sample.answer
     if numbers.SCALE_WORD.search(f"{text} {sample.answer}"):
         question = " ".join(map(message_text, sample.messages))
@@ -203,7 +203,7 @@ BUILTIN_REWARDS = {
 
 
 def builtin_reward(part: RewardPart) -> BuiltinReward | None:
-    """Returns None for a user's own function, and for a reward model."""
+    """Return None for a user's own function, and for a reward model."""
     if part.model or is_reference(part.name):
         return None
     if part.name not in BUILTIN_REWARDS:
@@ -227,7 +227,7 @@ def is_shaping(part: RewardPart) -> bool:
 
 
 def why_ungradable(parts: list[RewardPart], sample: Sample) -> str | None:
-    """Returns the reason why the rewards cannot grade any completion of this sample, or None."""
+    """Return the reason why the rewards cannot grade any completion of this sample, or None."""
     parts = [part for part in parts if part.grades(sample.source)]
     if all(map(is_shaping, parts)) or all(part.score_only for part in parts):
         return f"no reward lists its source ({sample.source!r}) under `sources`"
@@ -241,7 +241,7 @@ def why_ungradable(parts: list[RewardPart], sample: Sample) -> str | None:
 
 
 def why_unmatchable(answer: object) -> str | None:
-    """Returns why no built-in reward could match this answer. A user's reward or an option's text still might."""
+    """Return why no built-in reward could match this answer. A user's reward or an option's text still might."""
     try:
         truths = texts.true_texts(answer)
         if len(truths) == 1:

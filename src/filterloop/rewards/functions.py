@@ -32,7 +32,7 @@ class Attempt:
 
     @classmethod
     def stored(cls, row: Mapping[str, Any]) -> Self:
-        """Reads a stored rollout, which may have no `opening` column."""
+        """Read a stored rollout, which may have no `opening` column."""
         return cls(row["text"], [], row.get("opening") or "", row.get("finish_reason") == "length", row.get("retagged"))
 
     @property
@@ -77,7 +77,7 @@ def load_reward(part: RewardPart) -> RewardFunction:
 
 
 def _number(value: Any) -> float:
-    """Maps an infinity to NaN. A string raises TypeError, even if it spells a number."""
+    """Map an infinity to NaN. A string raises TypeError, even if it spells a number."""
     return float(value) if math.isfinite(value) else math.nan
 
 

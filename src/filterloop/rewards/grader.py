@@ -73,7 +73,7 @@ class Grader:
             self._models.stop()
 
     def grade_all(self, groups: Iterable[GradingGroup]) -> Iterator[list[Grade]]:
-        """Yields each group's grades, in order. It reads ahead in `groups` if calls may run concurrently."""
+        """Yield each group's grades, in order. It reads ahead in `groups` if calls may run concurrently."""
         return (combine(self._parts, values) for values in self.values_of_all(groups))
 
     def values_of_all(self, groups: Iterable[GradingGroup]) -> Iterator[list[list[Value]]]:
@@ -85,7 +85,7 @@ class Grader:
         return ([of_models.get(part, own) for part, own in enumerate(values)] for values, of_models in both)
 
     def _model_values(self, groups: Iterable[GradingGroup]) -> Iterator[dict[int, list[Value]]]:
-        """Yields each group's reward model values by part. A part that does not apply is left out."""
+        """Yield each group's reward model values by part. A part that does not apply is left out."""
         assert self._models, "a reward model needs a grader that was given the models"
         for batch in _batches(groups):
             found: list[dict[int, list[Value]]] = [{} for _ in batch]

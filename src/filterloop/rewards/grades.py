@@ -38,7 +38,7 @@ def part_names(parts: Sequence[RewardPart]) -> list[str]:
 
 
 def combine(parts: Sequence[RewardPart], values: Sequence[Sequence[Value]]) -> list[Grade]:
-    """Grades for one group, from values[part][rollout].
+    """Return the grades of one group, from values[part][rollout].
 
     As in TRL, a part that returns None for the whole group does not apply to the sample. Any other gap leaves the
     rollout ungraded: counting it as 0 would teach the model that whatever trips the grader is wrong.
@@ -82,7 +82,7 @@ def has_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> 
 
 
 def require_enough_grades(errors: Iterable[str | None], settings: GradingConfig) -> None:
-    """Fails the stage if the grader keeps failing, since training would otherwise quietly learn nothing."""
+    """Fail the stage if the grader keeps failing, since training would otherwise quietly learn nothing."""
     if not has_enough_grades(everything := Counter(errors), settings):
         counts = Counter({error: count for error, count in everything.items() if error is not None})
         raise StageFailed(

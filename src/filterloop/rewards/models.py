@@ -31,7 +31,7 @@ class RewardModels(Protocol):
 
 
 def calibration_of(part: RewardPart, folder: Path) -> Calibration | None:
-    """The part's options override the model's calibration file. Returns None if there is neither."""
+    """The part's options override the model's calibration file. Return None if there is neither."""
     given = model_options(part).model_dump(include={"center", "scale"}, exclude_none=True)
     own = Calibration.beside(folder)
     return (own or Calibration()).model_copy(update=given) if given else own

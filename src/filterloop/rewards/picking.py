@@ -46,7 +46,7 @@ class Picker:
     """The task reward decides how a reply's answer is read for a majority vote."""
 
     def pick(self, sample: Sample, candidates: Sequence[Candidate], seed: int) -> int:
-        """Returns the best index, the first on a tie. Truncated replies rank last, having fewer steps to get wrong."""
+        """Return the best index, the first on a tie. Truncated replies rank last, having fewer steps to get wrong."""
         places = [place for place, one in enumerate(candidates) if one.verdicts] or list(range(len(candidates)))
         places = [place for place in places if candidates[place].is_finished] or places
         if self.strategy == "random":
@@ -59,7 +59,7 @@ class Picker:
         return places[merits.index(max(merits))]
 
     def _support(self, sample: Sample, turns: list[Turn]) -> list[float]:
-        """Counts the votes for each reply. A reply with no answer gets none, and spans vote by their overlap."""
+        """Count the votes for each reply. A reply with no answer gets none, and spans vote by their overlap."""
         name = next((part.name for part in self.reward if part.grades(sample.source) and not is_shaping(part)), "")
         if name in ("iou", "iou_v2"):
             read = [span_of(turn, "default") for turn in turns]

@@ -44,7 +44,7 @@ def single_turn(request: GroupRequest) -> Episode[Generation]:
 def run_episodes(
     engine: Engine, codec: PromptCodec, episodes: Iterable[Episode[T]], at_once: int | None = None
 ) -> Iterator[tuple[int, T]]:
-    """Yields each episode's position with its result, as it ends. One that waits for a future holds up no other.
+    """Yield each episode's position with its result, as it ends. One that waits for a future holds up no other.
 
     An episode begins only when the engine has room for it, and fewer than `at_once` are under way.
     """
@@ -93,7 +93,7 @@ def run_episodes(
 def _generate(
     engine: Engine, codec: PromptCodec, turns: Iterator[tuple[int, GroupRequest]]
 ) -> Iterator[tuple[int, Generation]]:
-    """Raises StageFailed unless the engine answers each request exactly once."""
+    """Yield each turn's generation. Raise StageFailed unless the engine answers each request exactly once."""
     pending: dict[int, tuple[int, GroupRequest, Prompt]] = {}
 
     def encoded() -> Iterator[Request]:

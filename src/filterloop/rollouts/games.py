@@ -127,7 +127,7 @@ class GameSource:
 
 
 def longest_dialogue(job: InferJob, codec: PromptCodec) -> int:
-    """Returns the most tokens that a turn's prompt may have."""
+    """Return the most tokens that a turn's prompt may have."""
     prompt, given = job.config.prompt, job.config.infer.vllm.get("max_model_len")
     if not (job.runtime.engine == "vllm" and isinstance(given, int) and given > 0):
         given = codec.context_tokens or _USUAL_CONTEXT

@@ -24,7 +24,7 @@ class Example:
     """The factor on the sum of its tokens' losses."""
     media: tuple[PromptMedium, ...] = ()
     reward: float = 0.0
-    """PPO works out an advantage for each token from this."""
+    """PPO works out an advantage for each token from this reward."""
     labels: tuple[bool, ...] = ()
     """For a process reward model: whether the step that ends at each token of the mask is good."""
 
@@ -63,11 +63,11 @@ class MicroBatch:
         ]
 
     def prompts(self) -> list[Prompt]:
-        """Returns the prompt of each token group."""
+        """Return the prompt of each token group."""
         return [prompt for prompt, _ in groupby(example.whole_prompt for example in self.examples)]
 
     def masked(self, outputs: Tensor) -> Tensor:
-        """Of outputs with an entry for each computed token, returns those of the tokens in the loss."""
+        """Given an output for each computed token, return the outputs of the tokens in the loss."""
         trajectories = [example.trajectory for example in self.examples]
         if all(one.mask is None for one in trajectories):
             return outputs
@@ -87,7 +87,7 @@ class MicroBatch:
 
 
 def micro_batches(examples: Iterable[Example], max_tokens: int, *, shared: bool) -> list[MicroBatch]:
-    """Returns passes of up to `max_tokens`, counting a shared prompt once, and padding where prompts are not shared."""
+    """Return passes of up to `max_tokens`, counting a shared prompt once, and padding where prompts are not shared."""
     return [MicroBatch(held) for held in (_packed if shared else _padded)(examples, max_tokens)]
 
 

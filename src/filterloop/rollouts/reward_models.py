@@ -53,12 +53,12 @@ class RewardModels:
 
 
 def grader_for(job: RolloutJob) -> Grader:
-    """Its models go on the process's current device, so a rank must have chosen its own by now."""
+    """Return the job's grader. Its models go on the current device, so a rank must have chosen its own by now."""
     return Grader(job.config.reward, job.config.grading, RewardModels(job))
 
 
 def serve(job: RolloutJob, finds_device: bool) -> Callable[[tuple[int, Sequence[GradingGroup]]], list[list[Value]]]:
-    """The other side of `rewards.models.ModelsInAChild`."""
+    """Load the reward models in the child process of `rewards.models.ModelsInAChild`, and return its handler."""
     if finds_device and torch.cuda.is_available():
         dtype = "bfloat16" if has_bfloat16("cuda", torch.cuda.get_device_capability()[0]) else "float32"
         job = job.model_copy(update={"runtime": job.runtime.model_copy(update={"device": "cuda", "dtype": dtype})})
@@ -95,7 +95,7 @@ class RewardModel:
         return [[own[attempt.turn] for attempt in attempts] for own, (_, attempts) in zip(found, groups, strict=True)]
 
     def _read(self, group: GradingGroup) -> dict[str, Example | Value]:
-        """For each different turn its tokens, or why it gets no score."""
+        """Return the tokens of each distinct turn, or why it gets no score."""
         # A prefill is part of each turn.
         sample, attempts = without_prefill(group[0]), group[1]
         entries: dict[str, Example | Value] = {}
@@ -115,7 +115,7 @@ class RewardModel:
         longest = max(len(example.prompt) + len(example.trajectory.token_ids) for example in examples)
         vision, raw = self.text.codec.vision, list[float]()
         with torch.no_grad(), autocast(self._runtime):
-            # Rounded up, so that the model is probed only a few times.
+            # The length is rounded up, so that the model is probed only a few times.
             shared = self._can_share(1 << longest.bit_length())
             for batch in micro_batches(examples, REWARD_PASS_TOKENS, shared=shared):
                 media = MediaInputs(vision, batch.prompts(), self._device) if vision else None

@@ -39,7 +39,7 @@ def run(job: InferJob, folder: JobFolder) -> None:
         source, vision, tower = _set_up(job, held)
         last_needed = time.monotonic()
         while True:
-            # Read first: a wave posted just before the queue closes is then still seen.
+            # Read `closed` first, so that a wave posted just before the queue closes is still seen.
             is_last_look, began = queue.closed, time.monotonic()
             # A batch's make-up moves its floats, so on a CPU batches stay within a chunk and sharding changes nothing.
             # A GPU's engine is fed across chunks, but with no more than its share: it could swallow a small wave whole.
@@ -89,7 +89,7 @@ def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | No
 
 
 def claims_read_ahead(job: InferJob, queue: ChunkQueue, vision: "Vision", tower: Tower | None) -> Iterator[Claim]:
-    """As `queue.claims`. The media of its chunks are decoded ahead, and those of the chunks that it may get next."""
+    """Yield the shard's claims, and decode ahead the media of these chunks and of those that it may get next."""
 
     def samples(name: str) -> Iterator[Sample]:
         yield from (request.sample for request in queue.requests(name))

@@ -16,7 +16,7 @@ from filterloop.rollouts.groups import Group, Trajectory
 
 class RolloutSource(Protocol):
     def stream(self, requests: Iterable[GroupRequest]) -> Iterator[tuple[int, Group]]:
-        """Yields each request's position with its graded group, in the order in which they finish."""
+        """Yield each request's position with its graded group, in the order in which they finish."""
         ...
 
 
@@ -37,7 +37,7 @@ class SingleTurnSource:
             yield position, self._graded(generation, grades, step)
 
     def groups(self, requests: Iterable[GroupRequest], step: int = 0) -> list[Group]:
-        """Returns the groups in the order of their requests."""
+        """Return the groups in the order of their requests."""
         groups = dict(self.stream(requests, step))
         return [groups[position] for position in range(len(groups))]
 

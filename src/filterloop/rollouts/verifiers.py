@@ -22,13 +22,13 @@ from filterloop.rollouts.reward_models import RewardModel
 @dataclass(frozen=True)
 class Verdict:
     scores: Sequence[float] = ()
-    """For each step, or for the whole. An empty reply has no steps."""
+    """A score for each step, or one for the whole reply. An empty reply has no steps."""
     tokens: int = 0
     error: str | None = None
 
 
 Verify = Callable[[Sample, Sequence[str]], list[Verdict]]
-"""It takes whole turns, and so a sample without its prefill."""
+"""A verifier takes whole turns, and so a sample without its prefill."""
 
 
 def load_verifier(verifier: Verifier, job: InferJob) -> Verify:

@@ -1,4 +1,4 @@
-"""What `compare` needs around its runs, and the reports of `compare` and `evaluate`."""
+"""The seeds and round budgets of `compare`, and the stored reports of `compare` and `evaluate`."""
 
 import json
 from collections.abc import Callable, Mapping

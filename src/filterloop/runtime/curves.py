@@ -1,4 +1,4 @@
-"""A run's training curves. They are drawn live, and filled in from the stages that it finds in the store."""
+"""Watching a run's training: its curves, drawn live or from cached stages, and its warnings, by step and by round."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -33,10 +33,11 @@ from filterloop.store.cache import Workspace
 from filterloop.store.tracking.trackers import Curves, Point, TrackedRun, Tracker, usable_trackers
 
 T = TypeVar("T")
+_FEWEST_STEPS = 3
 
 
 class Curve:
-    """One stage's part of a curve: of `train` if it is a round's, and otherwise all of `STAGE/train`."""
+    """One stage's part of a curve: a round's steps under `train`, or a supervised stage's under `STAGE/train`."""
 
     def __init__(self, run: Run, stage: str = "train") -> None:
         self._run = run
@@ -76,7 +77,7 @@ class Curve:
 
 
 def draw_standing(run: Run, after_rounds: int, **figures: float | None) -> None:
-    """On the axis of the training steps."""
+    """Draw the figures after that many rounds, on the axis of the training steps."""
     curves, known = _curves(run), {name: value for name, value in figures.items() if value is not None}
     curves.add(run.mlflow_run, [Point("eval", curves.steps_before(after_rounds), known)])
 
@@ -91,10 +92,6 @@ def _curves(run: Run) -> Curves:
         trackers = [Tracker(kind, tracked, say) for kind in usable_trackers(run.config.report_to)]
         run.tracking.curves = Curves(run.mlflow_run, run.tracking.log_points, trackers, say)
     return run.tracking.curves
-
-
-# MERGED: Looking for signs of a run that goes wrong, step by step and after each round.
-_FEWEST_STEPS = 3
 
 
 class StepWatch:
@@ -115,7 +112,7 @@ class StepWatch:
 
 
 def warn(run: Run, warnings: Iterable[str]) -> None:
-    """Each kind once in a round."""
+    """Show and record each kind of warning once in a round."""
     for warning in warnings:
         if headline(warning) not in map(headline, said := run.record.summary.warnings):
             run.record.update(warnings=[*said, warning])
@@ -123,7 +120,7 @@ def warn(run: Run, warnings: Iterable[str]) -> None:
 
 
 def round_warnings(run: Run, before: LoopState, trained: TrainFolder, inference: Inference, pool: Pool) -> list[str]:
-    """From stored files alone, so that a cached round has the same as a computed one."""
+    """Return a round's warnings from stored files alone, so that a cached round has the same as a computed one."""
     assert run.round is not None
     config = run.config
     files = {"scoring": inference.train_rollouts, "validation": inference.train_rollouts.with_stem("validation")}
@@ -144,7 +141,7 @@ def round_warnings(run: Run, before: LoopState, trained: TrainFolder, inference:
 
 
 def trainings(run: Run) -> dict[int, TrainFolder]:
-    """By round, with those that a fork has inherited."""
+    """Return the train stages' folders by round, including those that a fork has inherited."""
     stages = (stage for stage in run.record.summary.stages if stage.name == "train" and stage.mlflow_run)
     return {stage.round: TrainFolder(Path(str(stage.path))) for stage in stages if stage.round is not None}
 

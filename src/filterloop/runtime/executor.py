@@ -29,10 +29,10 @@ class Executor(ABC):
         return work()
 
     def show_round(self, run: "Run", before: Pool, after: Pool) -> None:  # noqa: B027
-        """Shows a finished round wherever the run is watched."""
+        """Show a finished round wherever the run is watched."""
 
     def show_shard(self, run: "Run", name: str, folder: Path, outcome: Future[bool]) -> Callable[[], None]:
-        """Shows an inference worker until it has its `outcome`. Returns a function that waits for the showing."""
+        """Show an inference worker until it has its `outcome`. Return a function that waits until that is done."""
         return lambda: None
 
 
@@ -56,7 +56,7 @@ class Unknown:
 
 
 def unknown_among(*values: object) -> Unknown | None:
-    """Returns the first unknown value, or the first unknown field of one."""
+    """Return the first unknown value, or the first unknown field of one."""
     for value in values:
         if isinstance(value, Unknown):
             return value
@@ -67,7 +67,7 @@ def unknown_among(*values: object) -> Unknown | None:
 
 
 def derived(function: Callable[P, T]) -> Callable[P, T]:
-    """Marks a flow's step that works on stages' results. If one of them is unknown, so is its own."""
+    """Mark a flow's step that works on stages' results. If one of them is unknown, so is its own."""
 
     @wraps(function)
     def unless_unknown(*args: P.args, **kwargs: P.kwargs) -> T:

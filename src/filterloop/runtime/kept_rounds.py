@@ -1,4 +1,4 @@
-"""The stages that a fork keeps of an earlier run, and the samples that they have trained on."""
+"""What a run takes from an earlier one: the stages that a fork keeps, and the samples that were trained on."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from filterloop.store.runs import RunFolder, find_run
 
 
 def trained_before(run: Run) -> list[Path]:
-    """Tables with the ids of the samples that a fork's kept rounds have trained on. Empty for any other run."""
+    """Return tables with the ids of the samples that a fork's kept rounds have trained on. Other runs have none."""
     if not (fork := run.record.summary.fork):
         return []
     earlier, files = find_run(run.home, fork.run), list[Path]()
@@ -42,8 +42,8 @@ def came_before(stage: StageSummary, round_number: int) -> bool:
     return is_earlier and stage.state in ("computed", "cached")
 
 
-# MERGED: A held-out test split moves when other rows are set aside, perhaps onto rows that were trained on.
 def mention_trained_test_samples(run: Run, data: Data, earlier: RunFolder) -> None:
+    """A held-out test split moves when other rows are set aside, perhaps onto rows that were trained on."""
     # The ids of a test file of its own may be those of other rows in the training file.
     if isinstance(run.config.data.test, list) or not data.report.test:
         return

@@ -27,9 +27,9 @@ from filterloop.runtime.run import Run
 from filterloop.store.user_code import fingerprint
 
 _USER_REWARDS_VERSION = 2
-"""Raise it whenever the values that a user's function returns are read differently."""
+"""Raise this whenever the values that a user's function returns are read differently."""
 _VLLM_WEIGHTS_VERSION = 2
-"""Raise it whenever weights or adapters reach vLLM with other values."""
+"""Raise this whenever weights or adapters reach vLLM with other values."""
 _VLLM_MEMORY_FOR_TIME = {
     "cpu_offload_gb",
     "enable_chunked_prefill",
@@ -88,7 +88,7 @@ def _settle_reward_models(run: Run) -> None:
 def rollout_inputs(
     run: Run, placement: Placement, checkpoint: Checkpoint, tokenizer: Path, *, trains: bool = False
 ) -> dict[str, Any]:
-    """Returns what generating and grading depend on, apart from the samples and how they are sampled."""
+    """Return what generating and grading depend on, apart from the samples and how they are sampled."""
     config, runtime = run.config, placement.runtime
     vllm = vllm_inputs(config.infer.vllm_in_training if trains else config.infer.vllm)
     is_served = runtime.engine == "openai"
@@ -116,12 +116,12 @@ def adapter_inputs(checkpoint: Checkpoint, placement: Placement) -> dict[str, An
 
 
 def vllm_inputs(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that can change what is generated, such as quantization."""
+    """Return the arguments that can change what is generated, such as quantization."""
     return {name: value for name, value in arguments.items() if name not in _VLLM_MEMORY_FOR_TIME | VLLM_PARALLELISM}
 
 
 def rendering_inputs(run: Run, model: Path, placement: Placement) -> dict[str, Any]:
-    """Returns what a prompt's tokens depend on, beside the samples and the files directly in the model's folder."""
+    """Return what a prompt's tokens depend on, beside the samples and the files directly in the model's folder."""
     if not family_of(model):
         return _template_inputs(run, model)
     libraries = placement.interpreter.minor_versions(*LIBRARIES)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 def find_stored(
     task: StageTask[..., T], described: Stage[T], run: Run, /, *args: Any, **kwargs: Any
 ) -> tuple[Published | None, list[str]]:
-    """Returns the stored result, with a note if its key is an older one; or else why the latest is outdated."""
+    """Return the stored result, with a note if its key is an older one; or else why the latest is outdated."""
     key, since, changes = described.key(task.name), run.reruns.since(task.name, run.round), []
     check_reads = read_check(run)
 
@@ -47,7 +47,7 @@ def find_stored(
 
 
 def _first_start(run: Run) -> float:
-    """Returns when this run began, or the first of the runs that it resumes."""
+    """Return when this run began, or the first of the runs that it resumes."""
     summary = run.record.summary
     while summary.resumes and (earlier := RunFolder.named(run.home, summary.resumes)).summary_file.exists():
         summary = earlier.summary()
@@ -57,7 +57,7 @@ def _first_start(run: Run) -> float:
 def key_before_upgrade(
     run: Run, title: str, key: Key, key_with: Callable[[Config], Key] | None
 ) -> tuple[Key, str] | None:
-    """Returns the key under which a run that this one resumes finished the stage, and a sentence that says so.
+    """Return the key under which a run that this one resumes finished the stage, and a sentence that says so.
 
     A setting that leaves its default adds an input to a key, and so may an upgrade. `key_with` tells the two apart: it
     gives the stage's key under other settings, and is None if the stage gets some of them as arguments.
@@ -76,7 +76,7 @@ def key_before_upgrade(
 
 
 def _stored_keys(run: Run, title: str) -> Iterator[tuple[RunFolder, Key]]:
-    """Yields the newest first. A resume may have ended before a stage that the run before it had finished."""
+    """Yield the stage's keys in the resumed runs, newest first. A resume may have ended before reaching the stage."""
     name = run.record.summary.resumes
     while name and (earlier := RunFolder.named(run.home, name)).summary_file.exists():
         summary = earlier.summary()
@@ -105,7 +105,7 @@ def _has_same_settings(run: Run, earlier: RunFolder, key: Key, key_with: Callabl
 
 
 def _reverted(seen: Any, before: Any, after: Any) -> Any:
-    """`seen` is `after` with what the run has found out since, such as the folder of its reward model. That stays."""
+    """Undo in `seen` the changes from `before` to `after`, and keep what the run has resolved, such as folders."""
     if before == after:
         return seen
     if not all(isinstance(value, Section) for value in (seen, before, after)):

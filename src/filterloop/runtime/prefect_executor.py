@@ -1,4 +1,4 @@
-"""A real run: each stage is a Prefect task, skipped if MLflow knows its key, and retried if its fault may pass."""
+"""The executor of a real run: each stage is a Prefect task, skipped if it is cached and retried on a RetryableError."""
 
 import time
 from collections.abc import Callable
@@ -32,6 +32,7 @@ from filterloop.store.cache import Published, Workspace
 
 T = TypeVar("T")
 _Find = Callable[[Stage[T]], tuple[Published | None, list[str]]]
+_SOONER: dict[float, float] = {2: 0.1, 4: 0.5}
 
 
 class PrefectExecutor(Executor):
@@ -152,9 +153,6 @@ def _find_or_compute(
     with run.unless_mlflow_fails():
         run.tracking.tag(run.mlflow_run, f"filterloop.stage.{entry.title}", published.mlflow_run)
     return described.read(published.folder), found is not None
-
-
-_SOONER: dict[float, float] = {2: 0.1, 4: 0.5}
 
 
 @cache

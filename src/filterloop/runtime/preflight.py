@@ -47,7 +47,7 @@ class Upcoming:
     critic: Path | None = None
     reward_models: Sequence[Path] = ()
     qualifier: str = ""
-    """The words that tell it from others of its kind, such as "in round 2"."""
+    """The words that tell this stage from others of its kind, such as "in round 2"."""
     fills_the_context: bool = False
     """Whether prompts may grow to the model's context, as those of games do."""
     adapter: Path | None = None
@@ -96,7 +96,7 @@ def examine(stages: Iterable[Upcoming], placer: Placer, *, all_plans: bool = Fal
 def loop_stages(
     config: Config, placer: Placer, start: Checkpoint, report: IntakeReport, first_round: int = 0
 ) -> Iterator[Upcoming]:
-    """Yields training and inference, once for each set of settings that they will run with."""
+    """Yield training and inference, once for each set of settings that they will run with."""
     rounds = range(first_round, max(config.rounds, first_round + 1))  # a control arm may run more rounds
     own = [number for number in rounds if number in config.per_round]
     # The baseline and the test have the common settings, whatever the rounds have.
@@ -117,7 +117,7 @@ def scoring_stages(config: Config, placer: Placer, start: Checkpoint, report: In
 def alignment_stages(
     config: Config, placer: Placer, start: Checkpoint, sft_rows: Splits | None, pairs: Splits | None
 ) -> Iterator[Upcoming]:
-    """Yields SFT and the reward model's training, if they have rows."""
+    """Yield SFT and the reward model's training, if they have rows."""
     assert config.align
     if config.align.sft.enabled and sft_rows:
         yield _fitting("sft", config, config.align.sft, placer, start, sft_rows.report)
@@ -140,7 +140,7 @@ def fitting_config(config: Config, settings: FitConfig) -> Config:
 
 
 def reward_model_folders(config: Config, placement: Placement, policy: Path) -> list[Path]:
-    """Returns the reward models that share the device. One that `align` has yet to train has the policy's shape."""
+    """Return the reward models that share the device. One that `align` has yet to train has the policy's shape."""
     return [
         policy if str(part.model).startswith(TO_BE_TRAINED) else reward_model_folder(part, config)
         for part in reward_models_on_the_device(config, placement.runtime)
@@ -155,9 +155,11 @@ def _fitting(
 
 
 def _generating(kind: Kind, config: Config, placement: Placement, start: Checkpoint, report: IntakeReport) -> Upcoming:
-    judges, has_media = reward_model_folders(config, placement, start.model), any(report.most_media.values())
+    reward_models, has_media = reward_model_folders(config, placement, start.model), any(report.most_media.values())
     longest = report.longest_prompt_tokens
-    return Upcoming(kind, config, placement, start.model, longest, has_media, None, judges, adapter=start.adapter)
+    return Upcoming(
+        kind, config, placement, start.model, longest, has_media, None, reward_models, adapter=start.adapter
+    )
 
 
 def _critic(config: Config, start: Checkpoint) -> Path | None:
@@ -196,7 +198,7 @@ def _workload(stage: Upcoming, shape_of: Callable[[Path], ModelShape]) -> Worklo
 
 
 def _read_shapes(stages: Sequence[Upcoming], placer: Placer) -> list[Callable[[Path], ModelShape] | str]:
-    """Returns each stage's shapes, or why one of its models has none. One worker reads all that are new."""
+    """Return each stage's shapes, or why one of its models has none. One worker reads all that are new."""
     if not stages:
         return []
     config = stages[0].config
@@ -218,7 +220,7 @@ def _read_shapes(stages: Sequence[Upcoming], placer: Placer) -> list[Callable[[P
 
 
 def after_preflight(task: StageTask[P, T], upcoming: Callable[[], Iterable[Upcoming]]) -> StageTask[P, T]:
-    """Refuses a run that cannot work before this stage computes. `upcoming` gives it and the stages that follow."""
+    """Make a stage refuse a run that cannot work before it computes. `upcoming` gives it and the stages after it."""
 
     def describe(run: Run, /, *arguments: P.args, **options: P.kwargs) -> Stage[T]:
         stage = task.describe(run, *arguments, **options)

@@ -1,4 +1,4 @@
-"""Report: the run's summary and its curves in MLflow, kept current as the loop goes. It is cheap, so never cached."""
+"""Keeping the run's summary, its MLflow metrics and its registered model current. This is cheap, so never cached."""
 
 from pathlib import Path
 
@@ -20,39 +20,9 @@ from filterloop.store.gc.freed import require_weights
 from filterloop.store.verification import require_same_model
 
 
-def register_best(run: Run, state: LoopState) -> None:
-    """`gc` keeps the best model of every run, and with it the artifacts that the version points to."""
-    from filterloop.store.tracking.registry import register
-
-    name, best, summary = run.config.register_as, state.best, run.record.summary
-    if not name or summary.is_arm or run.record.files.stop_request.exists():
-        return
-    trainings = (stage for stage in summary.stages if stage.name in ("train", "sft") and stage.mlflow_run)
-    stages = (Published(Path(str(stage.path)), str(stage.mlflow_run)) for stage in trainings)
-    if not (maker := next((stage for stage in stages if best.folder.is_relative_to(stage.folder)), None)):
-        run.display.say(f"No version of {name} is registered, since the best model is the starting one.")
-        return
-    facts = {
-        "run": summary.run,
-        "round": state.best_round,
-        "validation": state.standing.best,
-        "doubt": summary.best and summary.best.doubt,
-        "base_model": best.adapter and best.model,
-    }
-    tags = {f"filterloop.{fact}": str(value) for fact, value in facts.items() if value is not None}
-    try:
-        require_same_model(run.home, summary, best)
-        with FileLock(run.home.lock("registry")):
-            address = register(run.tracking, name, maker, best.folder, run.digests.weights(best), tags)
-    except (FilterloopError, OSError) as fault:
-        run.display.say(f"The best model is not registered, and `filterloop resume` tries again. {explain(fault)}")
-    else:
-        run.record.update(registered=address)
-
-
 @side_effect
 def report_standing(run: Run, state: LoopState) -> None:
-    """Call it before the run's first own round. A fork's curves begin with the rounds that it has inherited."""
+    """Call this before the run's first own round. A fork's curves begin with the rounds that it has inherited."""
     run.record.update(**_standing(state, run.record.summary.rounds))
     summary = run.record.summary
     draw_standing(run, 0, score=summary.baseline, pool=summary.rounds[0].pool if summary.rounds else state.pool.size)
@@ -176,6 +146,36 @@ def report_end(run: Run, state: LoopState, test: TestScores | None) -> None:
             run.tracking.tag(run.mlflow_run, "filterloop.stop_reason", state.stop_reason)
     if state.stop_reason:
         run.display.say(f"Stopped. {state.stop_reason}")
+
+
+def register_best(run: Run, state: LoopState) -> None:
+    """Register the best model in MLflow. `gc` keeps it, and with it the artifacts that the version points to."""
+    from filterloop.store.tracking.registry import register
+
+    name, best, summary = run.config.register_as, state.best, run.record.summary
+    if not name or summary.is_arm or run.record.files.stop_request.exists():
+        return
+    trainings = (stage for stage in summary.stages if stage.name in ("train", "sft") and stage.mlflow_run)
+    stages = (Published(Path(str(stage.path)), str(stage.mlflow_run)) for stage in trainings)
+    if not (maker := next((stage for stage in stages if best.folder.is_relative_to(stage.folder)), None)):
+        run.display.say(f"No version of {name} is registered, since the best model is the starting one.")
+        return
+    facts = {
+        "run": summary.run,
+        "round": state.best_round,
+        "validation": state.standing.best,
+        "doubt": summary.best and summary.best.doubt,
+        "base_model": best.adapter and best.model,
+    }
+    tags = {f"filterloop.{fact}": str(value) for fact, value in facts.items() if value is not None}
+    try:
+        require_same_model(run.home, summary, best)
+        with FileLock(run.home.lock("registry")):
+            address = register(run.tracking, name, maker, best.folder, run.digests.weights(best), tags)
+    except (FilterloopError, OSError) as fault:
+        run.display.say(f"The best model is not registered, and `filterloop resume` tries again. {explain(fault)}")
+    else:
+        run.record.update(registered=address)
 
 
 def _standing(state: LoopState, rounds: list[RoundSummary]) -> dict[str, object]:

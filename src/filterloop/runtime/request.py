@@ -34,7 +34,7 @@ class Reruns:
     asked_at: dict[str, float]
     """For each STAGE or STAGE:ROUND, the time before which its results do not count."""
     new: frozenset[str] = frozenset()
-    """Those that were not taken over from an unfinished run, and so start from scratch."""
+    """The reruns that were not taken over from an unfinished run, and so start from scratch."""
 
     def since(self, stage: str, round_number: int | None) -> float:
         return max(self.asked_at.get(name, 0) for name in (stage, f"{stage}:{round_number}"))
@@ -122,7 +122,7 @@ class Request:
 
 
 def _secrets_in_its_file(summary: RunSummary, config: Config) -> dict[str, str]:
-    """The file may have been edited since. Each function gets only the secrets that the file gives to that function."""
+    """Return the secrets in the config's file, which may have been edited. Each goes only to its own function."""
     if used := _secret_users(config):
         with suppress(BadInput):
             in_file, secrets = load_config_and_secrets(summary.config, summary.overrides)
@@ -131,7 +131,7 @@ def _secrets_in_its_file(summary: RunSummary, config: Config) -> dict[str, str]:
 
 
 def _secret_users(config: Config) -> set[tuple[str, str]]:
-    """Each secret's variable, with the function that gets it."""
+    """Return each secret's variable, with the function that gets it."""
     suites = config.evaluate.suites.values() if config.evaluate else ()
     parts = [*config.reward, *(part for suite in suites for part in suite.reward or ())]
     functions = [(part.name, part.options) for part in parts]

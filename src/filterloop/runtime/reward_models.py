@@ -25,10 +25,11 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 
 Spec = TypeVar("Spec", bound=RolloutSpec)
 _downloaded: dict[tuple[str, str, bool], Path] = {}
+_NEW_HEAD = "The critic starts as the policy's model with a new head"
 
 
 def find_score_model(name: str, setting: str, *, trust_remote_code: bool = False, for_critic: bool = False) -> Path:
-    """`name` is a folder, or the Hub's OWNER/NAME[@REVISION]. Raises BadInput unless it has a trained head."""
+    """`name` is a folder, or the Hub's OWNER/NAME[@REVISION]. Raise BadInput unless it has a trained head."""
     try:
         folder = _folder(name, trust_remote_code)
         find_head(folder, for_critic=for_critic)
@@ -51,12 +52,12 @@ def critic_folder(name: str, config: Config) -> Path:
 
 
 def existing_models(config: RolloutSpec) -> list[RewardPart]:
-    """Returns the parts that are models, without any that `align` has yet to train."""
+    """Return the parts that are models, without any that `align` has yet to train."""
     return [part for part in config.reward if part.model and not part.model.startswith(TO_BE_TRAINED)]
 
 
 def describe_reward_models(config: Config) -> Iterator[str]:
-    """Raises BadInput for one that cannot be used."""
+    """Yield each reward model's calibration in words. Raise BadInput for a model that cannot be used."""
     for part in filter(lambda part: part.model, config.reward):
         model_prompt(part, config.prompt)
     for part in existing_models(config):
@@ -70,7 +71,7 @@ def describe_reward_models(config: Config) -> Iterator[str]:
 
 
 def with_commits(config: Config) -> Config:
-    """Names the Hub's reward models and critic by their commits, so that a push to one does not upset a resume."""
+    """Name the Hub's reward models and critic by their commits, so that a push to one does not upset a resume."""
 
     def pinned(name: str, folder: Path) -> str:
         return name if Path(name).is_dir() else f"{name.partition('@')[0]}@{folder.name}"
@@ -82,7 +83,7 @@ def with_commits(config: Config) -> Config:
 
 
 def with_evaluated_commits(config: Config) -> Config:
-    """As `with_commits`, for all the Hub's models that an evaluation names."""
+    """Pin all the Hub's models that an evaluation names to their commits, as `with_commits` does."""
     assert config.evaluate
 
     def pinned(name: str) -> str:
@@ -102,7 +103,7 @@ def with_evaluated_commits(config: Config) -> Config:
 
 
 def with_folders(job: AnyJob) -> AnyJob:
-    """Names the job's reward models by their folders, since a worker downloads nothing."""
+    """Name the job's reward models by their folders, since a worker downloads nothing."""
     changes = {}
     if isinstance(job, IntakeJob | RolloutJob):
         changes["config"] = _renamed(job.config, lambda part, folder: str(folder))
@@ -130,7 +131,7 @@ def _folder(name: str, trust_remote_code: bool) -> Path:
 
 
 def score_model_folders(config: Config) -> list[str]:
-    """Returns the folders of all score models that the config names on this machine."""
+    """Return the folders of all score models that the config names on this machine."""
     names = [named_critic(config), *(part.model for part in config.reward)]
     if config.evaluate:
         names += [arm.prm.model if arm.prm else arm.reward_model for arm in config.evaluate.arms.values()]
@@ -138,11 +139,8 @@ def score_model_folders(config: Config) -> list[str]:
     return [name for name in names if name and Path(name).is_absolute()]
 
 
-_NEW_HEAD = "The critic starts as the policy's model with a new head"
-
-
 def critic_for(config: Config, start: Checkpoint, say: Callable[[str], None]) -> Critic | None:
-    """Returns the critic that a round starts from, which is the checkpoint's if it has one. Only PPO has any."""
+    """Return the critic that a round starts from, which is the checkpoint's if it has one. Only PPO has any."""
     if config.train.algorithm != "ppo":
         return None
     if start.critic:
@@ -156,7 +154,7 @@ def critic_for(config: Config, start: Checkpoint, say: Callable[[str], None]) ->
 
 
 def _reward_model(config: Config, policy: Path, say: Callable[[str], None]) -> Path | None:
-    """Returns the first reward model that is trained on and can serve as the critic."""
+    """Return the first reward model that is trained on and can serve as the critic."""
     obstacles = []
     for part in existing_models(config):
         if part.weight > 0 and not part.score_only:

@@ -33,7 +33,7 @@ class Run:
     """This is no dataclass, because Prefect would walk through one and send its contents to the server."""
 
     board: "ArtifactWriter"
-    """Only a real run has one."""
+    """Only a real run writes Prefect artifacts."""
 
     def __init__(
         self,
@@ -51,13 +51,13 @@ class Run:
         """A result that was not computed, and on which these settings depend."""
         self.config = config
         self.requested = config
-        """The settings that it began with. `config` may be one round's or one stage's view of them."""
+        """The settings that the run began with. `config` may be one round's or one stage's view of them."""
         self.round: int | None = None
         self.home = home
         self.record = record
         self.reruns = reruns
         self.can_retry = False
-        """Whether a deployment started it, so that Prefect's Retry works."""
+        """Whether a deployment started the run, so that Prefect's Retry works."""
         self.display = Display(log)
         self.readmitted: dict[int, int] = {}
         """The samples that came back in each round, for the board. A fork lacks the rounds that it has inherited."""
@@ -89,19 +89,19 @@ class Run:
         return self.placer.launchers.get(self.config.compute)
 
     def in_round(self, number: int) -> "Run":
-        """Returns the same run, with that round's settings."""
+        """Return the same run, with that round's settings."""
         view = copy.copy(self)
         view.config, view.round = for_round(self.config, number), number
         return view
 
     def with_pairs(self, pairs: Splits) -> "Run":
-        """Returns the same run, in which no later intake lets a held-out pair's prompt into training."""
+        """Return the same run, in which no later intake lets a held-out pair's prompt into training."""
         view = copy.copy(self)
         view.pairs, view.waits_for = pairs, pairs if isinstance(pairs, Unknown) else self.waits_for
         return view
 
     def with_reward_model(self, folder: Path) -> "Run":
-        """Returns the same run, with the reward model that it has trained in the config."""
+        """Return the same run, with the reward model that it has trained in the config."""
         if isinstance(folder, Unknown):
             view = copy.copy(self)
             view.waits_for = folder
@@ -109,20 +109,20 @@ class Run:
         return self.seeing(with_trained_model(self.config, folder))
 
     def seeing(self, config: Config) -> "Run":
-        """Returns the same run, with other settings for some of its stages."""
+        """Return the same run, with other settings for some of its stages."""
         view = copy.copy(self)
         view.config = config
         return view
 
     def amend(self, overrides: list[str]) -> None:
-        """Changes the settings of rounds to come. They are saved, so that `resume` repeats them."""
+        """Change the settings of rounds to come. They are saved, so that `resume` repeats them."""
         self.config = load_config(str(self.record.files.config), overrides)
         save_config(self.config, self.record.files.config)
         self.record.update(overrides=[*self.record.summary.overrides, *overrides])
 
     @contextmanager
     def unless_mlflow_fails(self) -> Iterator[None]:
-        """Surrounds the logging of what the summary holds too, which is not worth failing a run for."""
+        """Keep an MLflow fault from failing the run. Use this only for figures that the summary holds too."""
         try:
             yield
         except FilterloopError as fault:
@@ -131,11 +131,11 @@ class Run:
                 self.display.say(f"MLflow will lack some figures, which does not affect the run. {fault}")
 
     def failure(self, error: Exception) -> FilterloopError:
-        """Returns the error that ends the run, with how to go on."""
+        """Return the error that ends the run, with how to go on."""
         return with_advice(error, resume_advice(self.record.summary, error, can_retry=self.can_retry))
 
     def stop_if_due(self) -> None:
-        """Call it before and during long work. The time budget interrupts only rounds, so that the test still runs."""
+        """Call this before and during long work. The time budget interrupts only rounds, so the test still runs."""
         self.digests.require_watched_files_unchanged()
         if self.record.files.stop_request.exists():
             raise StopRequested("It was asked to stop. `filterloop resume` goes on from here.")

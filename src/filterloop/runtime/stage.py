@@ -17,15 +17,15 @@ P = ParamSpec("P")
 @dataclass(frozen=True)
 class Stage(Generic[T]):
     version: int
-    """Raise it whenever a change to the code changes the stage's result."""
+    """Raise the version whenever a change to the code changes the stage's result."""
     inputs: dict[str, Any]
     """All that the result depends on: settings by value, files by digest."""
     compute: Callable[[Workspace], None]
-    """It may find an earlier attempt's files in the workspace."""
+    """This writes the result. It may find an earlier attempt's files in the workspace."""
     read: Callable[[Path], T]
-    """Gives the result from the published folder, whether it was computed now or before."""
+    """This reads the result from the published folder, whether it was computed now or before."""
     outdated_by: Callable[[Path], str | None] = lambda folder: None
-    """Says which input has changed, of those that only computing the stage reveals and so no key can hold.
+    """This says which input has changed, of those that only computing the stage reveals and so no key can hold.
 
     What the user's code has read is checked for every stage, beside this.
     """
@@ -59,12 +59,12 @@ class StageTask(Generic[P, T]):
 def stage(
     name: str, subject: str | None = None
 ) -> Callable[[Callable[Concatenate[Run, P], Stage[T]]], StageTask[P, T]]:
-    """Turns a function that describes a stage into one that gives its result."""
+    """Turn a function that describes a stage into one that gives its result."""
     return lambda describe: StageTask(name, subject, describe)
 
 
 def read_once(read: Callable[[Path], T]) -> Callable[[Path], T]:
-    """Remembers what a stage reads from its output, which it needs both before and after that is published."""
+    """Cache what a stage reads from its output, which it needs both before and after that is published."""
     results: list[T] = []
 
     def remembering(folder: Path) -> T:
@@ -76,7 +76,7 @@ def read_once(read: Callable[[Path], T]) -> Callable[[Path], T]:
 
 
 def side_effect(function: Callable[Concatenate[Run, P], None]) -> Callable[Concatenate[Run, P], None]:
-    """Marks a flow's step that reports or saves. A dry run and a check pass over it."""
+    """Mark a flow's step that reports or saves. A dry run and a check pass over it."""
 
     @wraps(function)
     def in_a_real_run(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> None:

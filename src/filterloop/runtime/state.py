@@ -32,13 +32,13 @@ class Pool:
     file: Path
     size: int
     dropped: dict[str, int]
-    """The training samples that are not in it, by reason."""
+    """The number of training samples that are not in the pool, by reason."""
     scores: Path | None = None
-    """Those by which it was chosen."""
+    """The scores by which the pool was chosen."""
     to_score: Path | None = None
-    """It and the samples that could not be graded, which get another try."""
+    """The pool plus the samples that could not be graded, which get another try."""
     evidence: tuple[Path, ...] = ()
-    """All that the beliefs are made from. It is here so that a refused round takes its evidence with it."""
+    """The evidence that the posteriors are fitted to. It is here so that a refused round's evidence is dropped too."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ class LoopState:
 
 
 class SavedState(Document):
-    """Kept before each round, for forks and for export."""
+    """The state that is saved before each round, for forks and for export."""
 
     state: LoopState
     yardstick: str
+    """The fingerprint of how validation was measured."""

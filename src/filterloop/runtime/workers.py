@@ -1,4 +1,7 @@
-"""A stage's workers: started anew, or found again where they have outlived an earlier run."""
+"""A stage's workers, started anew or found where they have outlived an earlier run, and inference in waves.
+
+Shards stay up between waves. The orchestrator holds only one chunk at a time in memory.
+"""
 
 import time
 from collections import Counter
@@ -37,10 +40,12 @@ from filterloop.store.gc.freed import require_weights
 
 # The work folder is named by the stage's key, which leaves out some settings of these blocks that a worker heeds.
 _HOW_IT_RUNS = {"compute", "grading", "infer", "media", "recovery", "train"}
+_MOST_LOGS_SHOWN = 4
+_REQUESTS_BETWEEN_CHECKS = 4096
 
 
 def find_worker(run: Run, workspace: Workspace, title: str, name: str, job: Job, resources: Resources) -> Worker | None:
-    """A worker that runs with other settings is ended."""
+    """Return the worker that an earlier run left running, or end it if it runs with other settings."""
     if not (folder := workspace.latest_job(name)):
         return None
     handle = run.launcher.attach(folder, resources, grace_seconds_of(job))
@@ -74,7 +79,6 @@ def _runs_alike(folder: JobFolder, job: Job) -> bool:
     return False
 
 
-# MERGED: Inference in waves, over shards that stay up between them. Only one chunk at a time is in memory here.
 @dataclass(frozen=True)
 class _Shard:
     worker: Worker
@@ -100,7 +104,7 @@ class ShardTeam:
         self._shards[number] = _Shard(worker, outcome, shown)
 
     def unfinished(self) -> list[Worker]:
-        """Raises if one has failed."""
+        """Return the workers that still run. Raise if one has failed."""
         for shard in self._open():
             try:
                 if shard.worker.has_finished():
@@ -125,10 +129,6 @@ class ShardTeam:
 
     def _open(self) -> list[_Shard]:
         return [shard for shard in self._shards.values() if not shard.outcome.done()]
-
-
-_MOST_LOGS_SHOWN = 4
-_REQUESTS_BETWEEN_CHECKS = 4096
 
 
 class Shards:
@@ -170,7 +170,7 @@ class Shards:
         self._errors: Counter[str | None] = Counter()
         self.rollouts = 0
         self.scoring = Compute()
-        """What the rollouts of training samples have taken."""
+        """The compute that the rollouts of training samples have taken."""
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
@@ -193,7 +193,7 @@ class Shards:
                     time.sleep(POLL_SECONDS)
 
     def wave(self, requests: Iterable[GroupRequest], more_to_come: int = 0, judged_from: int = 0) -> Iterator[pa.Table]:
-        """Yields every requested rollout, exactly once, in the order of the requests, chunk by chunk.
+        """Yield every requested rollout, exactly once, in the order of the requests, chunk by chunk.
 
         `more_to_come` is the most rollouts that later waves will ask for, so that enough shards are started.
         With fewer than `judged_from` rollouts so far, those that could not be graded fail nothing.

@@ -12,14 +12,14 @@ _BASE = "base_model_name_or_path"
 
 
 def portable_settings(config_file: Path) -> Any:
-    """Returns an adapter's config without what differs between equal adapters: base path and module order."""
+    """Return an adapter's config without what differs between equal adapters: base path and module order."""
     settings = json.loads(config_file.read_bytes())
     modules = settings.get("target_modules")
     return settings | {_BASE: None, "target_modules": sorted(modules) if isinstance(modules, list) else modules}
 
 
 def base_of(folder: Path) -> str | None:
-    """Returns the adapter's base model, or None if the folder holds no adapter."""
+    """Return the adapter's base model, or None if the folder holds no adapter."""
     try:
         return str(json.loads((folder / ADAPTER_CONFIG).read_bytes())[_BASE])
     except (OSError, ValueError, KeyError):
@@ -27,7 +27,7 @@ def base_of(folder: Path) -> str | None:
 
 
 def named_base(folder: Path) -> tuple[str, str | None]:
-    """Returns the base model and revision that a user's adapter names."""
+    """Return the base model and revision that a user's adapter names."""
     try:
         settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     except (OSError, ValueError) as error:

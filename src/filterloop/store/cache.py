@@ -63,7 +63,7 @@ class Workspace:
         return self.folder / "output"
 
     def job(self, name: str) -> JobFolder:
-        """Returns a new job folder, so that the logs of earlier attempts are kept."""
+        """Return a new job folder, so that the logs of earlier attempts are kept."""
         return next(job for job in self._attempts(name) if not job.folder.exists())
 
     def latest_job(self, name: str) -> JobFolder | None:
@@ -73,7 +73,7 @@ class Workspace:
         return (JobFolder(self.output / "jobs" / (f"{name}.{n}" if n > 1 else name)) for n in count(1))
 
     def discard_files_since(self, moment: float) -> None:
-        """Removes the files written since `moment`, except the jobs' logs and the key."""
+        """Remove the files written since `moment`, except the jobs' logs and the key."""
         for file in filter(Path.is_file, sorted(self.folder.rglob("*"))):
             is_record = file.is_relative_to(self.output / "jobs") or file.name == KEY_FILE
             if not is_record and file.stat().st_mtime >= moment - _FILE_TIME_SLACK_SECONDS:
@@ -117,7 +117,7 @@ class StageCache:
             yield
 
     def find(self, key: Key, since: float = 0, is_current: Callable[[Path], bool] = bool) -> Published | None:
-        """Finds a result whose computing began at `since` or later, and whose folder passes `is_current`."""
+        """Find a result whose computing began at `since` or later, and whose folder passes `is_current`."""
         for run_id, has_finished in self._tracking.runs_with_key(key.digest, since):
             published = Published(self._published_folder(key, run_id), run_id)
             if has_finished:
@@ -132,7 +132,7 @@ class StageCache:
         return None
 
     def restore(self, published: Published) -> str | None:
-        """Fetch a stage from MLflow unless it is here and whole. Returns what is wrong if that does not help."""
+        """Fetch a stage from MLflow unless it is here and whole. Return what is wrong if that does not help."""
         if not (damage := find_damage(published.folder, self._digests)):
             return None
         fetched = self._home.subfolder("work") / f"{published.folder.name}.fetched"

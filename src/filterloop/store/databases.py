@@ -47,7 +47,7 @@ def is_postgres(url: str) -> bool:
 
 
 def prefect_database_url(folder: Path) -> str:
-    """Returns the database URL for this PREFECT_HOME without asking Prefect, which reads its settings once."""
+    """Return the database URL for this PREFECT_HOME without asking Prefect, which reads its settings once."""
     given = os.environ.get(PREFECT_DATABASE.variable) or os.environ.get(_OLDER_PREFECT_VARIABLE)
     return given or f"sqlite+aiosqlite:///{folder}/prefect.db"
 
@@ -67,7 +67,7 @@ def require_separate_databases(tracking_uri: str, prefect_url: str) -> None:
 
 
 def require_mlflow_database(url: str) -> None:
-    """Fails fast, since MLflow would retry any error for some minutes."""
+    """Fail fast, since MLflow would retry any error for some minutes."""
     from sqlalchemy import NullPool, create_engine
 
     parsed = _parsed(MLFLOW_DATABASE, url)

@@ -1,4 +1,4 @@
-"""Finding the starting model's files, in a folder or on the Hugging Face Hub."""
+"""Finding a model's files, in a folder or on the Hugging Face Hub, and whether two models read tokens alike."""
 
 import json
 from functools import partial
@@ -19,6 +19,7 @@ TINY_MODELS = (TINY_MODEL, TINY_VIDEO_MODEL)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Subfolders hold other exports of the model, but also further chat templates, such as the one for tools.
 _IN_SUBFOLDERS = [f"*/*.{suffix}" for suffix in ("json", "txt", "model", "tiktoken", "py", "safetensors", "bin")]
+_HOW_MEDIA_BECOME_TOKENS = ("image_size", "patch_size", "spatial_merge_size", "temporal_patch_size")
 
 
 def find_model(config: Config, *, weights: bool = True) -> Checkpoint:
@@ -64,12 +65,8 @@ def model_folder(name: str, revision: str | None, *, trust_remote_code: bool, we
     raise BadInput(f"model: {name} has no weights in safetensors or PyTorch format.")
 
 
-# MERGED: Whether two models give token ids the same meaning, judged from their files.
-_HOW_MEDIA_BECOME_TOKENS = ("image_size", "patch_size", "spatial_merge_size", "temporal_patch_size")
-
-
 def why_inputs_differ(reader: Path, writer: Path) -> str | None:
-    """The reader may know more tokens than the writer, such as one for padding."""
+    """Say why `reader` cannot take `writer`'s token ids. The reader may know more tokens, such as one for padding."""
     if family_of(reader) != family_of(writer):
         return "it does not take the same images and video"
     ours, theirs = (_read(folder / "config.json").get("vision_config") or {} for folder in (reader, writer))
@@ -85,7 +82,7 @@ def why_inputs_differ(reader: Path, writer: Path) -> str | None:
 
 
 def _vocabulary(folder: Path) -> dict[str, int]:
-    """Returns no tokens if no JSON file holds the vocabulary."""
+    """Return no tokens if no JSON file holds the vocabulary."""
     if whole := _read(folder / "tokenizer.json"):
         tokens = whole.get("model", {}).get("vocab", {})
         # A unigram model lists its tokens in order, each with a score.

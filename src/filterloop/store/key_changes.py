@@ -66,7 +66,7 @@ def may_be_an_upgrade(before: Key, after: Key) -> bool:
 
 
 def explain_miss(home: Home, title: str, key: Key) -> list[str]:
-    """Says why a stage is not cached, by comparing its key with the nearest one that was computed here."""
+    """Say why a stage is not cached, by comparing its key with the nearest one that was computed here."""
     comparisons = [list(map(str, key_changes(earlier, key))) for earlier in _earlier_keys(home, title)]
     if not comparisons:
         return ["no earlier run has computed it"]
@@ -74,7 +74,7 @@ def explain_miss(home: Home, title: str, key: Key) -> list[str]:
 
 
 def _earlier_keys(home: Home, title: str) -> Iterator[Key]:
-    """Yields the keys of earlier stages with this title, the newest first."""
+    """Yield the keys of earlier stages with this title, the newest first."""
     for run in reversed(all_runs(home)):
         for path in (stage.path for stage in run.summary().stages if stage.title == title and stage.path):
             with suppress(OSError, ValueError):

@@ -56,7 +56,7 @@ def find_damage(folder: Path, digests: Digests) -> str | None:
 
 
 def find_damage_in(folder: Path, part: Path, digests: Digests, suffixes: Collection[str]) -> str | None:
-    """Checks one file or subfolder of a stage. An added file with one of the `suffixes` is damage too."""
+    """Check one file or subfolder of a stage. An added file with one of the `suffixes` is damage too."""
     try:
         manifest = Manifest.read(folder / _NAME)
     except (OSError, ValidationError):
@@ -100,7 +100,7 @@ def listed_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def freed_files(folder: Path) -> dict[Path, str]:
-    """Returns the digest of each freed file that has not been put back."""
+    """Return the digest of each freed file that has not been put back."""
     manifest = Manifest.read(folder / _NAME)
     gone = (name for name in manifest.freed if name in manifest.files and not (folder / name).exists())
     return {folder / name: manifest.files[name].sha256 for name in gone}

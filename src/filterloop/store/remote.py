@@ -17,7 +17,7 @@ _HINT = "Credentials come from the environment, such as AWS_ACCESS_KEY_ID or FSS
 
 class Destination:
     def __init__(self, url: str) -> None:
-        """Raises BadInput for a URL that is known to be of no use, before anything is sent."""
+        """Raise BadInput for a URL that is known to be of no use, before anything is sent."""
         import fsspec
 
         if may_hold_a_secret(url):

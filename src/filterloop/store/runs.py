@@ -70,13 +70,13 @@ class RunFolder:
         return self.folder / "states" / f"before-round-{round_number}.json"
 
     def owner_of_round(self, number: int | None) -> "RunFolder":
-        """Returns the run whose settings and data the round had. In a fork, that may be an earlier run."""
+        """Return the run whose settings and data the round had. In a fork, that may be an earlier run."""
         if (fork := self.summary().fork) and (number is None or number < fork.round):
             return RunFolder(self.folder.with_name(fork.run)).owner_of_round(number)
         return self
 
     def set_attempt_aside(self) -> RunSummary | None:
-        """Archives the summary, since Prefect's Retry reuses the run's name and may end before it has caught up."""
+        """Archive the summary, since Prefect's Retry reuses the run's name and may end before it has caught up."""
         if not self.stored_summary():
             return None
         summary = self.summary()
@@ -84,15 +84,15 @@ class RunFolder:
         return summary
 
     def earlier_attempts(self) -> list[RunSummary]:
-        """Returns the summaries of the earlier attempts that can be read."""
+        """Return the summaries of the earlier attempts that can be read."""
         return list(filter(None, map(_read, self.folder.glob("attempts/*.json"))))
 
     def stored_summary(self) -> RunSummary | None:
-        """Returns the summary as last written, or None if it is missing or damaged."""
+        """Return the summary as last written, or None if it is missing or damaged."""
         return _read(self.summary_file)
 
     def damaged_file(self) -> Path | None:
-        """Returns a record of this run that cannot be read, if any. A user's folder never counts as damaged."""
+        """Return a record of this run that cannot be read, if any. A user's folder never counts as damaged."""
         if self.stored_summary():
             return next((file for file in self.folder.glob("attempts/*.json") if not _read(file)), None)
         # A run that is just starting has its lock and neither of these files.
@@ -167,7 +167,7 @@ class RunRecord:
         self.update(stages=[*self.summary.stages, stage])
 
     def note_stage_seconds(self, seconds: float) -> None:
-        """Writes a file apart from the summary, so that another thread can call it."""
+        """Write a file apart from the summary, so that another thread can call it."""
         if self._is_alive:
             with suppress(OSError):
                 self.files.stage_clock.write_text(f"{seconds:.1f}")
@@ -193,13 +193,13 @@ def run_folders(home: Home) -> list[RunFolder]:
 
 
 def all_runs(home: Home) -> list[RunFolder]:
-    """Returns the runs whose summary can be read, in the order in which they were started."""
+    """Return the runs whose summary can be read, in the order in which they were started."""
     started = {run: summary.started for run in run_folders(home) if (summary := run.stored_summary())}
     return sorted(started, key=started.__getitem__)
 
 
 def damaged_runs(home: Home) -> list[RunFolder]:
-    """Returns the damaged runs that have not been forgotten."""
+    """Return the damaged runs that have not been forgotten."""
     return [run for run in run_folders(home) if not run.forgotten_mark.exists() and run.damaged_file()]
 
 

@@ -31,7 +31,7 @@ def fingerprint(name: str, digests: Digests) -> object:
 
 
 def locate(reference: str) -> tuple[Path, Path]:
-    """Returns the function's file, and the folder from which that file imports its neighbours."""
+    """Return the function's file, and the folder from which that file imports its neighbours."""
     where = reference.rpartition(":")[0]
     if where.endswith(".py"):
         return Path(where), plugins.import_root(Path(where))
@@ -79,7 +79,7 @@ def _local_main(module: str, folder: Path) -> Path | None:
 
 
 def _installed_module(module: str, reference: str) -> tuple[Path, Path]:
-    """Returns the module's file, and the folder from which its package is imported."""
+    """Return the module's file, and the folder from which its package is imported."""
     top = module.partition(".")[0]
     spec = importlib.util.find_spec(top) if top else None
     places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
@@ -90,7 +90,7 @@ def _installed_module(module: str, reference: str) -> tuple[Path, Path]:
 
 
 def _closure(start: Path, root: Path, package: str | None) -> set[Path]:
-    """Returns the files reached by imports. For an installed module, only its own package counts."""
+    """Return the files reached by imports. For an installed module, only its own package counts."""
     found, unread = {start}, [start]
     while unread:
         file = unread.pop()

@@ -1,4 +1,4 @@
-"""Checking that what leaves the store is what the run made and scored."""
+"""Taking a model out of the store: a copy that shares no file with it, and a check that it is what the run scored."""
 
 import json
 import re
@@ -18,7 +18,6 @@ from filterloop.store.digests import MODEL_SUFFIXES, Digests
 from filterloop.store.home import Home
 from filterloop.store.manifest import find_damage_in, stage_holding
 
-# MERGED: Copies of a model that need nothing of the store, and share no file with it.
 _WEIGHTS = re.compile(r".*\.(safetensors|bin)(\.index\.json)?")
 _MODEL_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG)
 _TRAINER_FILES = re.compile(r"trainer_state\.json|(training_args|optimizer|scheduler).*\.bin")
@@ -31,7 +30,7 @@ def copy_model(folder: Path, target: Path) -> None:
 
 
 def add_tokenizer(folder: Path, target: Path) -> None:
-    """Copies the tokenizer, processor and chat templates, all from one folder so that they agree."""
+    """Copy the tokenizer, processor and chat templates, all from one folder so that they agree."""
     if not (target / "tokenizer_config.json").exists():
         files = [file for file in _model_files(folder) if not _WEIGHTS.fullmatch(file.name)]
         _copy([file for file in files if file.name not in _MODEL_CONFIGS], folder, target)
@@ -47,7 +46,7 @@ def set_chat_template(target: Path, template: str) -> None:
 
 
 def name_base(adapter: Path, base: Path) -> str:
-    """A model in Hugging Face's cache gets its name on the Hub, which holds on any machine. Returns the name."""
+    """A model in Hugging Face's cache gets its name on the Hub, which holds on any machine. Return the name."""
     on_hub = _HUB_FOLDER.fullmatch(base.as_posix())
     name = on_hub["name"].replace("--", "/") if on_hub else str(base)
     set_base(adapter, name, revision=on_hub["commit"] if on_hub else None)
@@ -77,14 +76,14 @@ def _copy(files: list[Path], folder: Path, target: Path) -> None:
 
 
 def checkpoint_in(folder: Path, summary: RunSummary) -> Checkpoint:
-    """Returns the checkpoint in `folder`, with its base model if it is an adapter."""
+    """Return the checkpoint in `folder`, with its base model if it is an adapter."""
     # A user's adapter may know its base by a name on the Hub.
     base = summary.starting_model[0] if summary.starting_model[1:] == [str(folder)] else base_of(folder)
     return Checkpoint(model=Path(base), adapter=folder) if base else Checkpoint(model=folder)
 
 
 def require_intact(home: Home, summary: RunSummary, paths: Iterable[Path]) -> None:
-    """Reads every byte of these files or model folders of stages. Other paths are passed over."""
+    """Read every byte of these files or model folders of stages. Other paths are passed over."""
     for path in paths:
         if not (stage := stage_holding(path)):
             continue
@@ -96,7 +95,7 @@ def require_intact(home: Home, summary: RunSummary, paths: Iterable[Path]) -> No
 
 
 def require_same_model(home: Home, summary: RunSummary, checkpoint: Checkpoint) -> None:
-    """Raises BadInput if the checkpoint's files, or its base model's, have changed since the run used them."""
+    """Raise BadInput if the checkpoint's files, or its base model's, have changed since the run used them."""
     maker = stage_holding(checkpoint.folder)
     require_intact(home, summary, filter(None, [checkpoint.adapter, checkpoint.model, maker and maker / "key.json"]))
     if maker and stage_holding(checkpoint.model):
@@ -122,7 +121,7 @@ def require_same_model(home: Home, summary: RunSummary, checkpoint: Checkpoint) 
 
 
 def _refreshed_digests(home: Home, *paths: Path) -> Digests:
-    """Rereads the files, since a cached digest misses damage that leaves their times alone. A resume sees it too."""
+    """Reread the files, since a cached digest misses damage that leaves their times alone. A resume sees it too."""
     for path in dict.fromkeys(paths):
         for file in filter(Path.is_file, (path, *path.glob("*"), *path.glob("additional_chat_templates/*"))):
             refresh_digest(file, home.folder / "digests")
@@ -130,7 +129,7 @@ def _refreshed_digests(home: Home, *paths: Path) -> Digests:
 
 
 def _key_inputs(stages: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    """Yields the key inputs of the stages that `gc` has left."""
+    """Yield the key inputs of the stages that `gc` has left."""
     for stage in stages:
         with suppress(FileNotFoundError):
             yield json.loads((stage / "key.json").read_bytes())["inputs"]

@@ -42,7 +42,7 @@ def draw_clip(rng: random.Random, colours: Sequence[str] = tuple(COLOURS)) -> Cl
 
 
 def clip_rows(count: int, seed: str, *, blank: bool = False) -> Iterator[dict[str, Any]]:
-    """Yields chat rows with embedded mp4 files. Each depends only on the seed and its index."""
+    """Yield chat rows with embedded mp4 files. Each depends only on the seed and its index."""
     for index in range(count):
         clip = draw_clip(random.Random(f"{seed}/{index}"))
         yield {
@@ -55,7 +55,7 @@ def clip_rows(count: int, seed: str, *, blank: bool = False) -> Iterator[dict[st
 
 
 def blank_clip_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
-    """Yields the same answers over blank frames, as a control for what can be learnt without looking."""
+    """Yield the same answers over blank frames, as a control for what can be learnt without looking."""
     return clip_rows(count, seed, blank=True)
 
 

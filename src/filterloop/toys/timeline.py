@@ -34,7 +34,7 @@ _LABELLED = ("Ida", "Jo", "Kim", "Lou", "Max", "Ned", "Pam", "Roy", "Sue", "Tom"
 
 
 def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
-    """Yields chat rows. Each depends only on the seed and its index, so a longer set extends a shorter one."""
+    """Yield chat rows. Each depends only on the seed and its index, so a longer set extends a shorter one."""
     for index in range(count):
         rng = random.Random(f"{seed}/{index}")
         spans, clock = {}, 0
@@ -63,7 +63,7 @@ def one_event_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
 
 
 def labelled_step_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
-    """Labels a guessed start and end as good if near the truth. The names differ from those of `one_event_rows`."""
+    """Label a guessed start and end as good if near the truth. The names differ from those of `one_event_rows`."""
     for index in range(count):
         rng = random.Random(f"{seed}/steps/{index}")
         row, guesses = _question(rng, _LABELLED), [rng.choice(_GUESSED_STARTS), rng.choice(_GUESSED_ENDS)]

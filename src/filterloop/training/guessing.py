@@ -11,7 +11,7 @@ _ROLLOUTS_SCORED_AGAIN = 4
 
 
 def best_of_first_step(rollouts: Sequence[Rollout]) -> list[Rollout]:
-    """Training should make these more likely, and never absurd."""
+    """Return the first step's best rollouts, which training should make more likely and never absurd."""
     first = [one for one in rollouts if one.step == rollouts[0].step and one.text and one.reward is not None]
     return sorted(first, key=lambda one: -(one.reward or 0))[:_ROLLOUTS_SCORED_AGAIN]
 

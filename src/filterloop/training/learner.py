@@ -53,7 +53,7 @@ class Learner(ABC):
         self.optimizer = Optimizer(policy.strategy, list(policy.trained))
 
     def learn(self, groups: list[Group], learning_rate: float, steps_done: int = 0) -> dict[str, float]:
-        """`groups` is this rank's share of the step. Returns the metrics of the whole step."""
+        """Learn from this rank's shard of the step's groups, and return the metrics of the whole step."""
         if not self._is_checked:
             with self._policy.whole():
                 why = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
@@ -85,13 +85,13 @@ class Learner(ABC):
 
     @abstractmethod
     def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
-        """Returns the rollouts that have a gradient."""
+        """Return the rollouts that have a gradient."""
 
     @abstractmethod
     def _update(
         self, update: list[MicroBatch], learning_rate: float, seed_parts: tuple[int, int]
     ) -> tuple[list[Sums], dict[str, float]]:
-        """Returns the sums, and the gradients' norms. `seed_parts` counts the steps done, and this step's updates."""
+        """Return the sums, and the gradients' norms. `seed_parts` counts the steps done, and this step's updates."""
 
     def _require_agreement(self, gap: float, excess: float) -> None:
         """A step that fails here is not kept. Real lengths and media can show what a probe cannot."""
@@ -99,12 +99,12 @@ class Learner(ABC):
         Agreement.of(self._job).require(unexplained, "on a step's rollouts (engine_gap)", self._settings.temperature)
 
     def _counted_tokens(self, group: Group) -> list[int]:
-        """Returns each rollout's tokens in the loss."""
+        """Return each rollout's tokens in the loss."""
         masks, pairs = self._settings.loss.mask_truncated, zip(group.rollouts, group.trajectories, strict=True)
         return [0 if masks and one.finish_reason == "length" else tokens.sampled_tokens for one, tokens in pairs]
 
     def _rewards(self, group: Group) -> list[float | None]:
-        """Returns the rewards that are trained on, which overlong shaping lowers."""
+        """Return the rewards that are trained on, which overlong shaping lowers."""
         if not (last_tokens := self._settings.loss.overlong_tokens):
             return [rollout.reward for rollout in group.rollouts]
         limit, weight = self.max_completion_tokens, self._settings.loss.overlong_weight
@@ -136,7 +136,7 @@ class Learner(ABC):
         return None
 
     def _plan(self, groups: list[Group]) -> tuple[list[list[MicroBatch]], int]:
-        """Returns this rank's micro-batches for each update, and how many of its groups have nothing to teach."""
+        """Return this rank's micro-batches for each update, and how many of its groups have nothing to teach."""
         lengths = self._ranks.all_gather([self._counted_tokens(group) for group in groups])
         own_groups = dict(zip(self._ranks.shard(list(range(len(lengths)))), groups, strict=True))
         size = self._settings.prompts_per_update or len(lengths)
@@ -156,7 +156,7 @@ class Learner(ABC):
         return self._passes.with_placeholders(self._policy, updates), skipped
 
     def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
-        """Notes what later updates compare against, while the weights are still the sampler's."""
+        """Note what later updates compare against, while the weights are still the sampler's."""
         # In a first update that is never repeated, the current log-probabilities are the old ones.
         for update in updates[1 if self._settings.passes == 1 else 0 :]:
             for batch in update:

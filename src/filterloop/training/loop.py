@@ -23,7 +23,7 @@ from filterloop.training.trained_model import TrainedModel
 
 class TrainingLoop:
     def __init__(self, job: TrainJob | FitJob, pool_size: int, ranks: Ranks, events: EventLog) -> None:
-        """Build it before the model is loaded: an earlier worker may still be saving, and holding the memory."""
+        """Build the loop before the model is loaded: an earlier worker may still be saving, and holding the memory."""
         self._job = job
         self._ranks = ranks
         self._events = events
@@ -36,7 +36,7 @@ class TrainingLoop:
     def running(
         self, optimizer: Optimizer, *, in_lockstep: bool, is_worth_keeping: Callable[[], bool] = lambda: True
     ) -> Iterator[None]:
-        """Restores the newest resume point, and writes one if training is interrupted.
+        """Restore the newest resume point, and write one if training is interrupted.
 
         Ranks that are `in_lockstep` stop only together and between steps, as those with sharded state must. Others
         stop at once, and each can keep the progress by itself.
@@ -61,13 +61,13 @@ class TrainingLoop:
             raise
 
     def learning_rate(self) -> float:
-        """Returns the rate of the next step."""
+        """Return the rate of the next step."""
         settings = self._job.config.train
         on_schedule = self.progress.steps + (self._job.checkpoint.steps if settings.carry.schedule else 0)
         return settings.learning_rate * learning_rate_factor(on_schedule, self.total_steps, settings.schedule)
 
     def end_step(self, metrics: dict[str, float]) -> None:
-        """Call it once the weights have moved, while preemption is still deferred."""
+        """Call this once the weights have moved, while preemption is still deferred."""
         self.progress = replace(self.progress, metrics=[*self.progress.metrics, metrics])
         self._updates_after_last_step = self._optimizer.updates
         self._report(self.progress.steps)
@@ -84,7 +84,7 @@ class TrainingLoop:
             pass
 
     def save_checkpoint(self, model: TrainedModel, folder: Path, codec: PromptCodec) -> None:
-        """All ranks must call it, and the main one writes."""
+        """All ranks must call this, and the main one writes."""
         weights = model.weights_to_save()
         if self._ranks.is_main:
             model.save(weights, folder, codec)

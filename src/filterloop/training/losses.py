@@ -37,7 +37,7 @@ class PolicyLoss:
 
     @property
     def needs_an_advantage(self) -> bool:
-        """Whether a rollout without one has no gradient, and so can be left out."""
+        """Whether a rollout without an advantage has no gradient, and so can be left out."""
         return self._settings.kind in POLICY_LOSSES and not (self._settings.kl_weight or self._settings.entropy_weight)
 
     def advantages(self, rewards: list[float | None]) -> Floats:

@@ -23,14 +23,14 @@ class Optimizer:
         self._strategy = strategy
         self._stored = {name: (strategy, name) for name in trained}
         self.updates = 0
-        """Begun in this process."""
+        """The number of updates begun in this process."""
 
     def store_too(self, title: str, strategy: Strategy, trained: Collection[str]) -> None:
-        """Another model's weights and state are then read and loaded with these. It takes its own steps."""
+        """Save and load another model's weights and state with this one's. That model takes its own steps."""
         self._stored |= {f"{title}:{name}": (strategy, name) for name in trained}
 
     def step(self, learning_rate: float) -> float:
-        """Apply and clear the gradients. Returns their norm before clipping; if that is not finite, nothing moves."""
+        """Apply and clear the gradients. Return their norm before clipping; if that is not finite, nothing moves."""
         self.updates += 1
         norm = self._strategy.step(learning_rate)
         if not math.isfinite(norm):
@@ -38,11 +38,11 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """Adam's. See `gathered`."""
+        """Return Adam's state, gathered as by `gathered`."""
         return gathered({f"{key}/{part}": (*weight, part) for key, weight in self._stored.items() for part in _ADAM})
 
     def weights(self) -> dict[str, Tensor]:
-        """See `gathered`."""
+        """Return the trained weights, gathered as by `gathered`."""
         return gathered({key: (*weight, "weight") for key, weight in self._stored.items()})
 
     def load(self, path: Path) -> None:
@@ -60,7 +60,7 @@ class Optimizer:
 
 
 def gathered(parts: Mapping[str, tuple[Strategy, str, Part]]) -> dict[str, Tensor]:
-    """If the strategy is sharded, all ranks must call it, and only the first gets anything, in the host's memory."""
+    """Return whole tensors. If they are sharded, all ranks must call this, and only rank 0 gets them, on the CPU."""
     tensors = {}
     for key, (strategy, name, part) in parts.items():
         heartbeat.beat()
@@ -83,7 +83,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _read(path: Path) -> Iterable[tuple[str, Tensor]]:
-    """One at a time, since every rank of a host reads them all."""
+    """Yield one tensor at a time, since every rank of a host reads them all."""
     with safe_open(path, "pt") as file:
         for key in sorted(file.keys()):
             heartbeat.beat()

@@ -44,8 +44,8 @@ class Passes:
     def with_placeholders(self, trained: TrainedModel, updates: list[list[MicroBatch]]) -> list[list[MicroBatch]]:
         """Ranks exchange gradients in an update's last pass, or under a sharded strategy in every pass."""
         if trained.strategy.is_sharded:
-            everyones = self._ranks.all_gather([[len(update) for update in updates]])
-            wanted = [max(1, *counts) for counts in zip(*everyones, strict=True)]
+            counts_by_rank = self._ranks.all_gather([[len(update) for update in updates]])
+            wanted = [max(1, *counts) for counts in zip(*counts_by_rank, strict=True)]
         else:
             wanted = [1 if self._ranks.count > 1 else 0] * len(updates)
         return [
@@ -54,7 +54,7 @@ class Passes:
         ]
 
     def accumulate(self, trained: TrainedModel, *parts: tuple[list[MicroBatch], Loss]) -> list[Sums]:
-        """The gradients of one update. Each part has its placeholders, and a loss of its own."""
+        """Accumulate the gradients of one update. Each part has its placeholders, and a loss of its own."""
         work = [(batch, loss_of) for batches, loss_of in parts for batch in batches]
         strategy, sums = trained.strategy, []
         with trained.training() as model:

@@ -1,4 +1,4 @@
-"""The language model that is being trained, and the reference that its KL is measured against."""
+"""The models that RL trains: the policy, with the reference that its KL is measured against, and PPO's critic."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,39 +20,9 @@ from filterloop.records.rollouts import derive_seed
 from filterloop.training.distributed.protocol import Forward
 from filterloop.training.trained_model import TRAINED_ADAPTER, TrainedModel
 
-
-# MERGED: What of an adapter the trainer cannot honour.
-def require_plain_output_layer(model: Model) -> None:
-    """Log-probabilities are computed from that layer's own weight. An adapter that is still zero changes nothing."""
-    output = inside_peft(model).get_output_embeddings()
-    if isinstance(output, LoraLayer) and any(weight.any() for weight in output.lora_B.parameters()):
-        raise BadInput(
-            "The starting adapter changes the output layer, which LoRA training cannot follow. Merge it into its base "
-            "model, or unset train.lora."
-        )
-
-
-def require_sendable(model: Model) -> None:
-    """vLLM gets the layers' own weights with the adapter merged in, and nothing else."""
-    for settings in getattr(model, "peft_config", {}).values():
-        kinds = {
-            "holds whole layers": settings.modules_to_save or getattr(settings, "trainable_token_indices", None),
-            "changes tied embeddings": adapts_tied_ends(inside_peft(model)),
-        }
-        if kind := next(filter(kinds.get, kinds), None):
-            raise BadInput(f"The adapter {kind}, so it cannot be sent to vLLM. Set train.engine to transformers.")
-
-
-def ignored_lora_settings(model: Model, asked: LoraConfig) -> Iterator[str]:
-    own = model.peft_config["default"]
-    if (own.r, own.lora_alpha) != (asked.rank, asked.alpha):
-        yield f"The starting adapter keeps its own modules, rank ({own.r}) and alpha ({own.lora_alpha})."
-    if isinstance(inside_peft(model).get_output_embeddings(), LoraLayer):
-        yield "The adapter on the output layer is not trained."
-
-
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
+
 
 _REFERENCE = "reference"
 
@@ -99,12 +69,12 @@ class Policy(TrainedModel):
             yield self.strategy.forward
 
     def _mark_trained_weights(self) -> None:
-        """PEFT changes the marks with the adapter, and FSDP goes by those that it finds in its first pass."""
+        """PEFT changes `requires_grad` with the adapter, and FSDP goes by what it finds in its first pass."""
         for name, weight in self._trained_model.named_parameters():
             weight.requires_grad_(name in self._trained_names)
 
     def checkpoint_weights(self, *, text_only: bool = False) -> Weights:
-        """Returns the weights for vLLM. Under a sharded strategy every rank must iterate over all of them."""
+        """Return the weights for vLLM. Under a sharded strategy every rank must iterate over all of them."""
         require_sendable(self.model)
         names = {weight: name for name, weight in self.model.named_parameters()}
 
@@ -115,11 +85,6 @@ class Policy(TrainedModel):
             return self.strategy.working_weight(name)
 
         return checkpoint_weights(self.model, gather, self._job.runtime.dtype, text_only=text_only)
-
-
-# MERGED: PPO's critic: a score model that is being trained.
-if TYPE_CHECKING:
-    from filterloop.media.vision import Vision
 
 
 def with_seeded_head(language_model: Model, seed: int) -> Model:
@@ -149,3 +114,32 @@ class CriticModel(TrainedModel):
         last = model.get_input_embeddings().weight.shape[0] - 1
         model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: inputs[0].clamp(max=last))
         return with_adapter(model, checkpoint.adapter, merges=True)
+
+
+def require_plain_output_layer(model: Model) -> None:
+    """Log-probabilities are computed from that layer's own weight. An adapter that is still zero changes nothing."""
+    output = inside_peft(model).get_output_embeddings()
+    if isinstance(output, LoraLayer) and any(weight.any() for weight in output.lora_B.parameters()):
+        raise BadInput(
+            "The starting adapter changes the output layer, which LoRA training cannot follow. Merge it into its base "
+            "model, or unset train.lora."
+        )
+
+
+def require_sendable(model: Model) -> None:
+    """vLLM gets the layers' own weights with the adapter merged in, and nothing else."""
+    for settings in getattr(model, "peft_config", {}).values():
+        kinds = {
+            "holds whole layers": settings.modules_to_save or getattr(settings, "trainable_token_indices", None),
+            "changes tied embeddings": adapts_tied_ends(inside_peft(model)),
+        }
+        if kind := next(filter(kinds.get, kinds), None):
+            raise BadInput(f"The adapter {kind}, so it cannot be sent to vLLM. Set train.engine to transformers.")
+
+
+def ignored_lora_settings(model: Model, asked: LoraConfig) -> Iterator[str]:
+    own = model.peft_config["default"]
+    if (own.r, own.lora_alpha) != (asked.rank, asked.alpha):
+        yield f"The starting adapter keeps its own modules, rank ({own.r}) and alpha ({own.lora_alpha})."
+    if isinstance(inside_peft(model).get_output_embeddings(), LoraLayer):
+        yield "The adapter on the output layer is not trained."

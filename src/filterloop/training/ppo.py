@@ -1,4 +1,4 @@
-"""The PPO objective: a critic gives each token its advantage, and learns beside the actor."""
+"""PPO: a critic gives each token its advantage and learns beside the actor, and PTX mixes in supervised examples."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -24,50 +24,6 @@ from filterloop.training.learner import Learner, finite
 from filterloop.training.losses import critic_loss
 from filterloop.training.passes import Loss, Sums
 from filterloop.training.policy import CriticModel, Policy
-
-
-# MERGED: PTX: supervised examples that are mixed into the actor's updates, so that it keeps what they teach.
-class PtxExamples:
-    """The examples come in shuffled epochs that run on across rounds. The position follows from the step alone."""
-
-    def __init__(self, job: LearningJob, splits: Splits, codec: PromptCodec, ranks: Ranks) -> None:
-        settings = job.config.train
-        self._job, self._codec, self._ranks = job, codec, ranks
-        self._samples = read_samples(splits.file("train"))
-        prompts_per_update = min(settings.prompts_per_update or settings.prompts_per_step, settings.prompts_per_step)
-        self._per_update = settings.ppo.ptx.examples_per_update or prompts_per_update
-        self._updates_per_step = settings.passes * -(-settings.prompts_per_step // prompts_per_update)
-        if codec.vision:
-            codec.vision.library.look_also_in(
-                settings.ppo.ptx.as_data(job.config.data).media_folders(), splits.media_bundle
-            )
-
-    def samples(self, steps_done: int, update: int) -> list[Sample]:
-        """Returns an update's samples, for all ranks together."""
-        first = ((self._job.checkpoint.steps + steps_done) * self._updates_per_step + update) * self._per_update
-        count = len(self._samples)
-        places = (divmod(place, count) for place in range(first, first + self._per_update))
-        return [self._samples[_order(count, self._job.config.seed, epoch)[place]] for epoch, place in places]
-
-    def examples(self, steps_done: int, update: int) -> list[Example]:
-        """Returns this rank's examples, weighted for the mean over the reply tokens of all ranks."""
-        mine = self._ranks.shard(self.samples(steps_done, update))
-        replies = [sft_tokens(self._codec, sample, sample.answer) for sample in mine]
-        weight = 1 / sum(self._ranks.all_gather(list(map(len, replies))))
-        return [
-            Example(prompt.tokens, Trajectory(reply), 0.0, weight, prompt.media)
-            for prompt, reply in zip(map(self._codec.prompt, mine), replies, strict=True)
-        ]
-
-
-def ptx_loss(logp: Tensor, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
-    loss = batch.weighted_sum(-logp)
-    return loss, {"ptx_loss": float(loss.detach()), "computed_tokens": float(len(logp))}
-
-
-@lru_cache(maxsize=1)
-def _order(count: int, seed: int, epoch: int) -> Ints:
-    return np.random.default_rng(derive_seed(seed, "ptx", epoch)).permutation(count)
 
 
 class PpoLearner(Learner):
@@ -142,3 +98,46 @@ class PpoLearner(Learner):
 
     def _values(self, model: Forward, batch: MicroBatch) -> Tensor:
         return self._token_outputs(completion_values, model, batch)
+
+
+class PtxExamples:
+    """Supervised examples for the actor, in shuffled epochs across rounds. The position follows from the step alone."""
+
+    def __init__(self, job: LearningJob, splits: Splits, codec: PromptCodec, ranks: Ranks) -> None:
+        settings = job.config.train
+        self._job, self._codec, self._ranks = job, codec, ranks
+        self._samples = read_samples(splits.file("train"))
+        prompts_per_update = min(settings.prompts_per_update or settings.prompts_per_step, settings.prompts_per_step)
+        self._per_update = settings.ppo.ptx.examples_per_update or prompts_per_update
+        self._updates_per_step = settings.passes * -(-settings.prompts_per_step // prompts_per_update)
+        if codec.vision:
+            codec.vision.library.look_also_in(
+                settings.ppo.ptx.as_data(job.config.data).media_folders(), splits.media_bundle
+            )
+
+    def samples(self, steps_done: int, update: int) -> list[Sample]:
+        """Return an update's samples, for all ranks together."""
+        first = ((self._job.checkpoint.steps + steps_done) * self._updates_per_step + update) * self._per_update
+        count = len(self._samples)
+        places = (divmod(place, count) for place in range(first, first + self._per_update))
+        return [self._samples[_order(count, self._job.config.seed, epoch)[place]] for epoch, place in places]
+
+    def examples(self, steps_done: int, update: int) -> list[Example]:
+        """Return this rank's examples, weighted for the mean over the reply tokens of all ranks."""
+        shard = self._ranks.shard(self.samples(steps_done, update))
+        replies = [sft_tokens(self._codec, sample, sample.answer) for sample in shard]
+        weight = 1 / sum(self._ranks.all_gather(list(map(len, replies))))
+        return [
+            Example(prompt.tokens, Trajectory(reply), 0.0, weight, prompt.media)
+            for prompt, reply in zip(map(self._codec.prompt, shard), replies, strict=True)
+        ]
+
+
+def ptx_loss(logp: Tensor, batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+    loss = batch.weighted_sum(-logp)
+    return loss, {"ptx_loss": float(loss.detach()), "computed_tokens": float(len(logp))}
+
+
+@lru_cache(maxsize=1)
+def _order(count: int, seed: int, epoch: int) -> Ints:
+    return np.random.default_rng(derive_seed(seed, "ptx", epoch)).permutation(count)

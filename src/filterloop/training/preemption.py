@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 
 class Preempted(BaseException):
-    """Not an Exception, so that no library's handler swallows it."""
+    """This is no Exception, so that no library's handler swallows it."""
 
 
 @contextmanager
 def ending_by_the_signal() -> Iterator[None]:
-    """Surrounds a worker's training, so that its status tells of the preemption."""
+    """Turn Preempted back into SIGTERM, so that the worker's exit status tells of the preemption."""
     try:
         yield
     except Preempted:
@@ -25,7 +25,7 @@ def ending_by_the_signal() -> Iterator[None]:
 
 
 class Preemption:
-    """For a rank that can keep the progress by itself. It is interrupted anywhere, unless that is deferred."""
+    """Preemption of a rank that can save the progress by itself. It interrupts anywhere, unless it is deferred."""
 
     def __init__(self, *, is_deferred: bool = False) -> None:
         self._was_asked = False
@@ -47,16 +47,16 @@ class Preemption:
             raise Preempted
 
     def droppable(self, work: Callable[[], T]) -> T:
-        """`work` is this rank's alone, and not worth finishing."""
+        """Run work that is this rank's alone, and that preemption may cut short."""
         return work()
 
     def ignore(self) -> None:
-        """For a worker that is on its way out."""
+        """Ignore further signals, since the worker is on its way out."""
         self._is_deferred = True
 
 
 class JointPreemption(Preemption):
-    """For ranks that need each other to keep the progress. If any gets the signal, all raise at the same place.
+    """Preemption of ranks that save the progress together. If any gets the signal, all raise at the same place.
 
     All must therefore make the same calls. If one has died, the others fail in the exchange, or are ended in it.
     """

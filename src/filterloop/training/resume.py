@@ -26,7 +26,7 @@ _ROLLOUTS = "rollouts.parquet"
 @dataclass(frozen=True)
 class Progress:
     metrics: list[dict[str, float]] = field(default_factory=list)
-    """Of each step taken."""
+    """The metrics of each step taken."""
     saved_steps: list[int] = field(default_factory=list)
     unsaved: list[Rollout] = field(default_factory=list)
     """The rollouts since the last of `saved_steps`."""
@@ -39,14 +39,14 @@ class Progress:
 
 
 class _Index(Document):
-    """Written last, once the files that it lists are on disk."""
+    """A resume point's index. It is written last, once the files that it lists are on disk."""
 
     metrics: list[dict[str, float]]
     saved_steps: list[int]
     first_loss: float | None = None
     own_sizes: dict[str, int]
     output_sizes: dict[str, int]
-    """Of what training had saved by then, and will not save again."""
+    """The sizes of the files that training had saved by then, and will not save again."""
 
 
 class ResumePoints:

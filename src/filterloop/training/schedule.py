@@ -18,10 +18,10 @@ T = TypeVar("T")
 
 
 class PromptSampler(Protocol):
-    """All ranks call it together, once for each step in turn."""
+    """All ranks call a sampler together, once for each step in turn."""
 
     def choose(self, steps_done: int) -> tuple[list[Sample], list[Sample]]:
-        """Returns the step's samples, and those of the next step if they are known, for reading media ahead."""
+        """Return the step's samples, and those of the next step if they are known, for reading media ahead."""
         ...
 
     def observe(self, rollouts: Sequence[Rollout]) -> None: ...

@@ -31,24 +31,8 @@ from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
 from filterloop.training.weight_sync import start_engine
 
-# MERGED: Keeping freed memory for the next step on a CPU, as torch does by itself on a GPU.
 _M_TRIM_THRESHOLD, _NEVER = -1, -1
 _M_MMAP_THRESHOLD, _HIGHEST = -3, 32 << 20
-
-
-def keep_freed_memory() -> None:
-    """glibc would give a step's tensors back to the system, and the next step would fault every page in again.
-
-    It holds for the rest of the process. A user's own tuning of malloc is left alone.
-    """
-    is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name in os.environ for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
-    )
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(_M_TRIM_THRESHOLD, _NEVER)
-        # Setting either stops glibc from raising this one, and every large tensor would be mapped anew.
-        set_option(_M_MMAP_THRESHOLD, _HIGHEST)
 
 
 @dataclass(frozen=True)
@@ -96,8 +80,8 @@ class StepRunner:
         make = partial(self._source.groups, self._ranks.shard(requests), steps_done)
         with self._synced.sampling(self.learner.optimizer.updates):
             groups = preemption.droppable(make) if preemption else make()
-        everyone = self._ranks.all_gather([group.rollouts for group in groups])
-        rollouts = [rollout for group in everyone for rollout in group]
+        all_groups = self._ranks.all_gather([group.rollouts for group in groups])
+        rollouts = [rollout for group in all_groups for rollout in group]
         return Batch(groups, rollouts, time.perf_counter() - started, steps_done)
 
     def _read_ahead(self, *steps: list[Sample]) -> None:
@@ -107,7 +91,7 @@ class StepRunner:
             expect_samples(self.codec.vision, tower, {tuple(sample.id for sample in own): own for own in shares})
 
     def learn(self, batch: Batch, learning_rate: float) -> dict[str, float]:
-        """Returns the step's metrics."""
+        """Return the step's metrics."""
         started = time.perf_counter()
         metrics = self.learner.learn(batch.groups, learning_rate, batch.steps_done) | _rollout_metrics(batch.rollouts)
         if self.learner.why_not_shared and isinstance(engine := self._synced.engine, TransformersEngine):
@@ -125,7 +109,7 @@ class StepRunner:
 
     @torch.no_grad()
     def loss_over_guessing(self, replies: list[tuple[Sample, str]]) -> float | None:
-        """Returns the policy's loss on these replies, over that of a uniform guess. All ranks must call it."""
+        """Return the policy's loss on these replies, over that of a uniform guess. All ranks must call it."""
         passes, model = Passes(self._job.runtime, self._ranks, self.codec.vision), self.policy.strategy.forward
         logprobs: list[float] = []
         for sample, text in replies:
@@ -149,3 +133,18 @@ def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
     }
     known = {name: [value for value in values if value is not None] for name, values in columns.items()}
     return {name: fmean(values) for name, values in known.items() if values}
+
+
+def keep_freed_memory() -> None:
+    """Keep freed CPU memory, as torch does on a GPU. Otherwise each step would fault all its pages in again.
+
+    The setting holds for the rest of the process. A user's own tuning of malloc is left alone.
+    """
+    is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name in os.environ for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
+    )
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_TRIM_THRESHOLD, _NEVER)
+        # Setting either stops glibc from raising this one, and every large tensor would be mapped anew.
+        set_option(_M_MMAP_THRESHOLD, _HIGHEST)

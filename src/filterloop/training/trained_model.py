@@ -45,7 +45,7 @@ class TrainedModel(ABC):
         self._device = device
         self._vision = vision
         model = self._trained_model = self._with_adapter() if job.config.train.lora else self._without_adapter()
-        # Not the weights: FSDP moves each to the device before it replaces it, and there it would stay, whole.
+        # Only names are kept: FSDP moves each weight to the device before replacing it, and there it would stay, whole.
         self._trained_names = {name for name, weight in model.named_parameters() if weight.requires_grad}
         self.trained_bytes = sum(weight.nbytes for weight in self.trained.values())
         self._add_frozen_adapters(model)
@@ -61,14 +61,14 @@ class TrainedModel(ABC):
 
     @abstractmethod
     def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
-        """As one plain model, with any adapter merged."""
+        """Load the checkpoint as one plain model, with any adapter merged."""
 
     def _add_frozen_adapters(self, model: Model) -> None:  # noqa: B027
-        """The last moment for that, before the strategy takes the weights."""
+        """Add any frozen adapters. This is the last moment before the strategy takes the weights."""
 
     @property
     def trained(self) -> dict[str, Tensor]:
-        """As the strategy holds them, which may be in part."""
+        """The trained weights as the strategy holds them, which may be in shards."""
         return {name: weight for name, weight in self._trained_model.named_parameters() if name in self._trained_names}
 
     def _without_adapter(self) -> Model:
@@ -111,7 +111,7 @@ class TrainedModel(ABC):
         return tower
 
     def _hollow_twin(self) -> Model:
-        """The model without its weights, and without the hooks by which a strategy would wait for other ranks."""
+        """Return the model without its weights, and without the hooks by which a strategy waits for other ranks."""
         job = self._job
         twin = self._with_adapter() if job.config.train.lora else self._load(self._start, job.runtime.dtype)
         self._prepare(twin.requires_grad_(False))
@@ -121,7 +121,7 @@ class TrainedModel(ABC):
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """Divided weights are gathered once, since ranks decode for different numbers of steps."""
+        """Gather sharded parameters for the block. That is done once, since ranks decode different numbers of steps."""
         hollow = self.model.named_parameters() if self.strategy.shards_parameters else ()
         with standing_in(self.model, {weight: self.strategy.working_weight(name) for name, weight in hollow}):
             yield
@@ -133,7 +133,7 @@ class TrainedModel(ABC):
         self._trained_model.eval()
 
     def weights_to_save(self) -> dict[str, Tensor]:
-        """For `save`, on the first rank."""
+        """Gather the weights that `save` takes on the main rank. All ranks must call this."""
         weights = dict(self.model.named_parameters())
         if not self._job.config.train.lora:
             return gathered_weights(self.strategy, weights)
@@ -148,7 +148,7 @@ class TrainedModel(ABC):
         return gathered_weights(self.strategy, names)
 
     def save(self, weights: dict[str, Tensor], folder: Path, codec: PromptCodec) -> None:
-        """One rank does this by itself."""
+        """Write the model. Unlike the other methods, one rank calls this by itself."""
         options = {"selected_adapters": [TRAINED_ADAPTER]} if self._job.config.train.lora else {}
         with standing_in(self.model, {self.model.get_parameter(name): whole for name, whole in weights.items()}):
             save_model(self.model, codec, folder, **options)

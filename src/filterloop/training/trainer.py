@@ -154,7 +154,7 @@ class Trainer:
 
 
 def _equal_groups(rollouts: list[Rollout]) -> dict[str, float]:
-    """Returns the share of groups with equal rewards, among those with two to compare. A KL term still trains them."""
+    """Return the share of groups with equal rewards, among those with two to compare. A KL term still trains them."""
     rewards = defaultdict(list)
     for rollout in rollouts:
         if rollout.reward is not None:

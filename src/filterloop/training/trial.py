@@ -35,7 +35,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
             steps.append(stepper.learn(batch, settings.learning_rate) | {"rollouts": len(batch.rollouts)})
             rollouts += batch.rollouts
         require_enough_grades((rollout.error for rollout in rollouts), config.grading)
-        # Last, so that the optimizer's state is already in memory.
+        # This comes last, so that the optimizer's state is already in memory.
         _take_the_longest_step(job, stepper, pool)
     peak = max(ranks.all_gather([_peak_memory_bytes(ranks.device)]))
     warm = steps[1:]
@@ -50,7 +50,7 @@ def run(job: TrialJob, folder: JobFolder) -> None:
 
 
 def _take_the_longest_step(job: TrialJob, stepper: StepRunner, pool: list[Sample]) -> None:
-    """The longest prompts, completions that run to their limit, and no group that can be skipped."""
+    """Take a step with the longest prompts, completions that run to their limit, and no group that can be skipped."""
     codec, settings = stepper.codec, job.config.train
     by_length = sorted(pool, key=lambda sample: -len(codec.encode(sample)))
     codec.end_tokens, codec.stop_strings = codec.vision.media_tokens if codec.vision else set(), []

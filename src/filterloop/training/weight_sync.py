@@ -26,7 +26,7 @@ _PROBE_TOKENS = 16
 
 
 class SyncedEngine(Protocol):
-    """All ranks must build it, and enter `sampling`, together."""
+    """All ranks must build the engine, and enter `sampling`, together."""
 
     @property
     def engine(self) -> Engine: ...

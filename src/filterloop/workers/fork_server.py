@@ -20,37 +20,8 @@ from filterloop.devices import ACCELERATORS
 from filterloop.imports import quick_imports
 from filterloop.tether import run_tethered
 
-# MERGED: CUDA starts in a forked process, and heeds its choice of GPUs, only if the parent has never called the driver.
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _MOST_TRIAL_SECONDS = 60
-
-
-@contextmanager
-def leaving_cuda_untouched() -> Iterator[None]:
-    """Libraries ask torch whether there is a GPU while they are imported. It then asks NVML, and not the driver."""
-    is_ours = _ASK_NVML not in os.environ
-    os.environ.setdefault(_ASK_NVML, "1")
-    try:
-        yield
-    finally:
-        if is_ours:
-            del os.environ[_ASK_NVML]
-
-
-def cuda_starts_after_a_fork() -> bool:
-    """Tried in a child, since any version of any library may have called the driver. It takes no GPU memory."""
-    if (child := os.fork()) == 0:
-        try:
-            import torch
-
-            signal.alarm(_MOST_TRIAL_SECONDS)
-            visibility = ACCELERATORS["cuda"].visibility
-            os.environ[visibility] = os.environ.get(visibility, "0").partition(",")[0]
-            torch.cuda.init()
-            os._exit(0 if torch.cuda.device_count() == 1 else 1)
-        finally:
-            os._exit(1)
-    return os.waitpid(child, 0)[1] == 0
 
 
 _Start = Callable[[Path, dict[str, str]], NoReturn]
@@ -70,7 +41,7 @@ def serve(control: socket.socket, start: _Start) -> None:
 
 
 def import_libraries(device: str, with_vllm: bool) -> _Start:
-    """Returns the way to start a worker."""
+    """Import the libraries, and return the function that starts a worker."""
     given = dict(os.environ)
     _import_if_possible("infer")
     if with_vllm and not _import_vllm():
@@ -82,6 +53,37 @@ def import_libraries(device: str, with_vllm: bool) -> _Start:
     if with_vllm:
         _begin_again_without_vllm("CUDA does not start in a forked process, and that import may be why", given)
     return _start_afresh
+
+
+@contextmanager
+def leaving_cuda_untouched() -> Iterator[None]:
+    """Have torch ask NVML, and not the driver, when libraries look for a GPU while they are imported.
+
+    CUDA starts in a forked process, and heeds its choice of GPUs, only if the parent has never called the driver.
+    """
+    is_ours = _ASK_NVML not in os.environ
+    os.environ.setdefault(_ASK_NVML, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[_ASK_NVML]
+
+
+def cuda_starts_after_a_fork() -> bool:
+    """Try CUDA in a child, since any version of any library may have called the driver. That takes no GPU memory."""
+    if (child := os.fork()) == 0:
+        try:
+            import torch
+
+            signal.alarm(_MOST_TRIAL_SECONDS)
+            visibility = ACCELERATORS["cuda"].visibility
+            os.environ[visibility] = os.environ.get(visibility, "0").partition(",")[0]
+            torch.cuda.init()
+            os._exit(0 if torch.cuda.device_count() == 1 else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def _import_if_possible(kind: str) -> None:

@@ -41,7 +41,7 @@ def import_worker(kind: str) -> Callable[[Any, JobFolder], None]:
 
 
 def run_job(job_file: Path) -> int:
-    """Returns the exit status."""
+    """Run the job, and return the exit status."""
     folder = JobFolder(job_file.parent)
     heartbeat.send_to(folder.heartbeat)
     kind, on_cpu = "", True

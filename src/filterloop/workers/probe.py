@@ -31,7 +31,7 @@ def _versions() -> dict[str, str]:
 
 
 def find_devices(device_type: DeviceType, kind: Accelerator) -> tuple[list[dict[str, Any]], str | None]:
-    """The devices that work; or else, if one is present, why none does."""
+    """Return the devices that work; or else, if one is present, why none does."""
     visible = os.environ.get(kind.visibility)
     is_hidden = visible is not None and visible.strip() in _NO_DEVICES
     has_driver = any(Path(file).exists() for file in kind.driver_files)
@@ -89,7 +89,7 @@ def name_devices(visible: str | None, uuids: list[object]) -> list[dict[str, str
 
 
 if __name__ == "__main__":
-    # First, since importing torch sets variables.
+    # The environment is read first, since importing torch sets variables.
     environment = {"variables": variable_states(os.environ), "python_path": python_path(os.environ)}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     answers = {name: find_devices(name, kind) for name, kind in ACCELERATORS.items()}

@@ -39,11 +39,11 @@ class Checked:
     fields: dict[str, Any]
     """The same findings, as `--json` gives them."""
     closing: list[str]
-    """The lines that end the text, and hold users' data and no warning."""
+    """The last lines of the text. They hold the user's data, and never a warning."""
 
 
 def check(name: str, overrides: list[str], *, trial: bool, gpus: str | None = None) -> Checked:
-    """Raises BadInput for a config that cannot run."""
+    """Raise BadInput for a config that cannot run."""
     machine = None if gpus is None else DescribedMachine.parse(gpus)
     if machine and trial:
         raise BadInput(
@@ -167,7 +167,7 @@ def _describe_round(config: Config, report: IntakeReport, training: Placement, i
 
 
 def _check_memory(stages: Iterable[Upcoming], placer: Placer) -> tuple[list[str], list[dict[str, Any]]]:
-    """Returns what to say, and the same for --json. Before a refusal, the plans go to standard error."""
+    """Return the memory plans as lines and as JSON. Before a refusal, print them to standard error."""
     findings = examine(stages, placer, all_plans=True)
     lines = _describe_memory(findings)
     try:

@@ -1,4 +1,4 @@
-"""`filterloop check`, for the block `evaluate`."""
+"""The part of `filterloop check` that covers the `evaluate` block."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +24,7 @@ _USUAL_PROMPT_TOKENS = 1024
 
 
 def describe_evaluation(config: Config) -> Iterator[str]:
-    """Raises BadInput for what cannot work."""
+    """Yield a description of the suites and arms. Raise BadInput if the evaluation cannot work."""
     if not config.evaluate:
         return
     require_ready_to_evaluate(config)
@@ -69,8 +69,8 @@ def _stages_of_an_arm(
     view: Config, placer: Placer, start: Checkpoint, verifier: Path | None, suite: SuiteConfig | None
 ) -> Iterator[Upcoming]:
     placement, tokens = placer.inference(view), _prompt_tokens(view)
-    judges = reward_model_folders(view, placement, start.model)
-    stage = Upcoming("infer", view, placement, start.model, tokens, reward_models=judges, adapter=start.adapter)
+    reward_models = reward_model_folders(view, placement, start.model)
+    stage = Upcoming("infer", view, placement, start.model, tokens, reward_models=reward_models, adapter=start.adapter)
     if suite and suite.games:
         # A game's verifier shares the device, and vLLM must have room for the longest dialogue.
         is_unbounded = placement.runtime.engine == "vllm" and not view.prompt.max_tokens
@@ -82,5 +82,5 @@ def _stages_of_an_arm(
 
 
 def _prompt_tokens(config: Config) -> int:
-    """`check` does not take in a suite's samples."""
+    """Return an assumed prompt length, since `check` does not take in a suite's samples."""
     return config.prompt.max_tokens or _USUAL_PROMPT_TOKENS

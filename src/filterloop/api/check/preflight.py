@@ -1,4 +1,4 @@
-"""What can be refused before any server is started or any model loaded."""
+"""The checks that run before any server is started or any model loaded."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def require_runnable(config: Config, *, aligns: bool = False) -> None:
 
 
 def require_reward_models(config: Config) -> None:
-    """One on the Hub is looked at when the run has downloaded it."""
+    """Check the reward models in local folders. One on the Hub is checked once the run has downloaded it."""
     for part in existing_models(config):
         if Path(str(part.model)).is_absolute():
             reward_model_folder(part, config)

@@ -1,4 +1,4 @@
-"""A check's way through the flow. The stages that take in data run in a scratch folder, and no other runs at all."""
+"""The executor of `check`. The intake stages run in a scratch folder, and no other stage runs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -78,7 +78,7 @@ class ScratchJobs:
         return job.output
 
     def trial(self, config: Config, start: Checkpoint, splits: Splits, ptx: Splits | None) -> TrialReport:
-        """Takes a few steps where training would run."""
+        """Take a few training steps on the devices that training would use."""
         folder, placement = JobFolder(self._scratch / "trial"), self._placer.training(config)
         job = TrialJob(
             config=config,
@@ -107,7 +107,7 @@ class ScratchJobs:
 
 
 class Rehearsal(Executor):
-    """Building it goes through the flow. It then holds what each intake has made."""
+    """The constructor goes through the flow, and keeps what each intake stage has made."""
 
     data: Data
     pairs: Splits | None = None

@@ -40,7 +40,7 @@ class ExportedModel:
 
 
 def best_checkpoint(home: Home, summary: RunSummary, out: Path) -> Checkpoint:
-    """Raises BadInput if the best model is gone or has changed, or if `out` already holds a model."""
+    """Raise BadInput if the best model is gone or has changed, or if `out` already holds a model."""
     if not summary.best:
         raise BadInput(f"Run {summary.run} has no best model yet.")
     folder = Path(summary.best.path)
@@ -89,7 +89,7 @@ def _outside_the_store(home: Home, model: Path, copy: Path) -> Path:
 
 
 def _merge(home: Home, config: Config, checkpoint: Checkpoint, target: Path) -> None:
-    """Merges on this machine's CPU. Stall detection is off, since loading and saving report no progress."""
+    """Merge on this machine's CPU. Stall detection is off, since loading and saving report no progress."""
     patient = config.model_copy(update={"recovery": config.recovery.model_copy(update={"stall_minutes": None})})
     job = MergeJob(config=patient, checkpoint=checkpoint, output=target)
     folder = JobFolder(home.subfolder("logs") / f"merge-{uuid.uuid4().hex[:8]}")

@@ -70,7 +70,7 @@ def export_pool(home: Home, run: RunFolder, wanted: int | None, out: Path, *, gu
 
 
 def _write_parts(parts: dict[Path, tuple[list[DataFile], list[RowRef]]], out: Path, *, guard_formulas: bool) -> int:
-    """Returns the number of cells guarded against formulas. An existing file must have the same content."""
+    """Return the number of cells guarded against formulas. An existing file must have the same content."""
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".pool-", suffix=".partial", dir=out) as scratch:
         staged = {path: Path(scratch, path.name) for path in parts}
@@ -97,7 +97,7 @@ def _find_pool(run: RunFolder, wanted: int | None) -> tuple[int, Pool]:
 
 
 def _unchanged_files(home: Home, data: DataConfig, intake: Path) -> dict[str, list[Path]]:
-    """Finds the files that intake read by their digests, since a pattern may match more files by now."""
+    """Find the files that intake read by their digests, since a pattern may match more files by now."""
     files, digests = {}, Digests(home)
     advice = "A pool's rows are copied from there. Put it back as it was, or add --only model."
     for source, read in zip(
@@ -126,7 +126,7 @@ def _scores(pool: Pool) -> dict[str, float]:
 
 
 def _media_folders(data: DataConfig, splits: Splits) -> list[Path]:
-    """Returns the folders at which the training rows' relative media paths start."""
+    """Return the folders at which the training rows' relative media paths start."""
     named = read_media_files(splits.media_files) if splits.media_files.exists() else {}
     sources = {source for source, path in named if source < len(data.train) and not Path(path).is_absolute()}
     return list(dict.fromkeys(data.media_folders()[source] for source in sorted(sources)))

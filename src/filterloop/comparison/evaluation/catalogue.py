@@ -24,7 +24,7 @@ _GAMES_LOADED_AT_ONCE = 4
 _CLEMCORE = "3.3."
 
 Instance = tuple[str, str, int]
-"""A game, an experiment and an id."""
+"""An instance is a game's name, an experiment's name and an id."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Game:
             raise BadInput(f"{file} does not hold clembench's experiments ({error}).") from None
 
     def files(self) -> list[Path]:
-        """All that its play depends on. clemcore lets a game such as a/a_b import from a."""
+        """Return all files that the game depends on. clemcore lets a game such as a/a_b import from a."""
         root = self.folder.parent if self.folder.name.startswith(self.folder.parent.name) else self.folder
         files = []
         for folder, inner, names in os.walk(root, followlinks=True):
@@ -114,7 +114,7 @@ def _asks_as_playpen_does(suite: SuiteConfig) -> bool:
 
 
 def _spread_over_experiments(instances: list[Instance], limit: int | None) -> list[Instance]:
-    """Each experiment's first, then each one's second, up to the limit. They keep their order."""
+    """Take instances from each experiment in turn, up to the limit, and return them in their original order."""
     seen, turns = Counter[str](), {}
     for instance in instances:
         seen[instance[1]] += 1

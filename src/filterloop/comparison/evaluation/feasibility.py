@@ -1,4 +1,4 @@
-"""What can be refused before an evaluation spends any compute."""
+"""The checks that run before an evaluation spends any compute."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ _THE_LOOPS_SETTING = re.compile(r"(?<![\w/.-])data\.train(?![\w/-]|\.\w)")
 
 @contextmanager
 def naming(setting: str) -> Iterator[None]:
-    """Stages speak of a loop's settings, and cannot know which arm or suite they work for."""
+    """Prefix errors with `setting`, since a stage does not know which arm or suite it works for."""
     try:
         yield
     except BadInput as error:

@@ -1,4 +1,4 @@
-"""From what the arms did on one suite to their scores, on what all of them did."""
+"""Each arm's score on one suite, computed on the samples or episodes that all arms completed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,13 +41,13 @@ class Outcomes(Protocol):
     def result(self, arm: str) -> SuiteResult: ...
 
     def difference(self, arm: str, other: str) -> Interval | None:
-        """Its mean and its paired 95% interval. None if there is too little to tell."""
+        """Return the mean difference and its paired 95% CI, or None if there are too few samples."""
         ...
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What one arm made of a suite's samples."""
+    """One arm's replies to a suite's samples."""
 
     arm: ArmConfig
     view: Config
@@ -62,7 +62,7 @@ class _Answered:
     counted: list[Row]
     """The reply that was picked, or all that were sampled."""
     scores: list[float | None]
-    """Of all candidates."""
+    """The scores of all candidates."""
     generated_tokens: int
     verified_tokens: int
     cut_off_share: float
@@ -112,7 +112,7 @@ class GameOutcomes:
     left_out = 0
 
     def __init__(self, arms: Mapping[str, Path]) -> None:
-        """Each has every episode, in the same order."""
+        """`arms` maps each arm to its file of episodes. Every file has all episodes, in the same order."""
         columns = ["source", "parts", "completion_tokens"]
         self._rows = {name: read_table(file, columns).to_pylist() for name, file in arms.items()}
         self._games = {name: _by_game(rows) for name, rows in self._rows.items()}
@@ -167,7 +167,7 @@ def _answered(answers: Answers) -> Iterator[tuple[str, _Answered]]:
 
 
 def _passes(answered: Sequence[_Answered]) -> dict[str, float]:
-    """Of the candidates, for powers of two and for all. One that could not be graded counts as not solved."""
+    """Return pass@k for the powers of two and for all candidates. An ungraded candidate counts as not solved."""
     count = len(answered[0].scores)
     solved = [sum((score or 0) >= _SOLVED for score in one.scores) for one in answered]
     sizes = sorted({count, *(2**power for power in range(count.bit_length()))})

@@ -1,4 +1,4 @@
-"""How arms differ: in their settings, and in their results."""
+"""An evaluation's results: how the arms differ in settings and scores, and the files for playpen and clembench."""
 
 import json
 from collections.abc import Mapping
@@ -56,7 +56,7 @@ def arm_results(config: Config, suites: Mapping[str, Outcomes]) -> list[ArmResul
 
 
 def random_twin(name: str, config: Config) -> str | None:
-    """The arm that has the same candidates, and picks among them at random."""
+    """Return the arm that has the same candidates but picks among them at random, if there is one."""
     assert config.evaluate
     arms = config.evaluate.arms
     at_random = (other for other, arm in arms.items() if arm.strategy == "random")
@@ -64,7 +64,7 @@ def random_twin(name: str, config: Config) -> str | None:
 
 
 def _settings(arm: ArmConfig, config: Config) -> dict[str, object]:
-    """Without those that its strategy has no use for."""
+    """Return the arm's settings, without those that its strategy ignores."""
     plan, prm = arm.plan, arm.prm and arm.prm.model_dump(exclude={"aggregation"})
     return {
         "model": model_name(arm, config),
@@ -86,7 +86,6 @@ def _difference(outcomes: Outcomes, name: str, other: str | None) -> Difference 
     return judged_difference(*interval) if interval else None
 
 
-# MERGED: An evaluation's results in the files of playpen and clembench.
 def write_results(summary: RunSummary, folder: Path) -> None:
     report = summary.evaluation
     assert report
@@ -105,7 +104,7 @@ def write_playpen_scores(report: EvaluationReport, folder: Path) -> None:
 
 
 def _write_clem_results(episodes: Path, folder: Path) -> None:
-    """`folder` is a model's among the results that `clem eval` and `clem transcribe` read."""
+    """Write one model's folder of results, as `clem eval` and `clem transcribe` read it."""
     for batch in read_batches(episodes):
         for files in batch["text"].to_pylist():
             for name, text in json.loads(files).items():
@@ -114,7 +113,7 @@ def _write_clem_results(episodes: Path, folder: Path) -> None:
 
 
 def _playpen_scores(report: EvaluationReport, arm: ArmResult) -> dict[str, float | bool]:
-    """Of each measure, the suite that playpen plays, or else the first."""
+    """Return each measure's score on the suite that playpen plays, or else on the first suite with that measure."""
     scores: dict[str, float | bool] = {}
     for measure in ("clemscore", "statscore"):
         if suites := {name: facts for name, facts in report.suites.items() if facts.measure == measure}:

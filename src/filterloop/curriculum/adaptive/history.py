@@ -1,4 +1,4 @@
-"""Evidence from rollouts, its files, and the beliefs that follow from it."""
+"""The posteriors of `adaptive`: evidence from rollouts, its files, and the pool that training draws from by them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from filterloop.records.samples import Sample, places_of
 from filterloop.records.stored import read_table, write_table
 
 POSTERIOR_VERSION = 1
-"""Cache keys hold this. Raise it whenever a change to the beliefs, the steering or the waves changes a result."""
+"""Cache keys hold this. Raise it whenever a change to the posteriors, the steering or the waves changes a result."""
 
 
 def training_evidence(history: History, similarity: Similarity) -> Evidence:
@@ -50,7 +50,7 @@ def write_evidence(path: Path, evidence: Evidence, similarity: Similarity) -> No
 
 
 def _read_evidence(path: Path, similarity: Similarity) -> Evidence:
-    """Leaves out the samples that a fork has taken out of the data."""
+    """Read evidence, without the samples that a fork has taken out of the data."""
     table = read_table(path)
     rows = places_of(table["id"], similarity.ids)
     return Evidence(rows[rows >= 0], **{name: table[name].to_numpy()[rows >= 0] for name in table.column_names[1:]})
@@ -67,9 +67,11 @@ def history_inputs(digest: Callable[[Path], str], history: History) -> dict[str,
     }
 
 
-# MERGED: Drawing each step's samples by the posterior, which follows the round's own rollouts.
 class SteeredPool:
-    """The pool stores nothing. After a resume it is shown the saved rollouts again, and so chooses as it would have."""
+    """Draws each step's samples by their posteriors, which follow the round's own rollouts.
+
+    It stores nothing. After a resume it observes the saved rollouts again, and so chooses as it would have.
+    """
 
     def __init__(self, job: TrainJob, history: History, pool: Sequence[Sample]) -> None:
         assert history.similarity
@@ -87,7 +89,7 @@ class SteeredPool:
         return [self._samples[row] for row in rng.permutation(self._steering.choose(count, rng)).tolist()]
 
     def observe(self, rollouts: Sequence[Rollout]) -> None:
-        """Takes the rollouts of one or more whole steps, in order."""
+        """Take the rollouts of one or more whole steps, in order."""
         for step, members in groupby(rollouts, key=lambda rollout: rollout.step):
             rows, scores = zip(*((self._rows[rollout.sample_id], rollout.score) for rollout in members), strict=True)
             steps = np.full(len(rows), self._first_step + step)

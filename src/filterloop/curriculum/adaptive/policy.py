@@ -1,4 +1,4 @@
-"""The `adaptive` policy: what the beliefs say of each sample, and the pool that follows."""
+"""The `adaptive` policy: each sample's score and status by its posterior, and the pool that follows."""
 
 import math
 from pathlib import Path
@@ -92,7 +92,7 @@ class AdaptivePolicy(PosteriorPolicy):
 
 
 def assess(seen: pd.DataFrame, posteriors: Posteriors, group_size: int, min_chance: float) -> pd.DataFrame:
-    """`seen` has the round's own figures, a row for each sample of the beliefs. Its scores give way to theirs."""
+    """Return `seen`, which has the round's own figures for each sample, with the posteriors' scores and statuses."""
     score, low, high = score_and_interval(posteriors)
     trainable = chance_of_being_trainable(posteriors, group_size, min_chance)
     # This holds however well similar samples do. They can bring it back a round later.
@@ -123,14 +123,14 @@ def are_wanted(scores: pd.DataFrame) -> NDArray[np.bool_]:
 
 
 def fewest_samples(config: Config) -> int:
-    """Returns enough for a round in which no sample need be used twice."""
+    """Return the smallest pool with which a round need use no sample twice."""
     return max((config.train.steps or 1) * config.train.prompts_per_step, config.filter.min_samples)
 
 
 def choose_pool(
     scores: pd.DataFrame, sources: Ints | None, settings: FilterConfig, fewest: int, rng: np.random.Generator
 ) -> pd.DataFrame:
-    """Returns `kept` and `reason` for each row of `assess`'s table. With `sources`, each keeps its share."""
+    """Return `kept` and `reason` for each row of `assess`'s table. With `sources`, each keeps its share."""
     status, is_wanted = scores["status"], are_wanted(scores)
     is_usable = (status != "broken").to_numpy()
     wanted = int(is_wanted.sum())

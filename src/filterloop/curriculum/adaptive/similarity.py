@@ -1,4 +1,4 @@
-"""The traits by which samples are alike: source, length, columns, and the text itself."""
+"""The features by which samples are alike: source, length, columns, and the text itself."""
 
 import re
 import sys
@@ -32,7 +32,7 @@ _TEXTS_FOR_A_VOCABULARY = 20_000
 
 @dataclass(frozen=True)
 class Similarity:
-    """Its rows are in the order of the ids, so that the order of a data file changes nothing."""
+    """The samples' features. Rows are sorted by id, so that the order of a data file changes nothing."""
 
     ids: pa.Array
     categories: dict[str, Ints]
@@ -59,11 +59,11 @@ class Similarity:
         return self.categories["source"]
 
     def features(self) -> dict[str, Feature]:
-        """Those in which the samples differ."""
-        return self._traits
+        """Return the features in which the samples differ."""
+        return self._features
 
     @cached_property
-    def _traits(self) -> dict[str, Feature]:
+    def _features(self) -> dict[str, Feature]:
         found = {name: category(_fewer(codes)) for name, codes in self.categories.items() if codes.any()}
         found |= {name: quantity(codes) for name, codes in self.quantities.items() if codes.any()}
         return found if self.vectors is None else found | {"text": Feature(np.arange(len(self.ids)), self.vectors)}
@@ -90,7 +90,7 @@ class Similarity:
 
 
 def _columns(samples: Sequence[Sample], wanted: Sequence[str] | None) -> dict[str, list[Any]]:
-    """Those with plain values. One inside another is named as `extra_info.level`."""
+    """Return the columns with plain values. A nested column is named as in `extra_info.level`."""
 
     def leaves(columns: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in columns.items():
@@ -126,7 +126,7 @@ def _common_values(values: list[Any]) -> Ints:
 
 
 def _fewer(codes: Ints) -> Ints:
-    """Beyond the largest classes, all are one."""
+    """Merge all but the largest classes into one."""
     places = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
     return np.minimum(places, 4 * _MOST_CLASSES)[codes]
 
@@ -153,7 +153,7 @@ def _embed(texts: list[str], embedding: str) -> NDArray[np.float32]:
 
 
 def _ngrams(texts: list[str]) -> NDArray[np.float32]:
-    """Which words and pairs of characters a text has, of those that come closest to halving the texts."""
+    """Return which words and character pairs each text has, among those that come closest to halving the texts."""
 
     def pieces(text: str) -> set[str]:
         heartbeat.beat()
@@ -161,8 +161,8 @@ def _ngrams(texts: list[str]) -> NDArray[np.float32]:
 
     some = texts[:: 1 + len(texts) // _TEXTS_FOR_A_VOCABULARY]
     counts = Counter(piece for text in some for piece in pieces(text))
-    telling = sorted(counts, key=lambda piece: (abs(counts[piece] - len(some) / 2), piece))[:_DIMENSIONS]
-    places = {piece: place for place, piece in enumerate(telling)}
+    informative = sorted(counts, key=lambda piece: (abs(counts[piece] - len(some) / 2), piece))[:_DIMENSIONS]
+    places = {piece: place for place, piece in enumerate(informative)}
     vectors = np.zeros((len(texts), max(1, len(places))), np.float32)
     for vector, text in zip(vectors, texts, strict=True):
         vector[[places[piece] for piece in pieces(text) & places.keys()]] = 1

@@ -27,7 +27,7 @@ _SHARE_OF_TRAINING = 0.05
 _SURE_ENOUGH_FOR_A_PLACE = 0.9
 
 Ask = Callable[[Ints, int, int], Evidence]
-"""Generates and grades, given the samples' rows, the rollouts for each, and the wave's number."""
+"""A function that generates and grades, given the samples' rows, the rollouts for each, and the wave's number."""
 
 
 class WaveScoring(ScoringPlan):
@@ -90,7 +90,7 @@ def score_in_waves(
     rng: np.random.Generator,
     ungradable: Sequence[int] = (),
 ) -> None:
-    """Makes at most `rollouts`, and updates the beliefs.
+    """Make at most `rollouts`, and update the posteriors.
 
     Nothing is known of a sample that cannot be graded, so it would be first in every wave.
     """
@@ -106,7 +106,7 @@ def score_in_waves(
         if not (count := min(len(in_doubt), math.ceil(turns_left / (_WAVES - wave)))):
             return
         worth = worth_of_asking(trainable[in_doubt], np.add(*posteriors.of_differing(in_doubt)), _ROLLOUTS_AT_A_TIME)
-        # A little noise parts the samples of which the same is known.
+        # A little noise breaks ties between samples with the same posterior.
         evidence = ask(
             in_doubt[highest(worth * rng.uniform(0.9, 1, len(worth)), count, rng)], _ROLLOUTS_AT_A_TIME, wave
         )

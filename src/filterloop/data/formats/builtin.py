@@ -121,7 +121,7 @@ def is_time_r1(row: Fields) -> bool:
 
 
 def time_r1_row(row: Fields) -> Fields:
-    """Builds a message of the video and the query. `prompt.template` can turn the query into a question."""
+    """Build a message of the video and the query. `prompt.template` can turn the query into a question."""
     extra: Fields
     if _is_annotation(row):
         names, extra = ("video", "sentence", "timestamp", "video_start", "video_end"), {}
@@ -147,14 +147,14 @@ def time_r1_row(row: Fields) -> Fields:
 
 
 def with_difficulty(row: Fields, score: float | None) -> Fields:
-    """Writes the score into a Time-R1 row's `difficulty`. The column is never added, so a file keeps its schema."""
+    """Write the score into a Time-R1 row's `difficulty`. The column is never added, so a file keeps its schema."""
     if score is None or math.isnan(score) or not _is_annotation(row):
         return row
     return row | {key: round(100 * score, 10) for key in row if key.strip().lower() == "difficulty"}
 
 
 def score_of(difficulty: Any) -> float:
-    """Converts Time-R1's difficulty, 0 to 100, to a score from 0 to 1. Any other value gives NaN."""
+    """Convert Time-R1's difficulty, 0 to 100, to a score from 0 to 1. Any other value gives NaN."""
     score = number_of(difficulty) / 100
     return score if 0 <= score <= 1 else math.nan
 

@@ -22,12 +22,12 @@ _STEP = re.compile(r"""\[(-?\d+)\]|\[["']?([^\]]*?)["']?\]|\.?([^.\[]+)""")
 
 @lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
-    """Normalises a heading: `Ground Truth` becomes `ground_truth`."""
+    """Normalise a heading: `Ground Truth` becomes `ground_truth`."""
     return re.sub(r"[\s-]+", "_", heading.strip().lower())
 
 
 def find_key(row: Fields, names: tuple[str, ...]) -> str | None:
-    """Returns the row's key for the first name that has a value. A blank value is the last resort."""
+    """Return the row's key for the first name that has a value. A blank value is the last resort."""
     # If a row has both `Answer` and `answer`, the exact spelling wins.
     spelled = {column_name(key): key for key, value in row.items() if value is not None}
     spelled |= {name: name for name in names if row.get(name) is not None}
@@ -50,7 +50,7 @@ def has_column(row: Fields, names: tuple[str, ...]) -> bool:
 
 
 def value_at(row: Fields, path: str) -> Any:
-    """Returns the value at a path such as `extra_info.tests[0]`, or None. A heading equal to the path wins."""
+    """Return the value at a path such as `extra_info.tests[0]`, or None. A heading equal to the path wins."""
     if (key := path if path in row else find_key(row, (column_name(path),))) is not None:
         return row[key]
     value: Any = row
@@ -72,7 +72,7 @@ def first_column(path: str) -> str:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Applies `change` to each leaf of a nested value. Tuples become lists, and keys become strings."""
+    """Apply `change` to each leaf of a nested value. Tuples become lists, and keys become strings."""
     if isinstance(value, dict):
         return {str(name): map_leaves(item, change) for name, item in value.items()}
     return [map_leaves(item, change) for item in value] if isinstance(value, list | tuple) else change(value)

@@ -199,7 +199,7 @@ def find_roles(row: Fields, mapped: ColumnMapping, *, trusts_answer: bool = Fals
 
 
 def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
-    """Copies each column of `data.columns` to its standard name. Raises ValueError if the row lacks one."""
+    """Copy each column of `data.columns` to its standard name. Raise ValueError if the row lacks one."""
     columns = {role: column for role, column in columns.items() if role not in _ADDED_TO_THE_PROMPT}
     mapped = {role: find_column(row, column) for role, column in columns.items() if column is not None}
     # Drop the columns that would otherwise take precedence over the mapped one.
@@ -214,7 +214,7 @@ def map_columns(row: Fields, columns: Mapping[Role, str | None]) -> Fields:
 
 
 def find_column(row: Fields, column: str) -> Any:
-    """Returns a column's value. In its name, a dot indexes a mapping and `[0]` a list."""
+    """Return a column's value. In its name, a dot indexes a mapping and `[0]` a list."""
     keys = {column_name(key): key for key in row}
     if (key := column if column in row else keys.get(column_name(column))) is not None:
         return row[key]

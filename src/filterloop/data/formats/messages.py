@@ -43,7 +43,7 @@ STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["
 
 
 def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> tuple[Any, tuple[Medium, ...]]:
-    """Returns the prompt and its media. A message with media becomes parts, with {"type": KIND} for each medium."""
+    """Return the prompt and its media. A message with media becomes parts, with {"type": KIND} for each medium."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages = [_message(message, row) for message in turns]
     # <image> is a marker only where the row has a column for it to stand for. In a question on HTML it is text.
@@ -65,7 +65,7 @@ def read_prompt(prompt: str | list[Any], row: Fields, *, takes_media: bool) -> t
 
 
 def read_message(message: object) -> Message:
-    """Converts a message to OpenAI's format, but leaves its content as text or parts. Raises ValueError."""
+    """Convert a message to OpenAI's format, but leave its content as text or parts. Raise ValueError."""
     if not isinstance(message, dict) or not isinstance(role := get_field(message, _ROLE_KEYS), str):
         raise ValueError("a message has no role")
     role, content, calls = role.strip().lower(), get_field(message, _CONTENT_KEYS), get_field(message, _CALL_KEYS)
@@ -86,7 +86,7 @@ def read_message(message: object) -> Message:
 
 
 def read_tools(value: Any) -> list[Fields] | None:
-    """Returns None unless the value lists functions. A cooking recipe's `tools`, for example, does not."""
+    """Return None unless the value lists functions. A cooking recipe's `tools`, for example, does not."""
     listed = parsed(value)
     tools = [parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
     functions = [parsed(tool.get("function") or tool) if isinstance(tool, dict) else None for tool in tools]
@@ -98,7 +98,7 @@ def read_tools(value: Any) -> list[Fields] | None:
 
 
 def as_conversation(prompt: Any, row: Fields) -> Any:
-    """Parses messages that were saved as JSON text, and prepends the row's `history`."""
+    """Parse messages that were saved as JSON text, and prepend the row's `history`."""
     if isinstance(prompt, str) and STARTS_AS_MESSAGES.match(prompt):
         prompt = parsed(prompt)
     history = parsed(get_field(row, ("history",)))
@@ -113,7 +113,7 @@ def has_media_columns(row: Fields) -> bool:
 
 
 def without_media(row: Fields, media: Sequence[Medium]) -> Fields:
-    """Blanks the row's file bytes, which are stored apart, and its media URLs, which may hold secrets."""
+    """Blank the row's file bytes, which are stored apart, and its media URLs, which may hold secrets."""
     urls = {medium.location for medium in media if medium.is_url}
 
     def kept(value: Any) -> Any:
@@ -158,7 +158,7 @@ def _call(call: Any) -> Fields:
 
 
 def _without_padding(value: Any) -> Any:
-    """Drops the null keys with which parquet pads each mapping to a common schema."""
+    """Drop the null keys with which parquet pads each mapping to a common schema."""
     if isinstance(value, dict):
         return {key: _without_padding(item) for key, item in value.items() if item is not None}
     return list(map(_without_padding, value)) if isinstance(value, list) else value
@@ -201,7 +201,7 @@ def _at_markers(part: Message, kinds: list[Kind]) -> Iterator[Message]:
 
 
 def _fill(messages: list[Message], kind: Kind, row: Fields) -> None:
-    """Gives each marker the column's next medium. With no markers, all media open the first user message."""
+    """Give each marker the column's next medium. With no markers, all media open the first user message."""
     slots = [part for message in messages for part in message["content"] if part["type"] == kind]
     empty = [slot for slot in slots if slot["medium"] is None]
     if slots and not empty:

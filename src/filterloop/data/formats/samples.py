@@ -82,7 +82,7 @@ class ParsedRow:
 
 
 def read_row(row: Fields, set_name: str, options: RowOptions) -> ParsedRow:
-    """Raises ValueError, with the reason, for a row that cannot be used."""
+    """Raise ValueError, with the reason, for a row that cannot be used."""
     roles = find_roles(row, options.mapped, trusts_answer=options.trusts_answer)
     prompt, media = read_prompt(_raw_prompt(row, roles.prompt), row, takes_media=options.takes_media)
     moved = ("prompt", "messages", *(roles.prompt.columns if isinstance(roles.prompt.value, list) else ()))
@@ -125,7 +125,7 @@ def read_row(row: Fields, set_name: str, options: RowOptions) -> ParsedRow:
 
 
 def to_sample(row: Fields, set_name: str, *, takes_media: bool = False) -> Sample:
-    """Raises ValueError, with the reason, for a row that cannot be used."""
+    """Raise ValueError, with the reason, for a row that cannot be used."""
     return read_row(row, set_name, RowOptions(takes_media=takes_media)).sample
 
 
@@ -170,7 +170,7 @@ def _is_a_whole_column(prompt: Any) -> bool:
 
 
 def _known_numbers(row: Fields) -> Fields:
-    """Returns the numeric columns under their standard names, parsing any that were saved as text."""
+    """Return the numeric columns under their standard names, parsing any that were saved as text."""
     found = {name: row[key] for key in row if (name := column_name(key)) in _NUMBER_KEYS and name not in row}
     for name in _NUMBER_KEYS:
         if isinstance(text := found.get(name, row.get(name)), str) and math.isfinite(number := number_of(text)):
@@ -190,7 +190,7 @@ def _require_storable(sample: Sample, identity: list[Any]) -> None:
 
 
 def _with_extra_columns(sample: Sample, roles: RoleValues, templated: Container[str]) -> tuple[Sample, list[str]]:
-    """Adds the row's context, input, options, system message and tools. Also returns the columns now in the prompt."""
+    """Add the row's context, input, options, system message and tools. Also return the columns now in the prompt."""
 
     def value(found: ColumnValue) -> Any:
         return None if any(name in templated for name in found.columns) else found.value
@@ -227,7 +227,7 @@ def _with_extra_columns(sample: Sample, roles: RoleValues, templated: Container[
 
 
 def as_text(value: Any) -> str | None:
-    """Converts a string, a number or a list of paragraphs to text. Anything else, or blank text, gives None."""
+    """Convert a string, a number or a list of paragraphs to text. Anything else, or blank text, gives None."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = "\n\n".join(item.strip() for item in value)
     return str(value) if type(value) in (str, int, float) and str(value).strip() else None
@@ -271,7 +271,7 @@ def has_options(prompt: str, options: Sequence[str], *, needs_labels: bool) -> b
 
 
 def surrounded(prompt: str | list[Message], before: Sequence[str], after: str) -> str | list[Message]:
-    """Puts text around the prompt, or around its last user message. Leading images and videos stay in front."""
+    """Put text around the prompt, or around its last user message. Leading images and videos stay in front."""
     opening = "".join(f"{text.strip()}\n\n" for text in before)
     if not opening and not after:
         return prompt

@@ -20,7 +20,7 @@ _NO_TEXT = re.compile(r"\s*([-+]?[\d.,]*(e[-+]?\d+)?|true|false)\s*", re.IGNOREC
 
 
 def names_in_rewards(parts: Iterable[RewardPart]) -> set[str]:
-    """Returns the words in the source of the user's rewards. Any may name a column that `**kwargs` receives."""
+    """Return the words in the source of the user's rewards. Any may name a column that `**kwargs` receives."""
     files = (_source_file(part.name) for part in parts if plugins.is_reference(part.name))
     sources = [importlib.util.decode_source(file.read_bytes()) for file in files if file and file.suffix == ".py"]
     words = (
@@ -48,7 +48,7 @@ class UnseenColumns:
         self.names: list[str] = []
 
     def note(self, row: Fields, parsed_row: ParsedRow) -> None:
-        """Records a row's unseen columns. `row` is the row before any format has rewritten it."""
+        """Record a row's unseen columns. `row` is the row before any format has rewritten it."""
         sample, used = parsed_row.sample, parsed_row.elsewhere | (parsed_row.in_prompt if self._shows_prompt else set())
         others = [key for key in row if (name := column_name(key)) not in used and name not in self._seen]
         labels = [find_key(row, names) for names in (ID_KEYS, SOURCE_KEYS)]

@@ -27,12 +27,12 @@ _QUOTATION = re.compile(r"'[-=+@]+[\w.]*'(?!\w)")
 
 
 def read_cells(cells: Fields, roles: dict[str, str], *, reads_spans: bool) -> Fields:
-    """`roles` has the usual name of each column that `data.columns` maps. Raises ValueError for an unclear cell."""
+    """`roles` has the usual name of each column that `data.columns` maps. Raise ValueError for an unclear cell."""
     return {name: text and _value(roles.get(name, name), text, reads_spans) for name, text in cells.items()}
 
 
 def number_in_cell(column: str, text: str) -> int | float | str:
-    """Reads full-width digits, a decimal comma and grouped thousands. Text that is not a number stays text."""
+    """Read full-width digits, a decimal comma and grouped thousands. Text that is not a number stays text."""
     text = text.strip().translate(_FULL_WIDTH)
     if column == "prior_score" and text.endswith("%") and _NUMBER.fullmatch(percent := text[:-1].rstrip()):
         return _number(column, percent) / 100
@@ -52,7 +52,7 @@ def may_grade_spans(parts: Iterable[RewardPart]) -> bool:
 
 
 def guarded(text: str) -> str:
-    """Prefixes an apostrophe to text that a spreadsheet would run as a formula. `unguarded` removes it."""
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula. `unguarded` removes it."""
     if not _needs_guard(text):
         return text
     return f"''{text}" if _QUOTATION.match(f"'{text}") else f"'{text}"

@@ -94,7 +94,7 @@ def copy_columnar_rows(
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
-    """Returns the union of the schemas, or None if a column's types differ. verl's text files lack `images`."""
+    """Return the union of the schemas, or None if a column's types differ. verl's text files lack `images`."""
     widest = max(schemas, key=len)
     if all(schema == widest for schema in schemas):
         return widest
@@ -106,7 +106,7 @@ def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema | None:
 
 
 def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
-    """Returns the features of the JSON-encoded columns. Importing `datasets` to parse them would take seconds."""
+    """Return the features of the JSON-encoded columns. Importing `datasets` to parse them would take seconds."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         return {name: features[name] for name in schema.names if _is_encoded(features.get(name))}
@@ -115,7 +115,7 @@ def encoded_columns(schema: pa.Schema) -> dict[str, Any]:
 
 
 def decoded(value: Any, feature: Any) -> Any:
-    """Raises ValueError for a value that its feature does not allow."""
+    """Raise ValueError for a value that its feature does not allow."""
     match feature, value:
         case {"_type": "Json"}, str():
             return json.loads(value)
@@ -155,7 +155,7 @@ def _sliced(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _with_text(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Casts binary prompt and answer columns to text, since some programs store text as bytes."""
+    """Cast binary prompt and answer columns to text, since some programs store text as bytes."""
     for place, field in enumerate(batch.schema):
         if (
             field.type in (pa.binary(), pa.large_binary())
@@ -183,7 +183,7 @@ def _plain(leaf: object) -> object:
 def _spool_rows(
     files: Sequence[ColumnarFile], picks: Sequence[RowRef], schema: pa.Schema, spool: IO[bytes]
 ) -> list[tuple[int, int]]:
-    """Writes the picked rows to the spool, and returns each one's batch and its row in that batch."""
+    """Write the picked rows to the spool, and return each one's batch and its row in that batch."""
     places, spooled = [(0, 0)] * len(picks), 0
     with pa.ipc.new_stream(spool, schema) as writer:
         for place, file in enumerate(files):

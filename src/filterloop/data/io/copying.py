@@ -32,7 +32,7 @@ _FORMATS = {
 
 
 def copy_rows(files: Sequence[DataFile], picks: Sequence[RowRef], out: Path, *, guard_formulas: bool) -> int:
-    """Returns the number of cells that needed a guard. `out` is compressed if its name says so."""
+    """Return the number of cells that needed a guard. `out` is compressed if its name says so."""
     if difference := why_not_one_file(files):
         raise BadInput(f"{difference}, so their rows cannot be written to one file.")
     require_output(out, files)
@@ -135,7 +135,7 @@ def copy_json_rows(files: Sequence[DataFile], picks: Sequence[RowRef], spool: IO
 def copy_table_rows(
     files: Sequence[DataFile], picks: Sequence[RowRef], spool: IO[bytes], target: IO[bytes], guard_formulas: bool
 ) -> int:
-    """Returns the number of cells that needed a guard."""
+    """Return the number of cells that needed a guard."""
     header = files[0].header
     assert header
     names, guards = header.names, 0

@@ -22,7 +22,7 @@ _DATA_SUFFIXES = ({".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv"}, {"
 
 
 def files_in_folder(folder: Path, split: str | None) -> list[Path]:
-    """Raises BadInput if the folder has several splits and none is named."""
+    """Raise BadInput if the folder has several splits and none is named."""
     source = f"{folder}#{split}" if split else str(folder)
     if (listing := folder / "dataset_dict.json").is_file():
         splits = _listed(listing, "splits")
@@ -72,7 +72,7 @@ def files_of_split(source: str, names: Iterable[str], split: str) -> list[str]:
 
 
 def matching_split(source: str, splits: Collection[str], split: str) -> str:
-    """Returns the split with this name, or else with a synonym, such as `dev` for `validation`."""
+    """Return the split with this name, or else with a synonym, such as `dev` for `validation`."""
     others = next((words for words in _SAME_SPLIT if split.lower() in words), ())
     if found := next((word for word in (split, split.lower(), *others) if word in splits), None):
         return found
@@ -80,7 +80,7 @@ def matching_split(source: str, splits: Collection[str], split: str) -> str:
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
-    """Lists the splits with their subsets. Files whose names give no split count as one more."""
+    """List the splits with their subsets. Files whose names give no split count as one more."""
     found = set()
     for path in map(PurePosixPath, names):
         own, subset = _split_and_subset(path, None)
@@ -107,7 +107,7 @@ def _split_and_subset(path: PurePosixPath, wanted: str | None) -> tuple[str, Pur
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Skips names such as `.cache` and `_temporary`, under which tools keep their own files."""
+    """Skip names such as `.cache` and `_temporary`, under which tools keep their own files."""
 
     def refuse(error: OSError) -> None:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}.")
@@ -130,7 +130,7 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 def _saved_dataset(folder: Path) -> list[Path]:
-    """Returns only the files that `state.json` lists, since `Dataset.map` leaves cache files beside them."""
+    """Return only the files that `state.json` lists, since `Dataset.map` leaves cache files beside them."""
     files = [folder / name for name in _listed(folder / "state.json", "_data_files", "filename")]
     if missing := [file for file in files if not file.is_file()]:
         raise BadInput(f"{missing[0]} is missing from a saved data set. Copy or save it again.")

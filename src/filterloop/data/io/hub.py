@@ -52,7 +52,7 @@ def download_dataset(source: str) -> list[Path]:
 
 
 def with_hub_retries(subject: str, ask: Callable[[], T]) -> T:
-    """Raises RetryableError if the Hub stays busy or unreachable. Other errors, such as a 404, are not retried.
+    """Raise RetryableError if the Hub stays busy or unreachable. Other errors, such as a 404, are not retried.
 
     huggingface_hub retries the download of a file, but not the request for a commit or for a list of files.
     """

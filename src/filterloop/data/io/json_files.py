@@ -24,7 +24,7 @@ def is_json(text: str) -> bool:
 
 
 def is_json_list(head: list[str]) -> bool:
-    """Tells a JSON list from a JSON Lines file whose first line happens to be a list."""
+    """Tell a JSON list from a JSON Lines file whose first line happens to be a list."""
     first, *others = [line for line in head if line.strip()] or [""]
     return first.lstrip().startswith("[") and not (others and is_json(first))
 
@@ -115,7 +115,7 @@ class _ListReader:
                 return self._window[self._place : self._place + 1]
 
     def _extend_window(self) -> bool:
-        """Doubles the window, so that a large row is parsed only a few times. Returns False at the end of the file."""
+        """Double the window, so that a large row is parsed only a few times. Return False at the end of the file."""
         held = len(self._window) - self._place
         wanted, added = max(_READ_CHARACTERS, min(held, LARGEST_ROW - held)), []
         while wanted > 0 and (piece := next(self._pieces, "")):

@@ -19,7 +19,7 @@ USUAL_COLUMNS = (DIFFICULTY, "prior_score")
 
 
 def whole_rows(file: DataFile) -> Iterator[Row]:
-    """Raises BadInput for an unreadable row, which would otherwise vanish from the file that replaces this one."""
+    """Raise BadInput for an unreadable row, which would otherwise vanish from the file that replaces this one."""
     for row in file.rows():
         if row.problem:
             raise BadInput(f"{file.path}, row {row.number}: {row.problem}.")
@@ -27,7 +27,7 @@ def whole_rows(file: DataFile) -> Iterator[Row]:
 
 
 def scores_in_column(file: DataFile, named: str | None) -> tuple[str | None, dict[int, float]]:
-    """Returns the score column's name, if there is one, and the scores by row number. A missing score is NaN."""
+    """Return the score column's name, if there is one, and the scores by row number. A missing score is NaN."""
     found: dict[str, dict[int, Any]] = {column: {} for column in ([named] if named else USUAL_COLUMNS)}
     numbers, keys = [], set[str]()
     for row in whole_rows(file):
@@ -46,7 +46,7 @@ def scores_in_column(file: DataFile, named: str | None) -> tuple[str | None, dic
 
 
 def scores_by_id(path: Path) -> list[Fields]:
-    """Returns rows with an `id` and a `score`. Their other columns are kept for a user's filter policy."""
+    """Return rows with an `id` and a `score`. Their other columns are kept for a user's filter policy."""
     file, rows = DataFile(path, ["score"]), dict[str, Fields]()
     for row in whole_rows(file):
         fields = {column_name(key): value for key, value in row.fields.items()}

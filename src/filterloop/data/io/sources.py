@@ -26,7 +26,7 @@ _VERSION_KEYS = ("etag", "generation", "md5hash", "mtime")
 
 
 def find_files(sources: Iterable[str], downloads: Path) -> dict[str, list[Path]]:
-    """Returns each source's files, in order. Generated data sets are left out."""
+    """Return each source's files, in order. Generated data sets are left out."""
     return {source: _files(source, downloads) for source in dict.fromkeys(sources) if not source.startswith(GENERATED)}
 
 
@@ -64,7 +64,7 @@ def _files(source: str, downloads: Path) -> list[Path]:
 
 
 def with_partition_columns(file: Path, folder: Path, downloads: Path) -> Path:
-    """Copies a file in a Hive partition, such as `source=algebra/part-0.parquet`, adding the folder's columns.
+    """Copy a file in a Hive partition, such as `source=algebra/part-0.parquet`, adding the folder's columns.
 
     They then enter cache keys and exported rows. Any other file is returned as it is.
     """

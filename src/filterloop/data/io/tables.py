@@ -51,7 +51,7 @@ def find_header(file: TextFile, head: list[str], prompt_columns: Collection[str]
 
 
 def best_header(readings: Iterable[Sequence[Header]], prompt_columns: Collection[str]) -> Header | None:
-    """Returns the first full row that names a prompt column, or else the first full row. A title is not full.
+    """Return the first full row that names a prompt column, or else the first full row. A title is not full.
 
     Each reading is a table's first rows that are not empty, as one separator cuts them.
     """
@@ -135,7 +135,7 @@ def _column_names(path: Path, header: Header) -> list[str]:
 
 
 def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | str]]:
-    """Yields each record from the header on: its line, and its cells or the reason why it has none."""
+    """Yield each record from the header on: its line, and its cells or the reason why it has none."""
     number, taken, lines = header.line, list[str](), file.lines()
     if titles := sum(bool(line and line.strip(f" \n{header.separator}")) for line in islice(lines, number - 1)):
         file.remarks[f"lines above the header of {file.path.name} were skipped"] += titles

@@ -52,7 +52,7 @@ class TextFile:
         return self.encoding in ("utf-16", "utf-32")
 
     def head(self, characters: int = _PIECE_CHARACTERS) -> list[str]:
-        """Returns the first lines, from which the format is detected. The last may be cut short."""
+        """Return the first lines, from which the format is detected. The last may be cut short."""
         lines, size = [], 0
         with closing(replace(self, remarks=Counter()).pieces()) as pieces:
             while size < characters and (piece := next(pieces, "")):
@@ -79,7 +79,7 @@ class TextFile:
             yield "".join(held)
 
     def pieces(self) -> Generator[str, None, None]:
-        """Yields the lines, with long ones in several pieces."""
+        """Yield the lines, with long ones in several pieces."""
         try:
             for piece in self._decoded(self.encoding, "strict"):
                 if self.encoding == "cp1252" and not piece.isascii():
@@ -102,14 +102,14 @@ class TextFile:
             yield from iter(lambda: text.readline(_PIECE_CHARACTERS), "")
 
     def _refusal(self, cause: str) -> BadInput:
-        """Names the first line that is not UTF-8."""
+        """Name the first line that is not UTF-8."""
         before = takewhile(lambda piece: not _ESCAPED_BYTE.search(piece), self._decoded("utf-8", "surrogateescape"))
         line = 1 + sum(piece.endswith("\n") for piece in before)
         return BadInput(f"{self.path}, line {line}: {cause}. Save all of it as UTF-8.")
 
 
 def uncompressed_name(path: PurePath) -> PurePath:
-    """Returns the lower-case name without a compression suffix: `rows.csv` for `Rows.CSV.gz`."""
+    """Return the lower-case name without a compression suffix: `rows.csv` for `Rows.CSV.gz`."""
     name = PurePath(path.name.lower())
     return name.with_suffix("") if name.suffix in _CODECS else name
 
@@ -132,7 +132,7 @@ def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[IO[bytes]]:
-    """Decompresses to a temporary file, since seeking backwards in a compressed stream restarts it."""
+    """Decompress to a temporary file, since seeking backwards in a compressed stream restarts it."""
     with open_decompressed(path) as file, path.open("rb") as stored:
         if not _codec_of(stored.peek()):
             yield file
@@ -152,7 +152,7 @@ def open_compressing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
 
 
 def _zstd() -> Any:
-    """Imports zstd on demand, since intake runs in the trainer's environment, which seldom has the backport."""
+    """Import zstd on demand, since intake runs in the trainer's environment, which seldom has the backport."""
     return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 

@@ -80,7 +80,7 @@ class Sheet:
 
     @classmethod
     def of(cls, path: Path, prompt_columns: Collection[str]) -> Self:
-        """Chooses the one visible sheet with a prompt column, or else the only one that is not empty."""
+        """Choose the one visible sheet with a prompt column, or else the only one that is not empty."""
         with _opened(path) as file:
             sheets = _load(file, data_only=True).worksheets
             found = {sheet.title: header for sheet in sheets if (header := _header(sheet, prompt_columns))}
@@ -103,7 +103,7 @@ class Sheet:
         return rows_of_records(self.path, self.header, self._records(remarks), "give each column a heading", remarks)
 
     def cells(self) -> Iterator[tuple[int, list[Cell]]]:
-        """Yields each row with its number. A cell that is merged over several rows is in each of them."""
+        """Yield each row with its number. A cell that is merged over several rows is in each of them."""
         from openpyxl.utils import range_boundaries
 
         with _opened(self.path) as file:
@@ -166,7 +166,7 @@ def copy_sheet_rows(sheets: Sequence[Sheet], picks: Sequence[RowRef], spool: IO[
 
 
 def _number(value: float, code: str) -> str:
-    """Formats a number by the cell's format code, but never rounds it to the displayed decimals."""
+    """Format a number by the cell's format code, but never round it to the displayed decimals."""
     # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
     if "%" in code:
@@ -252,7 +252,7 @@ def _lacks_result(stored: Any, *, doubts_zeros: bool) -> bool:
 
 
 def _picked(sheets: Sequence[Sheet], picks: Sequence[RowRef]) -> list[list[Cell]]:
-    """Returns the picked rows, with their columns in the order of the first sheet."""
+    """Return the picked rows, with their columns in the order of the first sheet."""
     rows: list[list[Cell]] = [[] for _ in picks]
     for place, sheet in enumerate(sheets):
         positions, order = output_positions(picks, place), list(map(sheet.header.names.index, sheets[0].header.names))

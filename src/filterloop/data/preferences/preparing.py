@@ -186,7 +186,7 @@ def _was_prepared(file: Path) -> bool:
 
 
 def flat_pair(pair: Pair, data_source: str) -> Fields:
-    """Returns the pair as a row of FLAT_SCHEMA, which has every column that any output file needs."""
+    """Return the pair as a row of FLAT_SCHEMA, which has every column that any output file needs."""
     sample = pair.sample
     return {
         "chosen": pair.chosen,
@@ -209,7 +209,7 @@ def with_markers(message: Message) -> str:
 
 
 def verl_rows(use: Use, flat: Fields, index: int, *, chosen_only: bool) -> list[Fields]:
-    """Returns the pair's rows for one file. The file's schema later drops the keys that it does not need."""
+    """Return the pair's rows for one file. The file's schema later drops the keys that it does not need."""
     messages = flat["messages"]
     if use == "rl":
         truth = {"style": "model", "ground_truth": flat["response"]}

@@ -50,7 +50,7 @@ class PairReader(_ReplyReader):
         return pair_row(row, self._settings.columns)
 
     def pairs(self) -> Iterator[Pair]:
-        """Yields the pairs of `data.train`."""
+        """Yield the pairs of `data.train`."""
         return map(Pair.of, self.samples("train", "train", self._settings.train))
 
 
@@ -137,7 +137,7 @@ class _PairRereader(PairReader):
 
 
 def prompt_identity(sample: Sample) -> str:
-    """Hashes a prompt. Media count by their content, since two files may name one video differently."""
+    """Hash a prompt. Media count by their content, since two files may name one video differently."""
     said = [(message["role"], message_text(message).strip()) for message in sample.messages]
     return digest_of([said, [(one.known.digest, one.known.first_frame, one.known.frames) for one in sample.media]])
 

@@ -97,7 +97,7 @@ def example_row(row: Fields, mapped: ColumnMapping) -> Fields:
 
 
 def step_row(row: Fields, mapped: ColumnMapping, separator: str) -> Fields:
-    """Rewrites a reply whose steps are labelled, in the form that TRL calls stepwise supervision."""
+    """Rewrite a reply whose steps are labelled, in the form that TRL calls stepwise supervision."""
     steps, labels = _list(get_field(row, STEP_KEYS)), _list(get_field(row, ("labels",)))
     if not steps or not labels:
         raise ValueError(f"no lists of completions and labels (its keys: {_keys(row)})")
@@ -129,7 +129,7 @@ def _answer_as_a_reply(row: Fields, roles: RoleValues) -> Any:
 
 
 def _require_no_prompt_apart(row: Fields, reply: str) -> None:
-    """Refuses a row in which another column may be the prompt, so that none is made of the replies' common prefix."""
+    """Refuse a row in which another column may be the prompt, so that none is made of the replies' common prefix."""
     if has_column(row, tuple(PROMPT_COLUMNS)):
         raise ValueError("its prompt is empty")
     known = (*CHOSEN_KEYS, *REJECTED_KEYS, *RESPONSE_KEYS, *ID_KEYS, *SOURCE_KEYS, "system")
@@ -145,7 +145,7 @@ def _are_transcripts(one: str, other: str) -> bool:
 
 
 def _split_common_prompt(one: str, other: str) -> tuple[str, str, str]:
-    """Returns the prompt with which both texts start, and the reply that follows it in each."""
+    """Return the prompt with which both texts start, and the reply that follows it in each."""
     if not one.strip() or not other.strip() or one.strip() == other.strip():
         return "", one, other
     if _TRANSCRIPT.match(one) or _TRANSCRIPT.match(other):
@@ -163,7 +163,7 @@ def _split_common_prompt(one: str, other: str) -> tuple[str, str, str]:
 
 
 def _prompt_and_reply(prompt: _Prompt, reply: Any, name: str) -> tuple[_Prompt, str | Message]:
-    """Returns the prompt and the reply. A reply given as messages may replace the prompt, or continue it."""
+    """Return the prompt and the reply. A reply given as messages may replace the prompt, or continue it."""
     if reply and isinstance(reply, dict | list):
         *earlier, last = [reply] if isinstance(reply, dict) else reply
         if _role(last) != "assistant":

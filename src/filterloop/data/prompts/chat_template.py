@@ -36,15 +36,15 @@ class ChatTemplate:
         return "\n".join(source.values()) if isinstance(source, dict) else str(source)
 
     def prompt(self, messages: list[Message], tools: list[Message] | None = None) -> str:
-        """Renders the messages with the generation prompt."""
+        """Render the messages with the generation prompt."""
         return self._render(messages, tools, {"add_generation_prompt": True, **self._arguments})
 
     def dialogue(self, messages: list[Message], tools: list[Message] | None = None) -> str:
-        """Renders the messages with the last turn closed."""
+        """Render the messages with the last turn closed."""
         return self._render(messages, tools, self._arguments | {"add_generation_prompt": False})
 
     def continued(self, messages: list[Message], tools: list[Message] | None = None) -> str:
-        """Renders the messages with the last turn left open."""
+        """Render the messages with the last turn left open."""
         left_open = {"add_generation_prompt": False, "continue_final_message": True}
         return self._render(messages, tools, self._arguments | left_open)
 
@@ -97,7 +97,7 @@ class TurnFormat:
     writes_bos: bool = False
 
     def opening_of(self, prompt: str) -> str:
-        """Returns the start of the assistant's turn that this prompt holds. It can vary, as with `/no_think`."""
+        """Return the start of the assistant's turn that this prompt holds. It can vary, as with `/no_think`."""
         if self.opening and prompt.endswith(self.opening):
             return self.opening
         if self.header and prompt.endswith(self.header):
@@ -114,7 +114,7 @@ class TurnFormat:
         return self.reasoning_start in text.rpartition(self.reasoning_end)[2]
 
     def retagged(self, turn: str) -> str:
-        """Rewrites a turn, or a part of one, with its reasoning in `<think>` tags and no other marks."""
+        """Rewrite a turn, or a part of one, with its reasoning in `<think>` tags and no other marks."""
         tagged = turn.replace(self.reasoning_end, END_THINK).replace(self.reasoning_start, THINK)
         tagged = tagged.replace(self.answer_start, "") if self.answer_start else tagged
         return tagged.lstrip() if tagged != turn and tagged.lstrip().startswith(THINK) else tagged
@@ -192,7 +192,7 @@ def _followed_up(template: ChatTemplate, reply: str) -> str:
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
-    """Returns the text between two markers, or an empty string if either is absent."""
+    """Return the text between two markers, or an empty string if either is absent."""
     rest = text.rpartition(first)[2] if first in text else ""
     return rest if second is None else rest.rpartition(second)[0]
 
@@ -202,7 +202,7 @@ def _common_prefix(texts: list[str]) -> str:
 
 
 def _named_marks(text: str) -> tuple[str, str] | None:
-    """Finds reasoning marks by their names, such as `[THINK]` and `[/THINK]`."""
+    """Find reasoning marks by their names, such as `[THINK]` and `[/THINK]`."""
     marks = re.findall(MARK, text)
     for mark in marks:
         if found := _CLOSES_REASONING.fullmatch(mark):
@@ -214,7 +214,7 @@ def _named_marks(text: str) -> tuple[str, str] | None:
 
 
 def _stripped_marks(template: ChatTemplate) -> tuple[str, str] | None:
-    """Finds reasoning marks as the pair whose contents the template drops from earlier turns, as Gemma 4's does."""
+    """Find reasoning marks as the pair whose contents the template drops from earlier turns, as Gemma 4's does."""
     marks = list(dict.fromkeys(re.findall(MARK, template.source)))
 
     def is_stripped(reply: str) -> bool:
@@ -230,7 +230,7 @@ def _stripped_marks(template: ChatTemplate) -> tuple[str, str] | None:
 
 
 def _pieces(text: str, splitter: re.Pattern[str]) -> list[str]:
-    """Splits text into marks and the plain text between them."""
+    """Split text into marks and the plain text between them."""
     return list(filter(None, re.split(f"({splitter.pattern})", text)))
 
 

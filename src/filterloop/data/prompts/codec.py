@@ -73,11 +73,11 @@ class PromptCodec:
         return cls(job.tokenizer, job.config.prompt, trust_remote_code=job.config.trust_remote_code, vision=vision)
 
     def render(self, sample: Sample, reply: str | Message | None = None) -> str:
-        """Raises ValueError, with the reason, for a sample that does not fit the templates."""
+        """Raise ValueError, with the reason, for a sample that does not fit the templates."""
         return self.renderer.prompt(sample).text + ("" if reply is None else reply_text(self.renderer, sample, reply))
 
     def prompt(self, sample: Sample) -> Prompt:
-        """Raises ValueError, as `render` does. No medium is opened."""
+        """Raise ValueError, as `render` does. No medium is opened."""
         rendered, bos = self.renderer.prompt(sample), self.tokenizer.bos_token_id
         # A chat template writes its own beginning-of-sequence token.
         tokens = self.tokenizer.encode(rendered.text, add_special_tokens=not self.uses_template)
@@ -93,7 +93,7 @@ class PromptCodec:
         return self.prompt(sample).tokens
 
     def save(self, folder: Path) -> None:
-        """Saves the tokenizer, the processor and the end-of-turn tokens beside a checkpoint's weights."""
+        """Save the tokenizer, the processor and the end-of-turn tokens beside a checkpoint's weights."""
         self.tokenizer.save_pretrained(folder)
         if self.vision:
             self.vision.processor.save_pretrained(folder)
@@ -113,11 +113,11 @@ class PromptCodec:
         return any(stop in tail for stop in self.stop_strings)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Decodes a completion, keeping special tokens other than padding and the end of the turn."""
+        """Decode a completion, keeping special tokens other than padding and the end of the turn."""
         return self.cut_at_stop(self._text(token_ids[:-1] if token_ids[-1] in self.end_tokens else token_ids))[0]
 
     def cut_at_stop(self, text: str, end_texts: Sequence[str] = ()) -> tuple[str, bool]:
-        """Cuts the text before the turn's end or after its first stop string, and says whether it found either."""
+        """Cut the text before the turn's end or after its first stop string, and say whether it found either."""
         ends = self._spelled_ends + list(end_texts)
         found = [(text.index(end) + len(end), text.index(end)) for end in ends if end in text]
         found += [(text.index(stop) + len(stop),) * 2 for stop in self._settings.stop if stop in text]
@@ -156,7 +156,7 @@ class PromptCodec:
 
 
 def truncated_range(length: int, limit: int, side: str) -> range:
-    """Returns the token positions to drop so that at most `limit` stay, as verl's `truncation` does."""
+    """Return the token positions to drop so that at most `limit` stay, as verl's `truncation` does."""
     excess = max(0, length - limit)
     start = {"left": 0, "middle": limit // 2, "right": limit}[side]
     return range(start, start + excess)

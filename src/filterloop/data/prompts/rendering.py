@@ -70,13 +70,13 @@ class Renderer:
         return Rendered(text, self.form.opening_of(text))
 
     def dialogue(self, sample: Sample, reply: Message) -> str:
-        """Renders the sample with the reply as its closed last turn."""
+        """Render the sample with the reply as its closed last turn."""
         assert self.template
         messages, tools = self.messages(sample)
         return self.template.dialogue(self._shown(sample, [*messages, reply], tools), tools)
 
     def messages(self, sample: Sample) -> tuple[list[Message], list[Message] | None]:
-        """Returns the messages and the tools for a chat template, here or on a server."""
+        """Return the messages and the tools for a chat template, here or on a server."""
         messages = templated_messages(sample, self.settings)
         if has_prefill(sample) and messages[-1].get("tool_calls"):
             raise ValueError("it ends with a tool call that has no result, which the model cannot continue")
@@ -121,7 +121,7 @@ class Renderer:
     def _pretemplated(
         self, sample: Sample, messages: list[Message], tools: list[Message] | None
     ) -> Pretemplated | None:
-        """Finds a pre-templated prompt, either in the row's text or in the result of `prompt.template`."""
+        """Find a pre-templated prompt, either in the row's text or in the result of `prompt.template`."""
         *system, asked = messages
         if asked["role"] != "user" or [message["role"] for message in system] not in ([], ["system"]):
             return None
@@ -158,7 +158,7 @@ class Renderer:
 
 
 def reply_text(renderer: Renderer, sample: Sample, reply: str | Message) -> str:
-    """Returns the text after the prompt for this reply, through the end of the turn. Raises ValueError.
+    """Return the text after the prompt for this reply, through the end of the turn. Raise ValueError.
 
     The reply may be the whole turn, or go on from what the prompt has begun of it.
     """
@@ -190,7 +190,7 @@ def without_prefill(sample: Sample) -> Sample:
 
 
 def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:
-    """Raises ValueError, with the reason, for a sample that does not fit the template."""
+    """Raise ValueError, with the reason, for a sample that does not fit the template."""
     messages = [dict(message) for message in sample.messages]
     last = next(message for message in reversed(messages) if message["role"] == "user")
     if isinstance(last["content"], str):
@@ -203,7 +203,7 @@ def templated_messages(sample: Sample, settings: PromptConfig) -> list[Message]:
 
 
 def _filled(template: str, parts: list[Message], sample: Sample) -> list[Message]:
-    """Fills the template. Leading media stay in front, other media stay within {prompt}, and each is shown once."""
+    """Fill the template. Leading media stay in front, other media stay within {prompt}, and each is shown once."""
     pieces = PLACEHOLDER.split(template)
     if "prompt" in pieces[1::2]:
         filled = list(takewhile(lambda part: not _is_text(part), parts))
@@ -240,7 +240,7 @@ def _is_text(part: Message) -> bool:
 
 
 def parse_pretemplated(text: str, form: TurnFormat) -> Pretemplated | None:
-    """Recognises a prompt that a chat template has already been applied to, or returns None.
+    """Recognise a prompt that a chat template has already been applied to, or return None.
 
     Such a prompt starts as a template does, has a user's turn, and ends in an open assistant's turn.
     A question that only quotes special tokens does not do all three.
@@ -293,7 +293,7 @@ def _keeps_reasoning(form: TurnFormat, reply: str, turn: str) -> bool:
 
 
 def _after(form: TurnFormat, opening: str, reply: str) -> str:
-    """Removes the start of the reply that the prompt already holds."""
+    """Remove the start of the reply that the prompt already holds."""
     if opening.strip() and reply.lstrip().startswith(opening.strip()):
         rest = reply.lstrip().removeprefix(opening.strip())
         return rest.removeprefix(opening[len(opening.rstrip()) :])

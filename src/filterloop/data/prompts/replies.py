@@ -18,7 +18,7 @@ _TO_CUT = "reward.options.prompt takes max_tokens and truncation"
 
 
 def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
-    """Returns the whole closed turn, as a reward model reads it. Raises ValueError, with the reason."""
+    """Return the whole closed turn, as a reward model reads it. Raise ValueError, with the reason."""
     tokens: list[int] = codec.tokenizer.encode(reply_text(codec.renderer, sample, reply), add_special_tokens=False)
     if codec.vision and codec.vision.media_tokens.intersection(tokens):
         raise ValueError("a reply holds one of the model's own tokens for an image or a video")
@@ -30,7 +30,7 @@ def scored_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> l
 
 
 def sft_tokens(codec: PromptCodec, sample: Sample, reply: str | Message) -> list[int]:
-    """Returns an SFT target, through the token at which generation would stop. Raises ValueError."""
+    """Return an SFT target, through the token at which generation would stop. Raise ValueError."""
     tokens = scored_tokens(codec, sample, reply)
     turn_ends = codec.turn_end_tokens if codec.uses_template else []
     if turn_ends and not codec.renderer.form.closing.strip() and tokens[-1] == codec.tokenizer.eos_token_id:
@@ -83,7 +83,7 @@ class RewardModelCodec:
         return tokens
 
     def remark_on(self, sample: Sample, completion_tokens: int) -> str | None:
-        """Returns a warning for intake, if any. It also checks that the chat template accepts a reply."""
+        """Return a warning for intake, if any. It also checks that the chat template accepts a reply."""
         prompt = self.prompt(sample)
         self.reply(sample, prompt, "")
         if len(prompt.tokens) + completion_tokens > self.most_tokens:
@@ -104,7 +104,7 @@ class StepCodec:
             raise BadInput(f"The tokenizer in {model} makes no token of {layout.marker!r}. Give prm.marker.")
 
     def prompt(self, sample: Sample, *, framed: bool = False) -> list[int]:
-        """Raises ValueError, with the reason. `framed` keeps an encoder's [CLS] and [SEP] around it."""
+        """Raise ValueError, with the reason. `framed` keeps an encoder's [CLS] and [SEP] around it."""
         if sample.media:
             raise ValueError("it has images or videos, and a process reward model takes only text")
         tokens, first = self.prompts.encode(sample), self.prompts.tokenizer.bos_token_id
@@ -118,7 +118,7 @@ class StepCodec:
         return [step for step in reply.split(self._layout.separator) if step.strip()]
 
     def steps(self, steps: Sequence[str]) -> tuple[list[int], list[int]]:
-        """Returns the steps' tokens, and the position of each step's last token.
+        """Return the steps' tokens, and the position of each step's last token.
 
         Steps and markers are tokenized apart. Together, a full stop and two line breaks may be one token, which the
         model has never been asked for a score at.

@@ -15,14 +15,14 @@ _CURE = "give prompt.chat_template"
 
 
 def unlisted_tools(tools: list[Message] | None, messages: list[Message]) -> list[Message] | None:
-    """Returns the tools, or None if the messages already list them all, as they do after `{row.tools}`."""
+    """Return the tools, or None if the messages already list them all, as they do after `{row.tools}`."""
     text = "\n".join(message_text(message) for message in messages if tools and message["role"] in ("system", "user"))
     names = (re.escape(str(_function(tool).get("name"))) for tool in tools or ())
     return None if all(re.search(rf"""["']name["']:\s*["']{name}["']""", text) for name in names) else tools
 
 
 def renderable_messages(messages: list[Message], tools: list[Message] | None, render: Render) -> list[Message]:
-    """Calls that the template has no form for are written out as JSON. Raises ValueError if it drops anything else."""
+    """Calls that the template has no form for are written out as JSON. Raise ValueError if it drops anything else."""
     has_calls = any(message.get("tool_calls") for message in messages)
     has_results = any(message["role"] == "tool" for message in messages)
     if not (tools or has_calls or has_results):
@@ -44,7 +44,7 @@ def with_calls_as_text(message: Message) -> Message:
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Links each result to its call by an id, which data often lacks. Mistral's templates need nine characters."""
+    """Link each result to its call by an id, which data often lacks. Mistral's templates need nine characters."""
     ids = (f"call{number:05}" for number in count())
     named, unanswered = list(map(dict, messages)), list[str]()
     for message in named:
@@ -66,7 +66,7 @@ def with_arguments_as_text(message: Message) -> Message:
 
 
 def _accepted(messages: list[Message], render: Callable[[list[Message]], str]) -> tuple[list[Message], str]:
-    """Returns the first spelling of the calls that renders, and its text. DeepSeek's template wants text arguments."""
+    """Return the first spelling of the calls that renders, and its text. DeepSeek's template wants text arguments."""
     try:
         return messages, render(messages)
     except ValueError:

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from filterloop.config.secrets import with_secrets
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.engines.device_memory import device_memory, device_properties, least_of_all_ranks, plan_for_devices
+from filterloop.engines.device_memory import device_memory, device_properties, min_over_ranks, plan_for_devices
 from filterloop.engines.protocol import Request
 from filterloop.errors import BadInput, StageFailed, did_you_mean
 from filterloop.media.models import family_of
@@ -85,7 +85,7 @@ def memory_arguments(job: RolloutJob) -> dict[str, Any]:
     needs, total = vllm_needs(plan.work), device_properties(job.runtime).total_memory
     share = fixed_share(plan.work) or _share_of_what_is_free(job, plan, needs.least)
     # Beside the trainer, vLLM gives every rank the cache of the one that has least.
-    sequences = needs.sequences_in(least_of_all_ranks(job, share * total))
+    sequences = needs.sequences_in(min_over_ranks(job, share * total))
     print(f"vLLM gets {share:g} of the device's {gib(total)}, which suits {sequences} sequences at once.")
     return {"gpu_memory_utilization": share, "max_num_seqs": sequences}
 

@@ -22,7 +22,7 @@ _REMOVED = "[removed, since it may hold a secret]"
 
 
 def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Replaces a secret in options by its variable's name, and any other by a value that the flow refuses."""
+    """Replace a secret in options by its variable's name, and any other by a value that the flow refuses."""
     rules = {"overrides": _storable_override, "source": _storable_url, "copy_to": _storable_url}
 
     def cleaned(name: str, value: Any) -> Any:
@@ -47,13 +47,13 @@ def _storable_override(override: str) -> str:
 
 
 def _storable_url(url: str) -> str:
-    """Leaves a query in the URL, so that the flow still refuses it."""
+    """Leave a query in the URL, so that the flow still refuses it."""
     return f"{without_credentials(url)}?removed" if may_hold_a_secret(url) else url
 
 
 @contextmanager
 def holding_parameters() -> Iterator[None]:
-    """Gives our children a private folder, in memory where there is one, in which each attempt finds its secrets."""
+    """Give our children a private folder, in memory where there is one, in which each attempt finds its secrets."""
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="filterloop-", dir=memory) as folder:
         os.environ[_FOLDER_VARIABLE] = folder
@@ -66,7 +66,7 @@ def hold(flow_run: object, parameters: Mapping[str, Any]) -> None:
 
 
 def as_given(flow_run: object, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Restores the parameters' held secrets. A parameter that has been edited since stays as it is."""
+    """Restore the parameters' held secrets. A parameter that has been edited since stays as it is."""
     file = _file(flow_run)
     held = json.loads(file.read_bytes()) if file and file.exists() else {}
     cleaned = storable(held)

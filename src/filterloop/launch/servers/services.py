@@ -27,7 +27,7 @@ class Address:
 
     @classmethod
     def free(cls, host: str = LOOPBACK, port: int | None = None, usual_port: int = 0) -> Self:
-        """Takes `port` if given, and otherwise `usual_port`, or any free port if that is taken."""
+        """Take `port` if given, and otherwise `usual_port`, or any free port if that is taken."""
         for candidate in (usual_port, 0) if port is None else (port,):
             try:
                 with socket.create_server((host, candidate)) as listener:
@@ -43,7 +43,7 @@ class Address:
 
 class Service:
     def __init__(self, title: str, arguments: list[str], environment: Mapping[str, str], log: Path) -> None:
-        """Starts `python -m ARGUMENTS`."""
+        """Start `python -m ARGUMENTS`."""
         self._title = title
         self._log = log
         self._process = Process(
@@ -77,7 +77,7 @@ def is_healthy(url: str) -> bool:
 
 
 def prefect_environment(folder: Path, api_url: str) -> dict[str, str]:
-    """Keeps Prefect's database and settings in `folder`, apart from any that the user has."""
+    """Keep Prefect's database and settings in `folder`, apart from any that the user has."""
     hosts = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
     bypassed = ",".join(filter(None, dict.fromkeys([*hosts, LOOPBACK, httpx.URL(api_url).host])))
     return {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api_url, "no_proxy": bypassed, "NO_PROXY": bypassed}
@@ -102,7 +102,7 @@ def start_prefect(folder: Path, address: Address, log: Path, *, with_ui: bool) -
 
 
 def start_mlflow(tracking_uri: str, address: Address, log: Path) -> Service:
-    """Starts the MLflow UI, which asks for the password in SERVER_PASSWORD."""
+    """Start the MLflow UI, which asks for the password in SERVER_PASSWORD."""
     arguments = ["uvicorn", "--factory", "filterloop.launch.servers.mlflow_app:create_app", "--workers", "1"]
     arguments += ["--host", address.host, "--port", str(address.port)]
     # Through the environment, since the address may hold a password and command lines are public.

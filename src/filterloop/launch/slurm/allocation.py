@@ -34,7 +34,7 @@ class AllocationLauncher(HostsLauncher):
 
 
 def _step_options(job: str) -> Iterator[tuple[str, list[str]]]:
-    """Yields each host's srun options. They name its devices, since what a step inherits varies by job."""
+    """Yield each host's srun options. They name its devices, since what a step inherits varies by job."""
     for part in ask_slurm("scontrol", "--details", "show", "job", job).strip().split("\n\n"):
         group = [f"--het-group={offset}" for offset in re.findall(r"\bHetJobOffset=(\d+)", part)]
         gres_of = {

@@ -73,7 +73,7 @@ class QueuedJob:
 
 
 def environment_for(program: str) -> dict[str, str]:
-    """Drops the variables of the job that we run in, from which SLURM's commands would take their defaults."""
+    """Drop the variables of the job that we run in, from which SLURM's commands would take their defaults."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -100,7 +100,7 @@ def _cluster_for(program: str) -> str | None:
 
 @contextmanager
 def outside_our_allocation(also_without: set[str]) -> Iterator[None]:
-    """Hides our job's variables from a library that runs sbatch. submitit's own way also drops SLURM_CONF."""
+    """Hide our job's variables from a library that runs sbatch. submitit's own way also drops SLURM_CONF."""
     kept = environment_for("sbatch").keys() - also_without
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
@@ -159,7 +159,7 @@ class Queue:
             return self._jobs
 
     def last_known(self, job_id: str, at_most_seconds_old: float) -> QueuedJob | None:
-        """Falls back on the last answer, since jobs go on while the controller is down."""
+        """Fall back on the last answer, since jobs go on while the controller is down."""
         with suppress(FilterloopError):
             self.jobs(at_most_seconds_old)
         return self._jobs.get(job_id)
@@ -170,7 +170,7 @@ class Queue:
 
 
 def nodes_of(partition: object) -> list[SlurmNode]:
-    """Returns the nodes of the named partitions, or else of the default one."""
+    """Return the nodes of the named partitions, or else of the default one."""
     nodes: dict[str, SlurmNode] = {}
     for line in ask_slurm("sinfo", "--all", "--noheader", "--Node", "--format=%N|%c|%P|%G|%l|%L").splitlines():
         name, cores, its_partition, gres, limit, default = line.split("|")
@@ -184,7 +184,7 @@ def nodes_of(partition: object) -> list[SlurmNode]:
 
 
 def count_devices(gres: str) -> dict[DeviceType, int]:
-    """Parses a GRES string such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
+    """Parse a GRES string such as `gpu:a100:4(S:0-1),gpu:h100:2`."""
     entries = [entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(",")]
     counts = {
         device: sum(int(entry[-1]) if entry[-1].isdecimal() else 1 for entry in entries if entry[0] == kind.slurm_gres)
@@ -194,7 +194,7 @@ def count_devices(gres: str) -> dict[DeviceType, int]:
 
 
 def minutes(time: object) -> float:
-    """Parses [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
+    """Parse [days-]hours:minutes:seconds and SLURM's shorter forms. Anything else, and 0, is no limit."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))):
         return math.inf
     parts = [int(part) for part in match[2].split(":")]
@@ -210,7 +210,7 @@ def require_usable_time(options: Options, nodes: list[SlurmNode]) -> None:
 
 
 def grace_within_time_limit(grace_seconds: float, options: Options, nodes: list[SlurmNode]) -> float:
-    """Caps the grace period: a job is signalled that long before its limit, and must make progress first."""
+    """Cap the grace period: a job is signalled that long before its limit, and must make progress first."""
     limit = minutes(options["time"]) if "time" in options else min(node.default_minutes for node in nodes)
     return min(grace_seconds, max(LEAST_GRACE_SECONDS, 60 * limit / 3))
 

@@ -75,7 +75,7 @@ class SlurmLauncher(Invoker):
         return SlurmJob(sbatch(), job, self._queue, sbatch, grace_seconds)
 
     def attach(self, job: JobFolder, resources: Resources, grace_seconds: float) -> Handle | None:
-        """Finds the job by the path of its script, which SLURM knows from the moment that it takes the job."""
+        """Find the job by the path of its script, which SLURM knows from the moment that it takes the job."""
         sbatch = partial(self._sbatch, job, resources, grace_seconds)
         for queued in self._queue.jobs(at_most_seconds_old=1).values():
             if not queued.has_ended and queued.script.parent == submitit_folder(job):

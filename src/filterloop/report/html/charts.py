@@ -60,13 +60,13 @@ def axis_title(text: str) -> dict[str, Any]:
 
 
 def named_ticks(names: Sequence[str], most: int = 100) -> dict[str, Any]:
-    """Builds a numeric axis with named ticks. On a categorical axis, two equal names would share a position."""
+    """Build a numeric axis with named ticks. On a categorical axis, two equal names would share a position."""
     places = list(range(0, len(names), -(-len(names) // most)))
     return {"tickvals": places, "ticktext": [plot_text(names[place]) for place in places], "showgrid": False}
 
 
 def hover_text(labels: Sequence[Sequence[str]]) -> Trace:
-    """Uses plain hover text, since in a hover template a name could hold a placeholder."""
+    """Use plain hover text, since in a hover template a name could hold a placeholder."""
     return {"hoverinfo": "text", "hovertext": [plot_text(*lines) for lines in labels]}
 
 
@@ -135,7 +135,7 @@ class _Ribbon:
 
 
 def count_moves(before: RoundStatuses, after: RoundStatuses) -> NDArray[np.intp]:
-    """Counts the samples in a matrix indexed by [status before, status after]."""
+    """Count the samples in a matrix indexed by [status before, status after]."""
     kinds = len(STATUSES)
     return np.bincount(before.statuses * kinds + after.statuses, minlength=kinds**2).reshape(kinds, kinds)
 
@@ -182,7 +182,7 @@ def _bars(status: str, counts: list[int], titles: Sequence[str]) -> Trace:
 
 
 def _ribbon_traces(status: str, ribbons: Sequence[_Ribbon], titles: Sequence[str]) -> list[Trace]:
-    """Draws the ribbons, each with an invisible point to hover over."""
+    """Draw the ribbons, each with an invisible point to hover over."""
     common = {"type": "scatter", "showlegend": False}
     x, y = map(list, zip(*(point for ribbon in ribbons for point in ribbon.outline()), strict=True))
     fill = {
@@ -208,7 +208,7 @@ def _ribbon_traces(status: str, ribbons: Sequence[_Ribbon], titles: Sequence[str
 def score_figures(
     summary: RunSummary, scores: Sequence[ValidationScore], arms: Sequence[ArmRuns], first: Measure
 ) -> dict[str, Figure]:
-    """Returns a figure for each x-axis that is known. An outside trainer does not report its compute."""
+    """Return a figure for each x-axis that is known. An outside trainer does not report its compute."""
     if not scores:
         return {}
     runs = [summary, *(run for arm in arms for run in arm.runs)]
@@ -229,7 +229,7 @@ def _figure(summary: RunSummary, scores: Sequence[ValidationScore], arms: Sequen
 
 
 def _comparable_segments(summary: RunSummary, scores: Sequence[ValidationScore]) -> dict[str, list[ValidationScore]]:
-    """Splits the scores where validation changed. A fork's line begins with the checkpoints that it rescored."""
+    """Split the scores where validation changed. A fork's line begins with the checkpoints that it rescored."""
     stretches: dict[int, list[ValidationScore]] = {
         start: [] for start in (-1, *(r.before_round for r in summary.rescorings))
     }
@@ -277,7 +277,7 @@ def _own_trace(summary: RunSummary, scores: Sequence[ValidationScore], axis: Axi
 
 
 def _arm_traces(arm: ArmRuns, axis: Axis, colour: str) -> list[Trace]:
-    """Draws the mean over seeds, on a band from the lowest seed to the highest."""
+    """Draw the mean over seeds, on a band from the lowest seed to the highest."""
     if not (curves := [curve for run in arm.runs if (curve := _curve(run, axis))[0]]):
         return []
     spent, mean = mean_curve(curves)

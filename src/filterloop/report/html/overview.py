@@ -79,7 +79,7 @@ def time_figure(spent: Sequence[StageTime]) -> Figure:
 
 
 def _by_stage(spent: Sequence[StageTime]) -> dict[str, float]:
-    """Returns each stage's total seconds, the longest first."""
+    """Return each stage's total seconds, the longest first."""
     totals = {one.stage: sum(other.seconds for other in spent if other.stage == one.stage) for one in spent}
     return {stage: totals[stage] for stage in sorted(totals, key=lambda stage: -totals[stage]) if totals[stage]}
 
@@ -125,7 +125,7 @@ def ending(source: Source) -> Ending | None:
 
 
 def _command_to_go_on(source: Source) -> str | None:
-    """Returns None for an arm, which only its comparison can finish, and for a run without stored settings."""
+    """Return None for an arm, which only its comparison can finish, and for a run without stored settings."""
     summary = source.summary
     if summary.is_arm or not source.run.config.exists():
         return None

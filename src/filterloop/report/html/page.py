@@ -37,7 +37,7 @@ _PACKED_FROM_CHARACTERS = 4_000_000
 
 
 def write_report(run: str | None, out: Path | None, details: int, thumbnails: int) -> tuple[Source, Path]:
-    """Returns the run that was reported on, and the file."""
+    """Return the run that was reported on, and the file."""
     home = open_home()
     source = Source(home, find_run(home, run))
     # A comparison ends with a control, but is about the config.
@@ -109,7 +109,7 @@ def _comparison_figures(comparison: Comparison) -> dict[str, Figure]:
 
 
 def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
-    """Returns a figure for each suite, since a game's scores run to 100 and a data set's to 1."""
+    """Return a figure for each suite, since a game's scores run to 100 and a data set's to 1."""
     found = {
         suite: [(arm.name, gain) for arm in report.arms if (gain := arm.suites[suite].difference)]
         for suite in report.suites
@@ -119,7 +119,7 @@ def _evaluation_figures(report: EvaluationReport) -> dict[str, Figure]:
 
 
 def _embedded(content: object) -> Markup:
-    """Returns JSON, gzipped in base64 if it is long. Neither has a `<`, which could end the script element."""
+    """Return JSON, gzipped in base64 if it is long. Neither has a `<`, which could end the script element."""
     text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
     if len(text) >= _PACKED_FROM_CHARACTERS:
         return Markup(base64.b64encode(gzip.compress(text.encode(), 4, mtime=0)).decode())

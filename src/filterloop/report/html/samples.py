@@ -65,7 +65,7 @@ class SampleTable:
         }
 
     def _rare_changes_first(self) -> Rows:
-        """Interleaves the samples by their first and last status, so that rare changes come early."""
+        """Interleave the samples by their first and last status, so that rare changes come early."""
         shuffled = np.random.default_rng(0).permutation(len(self._ids))
         if not self.standings:
             return shuffled
@@ -171,7 +171,7 @@ def _labelled(pairs: Sequence[tuple[str, str]], longest: int) -> list[list[str]]
 
 
 def make_thumbnails(source: Source, splits: Splits, samples: Sequence[Sample]) -> dict[str, list[Thumbnail]]:
-    """Returns each sample's thumbnails by its id."""
+    """Return each sample's thumbnails by its id."""
     if not source.config:
         return {}
     # With no room in the cache, they cannot push out frames that training needs.

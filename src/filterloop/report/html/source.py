@@ -64,7 +64,7 @@ class Source:
 
     @cached_property
     def all_summaries(self) -> dict[str, RunSummary]:
-        """Returns the summary of every run in the store, the earliest first."""
+        """Return the summary of every run in the store, the earliest first."""
         return {run.name: RunSummary.read(run.summary_file) for run in all_runs(self.home)}
 
     def leave_out(self, note: str) -> None:
@@ -79,7 +79,7 @@ class Source:
             self.leave_out(f"{what} cannot be read. {explain(error)}")
 
     def folder(self, number: int | None, name: str, subject: str | None = None) -> Path | None:
-        """Returns the folder of a stage that has finished and has not been removed."""
+        """Return the folder of a stage that has finished and has not been removed."""
         wanted = (stage for stage in self._finished_stages() if stage.round == number and stage.name == name)
         stage = next((stage for stage in wanted if stage.subject == subject), None)
         return Path(str(stage.path)) if stage and stage not in self._gone else None
@@ -117,7 +117,7 @@ class ArmRuns:
 
 
 def comparison_of(source: Source) -> Comparison | None:
-    """Finds the latest comparison that has this run as an arm, or that repeated it from the cache."""
+    """Find the latest comparison that has this run as an arm, or that repeated it from the cache."""
     files = source.home.folder.glob("comparisons/*.json")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
         with source.unless_unreadable(f"The comparison {file.stem}"):
@@ -175,7 +175,7 @@ class RoundStatuses:
         return self.table["kept"].eq(True).to_numpy(bool)
 
     def decisions(self) -> tuple[list[str], NDArray[np.intp]]:
-        """Returns a short label for each kind of decision, and each sample's index into the labels."""
+        """Return a short label for each kind of decision, and each sample's index into the labels."""
         places, reasons = pd.factorize(self.table["reason"].fillna("not in the data yet"))
         words = [reason.replace("_", " ") for reason in reasons]
         kept = [word if word == KEPT else f"kept: {word}" for word in words]
@@ -200,7 +200,7 @@ def validation_scores(source: Source) -> list[ValidationScore]:
 
 
 def interval_on_test(source: Source) -> Interval | None:
-    """Returns the confidence interval of the best model's test score. That model is tested last."""
+    """Return the confidence interval of the best model's test score. That model is tested last."""
     subjects = [stage.subject for stage in source.summary.stages if stage.name == "test"]
     if subjects and (folder := source.folder(None, "test", subjects[-1])):
         with source.unless_unreadable("The test rollouts"):

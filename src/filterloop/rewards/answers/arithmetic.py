@@ -20,7 +20,7 @@ _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
 def have_equal_values(one: str, other: str) -> bool:
-    """Compares plain or LaTeX arithmetic. Letters are unknowns, which are tested with two arbitrary sets of values."""
+    """Compare plain or LaTeX arithmetic. Letters are unknowns, which are tested with two arbitrary sets of values."""
     try:
         pairs = [(_Parser(one, trial).whole(), _Parser(other, trial).whole()) for trial in (1, -2)]
     except (ValueError, ArithmeticError, RecursionError):

@@ -40,7 +40,7 @@ _MARKUP = re.compile(r"[*`$]")
 
 
 def read_choice(completion: str, options: OptionTexts, letters: str, is_cut_off: bool = False) -> str | None:
-    """Returns None unless the completion picks exactly one of `letters`. `options` has the known option texts."""
+    """Return None unless the completion picks exactly one of `letters`. `options` has the known option texts."""
     for statement in stated_answers(completion, is_cut_off, of_a_choice=True):
         if picked := _picked(statement.text, options, letters):
             return picked.pop() if len(picked) == 1 else None
@@ -81,7 +81,7 @@ def _picked(text: str, options: OptionTexts, letters: str) -> set[str]:
 
 
 def _named(text: str, options: OptionTexts, letters: str) -> set[str]:
-    """Returns the options that the text names and does not rule out."""
+    """Return the options that the text names and does not rule out."""
     named = set()
     unread = text
     # Longer options are matched first and blanked, so "red car" does not also name "car", nor "vitamin C" option C.

@@ -37,7 +37,7 @@ _SUBJECT = re.compile(r"[a-z\\{}_\s\u2220]+(?:_\{?\d+\}?\s*)?=")
 
 
 def true_formula(answer: object) -> str:
-    """A sample's answer as text. Raises ValueError if it has none."""
+    """A sample's answer as text. Raise ValueError if it has none."""
     is_missing = math.isnan(answer) if isinstance(answer, float) else not str(answer).strip()
     if type(answer) not in (str, int, float) or is_missing:
         raise ValueError("the answer is not a number or a formula")
@@ -45,7 +45,7 @@ def true_formula(answer: object) -> str:
 
 
 def matches(given: str, truth: str) -> bool:
-    """Compares by exact value, ignoring units and notation."""
+    """Compare by exact value, ignoring units and notation."""
     from filterloop.rewards.answers.arithmetic import have_equal_values
 
     if len(given) > max(_LONGEST, 2 * len(truth)):
@@ -65,7 +65,7 @@ def matches(given: str, truth: str) -> bool:
 
 
 def matches_like_mathruler(given: str, truth: str) -> bool:
-    """Returns mathruler's verdict, but our parser replaces its last step, which would run text as code."""
+    """Return mathruler's verdict, but our parser replaces its last step, which would run text as code."""
     from mathruler import grader
 
     from filterloop.rewards.answers.arithmetic import have_equal_values

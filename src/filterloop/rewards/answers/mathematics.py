@@ -96,7 +96,7 @@ def is_solved(completion: str, truth: str, is_cut_off: bool = False) -> bool:
 
 
 def true_mathematics(answer: object) -> str:
-    """A sample's answer as a formula, which a whole solution may state. Raises ValueError if it has none."""
+    """A sample's answer as a formula, which a whole solution may state. Raise ValueError if it has none."""
     if isinstance(answer, int | float) and not isinstance(answer, bool) and abs(answer) < math.inf:
         return f"{Decimal(str(answer)):f}"
     if isinstance(answer, str) and (formula := tidied(_final_value(answer))).strip("#") and formula != "\\boxed{}":
@@ -162,13 +162,13 @@ def _are_equal(given: str, truth: str) -> bool:
 
 
 def _alone(text: str) -> tuple[str, str]:
-    """Returns (letter, value) for a text that is only one of the two. The other is empty."""
+    """Return (letter, value) for a text that is only one of the two. The other is empty."""
     letter = without_text_commands(text).strip("() ")
     return (letter, "") if re.fullmatch("[A-E]", letter) else ("", text)
 
 
 def _are_one_option(given: tuple[str, ...], truth: tuple[str, ...]) -> bool:
-    """Compares answers such as "(C) 18". Each has a letter, a value or both, and the parts they share must agree."""
+    """Compare answers such as "(C) 18". Each has a letter, a value or both, and the parts they share must agree."""
     if given[0] and truth[0] and given[0] != truth[0]:
         return False
     return not (given[1] and truth[1]) or _are_equal(given[1], tidied(truth[1]))
@@ -187,7 +187,7 @@ def _latex_power(power: re.Match[str]) -> str:
 
 
 def without_unit(formula: str, plain: re.Pattern[str]) -> str:
-    """Strips a trailing unit, but keeps a scale such as "million". `plain` matches the units outside \\text."""
+    """Strip a trailing unit, but keep a scale such as "million". `plain` matches the units outside \\text."""
     if not (unit := _TEXT_UNIT.search(formula) or plain.search(formula)) or _NO_UNIT.search(unit[1]):
         return formula
     scale = SCALE_WORD.search(unit[1])

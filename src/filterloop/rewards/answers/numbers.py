@@ -86,7 +86,7 @@ _LONGEST_NUMBER = 400
 
 
 def read_number(text: str, is_cut_off: bool = False) -> Fraction | None:
-    """Returns the stated answer, or else the last number. It is None if that is in a formula, or one of several."""
+    """Return the stated answer, or else the last number. It is None if that is in a formula, or one of several."""
     for statement in stated_answers(text, is_cut_off):
         if statement.kind == "box":
             return _only_number(statement.text)
@@ -97,7 +97,7 @@ def read_number(text: str, is_cut_off: bool = False) -> Fraction | None:
 
 
 def true_number(answer: object) -> Fraction:
-    """Converts a sample's answer to a number, or raises ValueError."""
+    """Convert a sample's answer to a number, or raise ValueError."""
     if isinstance(answer, int | float) and not isinstance(answer, bool) and abs(answer) < math.inf:
         return Fraction(str(answer))
     if isinstance(answer, str):
@@ -130,12 +130,12 @@ def normalised(text: str) -> str:
 
 
 def without_separators(text: str) -> str:
-    """Removes thousands separators, plain or LaTeX."""
+    """Remove thousands separators, plain or LaTeX."""
     return _GROUPED.sub(lambda number: number[0].replace(",", ""), _LATEX_SEPARATOR.sub(",", text))
 
 
 def in_the_questions_scale(text: str, question: str) -> str:
-    """Drops the scale words that the question uses: if it asks "how many million?", "5 million" becomes 5."""
+    """Drop the scale words that the question uses: if it asks "how many million?", "5 million" becomes 5."""
     asked = {word.lower() for word in SCALE_WORD.findall(question)}
     return SCALE_WORD.sub(lambda word: "" if word[1].lower() in asked else word[0], text)
 
@@ -191,7 +191,7 @@ def _opening_number(statement: StatedAnswer) -> re.Match[str] | None:
 
 
 def _closing_number(text: str) -> re.Match[str] | None:
-    """Returns the last number, unless its sentence has one other in bold, or it is the 30 of "12 out of 30"."""
+    """Return the last number, unless its sentence has one other in bold, or it is the 30 of "12 out of 30"."""
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     start = max((stop.end() for stop in _SENTENCE_END.finditer(text, 0, numbers[-1].start())), default=0)
@@ -203,7 +203,7 @@ def _closing_number(text: str) -> re.Match[str] | None:
 
 
 def _only_number(text: str) -> Fraction | None:
-    """Reads a lone number. It may have words around it, such as a unit, and a left-hand side, but no other terms."""
+    """Read a lone number. It may have words around it, such as a unit, and a left-hand side, but no other terms."""
     left, _, text = normalised(text).rpartition("=")
     text = _unwrapped(text.strip())
     if _SEVERAL_CLAIMS.search(left) or not (number := _NUMBER.search(text)):
@@ -213,7 +213,7 @@ def _only_number(text: str) -> Fraction | None:
 
 
 def _unwrapped(text: str) -> str:
-    """Strips brackets around a number, a plus before it, or a space after its minus."""
+    """Strip brackets around a number, a plus before it, or a space after its minus."""
     if inside := _IN_BRACKETS.fullmatch(text):
         return inside[1] or inside[2]
     return f"-{text[2:]}" if text.startswith("- ") else text.removeprefix("+")

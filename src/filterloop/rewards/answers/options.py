@@ -33,7 +33,7 @@ _NUMBERS = [str(number) for number in range(1, 100)]
 
 
 def options_of(sample: Sample) -> OptionTexts:
-    """Returns the options in the sample's columns, or else those in its prompt. There may be none."""
+    """Return the options in the sample's columns, or else those in its prompt. There may be none."""
     in_columns = dict(zip(ascii_uppercase, map(plain_text, _in_columns(sample)), strict=False))
     asked = [message_text(message) for message in sample.messages if message.get("role") == "user"]
     found = (_listed_in(text, labels) for labels in (_LABELS, _OTHER_LABELS) for text in asked[-1:])
@@ -44,7 +44,7 @@ def options_of(sample: Sample) -> OptionTexts:
 
 
 def true_letter(answer: object, options: OptionTexts, mode: str) -> str:
-    """The answer is a letter, an option's text, both, or an index from 0. Raises ValueError if it names no option."""
+    """The answer is a letter, an option's text, both, or an index from 0. Raise ValueError if it names no option."""
     if isinstance(answer, float) and answer.is_integer():
         answer = int(answer)
     written = str(answer).strip() if isinstance(answer, str | int | float) else ""
@@ -73,7 +73,7 @@ def relabelled_answer(sample: Sample) -> object:
 
 
 def letters_named(sample: Sample) -> set[str]:
-    """Returns the letters of the options that the answer may name, as a letter, a text or an index."""
+    """Return the letters of the options that the answer may name, as a letter, a text or an index."""
     letters, offered = set(), options_of(sample)
     for mode in ("default", "text", "index"):
         with suppress(ValueError):
@@ -84,9 +84,9 @@ def letters_named(sample: Sample) -> set[str]:
 
 
 def ways_to_answer(sample: Sample) -> list[object]:
-    """Lists the true option's letter, its text and both, if the prompt shows a column's options under letters.
+    """List the true option's letter, its text and both, if the prompt shows a column's options under letters.
 
-    Raises ValueError for an answer that may be one option's value or another's index.
+    Raise ValueError for an answer that may be one option's value or another's index.
     """
     if not (texts := _in_columns(sample)) or not any(lettered(texts) in message_text(one) for one in sample.messages):
         return []
@@ -103,13 +103,13 @@ def ways_to_answer(sample: Sample) -> list[object]:
 
 
 def option_in_answer(answer: object) -> OptionTexts:
-    """Returns the one option that an answer such as "B. a dog" spells out, for a question with unknown options."""
+    """Return the one option that an answer such as "B. a dog" spells out, for a question with unknown options."""
     labelled = _LABELLED.fullmatch(str(answer).strip())
     return {labelled[1].upper(): plain_text(labelled[2])} if labelled and labelled[2] else {}
 
 
 def labelled_options(value: Any) -> list[tuple[str | None, str]]:
-    """Parses a column's options as (own label or None, text). The list is empty if the value holds no options."""
+    """Parse a column's options as (own label or None, text). The list is empty if the value holds no options."""
     value = parsed(value)
     if isinstance(value, dict):
         named = {str(key).upper(): item for key, item in value.items() if item is not None}
@@ -140,7 +140,7 @@ def option_texts(value: Any) -> list[str]:
 
 
 def lettered(options: list[str]) -> str:
-    """Writes each option on a lettered line. A list that is longer than the alphabet gets dashes instead."""
+    """Write each option on a lettered line. A list that is longer than the alphabet gets dashes instead."""
     labels = [f"{letter}." for letter in _LETTERS] if len(options) <= len(_LETTERS) else ["-"] * len(options)
     return "\n".join(f"{label} {option}" for label, option in zip(labels, options, strict=False))
 
@@ -172,7 +172,7 @@ def _listed_in(text: str, labels: list[re.Pattern[str]]) -> OptionTexts:
 
 
 def _last_run(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
-    """Returns the last run of consecutive labels that starts at A or 1."""
+    """Return the last run of consecutive labels that starts at A or 1."""
     run: list[re.Match[str]] = []
     last_run = run
     for label in labels:
@@ -185,7 +185,7 @@ def _last_run(labels: Iterable[re.Match[str]]) -> list[re.Match[str]]:
 
 
 def _split_at_labels(text: str) -> list[str]:
-    """Splits text such as "A) oak B) tin". All labels have one form, so that "set B." does not split an option."""
+    """Split text such as "A) oak B) tin". All labels have one form, so that "set B." does not split an option."""
     if not (first := _COLUMN_LABEL.match(text)) or first[1] not in "Aa1":
         return []
     starts = [0]

@@ -44,7 +44,7 @@ _TIME_R1_NUMBER = re.compile(r"(?<![\d.])(?<!\d:)\d++(?:\.\d++)?+(?!:\d)")
 
 
 def read_span(text: str, is_cut_off: bool = False) -> Span | None:
-    """Returns the stated span, or else the last span, or else the text's only two times."""
+    """Return the stated span, or else the last span, or else the text's only two times."""
     answer = answer_text(text) if may_guess(text, is_cut_off) else ""
     sure = (said for said in stated_answers(text, is_cut_off) if not (answer and said.may_start_reasoning))
     stated = (first_sentence(said.text) for said in sure)
@@ -80,7 +80,7 @@ SPAN_READERS: dict[str, Callable[[str], Span | None]] = {
 
 
 def true_span(answer: object) -> Span:
-    """Converts a sample's answer to a span, or raises ValueError."""
+    """Convert a sample's answer to a span, or raise ValueError."""
     try:
         ends = answer
         if isinstance(answer, str):
@@ -126,7 +126,7 @@ class Time:
 
 
 def times_in(text: str, *, commas: bool = False) -> list[Time]:
-    """Finds times such as "65", "1:05" or "1 min 5 s". With `commas`, a comma may mark thousands or decimals."""
+    """Find times such as "65", "1:05" or "1 min 5 s". With `commas`, a comma may mark thousands or decimals."""
     times: list[Time] = []
     for piece in _PIECES[commas].finditer(text):
         written, *names = piece.groups()
@@ -155,7 +155,7 @@ def _number(written: str) -> float:
 
 
 def _marked_span(text: str) -> Span | None:
-    """Returns the last "a to b", or else a labelled start and end, "[a, b]" or "a and b". Ends are never swapped."""
+    """Return the last "a to b", or else a labelled start and end, "[a, b]" or "a and b". Ends are never swapped."""
     text = _plain(text)
     # In "12,5 to 17,8" the commas are within numbers. In "[100,200]" and "3 to 9,10 to 12" they are not.
     if len(times := times_in(text, commas=True)) != 2 or not _JOINS.fullmatch(text, times[0].end, times[1].start):

@@ -58,7 +58,7 @@ def may_guess(completion: str, is_cut_off: bool) -> bool:
 
 
 def stated_answers(completion: str, is_cut_off: bool = False, *, of_a_choice: bool = False) -> Iterator[StatedAnswer]:
-    """Yields the most explicit answers first: the last box and #### marks, then phrases, each from last to first."""
+    """Yield the most explicit answers first: the last box and #### marks, then phrases, each from last to first."""
     answer = _BOX_OPENER.sub(r"\\boxed{", answer_text(completion))
     if not may_guess(completion, is_cut_off):
         answer = _without_unfinished_end(answer)
@@ -95,7 +95,7 @@ def without_text_commands(text: str) -> str:
 
 
 def _without_unfinished_end(answer: str) -> str:
-    """Drops a truncated last line, since "the answer is 4" may have been on its way to 42."""
+    """Drop a truncated last line, since "the answer is 4" may have been on its way to 42."""
     answer = without_open_box(answer)
     line_start = answer.rfind("\n") + 1
     openers = (one for opener in (_MARK, _PHRASE, _BARE_BOX) for one in opener.finditer(answer, line_start))
@@ -129,7 +129,7 @@ def _marked_lines(answer: str) -> Iterator[tuple[int, str]]:
 
 
 def _line_at(text: str, position: int) -> tuple[str, int]:
-    """Returns the next line that is not blank, and the position of its end."""
+    """Return the next line that is not blank, and the position of its end."""
     line = _LINE.match(text, position)
     assert line is not None
     return _END_OF_BOLD.sub("", line[1]).strip(), line.end()

@@ -42,7 +42,7 @@ class _OutOfTime(BaseException):
 
 
 def are_equivalent(given: str, truth: str) -> bool:
-    """Raises TimeoutError if it cannot tell in time."""
+    """Raise TimeoutError if it cannot tell in time."""
     with _without_eval(), _time_limit():
         givens, truths = _parsed(given), _parsed(truth)
         if not (givens and truths) or (_is_huge(givens[0]) and not _is_huge(truths[0])):
@@ -81,13 +81,13 @@ def _as_complex(expression: Any) -> list[Any]:
 
 
 def _parsed(formula: str) -> list[Any]:
-    """Returns the formula's SymPy expression, if it parses, followed by its normalised text."""
+    """Return the formula's SymPy expression, if it parses, followed by its normalised text."""
     formula = _RESERVED_NAME.sub(lambda name: f"\\xi_{{{ord(name[1][-1])}", formula)
     return list(math_verify.parse(f"\\boxed{{{formula}}}", [_LATEX], parsing_timeout=None))
 
 
 def _as_rational(expression: Any) -> Any:
-    """Returns the exact rational value, or None. A percentage gives None, since 5% may mean 5 or 0.05."""
+    """Return the exact rational value, or None. A percentage gives None, since 5% may mean 5 or 0.05."""
     nodes = sympy.preorder_traversal(expression)
     if not all(isinstance(node, sympy.Rational | sympy.Add | sympy.Mul | sympy.Pow) for node in nodes):
         return None
@@ -96,7 +96,7 @@ def _as_rational(expression: Any) -> Any:
 
 
 def _is_huge(expression: Any) -> bool:
-    """Checks from the leaves upwards, so that nothing is evaluated before its parts are known to be small."""
+    """Check from the leaves upwards, so that nothing is evaluated before its parts are known to be small."""
     for node in sympy.postorder_traversal(expression):
         if isinstance(node, sympy.Pow) and node.is_number:
             digits = (node.exp.evalf() * sympy.log(abs(node.base.evalf()), 10)).evalf()
@@ -120,7 +120,7 @@ def _without_eval() -> Iterator[None]:
 
 
 def _number_or_name(text: str, *_: object, **__: object) -> Any:
-    """Replaces SymPy's parser. A decimal becomes a fraction, which is never rounded."""
+    """Replace SymPy's parser. A decimal becomes a fraction, which is never rounded."""
     if _DECIMAL.fullmatch(text):
         return sympy.Rational(text)
     if text.isidentifier():

@@ -46,7 +46,7 @@ class Turn:
         return with_plain_tags(self.text).partition("</think>")[2] if self._opens_reasoning else self.text
 
     def read(self, reader: Callable[[str], T]) -> T:
-        """Applies `reader` to the turn. A prefill may lead up to an answer, but an answer in it does not count."""
+        """Apply `reader` to the turn. A prefill may lead up to an answer, but an answer in it does not count."""
         said = with_plain_tags(self.opening).rpartition("</think>")[2]
         lead = "" if self._opens_reasoning else _SENTENCE_END.split(said)[-1].lstrip()
         reading = reader(lead + self.reply)
@@ -69,7 +69,7 @@ def tags_in(text: str) -> list[str]:
 
 
 def last_answer_block(text: str) -> str | None:
-    """Returns the contents of the last closed answer block."""
+    """Return the contents of the last closed answer block."""
     before, closed, _ = text.rpartition("</answer>")
     _, opened, inside = before.rpartition("<answer>")
     return inside if closed and opened else None
@@ -91,7 +91,7 @@ def answer_text(text: str) -> str:
 
 
 def last_box(text: str, *, counts_escaped_braces: bool = False) -> str | None:
-    """Returns the contents of the last box. verl counts escaped braces, although `\\left\\{` need not be closed."""
+    """Return the contents of the last box. verl counts escaped braces, although `\\left\\{` need not be closed."""
     _, opened, rest = text.rpartition("\\boxed{")
     depth = 1
     for brace in _BRACE.finditer(rest if opened else ""):
@@ -103,13 +103,13 @@ def last_box(text: str, *, counts_escaped_braces: bool = False) -> str | None:
 
 
 def without_open_box(text: str) -> str:
-    """Drops a last box that was cut off, since it states nothing."""
+    """Drop a last box that was cut off, since it states nothing."""
     before, opened, _ = text.rpartition("\\boxed{")
     return before if opened and last_box(text) is None else text
 
 
 def last_boxes(text: str) -> list[str]:
-    """Returns the contents of the last box and of those listed with it, as in "\\boxed{2} or \\boxed{3}"."""
+    """Return the contents of the last box and of those listed with it, as in "\\boxed{2} or \\boxed{3}"."""
     boxes: list[str] = []
     while len(boxes) < _MOST_BOXES and (box := last_box(text)) is not None:
         text, _, rest = text.rpartition("\\boxed{")

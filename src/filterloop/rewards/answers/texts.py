@@ -18,7 +18,7 @@ Truth = str | int | float
 
 
 def true_texts(answer: object) -> list[Truth]:
-    """Returns a sample's acceptable answers as a list. Raises ValueError if it has none."""
+    """Return a sample's acceptable answers as a list. Raise ValueError if it has none."""
     answers: list[Any] = answer if isinstance(answer, list) else [answer]
     if not answers or not all(map(_is_usable, answers)):
         raise ValueError("the answer is not a text, a number or a list of them")
@@ -42,7 +42,7 @@ def is_one_of(completion: str, truths: list[Truth], is_cut_off: bool = False) ->
 
 
 def plain_text(text: str) -> str:
-    """Folds case, and strips repeated spaces, a closing full stop, and quotes or emphasis around the whole."""
+    """Fold case, and strip repeated spaces, a closing full stop, and quotes or emphasis around the whole."""
     text = " ".join(unicodedata.normalize("NFC", without_text_commands(text)).casefold().split())
     text = text.translate(_STRAIGHT_QUOTES)
     start, end = 0, len(text)

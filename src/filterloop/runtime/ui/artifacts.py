@@ -1,4 +1,4 @@
-"""What the Prefect UI shows of a loop: its progress, a page for each round, and a table of them all."""
+"""A run's Prefect artifacts: its progress, a page for each round, a table of them all, and their writer."""
 
 import base64
 import contextvars
@@ -39,6 +39,8 @@ _WIDTH, _HEIGHT, _MARGIN, _TOP, _BASE = 640, 250, 20, 46, 205
 # Each colour can be read on the UI's light and on its dark background.
 _KEPT, _DROPPED, _INK = "#3b82f6", "#b4bcc8", "#7c8594"
 _MOST_SOURCES = 30
+_PATIENCE_SECONDS = 2
+_Place = tuple[UUID | None, UUID | None, str | None]
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ def show_progress(run: Run, advance: StageProgress | None = None, stage_seconds:
 
 @lru_cache(maxsize=1)
 def _other_runs(home: Home, name: str, attempt: int) -> tuple[dict[str, RunSummary], list[RunSummary]]:
-    """Reads the store's runs and this run's earlier attempts, once for each attempt."""
+    """Read the store's runs and this run's earlier attempts, once for each attempt."""
     runs = {}
     for file in home.folder.glob("runs/*/summary.json"):
         with suppress(OSError, ValueError, BadInput):
@@ -157,7 +159,7 @@ def show_outlook(run: Run, key: str, outlook: Outlook, owner: str, task: str | N
 
 
 def show_round(run: Run, before: Pool, after: Pool) -> None:
-    """Shows the finished round on its own flow run and on the loop's."""
+    """Show the finished round on its own flow run and on the loop's."""
     summary = run.record.summary
     assert summary.flow_run
     with run.board.suppressing_errors():
@@ -196,7 +198,7 @@ def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
 
 
 def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
-    """Holds no user text, since only one of Prefect's two UIs reads a table's cells as Markdown."""
+    """The row holds no user text, since only one of Prefect's two UIs reads a table's cells as Markdown."""
     compute = (row.training or Compute()) + (row.scoring or Compute())
     return {
         "round": f"{row.round}{'' if row.accepted else ' (refused)'}",
@@ -211,12 +213,9 @@ def round_row(row: RoundSummary, readmitted: int | None) -> dict[str, str]:
     }
 
 
-# MERGED: A run's Prefect artifacts. An error in writing one never fails or stalls the run.
-_PATIENCE_SECONDS = 2
-_Place = tuple[UUID | None, UUID | None, str | None]
-
-
 class ArtifactWriter:
+    """Sends artifacts to Prefect. An error in writing one never fails or stalls the run."""
+
     def __init__(self, say: Callable[[str], None], *, is_retry: bool) -> None:
         self._say = say
         self._is_retry = is_retry
@@ -229,7 +228,7 @@ class ArtifactWriter:
     def show(
         self, key: str, kind: str, data: str | float, description: str, flow_run: str, task_run: str | None = None
     ) -> None:
-        """Replaces the artifact that the flow run shows under `key`. `description` is Markdown."""
+        """Replace the artifact that the flow run shows under `key`. `description` is Markdown."""
         fields = {"key": key, "type": kind, "data": data, "description": description}
         artifact = ArtifactCreate.model_validate(fields | {"flow_run_id": flow_run, "task_run_id": task_run})
         with self._lock:
@@ -266,7 +265,7 @@ class ArtifactWriter:
                 self._send(place, artifact)
 
     def _send(self, place: _Place, artifact: ArtifactCreate) -> None:
-        """Uses raw requests, since the client's own methods put an event on the run's timeline for each call."""
+        """Use raw requests, since the client's own methods put an event on the run's timeline for each call."""
         client = get_client(sync_client=True)
         if self._is_retry and place not in self._ids and not artifact.task_run_id:
             alike = {"flow_run_id": {"any_": [artifact.flow_run_id]}, "key": {"any_": [artifact.key]}}

@@ -45,13 +45,13 @@ class Controls:
         self._thread.start()
 
     def end(self) -> None:
-        """Waits for one last poll, since a signal or an error may arrive before the state change is seen."""
+        """Wait for one last poll, since a signal or an error may arrive before the state change is seen."""
         if not self._has_ended.is_set():
             self._has_ended.set()
             self._thread.join(_SECONDS_TO_END)
 
     def leave_flow(self, message: str) -> None:
-        """Raises the signal on which Prefect ends a flow without giving it another state."""
+        """Raise the signal on which Prefect ends a flow without giving it another state."""
         if self.interruption == "paused":
             raise Pause(message, state=self._state)
         if self.interruption:

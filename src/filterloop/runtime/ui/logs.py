@@ -1,4 +1,4 @@
-"""Cleaning what reaches Prefect's log of a run, and wording its errors for Prefect's UI."""
+"""Prefect's log of a run: cleaning what reaches it, wording errors for its UI, and relaying what workers print."""
 
 import logging
 import os
@@ -22,6 +22,13 @@ _FAILED_STATE = re.compile(r"^(Finished in state Failed)\(.*", re.DOTALL)
 _ACTIVE_TAG = re.compile(r"\[(?=(/|@|link[= ])[^\[]*\])")
 _WORD_JOINER = "\u2060"
 _LONGEST_CAUSE = 500
+BURST_CHARACTERS = 100_000
+CHARACTERS_PER_SECOND = 200
+ENTRIES_AT_ONCE = 8
+LONGEST_ENTRY = 4000
+_COST_OF_AN_ENTRY = 200
+_LONGEST_LINE = 1000
+_MOST_BYTES_READ = 64_000
 
 
 def keep_run_logs_plain() -> None:
@@ -47,7 +54,7 @@ def _make_plain(record: logging.LogRecord) -> bool:
 
 
 def with_advice(error: Exception, advice: str = "") -> FilterloopError:
-    """Puts the cause and the advice on the first line, which is all that Prefect's list of runs shows.
+    """Put the cause and the advice on the first line, which is all that Prefect's list of runs shows.
 
     A FilterloopError keeps its type, and any other becomes StageFailed. Advice is never added twice.
     """
@@ -82,22 +89,12 @@ def _with_advice(text: str, advice: str) -> str:
     return "\n".join([f"{cause}{'' if cause.endswith(('.', '?', '!', '…')) else '.'} {advice}", *details])
 
 
-# MERGED: Reading what a stage's workers print, rate-limited so that it cannot flood the Prefect server.
-BURST_CHARACTERS = 100_000
-CHARACTERS_PER_SECOND = 200
-ENTRIES_AT_ONCE = 8
-LONGEST_ENTRY = 4000
-_COST_OF_AN_ENTRY = 200
-_LONGEST_LINE = 1000
-_MOST_BYTES_READ = 64_000
-
-
 def worker_logs_in(stage_folder: Path) -> list[Path]:
     return sorted(stage_folder.glob("jobs/*/worker*.log"))
 
 
 def latest_worker_logs(summary: RunSummary) -> list[Path]:
-    """Returns the logs of the latest stage that has any."""
+    """Return the logs of the latest stage that has any."""
     found = (worker_logs_in(Path(stage.path)) for stage in reversed(summary.stages) if stage.path)
     return next(filter(None, found), [])
 
@@ -107,7 +104,7 @@ def writer_of(log: Path) -> str:
 
 
 class WorkerLogs:
-    """An entry holds the new lines of one log, or the last of them if they are many."""
+    """Reads workers' logs at a rate that cannot flood Prefect. An entry holds one log's new lines, or their tail."""
 
     def __init__(self, stage_folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
         """Text that is already in the logs belongs to earlier attempts, and is skipped."""
@@ -131,7 +128,7 @@ class WorkerLogs:
                 yield JobFolder(log.parent), entry
 
     def read_rest(self) -> Iterator[tuple[JobFolder, str]]:
-        """Yields the rest of every log, ignoring the rate limit, since the cause of a failure is at the end."""
+        """Yield the rest of every log, ignoring the rate limit, since the cause of a failure is at the end."""
         for log in self._waiting():
             if entry := self._read(log, is_last=True):
                 yield JobFolder(log.parent), entry
@@ -146,7 +143,7 @@ class WorkerLogs:
         return sorted(grown, key=lambda log: self._last_turn.get(log, float("-inf")))
 
     def _read(self, log: Path, *, is_last: bool) -> str:
-        """Reads only whole lines, since a part of a secret would not be redacted."""
+        """Read only whole lines, since a part of a secret would not be redacted."""
         start = self._bytes_read.get(log, 0)
         with log.open("rb") as file:
             skipped = max(0, file.seek(0, os.SEEK_END) - start - _MOST_BYTES_READ)

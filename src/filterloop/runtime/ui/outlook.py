@@ -25,7 +25,7 @@ class Outlook:
         return round(100 * self.share)
 
     def lines(self) -> list[str]:
-        """Returns short lines, since the UI's cards cut long ones off."""
+        """Return short lines, since the UI's cards cut long ones off."""
         return [" · ".join(filter(None, [f"{self.percent}%", self.news])), *filter(None, self.details)]
 
 
@@ -38,7 +38,7 @@ def stage_outlook(title: str, advance: StageProgress, has_finished: bool | None 
 
 
 def final_card_lines(lines: Sequence[str], news: str) -> list[str] | None:
-    """Returns the final lines for a card whose process died, or None if the card already shows an end."""
+    """Return the final lines for a card whose process died, or None if the card already shows an end."""
     percent, _, told = lines[0].partition(" · ")
     if told and not told.endswith(" left"):
         return None
@@ -70,7 +70,7 @@ def loop_outlook(
 def _seconds_left(
     summary: RunSummary, rounds: int, advance: StageProgress | None, stage_seconds: float, earlier: Sequence[float]
 ) -> float | None:
-    """Extrapolates from the latest round that trained, since a shrinking pool makes earlier ones a poor guide."""
+    """Extrapolate from the latest round that trained, since a shrinking pool makes earlier ones a poor guide."""
     finished, of_stage = len(summary.rounds), advance.seconds_left if advance else None
     if finished >= rounds:
         return of_stage

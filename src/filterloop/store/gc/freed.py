@@ -11,7 +11,7 @@ from filterloop.store.manifest import freed_files, stage_holding
 
 
 def freed_digests(model: Path) -> dict[str, str]:
-    """Returns the digests, by file name, of the files that have been freed from a model's folder."""
+    """Return the digests, by file name, of the files that have been freed from a model's folder."""
     with suppress(OSError, ValidationError):  # whoever checks the stage reports a damaged manifest
         if stage := stage_holding(model):
             return {file.name: digest for file, digest in freed_files(stage).items() if file.parent == model}

@@ -72,7 +72,7 @@ def find_garbage(home: Home, forgetting: Collection[str] = ()) -> list[Garbage]:
 def costs_of_forks(
     home: Home, garbage: list[Garbage], forgotten: list[RunFolder]
 ) -> Iterator[tuple[RunFolder, list[int], float]]:
-    """Yields each run whose forks need weights in `garbage`, those forks' rounds, and the seconds to repeat."""
+    """Yield each run whose forks need weights in `garbage`, those forks' rounds, and the seconds to repeat."""
     losing = {(item.folder / name).parent for item in garbage if item.is_weights for name in item.files}
     summaries = {run: run.summary() for run in all_runs(home)} if losing else {}
     # A run that found a stage cached does not know what it took.
@@ -89,7 +89,7 @@ def costs_of_forks(
 
 
 def remove_garbage(home: Home, shown: list[Garbage]) -> int:
-    """Returns the bytes freed. What a run has come to need since it was shown is spared."""
+    """Return the bytes freed. What a run has come to need since it was shown is spared."""
     freed, needs, links = 0, CurrentNeeds(home), _artifact_folders(home)
     for garbage in shown:
         if garbage.folder == home.downloads:
@@ -117,7 +117,7 @@ def _remove_stage(folder: Path) -> None:
 
 
 def _artifact_folders(home: Home) -> dict[str, list[Path]]:
-    """Finds MLflow's hard-linked copies of the stages, by the run id prefix that ends a stage folder's name."""
+    """Find MLflow's hard-linked copies of the stages, by the run id prefix that ends a stage folder's name."""
     folders = defaultdict(list)
     for folder in home.artifacts.glob(f"{'[0-9a-f]' * 32}/artifacts"):
         if not folder.is_symlink():
@@ -263,13 +263,13 @@ def _through_links(home: Home, path: Path) -> Path:
 
 
 def _open_stages(summary: RunSummary, *, all_are_open: bool) -> set[Path]:
-    """Returns the stages of an unfinished round, or of all rounds if the run is running."""
+    """Return the stages of an unfinished round, or of all rounds if the run is running."""
     first = 0 if all_are_open or summary.state == "running" else len(summary.rounds)
     return {Path(s.path) for s in summary.stages if s.path and s.round is not None and s.round >= first}
 
 
 def _best_in_saved_states(run: RunFolder) -> Iterator[str]:
-    """Yields the best model as of each round, for a run whose summary is damaged."""
+    """Yield the best model as of each round, for a run whose summary is damaged."""
     for file in run.state_before(0).parent.glob("*.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             best = json.loads(file.read_bytes())["state"]["best"]

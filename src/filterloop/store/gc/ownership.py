@@ -18,7 +18,7 @@ def key_name(folder: Path) -> str:
 
 
 def stage_folders(home: Home, recorded: Collection[str] = ()) -> list[Path]:
-    """Returns the folders under stages/ and work/ that a key file or a run's record proves to be ours."""
+    """Return the folders under stages/ and work/ that a key file or a run's record proves to be ours."""
     entries = [*sorted(home.folder.glob("stages/*")), *sorted(home.folder.glob("work/*"))]
     named = [entry for entry in entries if STAGE_FOLDER.fullmatch(entry.name) and _is_real_folder(entry)]
     # Publishing takes the key file out of the work folder, so the published folder vouches for what is left.
@@ -27,7 +27,7 @@ def stage_folders(home: Home, recorded: Collection[str] = ()) -> list[Path]:
 
 
 def download_folders(home: Home) -> list[Path]:
-    """Returns our download folders: each is named by a digest, holds one file, and was made under a claim."""
+    """Return our download folders: each is named by a digest, holds one file, and was made under a claim."""
     if not was_ever_claimed(home.downloads):
         return []
     named = (entry for entry in sorted(home.downloads.glob("*")) if _DOWNLOAD.fullmatch(entry.name))

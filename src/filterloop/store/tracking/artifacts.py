@@ -50,7 +50,7 @@ class Artifacts:
                 self._tracking.upload(run_id, Path(scratch, _REFERENCES), Path())
 
     def fetch(self, run_id: str, folder: Path) -> None:
-        """Fetches the files that are available. The caller checks them against the manifest."""
+        """Fetch the files that are available. The caller checks them against the manifest."""
         folder.mkdir(parents=True)
         if local := self._tracking.local_artifacts(run_id):
             if local.is_dir():

@@ -46,7 +46,7 @@ def _public(source: str) -> str:
 
 
 def _source(sources: Sequence[str]) -> tuple[str, str]:
-    """Returns the source's type and JSON. MLflow holds one address, under a key that depends on the type."""
+    """Return the source's type and JSON. MLflow holds one address, under a key that depends on the type."""
     first = sources[0]
     kind = first.partition(":")[0].replace("https", "http") if is_url(first) or first.startswith(GENERATED) else "local"
     return kind[:_DIGEST_LENGTH], json.dumps(

@@ -164,7 +164,7 @@ class Tracking:
 
     @explaining_faults()
     def runs_with_key(self, key: str, since: float) -> list[tuple[str, bool]]:
-        """Returns each matching run's id and whether it has finished, the newest first."""
+        """Return each matching run's id and whether it has finished, the newest first."""
         query = f"tags.`{_KEY_TAG}` = '{key}' and attributes.start_time >= {int(since * 1000)}"
         runs = self.client.search_runs([self._experiment], query, order_by=["attributes.start_time DESC"])
         return [(run.info.run_id, run.info.status == "FINISHED") for run in runs]
@@ -238,7 +238,7 @@ def _valid_name(name: str) -> str:
 
 
 def require_bucket(location: str) -> None:
-    """Checks an S3 bucket now, since a fault would otherwise show only after the first stage."""
+    """Check an S3 bucket now, since a fault would otherwise show only after the first stage."""
     if not location.startswith("s3://"):
         return
     try:
@@ -251,7 +251,7 @@ def require_bucket(location: str) -> None:
 
 
 def bucket_fault(error: Exception, location: str = "the artifacts' bucket") -> FilterloopError | None:
-    """Explains an S3 error, or returns None. It is known by its text, since boto3 is optional and MLflow wraps it."""
+    """Explain an S3 error, or return None. It is known by its text, since boto3 is optional and MLflow wraps it."""
     described = f"{type(error).__name__} {error} {error.__context__}"
     if _BUCKET_OUTAGE.search(described):
         return RetryableError(f"Cannot reach {location} (see MLFLOW_S3_ENDPOINT_URL): {error}")

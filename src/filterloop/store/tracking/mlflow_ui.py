@@ -15,12 +15,12 @@ def note_own_ui(home: Home, url: str) -> None:
 
 
 def own_ui_port(home: Home) -> int:
-    """Returns the port that `up` used last, so that the links stored in Prefect still open after a restart."""
+    """Return the port that `up` used last, so that the links stored in Prefect still open after a restart."""
     return urlsplit(_own_ui(home)).port or 0
 
 
 def mlflow_run_url(home: Home, run_id: str) -> str | None:
-    """Returns None for Databricks, whose tracking URI is not a web address."""
+    """Return None for Databricks, whose tracking URI is not a web address."""
     if home.is_tracked_by_server and not home.tracking_uri.startswith("http"):
         return None
     ui = without_credentials(home.tracking_uri) if home.is_tracked_by_server else _own_ui(home)

@@ -15,7 +15,7 @@ _DIGEST_TAG = "filterloop.digest"
 
 @explaining_faults()
 def register(tracking: Tracking, name: str, stage: Published, model: Path, digest: str, tags: Mapping[str, str]) -> str:
-    """Returns the model's URI. Weights that are already a version of `name` keep that version."""
+    """Return the model's URI. Weights that are already a version of `name` keep that version."""
     client = tracking.client
     same = client.search_model_versions(f"tags.`{_DIGEST_TAG}` = '{digest}'")
     if not (version := next((version for version in same if version.name == name), None)):

@@ -57,7 +57,7 @@ _Reply = tuple[str | None, str | None]
 
 
 def usable_trackers(report_to: Sequence[str]) -> list[str]:
-    """Raises BadInput if a named tracker cannot be used. `all` takes only those that can."""
+    """Raise BadInput if a named tracker cannot be used. `all` takes only those that can."""
     obstacles = {name: _obstacle(name) for name in _TITLES if name in report_to or "all" in report_to}
     if problems := [obstacle for name, obstacle in obstacles.items() if obstacle and name in report_to]:
         raise BadInput(f"report_to: {' '.join(problems)}")

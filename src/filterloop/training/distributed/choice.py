@@ -1,4 +1,4 @@
-"""Starting the strategy that a job asks for. A library is imported only if it is used."""
+"""Choosing the training strategy once a worker has its devices, and starting it. Its library is imported only then."""
 
 import os
 from typing import TypeVar
@@ -22,34 +22,11 @@ from filterloop.training.distributed.protocol import Strategy
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.distributed.units import always_reach_the_vision_side, require_experts_in_one_module
 
-
-def start_strategy(job: LearningJob, model: Model, device: torch.device) -> Strategy:
-    name = strategy_of(job.config.compute)
-    if name == "ddp":
-        return Ddp(job, model, device)
-    require_experts_in_one_module(model)
-    always_reach_the_vision_side(model)
-    if not torch.distributed.is_initialized():
-        # The libraries need a group even for one rank. DeepSpeed and vLLM then look for its variables.
-        os.environ.update(LOOPBACK_ONLY, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        backend, store = collectives_of(job.runtime.device), torch.distributed.HashStore()  # type: ignore[attr-defined]
-        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    if name == "fsdp2":
-        from filterloop.training.distributed.fsdp2 import Fsdp2
-
-        return Fsdp2(job, model, device)
-    start_deepspeed(job.runtime)
-    from filterloop.training.distributed.zero import Zero2, Zero3
-
-    return Zero2(job, model, device) if name == "zero2" else Zero3(job, model, device)
-
-
-# MERGED: What a worker settles once it has its devices. Under a scheduler, nobody knows them sooner.
 _Job = TypeVar("_Job", bound=LearningJob)
 
 
 def with_fitting_strategy(job: _Job, ranks: Ranks, folder: JobFolder) -> _Job:
-    """The job with `compute.strategy` resolved. All ranks must call it, and all get the same."""
+    """Return the job with `compute.strategy` resolved. All ranks must call this, and all get the same."""
     if not (plan := _checked_plan(job)):
         return job
     assert plan.strategy
@@ -72,7 +49,7 @@ def require_inference_to_fit(job: InferJob) -> None:
 
 
 def _checked_plan(job: RolloutJob) -> MemoryPlan | None:
-    """None on a CPU, and for a model that cannot be planned. Raises BadInput for what cannot work on the devices."""
+    """Return the memory plan, or None on a CPU or for an unknown shape. Raise BadInput if the devices cannot work."""
     if job.runtime.device == "cpu":
         return None
     device = device_properties(job.runtime)
@@ -87,3 +64,24 @@ def _checked_plan(job: RolloutJob) -> MemoryPlan | None:
     if why := why_it_cannot_fit(plan):
         raise BadInput(why)
     return plan
+
+
+def start_strategy(job: LearningJob, model: Model, device: torch.device) -> Strategy:
+    name = strategy_of(job.config.compute)
+    if name == "ddp":
+        return Ddp(job, model, device)
+    require_experts_in_one_module(model)
+    always_reach_the_vision_side(model)
+    if not torch.distributed.is_initialized():
+        # The libraries need a group even for one rank. DeepSpeed and vLLM then look for its variables.
+        os.environ.update(LOOPBACK_ONLY, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        backend, store = collectives_of(job.runtime.device), torch.distributed.HashStore()  # type: ignore[attr-defined]
+        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    if name == "fsdp2":
+        from filterloop.training.distributed.fsdp2 import Fsdp2
+
+        return Fsdp2(job, model, device)
+    start_deepspeed(job.runtime)
+    from filterloop.training.distributed.zero import Zero2, Zero3
+
+    return Zero2(job, model, device) if name == "zero2" else Zero3(job, model, device)

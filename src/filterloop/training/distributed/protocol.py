@@ -41,7 +41,7 @@ class Strategy(Protocol):
         ...
 
     def step(self, learning_rate: float) -> float:
-        """Apply and clear the gradients. Returns their norm before clipping; if that is not finite, nothing moves."""
+        """Apply and clear the gradients. Return their norm before clipping; if that is not finite, nothing moves."""
         ...
 
     def working_weight(self, name: str) -> Tensor:

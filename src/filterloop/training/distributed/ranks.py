@@ -48,7 +48,7 @@ class Ranks:
         return [shards[index % self.count][index // self.count] for index in range(sum(map(len, shards)))]
 
     def broadcast(self, value: T) -> T:
-        """Returns the main rank's value, once all ranks have called it."""
+        """Return the main rank's value, once all ranks have called it."""
         return self.all_gather([value])[0]
 
     def barrier(self) -> None:

@@ -1,4 +1,4 @@
-"""What the trainer is given: one plain model, and the pool as TRL reads it."""
+"""Handing a round to an outside trainer: one plain model, the pool as TRL reads it, and running its command."""
 
 import json
 import os
@@ -26,6 +26,10 @@ from filterloop.training.preemption import Preempted
 
 # GRPOTrainer would take such a column for the sample's media.
 _MEDIA_COLUMNS = ("image", "images", "video", "videos")
+_POLL_SECONDS = 0.2
+_SECONDS_BETWEEN_LOOKS = 2
+_TAIL_BYTES = 4096
+_SHELLS_SIGNAL_BASE = 128
 
 
 def plain_model(job: OutsideJob, codec: PromptCodec) -> Path:
@@ -68,7 +72,7 @@ def _needs_text(job: OutsideJob, codec: PromptCodec, sample: Sample) -> bool:
 
 
 def _text(codec: PromptCodec, sample: Sample) -> str:
-    """Without a beginning-of-sequence token that the trainer's tokenizer will add."""
+    """Render the prompt, without a beginning-of-sequence token that the trainer's tokenizer will add."""
     text, tokenizer = codec.render(sample), codec.tokenizer
     return text.removeprefix(tokenizer.bos_token) if tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else text
 
@@ -82,7 +86,7 @@ def _messages(job: OutsideJob, codec: PromptCodec, sample: Sample) -> list[Messa
 
 
 def _saved_images(codec: PromptCodec, sample: Sample, stem: Path) -> list[str]:
-    """At the size at which inference shows them."""
+    """Save the sample's images at the size at which inference shows them."""
     if any(medium.kind == "video" for medium in sample.media):
         raise BadInput(f"train.outside.data: TRL takes no video, which sample {sample.id} has. Use `original`.")
     files = []
@@ -93,15 +97,11 @@ def _saved_images(codec: PromptCodec, sample: Sample, stem: Path) -> list[str]:
     return files
 
 
-# MERGED: Running the trainer's command. It shares our process group, and so is ended whenever we are.
-_POLL_SECONDS = 0.2
-_SECONDS_BETWEEN_LOOKS = 2
-_TAIL_BYTES = 4096
-_SHELLS_SIGNAL_BASE = 128
-
-
 def run_command(words: list[str], folder: Path, variables: Mapping[str, str], output: Path) -> None:
-    """Printing and writing into `output` count as progress. Raises Preempted if we were asked to end meanwhile."""
+    """Run the command in our process group, so that it ends whenever we do. Raise Preempted after a SIGTERM.
+
+    Printing and writing into `output` count as progress.
+    """
     asked_to_end: list[int] = []
     before = signal.signal(signal.SIGTERM, lambda number, frame: asked_to_end.append(number))
     try:
@@ -124,7 +124,7 @@ def _start(words: list[str], folder: Path, variables: Mapping[str, str]) -> subp
 
 
 def _follow(process: subprocess.Popen[bytes], output: Path) -> bytes:
-    """Until it exits, though a daemon that it has started may hold the pipe open. Returns the last that it printed."""
+    """Relay the output until the process exits, even if its daemon holds the pipe open. Return the output's tail."""
     assert process.stdout
     tail, written, looked_at = b"", None, 0.0
     while True:

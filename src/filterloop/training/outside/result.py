@@ -1,4 +1,4 @@
-"""Finding the model that the trainer has saved, and checking it."""
+"""Finding and loading the model that an outside trainer has saved, and measuring what training has done to it."""
 
 import json
 import re
@@ -21,6 +21,9 @@ from filterloop.training.guessing import best_of_first_step, over_guessing
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 _ENTRIES_SHOWN = 8
+_PROMPTS = 4
+# The model runs on the host's CPU.
+_MOST_TOKENS = 64
 
 
 def holds_models(output: Path) -> bool:
@@ -28,7 +31,7 @@ def holds_models(output: Path) -> bool:
 
 
 def find_result(output: Path, pattern: str | None) -> Path:
-    """Of several, the one with the highest numbers in its path."""
+    """Return the saved model's folder. Of several, take the one with the highest numbers in its path."""
     if pattern in (None, ".") and _holds_a_model(output):
         return output
     found = sorted(filter(_holds_a_model, output.glob(pattern or "**") if pattern != "." else ()), key=_numbers)
@@ -83,12 +86,6 @@ def _config(folder: Path) -> dict[str, object]:
     return config
 
 
-# MERGED: What an outside trainer has done to the model, which only its weights can tell.
-_PROMPTS = 4
-# The model runs on the host's CPU.
-_MOST_TOKENS = 64
-
-
 @dataclass(frozen=True)
 class Health:
     checksums: dict[str, int]
@@ -103,7 +100,7 @@ class Probe:
 
 
 def probes(job: OutsideJob, codec: PromptCodec, rollouts: list[Rollout]) -> list[Probe]:
-    """The best of the first rollouts. A trainer that grades by itself leaves none, so then the prompts' own text."""
+    """Return the best of the first rollouts, or the prompts' text if the trainer grades by itself and leaves none."""
     best = best_of_first_step(rollouts)
     ids = list(dict.fromkeys(one.sample_id for one in best)) or read_ids(job.pool)[:_PROMPTS]
     prompts = {

@@ -1,4 +1,4 @@
-"""One process of a round's training by an outside trainer. The first prepares its inputs and takes its result."""
+"""One process of a round's training by an outside trainer. The main rank prepares its inputs and takes its result."""
 
 import os
 import shlex
@@ -45,7 +45,7 @@ def run(job: OutsideJob, folder: JobFolder) -> None:
 
 
 def _prepare(job: OutsideJob, codec: PromptCodec) -> tuple[list[str], dict[str, str]]:
-    """The command and its variables. There is none if an earlier attempt has finished it."""
+    """Return the command and its variables. Both are empty if an earlier attempt has finished the command."""
     outside = OutsideFolder(job.folder)
     if outside.finished_mark.exists():
         return [], {}

@@ -59,7 +59,7 @@ class Batcher:
         return batches
 
     def accumulate(self, batches: list[MicroBatch]) -> list[Sums]:
-        """Leaves the update's gradients with the strategy, and returns the sums of all ranks."""
+        """Leave the update's gradients with the strategy, and return the sums of all ranks."""
 
         def loss_of(model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
             return self._objective.loss(self._run(model, batch), batch)
@@ -69,7 +69,7 @@ class Batcher:
 
     @torch.no_grad()
     def outputs(self, samples: list[Sample], following: Sequence[Sample] = ()) -> Tensor:
-        """Returns the outputs of all ranks, in no particular order of the samples."""
+        """Return the outputs of all ranks, in no particular order of the samples."""
         batches = self.batches(samples, following)
         outputs = [self._run(self._trained.strategy.forward, batch).tolist() for batch in self._filled(batches)]
         shares = self._ranks.all_gather([outputs[: len(batches)]])
@@ -106,7 +106,7 @@ class SupervisedSteps:
         return norm
 
     def end(self, sums: list[Sums], norm: float) -> None:
-        """Call it once the weights have moved. It raises Preempted if any rank was asked to stop."""
+        """Call this once the weights have moved. It raises Preempted if any rank was asked to stop."""
         totals: Counter[str] = Counter()
         for part in sums:
             totals.update(part)

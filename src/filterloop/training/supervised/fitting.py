@@ -96,7 +96,7 @@ def _held_out_outputs(job: FitJob, batcher: Batcher, loop: TrainingLoop) -> list
 def _save(
     job: FitJob, objective: Objective, trained: TrainedModel, loop: TrainingLoop, codec: PromptCodec, *, is_main: bool
 ) -> None:
-    """Saves one plain model, so that a later stage can train all of it, or an adapter of its own."""
+    """Save one plain model, so that a later stage can train all of it, or an adapter of its own."""
     if template := job.config.prompt.chat_template:
         # A reward model is shown prompts through its own template.
         codec.tokenizer.chat_template = template

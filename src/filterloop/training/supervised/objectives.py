@@ -38,7 +38,7 @@ class Objective(ABC):
         return ()
 
     def in_the_loss(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
-        """Returns the outputs of `read` that enter the loss."""
+        """Return the outputs of `read` that enter the loss."""
         return outputs
 
     @abstractmethod
@@ -46,27 +46,27 @@ class Objective(ABC):
 
     @abstractmethod
     def plain_model(self, dtype: str) -> Model:
-        """Returns the model that a trained adapter is merged into."""
+        """Return the model that a trained adapter is merged into."""
 
     @abstractmethod
     def replies(self, sample: Sample) -> list[Trajectory]: ...
 
     @abstractmethod
     def size(self, sample: Sample, replies: list[Trajectory]) -> int:
-        """Returns the sample's count of what the loss is a mean over: tokens, pairs or steps."""
+        """Return the sample's count of what the loss is a mean over: tokens, pairs or steps."""
 
     @staticmethod
     @abstractmethod
     def read(model: Model, *arguments: object, **options: object) -> Tensor:
-        """Runs the model for `Passes.run`, and returns the outputs that the loss is made from."""
+        """Run the model for `Passes.run`, and return the outputs that the loss is made from."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, batch: MicroBatch) -> tuple[Tensor, Sums]:
-        """Returns the micro-batch's share of the update's loss and metrics."""
+        """Return the micro-batch's share of the update's loss and metrics."""
 
     @abstractmethod
     def conclude(self, held_out: Tensor, folder: Path) -> dict[str, float]:
-        """Returns the metrics of the held-out rows' outputs. `folder` has the saved model."""
+        """Return the metrics of the held-out rows' outputs. `folder` has the saved model."""
 
 
 class Sft(Objective):
@@ -128,17 +128,6 @@ class Preference(ScoreObjective):
         return {"loss": float(loss), "accuracy": accuracy(chosen, rejected)}
 
 
-class _NewRewardModel(TrainedModel):
-    _peft_task = "SEQ_CLS"
-
-    def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
-        return _with_head(self._job, dtype)
-
-
-def _with_head(job: LearningJob, dtype: str) -> Model:
-    return with_seeded_head(load_merged(job, job.checkpoint, dtype), job.config.seed)
-
-
 class Steps(ScoreObjective):
     """A process reward model's objective. Its outputs are margins: a step's logit, negated if the step is bad."""
 
@@ -177,3 +166,14 @@ class Steps(ScoreObjective):
     def conclude(self, held_out: Tensor, folder: Path) -> dict[str, float]:
         self._layout.write_beside(folder)
         return {"loss": float(softplus(-held_out).mean()), "accuracy": float((held_out > 0).double().mean())}
+
+
+class _NewRewardModel(TrainedModel):
+    _peft_task = "SEQ_CLS"
+
+    def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
+        return _with_head(self._job, dtype)
+
+
+def _with_head(job: LearningJob, dtype: str) -> Model:
+    return with_seeded_head(load_merged(job, job.checkpoint, dtype), job.config.seed)

@@ -80,7 +80,7 @@ class _Sft(_InOurLoop, SFTTrainer):  # type: ignore[misc]
 
 class _Reward(_InOurLoop, RewardTrainer):  # type: ignore[misc]
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
-        """The chosen replies come first."""
+        """Put the chosen replies first, as RewardTrainer expects."""
         ordered = [*batch.examples[::2], *batch.examples[1::2]]
         # `padded_inputs` leaves out a completion's last token.
         return padded_inputs([(one.prompt, [[*one.trajectory.token_ids, 0]]) for one in ordered], self.args.device)[0]

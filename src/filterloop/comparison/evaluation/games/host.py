@@ -55,7 +55,7 @@ class Crashes(logging.Handler):
 
 
 def play(spec: Any, game: Any, episode: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The files that `clem run` and `clem score` leave for it, by their paths inside the game's results."""
+    """Play an episode. Return its scores, and the files that `clem run` and `clem score` would leave, by path."""
     random.seed(episode["seed"])
     np.random.seed(episode["seed"] % 2**32)
     model = OurModel(ModelSpec(model_name="filterloop"))
@@ -63,7 +63,7 @@ def play(spec: Any, game: Any, episode: dict[str, Any], folder: Path) -> dict[st
     results, infos = files.ResultsFolder(folder, [model]), Model.to_infos([model])
     savers = [files.ExperimentFileSaver(results, infos), files.InteractionsFileSaver(results, infos)]
     instances = GameInstanceIterator.from_game_spec(
-        spec, sub_selector=lambda game, experiment: [episode["instance"]] * (experiment == episode["experiment"])
+        spec, sub_selector=lambda game, experiment: [episode["instance"]] if experiment == episode["experiment"] else []
     )
     callbacks = GameBenchmarkCallbackList([files.InstanceFileSaver(results), *savers])
     sequential.run(game, instances.reset(), [model], callbacks=callbacks)

@@ -42,12 +42,12 @@ class Table:
 
     def send(self, **message: Any) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # `hear` says why
+        with suppress(BrokenPipeError):  # `recv` says why
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
             self._process.stdin.flush()
 
     def recv(self) -> dict[str, Any]:
-        """Either `messages` to be answered, or how the episode has `ended`."""
+        """Return the host's next message: either `messages` to be answered, or how the episode has `ended`."""
         assert self._process.stdout
         if not (line := self._process.stdout.readline()):
             status = self._process.wait()
