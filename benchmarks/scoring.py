@@ -21,16 +21,16 @@ _STEPS_IN_A_ROUND = 50
 
 @dataclass(frozen=True)
 class World:
-    """Pass rates move in ways that the beliefs do not assume: they rise, jump, and fall."""
+    """Pass rates move in ways that the posteriors do not assume: they rise, jump, and fall."""
 
-    trait_says: float
+    feature_share: float
     """The share of the difficulty's variance that one column explains."""
     trained_share: float
     """Of the samples, in each round. Their training rollouts are free."""
 
     def rounds(self, rng: np.random.Generator) -> tuple[list[Feature], Iterator[Round]]:
         column, hidden = rng.normal(size=(2, _SAMPLES))
-        logits = 4 * (np.sqrt(self.trait_says) * column + np.sqrt(1 - self.trait_says) * hidden) - 1
+        logits = 4 * (np.sqrt(self.feature_share) * column + np.sqrt(1 - self.feature_share) * hidden) - 1
         return [quantity(quantile_codes(column, 24))], self._drift(logits, rng)
 
     def _drift(self, logits: np.ndarray, rng: np.random.Generator) -> Iterator[Round]:

@@ -17,7 +17,7 @@ from filterloop.store.cache import Workspace
 from filterloop.store.user_code import fingerprint
 
 
-@stage("filter")
+@stage("filter", parts=["round"])
 def filter_pool(run: Run, data: Data, scores: Scores) -> Stage[Pool]:
     config, settings, scored = run.config, run.config.filter, scores.files
     counted = read_once(_count_decisions)

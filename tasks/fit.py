@@ -124,7 +124,7 @@ def train_prm(run: Run, known: dict[str | None, Checkpoint]) -> FitFolder:
     return _prm(run, start, _steps(run, start, settings), settings)
 
 
-@stage("steps")
+@stage("steps", parts=["evaluation"])
 def _steps(run: Run, start: Checkpoint, settings: PrmTrainingConfig) -> Stage[Splits]:
     def read(folder: Path) -> Splits:
         for line in describe_replies(Splits(folder).report, "labelled replies"):
@@ -136,6 +136,6 @@ def _steps(run: Run, start: Checkpoint, settings: PrmTrainingConfig) -> Stage[Sp
     )
 
 
-@stage("prm")
+@stage("prm", parts=["evaluation"])
 def _prm(run: Run, start: Checkpoint, steps: Splits, settings: PrmTrainingConfig) -> Stage[FitFolder]:
     return describe_fitting(run, "prm", settings, start, steps, run.config.data)

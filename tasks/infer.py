@@ -18,9 +18,9 @@ from filterloop.records.stored import Document, writing_table
 from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER
 from filterloop.runtime.keys import asks_an_unpinned_server, rollout_inputs
 from filterloop.runtime.run import Run
+from filterloop.runtime.shards import Shards
 from filterloop.runtime.stage import Stage, read_once, stage
 from filterloop.runtime.state import Data, Inference, Pool
-from filterloop.runtime.workers import Shards
 from filterloop.store.cache import Workspace
 
 _REPORT = "report.json"
@@ -30,7 +30,7 @@ class _Report(Document):
     scoring: Compute
 
 
-@stage("infer")
+@stage("infer", parts=["round"])
 def infer(run: Run, data: Data, candidate: Checkpoint, pool: Pool) -> Stage[Inference]:
     trained = TrainFolder.holding(candidate)
     history = History(

@@ -26,7 +26,7 @@ def starting_model(run: Run) -> Checkpoint:
     return start
 
 
-@stage("model")
+@stage("model", parts=["loop", "evaluation"])
 def tiny_model(run: Run) -> Stage[Checkpoint]:
     placement, sees_video = run.placer.intake(run.config), run.config.model == TINY_VIDEO_MODEL
 

@@ -10,7 +10,7 @@ from filterloop.runtime.state import Data, Inference, Scores
 from filterloop.store.cache import Workspace
 
 
-@stage("score")
+@stage("score", parts=["round"])
 def score(run: Run, data: Data, inference: Inference) -> Stage[Scores]:
     policy, history = policy_of(run.config), inference.history
 

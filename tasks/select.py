@@ -31,7 +31,7 @@ def with_baseline(state: LoopState, validation: Evaluation) -> LoopState:
     return replace(state, standing=Standing(current=score, best=score, last_gain=score), validations=files)
 
 
-@stage("select")
+@stage("select", parts=["round"])
 def select(run: Run, before: LoopState, candidate: Checkpoint, validation: Evaluation) -> Stage[Verdict]:
     paired = _paired_gains(run, before, validation)
 

@@ -20,9 +20,9 @@ from filterloop.rewards.models import VERSION as MODELS_VERSION
 from filterloop.runtime.kept_rounds import mention_trained_test_samples
 from filterloop.runtime.keys import adapter_inputs, asks_an_unpinned_server, rendering_inputs, rollout_inputs
 from filterloop.runtime.run import Run
+from filterloop.runtime.shards import Shards, write_wave
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data
-from filterloop.runtime.workers import Shards, write_wave
 from filterloop.store.cache import Workspace
 from filterloop.store.runs import find_run
 from filterloop.tasks.intake import describe_reading, given_prompt_inputs
@@ -62,7 +62,7 @@ def play_suite(run: Run, name: str, suite: SuiteConfig, game_suite: GameSuite, r
     return _play.about(f"{name}, {resolved.name}")(view, game_suite, resolved)
 
 
-@stage("intake")
+@stage("intake", parts=["evaluation"])
 def _intake(run: Run, checkpoint: Checkpoint) -> Stage[Data]:
     def read(folder: Path) -> Data:
         report = Splits(folder).report
@@ -73,7 +73,7 @@ def _intake(run: Run, checkpoint: Checkpoint) -> Stage[Data]:
     return describe_reading(run, run.config, checkpoint, read)
 
 
-@stage("generate")
+@stage("generate", parts=["evaluation"])
 def _generate(run: Run, data: Data, samples: Path, arm: ArmConfig) -> Stage[Path]:
     def compute(workspace: Workspace) -> None:
         write_wave(
@@ -87,7 +87,7 @@ def _generate(run: Run, data: Data, samples: Path, arm: ArmConfig) -> Stage[Path
     return Stage(2, inputs, compute, lambda folder: folder / ROLLOUTS, expires=asks_an_unpinned_server(run.config))
 
 
-@stage("verify")
+@stage("verify", parts=["evaluation"])
 def _verify(run: Run, data: Data, samples: Path, rollouts: Path, arm: ArmConfig, verifier: Verifier) -> Stage[Path]:
     def with_candidates() -> Iterator[Sample]:
         for sample, group in zip(stream_samples(samples), groups_in(rollouts), strict=True):
@@ -111,7 +111,7 @@ def _verify(run: Run, data: Data, samples: Path, rollouts: Path, arm: ArmConfig,
     return Stage(2, inputs, compute, lambda folder: folder / ROLLOUTS)
 
 
-@stage("play")
+@stage("play", parts=["evaluation"])
 def _play(run: Run, game_suite: GameSuite, resolved: ResolvedArm) -> Stage[Path]:
     settings, arm, placement = game_suite.settings, resolved.arm, run.placer.inference(run.config)
     is_on_a_cpu = placement.runtime.device == "cpu" and placement.runtime.engine != "openai"

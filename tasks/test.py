@@ -10,9 +10,9 @@ from filterloop.records.summary import Evaluation, TestScores
 from filterloop.runtime.executor import derived
 from filterloop.runtime.keys import rollout_inputs
 from filterloop.runtime.run import Run
+from filterloop.runtime.shards import Shards, write_wave
 from filterloop.runtime.stage import Stage, read_once, stage
 from filterloop.runtime.state import Data
-from filterloop.runtime.workers import Shards, write_wave
 from filterloop.store.cache import Workspace
 
 

@@ -15,12 +15,13 @@ from filterloop.records.jobs import TrainJob
 from filterloop.records.ledger import History
 from filterloop.records.samples import read_ids, read_samples, write_pool
 from filterloop.report.text import score_text
-from filterloop.runtime.curves import Curve, StepWatch
+from filterloop.runtime.curves import Curve
 from filterloop.runtime.keys import rollout_inputs
 from filterloop.runtime.reward_models import critic_for
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
 from filterloop.runtime.state import Data, Pool
+from filterloop.runtime.warn import StepWatch
 from filterloop.runtime.workers import start_worker
 from filterloop.store.adapters import base_of, set_base
 from filterloop.store.cache import Workspace
@@ -30,7 +31,7 @@ from filterloop.store.user_code import fingerprint
 from filterloop.tasks.outside import describe_outside_training
 
 
-@stage("train")
+@stage("train", parts=["round"])
 def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoint]:
     config, settings, digests = run.config, run.config.train, run.digests
     placement = run.placer.training(config)

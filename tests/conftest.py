@@ -136,7 +136,7 @@ def vllm(vllm_launcher, monkeypatch):
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
     """A family's name gives its folder."""
-    from vision_models import build_vision_model
+    from built_models.vision_models import build_vision_model
 
     return cache(lambda family: build_vision_model(family, tmp_path_factory.mktemp(family)))
 
@@ -157,6 +157,6 @@ def mixed_media(tmp_path_factory, vision_model):
 @pytest.fixture(scope="session")
 def model_config(tmp_path_factory):
     """A published model's name gives a folder that holds only its config."""
-    from model_configs import write_config
+    from built_models.model_configs import write_config
 
     return cache(lambda name: write_config(name, tmp_path_factory.mktemp("config")))

@@ -82,7 +82,7 @@ def _replay(features: list[Feature], rounds: list[Round], budget: float) -> tupl
 
         posteriors = Posteriors(features, samples, Evidence.joined(*history), one.step)
         score_in_waves(posteriors, _CONFIG, int(budget * samples), ask, np.random.default_rng(one.step))
-        # As the score stage does: all of a sample's waves are one group, and the beliefs are made anew.
+        # As the score stage does: all of a sample's waves are one group, and the posteriors are made anew.
         rows, columns = np.nonzero(np.arange(Round.ROLLOUTS) < taken[:, None])
         history.append(Evidence.of(rows, np.full(len(rows), one.step), one.scores[rows, columns], trained=False))
         posteriors = Posteriors(features, samples, Evidence.joined(*history), one.step)

@@ -84,7 +84,7 @@ def test_why_explains_a_drop_by_a_fixed_policy(warm_shell, smoke):
 
 
 @pytest.mark.slow
-def test_a_dry_run_and_a_fork_onto_fewer_samples_follow_the_beliefs(warm_shell, steered):
+def test_a_dry_run_and_a_fork_onto_fewer_samples_follow_the_posteriors(warm_shell, steered):
     run = steered.json["run"]
     assert {stage["state"] for stage in warm_shell("resume", run, "--dry-run", "--json").json["stages"]} == {"cached"}
     fork = warm_shell("resume", run, "--from-round=1", "--set=data.limit=150", "--json")

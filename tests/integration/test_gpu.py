@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
+from built_models.vision_models import VISION_FAMILIES
 from common import USER_CODE, infer, run_worker, train_job
 from devices import NEEDS_A_GPU
 from filterloop.config.compute import StageCompute
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.jobs import JobFolder
-from vision_models import VISION_FAMILIES
 
 pytestmark = NEEDS_A_GPU
 

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from mlflow import MlflowClient
 
+from built_models.vision_models import QWEN
 from common import USER_CODE, rows_of
 from filterloop.toys.clips import RATE, SECONDS, draw_clip
 from media_files import SMALL_FRAMES, geometry3k_rows, write_parquet, write_video
-from vision_models import QWEN
 
 pytestmark = pytest.mark.loop
 

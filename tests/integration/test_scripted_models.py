@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from built_models.scripted_models import build_scripted_models
 from common import config_with, infer_job, run_worker, train_job, write_jsonl
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.openai import OpenAiEngine
@@ -16,7 +17,6 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.episodes import run_episodes, single_turn
 from filterloop.rollouts.source import SingleTurnSource
-from scripted_models import build_scripted_models
 from vllm_servers import vllm_server
 
 # For each question, its score and its format.

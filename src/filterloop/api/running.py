@@ -39,6 +39,10 @@ _POLL_SECONDS = 0.2
 
 
 def check_request(request: Request, home: Home) -> tuple[Request, Order]:
+    if request.rerun:
+        # These define the stages that it may name.
+        import filterloop.flows.order
+        import filterloop.tasks.suites  # noqa: F401
     # A user's policy runs in this process, and its prints must not spoil --json.
     with redirect_stdout(sys.stderr):
         order = request.resolve(home)

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from filterloop.config.align import AlignConfig
-from filterloop.config.compute import ComputeConfig, Destinations, ModelName, RecoveryConfig, StoreConfig
+from filterloop.config.compute import ComputeConfig
 from filterloop.config.curriculum import BaselineConfig, FilterConfig, ScoreConfig, SelectConfig, TestConfig
 from filterloop.config.evaluation import EvaluateConfig
 from filterloop.config.inference import InferConfig
+from filterloop.config.operation import Destinations, ModelName, RecoveryConfig, StoreConfig
 from filterloop.config.section import HOOK, MODEL, PER_ROUND, USER_CODE, Section
 from filterloop.config.task import DataConfig, GradingConfig, MediaConfig, PromptConfig, RewardPart, as_list
 from filterloop.config.training import TrainConfig

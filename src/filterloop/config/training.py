@@ -25,6 +25,7 @@ from filterloop.config.section import (
     Section,
 )
 from filterloop.config.task import DataConfig, Sources, as_files
+from filterloop.plugins import is_reference
 
 NEW_CRITIC = "policy"
 PTX_FILES = "train.ppo.ptx.data"
@@ -74,6 +75,11 @@ class LossConfig(Section):
     """Over this many tokens before the length limit, a penalty on the reward grows from 0 to 1, as in DAPO."""
     overlong_weight: PositiveFloat = 1.0
     """The weight of that penalty."""
+
+    @property
+    def needs_no_contrast(self) -> bool:
+        """Whether a group of equal rewards may still teach something."""
+        return bool(self.entropy_weight or self.overlong_tokens or any(map(is_reference, (self.kind, self.advantage))))
 
 
 class ScheduleConfig(Section):

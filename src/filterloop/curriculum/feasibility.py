@@ -155,7 +155,7 @@ def _check_filter(config: Config) -> None:
         and settings.policy != "adaptive"
     ):
         raise BadInput(
-            f"score.plan: `adaptive` gives beliefs, which are never exactly 0 or 1, so {settings.policy} would drop no "
+            f"score.plan: `adaptive` gives estimates that are never exactly 0 or 1, so {settings.policy} would drop no "
             "sample for that. Use it with the policy `adaptive` or one of your own, or unset it."
         )
     if policy_of(config).has_posterior:

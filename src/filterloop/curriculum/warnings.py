@@ -52,7 +52,7 @@ class Tally:
     rollouts: int
     cut_off: int
     ungraded: int
-    is_of_training: bool = True
+    is_training: bool = True
     groups: int = 0
     equal_groups: int = 0
     score: float | None = None
@@ -85,8 +85,8 @@ def read_outcomes(files: Iterable[Path]) -> pd.DataFrame:
     return outcomes
 
 
-def tally_rollouts(outcomes: pd.DataFrame, where: str, *, is_of_training: bool = True) -> Tally:
-    grouped = outcomes if is_of_training else outcomes[:0]
+def tally_rollouts(outcomes: pd.DataFrame, where: str, *, is_training: bool = True) -> Tally:
+    grouped = outcomes if is_training else outcomes[:0]
     groups = grouped.groupby(["step", "sample_id"])["reward"].agg(["count", "min", "max"])
     groups = groups[groups["count"] > 1]
     errors, scores = outcomes["error"].dropna(), outcomes["score"].dropna()
@@ -95,7 +95,7 @@ def tally_rollouts(outcomes: pd.DataFrame, where: str, *, is_of_training: bool =
         len(outcomes),
         cut_off=int((outcomes["finish_reason"] == "length").sum()),
         ungraded=len(outcomes) - len(scores),
-        is_of_training=is_of_training,
+        is_training=is_training,
         groups=len(groups),
         equal_groups=int((groups["min"] == groups["max"]).sum()),
         score=float(scores.mean()) if len(scores) else None,
@@ -155,7 +155,7 @@ def about_rollouts(tallies: Iterable[Tally], config: Config) -> list[str]:
 def cut_off(tally: Tally, config: Config) -> str | None:
     if not _is_clearly_over(tally.cut_off, tally.rollouts, _MOST_CUT_OFF):
         return None
-    own = config.train.max_completion_tokens if tally.is_of_training else None
+    own = config.train.max_completion_tokens if tally.is_training else None
     return (
         f"Most completions are cut off: {tally.cut_off / tally.rollouts:.0%} {tally.where} reached the limit of "
         f"{own or config.prompt.max_completion_tokens} tokens. Raise {'train' if own else 'prompt'}."
@@ -182,7 +182,8 @@ def equal_rewards(tally: Tally, config: Config) -> str | None:
 def no_update(training: Tally, config: Config, *, has_updated: bool) -> str | None:
     """PPO's critic moves the policy even where all rewards are equal, but not towards anything."""
     score = "" if training.score is None else f", with a mean score of {training.score:.2f}"
-    if config.train.algorithm != "ppo" and training.groups and training.equal_groups == training.groups:
+    has_learnt_anyway = config.train.algorithm == "ppo" or (has_updated and config.train.loss.needs_no_contrast)
+    if not has_learnt_anyway and training.groups and training.equal_groups == training.groups:
         return (
             f"{NO_UPDATE}: all {training.groups} groups {training.where} had equal rewards{score}, so there was "
             "nothing to learn. Check `reward` with `filterloop grade`, or raise train.group_size or train.temperature."

@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from filterloop import plugins
-from filterloop.config.compute import ComputeConfig, Grace
+from filterloop.config.compute import ComputeConfig
+from filterloop.config.operation import Grace
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.launch.hosts import HostfileLauncher
 from filterloop.launch.local.launcher import LocalLauncher

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from filterloop.config.compute import Grace
+from filterloop.config.operation import Grace
 from filterloop.config.secrets import require_secrets
 from filterloop.config.training import LoraConfig
 from filterloop.errors import BadInput, FilterloopError, RetryableError, StageFailed

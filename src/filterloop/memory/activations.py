@@ -6,7 +6,7 @@ Each count follows the tensors that the code holds at one time. `benchmarks/memo
 from filterloop.config.strategies import StrategyName
 from filterloop.memory.state import TrainedState
 from filterloop.memory.workloads import Workload
-from filterloop.records.machines import ModelShape
+from filterloop.records.shapes import ModelShape
 
 _FLOAT32 = 4
 # TRL's fused output layer computes tiles of this many tokens and vocabulary entries.

@@ -15,7 +15,7 @@ from filterloop.memory.state import (
 )
 from filterloop.memory.vllm_budget import GRAPH_BYTES, fixed_share, vllm_needs
 from filterloop.memory.workloads import GIB, Workload
-from filterloop.records.machines import ModelShape
+from filterloop.records.shapes import ModelShape
 
 USABLE_SHARE = 0.92
 """The rest of a device is left for fragmentation and for the plan's own error. vLLM's default leaves as much."""

@@ -6,7 +6,7 @@ from typing import Literal
 from filterloop.config.strategies import StrategyName, read_deepspeed_file
 from filterloop.config.training import TrainConfig
 from filterloop.memory.workloads import Workload
-from filterloop.records.machines import ModelShape
+from filterloop.records.shapes import ModelShape
 
 _FLOAT32 = 4
 _ADAM = 2 * _FLOAT32

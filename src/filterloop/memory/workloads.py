@@ -9,7 +9,7 @@ from filterloop.config.schema import RolloutSpec
 from filterloop.config.task import RewardPart, model_options
 from filterloop.records.evaluation import Playing, Verifying
 from filterloop.records.jobs import FitJob, InferJob, LearningJob, RolloutJob, Runtime
-from filterloop.records.machines import ModelShape
+from filterloop.records.shapes import ModelShape
 
 GIB = 1 << 30
 Kind = Literal["train", "sft", "reward_model", "prm", "infer", "verify"]

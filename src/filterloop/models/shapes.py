@@ -14,7 +14,7 @@ from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.memory.workloads import UnknownShape
 from filterloop.models.loading import Model, language_model_class
 from filterloop.records.jobs import JobFolder, ShapesJob
-from filterloop.records.machines import ModelShape, Shapes, VisionShape
+from filterloop.records.shapes import ModelShape, Shapes, VisionShape
 
 _DENSE_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "recurrent", "conv", "hybrid"}

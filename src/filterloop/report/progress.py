@@ -1,6 +1,5 @@
-"""A run's progress: a stage's bar or log lines, the time that earlier runs spent on it, and `notify` at the end."""
+"""Progress on stderr: a bar in a terminal, and an occasional line in a log."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,13 +10,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from filterloop import plugins
 from filterloop.privacy import redact
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.report.text import duration_text, printable
 
 _SECONDS_BETWEEN_LINES = 20
-_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -142,21 +139,3 @@ def _key_name(stage: StageSummary) -> str:
     """Return KEY, both from a work folder, work/KEY/output, and from a published one, stages/KEY-RUN."""
     folder = Path(stage.path or "")
     return folder.parent.name if folder.name == "output" else folder.name.rpartition("-")[0]
-
-
-def notify(reference: str, summary: RunSummary, say: Callable[[str], None]) -> None:
-    """Tell the user's function that the run has ended. An error or a hang in it does not change how the run ends."""
-    problems = [f"it took longer than {_TIMEOUT_SECONDS} s"]
-
-    def call() -> None:
-        try:
-            plugins.load(reference)(summary.model_dump(mode="json"))
-            problems.clear()
-        except BaseException as error:
-            problems.append(f"{type(error).__name__}: {error}")
-
-    thread = threading.Thread(target=call, daemon=True)
-    thread.start()
-    thread.join(_TIMEOUT_SECONDS)
-    if problems:
-        say(f"notify failed: {problems[-1]}")

@@ -17,7 +17,7 @@ from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, StopRequested, explain
 from filterloop.launch.placement import Placer
 from filterloop.records.summary import Interruption, RunSummary
-from filterloop.report.progress import notify
+from filterloop.report.notify import notify
 from filterloop.runtime.keys import watch_user_code
 from filterloop.runtime.prefect_executor import PrefectExecutor
 from filterloop.runtime.request import Request

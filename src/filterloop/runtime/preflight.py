@@ -22,7 +22,7 @@ from filterloop.memory.workloads import TITLES, Hardware, Kind, Workload, reward
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.jobs import JobFolder, ShapesJob
-from filterloop.records.machines import ModelShape, Shapes
+from filterloop.records.shapes import ModelShape, Shapes
 from filterloop.runtime.reward_models import critic_for, reward_model_folder
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, StageTask

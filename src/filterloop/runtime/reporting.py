@@ -11,10 +11,11 @@ from filterloop.records.checkpoints import Checkpoint, FitFolder, TrainFolder
 from filterloop.records.intake import Splits
 from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
 from filterloop.report.text import score_text
-from filterloop.runtime.curves import Curve, draw_standing, round_warnings, trainings, warn
+from filterloop.runtime.curves import Curve, draw_standing
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import side_effect
 from filterloop.runtime.state import Inference, LoopState, Pool, Scores
+from filterloop.runtime.warn import round_warnings, trainings, warn
 from filterloop.store.cache import Published
 from filterloop.store.gc.freed import require_weights
 from filterloop.store.verification import require_same_model

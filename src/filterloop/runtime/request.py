@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from filterloop.config.loading import (
     every_round,
@@ -22,9 +22,9 @@ from filterloop.records.summary import Fork, RunKind, RunSummary
 from filterloop.store.home import Home
 from filterloop.store.runs import RunFolder, find_run
 
-_IN_ROUNDS = ("train", "infer", "score", "filter", "select")
-_STAGES = ("model", "preferences", "examples", "sft", "reward_model", "intake", "baseline", *_IN_ROUNDS, "test")
-_STAGES_OF_AN_EVALUATION = ("model", "steps", "prm", "intake", "generate", "verify", "play")
+FlowPart = Literal["loop", "round", "evaluation"]
+STAGE_NAMES: dict[FlowPart, set[str]] = {"loop": set(), "round": set(), "evaluation": set()}
+"""The names that `--rerun` takes. `@stage` adds each, so a flow must be imported before its request is resolved."""
 # With these the baseline scores every training sample by the `score` block, whatever the config's own policy reads.
 _SCORING_ALONE = ("filter.policy=band", "score.plan=fixed", "baseline={enabled: true, score_pool: true}")
 
@@ -80,8 +80,8 @@ class Request:
             config = load_config_to_run(self.config, self.overrides)
             order = Order(config, name, split_secrets(self.overrides)[0], Reruns({}), None, None)
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
-        stages = _STAGES_OF_AN_EVALUATION if self.kind == "evaluate" else _STAGES
-        new = frozenset(_checked_stage(name, rounds, stages) for name in self.rerun)
+        stages = STAGE_NAMES["evaluation"] if self.kind == "evaluate" else STAGE_NAMES["loop"] | STAGE_NAMES["round"]
+        new = frozenset(_checked_stage(name, rounds, sorted(stages)) for name in self.rerun)
         if earlier_attempt and earlier_attempt.reruns:
             return replace(order, reruns=Reruns(earlier_attempt.reruns))
         return replace(order, reruns=Reruns(order.reruns.asked_at | dict.fromkeys(new, time.time()), new))
@@ -148,7 +148,7 @@ def _checked_stage(name: str, rounds: range, stages: Sequence[str]) -> str:
         return stage
     if not number.isdecimal():
         raise BadInput(f"--rerun: write {stage} for every round, or {stage}:N for round N.")
-    if int(number) not in rounds or stage not in _IN_ROUNDS:
+    if int(number) not in rounds or stage not in STAGE_NAMES["round"]:
         raise BadInput(f"--rerun: this run computes no {stage} stage in a round {number}.")
     return f"{stage}:{int(number)}"
 

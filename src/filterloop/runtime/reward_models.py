@@ -19,7 +19,8 @@ from filterloop.records.checkpoints import Checkpoint, Critic
 from filterloop.records.evaluation import StepLayout, Verifier
 from filterloop.records.jobs import IntakeJob, Job, RolloutJob
 from filterloop.rewards.models import calibration_of
-from filterloop.store.hub import find_model, model_folder, why_inputs_differ
+from filterloop.store.hub import find_model, model_folder
+from filterloop.store.vocabularies import why_inputs_differ
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 

@@ -1,12 +1,13 @@
 """What a stage is. The run's executor decides what a call of one does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from filterloop.records.summary import StageSummary
+from filterloop.runtime.request import STAGE_NAMES, FlowPart
 from filterloop.runtime.run import Run
 from filterloop.store.cache import Key, Workspace
 
@@ -57,9 +58,11 @@ class StageTask(Generic[P, T]):
 
 
 def stage(
-    name: str, subject: str | None = None
+    name: str, subject: str | None = None, *, parts: Iterable[FlowPart] = ("loop",)
 ) -> Callable[[Callable[Concatenate[Run, P], Stage[T]]], StageTask[P, T]]:
-    """Turn a function that describes a stage into one that gives its result."""
+    """Turn a function that describes a stage into one that gives its result. `parts` says where it runs."""
+    for part in parts:
+        STAGE_NAMES[part].add(name)
     return lambda describe: StageTask(name, subject, describe)
 
 

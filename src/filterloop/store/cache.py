@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock, Timeout
 
-from filterloop.config.compute import StoreConfig
+from filterloop.config.operation import StoreConfig
 from filterloop.errors import FilterloopError, InputChanged, StopRequested
 from filterloop.files import write_text
 from filterloop.files.hashing import digest_of

@@ -55,7 +55,7 @@ class Learner(ABC):
     def learn(self, groups: list[Group], learning_rate: float, steps_done: int = 0) -> dict[str, float]:
         """Learn from this rank's shard of the step's groups, and return the metrics of the whole step."""
         if not self._is_checked:
-            with self._policy.whole():
+            with self._policy.gathered_parameters():
                 why = self.why_not_shared or (self._why_sharing_is_wrong(groups[0]) if groups else None)
             self.why_not_shared, self._is_checked = next(filter(None, self._ranks.all_gather([why])), None), True
         updates, skipped = self._plan(groups)
@@ -116,7 +116,7 @@ class Learner(ABC):
         ]
 
     def _why_it_cannot_share(self, trained: TrainedModel) -> str | None:
-        with trained.whole(), autocast(self._job.runtime):
+        with trained.gathered_parameters(), autocast(self._job.runtime):
             return why_prompts_cannot_be_shared(trained.model, self._longest_sequence, self._ranks.device)
 
     @property

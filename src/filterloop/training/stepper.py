@@ -1,8 +1,5 @@
 """One step of training in its two halves: sampling graded groups, and learning from them."""
 
-import ctypes
-import os
-import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +19,7 @@ from filterloop.rewards.grader import Grader
 from filterloop.rollouts.groups import Group, Trajectory
 from filterloop.rollouts.micro_batches import Example, MicroBatch
 from filterloop.rollouts.source import SingleTurnSource
+from filterloop.training.allocator import keep_freed_memory
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.guessing import over_guessing
 from filterloop.training.learner import GrpoLearner, Learner
@@ -30,9 +28,6 @@ from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
 from filterloop.training.weight_sync import start_engine
-
-_M_TRIM_THRESHOLD, _NEVER = -1, -1
-_M_MMAP_THRESHOLD, _HIGHEST = -3, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -133,18 +128,3 @@ def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
     }
     known = {name: [value for value in values if value is not None] for name, values in columns.items()}
     return {name: fmean(values) for name, values in known.items() if values}
-
-
-def keep_freed_memory() -> None:
-    """Keep freed CPU memory, as torch does on a GPU. Otherwise each step would fault all its pages in again.
-
-    The setting holds for the rest of the process. A user's own tuning of malloc is left alone.
-    """
-    is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name in os.environ for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
-    )
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(_M_TRIM_THRESHOLD, _NEVER)
-        # Setting either stops glibc from raising this one, and every large tensor would be mapped anew.
-        set_option(_M_MMAP_THRESHOLD, _HIGHEST)

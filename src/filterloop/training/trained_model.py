@@ -57,7 +57,7 @@ class TrainedModel(ABC):
         self.tower = self._prepare(model)
         self.strategy = start_strategy(job, model, device)
         self.model = self._hollow_twin() if self.strategy.shards_parameters else model
-        """An ordinary model, which a rank can run by itself inside `whole`."""
+        """An ordinary model, which a rank can run by itself inside `gathered_parameters`."""
 
     @abstractmethod
     def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
@@ -120,7 +120,7 @@ class TrainedModel(ABC):
         return twin
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
+    def gathered_parameters(self) -> Iterator[None]:
         """Gather sharded parameters for the block. That is done once, since ranks decode different numbers of steps."""
         hollow = self.model.named_parameters() if self.strategy.shards_parameters else ()
         with standing_in(self.model, {weight: self.strategy.working_weight(name) for name, weight in hollow}):

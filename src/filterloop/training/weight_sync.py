@@ -48,11 +48,11 @@ def start_engine(job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ra
 class _SharedWeights:
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy) -> None:
         self._policy = policy
-        with policy.whole():
+        with policy.gathered_parameters():
             self.engine = TransformersEngine(job, codec, policy.model)
 
     def sampling(self, updates: int) -> AbstractContextManager[None]:
-        return self._policy.whole()
+        return self._policy.gathered_parameters()
 
 
 class _Probe:

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from peft import LoraConfig, get_peft_model
 from transformers import AutoProcessor, AutoTokenizer
 
+from built_models.vision_models import VISION_FAMILIES
 from common import USER_CODE, config_with, timeline_rows
 from filterloop.api.inspecting import inspect
 from filterloop.api.running import run_to_resume
@@ -33,7 +34,6 @@ from filterloop.store.runs import RunRecord
 from media_files import Intake, blotches, png, verl_row, write_parquet, write_video
 from shell import Shell
 from table_files import read_rows, write_rows
-from vision_models import VISION_FAMILIES
 
 TEMPLATE = "{% for message in messages %}Q: {{ message.content }}{% endfor %} A:"
 TOKENS = [[5, 9, 7, 11]]

@@ -6,9 +6,10 @@ from common import config_with, infer_job, train_job
 from filterloop.config.fields import user_code
 from filterloop.config.loading import load_config, save_config
 from filterloop.errors import BadInput
-from filterloop.records.jobs import MergeJob, read_job
+from filterloop.records.jobs import JobFolder, MergeJob, TinyModelJob, read_job
 from filterloop.records.summary import RunSummary
 from filterloop.runtime import reward_models
+from filterloop.runtime.workers import _runs_alike
 
 EVALUATION = {
     "model": "ann/base",
@@ -68,3 +69,12 @@ def test_a_summary_with_only_the_flags_has_its_kind(flag, kind):
     summary = RunSummary.model_validate_json(json.dumps({"run": "a", "config": "", "started": ""} | flags))
     assert summary.kind == kind
     assert flags.items() <= summary.model_dump().items()
+
+
+def test_a_surviving_job_is_taken_over_if_its_spec_is_the_same(tmp_path):
+    def job(*overrides):
+        return TinyModelJob(output=tmp_path, config=config_with(*overrides))
+
+    job().write((folder := JobFolder(tmp_path)).job)
+    assert _runs_alike(folder, job("train.learning_rate=1"))
+    assert not _runs_alike(folder, job("recovery.stall_minutes=1"))

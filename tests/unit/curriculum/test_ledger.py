@@ -151,7 +151,7 @@ def test_each_source_can_keep_its_share(tmp_path, keeps_shares, of_small):
     assert (len(rounds.pool), sum(name.startswith("small") for name in rounds.pool)) == (40, of_small)
 
 
-def test_a_users_policy_can_read_the_beliefs(tmp_path):
+def test_a_users_policy_can_read_the_posteriors(tmp_path):
     policy = f"filter={{policy: '{USER_CODE}/policies.py:hardest', options: {{count: 2}}}}"
     rounds = Rounds(tmp_path, ["a-1", "a-2", "b-1", "b-2"], policy, "score.plan=adaptive")
     rounds.play({}, {"a-1": [1] * 8, "b-1": [0] * 8})
@@ -194,7 +194,7 @@ def similarity(rows, **settings):
     return Similarity.of(samples, SimilarConfig(**settings))
 
 
-def test_columns_that_can_tell_samples_apart_become_traits(tmp_path):
+def test_columns_that_can_tell_samples_apart_become_features(tmp_path):
     def rows():
         for n in range(60):
             level = {"level": None if n == 0 else math.nan if n == 1 else n % 7}

@@ -9,6 +9,7 @@ from filterloop.curriculum.warnings import (
     Tally,
     about_rollouts,
     collapsing_pool,
+    no_update,
     reward_without_gain,
     step_rewards,
     tally_steps,
@@ -50,7 +51,7 @@ def test_cut_off_completions_name_the_limit_that_holds():
     assert "75% in training reached the limit of 8 tokens. Raise prompt.max_" in only_warning(cut_off=300)
     own = config_with("train.max_completion_tokens=5")
     assert "5 tokens. Raise train.max_" in only_warning(own, cut_off=300)
-    assert "8 tokens. Raise prompt.max_" in only_warning(own, cut_off=300, is_of_training=False)
+    assert "8 tokens. Raise prompt.max_" in only_warning(own, cut_off=300, is_training=False)
 
 
 def test_equal_rewards_are_told_apart_by_the_score_and_do_not_matter_to_ppo():
@@ -130,3 +131,9 @@ def test_status_shows_the_latest_of_each_kind_as_text(capsys):
     print_summary(summary, as_json=False)
     shown = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
     assert shown == ["Warning: Cut off: \\x1b[2J (Also in rounds 0, 1.)", "Warning: Pool: 1."]
+
+
+def test_equal_rewards_are_no_missing_update_to_a_loss_that_learns_from_them():
+    tally = Tally("in round 0's training", rollouts=8, cut_off=0, ungraded=0, groups=2, equal_groups=2)
+    assert "had equal rewards" in no_update(tally, config_with(), has_updated=True)
+    assert no_update(tally, config_with("train.loss.overlong_tokens=2"), has_updated=True) is None

@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
+from built_models.scripted_models import CHATML, OPENS, PLAIN, TAGS, byte_tokenizer, recited
 from common import config_with, rows_of
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
@@ -16,7 +17,6 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.episodes import attempt_of, read_tokens
-from scripted_models import CHATML, OPENS, PLAIN, TAGS, byte_tokenizer, recited
 
 ASKED = {"role": "user", "content": "Six sevens?"}
 TURN = "<|im_start|>user\nSix sevens?<|im_end|>\n<|im_start|>assistant\n"

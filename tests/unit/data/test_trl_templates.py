@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import pytest
 
+from built_models.scripted_models import TAGS, byte_tokenizer, recited
 from common import config_with
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.replies import sft_tokens
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
-from scripted_models import TAGS, byte_tokenizer, recited
 
 TEMPLATES = sorted(distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
 EOS = "<|endoftext|>"

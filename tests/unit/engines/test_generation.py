@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from built_models.random_models import FAMILIES, random_model
 from common import config_with, infer_job, timeline_samples
 from devices import each_device
 from filterloop.data.prompts.codec import PromptCodec
@@ -20,7 +21,6 @@ from filterloop.records.rollouts import Sampling, plan_groups
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.shard import work_through
 from filterloop.rollouts.source import SingleTurnSource
-from random_models import FAMILIES, random_model
 
 HOT = Sampling(temperature=2, top_p=1, top_k=0, max_tokens=10)
 GREEDY = HOT.model_copy(update={"temperature": 0})

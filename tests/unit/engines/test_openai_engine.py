@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from built_models.scripted_models import PLAIN, byte_tokenizer
 from common import config_with, infer_job, write_jsonl
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.openai import OpenAiEngine
@@ -19,7 +20,6 @@ from filterloop.rewards.grader import Grader
 from filterloop.rollouts.source import SingleTurnSource
 from media_files import Intake, mixed_rows
 from mock_servers import Reply, chat_answer, mock_server
-from scripted_models import PLAIN, byte_tokenizer
 
 SAMPLE = Sample("a", "When?", [3, 14])
 THREE = "score={rollouts: 3, temperature: 0.7, top_p: 0.9}"

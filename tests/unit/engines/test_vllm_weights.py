@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from built_models.random_models import random_model
+from built_models.vllm_families import build_family
 from common import USER_CODE, config_with, timeline_samples, train_job
 from filterloop.engines.vllm.agreement import Disagreement, gap_beyond_truncation
 from filterloop.engines.vllm.weights import UnreadWeights
@@ -21,8 +23,6 @@ from filterloop.rollouts.reward_models import grader_for
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
 from filterloop.training.stepper import StepRunner
-from random_models import random_model
-from vllm_families import build_family
 
 CPU = torch.device("cpu")
 

@@ -61,7 +61,7 @@ def test_rollouts_in_any_order_become_groups(rollouts):
         )
 
 
-def test_a_belief_widens_as_the_model_changes():
+def test_a_posterior_widens_as_the_model_changes():
     posteriors = Posteriors([], 2, groups([0, 1], [[0] * 16, [1] * 16]), step=0)
     highs = []
     for posteriors.step in (0, 100, 10_000):
@@ -86,7 +86,7 @@ def test_intervals_hold_the_truth_as_often_as_they_say(rng):
     assert ((low <= rates) & (rates <= high)).mean() == pytest.approx(0.95, abs=0.015)
 
 
-def test_unseen_samples_take_after_the_trait_that_predicts_and_not_after_the_other(rng):
+def test_unseen_samples_take_after_the_feature_that_predicts_and_not_after_the_other(rng):
     length, topic = rng.normal(size=2000), rng.integers(20, size=2000)
     rates = special.expit(3 * length + rng.normal(size=2000))
     features = [quantity(quantile_codes(length, 24)), category(topic)]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from built_models.model_configs import MODELS
 from common import config_with
 from filterloop.api.check.evaluation import evaluation_stages
 from filterloop.cli.check import check_config
@@ -19,7 +20,6 @@ from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.evaluation import Verifier
 from filterloop.runtime.preflight import after_preflight, alignment_stages, examine, loop_stages
 from filterloop.runtime.stage import Stage, stage
-from model_configs import MODELS
 
 FOR_A_CPU = {"smoke", "demo", "demo-video", "demo-align", "demo-eval"}
 LARGE = "Qwen/Qwen2.5-7B-Instruct"

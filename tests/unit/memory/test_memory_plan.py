@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from built_models.model_configs import MODELS
 from common import config_with
 from filterloop.memory.cures import cures, why_it_cannot_fit
 from filterloop.memory.plan import plan_memory
@@ -16,7 +17,6 @@ from filterloop.memory.vllm_budget import vllm_needs
 from filterloop.memory.workloads import GIB, Hardware, UnknownShape, Workload
 from filterloop.models.shapes import read_shape
 from filterloop.records.jobs import Runtime
-from model_configs import MODELS
 
 SMALL, MEDIUM, LARGE = (f"Qwen/Qwen2.5-{size}B-Instruct" for size in ("0.5", "3", "7"))
 LENGTHS = ("prompt.max_completion_tokens=512", "train={prompts_per_step: 64, group_size: 8}")

@@ -4,13 +4,13 @@ from peft import LoraConfig, get_peft_model
 from torch.nn import Linear, Sequential
 from torch.nn.functional import linear
 
+from built_models.random_models import random_model
 from filterloop.kernels.layers import onednn_linear as torch_onednn_linear
 from filterloop.kernels.layers.onednn_linear import onednn_linear
 from filterloop.models import fused_layers
 from filterloop.models.fused_layers import speed_up_matmuls
 from filterloop.models.logprobs import checkpoint_layers, completion_logprobs, prepare_for_logprobs
 from filterloop.records.jobs import Runtime
-from random_models import random_model
 
 pytestmark = pytest.mark.skipif(
     not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()), reason="needs MKL and oneDNN"

@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from built_models.random_models import random_model
 from devices import each_device, run_in_tritons_interpreter
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.kernels.attention.shared_prompt import PackedRow, TwoCalls
@@ -19,7 +20,6 @@ from filterloop.models.loading import autocast
 from filterloop.models.logprobs import completion_logprobs, prepare_for_logprobs
 from filterloop.records.jobs import Runtime
 from plain_logprobs import GROUPS, by_definition, with_checkpointing, with_gradient
-from random_models import random_model
 
 pytestmark = pytest.mark.filterwarnings("error:The faster backward pass")
 CPU = torch.device("cpu")

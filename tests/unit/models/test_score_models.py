@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
+from built_models.random_models import random_model
+from built_models.vision_models import build_vision_model
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
 from filterloop.errors import BadInput
 from filterloop.models.score_files import find_head
 from filterloop.models.score_models import completion_scores, completion_values, load_score_model, with_new_head
-from random_models import random_model
-from vision_models import build_vision_model
 
 CPU = torch.device("cpu")
 GROUPS = [([5, 6, 7, 8], [[9, 10, 11], [12]]), ([13], [[14, 0, 15, 2]])]

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
+from built_models.random_models import random_model
 from common import USER_CODE, run_worker, train_job, weights_of
 from devices import each_device, on_a_gpu
 from filterloop.engines.transformers.sharing_probe import why_prompts_cannot_be_shared
@@ -20,7 +21,6 @@ from filterloop.records.jobs import JobFolder, Runtime
 from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, micro_batches
 from plain_logprobs import GROUPS, by_definition, with_checkpointing, with_gradient
-from random_models import random_model
 
 CPU = torch.device("cpu")
 SHARING = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2"]

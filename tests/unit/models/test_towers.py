@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+from built_models.vision_models import VISION_FAMILIES
 from common import USER_CODE, infer_job, run_worker
 from devices import NEEDS_A_GPU
 from filterloop.data.prompts.codec import PromptCodec
@@ -24,7 +25,6 @@ from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
 from filterloop.training.stepper import StepRunner
 from media_files import Intake, mixed_rows
-from vision_models import VISION_FAMILIES
 
 WAYS = {"all": "train={}", "frozen": "train.freeze_vision=true", "lora": "train.lora={}"}
 each_family = pytest.mark.parametrize("family", VISION_FAMILIES)

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from built_models.vision_models import QWEN, VISION_FAMILIES
 from common import USER_CODE, rows_of, run_worker
 from devices import each_device
 from filterloop.engines.protocol import Request
@@ -26,7 +27,6 @@ from filterloop.rollouts.groups import Trajectory
 from filterloop.rollouts.micro_batches import Example, micro_batches
 from media_files import Intake, blotches, png, write_video
 from plain_logprobs import with_checkpointing, with_gradient
-from vision_models import QWEN, VISION_FAMILIES
 
 CPU = torch.device("cpu")
 COMPLETIONS = [[30, 31, 32], [33]]

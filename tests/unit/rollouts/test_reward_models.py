@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from built_models.reward_models import build_reward_model, conversation, stock_scores
 from common import config_with, infer_job, write_jsonl
 from filterloop.cli.main import main
 from filterloop.errors import BadInput
@@ -21,7 +22,6 @@ from filterloop.rollouts import reward_models
 from filterloop.rollouts.reward_models import grader_for
 from filterloop.runtime.reward_models import describe_reward_models
 from media_files import Intake, mixed_rows
-from reward_models import build_reward_model, conversation, stock_scores
 
 TALK = [{"role": role, "content": role * 3} for role in ("system", "user", "assistant", "user")]
 GROUPS = [

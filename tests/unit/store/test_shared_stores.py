@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from filterloop.api import prefect_server
-from filterloop.config.compute import StoreConfig
+from filterloop.config.operation import StoreConfig
 from filterloop.errors import BadInput
 from filterloop.files import mounts
 from filterloop.files.hashing import file_digest

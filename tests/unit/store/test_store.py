@@ -6,7 +6,7 @@ import pytest
 from mlflow import MlflowClient
 
 from common import config_with
-from filterloop.config.compute import StoreConfig
+from filterloop.config.operation import StoreConfig
 from filterloop.errors import BadInput, InputChanged
 from filterloop.files.hashing import digest_of
 from filterloop.records.summary import RunSummary

@@ -10,7 +10,7 @@ import pytest
 from mlflow.artifacts import download_artifacts
 
 from common import config_with, timeline_samples
-from filterloop.config.compute import StoreConfig
+from filterloop.config.operation import StoreConfig
 from filterloop.curriculum.selection import Standing
 from filterloop.data.generated import generated_version
 from filterloop.errors import BadInput

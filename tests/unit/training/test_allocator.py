@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import ctypes
-from filterloop.training.stepper import keep_freed_memory
+from filterloop.training.allocator import keep_freed_memory
 
 heap_end = ctypes.CDLL(None).sbrk
 heap_end.restype = ctypes.c_size_t

@@ -6,6 +6,7 @@ import shutil
 import psutil
 import pytest
 
+from built_models.scripted_models import OPENS, byte_tokenizer
 from common import USER_CODE, config_with, rows_of, run_worker, train_job, weights_of
 from filterloop.api.outside import Round
 from filterloop.config.loading import load_config, save_config
@@ -25,7 +26,6 @@ from filterloop.store.digests import Digests
 from filterloop.store.home import Home
 from filterloop.store.user_code import command_fingerprint
 from filterloop.training.outside.handover import trl_file
-from scripted_models import OPENS, byte_tokenizer
 from shell import are_gone, wait_for
 
 PATHS = "{model} {data} {output}"

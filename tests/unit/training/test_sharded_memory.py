@@ -45,7 +45,7 @@ def run_rank(folder):
     job = read_job(folder / "job.json")
     ranks = Ranks(job.runtime, folder / "rendezvous")
     policy = Policy(job, ranks.device)
-    with policy.whole():
+    with policy.gathered_parameters():
         assert policy.model(torch.tensor([[1]])).logits.isfinite().all()
     (folder / str(ranks.rank)).write_text(str(held_bytes()))
     ranks.barrier()

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from built_models.random_models import random_model
 from common import USER_CODE, rows_of, run_worker, timeline_samples, train_job
 from devices import NEEDS_A_GPU
 from filterloop.errors import BadInput, RetryableError, StageFailed
@@ -17,7 +18,6 @@ from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport,
 from filterloop.records.jobs import JobFolder, TrialJob
 from filterloop.records.samples import write_samples
 from filterloop.training.distributed.units import require_experts_in_one_module
-from random_models import random_model
 from strategies import (
     NEEDS_DEEPSPEED,
     SHARDED,

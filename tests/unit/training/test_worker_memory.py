@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from built_models.model_configs import MODELS
 from common import infer_job, train_job
 from filterloop.engines.vllm.arguments import memory_arguments
 from filterloop.errors import BadInput, StageFailed
@@ -25,7 +26,6 @@ from filterloop.training.distributed.ddp import Ddp
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.policy import Policy
 from filterloop.workers.main import run_job
-from model_configs import MODELS
 from two_ranks import run_two_ranks
 
 MEDIUM, LARGE = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"

@@ -16,14 +16,8 @@ from filterloop.records.jobs import JobFolder, MergeJob
 from filterloop.records.summary import RunSummary
 from filterloop.store.gc.freed import require_weights
 from filterloop.store.home import Home
-from filterloop.store.verification import (
-    add_tokenizer,
-    checkpoint_in,
-    copy_model,
-    name_base,
-    require_same_model,
-    set_chat_template,
-)
+from filterloop.store.model_copies import add_tokenizer, copy_model, name_base, set_chat_template
+from filterloop.store.verification import checkpoint_in, require_same_model
 
 _PROMPT_SETTINGS = {"system", "template", "chat", "chat_template_args", "stop"}
 

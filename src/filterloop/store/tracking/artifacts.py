@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from filterloop.config.compute import StoreConfig
+from filterloop.config.operation import StoreConfig
 from filterloop.files import link_or_copy
 from filterloop.records.stored import Document
 from filterloop.store.digests import Digests

@@ -38,7 +38,7 @@ class Batcher:
         self._passes = Passes(job.runtime, ranks, codec.vision)
         self._shared = self._settings.share_prompt
         if self._shared:
-            with trained.whole(), autocast(job.runtime):
+            with trained.gathered_parameters(), autocast(job.runtime):
                 self._shared = not why_prompts_cannot_be_shared(trained.model, job.longest_prompt_tokens, ranks.device)
 
     def batches(self, samples: list[Sample], following: Sequence[Sample] = ()) -> list[MicroBatch]:

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from built_models.reward_models import build_reward_model, conversation, stock_scores
 from common import infer, rows_of, timeline_samples, write_jsonl
 from file_server import COMMIT
 from filterloop.records.calibration import Calibration
 from prepared_files import hh_rows
-from reward_models import build_reward_model, conversation, stock_scores
 
 pytestmark = [pytest.mark.slow, pytest.mark.loop]
 

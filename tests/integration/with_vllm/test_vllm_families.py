@@ -4,11 +4,11 @@ import re
 
 import pytest
 
+from built_models.vllm_families import FAMILIES, build_family
 from common import REPOSITORY, USER_CODE, infer, run_worker, train_job
 from filterloop.errors import BadInput, StageFailed
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
-from vllm_families import FAMILIES, build_family
 
 pytestmark = pytest.mark.vllm
 

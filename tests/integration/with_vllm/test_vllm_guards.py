@@ -5,13 +5,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from built_models.vllm_families import build_family
 from common import USER_CODE, infer, run_worker, train_job
 from filterloop.errors import StageFailed
 from filterloop.launch.protocol import Resources
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder
-from vllm_families import build_family
 
 pytestmark = pytest.mark.vllm
 

@@ -1,0 +1,1 @@
+"""Small models of real architectures, which the tests build."""
