@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from filterloop.files import write_text
-from filterloop.store.adapters import set_base
+from filterloop.store.adapters import ADAPTER_CONFIG, set_base
 from filterloop.store.digests import MODEL_SUFFIXES
 
 _MODEL_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG)

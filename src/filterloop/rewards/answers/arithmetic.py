@@ -36,7 +36,7 @@ class _Parser:
         self._trial = trial
         self._last = ""
 
-    def gathered_parameters(self) -> _Number:
+    def whole(self) -> _Number:
         value = self._sum()
         if self._tokens:
             raise ValueError("more follows")
