@@ -124,7 +124,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         inputs["ptx"] = {"examples": digests.file(ptx.file("train")), "steps_before": start.steps}
     if is_sorted and pool.scores:
         inputs["scores"] = digests.file(pool.scores)
-    for name, value in settings.loss.model_dump(include={"kind", "advantage"}, exclude_defaults=True).items():
+    for name, value in settings.loss.chosen_functions().items():
         inputs[f"loss {name}"] = fingerprint(value, digests)
     inputs |= policy.train_inputs(digests.file, history)
     return curve.completed_by(_needing_weights(run, start, Stage(3, inputs, compute, read)))

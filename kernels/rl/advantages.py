@@ -51,7 +51,7 @@ def group_advantages(
     if len(values) == 1:
         advantages[graded] = known / (1.0 + epsilon if scale else 1.0)
     # The mean of equal floats can differ from them by a rounding error, which scaling would blow up.
-    elif len(known) and (estimator not in ESTIMATORS.values() or np.ptp(known) > 1e-12 * np.abs(known).max()):
+    elif len(known) > 1 and (estimator not in ESTIMATORS.values() or np.ptp(known) > 1e-12 * np.abs(known).max()):
         advantages[graded] = estimator(known, AdvantageOptions(scale, epsilon))
     return advantages
 

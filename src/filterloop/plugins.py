@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import symtable
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -58,6 +59,20 @@ def load(reference: str) -> Any:
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise BadInput(f"{where} has no function or class named {name!r}. {did_you_mean(name, public)}")
     return getattr(module, name)
+
+
+def require_defined(reference: str) -> None:
+    """Check a reference to a file without running it, since the orchestrator must not import what that file may."""
+    where, _, name = reference.rpartition(":")
+    if not where.endswith(".py"):
+        return
+    try:
+        source = importlib.util.decode_source(Path(where).read_bytes())
+        names = symtable.symtable(source, where, "exec").get_identifiers()
+    except (OSError, SyntaxError, ValueError) as error:
+        raise BadInput(f"Cannot load {reference}: {type(error).__name__}: {error}") from None
+    if name not in names and "import *" not in source:
+        raise BadInput(f"{where} has no function or class named {name!r}. {did_you_mean(name, names)}")
 
 
 def forget_loaded_files() -> None:

@@ -18,9 +18,10 @@ from filterloop.api.check.preflight import (
 )
 from filterloop.api.prefect_server import running_flows
 from filterloop.comparison.arms import control_arms
-from filterloop.config.fields import flatten
+from filterloop.config.fields import flatten, with_marked
 from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
+from filterloop.config.section import MODEL
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.errors import BadInput
 from filterloop.imports import quick_imports
@@ -169,6 +170,8 @@ def mention_edited_config(run: RunFolder) -> None:
     with suppress(BadInput):
         recorded = _without_revisions(load_config(str(run.config)))
         edited = _without_revisions(load_config(summary.config, summary.overrides))
+        # An evaluation may do without these, whatever its run has recorded for them.
+        edited |= {key: recorded[key] for key in ("data.train", "reward") if not edited[key]}
         if keys := sorted(key for key in recorded.keys() | edited.keys() if recorded.get(key) != edited.get(key)):
             message = (
                 f"{summary.config} now differs from this run in {', '.join(keys)}. The run's own settings are used: "
@@ -179,10 +182,8 @@ def mention_edited_config(run: RunFolder) -> None:
 
 def _without_revisions(config: Config) -> dict[str, Any]:
     """Drop the Hub commits that a run records for its models, since the user did not write them."""
-    settings = config.model_dump(exclude={"revision"})
-    for block, key in [*((part, "model") for part in settings["reward"]), (settings["train"]["ppo"], "critic")]:
-        block[key] = block[key] and block[key].partition("@")[0]
-    return dict(flatten(settings))
+    unpinned = with_marked(config, MODEL, lambda name: name.partition("@")[0])
+    return dict(flatten(unpinned.model_dump(exclude={"revision"})))
 
 
 def stop_run(run: RunFolder) -> None:

@@ -76,6 +76,10 @@ class LossConfig(Section):
     overlong_weight: PositiveFloat = 1.0
     """The weight of that penalty."""
 
+    def chosen_functions(self) -> dict[str, str]:
+        """Return `kind` and `advantage` where they are changed. A key holds a user's function by its source."""
+        return self.model_dump(include={"kind", "advantage"}, exclude_defaults=True)
+
     @property
     def needs_no_contrast(self) -> bool:
         """Whether a group of equal rewards may still teach something."""

@@ -5,7 +5,6 @@ import numpy as np
 from filterloop import plugins
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
-from filterloop.config.training import LossConfig
 from filterloop.curriculum.adaptive.similarity import NGRAMS
 from filterloop.curriculum.outside import require_usable
 from filterloop.curriculum.policies import policy_of
@@ -91,16 +90,21 @@ def _check_round(config: Config) -> None:
             "infer.engine: the loop cannot use `openai`, since the server does not have each round's checkpoint. "
             "It is for `filterloop score`. Use `auto`; to train with a server, set train.engine to vllm-server."
         )
-    _check_loss(config.train.loss, config.training_completion_tokens)
+    _check_loss(config)
     _check_inference(config)
     _check_filter(config)
 
 
-def _check_loss(loss: LossConfig, completion_tokens: int) -> None:
+def _check_loss(config: Config) -> None:
+    loss, completion_tokens = config.train.loss, config.training_completion_tokens
     for setting, name, known in (("kind", loss.kind, POLICY_LOSSES), ("advantage", loss.advantage, ESTIMATORS)):
-        if name not in known and not plugins.is_reference(name):
+        if plugins.is_reference(name):
+            plugins.require_defined(name)
+        elif name not in known:
             hint = did_you_mean(name, known)
             raise BadInput(f"train.loss.{setting}: there is no {name!r}. {hint} Name your own as file.py:function.")
+    if loss.kind == "gspo" and config.train.algorithm == "ppo":
+        raise BadInput("train.loss.kind: gspo would average away PPO's advantages for each token. Use it with GRPO.")
     if loss.overlong_tokens > completion_tokens:
         raise BadInput(f"train.loss.overlong_tokens is more than a completion's limit of {completion_tokens} tokens.")
     if loss.overlong_tokens and loss.advantage == "maxrl":

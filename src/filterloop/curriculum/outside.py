@@ -47,6 +47,7 @@ def describe_unheeded(config: Config) -> str | None:
     named = placeholders_in(outside.command or [])
     heeded = (*_HEEDED, *named, *(("train.steps", "train.epochs") if "steps" in named else ()))
     changed = [name for name, _ in flatten(config.train.keyed(), "train.")]
+    changed += [f"train.loss.{name}" for name in config.train.loss.chosen_functions()]
     of_the_prompt = _OF_THE_PROMPT + (("prompt.system", "prompt.template") if outside.data == "original" else ())
     changed += [name for name in of_the_prompt if name.removeprefix("prompt.") in config.prompt.keyed()]
     if not (unheeded := [name for name in changed if not f"{name}.".startswith(tuple(f"{h}." for h in heeded))]):

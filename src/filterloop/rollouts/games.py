@@ -18,6 +18,7 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.picking import Candidate, Picker
 from filterloop.rollouts.episodes import Episode, Generation, run_episodes
 from filterloop.rollouts.groups import Group
+from filterloop.rollouts.source import RolloutSource
 from filterloop.rollouts.verifiers import Verdict, load_verifier
 
 _USUAL_CONTEXT = 32768
@@ -33,7 +34,7 @@ class _Usage:
     cut_off: int = 0
 
 
-class GameSource:
+class GameSource(RolloutSource):
     def __init__(self, job: InferJob, task: Playing, codec: PromptCodec, start_engine: Callable[[], Engine]) -> None:
         self._job = job
         self._task = task
@@ -50,7 +51,7 @@ class GameSource:
             table.close()
         self._listeners.shutdown(wait=False)
 
-    def stream(self, requests: Iterable[GroupRequest]) -> Iterator[tuple[int, Group]]:
+    def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         return run_episodes(self._engine, self._codec, map(self._episode, requests), self._task.at_once)
 
     def _episode(self, request: GroupRequest) -> Episode[Group]:

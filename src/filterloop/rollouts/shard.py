@@ -22,7 +22,7 @@ from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import Sample
 from filterloop.rollouts.games import GameSource, longest_dialogue
 from filterloop.rollouts.reward_models import grader_for
-from filterloop.rollouts.source import RolloutSource, SingleTurnSource
+from filterloop.rollouts.source import RolloutSource, source_for
 from filterloop.rollouts.verifiers import Verification
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def _set_up(job: InferJob, held: ExitStack) -> tuple[RolloutSource, "Vision | No
         return held.enter_context(closing(games)), None, None
     grader = held.enter_context(grader_for(job))
     engine, tower = _start_engine(job, codec)
-    return SingleTurnSource(engine, codec, grader, job.checkpoint_digest), codec.vision, tower
+    return source_for(job, engine, codec, grader), codec.vision, tower
 
 
 def _start_engine(job: InferJob, codec: PromptCodec) -> tuple[Engine, Tower | None]:

@@ -17,6 +17,7 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.functions import Attempt
 from filterloop.rollouts.groups import Group
 from filterloop.rollouts.reward_models import RewardModel
+from filterloop.rollouts.source import RolloutSource
 
 
 @dataclass(frozen=True)
@@ -98,14 +99,14 @@ class _ByStep:
         return kept + tokens, [len(kept) + end for end in ends]
 
 
-class Verification:
+class Verification(RolloutSource):
     """A shard's work on samples that bring their replies. A rollout's parts are the scores, by the step's number."""
 
     def __init__(self, job: InferJob, verifier: Verifier) -> None:
         self._digest = job.checkpoint_digest
         self._verify = load_verifier(verifier, job)
 
-    def stream(self, requests: Iterable[GroupRequest]) -> Iterator[tuple[int, Group]]:
+    def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         for position, request in enumerate(requests):
             verdicts = self._verify(without_prefill(request.sample), request.sample.columns[CANDIDATES])
             yield position, Group([], [], [self._rollout(request.sample, *both) for both in enumerate(verdicts)])

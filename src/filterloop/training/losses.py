@@ -22,7 +22,7 @@ from filterloop.kernels.rl.advantages import (
     shaped_rewards,
 )
 from filterloop.kernels.rl.losses import clipped_value_loss, kl_estimate
-from filterloop.kernels.rl.policy_losses import POLICY_LOSSES, LossInputs, importance_weights
+from filterloop.kernels.rl.policy_losses import POLICY_LOSSES, LossInputs, importance_weights, ppo_loss
 from filterloop.rollouts.micro_batches import MicroBatch
 from filterloop.training.passes import Sums
 
@@ -73,7 +73,9 @@ class PolicyLoss:
         settings, old_logp = self._settings, logp.detach() if batch.old_logp is None else batch.old_logp
         clips = settings.clip_low, settings.clip_high, settings.dual_clip
         inputs = LossInputs(logp, old_logp, advantages, batch.lengths, *clips)
-        losses, clipped = self._token_losses(inputs)
+        # A user's loss may be NaN on a rank's placeholder of one token, and its weight of 0 would not cancel that.
+        is_a_placeholder = not any(example.weight for example in batch.examples)
+        losses, clipped = (ppo_loss if is_a_placeholder else self._token_losses)(inputs)
         sums = {"tokens": float(len(logp)), "computed_tokens": batch.computed_tokens, "clipped": float(clipped.sum())}
         if (engine_logp := batch.engine_logp(logp)) is not None:
             sums["engine_gap"] = float((old_logp - engine_logp).abs().sum())

@@ -18,7 +18,7 @@ from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.groups import Group, Trajectory
 from filterloop.rollouts.micro_batches import Example, MicroBatch
-from filterloop.rollouts.source import SingleTurnSource
+from filterloop.rollouts.source import source_for
 from filterloop.training.allocator import keep_freed_memory
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.guessing import over_guessing
@@ -55,7 +55,7 @@ class StepRunner:
         # This comes last, so that what loading has freed is not kept.
         if job.runtime.device == "cpu":
             keep_freed_memory()
-        self._source = SingleTurnSource(self._synced.engine, self.codec, grader, job.checkpoint_digest)
+        self._source = source_for(job, self._synced.engine, self.codec, grader)
 
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
         config = self._job.config

@@ -1,8 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from common import config_with, infer_job, train_job
+from filterloop.api.running import mention_edited_config
 from filterloop.config.fields import user_code
 from filterloop.config.loading import load_config, save_config
 from filterloop.errors import BadInput
@@ -78,3 +80,12 @@ def test_a_surviving_job_is_taken_over_if_its_spec_is_the_same(tmp_path):
     job().write((folder := JobFolder(tmp_path)).job)
     assert _runs_alike(folder, job("train.learning_rate=1"))
     assert not _runs_alike(folder, job("recovery.stall_minutes=1"))
+
+
+def test_what_an_evaluations_run_has_recorded_is_no_edit_of_its_file(tmp_path, capsys):
+    recorded = {"reward": "format", "data.train": "generated:nothing:1", "evaluate.arms.other.prm": "ann/steps@abc"}
+    save_config(loaded(tmp_path, EVALUATION | recorded), tmp_path / "saved.yaml")
+    loaded(tmp_path, EVALUATION)
+    summary = RunSummary(run="a", config=str(tmp_path / "config.yaml"), started="")
+    mention_edited_config(SimpleNamespace(config=tmp_path / "saved.yaml", summary=lambda: summary))
+    assert not capsys.readouterr().err

@@ -4,6 +4,7 @@ import pytest
 from common import config_with, vectors
 from filterloop.config.training import LossConfig
 from filterloop.curriculum.feasibility import require_feasible
+from filterloop.curriculum.outside import describe_unheeded
 from filterloop.errors import BadInput
 from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
 from filterloop.kernels.rl.losses import kl_estimate
@@ -100,6 +101,8 @@ def test_rloo_leaves_out_the_rollout_itself_and_those_without_a_grade():
     [
         ("{kind: gsp}", "there is no 'gsp'.*gspo"),
         ("{advantage: loo}", "there is no 'loo'.*rloo"),
+        ("{kind: 'gone.py:loss'}", "Cannot load .*gone.py:loss"),
+        (f"{{advantage: '{__file__}:group_advantage'}}", "no function or class named.*group_advantages"),
         ("{overlong_tokens: 9999}", "more than a completion's limit"),
         ("{overlong_tokens: 2, advantage: maxrl}", "makes rewards negative"),
     ],
@@ -107,3 +110,24 @@ def test_rloo_leaves_out_the_rollout_itself_and_those_without_a_grade():
 def test_an_objective_that_cannot_work_is_refused_before_the_run(loss, cause):
     with pytest.raises(BadInput, match=cause):
         require_feasible(config_with(f"train.loss={loss}"))
+
+
+def test_gspo_is_refused_for_ppo():
+    with pytest.raises(BadInput, match="gspo would average away"):
+        require_feasible(config_with("train.loss.kind=gspo", "train.algorithm=ppo"))
+
+
+def test_your_own_functions_get_neither_a_placeholder_nor_a_lone_reward(tmp_path):
+    (file := tmp_path / "own.py").write_text(
+        "def whitened(batch): return -batch.advantages / batch.advantages.std() * batch.logp\n"
+        "def z_scores(rewards): return (rewards - rewards.mean()) / rewards.std(ddof=1)\n"
+    )
+    own, logp = PolicyLoss(LossConfig(kind=f"{file}:whitened", advantage=f"{file}:z_scores")), double([-1.0])
+    own.grpo(logp.requires_grad_(), MicroBatch([Example([0], Trajectory([0]), 0.0, 0.0)]))[0].backward()
+    assert logp.grad.tolist() == [0]
+    assert own.advantages([1, None, None]).tolist() == [0, 0, 0]
+
+
+def test_an_outside_trainer_is_said_not_to_get_the_loss():
+    config = config_with("train.outside.command=train {model} {data} {output}", "train.loss.kind=cispo")
+    assert "train.loss.kind" in describe_unheeded(config)

@@ -22,7 +22,7 @@ _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 def have_equal_values(one: str, other: str) -> bool:
     """Compare plain or LaTeX arithmetic. Letters are unknowns, which are tested with two arbitrary sets of values."""
     try:
-        pairs = [(_Parser(one, trial).gathered_parameters(), _Parser(other, trial).whole()) for trial in (1, -2)]
+        pairs = [(_Parser(one, trial).whole(), _Parser(other, trial).whole()) for trial in (1, -2)]
     except (ValueError, ArithmeticError, RecursionError):
         return False
     return all(abs(a - b) <= max(abs(a), abs(b)) / 10**_AGREEING_DIGITS for a, b in pairs)
