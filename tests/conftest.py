@@ -93,14 +93,21 @@ def prefect_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def warm_shell(tmp_path_factory, prefect_server):
+def warm_shell(first_in_the_warm_store):
     """One store for all the loops that need not start cold."""
-    return Shell(tmp_path_factory.mktemp("warm"), prefect_server)
+    return first_in_the_warm_store[0]
 
 
 @pytest.fixture(scope="session")
-def smoke(warm_shell):
-    return warm_shell.run("smoke")
+def smoke(warm_shell, first_in_the_warm_store):
+    return first_in_the_warm_store[1]
+
+
+@pytest.fixture(scope="session")
+def first_in_the_warm_store(tmp_path_factory, prefect_server):
+    """`smoke` computes all its stages, whichever test comes first."""
+    shell = Shell(tmp_path_factory.mktemp("warm"), prefect_server)
+    return shell, shell.run("smoke")
 
 
 @pytest.fixture

@@ -181,6 +181,7 @@ def test_running_out_of_memory_names_the_setting_and_lowering_it_loses_no_step(t
     folder = JobFolder(broken.folder / "in-process")
     broken.job().write(folder.job)
     assert run_job(folder.job) == 1
+    gc.collect()  # A worker's exit would end its claim on the resume points.
     assert "ran out of memory. Lower train.micro_batch_tokens" in EventLog(folder.events).read_new()[-1].message
     assert broken.finish("train.micro_batch_tokens=100").graded == unbroken.graded[12:]
 

@@ -41,7 +41,7 @@ class Fsdp2:
             "mesh": self._mesh,
             "reshard_after_forward": True,
             "mp_policy": MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            "offload_rule": CPUOffloadPolicy(is_pinned) if self._offload == "all" else OffloadPolicy(),
+            "offload_policy": CPUOffloadPolicy(is_pinned) if self._offload == "all" else OffloadPolicy(),
         }
         for unit in (*decoder_layers(model), model):
             fully_shard(unit, **options)
