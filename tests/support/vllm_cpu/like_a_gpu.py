@@ -28,3 +28,5 @@ def register():
         UnquantizedFusedMoEMethod._setup_kernel = rearrange_experts_again
     utils.dispatch_cpu_unquantized_gemm = use_the_weights_themselves
     CPUWorker.sleep = lose_the_weights
+    # With these instructions, Qwen3.5's convolution would expect the packed weights that it no longer gets.
+    torch.cpu._is_avx512_bf16_supported = lambda: False
