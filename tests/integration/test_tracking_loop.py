@@ -172,10 +172,11 @@ def test_warnings_come_during_training_and_again_from_the_cache(warm_shell, smok
     assert [warning.partition(":")[0] for warning in stored] == [
         "Most completions are cut off",
         "Most groups have equal rewards",
+        "No update was made",
         "The pool is collapsing",
     ]
     cached = warm_shell.run("smoke", *settings)
     assert cached.json["rounds"][0]["warnings"] == stored
     for shown in (cached.stderr, warm_shell("status").stdout):
-        assert [shown.count(warning) for warning in stored] == [1, 1, 1]
-    assert first.stderr.count("Warning") == 3
+        assert [shown.count(warning) for warning in stored] == [1, 1, 1, 1]
+    assert first.stderr.count("Warning") == 4
