@@ -81,7 +81,7 @@ class LossConfig(Section):
         return self.model_dump(include={"kind", "advantage"}, exclude_defaults=True)
 
     @property
-    def needs_no_contrast(self) -> bool:
+    def learns_from_equal_rewards(self) -> bool:
         """Whether a group of equal rewards may still teach something."""
         return bool(self.entropy_weight or self.overlong_tokens or any(map(is_reference, (self.kind, self.advantage))))
 

@@ -182,8 +182,8 @@ def equal_rewards(tally: Tally, config: Config) -> str | None:
 def no_update(training: Tally, config: Config, *, has_updated: bool) -> str | None:
     """PPO's critic moves the policy even where all rewards are equal, but not towards anything."""
     score = "" if training.score is None else f", with a mean score of {training.score:.2f}"
-    has_learnt_anyway = config.train.algorithm == "ppo" or (has_updated and config.train.loss.needs_no_contrast)
-    if not has_learnt_anyway and training.groups and training.equal_groups == training.groups:
+    has_learnt = config.train.algorithm == "ppo" or (has_updated and config.train.loss.learns_from_equal_rewards)
+    if not has_learnt and training.groups and training.equal_groups == training.groups:
         return (
             f"{NO_UPDATE}: all {training.groups} groups {training.where} had equal rewards{score}, so there was "
             "nothing to learn. Check `reward` with `filterloop grade`, or raise train.group_size or train.temperature."

@@ -9,7 +9,7 @@ import torch
 
 from filterloop.memory.plan import MemoryPlan, plan_memory
 from filterloop.memory.workloads import Hardware, workload_of
-from filterloop.models.loading import device_of
+from filterloop.models.loading import all_gather_object, device_of
 from filterloop.models.shapes import read_shape
 from filterloop.records.jobs import LearningJob, RolloutJob, Runtime
 
@@ -38,10 +38,7 @@ def device_memory(runtime: Runtime) -> DeviceMemory:
 
 def min_over_ranks(job: RolloutJob, value: float) -> float:
     """Return the minimum of `value` over the ranks. In training, all ranks must call this."""
-    values = [value] * (count := _rank_count(job))
-    if count > 1:
-        torch.distributed.all_gather_object(values, value)
-    return min(values)
+    return min(all_gather_object(value)) if _rank_count(job) > 1 else value
 
 
 def plan_for_devices(job: RolloutJob) -> MemoryPlan:

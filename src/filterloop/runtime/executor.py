@@ -61,7 +61,7 @@ def unknown_among(*values: object) -> Unknown | None:
         if isinstance(value, Unknown):
             return value
         parts = (getattr(value, field.name) for field in fields(value)) if is_dataclass(value) else ()
-        if (found := unknown_among(*parts) if parts else None) is not None:
+        if (found := unknown_among(*parts)) is not None:
             return found
     return None
 

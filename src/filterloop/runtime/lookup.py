@@ -9,7 +9,7 @@ from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.config.section import Section
 from filterloop.errors import FilterloopError
-from filterloop.records.summary import StageSummary
+from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.runtime.reads import read_check
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, StageTask
@@ -48,10 +48,15 @@ def find_stored(
 
 def _first_start(run: Run) -> float:
     """Return when this run began, or the first of the runs that it resumes."""
+    *_, first = run.record.summary, *(summary for _, summary in _resumed_runs(run))
+    return datetime.fromisoformat(first.first_attempt_started or first.started).timestamp()
+
+
+def _resumed_runs(run: Run) -> Iterator[tuple[RunFolder, RunSummary]]:
+    """Yield the run that this one resumes, then the run that that one resumed, and so on."""
     summary = run.record.summary
     while summary.resumes and (earlier := RunFolder.named(run.home, summary.resumes)).summary_file.exists():
-        summary = earlier.summary()
-    return datetime.fromisoformat(summary.first_attempt_started or summary.started).timestamp()
+        yield earlier, (summary := earlier.summary())
 
 
 def key_before_upgrade(
@@ -77,15 +82,12 @@ def key_before_upgrade(
 
 def _stored_keys(run: Run, title: str) -> Iterator[tuple[RunFolder, Key]]:
     """Yield the stage's keys in the resumed runs, newest first. A resume may have ended before reaching the stage."""
-    name = run.record.summary.resumes
-    while name and (earlier := RunFolder.named(run.home, name)).summary_file.exists():
-        summary = earlier.summary()
+    for earlier, summary in _resumed_runs(run):
         for stage in summary.stages:
             if stage.title == title and _is_own_result(stage):
                 folder = Path(str(stage.path))
                 if (folder / KEY_FILE).exists() or not run.cache.restore(Published(folder, str(stage.mlflow_run))):
                     yield earlier, Key.read(folder)
-        name = summary.resumes
 
 
 def _is_own_result(stage: StageSummary) -> bool:

@@ -187,7 +187,7 @@ class GrpoLearner(Learner):
         return [
             Example(group.prompt, trajectory, advantage, weight, group.media)
             for trajectory, advantage, weight in zip(group.trajectories, advantages, weights, strict=True)
-            if weight and (advantage or not self._loss.needs_an_advantage)
+            if weight and (advantage or not self._loss.skips_zero_advantages)
         ]
 
     def _update(

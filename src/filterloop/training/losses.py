@@ -36,7 +36,7 @@ class PolicyLoss:
         self._estimator = ESTIMATORS.get(settings.advantage) or _users_estimator(settings.advantage)
 
     @property
-    def needs_an_advantage(self) -> bool:
+    def skips_zero_advantages(self) -> bool:
         """Whether a rollout without an advantage has no gradient, and so can be left out."""
         return self._settings.kind in POLICY_LOSSES and not (self._settings.kl_weight or self._settings.entropy_weight)
 
