@@ -12,17 +12,25 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 LEARNING_RATE = 1e-6
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LETTERS = dict(enumerate(ascii_letters, 300))
-SHAPES = {
-    "qwen2.5-3b": {
+
+
+def _qwen(width: int, mlp_width: int, layers: int, heads: int) -> dict[str, int]:
+    return {
         "vocab_size": 151936,
-        "hidden_size": 2048,
-        "intermediate_size": 11008,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 16,
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
         "num_key_value_heads": 2,
         "max_position_embeddings": 32768,
         "tie_word_embeddings": True,
-    },
+    }
+
+
+SHAPES = {
+    "qwen2.5-0.5b": _qwen(896, 4864, 24, 14),
+    "qwen2.5-1.5b": _qwen(1536, 8960, 28, 12),
+    "qwen2.5-3b": _qwen(2048, 11008, 36, 16),
     "tiny": {
         "vocab_size": 512,
         "hidden_size": 64,
