@@ -21,10 +21,10 @@ from filterloop.kernels.stats import paired_interval
 from toy.decisions import describe, saving
 from toy.savings import TRAINED_TOKEN_COSTS, savings_by_draw, with_interval
 from toy.tasks import TASKS
-from toy.trials import ARMS, MARKS, Result, Trial, decision_errors, run_trial
+from toy.trials import ABLATED_TASK, ABLATIONS, ARMS, MARKS, Result, Trial, decision_errors, run_trial
 
 SEEDS, TUNING_SEEDS = range(10), (100, 101)
-CONTROLS = ("skipping", "dynamic", "unfiltered")
+CONTROLS = ("skipping", "dynamic", "by length", "unfiltered")
 _DECISION_SEEDS = range(5)
 _SECOND_HALF, _LAST_FIFTH = MARKS >= 0.5, MARKS >= 0.8
 
@@ -106,9 +106,23 @@ def measure(pool: ProcessPoolExecutor, folder: Path, arms: list[str]) -> dict[st
         for task in TASKS:
             print(f"Running {arm} on {task}.", file=sys.stderr)
             tuning = tunings[arm][task] = tune(pool, folder, task, arm)
-            trials = [Trial(task, arm, *max(tuning, key=tuning.__getitem__), seed) for seed in SEEDS]
-            by_task[task][arm] = list(pool.map(run_trial, trials, [folder] * len(trials)))
+            by_task[task][arm] = on_every_seed(pool, folder, task, arm, max(tuning, key=tuning.__getitem__))
     return {arm: summary(arm, by_task, tunings[arm]) for arm in arms}
+
+
+def on_every_seed(pool: ProcessPoolExecutor, folder: Path, task: str, arm: str, setting: Setting) -> list[Result]:
+    return list(pool.map(run_trial, [Trial(task, arm, *setting, seed) for seed in SEEDS], [folder] * len(SEEDS)))
+
+
+def ablate(pool: ProcessPoolExecutor, folder: Path, name: str) -> dict[str, Any]:
+    tuning = tune(pool, folder, ABLATED_TASK, "adaptive")
+    setting = max(tuning, key=tuning.__getitem__)
+    changed, default = (on_every_seed(pool, folder, ABLATED_TASK, arm, setting) for arm in (name, "adaptive"))
+    differences = np.array([one.scores for one in changed]) - [one.scores for one in default]
+    return {
+        "curve_against_adaptive": paired_interval(differences.mean(1)),
+        "saving_on_adaptive": with_interval(savings_by_draw(changed, default, "tokens")),
+    }
 
 
 def decisions(pool: ProcessPoolExecutor, folder: Path, task: str) -> dict[str, Any]:
@@ -119,7 +133,7 @@ def decisions(pool: ProcessPoolExecutor, folder: Path, task: str) -> dict[str, A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arm", action="append", choices=ARMS, help="run only these, beside skipping")
+    parser.add_argument("--arm", action="append", choices=ARMS | ABLATIONS, help="run only these, beside skipping")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--keep", type=Path, help="a folder of finished trials, to go on from. Empty it after any edit")
     parser.add_argument("--json", action="store_true")
@@ -130,19 +144,29 @@ def main() -> None:
         ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool,
     ):
         (folder := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        arms = measure(pool, folder, list(dict.fromkeys(["skipping", *(options.arm or ARMS)])))
+        names = dict.fromkeys(["skipping", *(options.arm or ARMS | ABLATIONS)])
+        arms = measure(pool, folder, [name for name in names if name in ARMS])
+        ablations = {name: ablate(pool, folder, name) for name in names if name in ABLATIONS}
         scoring = {} if options.arm else {task: decisions(pool, folder, task) for task in TASKS}
     if options.json:
         of_the_default = arms.get("adaptive", {}).get("savings", {})
         headline = {
-            f"saving_vs_{control}": savings["mean"][0]
+            f"saving_vs_{control.replace(' ', '_')}": savings["mean"][0]
             for control in CONTROLS
             if (savings := of_the_default.get(f"{control}, tokens"))
         }
-        print(json.dumps(headline | {"marks": MARKS.tolist(), "arms": arms, "scoring": scoring}))
+        print(
+            json.dumps(headline | {"marks": MARKS.tolist(), "arms": arms, "ablations": ablations, "scoring": scoring})
+        )
         return
     for arm, found in arms.items():
         print_arm(arm, found)
+    for name, found in ablations.items():
+        print(
+            f"{name}, on {ABLATED_TASK} against adaptive: "
+            + "{:+.4f} ({:+.4f} to {:+.4f}) over the curve, ".format(*found["curve_against_adaptive"])
+            + "a saving of {:.2f} ({:.2f} to {:.2f})".format(*found["saving_on_adaptive"])
+        )
     for task, found in scoring.items():
         print(f"Generations to decide, on {task}: {describe(found)}")
 

@@ -27,4 +27,4 @@ def with_similarity(run: Run, data: Data) -> Stage[Data]:
     settings = config.filter.similar
     embedding = settings.embedding and fingerprint(settings.embedding, run.digests)
     inputs = {"samples": run.digests.file(samples), "similar": settings.keyed() | {"embedding": embedding}}
-    return Stage(2, inputs, compute, lambda folder: replace(data, similarity=folder / _FILE))
+    return Stage(3, inputs, compute, lambda folder: replace(data, similarity=folder / _FILE))

@@ -1,6 +1,6 @@
 """Samplers that a user might write instead of using a policy of ours."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class DynamicSampling(Loop):
     DAPO discards the surplus. Here it is trained on, which makes the control stronger.
     """
 
-    def run(self) -> Iterator[object]:
+    def run(self) -> Generator[object, None, None]:
         wanted, parts = self.config.train.prompts_per_step, []
         while True:
             groups = self.training_groups(self._rng.choice(self.pool, 2 * wanted, replace=False))
@@ -30,7 +30,7 @@ class DynamicSampling(Loop):
 class ByLength(Loop):
     """A prompt's weight is the running share of mixed groups at its length, to the power 1.5, plus 0.01."""
 
-    def run(self) -> Iterator[object]:
+    def run(self) -> Generator[object, None, None]:
         lengths = np.array([len(sample.prompt) for sample in self.problems.samples])
         shares = np.full(lengths.max() + 1, 0.5)
         while True:

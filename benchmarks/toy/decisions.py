@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from filterloop.config.loading import load_config
-from filterloop.curriculum.adaptive.policy import are_wanted, assess
+from filterloop.curriculum.adaptive.policy import assess
 from filterloop.curriculum.adaptive.waves import score_in_waves
 from filterloop.curriculum.ledger import Tally
 from filterloop.kernels.curriculum.evidence import Evidence, Feature
@@ -86,6 +86,7 @@ def _replay(features: list[Feature], rounds: list[Round], budget: float) -> tupl
         rows, columns = np.nonzero(np.arange(Round.ROLLOUTS) < taken[:, None])
         history.append(Evidence.of(rows, np.full(len(rows), one.step), one.scores[rows, columns], trained=False))
         posteriors = Posteriors(features, samples, Evidence.joined(*history), one.step)
-        decided.append(are_wanted(assess(seen_in(history[-2:], samples), posteriors, size, _CONFIG.filter.min_chance)))
+        scores = assess(seen_in(history[-2:], samples), posteriors, size, _CONFIG.filter.min_chance)
+        decided.append((scores["status"] != "too_hard") & (scores["chance_trainable"] >= 0.5))
         spent += len(rows)
     return spent / samples / len(rounds), np.array(decided)

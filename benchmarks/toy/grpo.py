@@ -9,7 +9,7 @@ from torch import Tensor
 
 from filterloop.config.training import TrainConfig
 from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
-from filterloop.kernels.rl.allocation import further_rollouts, subset_factors
+from filterloop.kernels.rl.allocation import subset_factors
 from filterloop.kernels.rl.policy_losses import LossInputs, ppo_loss
 from filterloop.records.samples import Sample
 from toy.model import Transformer, counted, encode
@@ -38,15 +38,15 @@ class Groups:
     answers: Tensor
     """[groups, rollouts, tokens]"""
     scores: np.ndarray
-    """[groups, rollouts], and NaN where a group has fewer."""
+    """[groups, rollouts]"""
 
     @property
     def lengths(self) -> np.ndarray:
-        return counted(self.answers.flatten(0, 1)).sum(1).numpy().reshape(self.scores.shape) * ~np.isnan(self.scores)
+        return counted(self.answers.flatten(0, 1)).sum(1).numpy().reshape(self.scores.shape)
 
     @property
     def are_mixed(self) -> np.ndarray:
-        return np.nanmax(self.scores, 1) > np.nanmin(self.scores, 1)
+        return np.ptp(self.scores, 1) > 0
 
     @classmethod
     def joined(cls, parts: list["Groups"]) -> "Groups":
@@ -96,19 +96,6 @@ class Learner:
         answers = torch.cat(parts).view(len(rows), rollouts, -1)
         scores = self._task.score((answers == truths[:, None]).flatten(0, 1))
         return Groups(rows, answers, scores.view(len(rows), rollouts).numpy())
-
-    def training_groups(self, problems: Problems, rows: np.ndarray) -> Groups:
-        """Groups that start small grow as the product's do."""
-        size, made = self._settings.group_size, 0
-        answers = torch.zeros(len(rows), size, problems.answers.shape[1], dtype=torch.long)
-        scores, growing = np.full((len(rows), size), np.nan), np.arange(len(rows))
-        count = self._settings.first_rollouts or size
-        while count:
-            more, places = self.sample(problems, rows[growing], count), slice(made, made + count)
-            answers[growing, places], scores[growing, places], made = more.answers, more.scores, made + count
-            wanted = np.array([further_rollouts(own, size) for own in scores[growing, :made].tolist()])
-            growing, count = growing[wanted > 0], int(wanted.max())
-        return Groups(rows, answers, scores)
 
     def learn(self, problems: Problems, groups: Groups) -> int:
         """One update. Returns the tokens of the rollouts that went through it."""

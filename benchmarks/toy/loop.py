@@ -1,6 +1,6 @@
 """The product's loop in one process: its sample order, steering, scoring plans and policies around the toy's GRPO."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -44,7 +44,7 @@ class Loop:
             self.features = list(similarity.features().values())
             self.posteriors = self._believe()
 
-    def run(self) -> Iterator[object]:
+    def run(self) -> Generator[object, None, None]:
         """Pauses after each step and each filter. It ends only if the pool does."""
         for number in count():
             yield from self.train(number)
@@ -55,7 +55,7 @@ class Loop:
 
     def train(self, number: int) -> Iterator[tuple[np.ndarray, Groups]]:
         config, train, steering = self.config, self.config.train, None
-        if self._is_adaptive and config.filter.steer:
+        if config.is_steered:
             steering = Steering(self.posteriors, self.pool, train.group_size, config.filter.explore, None)
         for planned in step_batches(self.pool, train, config.seed, number):
             rows = steering.choose(len(planned), self._rng) if steering else np.array(planned)
@@ -67,7 +67,7 @@ class Loop:
             yield rows, groups
 
     def training_groups(self, rows: np.ndarray) -> Groups:
-        groups = self.learner.training_groups(self.problems, rows)
+        groups = self.learner.sample(self.problems, rows, self.config.train.group_size)
         self.spent.generated += int(groups.lengths.sum())
         self.spent.groups += len(rows)
         self.spent.teaching_groups += int(groups.are_mixed.sum())

@@ -11,10 +11,11 @@ import numpy as np
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from filterloop.config.loading import load_config
+from filterloop.config.loading import SMALL_GROUPS, load_config
 from filterloop.files import replacing, write_text
 from filterloop.files.hashing import digest_of
 from filterloop.records.compute import Compute
+from toy.ablations import WithoutFeatures, WithoutPool, WithoutWear
 from toy.controls import ByLength, DynamicSampling
 from toy.decisions import BUDGETS, ROUNDS, Round, errors_of_plans
 from toy.grpo import Learner, Problems, pool_and_test, warm_start
@@ -22,7 +23,8 @@ from toy.loop import Loop
 from toy.model import Transformer
 from toy.tasks import TASKS
 
-_FEWER_ROLLOUTS = ("train.first_rollouts=2", "train.trained_rollouts=2")
+_SMALL_GROUPS = tuple(f"{name}={value}" for name, value in SMALL_GROUPS.items())
+_DEFAULT = ("filter.policy=adaptive", *_SMALL_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,24 @@ class Arm:
 ARMS = {
     "skipping": Arm(),
     "dynamic": Arm(loop=DynamicSampling, first_prompts=8),
-    "steering, fewer rollouts": Arm(
-        ("filter={policy: adaptive, min_chance: 0.01}", "score.budget=0", *_FEWER_ROLLOUTS), first_prompts=64
-    ),
-    "adaptive": Arm(("filter.policy=adaptive",), first_prompts=16),
+    "adaptive": Arm(_DEFAULT, first_prompts=16),
     "by length": Arm(loop=ByLength, first_prompts=16),
     "unfiltered": Arm(),
-    "skipping, fewer rollouts": Arm(("filter.policy=none", *_FEWER_ROLLOUTS), first_prompts=64),
     # Scoring the whole pool once would take more than the budget, so this arm works on a tenth of it.
     "band": Arm(("filter.policy=band", "data.limit=2000"), first_prompts=16),
-    "adaptive, ngrams": Arm(("filter.policy=adaptive", "filter.similar.embedding=ngrams"), first_prompts=16),
 }
+ABLATIONS = {
+    "no pool": Arm(_DEFAULT, WithoutPool),
+    "no wear": Arm(_DEFAULT, WithoutWear),
+    "no features": Arm(_DEFAULT, WithoutFeatures),
+    "scoring waves": Arm((*_DEFAULT, "score.plan=adaptive")),
+    "no curriculum": Arm(("filter.policy=none", *_SMALL_GROUPS)),
+    "all 4 trained": Arm((*_DEFAULT, "train.trained_rollouts=null")),
+    "groups of 8, all trained": Arm(("filter.policy=adaptive",)),
+}
+"""Each changes one thing in `adaptive`, and keeps its learning rate and its prompts per step."""
+ABLATED_TASK = "sorting"
+"""On addition, all arms are too close for a part of one to show."""
 MARKS = np.linspace(0, 1, 17)
 """The shares of the budget at which the model is tested."""
 _POOL, _TEST = 20_000, 1000
@@ -85,7 +94,7 @@ def decision_errors(task: str, learning_rate: float, seed: int, folder: Path) ->
 
     def measure() -> dict[str, Any]:
         own = ["filter.steer=false", f"data.limit={_SAMPLES_DECIDED_ON}", "train.steps=16"]
-        loop, rounds = _start(Trial(task, "adaptive", learning_rate, 16, seed), folder, *own)[0], []
+        loop, rounds = _start(Trial(task, "groups of 8, all trained", learning_rate, 16, seed), folder, *own)[0], []
         for number in range(ROUNDS):
             groups = list(loop.train(number))
             rows, steps = np.concatenate([rows for rows, _ in groups]), np.arange(loop.steps - len(groups), loop.steps)
@@ -117,12 +126,13 @@ def _run(trial: Trial, folder: Path) -> Result:
                 break
         score = float(loop.learner.sample(test, np.arange(_TEST), 1, temperature=0).scores.mean())
         points.append((score, spent.generated, trained()))
+    steps.close()
     scores, generated, charged = map(list, zip(*points, strict=True))
     return Result(scores, generated, charged, spent.teaching_groups / spent.groups)
 
 
 def _start(trial: Trial, folder: Path, *overrides: str) -> tuple[Loop, Problems]:
-    task, arm, seed = TASKS[trial.task], ARMS[trial.arm], trial.seed
+    task, arm, seed = TASKS[trial.task], (ARMS | ABLATIONS)[trial.arm], trial.seed
     weights, model = folder / f"{trial.task}-{seed}.safetensors", Transformer()
     with FileLock(weights.with_suffix(".lock")):
         if not weights.exists():

@@ -32,6 +32,8 @@ class Posteriors:
         for _ in range(2):
             self.uses = np.zeros(samples, np.int64)
             """How many groups of each sample have been learned from, or could not be graded."""
+            self.was_tried = np.zeros(samples, bool)
+            """Whether any rollout of each sample has been graded."""
             self.has_scored = np.zeros(samples, bool)
             """Whether any rollout of each sample has scored above 0."""
             self._variance = self._largest_variance = 0.0
@@ -49,6 +51,7 @@ class Posteriors:
         rows, steps, graded, total = evidence.rows, evidence.steps, evidence.graded, evidence.total
         is_used = (evidence.dissent > 0) | (graded == 0) | (evidence.trained == TRAINED_ALONE)
         np.add.at(self.uses, rows, (evidence.trained > 0) & is_used)
+        self.was_tried[rows[graded > 0]] = True
         self.has_scored[rows[total > 0]] = True
         of_the_means = float((total**2 / np.maximum(graded, 1)).sum())
         self._variance += float(evidence.squares.sum()) - of_the_means

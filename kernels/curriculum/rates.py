@@ -17,6 +17,7 @@ from filterloop.kernels.arrays import Floats, Ints
 from filterloop.kernels.curriculum.evidence import Feature
 
 _RECENT_GROUPS = 4096
+_MOST_FEATURES = 16
 _FIRST_STRENGTH, _FIRST_DRIFT = 1.0, 0.005
 _STRENGTH_LEEWAY, _DRIFT_LEEWAY = 1.0, 1.5
 """These are the standard deviations of the priors on log strength and log drift."""
@@ -67,13 +68,17 @@ class Rates:
     def fit(self, iterations: int) -> None:
         if not len(self._recent):
             return
-        design = np.hstack([feature.basis[feature.codes[self._recent["row"]]] for feature in self._features])
+        columns = [feature.basis[feature.codes[self._recent["row"]]] for feature in self._features]
+        chosen = self._most_predictive(columns)
+        design, is_used = np.hstack([columns[number] for number in chosen]), np.isin(self._owners, chosen)
+        self._coefficients[~is_used] = 0
         for _ in range(iterations):
             weights = decay_factor(_TRIALS_IN_A_PRIOR, self.drift * (self._recent["step"][-1] - self._recent["step"]))
-            self._fit_coefficients(design, weights)
-            self._fit_strength_and_drift(_prior_mean(design @ self._coefficients.astype(np.float32)), weights)
+            self._fit_coefficients(design, is_used, weights)
+            self._fit_strength_and_drift(_prior_mean(design @ self._coefficients[is_used].astype(np.float32)), weights)
         logits = np.zeros(len(self._priors))
-        for number, feature in enumerate(self._features):
+        for number in chosen:
+            feature = self._features[number]
             logits += (feature.basis @ self._coefficients[self._owners == number].astype(np.float32))[feature.codes]
         self._priors = _prior_mean(logits)
 
@@ -84,25 +89,35 @@ class Rates:
             1:
         ]
 
+    def _most_predictive(self, columns: list[NDArray[np.float32]]) -> list[int]:
+        """Return the intercept, and the features that covary most with the recent groups' rates.
+
+        Every feature has a total variance of 1, so by chance alone they would all do equally well.
+        """
+        rates = self._recent["hits"] / (self._recent["hits"] + self._recent["misses"])
+        covariances = np.array([np.linalg.norm((rates - rates.mean()) @ own) for own in columns[1:]])
+        return [0, *sorted(1 + np.argsort(-covariances, kind="stable")[:_MOST_FEATURES])]
+
     def _before_each_group(self, priors: Floats, strength: float, drift: float) -> tuple[Floats, Floats]:
         groups = self._recent
         return _shapes(priors, strength, groups["old_hits"], groups["old_misses"], drift * groups["age"])
 
-    def _fit_coefficients(self, design: NDArray[np.float32], weights: Floats) -> None:
+    def _fit_coefficients(self, design: NDArray[np.float32], is_used: NDArray[np.bool_], weights: Floats) -> None:
         """Take one step of Fisher scoring, then make MacKay's update of each feature's penalty.
 
         That climbs the marginal likelihood, which is the product of the chances that the model gave each group before
         it saw it. A feature that has not helped to predict gets a high penalty, and so coefficients near zero.
         """
-        priors = _prior_mean(design @ self._coefficients.astype(np.float32))
+        coefficients, owners = self._coefficients[is_used], self._owners[is_used]
+        priors = _prior_mean(design @ coefficients.astype(np.float32))
         shapes = self._before_each_group(priors, self.strength, self.drift)
         slope, information = slope_and_information(*shapes, self._recent["hits"], self._recent["misses"])
-        per_logit, penalties = self.strength * priors * (1 - priors), self._penalties[self._owners]
+        per_logit, penalties = self.strength * priors * (1 - priors), self._penalties[owners]
         scaled = design * (np.sqrt(weights * information) * per_logit).astype(np.float32)[:, None]
         covariance = np.linalg.inv(scaled.T @ scaled + np.diag(penalties))
-        move = covariance @ ((weights * slope * per_logit).astype(np.float32) @ design - penalties * self._coefficients)
-        self._coefficients += move / max(1, np.abs(design @ move.astype(np.float32)).max() / _LARGEST_MOVE)
-        determined = np.bincount(self._owners, 1 - penalties * covariance.diagonal())
+        move = covariance @ ((weights * slope * per_logit).astype(np.float32) @ design - penalties * coefficients)
+        self._coefficients[is_used] += move / max(1, np.abs(design @ move.astype(np.float32)).max() / _LARGEST_MOVE)
+        determined = np.bincount(owners, 1 - penalties * covariance.diagonal(), len(self._features))
         self._penalties[1:] = ((determined + 1) / (np.bincount(self._owners, self._coefficients**2) + 0.5))[1:]
 
     def _fit_strength_and_drift(self, priors: Floats, weights: Floats) -> None:

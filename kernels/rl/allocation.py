@@ -1,20 +1,8 @@
-"""Spending less within a group: how many rollouts to sample, and which of them to train on."""
-
-from collections.abc import Sequence
+"""Spending less within a group: which of its rollouts to train on."""
 
 import numpy as np
 
 from filterloop.kernels.arrays import Floats
-
-
-def further_rollouts(scores: Sequence[float | None], group_size: int) -> int:
-    """Return how many rollouts to add to a group. It doubles while its scores are all equal, and short of 1.
-
-    A success on a hard sample is worth waiting for. Waiting for a failure on an easy one costs more than it teaches.
-    """
-    graded = [score for score in scores if score is not None]
-    is_stuck = bool(graded) and max(graded) - min(graded) < 1e-9 and max(graded) < 1
-    return max(0, min(len(scores), group_size - len(scores))) if is_stuck else 0
 
 
 def subset_factors(advantages: Floats, count: int, rng: np.random.Generator) -> Floats:

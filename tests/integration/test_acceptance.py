@@ -32,7 +32,7 @@ def test_a_model_that_solves_almost_nothing_completes_unfiltered_and_stops_under
         "prompt.max_completion_tokens=48",
         "train={steps: 2, prompts_per_step: 2, group_size: 4}",
         "rounds=2",
-        "baseline.score_pool=false",
+        "filter.policy=band",
         "score.rollouts=4",
         "filter.min_samples=4",
         f"infer.engine={engine}",

@@ -42,7 +42,8 @@ def test_a_pool_far_larger_than_a_round_is_sorted_out_without_being_scored(steer
     last = ledger(steered, 1)
     unseen = [name for name in last if not last[name]["rollouts"] and not ledger(steered, 0)[name]["rollouts"]]
     assert len(unseen) > 200
-    assert sum(last[name]["kept"] == is_open(name) for name in unseen) > 0.9 * len(unseen)
+    assert sum((last[name]["status"] == "trainable") == is_open(name) for name in unseen) > 0.9 * len(unseen)
+    assert all(last[name]["kept"] for name in unseen)
     [file] = (steered.folder(1, "train") / "rollouts").iterdir()
     assert sum(is_open(row["sample_id"]) for row in rows_of(file)) > 0.8 * 8 * 4 * 4
 

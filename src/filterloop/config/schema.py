@@ -86,6 +86,12 @@ class TrainSpec(RolloutSpec):
     filter: Annotated[FilterConfig, PER_ROUND] = FilterConfig()
     select: SelectConfig = SelectConfig()
 
+    @property
+    def is_steered(self) -> bool:
+        """Whether each step draws its samples by their posteriors."""
+        can_choose = self.train.order == "shuffled" and not self.train.outside.command
+        return self.filter.policy == "adaptive" and self.filter.steer and can_choose
+
 
 class _RunSettings(Section):
     """The settings that only the orchestrator reads."""

@@ -170,11 +170,10 @@ class TrainConfig(Section):
     passes: PositiveInt = 1
     """How many times a step's rollouts are trained on."""
     group_size: PositiveInt = 8
-    """Rollouts per prompt. Only PPO can learn from 1."""
-    first_rollouts: Annotated[int, Field(ge=2)] | None = None
-    """A group [starts](training.md#fewer-rollouts) with this many, and doubles up to `group_size` while all fail."""
+    """Rollouts per prompt. Only PPO can learn from 1. If left out, [`adaptive` takes 4](adaptive.md#small-groups)."""
     trained_rollouts: Annotated[int, Field(ge=2, multiple_of=2)] | None = None
-    """GRPO trains on this many of a group's rollouts, half from each side of its mean, weighted to stand for all."""
+    """GRPO trains on [this many](training.md#fewer-rollouts) of a group, weighted to stand for all. Unset: all, or 2
+    where `adaptive` has chosen the group's size."""
     order: Literal["shuffled", "pool", "easiest-first"] = "shuffled"
     """`pool` keeps the order of the file, and later that of the filter. `easiest-first` sorts by the latest score."""
     temperature: PositiveFloat = 1.0
@@ -227,10 +226,8 @@ class TrainConfig(Section):
             raise ValueError("set epochs or steps, not both")
         if self.group_size < 2 and self.algorithm == "grpo":
             raise ValueError("GRPO compares a prompt's rollouts, so group_size must be at least 2")
-        if (self.first_rollouts or 0) > self.group_size:
-            raise ValueError("first_rollouts is more than group_size")
-        if self.algorithm == "ppo" and (self.first_rollouts or self.trained_rollouts):
-            raise ValueError("first_rollouts and trained_rollouts are for GRPO; PPO learns from every rollout")
+        if self.algorithm == "ppo" and self.trained_rollouts:
+            raise ValueError("trained_rollouts is for GRPO; PPO learns from every rollout")
         if self.schedule.warmup_steps and self.schedule.warmup_share:
             raise ValueError("set schedule.warmup_steps or schedule.warmup_share, not both")
         if self.carry.schedule and self.schedule.kind != "constant" and not self.schedule.total_steps:

@@ -19,18 +19,8 @@ media:
 train:
   steps: 150
   prompts_per_step: 8
-  group_size: 8
   learning_rate: 1e-4
   freeze_vision: true # its merger is still trained
-
-score:
-  over: all # a dropped sample can return
-  rollouts: 4
-  temperature: 1
-
-filter:
-  policy: band # keeps low < score < high
-  high: 0.95
 
 infer:
   engine: transformers

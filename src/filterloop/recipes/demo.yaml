@@ -11,22 +11,16 @@ data: # your own: a JSONL file of {"messages": [...], "answer": ...}
 
 prompt:
   system: Answer with a time span.
-  max_completion_tokens: 16
+  stop: ["."] # one sentence
+  max_completion_tokens: 32
 
 train:
   steps: 12 # per round; or `epochs`
-  prompts_per_step: 2
-  group_size: 8 # rollouts per prompt
+  prompts_per_step: 4 # with 4 rollouts each, of which a better and a worse one are trained on
   learning_rate: 1e-5
 
-score: # how each sample's difficulty is measured after a round
-  rollouts: 4
-  temperature: 1
-
 filter:
-  policy: band # keeps low < score < high
-  low: 0
-  high: 0.9
+  policy: adaptive # draws the samples whose rollouts are likely to differ, and sets aside those that are solved
 
 select:
   refuse_worse: false # true: a round that lowers the validation score is undone

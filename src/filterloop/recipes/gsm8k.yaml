@@ -17,25 +17,12 @@ prompt:
 
 train:
   steps: 30
-  prompts_per_step: 64
-  prompts_per_update: 16
-  group_size: 8
+  prompts_per_step: 128 # the default policy chooses them, and samples 4 rollouts of each
+  prompts_per_update: 32
   learning_rate: 2e-6
   loss: # DAPO's: a wider upper clip, the mean over tokens, and no KL term
     clip_high: 0.28
     average: token-mean
-
-baseline:
-  score_pool: true # the starting model already solves many problems every time; round 0 skips them
-
-score:
-  over: all # a dropped sample returns when it comes within reach, or is forgotten
-  rollouts: 8
-  temperature: 1
-
-filter:
-  policy: band # keeps the problems that are solved sometimes, but not always
-  min_samples: 64
 
 select:
   refuse_worse: true

@@ -1,4 +1,4 @@
-# Every stage of the loop on a tiny model that is built on the spot. Nothing is downloaded.
+# Time-R1's loop in miniature, on a tiny model that is built on the spot. Nothing is downloaded.
 model: generated:tiny
 rounds: 2
 reward: iou

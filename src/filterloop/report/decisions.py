@@ -147,8 +147,10 @@ def _reason_text(one: SampleRound, config: Config) -> str:
             return "it is too hard for now, since every answer so far was wrong. It can return later"
         return f"it is {one.reason.replace('_', ' ')} for now, as {differs}. It can return later"
     match one.reason:
+        case "kept" if has_posterior and one.status == "unsure":
+            return f"too little is known to drop it; {differs}"
         case "kept" if has_posterior:
-            return f"{differs}, so it {'probably ' if one.status == 'unsure' else ''}has something to teach"
+            return f"{differs}, so it has something to teach"
         case "kept" if settings.policy in _POLICIES_WITHOUT_SCORES:
             return "it was drawn at random" if settings.policy == "random" else "the policy `none` keeps every sample"
         case "kept":

@@ -1,9 +1,8 @@
 """What a rollout source gives, and a learner takes."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from filterloop.data.prompts.chat_template import common_length
 from filterloop.records.media import PromptMedium
 from filterloop.records.rollouts import FinishReason, GroupRequest, Rollout
 from filterloop.records.samples import Prompt
@@ -26,14 +25,6 @@ class Trajectory:
     def __post_init__(self) -> None:
         if any(values is not None and len(values) != len(self.token_ids) for values in (self.logprobs, self.mask)):
             raise ValueError("a trajectory's tokens, log-probabilities and mask must have one length")
-
-    def preceded_by(self, tokens: list[int]) -> "Trajectory":
-        """Put a part of the prompt in front, outside the mask, as where a group's prompts differ."""
-        if not tokens:
-            return self
-        logprobs = None if self.logprobs is None else [0.0] * len(tokens) + self.logprobs
-        mask = [False] * len(tokens) + (self.mask or [True] * len(self.token_ids))
-        return replace(self, token_ids=tokens + self.token_ids, logprobs=logprobs, mask=mask)
 
     @property
     def sampled_tokens(self) -> int:
@@ -77,10 +68,3 @@ class Group:
     trajectories: list[Trajectory]
     rollouts: list[Rollout]
     media: tuple[PromptMedium, ...] = ()
-
-    def joined(self, more: "Group") -> "Group":
-        """Add more rollouts of the same sample. An environment may have given them another prompt."""
-        shared = common_length([self.prompt, more.prompt])
-        trajectories = [one.preceded_by(group.prompt[shared:]) for group in (self, more) for one in group.trajectories]
-        rollouts = [replace(one, index=index) for index, one in enumerate(self.rollouts + more.rollouts)]
-        return Group(self.prompt[:shared], trajectories, rollouts, self.media)

@@ -85,8 +85,9 @@ class _Tokens:
         self.logprobs += logprobs or [0.0] * len(ids)
         self.has_logprobs |= logprobs is not None
 
-    def trajectory(self) -> Trajectory:
-        return Trajectory(self.ids, self.logprobs if self.has_logprobs else None, self.mask)
+    def trajectory(self, after: list[int]) -> Trajectory:
+        logprobs = [0.0] * len(after) + self.logprobs if self.has_logprobs else None
+        return Trajectory(after + self.ids, logprobs, [False] * len(after) + self.mask)
 
 
 class _Episode:
@@ -154,7 +155,7 @@ class _Episode:
         }
         return Outcome(
             replace(self._last, token_ids=self._tokens.ids, is_cut_off=is_cut_off, transcript=transcript),
-            self._tokens.trajectory().preceded_by(self.prompt.tokens[shared_tokens:]),
+            self._tokens.trajectory(after=self.prompt.tokens[shared_tokens:]),
             self._finish_reason,
             len(self.prompt.tokens),
             self._sampled,

@@ -10,11 +10,10 @@ import torch
 
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.transformers.engine import TransformersEngine
-from filterloop.kernels.rl.allocation import further_rollouts
 from filterloop.models.logprobs import completion_logprobs, untempered
 from filterloop.models.towers import expect_samples
 from filterloop.records.jobs import LearningJob
-from filterloop.records.rollouts import EPISODE_COUNTS, GroupRequest, Rollout, derive_seed, plan_training_groups
+from filterloop.records.rollouts import EPISODE_COUNTS, GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.groups import Group, Trajectory
@@ -64,8 +63,7 @@ class StepRunner:
     def requests(self, samples: list[Sample], steps_done: int) -> list[GroupRequest]:
         config = self._job.config
         seed_parts = (config.seed, self._job.round, "step", steps_done)
-        rollouts = config.train.first_rollouts or config.train.group_size
-        return list(plan_training_groups(samples, rollouts, config, seed_parts))
+        return list(plan_training_groups(samples, config.train.group_size, config, seed_parts))
 
     def sample(
         self,
@@ -77,27 +75,12 @@ class StepRunner:
         """`following` is the next step's samples, where they are known."""
         started = time.perf_counter()
         self._read_ahead([request.sample for request in requests], list(following))
-        make = partial(self._groups, self._ranks.shard(requests), steps_done)
+        make = partial(self._source.groups, self._ranks.shard(requests), steps_done)
         with self._synced.sampling(self.learner.optimizer.updates):
             groups = preemption.droppable(make) if preemption else make()
         all_groups = self._ranks.all_gather([group.rollouts for group in groups])
         rollouts = [rollout for group in all_groups for rollout in group]
         return Batch(groups, rollouts, time.perf_counter() - started, steps_done)
-
-    def _groups(self, requests: list[GroupRequest], steps_done: int) -> list[Group]:
-        """Sample this rank's groups, and add to those that began small for as long as they want more."""
-        groups, most = self._source.groups(requests, steps_done), self._job.config.train.group_size
-        while True:
-            further: dict[int, GroupRequest] = {}
-            for place, (request, group) in enumerate(zip(requests, groups, strict=True)):
-                scores = [rollout.score for rollout in group.rollouts]
-                if request.split == "train" and (count := further_rollouts(scores, most)):
-                    seed = derive_seed(request.seed, "after", len(scores))
-                    further[place] = request.model_copy(update={"rollouts": count, "seed": seed})
-            if not further:
-                return groups
-            for place, more in zip(further, self._source.groups(further.values(), steps_done), strict=True):
-                groups[place] = groups[place].joined(more)
 
     def _read_ahead(self, *steps: list[Sample]) -> None:
         if self.codec.vision:

@@ -205,6 +205,26 @@ def test_the_default_policy_stays_and_ignores_no_setting_that_was_given(tmp_path
 
 
 @pytest.mark.parametrize(
+    ("setting", "sizes"),
+    [
+        ("seed=0", (4, 2)),
+        ("train.group_size=8", (8, None)),
+        ("train.trained_rollouts=4", (8, 4)),
+        ("per_round.1.train.group_size=16", (8, None)),
+        ("per_round.1.filter.policy=none", (8, None)),
+        ("filter.policy=none", (8, None)),
+        ("filter.steer=false", (8, None)),
+        ("train.algorithm=ppo", (8, None)),
+    ],
+)
+def test_the_default_policy_takes_small_groups_where_nothing_else_is_asked_for(tmp_path, setting, sizes):
+    (mine := tmp_path / "mine.yaml").write_text("{model: m, reward: iou, data: {train: rows.jsonl}}")
+    save_config(config := load_config(str(mine), [setting]), saved := tmp_path / "saved.yaml")
+    assert (config.train.group_size, config.train.trained_rollouts) == sizes
+    assert load_config(str(saved)) == config
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         (["filter.high=0.7"], "Add `policy: band` under `filter`"),

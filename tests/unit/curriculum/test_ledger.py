@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,8 @@ from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.policies import policy_of
 from filterloop.curriculum.rules import RULES
 from filterloop.errors import BadInput
+from filterloop.kernels.curriculum.evidence import Evidence
+from filterloop.kernels.curriculum.posteriors import Posteriors
 from filterloop.records.ledger import FilterFolder, History, SampleRound, ScoreFolder
 from filterloop.records.rollouts import ROLLOUT_SCHEMA
 from filterloop.records.samples import Sample, read_ids, write_pool
@@ -105,15 +108,22 @@ def test_a_grader_that_is_down_for_a_whole_round_drops_nothing(tmp_path, policy)
     assert rounds.pool == ["a", "b"]
 
 
-def test_a_dropped_sample_returns_unseen_when_those_like_it_come_within_reach(tmp_path):
+def test_a_sample_that_was_never_tried_is_not_dropped_however_its_neighbours_do(tmp_path):
     hard, easy = [f"hard-{n}" for n in range(200)], [f"easy-{n}" for n in range(200)]
     rounds = adaptive(tmp_path, hard + easy, "filter.explore=0")
-    first = rounds.play({}, dict.fromkeys(hard[:100], [0] * 8) | dict.fromkeys(easy[:100], [0, 1] * 4))
-    assert [first[name]["status"] for name in (hard[0], hard[-1], easy[-1])] == ["too_hard", "too_hard", "trainable"]
-    assert sorted(rounds.pool) == sorted(easy)
+    ledger = rounds.play({}, dict.fromkeys(hard[:100], [0] * 8) | dict.fromkeys(easy[:100], [0, 1] * 4))
+    assert [ledger[name]["status"] for name in (hard[0], hard[-1], easy[-1])] == ["too_hard", "unsure", "trainable"]
+    assert ledger[hard[-1]]["chance_to_differ"] < 0.1
+    assert sorted(rounds.pool) == sorted(easy + hard[100:])
+
+
+def test_a_dropped_sample_returns_unseen_when_those_like_it_come_within_reach(tmp_path):
+    hard = [f"hard-{n}" for n in range(200)]
+    rounds = adaptive(tmp_path, hard, "filter.explore=0")
+    assert not rounds.play({}, dict.fromkeys(hard[:100], [0] * 8))[hard[0]]["kept"]
     for _ in range(2):
-        later = rounds.play({}, dict.fromkeys(hard[1:100], [0, 1] * 4) | dict.fromkeys(easy[:100], [1] * 8))
-    assert (later[hard[-1]]["kept"], later[hard[-1]]["rollouts"], later[easy[0]]["status"]) == (True, 0, "too_easy")
+        later = rounds.play({}, dict.fromkeys(hard[1:100], [0, 1] * 4))
+    assert (later[hard[0]]["kept"], later[hard[0]]["rollouts"]) == (True, 0)
 
 
 def test_the_pool_explores_and_never_falls_below_what_a_round_draws(tmp_path):
@@ -219,6 +229,18 @@ def test_columns_that_can_tell_samples_apart_become_features(tmp_path):
     assert list(similarity(rows(), columns=["topic"]).features()) == ["column topic", "length"]
     with pytest.raises(BadInput, match="Did you mean 'topic'"):
         similarity(rows(), columns=["topics"])
+
+
+def test_the_column_that_predicts_is_found_among_many_whatever_its_name():
+    rng = np.random.default_rng(0)
+    rows = [{f"column-{n:02}": int(value) for n, value in enumerate(rng.integers(6, size=40))} for _ in range(600)]
+    scores = np.repeat([float(row["column-39"] > 2) for row in rows], 4)
+    features, seen = similarity(rows).features(), np.arange(300).repeat(4)
+    evidence = Evidence.of(seen, 0 * seen, scores[: len(seen)], trained=True)
+    posteriors = Posteriors([*features.values()], 600, evidence, 0)
+    assert [*features][posteriors.influences().argmax()] == "column column-39"
+    assert np.count_nonzero(posteriors.influences()) == 16
+    assert np.array_equal(np.greater(*posteriors.of_scores()), scores[::4])
 
 
 def test_a_users_embedding_is_cut_to_size_or_refused():

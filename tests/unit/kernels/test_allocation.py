@@ -1,15 +1,7 @@
 import numpy as np
 import pytest
 
-from filterloop.kernels.rl.allocation import further_rollouts, subset_factors
-
-
-@pytest.mark.parametrize(
-    ("scores", "further"),
-    [([0, 0], 2), ([0.5] * 4, 3), ([0] * 7, 0), ([0, 1], 0), ([1, 1], 0), ([None, 0], 2), ([None, None], 0)],
-)
-def test_a_group_doubles_while_all_fail_alike(scores, further):
-    assert further_rollouts(scores, 7) == further
+from filterloop.kernels.rl.allocation import subset_factors
 
 
 @pytest.mark.parametrize("count", [2, 4, 8])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from common import config_with
-from filterloop.curriculum.adaptive.waves import score_in_waves
+from filterloop.curriculum.adaptive.waves import budget, score_in_waves
 from filterloop.kernels.curriculum.evidence import Evidence, category, quantile_codes, quantity
 from filterloop.kernels.curriculum.posteriors import Posteriors
 from filterloop.kernels.curriculum.rates import chance_of_only_hits, decay_factor, log_likelihood, slope_and_information
@@ -167,6 +167,18 @@ def test_waves_go_where_the_doubt_is_and_keep_to_their_budget(rng):
     assert (asked[:300].sum(), asked.sum()) == (0, 400)
     assert ask_in_waves(Posteriors([], 300, known, step=0), rates[:300], 403, rng).sum() == 0
     assert ask_in_waves(Posteriors([], 600, known, step=0), rates, 403, rng, "filter.max_samples=50").sum() == 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "rollouts"),
+    [("seed=0", 0), ("score.budget=9", 9)]
+    + [
+        (one, 20)
+        for one in ("filter.steer=false", "train.order=pool", "score.plan=adaptive", "baseline.score_pool=true")
+    ],
+)
+def test_a_steered_loop_scores_nothing_unless_it_is_asked_to(setting, rollouts):
+    assert budget(config_with("filter.policy=adaptive", setting), 100) == rollouts
 
 
 def test_a_sample_that_cannot_be_graded_is_asked_once(rng):

@@ -270,8 +270,8 @@ def test_ranks_listen_only_on_loopback_and_do_not_outlive_one_that_dies(training
     assert "continues after step 2 of 4" in broken.notices
 
 
-def test_groups_that_grow_and_are_trained_in_part_resume_on_two_ranks_as_on_one(training):
-    settings = (COMPARABLE, "train={group_size: 8, first_rollouts: 2, trained_rollouts: 2}", AFTER_EVERY_STEP)
+def test_groups_that_are_trained_in_part_resume_on_two_ranks_as_on_one(training):
+    settings = (COMPARABLE, "train={group_size: 8, trained_rollouts: 2}", AFTER_EVERY_STEP)
     unbroken, broken = training(*settings).finish(), training(*settings, processes=2)
     broken.interrupt(signal.SIGKILL, "report", skip=2)
     assert_ends_like(broken.finish(), unbroken)

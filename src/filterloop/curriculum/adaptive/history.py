@@ -19,7 +19,7 @@ from filterloop.records.rollouts import Rollout, derive_seed
 from filterloop.records.samples import Sample, places_of
 from filterloop.records.stored import read_table, write_table
 
-POSTERIOR_VERSION = 1
+POSTERIOR_VERSION = 2
 """Cache keys hold this. Raise it whenever a change to the posteriors, the steering or the waves changes a result."""
 
 

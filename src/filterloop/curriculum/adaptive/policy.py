@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from filterloop.config.curriculum import FilterConfig
 from filterloop.config.schema import Config
@@ -71,7 +70,7 @@ class AdaptivePolicy(PosteriorPolicy):
     """The posterior also chooses the pool, and each training step's samples."""
 
     def steering(self, history: History) -> History | None:
-        return history if self.config.filter.steer and self.config.train.order == "shuffled" else None
+        return history if self.config.is_steered else None
 
     def train_inputs(self, digest: Digest, history: History) -> Inputs:
         drawing = self.config.filter.model_dump(include={"explore", "keep_source_shares"})
@@ -102,7 +101,8 @@ def assess(seen: pd.DataFrame, posteriors: Posteriors, group_size: int, min_chan
             ("broken", seen["status"] == "broken"),
             ("too_hard", was_only_wrong),
             ("trainable", trainable >= SURE),
-            ("unsure", trainable > 1 - SURE),
+            # Its neighbours may make a sample unlikely to be drawn, but only its own rollouts can drop it.
+            ("unsure", (trainable > 1 - SURE) | ~posteriors.was_tried),
             ("too_hard", score < 0.5),
         ],
         "too_easy",
@@ -118,10 +118,6 @@ def assess(seen: pd.DataFrame, posteriors: Posteriors, group_size: int, min_chan
     )
 
 
-def are_wanted(scores: pd.DataFrame) -> NDArray[np.bool_]:
-    return np.asarray(scores["status"].isin(["trainable", "unsure"]) & (scores["chance_trainable"] >= 0.5))
-
-
 def fewest_samples(config: Config) -> int:
     """Return the smallest pool with which a round need use no sample twice."""
     return max((config.train.steps or 1) * config.train.prompts_per_step, config.filter.min_samples)
@@ -131,8 +127,8 @@ def choose_pool(
     scores: pd.DataFrame, sources: Ints | None, settings: FilterConfig, fewest: int, rng: np.random.Generator
 ) -> pd.DataFrame:
     """Return `kept` and `reason` for each row of `assess`'s table. With `sources`, each keeps its share."""
-    status, is_wanted = scores["status"], are_wanted(scores)
-    is_usable = (status != "broken").to_numpy()
+    status = scores["status"]
+    is_wanted, is_usable = status.isin(["trainable", "unsure"]).to_numpy(), (status != "broken").to_numpy()
     wanted = int(is_wanted.sum())
     size = max(math.ceil(wanted / (1 - settings.explore)), fewest)
     size = min(size, settings.max_samples or size, int(is_usable.sum()))

@@ -24,7 +24,6 @@ from filterloop.records.stored import read_table, write_table
 
 NGRAMS = "ngrams"
 _MOST_CLASSES = 24
-_MOST_COLUMNS = 16
 _DIMENSIONS = 192
 _TEXTS_AT_A_TIME = 256
 _TEXTS_FOR_A_VOCABULARY = 20_000
@@ -49,7 +48,7 @@ class Similarity:
             is_numeric = all(value is None or _is_a_quantity(value) for value in values)
             codes = quantile_codes(np.array(values, float), _MOST_CLASSES) if is_numeric else _common_values(values)
             is_new = not any(np.array_equal(codes, known) for known in (*categories.values(), *quantities.values()))
-            if codes.any() and is_new and (settings.columns or len(categories) + len(quantities) < _MOST_COLUMNS + 2):
+            if codes.any() and is_new:
                 (quantities if is_numeric else categories)[f"column {name}"] = codes
         vectors = standardised_vectors(_embed(texts, settings.embedding), _DIMENSIONS) if settings.embedding else None
         return cls(pa.array([sample.id for sample in samples], pa.string()), categories, quantities, vectors)
