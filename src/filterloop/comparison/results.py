@@ -5,12 +5,13 @@ from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pandas as pd
 
 from filterloop.comparison.arms import charges
 from filterloop.errors import StageFailed
-from filterloop.kernels.stats import Curve, compute_to_reach, mean_curve, seeds_and_samples_interval
-from filterloop.records.comparison import Arm, ArmRun, Comparison, Difference
+from filterloop.kernels.stats import Curve, compute_to_reach, mean_curve, paired_interval, seeds_and_samples_interval
+from filterloop.records.comparison import Arm, ArmRun, Comparison, Difference, Saving
 from filterloop.records.compute import Compute, Measure
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RunSummary
@@ -45,6 +46,7 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
                 difference=judged_difference(*seeds_and_samples_interval(scores[0] - scores[number]))
                 if number
                 else None,
+                saving=_saving(curves[0], curves[number]) if number else None,
                 runs=arm_runs,
             )
         )
@@ -71,6 +73,20 @@ def _curve(run: RunSummary, measure: Measure) -> Curve | None:
     points += [(spent.cost(measure), row.validation) for spent, row in zip(charges(run), run.rounds, strict=True)]
     known = [(compute, score) for compute, score in points if score is not None]
     return [compute for compute, _ in known], list(accumulate((score for _, score in known), max))
+
+
+def _saving(own: Sequence[Curve | None], control: Sequence[Curve | None]) -> Saving | None:
+    """Compare, seed by seed, the compute to the highest score that both arms reach. None if one never improves."""
+    ratios = []
+    for pair in zip(own, control, strict=True):
+        curves = [np.array(curve) for curve in pair if curve]
+        target = min((scores[-1] for _, scores in curves), default=0)
+        needed = [compute_to_reach(compute, scores, target) or 0 for compute, scores in curves]
+        if len(needed) < 2 or not all(needed):
+            return None
+        ratios.append(needed[1] / needed[0])
+    mean, low, high = np.exp(paired_interval(np.log(ratios)))
+    return Saving(mean=mean, low=low, high=high)
 
 
 def _arm_run(seed: int, run: RunSummary) -> ArmRun:

@@ -25,6 +25,14 @@ class Difference(Record):
     verdict: Literal["better", "worse", "no measurable difference"]
 
 
+class Saving(Record):
+    """How many times as much compute a control needs as the config does, with its 95% CI."""
+
+    mean: float
+    low: float
+    high: float
+
+
 class Arm(Record):
     name: str
     test: float
@@ -32,6 +40,7 @@ class Arm(Record):
     """The mean over seeds."""
     compute_to_target: float | None
     difference: Difference | None
+    saving: Saving | None = None
     runs: list[ArmRun]
 
 

@@ -49,6 +49,11 @@ def closing_lines(comparison: Comparison) -> list[str]:
         found = arm.difference
         interval = f"{found.mean:+.3f}; 95% interval {found.low:+.3f} to {found.high:+.3f}"
         lines.append(f"{_name(own)} against {_name(arm)}: {found.verdict} ({interval}).")
+        if saving := arm.saving:
+            lines.append(
+                f"  For the same validation score, {_name(arm)} needs {saving.mean:.2f} times the compute "
+                f"(95% interval {saving.low:.2f} to {saving.high:.2f})."
+            )
         if abs((share := arm.compute.cost(comparison.by) / own.compute.cost(comparison.by)) - 1) > _COMPUTE_TOLERANCE:
             stops = (run.stop_reason for run in arm.runs if run.stop_reason)
             cause = next(stops, "Its scoring and its steps do not divide more finely.")

@@ -6,6 +6,7 @@ from scipy import stats
 
 from common import config_with
 from filterloop.comparison.arms import Allowance, charges, control_arms
+from filterloop.comparison.results import _saving
 from filterloop.errors import BadInput
 from filterloop.kernels.stats import compute_to_reach, mean_curve, seeds_and_samples_interval
 from filterloop.records.compute import Compute
@@ -56,15 +57,29 @@ def test_an_arm_pays_for_the_scoring_that_a_later_round_used_and_no_other():
 
 def test_a_control_runs_until_it_has_spent_as_much():
     own, config = summary((60, 100, 100, 200), (30, 100, 100, 0)), config_with("train.steps=10")
-    cheap, allowance = (60, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False)
+    cheap, allowance = (60, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False, own_group_size=4)
     assert allowance.next_round(summary(cheap), config, 60) == ["rounds=2"]
     assert "per_round.2.train.steps=5" in allowance.next_round(summary(cheap, cheap), config, 60)
     assert allowance.next_round(summary(cheap, cheap, (60, 50, 49, 0)), config, 60) is None
     assert allowance.next_round(summary((60, 100, 100, 700)), config, 60) is None
 
-    copying = Allowance(own, "tokens", copies_pool_sizes=True)
+    copying = Allowance(own, "tokens", copies_pool_sizes=True, own_group_size=4)
     assert copying.first_overrides() == ["filter.max_samples=60"]
     assert copying.next_round(summary(), config, 60) == ["rounds=1", "per_round.0.filter.max_samples=30"]
+
+
+def test_a_control_with_larger_groups_does_not_overspend_in_its_first_round():
+    allowance = Allowance(summary((60, 100, 100, 0)), "tokens", copies_pool_sizes=False, own_group_size=4)
+    config = config_with("train={steps: 10, group_size: 8}")
+    assert "per_round.0.train.steps=5" in allowance.next_round(summary(), config, 60)
+
+
+def test_a_saving_pairs_the_seeds_at_the_highest_score_that_both_reach():
+    own = [([0, 10, 20], [0, 0.4, 0.6]), ([0, 10], [0.1, 0.3])]
+    control = [([0, 20], [0, 0.4]), ([0, 80, 160], [0.1, 0.3, 0.5])]
+    interval = np.exp(stats.ttest_1samp(np.log([2, 8]), 0).confidence_interval())
+    assert [*dict(_saving(own, control)).values()] == pytest.approx([4, *interval])
+    assert _saving(own, [control[0], ([0, 80], [0.1, 0.1])]) is _saving(own, [None, None]) is None
 
 
 def test_controls_replace_the_policy_in_every_round_and_are_checked_first():
