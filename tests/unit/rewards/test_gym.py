@@ -162,6 +162,11 @@ def test_partial_credit_is_rewarded_but_only_full_marks_score(grader):
     assert [(grade.reward, grade.score) for grade in grades] == [(1, 1), (0.1, 0), (0, 0)]
 
 
+@pytest.mark.parametrize("task", ["letter_counting", "chain_sum"])
+def test_a_wrong_answer_earns_nothing_for_containing_the_right_one(grader, task):
+    assert rewards(grader, with_entry(task, answer="14", metadata={}), "14", "2148", "13 or 14") == [1, 0, 0]
+
+
 def test_a_reply_is_never_run_as_code(grader):
     sample = with_entry("string_insertion", answer="AB", metadata={})
     assert (

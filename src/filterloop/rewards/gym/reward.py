@@ -33,7 +33,7 @@ class GymOptions(Section):
 
 
 class GymReward(ServiceReward):
-    version = 1
+    version = 2
     options: GymOptions
     right_or_wrong = True
     columns = (ENTRY_COLUMN,)

@@ -96,5 +96,8 @@ def score(task: str, grader: Any, answer: str, entry: Entry) -> float:
             # These graders compare tuples, which JSON has made lists.
             entry = entry | {"metadata": metadata | {"output": tuple(map(tuple, metadata["output"]))}}
     # A stated answer has lost the white space around it, which some graders expect.
-    is_the_same = isinstance(entry["answer"], str) and answer == entry["answer"].strip()
-    return float(grader.score_answer(entry["answer"] if is_the_same else answer, entry))
+    reference = entry["answer"].strip() if isinstance(entry["answer"], str) else ""
+    credit = float(grader.score_answer(entry["answer"] if reference and answer == reference else answer, entry))
+    # Many graders pay for containing the reference, as 184 contains 4. That trains a model to write long numbers.
+    only_contains_it = reference and credit < FULL_MARKS and reference.replace(",", "") in answer.replace(",", "")
+    return 0.0 if only_contains_it else credit
