@@ -1,6 +1,6 @@
 """What the posteriors are fitted to: statistics of groups of rollouts, and the samples' features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -55,6 +55,12 @@ class Evidence:
     @classmethod
     def empty(cls) -> Self:
         return cls.of(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), trained=False)
+
+    def rescaled(self, low: float, high: float) -> Self:
+        """Map scores from `low` to `high` onto 0 to 1."""
+        total = (self.total - low * self.graded) / (high - low)
+        squares = (self.squares - 2 * low * self.total + low**2 * self.graded) / (high - low) ** 2
+        return replace(self, total=np.clip(total, 0, self.graded), squares=np.clip(squares, 0, self.graded))
 
 
 @dataclass(frozen=True)

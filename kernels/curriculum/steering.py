@@ -75,9 +75,13 @@ class Steering:
         self._groups = self._groups_at_last_fit = 0
         self._priorities = self._priorities_of(self._pool)
 
-    def choose(self, count: int, rng: np.random.Generator) -> Ints:
+    def weights(self) -> Floats:
+        """Return each sample's share of the draws, in the order of the pool's rows."""
         even = self._explore / len(self._pool)
-        weights = (1 - self._explore) * self._priorities / self._priorities.sum() + even
+        return np.asarray((1 - self._explore) * self._priorities / self._priorities.sum() + even)
+
+    def choose(self, count: int, rng: np.random.Generator) -> Ints:
+        weights = self.weights()
         return self._pool[highest(weights / rng.standard_exponential(len(weights)), count, rng, self._sources)]
 
     def observe(self, step: Evidence) -> None:

@@ -1,13 +1,12 @@
-"""The features by which samples are alike: source, length, columns, and the text itself."""
+"""The stored features by which a run's samples are alike: source, length, columns, and the text itself."""
 
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +14,15 @@ from numpy.typing import NDArray
 
 from filterloop import heartbeat, plugins
 from filterloop.config.curriculum import SimilarConfig
-from filterloop.errors import BadInput, did_you_mean
+from filterloop.curriculum.adaptive.features import classes_of, features_of, plain_columns
+from filterloop.errors import BadInput
 from filterloop.kernels.arrays import Ints
-from filterloop.kernels.curriculum.evidence import Feature, category, quantile_codes, quantity, standardised_vectors
+from filterloop.kernels.curriculum.evidence import Feature, standardised_vectors
 from filterloop.records.jobs import JobFolder, SimilarityJob
 from filterloop.records.samples import Sample, message_text, read_samples
 from filterloop.records.stored import read_table, write_table
 
 NGRAMS = "ngrams"
-_MOST_CLASSES = 24
 _DIMENSIONS = 192
 _TEXTS_AT_A_TIME = 256
 _TEXTS_FOR_A_VOCABULARY = 20_000
@@ -42,14 +41,8 @@ class Similarity:
     def of(cls, samples: Sequence[Sample], settings: SimilarConfig) -> Self:
         samples = sorted(samples, key=lambda sample: sample.id)
         texts = ["\n".join(map(message_text, sample.messages)) for sample in samples]
-        categories = {"source": np.unique([sample.source or "" for sample in samples], return_inverse=True)[1]}
-        quantities = {"length": quantile_codes(np.array([len(text) for text in texts], float), _MOST_CLASSES)}
-        for name, values in _columns(samples, settings.columns).items():
-            is_numeric = all(value is None or _is_a_quantity(value) for value in values)
-            codes = quantile_codes(np.array(values, float), _MOST_CLASSES) if is_numeric else _common_values(values)
-            is_new = not any(np.array_equal(codes, known) for known in (*categories.values(), *quantities.values()))
-            if codes.any() and is_new:
-                (quantities if is_numeric else categories)[f"column {name}"] = codes
+        columns = plain_columns([sample.columns for sample in samples], settings.columns, "filter.similar.columns")
+        categories, quantities = classes_of([sample.source or "" for sample in samples], list(map(len, texts)), columns)
         vectors = standardised_vectors(_embed(texts, settings.embedding), _DIMENSIONS) if settings.embedding else None
         return cls(pa.array([sample.id for sample in samples], pa.string()), categories, quantities, vectors)
 
@@ -63,8 +56,7 @@ class Similarity:
 
     @cached_property
     def _features(self) -> dict[str, Feature]:
-        found = {name: category(_fewer(codes)) for name, codes in self.categories.items() if codes.any()}
-        found |= {name: quantity(codes) for name, codes in self.quantities.items() if codes.any()}
+        found = features_of(self.categories, self.quantities)
         return found if self.vectors is None else found | {"text": Feature(np.arange(len(self.ids)), self.vectors)}
 
     def write(self, path: Path) -> None:
@@ -86,48 +78,6 @@ class Similarity:
         if "vector" in table.column_names:
             vectors = table["vector"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
         return cls(table["id"].combine_chunks(), codes("category/"), codes("quantity/"), vectors)
-
-
-def _columns(samples: Sequence[Sample], wanted: Sequence[str] | None) -> dict[str, list[Any]]:
-    """Return the columns with plain values. A nested column is named as in `extra_info.level`."""
-
-    def leaves(columns: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in columns.items():
-            if isinstance(value, dict):
-                yield from leaves(value, f"{prefix}{name}.")
-            elif isinstance(value, str | int | float):
-                yield prefix + name, value
-
-    found: dict[str, list[Any]] = {}
-    for row, sample in enumerate(samples):
-        for name, value in leaves(sample.columns, ""):
-            if name not in found:
-                found[name] = [None] * len(samples)
-            found[name][row] = value
-    for name in wanted or ():
-        if name not in found:
-            raise BadInput(
-                f"filter.similar.columns: no training row has text or a number in {name!r}. {did_you_mean(name, found)}"
-            )
-    return {name: found[name] for name in sorted(found if wanted is None else wanted)}
-
-
-def _is_a_quantity(value: object) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max)
-
-
-def _common_values(values: list[Any]) -> Ints:
-    """Values that are rare, as a sample's own id is, share the code 0."""
-    counts = Counter(map(str, values))
-    common = sorted((value for value in counts if counts[value] > 1), key=lambda value: (-counts[value], value))
-    codes = {value: code for code, value in enumerate(sorted(common[:_MOST_CLASSES]), 1)}
-    return np.unique([codes.get(str(value), 0) for value in values], return_inverse=True)[1]
-
-
-def _fewer(codes: Ints) -> Ints:
-    """Merge all but the largest classes into one."""
-    places = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
-    return np.minimum(places, 4 * _MOST_CLASSES)[codes]
 
 
 def _embed(texts: list[str], embedding: str) -> NDArray[np.float32]:
