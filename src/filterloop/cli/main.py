@@ -11,12 +11,12 @@ import click
 from filterloop.cli.check import check
 from filterloop.cli.compare import compare
 from filterloop.cli.completion import add_completion, completion
-from filterloop.cli.configs import init, schema
 from filterloop.cli.evaluate import evaluate
 from filterloop.cli.export import export
 from filterloop.cli.filter import filter_
 from filterloop.cli.gc import gc
 from filterloop.cli.grade import grade
+from filterloop.cli.init import init, schema
 from filterloop.cli.inspect import inspect
 from filterloop.cli.logs import logs
 from filterloop.cli.options import WANTS_TRACEBACK
