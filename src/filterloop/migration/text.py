@@ -58,7 +58,7 @@ def _block(conversion: Conversion, entries: list[tuple[list[str], str, Any]], de
             yield from _block(conversion, members, depth + 1)
             continue
         first, *rest = (f"{indent}{line}" if line else "" for line in _entry(name, value).splitlines())
-        origin = ", ".join(conversion.origins[key]) or f"as in {conversion.system.title}"
+        origin = ", ".join(conversion.origins[key]) or f"from {conversion.system.title}'s defaults"
         if key == "filter.policy":
             yield from [*_comment(conversion.system.curriculum, indent), first]
         elif rest or len(f"{first} # {origin}") > _WIDTH:
