@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
@@ -21,7 +22,7 @@ from filterloop.records.jobs import JobFolder, OutsideJob
 from filterloop.records.outside import JOB_VARIABLE, OutsideFolder, append_rollouts
 from filterloop.records.rollouts import Rollout
 from filterloop.records.samples import Message, Sample, message_text, read_ids, read_samples
-from filterloop.rewards.attempts import Attempt, Transcript
+from filterloop.rewards.attempts import Attempt, TrainerState, Transcript
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, Grade, require_enough_grades
 from filterloop.rewards.models import ModelsInAChild
@@ -60,6 +61,8 @@ class Round:
         trainer_state: Any = None,
         environments: Sequence[object] | None = None,
         prompts: Sequence[str | list[Message]] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        log_extra: Callable[[str, list[Any]], None] | None = None,
         **others: Any,
     ) -> list[float | None]:
         """The config's reward, as a TRL reward function. A completion that cannot be graded gets None.
@@ -77,6 +80,9 @@ class Round:
         if environments:
             states = zip(environments, prompts or [""] * len(environments), strict=True)
             groups = [(sample, [self._within(sample, one, *next(states)) for one in group]) for sample, group in groups]
+        known = {name: value for name in vars(TrainerState()) if (value := getattr(trainer_state, name, None))}
+        state = TrainerState(**known)
+        groups = [(sample, [replace(one, trainer_state=state) for one in group]) for sample, group in groups]
         rollouts = [
             self._rollout(sample, index, step, attempt, grade)
             for (sample, group), grades in zip(groups, self._grader.grade_all(groups), strict=True)
@@ -87,6 +93,8 @@ class Round:
             require_enough_grades(self._errors.elements(), self._job.config.grading)
             self._errors.clear()
         append_rollouts(self._file, rollouts)
+        if log_metric and log_extra:
+            _pass_on_logs(rollouts, log_metric, log_extra)
         self._scores += [rollout.score for rollout in rollouts if rollout.score is not None]
         return list(map(self._without_the_environments, rollouts))
 
@@ -142,3 +150,14 @@ class Round:
             **vars(grade),
             **(attempt.transcript.columns() if attempt.transcript else {}),
         )
+
+
+def _pass_on_logs(
+    rollouts: Sequence[Rollout], log_metric: Callable[[str, float], None], log_extra: Callable[[str, list[Any]], None]
+) -> None:
+    for rollout in rollouts:
+        for name, value in rollout.metrics.items():
+            log_metric(f"logged/{name}", value)
+    extras = [json.loads(rollout.extras or "{}") for rollout in rollouts]
+    for name in dict.fromkeys(name for own in extras for name in own):
+        log_extra(name, [own.get(name) for own in extras])

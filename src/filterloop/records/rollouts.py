@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -106,6 +106,10 @@ class Rollout:
     failed_calls: int | None = None
     observation_tokens: int | None = None
     """The tokens between the policy's turns. They count towards the token limit, and are not trained on."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The numbers that the user's rewards have logged for it or for its group."""
+    extras: str | None = None
+    """The columns that the user's rewards have logged for it, as a JSON object."""
 
 
 ROLLOUT_SCHEMA = pa.schema(
@@ -133,6 +137,8 @@ ROLLOUT_SCHEMA = pa.schema(
         "tool_calls": pa.int32(),
         "failed_calls": pa.int32(),
         "observation_tokens": pa.int32(),
+        "metrics": pa.map_(pa.string(), pa.float64()),
+        "extras": pa.string(),
     }
 )
 
@@ -142,4 +148,5 @@ def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
 
 
 def read_rollouts(path: Path) -> list[Rollout]:
-    return [Rollout(**row | {"parts": dict(row["parts"])}) for row in read_table(path).to_pylist()]
+    rows = read_table(path).to_pylist()
+    return [Rollout(**row | {name: dict(row.get(name) or ()) for name in ("parts", "metrics")}) for row in rows]

@@ -40,6 +40,18 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' `TrainerState` that tell how far training is. Importing that one takes seconds.
+
+    Outside training it has these defaults, so that the scores of all checkpoints can be compared.
+    """
+
+    global_step: int = 0
+    max_steps: int = 1
+    epoch: float = 0.0
+
+
+@dataclass(frozen=True)
 class Attempt:
     """A completion to be graded. In an episode it is the policy's last reply, without its tool calls."""
 
@@ -52,6 +64,7 @@ class Attempt:
     retagged: str | None = None
     """The text with its reasoning in `<think>` tags, if the model marks reasoning in another way."""
     transcript: Transcript | None = None
+    trainer_state: TrainerState = TrainerState()
 
     @classmethod
     def stored(cls, row: Mapping[str, Any]) -> Self:

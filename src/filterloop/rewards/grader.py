@@ -22,12 +22,13 @@ from filterloop.rewards.attempts import Attempt, GradingGroup
 from filterloop.rewards.builtin import builtin_reward, is_shaping
 from filterloop.rewards.functions import load_reward
 from filterloop.rewards.grades import Grade, Value, Values, combine, part_names
+from filterloop.rewards.logged import Logged, RewardLog
 from filterloop.rewards.models import RewardModels
 from filterloop.rewards.services import ServiceReward
 
 _Request = tuple[int, Sample, Sequence[Attempt]]
-_Reply = list[float | None] | str
-"""A reward function's values, or an error message."""
+_Reply = list[tuple[float | None, Logged]] | str
+"""A reward function's values with what it has logged, or an error message."""
 Calls = list[Future[list[Value]]]
 """The calls that together give one part's values for a group."""
 
@@ -181,7 +182,10 @@ class Grader:
         heartbeat.beat()
         if isinstance(reply, str):
             return [Value(None, reply)] * len(attempts)
-        return [Value(None, _NOT_FINITE) if number and math.isnan(number) else Value(number) for number in reply]
+        return [
+            Value(None, _NOT_FINITE, logged=logged) if number and math.isnan(number) else Value(number, logged=logged)
+            for number, logged in reply
+        ]
 
     def _is_the_only_task_reward(self, part: int, sample: Sample) -> bool:
         return [one for one in self._parts if one.grades(sample.source) and not is_shaping(one)] == [self._parts[part]]
@@ -228,7 +232,8 @@ def _load_functions(parts: dict[int, RewardPart]) -> Callable[[_Request], _Reply
     def answer(request: _Request) -> _Reply:
         part, sample, attempts = request
         try:
-            return functions[part](sample, attempts)
+            numbers = functions[part](sample, attempts, log := RewardLog())
+            return list(zip(numbers, log.by_rollout(len(attempts)), strict=True))
         except Exception as error:
             # These errors are how a built-in reward says that it cannot grade, so they get no traceback.
             if not plugins.is_reference(parts[part].name) and isinstance(error, ValueError | TimeoutError):

@@ -1,12 +1,15 @@
 """Combines the reward functions' values into a rollout's reward and task score, and checks the failure rate."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from filterloop.config.task import GradingConfig, RewardPart
 from filterloop.errors import BadInput, StageFailed
 from filterloop.rewards.builtin import builtin_reward, is_shaping
+from filterloop.rewards.logged import Logged
 
 _ROUNDING_SLACK = 1e-6
 
@@ -22,6 +25,7 @@ class Value:
     error: str | None = None
     score: float | None = None
     """A reward model's number, calibrated to lie between 0 and 1."""
+    logged: Logged | None = field(default=None, compare=False)
 
 
 Values = list[list[Value]]
@@ -34,6 +38,8 @@ class Grade:
     reward: float | None
     score: float | None
     error: str | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    extras: str | None = None
 
 
 def part_names(parts: Sequence[RewardPart]) -> list[str]:
@@ -56,13 +62,23 @@ def combine(parts: Sequence[RewardPart], values: Sequence[Sequence[Value]]) -> l
         known = [(part, value.number, value.score) for part, _, value in used if value.number is not None]
         task = [(part.weight, _as_score(part, number, own)) for part, number, own in known if not is_shaping(part)]
         gaps = [f"{name}: {value.error or 'it returned no value'}" for _, name, value in used if value.number is None]
+        logged = _logged_in(row)
         if gaps or not task:
-            grades.append(Grade(numbers, None, None, gaps[0] if gaps else "no task reward returned a value"))
+            grades.append(Grade(numbers, None, None, gaps[0] if gaps else "no task reward returned a value", *logged))
             continue
         reward = sum(part.weight * number for part, number, _ in known if not part.score_only)
         score = sum(weight * score for weight, score in task) / sum(weight for weight, _ in task)
-        grades.append(Grade(numbers, reward, score, None))
+        grades.append(Grade(numbers, reward, score, None, *logged))
     return grades
+
+
+def _logged_in(values: Iterable[Value]) -> tuple[dict[str, float], str | None]:
+    """Return one rollout's metrics, and its extras as JSON. A name that several parts log has the last one's value."""
+    metrics, extras = dict[str, float](), dict[str, Any]()
+    for logged in filter(None, (value.logged for value in values)):
+        metrics |= logged.metrics
+        extras |= logged.extras
+    return metrics, json.dumps(extras) if extras else None
 
 
 def _as_score(part: RewardPart, number: float, calibrated: float | None) -> float:

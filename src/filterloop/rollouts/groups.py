@@ -7,7 +7,7 @@ from filterloop.data.prompts.chat_template import common_length
 from filterloop.records.media import PromptMedium
 from filterloop.records.rollouts import FinishReason, GroupRequest, Rollout
 from filterloop.records.samples import Prompt
-from filterloop.rewards.attempts import Attempt, GradingGroup
+from filterloop.rewards.attempts import Attempt, GradingGroup, TrainerState
 from filterloop.rewards.grades import Values
 
 
@@ -64,9 +64,9 @@ class UngradedGroup:
     values: Values = field(default_factory=list)
     """What the reward functions have given an episode's group, while its environments were still as it left them."""
 
-    @property
-    def to_grade(self) -> GradingGroup:
-        return self.request.sample, [outcome.attempt for outcome in self.outcomes if not outcome.error]
+    def to_grade(self, state: TrainerState) -> GradingGroup:
+        attempts = [replace(outcome.attempt, trainer_state=state) for outcome in self.outcomes if not outcome.error]
+        return self.request.sample, attempts
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from filterloop.records.jobs import RolloutJob
 from filterloop.records.rollouts import FinishReason, GroupRequest, derive_seed
 from filterloop.records.samples import Message, Prompt, Sample, with_observation
 from filterloop.rewards.answers.tags import without_reasoning
-from filterloop.rewards.attempts import Attempt, Transcript
+from filterloop.rewards.attempts import Attempt, TrainerState, Transcript
 from filterloop.rewards.grader import Grader
 from filterloop.rollouts.episodes import Episode, Generation, Turn
 from filterloop.rollouts.groups import Outcome, Trajectory, UngradedGroup
@@ -31,7 +31,7 @@ class MultiTurn:
         self.turns = TurnCodec(codec)
         self.toolbox = Toolbox(job.config)
 
-    def group(self, request: GroupRequest) -> Episode[UngradedGroup]:
+    def group(self, request: GroupRequest, state: TrainerState) -> Episode[UngradedGroup]:
         if request.sample.tools:
             self.turns.expect_calls()
         plain = self.codec.prompt(request.sample)
@@ -47,7 +47,7 @@ class MultiTurn:
             yield list(map(_from_one_prompt, by_prompt.values()))
             group = _gathered(request, episodes)
             # A reward may look at an environment's files, so none is reset for another episode before this.
-            for calls in self._grader.submit(*group.to_grade):
+            for calls in self._grader.submit(*group.to_grade(state)):
                 group.values.append([])
                 for call in calls:
                     group.values[-1] += yield call

@@ -1,14 +1,18 @@
 """Generating and grading: the one operation behind training, scoring, validation, the test and evaluation."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import tee
 
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Engine
-from filterloop.records.jobs import RolloutJob
+from filterloop.records.jobs import RolloutJob, TrainJob
 from filterloop.records.rollouts import GroupRequest, Rollout
+from filterloop.records.samples import read_ids
+from filterloop.rewards.attempts import TrainerState
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Grade
 from filterloop.rollouts.episodes import Episode, Generation, run_episodes
@@ -36,7 +40,19 @@ class RolloutSource(ABC):
 def source_for(job: RolloutJob, engine: Engine, codec: PromptCodec, grader: Grader) -> RolloutSource:
     """Return the source of the config's samples, which training and inference share."""
     multi_turn = MultiTurn(job, codec, grader) if job.config.has_episodes else None
-    return SampleSource(engine, codec, grader, job.checkpoint_digest, multi_turn)
+    state_at = partial(_trainer_state, job, len(read_ids(job.pool))) if isinstance(job, TrainJob) else None
+    return SampleSource(engine, codec, grader, job.checkpoint_digest, multi_turn, state_at)
+
+
+def _trainer_state(job: TrainJob, pool_size: int, step: int) -> TrainerState:
+    """Count as the learning rate's schedule does. The stage's cache key then holds all that the state depends on."""
+    settings = job.config.train
+    before, schedule = job.checkpoint.steps if settings.carry.schedule else 0, settings.schedule
+    return TrainerState(
+        global_step=before + step,
+        max_steps=schedule.total_steps or before + schedule.stretch * settings.steps_in_round(pool_size),
+        epoch=step / math.ceil(pool_size / settings.prompts_per_step),
+    )
 
 
 @dataclass(frozen=True)
@@ -48,16 +64,22 @@ class SampleSource(RolloutSource):
     grader: Grader
     checkpoint_digest: str
     multi_turn: MultiTurn | None = None
+    state_at: Callable[[int], TrainerState] | None = None
+    """In training, it gives the state that rewards see at a step."""
 
     def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
+        def state(request: GroupRequest) -> TrainerState:
+            return self.state_at(step) if self.state_at and request.split == "train" else TrainerState()
+
         if turns := self.multi_turn:
-            played = run_episodes(self.engine, self.codec, map(turns.group, requests), turns.toolbox.has_room)
+            episodes = (turns.group(request, state(request)) for request in requests)
+            played = run_episodes(self.engine, self.codec, episodes, turns.toolbox.has_room)
             played, valued = tee(played)
             known = (group.values for _, group in valued)
         else:
             played, known = run_episodes(self.engine, self.codec, map(_single_turn, requests)), None
         ended, again = tee(played)
-        all_grades = self.grader.grade_all((group.to_grade for _, group in ended), known)
+        all_grades = self.grader.grade_all((group.to_grade(state(group.request)) for _, group in ended), known)
         for grades, (position, group) in zip(all_grades, again, strict=True):
             yield position, self._graded(group, iter(grades), step)
 

@@ -149,5 +149,8 @@ def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
         **{name: [getattr(rollout, name) for rollout in rollouts] for name in EPISODE_COUNTS},
         **{f"parts/{name}": [rollout.parts[name] for rollout in rollouts] for name in rollouts[0].parts},
     }
+    for rollout in rollouts:
+        for name, value in rollout.metrics.items():
+            columns.setdefault(f"logged/{name}", []).append(value)
     known = {name: [value for value in values if value is not None] for name, values in columns.items()}
     return {name: fmean(values) for name, values in known.items() if values}
