@@ -20,10 +20,14 @@ from filterloop.data.io.copying import copy_rows, require_output, require_replac
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import RowRef
 from filterloop.data.io.score_columns import DIFFICULTY, USUAL_COLUMNS, scores_by_id, scores_in_column, whole_rows
+from filterloop.data.io.sources import find_files
 from filterloop.data.source_rows import origins_by_reading, picks_of
 from filterloop.errors import BadInput
 from filterloop.files import expand_home
 from filterloop.report.intake import guard_notes
+from filterloop.rollout_logs.filtering import Choice, DataRows, LogReport, choose_by_logs
+from filterloop.rollout_logs.reading import read_logs
+from filterloop.store.home import Home
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,10 @@ class Filtered:
     kept: int
     dropped: dict[str, int]
     """The number of dropped rows for each reason."""
-    path: Path
+    path: Path | None
     warnings: list[str]
+    logs: LogReport | None = None
+    """What the logs of `rollouts` showed."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,12 @@ class _Candidates:
 
 def filter(
     file: str | Path | Sequence[str | Path],
-    policy: str,
-    out: str | Path,
+    policy: str = "adaptive",
+    out: str | Path | None = None,
     *,
+    rollouts: str | Path | Sequence[str | Path] = (),
+    rollout_columns: Mapping[str, str | None] | None = None,
+    score_range: tuple[float, float] | None = None,
     scores: str | Path | None = None,
     score_column: str | None = None,
     format: str = "auto",
@@ -64,36 +73,59 @@ def filter(
     `file` is whatever `data.train` may be, and the rows of several files go into one.
     `scores` is a file that `score` wrote; `format` and `columns` must then be as they were for it. Otherwise the
     scores are in a column. `settings` are those under `filter` in a config, such as `max_samples`.
+    With `rollouts`, a trainer's logs give the scores. `score_column` is then theirs, and `out` may be left out.
     """
-    named = [file] if isinstance(file, str | Path) else file
-    chosen, data = _filter_settings(policy, settings), data_settings(named, format, columns)
+    chosen, data = _filter_settings(policy, settings), data_settings(_listed(file), format, columns)
     reads_scores = load_rule(chosen.policy).reads_scores
-    if scores and score_column:
-        raise BadInput("Scores come from --scores or from --score-column, not from both.")
-    column = score_column or data.columns.get("prior_score")
+    if scores and (score_column or rollouts):
+        raise BadInput(
+            f"Scores come from --scores or from --{'rollouts' if rollouts else 'score-column'}, not from both."
+        )
+    if not rollouts and (rollout_columns or score_range):
+        raise BadInput("--rollout-column and --score-range describe logs. Name those with --rollouts.")
+    if not rollouts and not out:
+        raise BadInput("Name the file for the kept rows with --out.")
+    column = None if rollouts else score_column or data.columns.get("prior_score")
     headings = [*USUAL_COLUMNS, *(column_name(name) for name in (column, *data.columns.values()) if name)]
-    paths, target = files_of(data), expand_home(out)
+    paths, target = files_of(data), expand_home(out) if out else None
     files = [DataFile(path, headings) for source in data.train for path in paths[source]]
-    require_output(target, files)
-    _require_outside_folders(target, data)
-    if scores:
-        require_replaceable(target, [scores := expand_home(scores)])
-        found = _scored_in_a_file(files, data, paths, scores)
+    log_sources = data_settings(_listed(rollouts), "auto", None).train if rollouts else []
+    log_paths = [path for found in find_files(log_sources, Home.locate().downloads).values() for path in found]
+    if target:
+        require_output(target, files)
+        _require_outside_folders(target, [*data.train, *log_sources])
+        require_replaceable(target, [expand_home(scores)] if scores else log_paths)
+    if rollouts:
+        rows, score_columns = DataRows(files, data, paths), score_column.split(",") if score_column else []
+        logs = read_logs(log_paths, rollout_columns or {}, [name.strip() for name in score_columns], score_range)
+        choice = choose_by_logs(rows, logs, chosen, seed)
+    elif scores:
+        choice = _by_scores(_scored_in_a_file(files, data, paths, expand_home(scores)), chosen, seed)
     else:
         found = _scored_in_a_column(files, column, needs_scores=reads_scores, keeps_all=chosen.policy == "none")
-    kept, decisions = filter_samples(found.scores, list(found.scores["id"]), chosen, seed)
-    dropped = dict(Counter(count_dropped(decisions)) + found.left_out)
-    if not kept:
+        choice = _by_scores(found, chosen, seed)
+    dropped = choice.dropped
+    if target and not choice.picks:
         raise BadInput(
             f"{policy} keeps no row of {_names(files)}, so nothing was written. Dropped: {describe_dropped(dropped)}."
         )
-    warnings = [warning for source in files for warning in source.warnings] + found.warnings
-    guarded = copy_rows(files, [found.picks[name] for name in kept], target, guard_formulas=guard_formulas)
-    return Filtered(found.rows, len(kept), dropped, target, warnings + guard_notes(guarded))
+    warnings = [warning for source in files for warning in source.warnings] + choice.warnings
+    guarded = copy_rows(files, choice.picks, target, guard_formulas=guard_formulas) if target else 0
+    return Filtered(choice.rows, len(choice.picks), dropped, target, warnings + guard_notes(guarded), choice.report)
 
 
-def _require_outside_folders(out: Path, data: DataConfig) -> None:
-    for named in map(folder_and_split, data.train):
+def _listed(sources: str | Path | Sequence[str | Path]) -> Sequence[str | Path]:
+    return [sources] if isinstance(sources, str | Path) else sources
+
+
+def _by_scores(found: _Candidates, settings: FilterConfig, seed: int) -> Choice:
+    kept, decisions = filter_samples(found.scores, list(found.scores["id"]), settings, seed)
+    dropped = dict(Counter(count_dropped(decisions)) + found.left_out)
+    return Choice(found.rows, [found.picks[name] for name in kept], dropped, found.warnings)
+
+
+def _require_outside_folders(out: Path, sources: Sequence[str]) -> None:
+    for named in map(folder_and_split, sources):
         if named and out.parent.resolve().is_relative_to(named[0].resolve()):
             raise BadInput(f"{out} is in the folder that is read, and its rows could be read twice. Name another.")
 

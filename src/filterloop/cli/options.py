@@ -71,12 +71,12 @@ def starting_options(command: Command) -> Command:
     return command
 
 
-def column_mapping(options: Sequence[str]) -> dict[str, str | None]:
+def column_mapping(options: Sequence[str], flag: str = "--column") -> dict[str, str | None]:
     mapping = {}
     for option in options:
         role, equals, column = option.partition("=")
         if not equals:
-            raise BadInput(f"--column {option!r} should look like prompt=problem.")
+            raise BadInput(f"{flag} {option!r} should look like prompt=problem.")
         mapping[role.strip()] = None if column in ("", "null") else column
     return mapping
 

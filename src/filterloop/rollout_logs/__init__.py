@@ -1,0 +1,1 @@
+"""Judging samples by the rollouts that another trainer has logged."""
