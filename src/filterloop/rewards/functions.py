@@ -30,9 +30,7 @@ class RewardFunction(Protocol):
 
 def load_reward(part: RewardPart) -> RewardFunction:
     if isinstance(builtin := builtin_reward(part), BuiltinReward):
-        return lambda sample, attempts, log=None: [
-            builtin.grade(one.tagged_text, sample, mode_of(part), one.opening, one.is_cut_off) for one in attempts
-        ]
+        return partial(_call_builtin, builtin, mode_of(part))
     function = plugins.load(part.name)
     parameters = inspect.signature(function).parameters
     # All calls share one event loop, since a client that the function keeps is bound to its first loop.
@@ -45,6 +43,12 @@ def load_reward(part: RewardPart) -> RewardFunction:
     if "solution_str" in parameters or "solution_strs" in parameters:
         return partial(_call_as_verl, call, "solution_strs" in parameters)
     return partial(_call_as_trl, call)
+
+
+def _call_builtin(
+    builtin: BuiltinReward, mode: str, sample: Sample, attempts: Sequence[Attempt], log: RewardLog | None = None
+) -> list[float | None]:
+    return [builtin.grade(one.tagged_text, sample, mode, one.opening, one.is_cut_off) for one in attempts]
 
 
 def _call_as_trl(

@@ -1,7 +1,7 @@
 """Chooses the rows of data files by a run's logs, and accounts for every row and every rollout."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,8 @@ import pandas as pd
 
 from filterloop.config.curriculum import FilterConfig
 from filterloop.config.task import DataConfig
+from filterloop.data.formats.fields import Fields, get_field, value_at
+from filterloop.data.formats.layouts import DEFAULT_LAYOUT
 from filterloop.data.io.data_files import DataFile
 from filterloop.data.io.rows import RowRef
 from filterloop.data.io.score_columns import whole_rows
@@ -16,10 +18,10 @@ from filterloop.data.reading import SampleReader
 from filterloop.errors import BadInput
 from filterloop.kernels.arrays import Ints
 from filterloop.privacy import redact
-from filterloop.records.samples import Sample
+from filterloop.records.samples import Sample, message_text
 from filterloop.rollout_logs.judging import NEVER_DRAWN, choose_rows, judge_samples, measure_waste
-from filterloop.rollout_logs.matching import AMBIGUOUS, UNMATCHED, match_rollouts
-from filterloop.rollout_logs.reading import Asked, LoggedRollouts, is_a_log
+from filterloop.rollout_logs.matching import AMBIGUOUS, BARE_QUESTION, UNMATCHED, match_rollouts
+from filterloop.rollout_logs.reading import Asked, LoggedRollouts, as_key, is_a_log
 
 STATUSES = ("too_easy", "too_hard", "trainable", "unsure", NEVER_DRAWN)
 _EXAMPLES = 3
@@ -58,14 +60,15 @@ class DataRows:
     """The data's rows and their samples. Rows with one prompt and one answer share a sample, and so its evidence."""
 
     def __init__(self, files: Sequence[DataFile], data: DataConfig, paths: Mapping[str, list[Path]]) -> None:
-        self.refs: list[RowRef] = []
+        questions: dict[RowRef, str] = {}
         for place, file in enumerate(files):
             for row in whole_rows(file):
                 if is_a_log(row.fields):
                     raise BadInput(
                         f"{file.path} is a log of rollouts, not data. Put the pattern of --rollouts in quotes."
                     )
-                self.refs.append(RowRef(place, row.number))
+                questions[RowRef(place, row.number)] = _question_in(row.fields, data.columns.get("prompt"))
+        self.refs = list(questions)
         self.samples: list[Sample] = []
         self.by_id: dict[str, int] = {}
         self.ids: dict[RowRef, str] = {}
@@ -75,15 +78,27 @@ class DataRows:
             # Without an answer, any column may be what the reward checks.
             truth = sample.columns if sample.answer is None else sample.answer
             content = repr([sample.messages, sample.media, sample.tools, truth])
-            self.by_id[sample.id], self.ids[ref] = distinct.setdefault(content, len(distinct)), sample.id
+            self.ids[ref] = sample.id
+            self.by_id[sample.id] = index = distinct.setdefault(content, len(distinct))
+            self.by_id.setdefault(as_key(sample.id) or sample.id, index)
             if len(distinct) > len(self.samples):
-                self.samples.append(sample)
+                is_whole = questions[ref] in map(message_text, sample.messages)
+                bare = {} if is_whole else {BARE_QUESTION: questions[ref]}
+                self.samples.append(replace(sample, columns=sample.columns | bare))
         why = [f"row {one.row} of {one.file}: {one.reason}" for one in reader.set_aside[:1]]
         if not self.samples:
             raise BadInput(f"{files[0].path} has no sample. {''.join(f'See {one}.' for one in why)}".strip())
         self.warnings = [
             f"{len(reader.set_aside)} rows are no samples, and count as never drawn. The first is {one}." for one in why
         ]
+
+
+def _question_in(row: Fields, column: str | None) -> str:
+    prompt = value_at(row, column) if column else get_field(row, DEFAULT_LAYOUT.prompt)
+    if isinstance(prompt, list):
+        asked = [turn for turn in prompt if isinstance(turn, dict) and turn.get("role") == "user"]
+        return message_text(asked[-1]) if asked else ""
+    return prompt if isinstance(prompt, str) else ""
 
 
 def choose_by_logs(data: DataRows, logs: LoggedRollouts, settings: FilterConfig, seed: int) -> Choice:
@@ -128,7 +143,7 @@ def _with_strangers(asked: Sequence[Asked], matches: Ints) -> Ints:
 
 def _examples(asked: Sequence[Asked], is_one: np.ndarray) -> list[str]:
     found: dict[str, None] = {}
-    for index in np.flatnonzero(is_one):
+    for index in map(int, np.flatnonzero(is_one)):
         one, prompt = asked[index], redact(asked[index].prompt or "")
         end = prompt if len(prompt) <= _SHOWN_CHARACTERS else f"...{prompt[-_SHOWN_CHARACTERS:]}"
         found[

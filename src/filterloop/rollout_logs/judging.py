@@ -56,7 +56,7 @@ def judge_samples(
     is_graded = ~np.isnan(scores)
     is_recent = is_graded & (steps >= steps.max() / 2)
     graded, total = (np.bincount(owners[is_recent], weights, len(samples)) for weights in (None, scores[is_recent]))
-    seen = Tally(graded.astype(float), graded.astype(float), total, np.zeros(len(samples)))
+    seen = Tally(graded.astype(float), graded.astype(float), total.astype(float), np.zeros(len(samples)))
     judged = assess(seen.table([sample.id for sample in samples]), posteriors, group_size, settings.min_chance)
     counts, all_graded = (np.bincount(owners, weights, len(samples)).astype(int) for weights in (None, is_graded))
     status = judged["status"].mask(all_graded == 0, "unsure").mask(counts == 0, NEVER_DRAWN)

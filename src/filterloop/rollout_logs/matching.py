@@ -20,6 +20,8 @@ from filterloop.records.samples import Sample, message_text
 from filterloop.rollout_logs.reading import Asked, as_key
 
 UNMATCHED, AMBIGUOUS = -1, -2
+BARE_QUESTION = "bare question"
+"""The column of a sample with its question as the row has it, where the prompt has more."""
 _PROMPTS_TO_LEARN_FROM = 1000
 _PROMPTS_IN_A_TEMPLATE = 10
 """A frame that this many different prompts share is a template's."""
@@ -47,7 +49,7 @@ def match_rollouts(asked: Sequence[Asked], samples: Sequence[Sample], by_id: Map
 
     def sample_of(one: Asked) -> int:
         found = candidates.get(one.prompt or "", ())
-        if one.id in by_id:
+        if one.id is not None and one.id in by_id:
             # A log's `id` may count its own rows. The prompt then belongs to another sample.
             return by_id[one.id] if not found or by_id[one.id] in found else AMBIGUOUS
         if len(found) > 1 and one.answer is not None:
@@ -68,11 +70,11 @@ def _normalised(text: str) -> str:
 
 def _texts_of(sample: Sample) -> list[str]:
     """Return a sample's texts, those first that are likeliest to be in a logged prompt as they are."""
-    texts = [message_text(turn) for turn in sorted(sample.messages, key=lambda turn: turn["role"] == "user")][::-1]
+    turns = sorted(sample.messages, key=lambda turn: turn["role"] == "user")
+    texts = [_normalised(message_text(turn)) for turn in reversed(turns)]
     # Options or a context may have been added to the row's question, which another trainer does in its own way.
-    columns = (sample.columns.get(name) for name in ("question", "problem", "instruction"))
-    bare = [text for text in columns if isinstance(text, str) and text != texts[0] and text.strip() in texts[0]]
-    return list(dict.fromkeys(filter(None, map(_normalised, [*bare, *texts]))))
+    bare = _normalised(sample.columns.get(BARE_QUESTION, ""))
+    return list(dict.fromkeys(filter(None, [bare if bare in texts[0] else "", *texts])))
 
 
 class _Questions:

@@ -18,7 +18,7 @@ from filterloop.data.formats.fields import Fields, column_name, is_blank, value_
 from filterloop.data.formats.layouts import ANSWER_COLUMNS
 from filterloop.data.formats.messages import STARTS_AS_MESSAGES
 from filterloop.data.io.cells import number_in_cell
-from filterloop.data.io.data_files import DataFile
+from filterloop.data.io.data_files import DataFile, Kind
 from filterloop.data.io.text_files import uncompressed_name
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.kernels.arrays import Floats
@@ -36,7 +36,8 @@ _USUAL_COLUMNS = {
 """A role's column is the first of these that a file has. `reward` is what the trainer compared within a group."""
 _SCORE_COLUMNS = ("acc", "score", "reward")
 _SHAPING = re.compile(r"format|length|overlong|penalty|punish|tag_count")
-_NO_VALUE = ("", "none", "null", "nan", "na", "n/a")
+_NO_VALUE = ("", "none", "null", "nan", "na", "n/a", "inf", "-inf")
+_WHOLE_FLOAT = re.compile(r"(\d+)\.0")
 
 
 class Asked(NamedTuple):
@@ -125,15 +126,15 @@ class _Reader:
         for number, row in self._rows(file):
             try:
                 if (keys := tuple(row)) not in layouts:
-                    layouts[keys] = self._layout(row, is_table=file.kind == "table", is_first=not layouts)
+                    layouts[keys] = self._layout(row, file.kind, is_first=not layouts)
                 texts, numbers = layouts[keys]
                 said = {role: row[key] if key in row else value_at(row, key) for role, key in texts.items()}
                 found = {
                     role: _number(key, row[key] if key in row else value_at(row, key)) for role, key in numbers.items()
                 }
                 step = found.setdefault("step", step_of_file or 0)
-                if not 0 <= step < 2**31:
-                    raise ValueError("it has no step from 0 to two billion")
+                if not 0 <= step < 2**31 or step % 1:
+                    raise ValueError(f"its step is {step:g}, but must be a whole number from 0")
             except ValueError as error:
                 raise BadInput(f"{path}, row {number}: {error}.") from None
             found["asked"], found["length"] = self._index_of(said), len(_text(said.get("completion")) or "")
@@ -162,7 +163,7 @@ class _Reader:
         asked = Asked(as_key(said.get("id")), self._prompts.setdefault(prompt, prompt), as_key(said.get("answer")))
         return self.asked.setdefault(asked, len(self.asked))
 
-    def _layout(self, row: Fields, *, is_table: bool, is_first: bool) -> tuple[dict[str, str], dict[str, str]]:
+    def _layout(self, row: Fields, kind: Kind, *, is_first: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Return the columns that hold text and those that hold numbers, by role. Only a later row may lack a score."""
         keys = {column_name(key): key for key in row}
         roles = {
@@ -174,9 +175,7 @@ class _Reader:
         texts = {role: key for role, key in (roles | dict(self._columns)).items() if key}
         numbers = {role: texts.pop(role) for role in ("step", "reward") if role in texts}
         scores = (
-            list(self._score_columns)
-            or _trl_rewards(row, is_table)
-            or [name for name in _SCORE_COLUMNS if name in keys]
+            list(self._score_columns) or _trl_rewards(row, kind) or [name for name in _SCORE_COLUMNS if name in keys]
         )
         if is_first and not texts.keys() & {"id", "prompt"}:
             raise ValueError(
@@ -187,19 +186,20 @@ class _Reader:
         return texts, numbers | {f"score {name}": keys.get(column_name(name), name) for name in scores}
 
 
-def _trl_rewards(row: Fields, is_table: bool) -> list[str]:
+def _trl_rewards(row: Fields, kind: Kind) -> list[str]:
     """Return a TRL row's task rewards. All rewards follow `completion`, and the columns of `log_extra` follow them."""
     keys = list(row)
     if "completion" not in row or "advantage" not in row:
         return []
 
     def is_a_reward(key: str) -> bool:
-        if is_table and key not in ANSWER_COLUMNS:
+        if kind == "table" and key not in ANSWER_COLUMNS:
             with suppress(ValueError):
                 return _number(key, row[key]) is not None
-        return row[key] is None or isinstance(row[key], float)
+        return isinstance(row[key], float) or (row[key] is None and kind not in ("parquet", "arrow"))
 
     rewards = list(takewhile(is_a_reward, keys[keys.index("completion") + 1 : keys.index("advantage")]))
+    rewards = rewards or [key for key in keys if "reward" in key]
     return [name for name in rewards if not _SHAPING.search(name.lower())] or rewards
 
 
@@ -227,13 +227,9 @@ def _number_in_name(path: Path) -> int | None:
 def _number(column: str, value: Any) -> float:
     """Return NaN for a missing value or an infinity. Raise ValueError for anything else that is no number."""
     if isinstance(value, str):
-        word = value.strip().lower()
+        word = value.strip().lower().replace("\u2212", "-")
         value = (
-            None
-            if word in _NO_VALUE
-            else word == "true"
-            if word in ("true", "false")
-            else number_in_cell(column, value)
+            None if word in _NO_VALUE else word == "true" if word in ("true", "false") else number_in_cell(column, word)
         )
     if value is None:
         return math.nan
@@ -246,7 +242,8 @@ def as_key(value: Any) -> str | None:
     """Spell an id or an answer alike, whether it was saved as text, as an integer or as a float."""
     if is_blank(value):
         return None
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    text = str(value).strip()
+    return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
 
 
 def _text(value: Any) -> str | None:

@@ -56,7 +56,7 @@ def test_verls_logs_keep_what_is_trainable_by_the_end_and_what_was_never_drawn(d
     report = done["logs"]
     assert report["statuses"] == {"too_easy": 8, "too_hard": 4, "trainable": 8, "unsure": 0, "never_drawn": 4}
     assert (report["matched"], report["group_size"], report["score_ranges"]) == (1600, 8, {"score": [-1, 1]})
-    assert (report["equal_groups"], report["wasted_share"]) == pytest.approx((0.6, 0.6))
+    assert (report["equal_groups"], report["wasted_share"]) == pytest.approx((0.7, 0.7))
 
 
 def test_later_steps_count_for_more(data, tmp_path):
@@ -76,7 +76,7 @@ def test_without_an_output_it_reports_all_that_it_could_not_use(data, logs):
     printed = command(data, "--rollouts", logs)
     for expected in ("Matched 1,601; 8 unmatched", r"Who \x1b[2J?", "1 rollouts have none", "row 10 of 400.jsonl"):
         assert expected in printed
-    assert "They took 95% of the run's generation" in printed
+    assert "They took 96% of the run's generation" in printed
     assert "--out FILE would keep 12 of 24 rows" in printed
 
 
@@ -95,6 +95,12 @@ def test_any_file_with_a_row_for_each_rollout_will_do(data, tmp_path, suffix):
     options = ["--rollout-column", "id=Task", "--rollout-column", "step=it", "--score-column", "points"]
     command(data, "--rollouts", file, *options, "--score-range", 1, 5, "--out", tmp_path / "kept.jsonl")
     assert kinds_in(tmp_path / "kept.jsonl") == ["mixed", "learned", "unseen"]
+
+
+@pytest.mark.parametrize("column", ["prompt", "problem"])
+def test_a_question_matches_without_the_options_that_we_would_add(logs, tmp_path, column):
+    rows = [{column: row["question"], "choices": ["yes", "no"], "answer": "yes"} for row in ROWS]
+    assert filter(write_jsonl(tmp_path / "choices.jsonl", rows), rollouts=logs).logs.matched == 1600
 
 
 def test_repeated_rows_share_their_evidence_and_unusable_ones_stay(logs, tmp_path):
@@ -126,7 +132,7 @@ def test_other_policies_and_a_limit_apply(data, logs, tmp_path, settings, kinds,
         ({"text": "a", "score": 1}, {}, "no id and no prompt"),
         ({"id": "easy-0", "score": "good"}, {}, "its score is 'good', which is no number"),
         ({"id": "easy-0", "score": None}, {}, "No rollout has a number in score"),
-        ({"id": "easy-0", "score": 1, "step": -1}, {}, "it has no step"),
+        ({"id": "easy-0", "score": 1, "step": "1.200"}, {}, "its step is 1.2, but must be a whole number"),
         ({"id": "easy-0", "score": 1}, {"score_column": "scor"}, "Did you mean 'score'"),
         ({"id": "easy-0", "score": 3}, {"score_range": (0, 2)}, "outside --score-range"),
         ({"id": "easy-0", "score": 1}, {"rollout_columns": {"ids": "id"}}, "'ids' is not one"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -252,6 +253,20 @@ def test_a_trainers_episodes_reach_the_rewards_whole(tiny_model, tmp_path, monke
     stored = OutsideFolder(job.folder).rollouts()
     assert stored[0].observation == " Count."
     assert [(json.loads(one.messages), one.turns, one.reward) for one in stored] == [(whole, 2, 4), ([calling], 1, 0)]
+
+
+def test_a_trainers_state_reaches_the_reward_and_its_logs_come_back(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(
+        "def f(completions, trainer_state, log_metric, log_extra):\n"
+        "    log_metric('done', trainer_state.global_step / trainer_state.max_steps)\n"
+        "    log_extra('count', [len(completions)])\n"
+        "    return [1]\n"
+    )
+    begin_round(outside_job(tmp_path, tiny_model, "saves", f"reward={tmp_path}/own.py:f"), tmp_path, monkeypatch)
+    logged, state = {}, SimpleNamespace(global_step=3, max_steps=4, epoch=None)
+    with Round() as this_round:
+        this_round.reward(["42"], ["a"], None, state, log_metric=logged.__setitem__, log_extra=logged.__setitem__)
+    assert logged == {"logged/done": 0.75, "count": [1]}
 
 
 def test_a_trainers_completions_are_graded_as_whole_turns(opening_job, tmp_path, monkeypatch):
