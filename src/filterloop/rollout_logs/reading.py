@@ -65,13 +65,13 @@ def read_logs(
     score_range: tuple[float, float] | None = None,
 ) -> LoggedRollouts:
     """`columns` names the column of a role, or None to ignore it. Raise BadInput for logs that cannot be understood."""
-    for role in columns.keys() - _USUAL_COLUMNS.keys():
-        raise BadInput(f"--rollout-column: the roles are {', '.join(_USUAL_COLUMNS)}, and {role!r} is not one.")
+    if unknown := sorted(columns.keys() - _USUAL_COLUMNS.keys()):
+        raise BadInput(f"--rollout-column: the roles are {', '.join(_USUAL_COLUMNS)}, and {unknown[0]!r} is not one.")
     if score_range and not -math.inf < score_range[0] < score_range[1] < math.inf:
         raise BadInput("--score-range takes the lowest reward, then the highest.")
     reader = _Reader(columns, score_columns)
     tables: list[pd.DataFrame] = []
-    for path in sorted(paths, key=lambda path: (path.parent, _number_in_name(path) or 0, path.name)):
+    for path in sorted(set(paths), key=lambda path: (path.parent, _number_in_name(path) or 0, path.name)):
         table = reader.read(path)
         # TRL logs its latest batch at every step, also while it goes on training on that batch.
         if len(table) and not (tables and _is_the_same_batch(table, tables[-1])):
@@ -175,7 +175,7 @@ class _Reader:
         texts = {role: key for role, key in (roles | dict(self._columns)).items() if key}
         numbers = {role: texts.pop(role) for role in ("step", "reward") if role in texts}
         scores = (
-            list(self._score_columns) or _trl_rewards(row, kind) or [name for name in _SCORE_COLUMNS if name in keys]
+            list(self._score_columns) or [name for name in _SCORE_COLUMNS if name in keys] or _trl_rewards(row, kind)
         )
         if is_first and not texts.keys() & {"id", "prompt"}:
             raise ValueError(
