@@ -85,8 +85,10 @@ class _Questions:
         uses = Counter(text for texts in self._texts for text in texts)
         self._samples: dict[str, list[int]] = {}
         for index, texts in enumerate(self._texts):
-            if texts:
-                self._samples.setdefault(min(texts, key=uses.__getitem__), []).append(index)
+            rarest = [min(texts, key=uses.__getitem__)] if texts else []
+            # A bare question counts even if others share it, since the logs may never show the whole one.
+            for question in dict.fromkeys(rarest + (texts[:1] if samples[index].columns.get(BARE_QUESTION) else [])):
+                self._samples.setdefault(question, []).append(index)
         # An Aho-Corasick automaton would search faster, but takes 10 kB for each question.
         self._sorted = sorted(self._samples)
         self._heads = {question[:_HEAD] for question in self._sorted}
@@ -147,7 +149,7 @@ class _Questions:
             one for one in support if not any(one in text for other in support if other != one for text in shown[other])
         ]
         most = max(map(support.__getitem__, whole or support), default=0)
-        return [index for question in whole or support if support[question] == most for index in samples[question]]
+        return sorted({index for one in whole or support if support[one] == most for index in samples[one]})
 
     def _best_explained(self, question: str, prompt: str) -> Sequence[int]:
         """Of the samples with this question, return those whose other texts, such as a system message, fit best."""

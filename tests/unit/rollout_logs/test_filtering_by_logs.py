@@ -100,6 +100,7 @@ def test_any_file_with_a_row_for_each_rollout_will_do(data, tmp_path, suffix):
 @pytest.mark.parametrize("column", ["prompt", "problem"])
 def test_a_question_matches_without_the_options_that_we_would_add(logs, tmp_path, column):
     rows = [{column: row["question"], "choices": ["yes", "no"], "answer": "yes"} for row in ROWS]
+    rows.append(rows[0] | {"choices": ["maybe", "no"], "answer": "no"})
     assert filter(write_jsonl(tmp_path / "choices.jsonl", rows), rollouts=logs).logs.matched == 1600
 
 
