@@ -1,6 +1,6 @@
 """What a rollout source gives, and a learner takes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from filterloop.records.media import PromptMedium
