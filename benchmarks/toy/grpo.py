@@ -10,7 +10,7 @@ from torch import Tensor
 from filterloop.config.training import TrainConfig
 from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
 from filterloop.kernels.rl.allocation import subset_factors
-from filterloop.kernels.rl.policy_losses import LossInputs, ppo_loss
+from filterloop.kernels.rl.policy_losses import LossInputs, importance_weights, ppo_loss
 from filterloop.records.samples import Sample
 from toy.model import Transformer, counted, encode
 from toy.tasks import Task
@@ -79,7 +79,7 @@ def warm_start(task: Task, seed: int) -> Transformer:
 
 class Learner:
     def __init__(self, model: Transformer, task: Task, settings: TrainConfig, seed: int) -> None:
-        self._model, self._task, self._settings = model, task, settings
+        self.model, self._task, self._settings = model, task, settings
         self._optimizer = torch.optim.AdamW(model.parameters(), betas=settings.betas, weight_decay=0, fused=True)
         self._random = torch.Generator().manual_seed(seed)
         self._rng = np.random.default_rng(seed)
@@ -92,13 +92,13 @@ class Learner:
             uniforms = torch.zeros(len(owners), truths.shape[1], dtype=torch.float64)
             if temperature:
                 uniforms.uniform_(generator=self._random)
-            parts.append(self._model.generate(some, owners, uniforms, temperature))
+            parts.append(self.model.generate(some, owners, uniforms, temperature))
         answers = torch.cat(parts).view(len(rows), rollouts, -1)
         scores = self._task.score((answers == truths[:, None]).flatten(0, 1))
         return Groups(rows, answers, scores.view(len(rows), rollouts).numpy())
 
-    def learn(self, problems: Problems, groups: Groups) -> int:
-        """One update. Returns the tokens of the rollouts that went through it."""
+    def learn(self, problems: Problems, groups: Groups, sampler: Transformer | None = None) -> int:
+        """One update. Returns the tokens of the rollouts that went through it. `sampler` is an older model."""
         loss, lengths = self._settings.loss, groups.lengths
         weights = np.array(rollout_weights(lengths.tolist(), loss.average, groups.answers.shape[-1]))
         advantages, options = (
@@ -114,12 +114,17 @@ class Learner:
             owners = groups.rows[np.nonzero(is_trained)[0], None]
             rows = np.hstack([owners, groups.answers[torch.from_numpy(is_trained)].numpy()])
             rows, copy_of = np.unique(rows, axis=0, return_inverse=True)
-            logp = self._model.logprobs(problems.prompts[rows[:, 0]], torch.from_numpy(rows[:, 1:]))
+            logp = self.model.logprobs(*(pairs := (problems.prompts[rows[:, 0]], torch.from_numpy(rows[:, 1:]))))
             # In a first pass nothing is clipped, so the weight can go into the advantage.
             weighted = torch.tensor(np.bincount(copy_of.ravel(), (advantages * weights)[is_trained])[:, None]).float()
             clips = loss.clip_low, loss.clip_high, loss.dual_clip
-            ppo_loss(LossInputs(logp, logp.detach(), weighted, [], *clips))[0].sum().backward()
-        _step(self._model, self._optimizer, self._settings.learning_rate)
+            losses = ppo_loss(inputs := LossInputs(logp, logp.detach(), weighted, [], *clips))[0]
+            if sampler and loss.importance_cap:
+                losses = losses * importance_weights(
+                    inputs, sampler.logprobs(*pairs), loss.importance, loss.importance_cap
+                )
+            losses.sum().backward()
+        _step(self.model, self._optimizer, self._settings.learning_rate)
         return int(lengths[is_trained].sum())
 
 

@@ -15,7 +15,7 @@ from filterloop.config.loading import SMALL_GROUPS, load_config
 from filterloop.files import replacing, write_text
 from filterloop.files.hashing import digest_of
 from filterloop.records.compute import Compute
-from toy.ablations import WithoutFeatures, WithoutPool, WithoutWear
+from toy.ablations import Overlapped, WithoutFeatures, WithoutPool, WithoutWear
 from toy.controls import ByLength, DynamicSampling
 from toy.decisions import BUDGETS, ROUNDS, Round, errors_of_plans
 from toy.grpo import Learner, Problems, pool_and_test, warm_start
@@ -49,6 +49,7 @@ ABLATIONS = {
     "no wear": Arm(_DEFAULT, WithoutWear),
     "no features": Arm(_DEFAULT, WithoutFeatures),
     "scoring waves": Arm((*_DEFAULT, "score.plan=adaptive")),
+    "overlap": Arm(_DEFAULT, Overlapped),
     "no curriculum": Arm(("filter.policy=none", *_SMALL_GROUPS)),
     "all 4 trained": Arm((*_DEFAULT, "train.trained_rollouts=null")),
     "groups of 8, all trained": Arm(("filter.policy=adaptive",)),

@@ -78,7 +78,7 @@ class InferConfig(Section):
     shards: Annotated[Count, UNKEYED] = "auto"
     """Inference workers. `auto` is one per GPU, or one on a CPU."""
     chunk_size: Annotated[PositiveInt, UNKEYED] = 16
-    """Samples in a chunk, the unit that a shard claims and publishes."""
+    """Samples in a chunk, the unit that a shard claims and publishes. In a large stage, chunks grow up to 1,024."""
     batch_size: Annotated[PositiveInt, UNKEYED] = 64
     """Completions that the transformers engine decodes at once, in training too."""
     vllm: Annotated[dict[str, Any], UNKEYED] = Field({})

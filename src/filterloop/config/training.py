@@ -207,6 +207,8 @@ class TrainConfig(Section):
     engine: Annotated[Literal["auto", "vllm", "vllm-server", "transformers"], UNKEYED] = "auto"
     """Samples the rollouts. `auto` is vLLM where it can run, unless `infer.engine` is `transformers`."""
     server: Annotated[TrainingServerConfig, UNKEYED] = TrainingServerConfig()
+    overlap: bool = False
+    """With `vllm-server`, [generate the next step](engines.md#overlap) during this step's update."""
     vllm_memory_share: Annotated[Literal["auto"] | Share, UNKEYED] = "auto"
     """The share of each GPU that vLLM takes while training generates. `auto` is what the trainer leaves."""
     micro_batch_tokens: Annotated[PositiveInt, UNKEYED] = 8192
@@ -228,6 +230,10 @@ class TrainConfig(Section):
             raise ValueError("GRPO compares a prompt's rollouts, so group_size must be at least 2")
         if self.algorithm == "ppo" and self.trained_rollouts:
             raise ValueError("trained_rollouts is for GRPO; PPO learns from every rollout")
+        if self.overlap and self.engine != "vllm-server":
+            raise ValueError("overlap needs an engine with weights of its own, so set engine to vllm-server")
+        if self.overlap and self.loss.importance_cap is None:
+            raise ValueError("overlap needs loss.importance_cap, since that weight corrects for the older weights")
         if self.schedule.warmup_steps and self.schedule.warmup_share:
             raise ValueError("set schedule.warmup_steps or schedule.warmup_share, not both")
         if self.carry.schedule and self.schedule.kind != "constant" and not self.schedule.total_steps:

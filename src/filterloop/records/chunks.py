@@ -22,6 +22,8 @@ from filterloop.files import write_text
 from filterloop.records.rollouts import ROLLOUT_SCHEMA, GroupRequest, Rollout, write_rollouts
 from filterloop.records.stored import Document, read_table
 
+_LARGEST_CHUNK = 1024
+_SAMPLES_FOR_EACH_IN_A_CHUNK = 4096
 _LEAST_REST_SECONDS = 0.1
 _LONGEST_REST_SECONDS = 5
 
@@ -35,6 +37,14 @@ class Claim:
     name: str
     requests: list[GroupRequest]
     lease: BaseFileLock
+
+
+def size_after(samples: int, least: int) -> int:
+    """Return the size of a wave's next chunk. Chunks grow, so that a large wave has few files and still ends evenly.
+
+    The number of shards has no say, since it must change no chunk.
+    """
+    return max(least, min(samples // _SAMPLES_FOR_EACH_IN_A_CHUNK, _LARGEST_CHUNK))
 
 
 class ChunkQueue:
@@ -66,8 +76,9 @@ class ChunkQueue:
 
     def post(self, requests: Iterable[GroupRequest], chunk_size: int) -> dict[str, int]:
         """Cut a wave into chunks, and return how many samples each has."""
-        chunks, waiting = {}, iter(requests)
-        while part := list(islice(waiting, chunk_size)):
+        chunks, waiting, samples = {}, iter(requests), 0
+        while part := list(islice(waiting, size_after(samples, chunk_size))):
+            samples += len(part)
             text = Chunk(requests=part).model_dump_json()
             name = f"{self._posted:07d}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
             write_text(self._planned / f"{name}.json", text)

@@ -110,6 +110,8 @@ class Rollout:
     """The numbers that the user's rewards have logged for it or for its group."""
     extras: str | None = None
     """The columns that the user's rewards have logged for it, as a JSON object."""
+    lag: int = 0
+    """How many steps older than `step` the weights were that sampled it. With `train.overlap` that is 1."""
 
 
 ROLLOUT_SCHEMA = pa.schema(
@@ -139,6 +141,7 @@ ROLLOUT_SCHEMA = pa.schema(
         "observation_tokens": pa.int32(),
         "metrics": pa.map_(pa.string(), pa.float64()),
         "extras": pa.string(),
+        "lag": pa.int32(),
     }
 )
 

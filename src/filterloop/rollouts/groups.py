@@ -1,8 +1,11 @@
 """What a rollout source gives, and a learner takes."""
 
-from dataclasses import dataclass, field, replace
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from filterloop.files import write_text
 from filterloop.records.media import PromptMedium
 from filterloop.records.rollouts import FinishReason, GroupRequest, Rollout
 from filterloop.records.samples import Prompt
@@ -68,3 +71,24 @@ class Group:
     trajectories: list[Trajectory]
     rollouts: list[Rollout]
     media: tuple[PromptMedium, ...] = ()
+
+    def one_step_behind(self) -> "Group":
+        """Mark it as sampled by the weights of the step before its own."""
+        trajectories = [replace(one, weights_version=one.weights_version - 1) for one in self.trajectories]
+        return replace(self, trajectories=trajectories, rollouts=[replace(one, lag=1) for one in self.rollouts])
+
+
+def write_groups(path: Path, groups: list[Group]) -> None:
+    """Media are left out, since they follow from the samples."""
+    write_text(path, json.dumps([asdict(replace(group, media=())) for group in groups]))
+
+
+def read_groups(path: Path) -> list[Group]:
+    return [
+        Group(
+            one["prompt"],
+            [Trajectory(**row) for row in one["trajectories"]],
+            [Rollout(**row) for row in one["rollouts"]],
+        )
+        for one in json.loads(path.read_bytes())
+    ]

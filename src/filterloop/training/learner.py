@@ -78,7 +78,8 @@ class Learner(ABC):
         for share in self._ranks.all_gather([sums]):
             for name, value in (item for part in share for item in part.items()):
                 total[name] += value
-        if "engine_gap" in total:
+        # Where the sampler was a step behind, the gap holds that step's update. The probe has checked its weights.
+        if "engine_gap" in total and not (self._settings.overlap and steps_done):
             self._require_agreement(total["engine_gap"] / total["tokens"], total["engine_excess"] / total["tokens"])
         return {
             **{name: total[name] / len(norms["grad_norm"]) for name in self._update_means},

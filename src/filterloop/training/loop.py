@@ -38,12 +38,13 @@ class TrainingLoop:
     ) -> Iterator[None]:
         """Restore the newest resume point, and write one if training is interrupted.
 
-        Ranks that are `in_lockstep` stop only together and between steps, as those with sharded state must. Others
-        stop at once, and each can keep the progress by itself.
+        Ranks that are `in_lockstep` stop only together and between steps, as they must if their state is sharded or
+        they sample ahead. Others stop at once, and each can keep the progress by itself.
         """
         self._optimizer, self._in_lockstep, self._is_worth_keeping = optimizer, in_lockstep, is_worth_keeping
         if self._point:
-            self.progress = self._points.restore(self._point, optimizer)
+            kept = self._points.restore(self._point, optimizer)
+            self.progress = replace(kept, ahead=kept.ahead and self._ranks.shard(kept.ahead))
             self.say(f"Training continues after step {self.progress.steps} of {self.total_steps}.")
         elif self._job.checkpoint.optimizer:
             optimizer.load(self._job.checkpoint.optimizer)
@@ -98,8 +99,9 @@ class TrainingLoop:
         if not self._is_worth_keeping():
             return
         weights, adam_state = self._optimizer.weights(), self._optimizer.state()
+        ahead = None if self.progress.ahead is None else self._ranks.all_gather(self.progress.ahead)
         if self._ranks.is_main or not self._in_lockstep:
-            self._points.write(self.progress, weights, adam_state)
+            self._points.write(replace(self.progress, ahead=ahead), weights, adam_state)
         if self._in_lockstep:
             self._ranks.barrier()  # A rank that exits would have the job ended while the main one still writes.
         self._kept_at = time.monotonic()

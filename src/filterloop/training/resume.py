@@ -15,12 +15,14 @@ from torch import Tensor
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.rollouts import Rollout, read_rollouts, write_rollouts
 from filterloop.records.stored import Document
+from filterloop.rollouts.groups import Group, read_groups, write_groups
 from filterloop.training.optimizer import Optimizer, save_tensors
 
 _INDEX = "index.json"
 _WEIGHTS = "weights.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 _ROLLOUTS = "rollouts.parquet"
+_AHEAD = "ahead.json"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Progress:
     """The rollouts since the last of `saved_steps`."""
     first_loss: float | None = None
     """`loss_over_guessing` before the first update."""
+    ahead: list[Group] | None = None
+    """With overlap, the next step's groups. The weights that sampled them are gone, so they cannot be made again."""
 
     @property
     def steps(self) -> int:
@@ -75,7 +79,8 @@ class ResumePoints:
         optimizer.load_weights(point / _WEIGHTS)
         optimizer.load(point / _OPTIMIZER)
         index = _Index.read(point / _INDEX)
-        return Progress(index.metrics, index.saved_steps, read_rollouts(point / _ROLLOUTS), index.first_loss)
+        ahead = read_groups(point / _AHEAD) if _AHEAD in index.own_sizes else None
+        return Progress(index.metrics, index.saved_steps, read_rollouts(point / _ROLLOUTS), index.first_loss, ahead)
 
     def write(self, progress: Progress, weights: dict[str, Tensor], adam_state: dict[str, Tensor]) -> None:
         """The point before stays, in case this one does not come out whole."""
@@ -90,12 +95,14 @@ class ResumePoints:
                 save_tensors(weights, point / _WEIGHTS)
                 save_tensors(adam_state, point / _OPTIMIZER)
                 write_rollouts(point / _ROLLOUTS, progress.unsaved)
+                if progress.ahead:
+                    write_groups(point / _AHEAD, progress.ahead)
                 saved = [file for step in progress.saved_steps for file in TrainFolder(self._output).files(step)]
                 _Index(
                     metrics=progress.metrics,
                     saved_steps=progress.saved_steps,
                     first_loss=progress.first_loss,
-                    own_sizes=_sizes([point / name for name in (_WEIGHTS, _OPTIMIZER, _ROLLOUTS)], point),
+                    own_sizes=_sizes(sorted(point.iterdir()), point),
                     output_sizes=_sizes(saved, self._output),
                 ).write(point / _INDEX)
             except Exception:

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from threading import Thread
 
 import torch
 
@@ -78,6 +80,29 @@ class StepRunner:
         make = partial(self._source.groups, self._ranks.shard(requests), steps_done)
         with self._synced.sampling(self.learner.optimizer.updates):
             groups = preemption.droppable(make) if preemption else make()
+        return self.batch_of(groups, started, steps_done)
+
+    def sample_ahead(self, requests: list[GroupRequest], steps_done: int) -> "Future[tuple[list[Group], float]]":
+        """Send the weights, and sample the next step's groups with them while they are updated.
+
+        The result is this rank's groups, and the seconds that they took.
+        """
+        started, result = time.perf_counter(), Future[tuple[list[Group], float]]()
+
+        def sample() -> None:
+            try:
+                groups = self._source.groups(self._ranks.shard(requests), steps_done)
+                result.set_result(([group.one_step_behind() for group in groups], time.perf_counter() - started))
+            except BaseException as error:
+                result.set_exception(error)
+
+        # A server keeps the weights after this block. A worker whose update fails must not wait for the thread.
+        with self._synced.sampling(self.learner.optimizer.updates):
+            Thread(target=sample, name="sampling ahead", daemon=True).start()
+        return result
+
+    def batch_of(self, groups: list[Group], started: float, steps_done: int) -> Batch:
+        """All ranks must call it."""
         all_groups = self._ranks.all_gather([group.rollouts for group in groups])
         rollouts = [rollout for group in all_groups for rollout in group]
         return Batch(groups, rollouts, time.perf_counter() - started, steps_done)
@@ -95,16 +120,10 @@ class StepRunner:
         if self.learner.why_not_shared and isinstance(engine := self._synced.engine, TransformersEngine):
             engine.why_not_shared = self.learner.why_not_shared
         seconds = time.perf_counter() - started
-        tokens = sum(
-            one.prompt_tokens + one.completion_tokens + (one.observation_tokens or 0) for one in batch.rollouts
-        )
         return metrics | {
             "learning_rate": learning_rate,
-            "generation_seconds": batch.seconds,
             "update_seconds": seconds,
             "generated_tokens": sum(rollout.completion_tokens for rollout in batch.rollouts),
-            "device_seconds": (batch.seconds + seconds) * self._ranks.count,
-            "throughput": tokens / ((batch.seconds + seconds) * self._ranks.count),
         }
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """One rank of a round of RL: choose prompts, sample, learn, and save checkpoints."""
 
+import time
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
@@ -11,9 +12,10 @@ from filterloop.records.compute import Compute
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, TrainJob
 from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, write_rollouts
-from filterloop.records.samples import Sample, read_ids, read_samples, with_observation
+from filterloop.records.samples import read_ids, read_samples, with_observation
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
+from filterloop.rollouts.groups import Group
 from filterloop.rollouts.reward_models import grader_for
 from filterloop.training.distributed.choice import with_fitting_strategy
 from filterloop.training.distributed.ranks import Ranks
@@ -23,7 +25,7 @@ from filterloop.training.optimizer import save_tensors
 from filterloop.training.policy import ignored_lora_settings
 from filterloop.training.preemption import ending_by_the_signal
 from filterloop.training.schedule import PromptSampler, prompt_sampler
-from filterloop.training.stepper import StepRunner
+from filterloop.training.stepper import Batch, StepRunner
 
 _STEPS_IN_THROUGHPUT = 5
 
@@ -41,6 +43,7 @@ class Trainer:
         self._ranks = ranks
         self._output = TrainFolder(job.output)
         self._pool = read_samples(job.samples, read_ids(job.pool))
+        self._by_id = {sample.id: sample for sample in self._pool}
         self._saves = job.config.train.saved_steps(len(self._pool))
         self._loop = TrainingLoop(job, len(self._pool), ranks, events)
         self._stepper = StepRunner(job, ranks, grader)
@@ -51,13 +54,13 @@ class Trainer:
     def train(self) -> None:
         self._say_what_is_ignored()
         self._say_if_prompts_are_not_shared()
-        is_sharded = self._stepper.policy.strategy.is_sharded
-        running = self._loop.running(self._optimizer, in_lockstep=is_sharded, is_worth_keeping=self._has_enough_grades)
+        in_lockstep = self._stepper.policy.strategy.is_sharded or self._job.config.train.overlap
+        running = self._loop.running(self._optimizer, in_lockstep=in_lockstep, is_worth_keeping=self._has_enough_grades)
         with closing(self._stepper), running:
             self._save_if_due()
             sampler = self._prompt_sampler()
             for steps_done in range(self._loop.progress.steps, self._loop.total_steps):
-                sampler.observe(self._step(*sampler.choose(steps_done)))
+                self._step(sampler)
                 has_saved = self._save_if_due()
                 if steps_done + 1 < self._loop.total_steps:
                     self._loop.keep_progress_if_due(now=has_saved)
@@ -65,28 +68,50 @@ class Trainer:
 
     def _prompt_sampler(self) -> PromptSampler:
         job, progress = self._job, self._loop.progress
-        sampler = prompt_sampler(job, self._pool, self._ranks, progress.steps)
+        sampler = prompt_sampler(job, self._pool, self._ranks, progress.steps + (progress.ahead is not None))
         if job.steering and self._ranks.is_main:
             for step in progress.saved_steps:
                 sampler.observe(read_rollouts(self._output.rollouts(step)))
             sampler.observe(progress.unsaved)
         return sampler
 
-    def _step(self, samples: list[Sample], following: list[Sample]) -> list[Rollout]:
-        loop, before = self._loop, self._loop.progress
-        requests = self._stepper.requests(samples, before.steps)
-        batch = self._stepper.sample(requests, before.steps, following, loop.preemption)
+    def _step(self, sampler: PromptSampler) -> None:
+        loop, stepper, before, started = self._loop, self._stepper, self._loop.progress, time.perf_counter()
+        if before.ahead is None:
+            samples, following = sampler.choose(before.steps)
+            batch = stepper.sample(stepper.requests(samples, before.steps), before.steps, following, loop.preemption)
+            self._judge_the_grader(batch)
+        else:
+            batch = stepper.batch_of(list(map(self._with_media, before.ahead)), started, before.steps)
+        sampler.observe(batch.rollouts)
+        first_loss = before.first_loss if before.steps else self._loss_over_guessing(batch.rollouts)
+        sampling = None
+        if self._job.config.train.overlap and (step := before.steps + 1) < loop.total_steps:
+            sampling = stepper.sample_ahead(stepper.requests(sampler.choose(step)[0], step), step)
+        with loop.preemption.deferred():
+            metrics = stepper.learn(batch, loop.learning_rate()) | _equal_groups(batch.rollouts)
+            ahead, seconds_ahead = sampling.result() if sampling else (None, 0.0)
+            if ahead is not None:
+                self._judge_the_grader(stepper.batch_of(ahead, started, before.steps + 1))
+            times = batch.seconds + seconds_ahead, metrics["update_seconds"], time.perf_counter() - started
+            loop.progress = replace(before, unsaved=before.unsaved + batch.rollouts, first_loss=first_loss, ahead=ahead)
+            loop.end_step(metrics | _use_of_time(batch.rollouts, *times, self._ranks.count))
+        self._say_if_prompts_are_not_shared()
+
+    def _judge_the_grader(self, batch: Batch) -> None:
         self._unjudged_errors += [rollout.error for rollout in batch.rollouts]
-        if len(self._unjudged_errors) >= ROLLOUTS_BEFORE_JUDGING_THE_GRADER or before.steps + 1 in self._saves:
+        if len(self._unjudged_errors) >= ROLLOUTS_BEFORE_JUDGING_THE_GRADER or batch.steps_done + 1 in self._saves:
             require_enough_grades(self._unjudged_errors, self._job.config.grading)
             self._unjudged_errors = []
-        first_loss = before.first_loss if before.steps else self._loss_over_guessing(batch.rollouts)
-        with loop.preemption.deferred():
-            metrics = self._stepper.learn(batch, loop.learning_rate()) | _equal_groups(batch.rollouts)
-            loop.progress = replace(before, unsaved=before.unsaved + batch.rollouts, first_loss=first_loss)
-            loop.end_step(metrics)
-        self._say_if_prompts_are_not_shared()
-        return batch.rollouts
+
+    def _with_media(self, group: Group) -> Group:
+        """A group from a resume point has none."""
+        sample = self._by_id[group.rollouts[0].sample_id]
+        return (
+            replace(group, media=self._stepper.codec.prompt(sample).media)
+            if sample.media and not group.media
+            else group
+        )
 
     def _has_enough_grades(self) -> bool:
         """Steps that were taken while the grader was down taught nothing, and should be taken again."""
@@ -112,8 +137,9 @@ class Trainer:
 
     def _loss_over_guessing(self, rollouts: list[Rollout]) -> float | None:
         best = self._ranks.broadcast(best_of_first_step(rollouts))
-        samples = {sample.id: sample for sample in self._pool}
-        replies = [(with_observation(samples[one.sample_id], one.observation or ""), first_turn(one)) for one in best]
+        replies = [
+            (with_observation(self._by_id[one.sample_id], one.observation or ""), first_turn(one)) for one in best
+        ]
         return self._stepper.loss_over_guessing(replies)
 
     def _say_what_is_ignored(self) -> None:
@@ -154,6 +180,21 @@ class Trainer:
         self._ranks.barrier()  # No rank may count the save as done before it is.
         self._loop.progress = replace(progress, saved_steps=[*progress.saved_steps, step], unsaved=[])
         return True
+
+
+def _use_of_time(
+    rollouts: list[Rollout], generation: float, update: float, step: float, ranks: int
+) -> dict[str, float]:
+    """Take the seconds of a step and of its two halves, which may overlap."""
+    tokens = sum(one.prompt_tokens + one.completion_tokens + (one.observation_tokens or 0) for one in rollouts)
+    return {
+        "generation_seconds": generation,
+        "step_seconds": step,
+        "engine_idle": max(0, 1 - generation / step),
+        "trainer_idle": 1 - update / step,
+        "device_seconds": step * ranks,
+        "throughput": tokens / (step * ranks),
+    }
 
 
 def _equal_groups(rollouts: list[Rollout]) -> dict[str, float]:

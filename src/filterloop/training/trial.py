@@ -32,7 +32,8 @@ def run(job: TrialJob, folder: JobFolder) -> None:
         steps, rollouts = [], []
         for done, samples in enumerate(step_batches(pool, settings, config.seed, job.round)):
             batch = stepper.sample(stepper.requests(samples, done), done)
-            steps.append(stepper.learn(batch, settings.learning_rate) | {"rollouts": len(batch.rollouts)})
+            made = {"rollouts": len(batch.rollouts), "generation_seconds": batch.seconds}
+            steps.append(stepper.learn(batch, settings.learning_rate) | made)
             rollouts += batch.rollouts
         require_enough_grades((rollout.error for rollout in rollouts), config.grading)
         # This comes last, so that the optimizer's state is already in memory.

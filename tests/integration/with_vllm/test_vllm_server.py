@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 VARIED = f"reward={USER_CODE}/rewards.py:varied"
 LEARNING = "train={steps: 3, learning_rate: 0.02, temperature: 0.8, loss: {kl_weight: 0.001, kl: abs}}"
+FOUR_STEPS = "train={engine: vllm-server, steps: 4, learning_rate: 0.003}", "train.server.concurrency=1"
 SERVER, OPENAI = {"engine": "vllm-server"}, {"engine": "openai"}
 
 
@@ -39,6 +40,12 @@ def server(tiny_model, tmp_path_factory):
 def served_job(folder, model, url, *overrides):
     folder.mkdir(exist_ok=True)
     return train_job(folder, model, VARIED, LEARNING, f"train.server.url={url}", *overrides, samples=4, runtime=SERVER)
+
+
+def relayed(server, call):
+    method = "GET" if "_info" in call.path else "POST"
+    response = httpx.request(method, server.url + call.path, json=call.body, trust_env=False, timeout=120)
+    return Reply(response.status_code, response.text)
 
 
 def assert_sampled_from_the_updated_weights(steps):
@@ -88,13 +95,12 @@ def test_a_restart_in_mid_step_is_noticed_and_the_resumed_training_is_the_same(t
     reloads = []
 
     def restart_before_the_third_steps_rollouts(call):
-        method = "GET" if "_info" in call.path else "POST"
-        response = httpx.request(method, server.url + call.path, json=call.body, trust_env=False, timeout=120)
+        response = relayed(server, call)
         reloads.extend([call] * (call.path == "/resume"))
         if call.path == "/resume" and len(reloads) == 3:
             server.stop()
             server.start()
-        return Reply(response.status_code, response.text)
+        return response
 
     # One request at a time, since a batch's make-up moves its floats.
     whole = served_job(tmp_path / "whole", tiny_model, server.url, "train.server.concurrency=1")
@@ -106,6 +112,45 @@ def test_a_restart_in_mid_step_is_noticed_and_the_resumed_training_is_the_same(t
         assert_sampled_from_the_updated_weights(run_worker(job, tmp_path / "second", launcher=launcher))
     assert len(reloads) == 4
     assert rows_of(TrainFolder(job.output).rollouts(3)) == rows_of(TrainFolder(whole.output).rollouts(3))
+
+
+def texts_by_step(job):
+    rows = rows_of(TrainFolder(job.output).rollouts(4))
+    return [[(row["lag"], row["text"]) for row in rows if row["step"] == step] for step in range(4)]
+
+
+def test_with_overlap_rollouts_are_one_step_behind_and_resume_on_other_ranks(tiny_model, tmp_path, launcher, server):
+    def finished(name, *settings):
+        job = served_job(tmp_path / name, tiny_model, server.url, *FOUR_STEPS, *settings)
+        return run_worker(job, tmp_path / name, launcher=launcher), texts_by_step(job)
+
+    steps, whole = finished("whole", "train.overlap=true")
+    _, unmoved = finished("unmoved", "train.learning_rate=1e-12")
+    assert [{lag for lag, _ in step} for step in whole] == [{0}, {1}, {1}, {1}]
+    are_of_the_first_weights = [
+        [text for _, text in a] == [text for _, text in b] for a, b in zip(whole, unmoved, strict=True)
+    ]
+    assert are_of_the_first_weights == [True, True, False, False]
+    assert steps[0]["engine_gap"] < 1e-3 < 0.05 < steps[1]["engine_gap"]
+    assert steps[1]["generation_seconds"] + steps[1]["update_seconds"] > steps[1]["step_seconds"]
+
+    reloads = []
+
+    def lose_the_third_weights(call):
+        response = relayed(server, call)
+        reloads.extend([call] * (call.path == "/resume"))
+        if call.path == "/resume" and len(reloads) == 3:
+            httpx.post(f"{server.url}/update_weight_version", json={"new_version": "another's"}, trust_env=False)
+        return response
+
+    with mock_server(lose_the_third_weights) as relay:
+        settings = *FOUR_STEPS, "train.overlap=true", "recovery.checkpoint_minutes=0"
+        job = served_job(tmp_path, tiny_model, relay.url, *settings)
+        with pytest.raises(RetryableError, match="no longer has the trainer's weights"):
+            run_worker(job, tmp_path / "first", launcher=launcher)
+        run_worker(job, tmp_path / "second", Resources(None, 2, threads=1), launcher)
+    assert len(reloads) == 4
+    assert texts_by_step(job) == whole
 
 
 @pytest.mark.loop
