@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from common import infer_job, timeline_samples
-from filterloop.records.chunks import ChunkQueue
+from filterloop.records.chunks import ChunkQueue, size_after
 from filterloop.records.samples import stream_samples, write_samples
 from filterloop.records.stored import read_table, writing_table
 from filterloop.rollouts import shard
@@ -49,3 +49,14 @@ def test_an_idle_shard_exits_only_once_its_orchestrator_is_gone(tiny_model, tmp_
     monkeypatch.setattr(shard, "rest_after_looking", rest)
     shard.run(job, None)
     assert len(rests) == 3
+
+
+def test_chunks_grow_with_a_large_wave_and_the_last_is_a_small_share_of_it():
+    sizes, samples = [], 0
+    while samples < 10_000_000:
+        sizes.append(size_after(samples, 16))
+        samples += sizes[-1]
+        assert sizes[-1] == 16 or sizes[-1] < samples / 4096
+    assert (set(sizes[:4096]), sizes[-1]) == ({16}, 1024)
+    assert len(sizes) < 30_000
+    assert size_after(10**7, 2000) == 2000
