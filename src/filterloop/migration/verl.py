@@ -30,6 +30,22 @@ _AVERAGES = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mea
 _OVERLONG = "reward_model.reward_kwargs.overlong_buffer_cfg"
 _CORRECTION = "algorithm.rollout_correction"
 _VLLM_ARGUMENTS = ("enforce_eager", "max_num_batched_tokens", "max_num_seqs", "enable_chunked_prefill")
+_LATER_NAMES = {
+    "reward.custom_reward_function.": "custom_reward_function.",
+    "reward.reward_manager.name": "reward_model.reward_manager",
+    "reward_manager.name": "reward_model.reward_manager",
+    "reward.reward_model.model_path": "reward_model.model.path",
+    "reward.reward_model.": "reward_model.",
+    "reward.": "reward_model.",
+}
+"""verl has moved its rewards' flags under `reward`. The first start that fits a name is replaced."""
+
+
+def _canonical(name: str) -> str:
+    for later, earlier in _LATER_NAMES.items():
+        if name.startswith(later):
+            return earlier + name.removeprefix(later)
+    return name.removeprefix("actor_rollout_ref.")
 
 
 def _is_ppo(values: Values) -> bool:
@@ -104,6 +120,7 @@ def _reward(values: Values) -> Settings:
             values.refuse("reward_model.enable", "Only the function is used. To add a model, list both under reward")
         name = f"{path.removeprefix('pkg://').removeprefix('file://')}:{values['custom_reward_function.name']}"
         options = values.under("custom_reward_function.reward_kwargs")
+        values.note("If your reward leaves 0 to 1, add its range under reward, as in `range: [-1, 1]`.")
         return {"reward": [{"name": name, **({"options": options} if options else {})}]}
     if values["reward_model.enable"]:
         return {"reward": [{"model": model}] if (model := values["reward_model.model.path"]) else []}
@@ -122,7 +139,8 @@ def _reward(values: Values) -> Settings:
     "`train.loss.overlong_tokens`, `train.loss.overlong_weight`, under the manager `dapo`",
 )
 def _overlong(values: Values) -> Settings:
-    is_dapo = values.choose("reward_model.reward_manager", {"naive": False, "prime": False, "dapo": True})
+    managers = {"naive": False, "prime": False, "batch": False, "dapo": True}
+    is_dapo = values.choose("reward_model.reward_manager", managers)
     if not (is_dapo and values[f"{_OVERLONG}.enable"]):
         return {}
     tokens, weight = values[f"{_OVERLONG}.len"], values[f"{_OVERLONG}.penalty_factor"]
@@ -476,6 +494,6 @@ VERL = System(
         "reward": "reward_model.model.path",
     },
     curriculum=NO_CURRICULUM,
-    canonical=lambda name: name.removeprefix("actor_rollout_ref."),
+    canonical=_canonical,
     from_file=_flags_in_file,
 )

@@ -13,6 +13,9 @@ from filterloop.config.fields import flatten
 from filterloop.config.loading import load_config
 from filterloop.migration.conversion import convert
 from filterloop.migration.systems import SYSTEMS
+from filterloop.records.samples import Sample
+from filterloop.rewards.attempts import Attempt
+from filterloop.rewards.functions import load_reward
 from launch_commands import COMMANDS
 from manual import blocks, commands
 
@@ -166,6 +169,36 @@ def test_what_arguments_become(system, more, expected):
 )
 def test_a_verdict_goes_by_the_value(system, more, verdict):
     assert verdicts(system, more)[more.partition("=")[0]] == verdict
+
+
+@pytest.mark.parametrize("prefix", ["", "reward."])
+def test_verls_custom_reward_grades_under_either_name(prefix):
+    Path("mine.py").write_text("def f(solution_str, ground_truth, wrong): return solution_str == ground_truth or wrong")
+    function = f"{prefix}custom_reward_function"
+    said = run_init("verl", f"{function}.path=mine.py {function}.name=f +{function}.reward_kwargs.wrong=0.25")
+    assert "range: [-1, 1]" in said
+    [part] = load_config("mine.yaml").reward
+    assert load_reward(part)(Sample("a", [], "42"), [Attempt("42", []), Attempt("41", [])]) == [1, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("later", "earlier"),
+    [
+        (
+            "reward.reward_model.enable=True reward.reward_model.model_path=owner/judge reward.num_workers=2",
+            "reward_model.enable=True reward_model.model.path=owner/judge",
+        ),
+        (
+            "reward.reward_manager.name=dapo +reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:64}",
+            "reward_model.reward_manager=dapo +reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:64}",
+        ),
+        ("reward_manager.name=batch", "reward_model.reward_manager=batch"),
+    ],
+)
+def test_verls_later_names_for_rewards_mean_what_the_earlier_ones_do(later, earlier):
+    one, other = (convert(SYSTEMS["verl"], [*COMMANDS["verl"], *words.split()]) for words in (later, earlier))
+    assert one.settings == other.settings
+    assert "unsupported" not in {outcome.verdict for outcome in one.outcomes}
 
 
 def test_trls_defaults_are_those_of_the_installed_trl():
