@@ -40,7 +40,7 @@ def load_reward(part: RewardPart) -> RewardFunction:
         result = function(**plugins.accepted_by(function, arguments) | part.options)
         return runner.run(result) if inspect.iscoroutine(result) else result
 
-    if "solution_str" in parameters or "solution_strs" in parameters:
+    if "completions" not in parameters and {"solution_str", "solution_strs"} & parameters.keys():
         return partial(_call_as_verl, call, "solution_strs" in parameters)
     return partial(_call_as_trl, call)
 

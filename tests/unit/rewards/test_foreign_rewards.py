@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -61,6 +62,12 @@ def test_verls_function_gets_its_arguments_and_its_dict_is_kept(written):
 )
 def test_verls_other_forms_work(written, source):
     assert load_reward(RewardPart(name=written(source)))(SAMPLE, ATTEMPTS) == [1, 0]
+
+
+def test_trls_function_may_take_a_column_with_verls_name(written):
+    name = written("def f(completions, solution_str): return [float(one) for one in solution_str]")
+    sample = replace(SAMPLE, columns={"solution_str": "41"})
+    assert load_reward(RewardPart(name=name))(sample, ATTEMPTS) == [41, 41]
 
 
 def test_verls_function_reads_a_whole_episode(written):
