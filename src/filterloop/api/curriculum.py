@@ -20,6 +20,7 @@ from filterloop.kernels.curriculum.posteriors import Posteriors
 from filterloop.kernels.curriculum.steering import Steering
 
 _STATE_VERSION = 1
+_ROUNDING = 1e-6
 _LEAST_CHANCE = 0.3
 """Below this chance of a mixed group, a sample is called solved or out of reach. It is drawn by its weight anyway."""
 
@@ -80,7 +81,7 @@ class Curriculum:
         self._data = {"samples": len(given), "lengths": zlib.crc32(np.array(lengths, "<i8").tobytes())}
         self._group_size, self._explore, self._seed = group_size, explore, seed
         self._history, self._steps, self._draws = [Evidence.empty()], 0, 0
-        self._low, self._high = 0.0, 1.0
+        self._extremes: list[float] = []
         self._fit_anew()
 
     def __len__(self) -> int:
@@ -109,11 +110,11 @@ class Curriculum:
             raise BadInput(f"Sample {rows[np.isinf(scores)][0]} has an infinite reward.")
         self._history.append(step := Evidence.of(rows, np.full(len(rows), self._steps), scores, trained=True))
         self._steps += 1
-        reach = float(np.nanmin([self._low, *scores])), float(np.nanmax([self._high, *scores]))
-        if reach == (self._low, self._high):
-            self._steering.observe(step.rescaled(*reach))
+        seen = [*self._extremes, *scores[~np.isnan(scores)].tolist()]
+        self._extremes = [min(seen), max(seen)] if seen else []
+        if _range_of(self._extremes) == (self._low, self._high):
+            self._steering.observe(step.rescaled(self._low, self._high))
         else:
-            self._low, self._high = reach
             self._fit_anew()
 
     def why(self, index: int) -> Why:
@@ -138,7 +139,7 @@ class Curriculum:
     def state_dict(self) -> dict[str, Any]:
         """Return all that has been observed, as plain values that JSON can hold."""
         np.savez_compressed(packed := io.BytesIO(), **vars(Evidence.joined(*self._history)))
-        counts = {"steps": self._steps, "draws": self._draws, "low": self._low, "high": self._high}
+        counts = {"steps": self._steps, "draws": self._draws, "extremes": self._extremes}
         evidence = base64.b64encode(packed.getvalue()).decode()
         return {"version": _STATE_VERSION, "data": self._data, **counts, "evidence": evidence}
 
@@ -151,7 +152,7 @@ class Curriculum:
                 f"data has {len(self)}. Samples are known by their index, so give the rows as they were."
             )
         self._history = [Evidence(**np.load(io.BytesIO(base64.b64decode(state["evidence"]))))]
-        self._steps, self._draws, self._low, self._high = (state[name] for name in ("steps", "draws", "low", "high"))
+        self._steps, self._draws, self._extremes = (state[name] for name in ("steps", "draws", "extremes"))
         self._fit_anew()
 
     def save(self, path: str | Path) -> None:
@@ -167,6 +168,7 @@ class Curriculum:
         return rows.astype(np.int64)
 
     def _fit_anew(self) -> None:
+        self._low, self._high = _range_of(self._extremes)
         evidence = Evidence.joined(*self._history).rescaled(self._low, self._high)
         self._posteriors = Posteriors([*self._features.values()], len(self), evidence, self._steps)
         self._steering = Steering(self._posteriors, np.arange(len(self)), self._group_size, self._explore, None)
@@ -175,3 +177,10 @@ class Curriculum:
         (a, b), chances = self._posteriors.of_scores(), self._posteriors.chance_to_differ(self._group_size)
         cases = [~self._posteriors.was_tried, chances >= _LEAST_CHANCE, a >= b]
         return np.select(cases, ["untried", "trainable", "too_easy"], "too_hard"), a / (a + b), chances
+
+
+def _range_of(extremes: Sequence[float]) -> tuple[float, float]:
+    """Return the rewards that stand for a failure and a success. They are 0 and 1 until the rewards show others."""
+    least, most = extremes or (0.0, 1.0)
+    has_its_own = most - least > _ROUNDING and (least < -_ROUNDING or most > 1 + _ROUNDING)
+    return (least, most) if has_its_own else (min(least, 0.0), max(most, 1.0))

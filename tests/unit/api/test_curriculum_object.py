@@ -1,5 +1,6 @@
 """The sampler that users put into a trainer of their own."""
 
+import json
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from common import REPOSITORY
 from filterloop.api.curriculum import Curriculum
+from filterloop.curriculum.adaptive.features import plain_columns
 from filterloop.errors import BadInput
 
 ROWS = [{"prompt": "?", "extra": {"level": ["solved", "open", "hopeless"][n % 3]}} for n in range(600)]
@@ -24,7 +26,7 @@ def play(curriculum, steps, wrong=0.0, right=1.0):
     return drawn
 
 
-@pytest.mark.parametrize(("wrong", "right"), [(0, 1), (-1, 1), (0, 2.5)])
+@pytest.mark.parametrize(("wrong", "right"), [(0, 1), (-1, 1), (0, 2.5), (1, 2), (-1, 0)])
 def test_it_draws_what_is_worth_training_on_whatever_the_rewards_range(wrong, right):
     drawn = play(curriculum := Curriculum(ROWS), 20, wrong, right)
     assert np.mean(np.mod(drawn[80:], 3) == 1) > 0.8
@@ -40,12 +42,29 @@ def test_it_draws_what_is_worth_training_on_whatever_the_rewards_range(wrong, ri
     assert metrics["mixed_if_steered"] > 2 * metrics["mixed_if_uniform"]
 
 
+def test_a_first_step_with_one_reward_or_none_does_not_fix_the_range():
+    curriculum = Curriculum(3)
+    curriculum.observe([2], [[None]])
+    curriculum.observe([0], [[10] * 8])
+    (loaded := Curriculum(3)).load_state_dict(json.loads(json.dumps(curriculum.state_dict(), allow_nan=False)))
+    loaded.observe([1], [[11] * 8])
+    assert 10 < loaded.why(0).score < 10.5 < loaded.why(1).score < 11
+
+
 def test_rewards_may_come_by_group_or_by_rollout_and_may_be_missing():
     by_group, by_rollout = Curriculum(3), Curriculum(3)
     by_group.observe([2, 0, 1], [[1, 0, None], [0.0], [None]])
     by_rollout.observe(np.array([0, 2, 1, 2, 2]), [0, 1, np.nan, np.nan, 0])
     assert [by_group.why(n) for n in range(3)] == [by_rollout.why(n) for n in range(3)]
     assert by_group.why(1).status == "untried"
+
+
+def test_keys_that_differ_from_row_to_row_do_not_each_become_a_feature():
+    rows = [{"counts": {f"word {n}": 1}, "level": n % 3} for n in range(1000)]
+    columns = plain_columns(rows, None, "columns")
+    assert len(columns) == 128
+    assert columns["level"][:4] == [0, 1, 2, 0]
+    assert list(plain_columns(rows, ["counts.word 999"], "columns")) == ["counts.word 999"]
 
 
 def test_a_saved_state_keeps_what_was_learned_and_fits_only_its_rows(tmp_path):

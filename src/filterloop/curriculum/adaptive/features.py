@@ -14,6 +14,7 @@ from filterloop.kernels.curriculum.evidence import Feature, category, quantile_c
 Classes = dict[str, Ints]
 """Each sample's class, for each feature's name."""
 _MOST_CLASSES = 24
+_MOST_COLUMNS = 128
 
 
 def classes_of(
@@ -49,16 +50,18 @@ def plain_columns(
             elif isinstance(value, str | int | float):
                 yield prefix + name, value
 
-    found: dict[str, list[Any]] = {}
+    counts = Counter(name for row in rows for name, _ in leaves(row, ""))
+    for name in wanted or ():
+        if name not in counts:
+            raise BadInput(f"{setting}: no training row has text or a number in {name!r}. {did_you_mean(name, counts)}")
+    # A mapping whose keys differ from row to row would otherwise give as many columns as there are rows.
+    commonest = sorted(counts, key=lambda name: (-counts[name], name))[:_MOST_COLUMNS]
+    found: dict[str, list[Any]] = {name: [None] * len(rows) for name in sorted(commonest if wanted is None else wanted)}
     for place, row in enumerate(rows):
         for name, value in leaves(row, ""):
-            if name not in found:
-                found[name] = [None] * len(rows)
-            found[name][place] = value
-    for name in wanted or ():
-        if name not in found:
-            raise BadInput(f"{setting}: no training row has text or a number in {name!r}. {did_you_mean(name, found)}")
-    return {name: found[name] for name in sorted(found if wanted is None else wanted)}
+            if name in found:
+                found[name][place] = value
+    return found
 
 
 def _is_a_quantity(value: object) -> bool:
