@@ -1,7 +1,9 @@
 """The curriculum inside a stock GRPOTrainer, through its public attributes and a callback."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,14 @@ from accelerate.utils import broadcast_object_list, gather_object
 from datasets import Dataset
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
-from trl.trainer.utils import is_async_callable
 
 from filterloop.api.curriculum import Curriculum
 from filterloop.errors import BadInput, did_you_mean
 
 _INDEX = "curriculum_index"
 """The column by which a reward's call says which samples it grades."""
-_MEDIA = {"image", "images", "video", "videos", "audio"}
+_BULKY_FEATURES = {"Image", "Video", "Audio", "Pdf", "List", "LargeList", "Sequence", "list"}
+"""The types of columns that give no feature. They are told by name, since the versions of datasets differ in them."""
 
 
 def steer(trainer: Any, reward: str | None = None, **options: Any) -> Curriculum:
@@ -33,9 +35,7 @@ def steer(trainer: Any, reward: str | None = None, **options: Any) -> Curriculum
     if arguments.accelerator_config.dispatch_batches:
         raise BadInput("Turn off accelerator_config's dispatch_batches: every process must read its own rows.")
     weights = _weights_of_functions(trainer, reward)
-    # Reading a row would otherwise decode its pictures, or run the user's transform.
-    rows = dataset.with_format(None).remove_columns([*_MEDIA.intersection(dataset.column_names)])
-    curriculum = Curriculum(rows, trainer.num_generations, **{"seed": arguments.seed} | options)
+    curriculum = Curriculum(_plain_rows(dataset), trainer.num_generations, **{"seed": arguments.seed} | options)
     prompts = arguments.generation_batch_size // trainer.num_generations
     trainer.train_dataset = steered = _SteeredDataset(dataset, curriculum, prompts, weights)
     trainer.reward_funcs = [
@@ -48,6 +48,19 @@ def steer(trainer: Any, reward: str | None = None, **options: Any) -> Curriculum
     arguments.dataloader_persistent_workers = False
     trainer.add_callback(CurriculumCallback())
     return curriculum
+
+
+def _plain_rows(dataset: Dataset) -> Dataset | int:
+    """Return rows that can be read without decoding media or running the user's transform, or else their number."""
+    types = {name: type(feature).__name__ for name, feature in dataset.features.items()}
+    names = [name for name in types if name == "prompt" or types[name] not in _BULKY_FEATURES]
+    return dataset.with_format(None).select_columns(names) if names else len(dataset)
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _weights_of_functions(trainer: Any, reward: str | None) -> dict[int, float]:
@@ -78,6 +91,8 @@ class _SteeredDataset:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if index >= len(self):
+            raise IndexError(index)
         batch, place = divmod(index, self._prompts)
         if batch != self.batch:
             # A group may span processes, and rounding could make them choose differently.
@@ -91,7 +106,8 @@ class _SteeredDataset:
                 self._graded[place] += zip(
                     indices, (np.nan if one is None else float(one) for one in rewards), strict=False
                 )
-                if place == min(self._weights):
+                # Earlier versions of TRL give rewards no log_metric.
+                if place == min(self._weights) and "log_metric" in columns:
                     for name, value in self.curriculum.metrics().items():
                         columns["log_metric"](f"curriculum/{name}", value)
             return rewards
@@ -102,7 +118,7 @@ class _SteeredDataset:
         async def awaited(**columns: Any) -> Sequence[Any]:
             return note(columns.pop(_INDEX, None), list(await function(**columns)), columns)
 
-        return awaited if is_async_callable(function) else watched
+        return awaited if _is_async(function) else watched
 
     def observe(self) -> None:
         """Give the curriculum what all processes have graded since the last time. All must call it together."""

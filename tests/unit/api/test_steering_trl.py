@@ -103,11 +103,21 @@ def test_each_training_group_is_observed_once_with_its_reward(
     assert observed == [(row, row % 2 + weight * 10 * (row < 6)) for row, _ in observed]
 
 
-def test_pictures_are_not_decoded_to_find_features(tiny_model, tmp_path):
-    pictured = Dataset.from_list([row | {"image": Image.new("L", (2, 2))} for row in ROWS])
+def test_pictures_are_not_decoded_to_find_features(tiny_model, tmp_path, monkeypatch):
+    picture = Image.new("L", (2, 2))
+    pictured = Dataset.from_list([row | {"diagram": picture, "frames": [picture]} for row in ROWS])
+    monkeypatch.setattr(Image, "open", lambda *given: pytest.fail("a picture was decoded"))
     trainer = trainer_with(tiny_model, tmp_path, row_parity)
     trainer.train_dataset = pictured.with_transform(lambda rows: pytest.fail("a row was read"))
     assert len(steer(trainer)) == 12
+
+
+def test_rewards_are_followed_where_trl_gives_no_log_metric(tiny_model, tmp_path):
+    curriculum = steer(trainer := trainer_with(tiny_model, tmp_path, row_parity))
+    assert len(list(trainer.train_dataset)) == 12
+    assert trainer.reward_funcs[0](row=[3, 3], curriculum_index=[3, 3]) == [1, 1]
+    trainer.train_dataset.observe()
+    assert curriculum.why(3).groups == 1
 
 
 def test_what_cannot_be_steered_is_refused(tiny_model, tmp_path):
