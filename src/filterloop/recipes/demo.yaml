@@ -15,7 +15,7 @@ prompt:
   max_completion_tokens: 32
 
 train:
-  steps: 12 # per round; or `epochs`
+  epochs: 1 # in each round, so a round is shorter when the pool is; or `steps`
   prompts_per_step: 4 # with 4 rollouts each, of which a better and a worse one are trained on
   learning_rate: 1e-5
 
