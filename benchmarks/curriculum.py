@@ -121,7 +121,9 @@ def ablate(pool: ProcessPoolExecutor, folder: Path, name: str) -> dict[str, Any]
     differences = np.array([one.scores for one in changed]) - [one.scores for one in default]
     return {
         "curve_against_adaptive": paired_interval(differences.mean(1)),
-        "saving_on_adaptive": with_interval(savings_by_draw(changed, default, "tokens")),
+        "saving_on_adaptive": {
+            one: with_interval(savings_by_draw(changed, default, one)) for one in TRAINED_TOKEN_COSTS
+        },
     }
 
 
@@ -165,7 +167,10 @@ def main() -> None:
         print(
             f"{name}, on {ABLATED_TASK} against adaptive: "
             + "{:+.4f} ({:+.4f} to {:+.4f}) over the curve, ".format(*found["curve_against_adaptive"])
-            + "a saving of {:.2f} ({:.2f} to {:.2f})".format(*found["saving_on_adaptive"])
+            + ", ".join(
+                "saving in {} {:.2f} ({:.2f} to {:.2f})".format(name, *one)
+                for name, one in found["saving_on_adaptive"].items()
+            )
         )
     for task, found in scoring.items():
         print(f"Generations to decide, on {task}: {describe(found)}")

@@ -46,7 +46,7 @@ def compare(
         common = [*(overrides or ()), f"seed={seed}"]
         own[seed] = _arm(config, common, f"{settings.filter.policy}, seed {seed}", None)
         for name, changes in controls.items():
-            allowance = Allowance(own[seed], by, name == "random", for_round(settings, 0).train)
+            allowance = Allowance(own[seed], by, name == "random", for_round(settings, 0).trained_rollouts)
             all_changes = [*common, *changes, *allowance.first_overrides()]
             others[name][seed] = _arm(config, all_changes, f"{name}, seed {seed}", allowance)
     comparison = compare_arms([(settings.filter.policy, own), *others.items()], by, target)

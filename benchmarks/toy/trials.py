@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from filterloop.config.loading import SMALL_GROUPS, load_config
+from filterloop.config.loading import load_config
 from filterloop.files import replacing, write_text
 from filterloop.files.hashing import digest_of
 from filterloop.records.compute import Compute
@@ -23,8 +23,7 @@ from toy.loop import Loop
 from toy.model import Transformer
 from toy.tasks import TASKS
 
-_SMALL_GROUPS = tuple(f"{name}={value}" for name, value in SMALL_GROUPS.items())
-_DEFAULT = ("filter.policy=adaptive", *_SMALL_GROUPS)
+_DEFAULT = ("filter.policy=adaptive",)
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,9 @@ ABLATIONS = {
     "no features": Arm(_DEFAULT, WithoutFeatures),
     "scoring waves": Arm((*_DEFAULT, "score.plan=adaptive")),
     "overlap": Arm(_DEFAULT, Overlapped),
-    "no curriculum": Arm(("filter.policy=none", *_SMALL_GROUPS)),
-    "all 4 trained": Arm((*_DEFAULT, "train.trained_rollouts=null")),
-    "groups of 8, all trained": Arm(("filter.policy=adaptive",)),
+    "no curriculum": Arm(("filter.policy=none", "train.trained_rollouts=2")),
+    "all trained": Arm((*_DEFAULT, "train.trained_rollouts=all")),
+    "groups of 4": Arm((*_DEFAULT, "train.group_size=4")),
 }
 """Each changes one thing in `adaptive`, and keeps its learning rate and its prompts per step."""
 ABLATED_TASK = "sorting"
@@ -95,7 +94,7 @@ def decision_errors(task: str, learning_rate: float, seed: int, folder: Path) ->
 
     def measure() -> dict[str, Any]:
         own = ["filter.steer=false", f"data.limit={_SAMPLES_DECIDED_ON}", "train.steps=16"]
-        loop, rounds = _start(Trial(task, "groups of 8, all trained", learning_rate, 16, seed), folder, *own)[0], []
+        loop, rounds = _start(Trial(task, "all trained", learning_rate, 16, seed), folder, *own)[0], []
         for number in range(ROUNDS):
             groups = list(loop.train(number))
             rows, steps = np.concatenate([rows for rows, _ in groups]), np.arange(loop.steps - len(groups), loop.steps)
@@ -144,7 +143,7 @@ def _start(trial: Trial, folder: Path, *overrides: str) -> tuple[Loop, Problems]
     train["steps"] = max(1, _GROUPS_IN_A_ROUND // trial.prompts)
     config = load_config("smoke", [*_COMMON, f"seed={seed}", f"train={json.dumps(train)}", *arm.settings, *overrides])
     pool, test = _problems(trial.task, seed)
-    return arm.loop(config, Learner(model, task, config.train, seed), pool), test
+    return arm.loop(config, Learner(model, task, config, seed), pool), test
 
 
 @cache

@@ -7,8 +7,6 @@ from filterloop.kernels.arrays import Floats, Ints
 from filterloop.kernels.curriculum.evidence import Evidence
 from filterloop.kernels.curriculum.posteriors import Posteriors
 
-_CHANCE_EXPONENT = 1.5
-"""With a higher exponent more groups differ, but the model learns less: rare successes on hard samples are lost."""
 _REUSE_EXPONENT = 3.0
 _MOST_GROUPS_BETWEEN_FITS = 256
 
@@ -56,8 +54,11 @@ def highest(
 
 
 def log_priority(chance_to_differ: Floats, uses: Ints) -> Floats:
-    """A sample's priority falls each time that it is learned from, so that a few good samples are not overused."""
-    return np.asarray(_CHANCE_EXPONENT * np.log(np.maximum(chance_to_differ, 1e-6)) - _REUSE_EXPONENT * np.log1p(uses))
+    """A sample's priority falls each time that it is learned from, so that a few good samples are not overused.
+
+    With a higher power of the chance more groups differ, but a task that starts slowly is starved.
+    """
+    return np.asarray(np.log(np.maximum(chance_to_differ, 1e-6)) - _REUSE_EXPONENT * np.log1p(uses))
 
 
 class Steering:

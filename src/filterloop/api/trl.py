@@ -131,7 +131,7 @@ class _SteeredDataset:
         self.curriculum.observe(*zip(*gather_object([*zip(indices, totals.tolist(), strict=True)]), strict=True))
 
 
-class CurriculumCallback(TrainerCallback, ExportableState):
+class CurriculumCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
     """Keeps the curriculum in trainer_state.json. The trainer may build a callback anew, so it takes no arguments."""
 
     _steered: _SteeredDataset | None = None

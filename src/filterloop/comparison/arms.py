@@ -7,7 +7,6 @@ from pathlib import Path
 from filterloop import plugins
 from filterloop.config.loading import every_round, for_round, load_config
 from filterloop.config.schema import Config
-from filterloop.config.training import TrainConfig
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
 from filterloop.records.compute import Compute, Measure
@@ -65,7 +64,7 @@ class Allowance:
     own_run: RunSummary
     measure: Measure
     copies_pool_sizes: bool
-    own_training: TrainConfig
+    own_trained_rollouts: int
 
     def first_overrides(self) -> list[str]:
         return [f"filter.max_samples={self.own_run.rounds[0].pool}"] if self.copies_pool_sizes else []
@@ -81,7 +80,12 @@ class Allowance:
         groups_before = for_round(config, example.round).train.groups_in_round(example.pool)
         groups, train = left * groups_before / example.training.cost(self.measure), for_round(config, number).train
         if not number:
-            groups /= self._relative_cost(train, example.training)
+            # The config's own run may have trained on fewer rollouts of each group.
+            more_trained = for_round(config, 0).trained_rollouts / self.own_trained_rollouts
+            expected = example.training + Compute(
+                trained_tokens=round((more_trained - 1) * example.training.trained_tokens)
+            )
+            groups *= example.training.cost() / expected.cost()
         whole_round = train.steps_in_round(pool_size)
         steps = min(range(whole_round + 1), key=lambda steps: abs(train.groups_in(steps, pool_size) - groups))
         if not steps or left < _LEFTOVER_NOT_WORTH_A_ROUND * budget:
@@ -93,13 +97,3 @@ class Allowance:
             following = self.own_run.rounds[min(number + 1, len(self.own_run.rounds) - 1)]
             overrides.append(f"per_round.{number}.filter.max_samples={following.pool}")
         return overrides
-
-    def _relative_cost(self, train: TrainConfig, spent: Compute) -> float:
-        """Estimate how many times as much a group costs under `train` as it did in the config's own run."""
-        own = self.own_training
-        trained, own_trained = (min(one.trained_rollouts or one.group_size, one.group_size) for one in (train, own))
-        expected = Compute(
-            generated_tokens=spent.generated_tokens * train.group_size // own.group_size,
-            trained_tokens=spent.trained_tokens * trained // own_trained,
-        )
-        return expected.cost() / spent.cost()

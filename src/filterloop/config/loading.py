@@ -26,8 +26,6 @@ from filterloop.recipes import RECIPES
 Assignment = tuple[str, Any]
 
 _EXCLUDES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
-SMALL_GROUPS = {"train.group_size": 4, "train.trained_rollouts": 2}
-"""What `adaptive` takes where a config names neither. They are saved with the run, as if they had been named."""
 _BAND_BOUNDS = {"filter.low", "filter.high"}
 _FIXED_SCORING = {"score.over", *(f"score.{name}" for name in RolloutPlan.model_fields)}
 
@@ -64,9 +62,6 @@ def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[C
     _require_a_policy_for_bounds(config)
     if _asks_for_fixed_scoring(config):
         _assign(document, "score.plan", "fixed")
-        config = validate(document, name)
-    if _leaves_groups_to_the_policy(config):
-        _apply(document, SMALL_GROUPS)
         config = validate(document, name)
     for number in config.per_round:
         for_round(config, number)
@@ -141,12 +136,6 @@ def _asks_for_fixed_scoring(config: Config) -> bool:
     if "score.budget" in given:
         raise BadInput(f"{fixed[0]} is for the fixed plan and score.budget for the adaptive one. Set score.plan.")
     return True
-
-
-def _leaves_groups_to_the_policy(config: Config) -> bool:
-    given = {f"train.{name}" for name in config.train.model_fields_set}.union(*config.per_round.values())
-    rounds_suit = (one.is_steered and one.train.algorithm == "grpo" for one in every_round(config))
-    return not given & SMALL_GROUPS.keys() and all(rounds_suit)
 
 
 def _layers(name: str, folder: Path, visited: tuple[Path, ...]) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,8 @@ prompt:
 
 train:
   steps: 20
-  prompts_per_step: 64 # the default policy chooses them, and samples 4 rollouts of each
-  prompts_per_update: 32
+  prompts_per_step: 32
+  prompts_per_update: 16
+  group_size: 8
   learning_rate: 2e-6
   loss: {clip_high: 0.28}

@@ -19,6 +19,7 @@ media:
 train:
   steps: 150
   prompts_per_step: 8
+  group_size: 8
   learning_rate: 1e-4
   freeze_vision: true # its merger is still trained
 

@@ -5,7 +5,7 @@ rounds: 3
 reward: iou # a built-in, file.py:function, or a list of them
 
 data: # your own: a JSONL file of {"messages": [...], "answer": ...}
-  train: generated:timeline:48
+  train: generated:timeline:36
   validation: generated:timeline:32
   test: generated:timeline:48
 
@@ -15,8 +15,9 @@ prompt:
   max_completion_tokens: 32
 
 train:
-  epochs: 1 # in each round, so a round is shorter when the pool is; or `steps`
-  prompts_per_step: 4 # with 4 rollouts each, of which a better and a worse one are trained on
+  steps: 12 # per round; or `epochs`
+  prompts_per_step: 2
+  group_size: 8 # rollouts per prompt, of which a better and a worse one are trained on
   learning_rate: 1e-5
 
 filter:

@@ -17,8 +17,9 @@ prompt:
 
 train:
   steps: 30
-  prompts_per_step: 128 # the default policy chooses them, and samples 4 rollouts of each
-  prompts_per_update: 32
+  prompts_per_step: 64
+  prompts_per_update: 16
+  group_size: 8
   learning_rate: 2e-6
   loss: # DAPO's: a wider upper clip, the mean over tokens, and no KL term
     clip_high: 0.28

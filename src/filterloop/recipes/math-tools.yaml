@@ -21,7 +21,8 @@ episodes:
 
 train:
   steps: 30
-  prompts_per_step: 128 # the default policy chooses them, and samples 4 rollouts of each
-  prompts_per_update: 32
+  prompts_per_step: 64
+  prompts_per_update: 16
+  group_size: 8
   learning_rate: 2e-6
   loss: {clip_high: 0.28}

@@ -149,6 +149,7 @@ class FitJob(LearningJob):
 
 class TrialJob(LearningJob):
     kind: Literal["trial"] = "trial"
+    config: TrainSpec
 
 
 class OutsideJob(RolloutJob):

@@ -205,23 +205,21 @@ def test_the_default_policy_stays_and_ignores_no_setting_that_was_given(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("setting", "sizes"),
+    ("setting", "trained"),
     [
-        ("seed=0", (4, 2)),
-        ("train.group_size=8", (8, None)),
-        ("train.trained_rollouts=4", (8, 4)),
-        ("per_round.1.train.group_size=16", (8, None)),
-        ("per_round.1.filter.policy=none", (8, None)),
-        ("filter.policy=none", (8, None)),
-        ("filter.steer=false", (8, None)),
-        ("train.algorithm=ppo", (8, None)),
+        ("seed=0", 2),
+        ("train.group_size=3", 2),
+        ("train.group_size=16", 4),
+        ("train.trained_rollouts=4", 4),
+        ("train.trained_rollouts=all", 8),
+        ("filter.policy=none", 8),
+        ("filter.steer=false", 8),
+        ("train.algorithm=ppo", 8),
     ],
 )
-def test_the_default_policy_takes_small_groups_where_nothing_else_is_asked_for(tmp_path, setting, sizes):
+def test_a_steered_loop_trains_on_a_quarter_of_each_group(tmp_path, setting, trained):
     (mine := tmp_path / "mine.yaml").write_text("{model: m, reward: iou, data: {train: rows.jsonl}}")
-    save_config(config := load_config(str(mine), [setting]), saved := tmp_path / "saved.yaml")
-    assert (config.train.group_size, config.train.trained_rollouts) == sizes
-    assert load_config(str(saved)) == config
+    assert load_config(str(mine), [setting]).trained_rollouts == trained
 
 
 @pytest.mark.parametrize(
