@@ -39,6 +39,7 @@ ARMS = {
     "dynamic": Arm(loop=DynamicSampling, first_prompts=8),
     "adaptive": Arm(_DEFAULT, first_prompts=16),
     "by length": Arm(loop=ByLength, first_prompts=16),
+    "adaptive, groups of 4": Arm((*_DEFAULT, "train.group_size=4")),
     "unfiltered": Arm(),
     # Scoring the whole pool once would take more than the budget, so this arm works on a tenth of it.
     "band": Arm(("filter.policy=band", "data.limit=2000"), first_prompts=16),
@@ -51,7 +52,6 @@ ABLATIONS = {
     "overlap": Arm(_DEFAULT, Overlapped),
     "no curriculum": Arm(("filter.policy=none", "train.trained_rollouts=2")),
     "all trained": Arm((*_DEFAULT, "train.trained_rollouts=all")),
-    "groups of 4": Arm((*_DEFAULT, "train.group_size=4")),
 }
 """Each changes one thing in `adaptive`, and keeps its learning rate and its prompts per step."""
 ABLATED_TASK = "sorting"

@@ -54,7 +54,7 @@ def highest(
 
 
 def log_priority(chance_to_differ: Floats, uses: Ints) -> Floats:
-    """A sample's priority falls each time that it is learned from, so that a few good samples are not overused.
+    """A sample's priority falls each time that it is learned from, so that an epoch covers most of a pool.
 
     With a higher power of the chance more groups differ, but a task that starts slowly is starved.
     """

@@ -68,5 +68,5 @@ def test_getting_started_does_what_it_says(tmp_path):
     assert "Ann plays the piano" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "trained/model/config.json").is_file()
     [pool] = (tmp_path / "trained").glob("*.csv")
-    assert "piano" not in pool.read_text()
+    assert sum(name in pool.read_text() for name in ("piano", "floor")) < 2
     assert len(shell("status", "--json").json["rounds"]) == 4

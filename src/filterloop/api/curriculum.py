@@ -46,7 +46,7 @@ class Why:
         if self.status == "untried":
             known = "has no graded rollout yet, so it is judged by similar samples"
         return (
-            f"Sample {self.index} {known}. Its expected reward is {self.score:.2f}, and a group's rewards differ with "
+            f"Sample {self.index} {known}. Its expected reward is {self.score:z.2f}, and a group's rewards differ with "
             f"a chance of {self.chance_to_differ:.0%}. It is drawn {self.weight:.2g} times as often as by uniform "
             "sampling."
         )

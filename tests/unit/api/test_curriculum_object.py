@@ -33,7 +33,8 @@ def test_it_draws_what_is_worth_training_on_whatever_the_rewards_range(wrong, ri
     solved, mixed, hopeless = (curriculum.why(next(one for one in drawn if one % 3 == kind)) for kind in range(3))
     assert [solved.status, mixed.status, hopeless.status] == ["too_easy", "trainable", "too_hard"]
     assert [solved.score, hopeless.score] == pytest.approx([right, wrong], abs=0.1)
-    assert "is solved, after 1 group. Its expected reward is" in str(solved)
+    assert solved.groups == drawn.count(solved.index)
+    assert f"is solved, after {solved.groups} group" in str(solved)
     untried = curriculum.why(next(one for one in range(2, 600, 3) if one not in drawn))
     assert (untried.status, untried.groups) == ("untried", 0)
     assert untried.weight < 0.3

@@ -129,15 +129,20 @@ def steer(rates, features, steps, rng, sources=None):
 
 
 def test_steering_finds_the_frontier_from_its_own_rollouts_and_spreads_over_it(rng):
-    level = np.arange(2000) % 10
+    level = np.arange(10_000) % 10
     rates = np.select([level < 4, level == 4], [1.0, 0.5], 0.0)
     late = steer(rates, [quantity(level)], 40, rng)[20:]
     assert (level[late] == 4).mean() > 0.85
     assert np.bincount(late.ravel()).max() <= 3
 
 
+def test_an_epoch_over_equally_good_samples_reaches_most_of_them(rng):
+    # Drawing with replacement would reach 63%.
+    assert len(np.unique(steer(np.full(800, 0.5), [], 100, rng))) > 0.8 * 800
+
+
 def test_steering_can_keep_each_sources_share(rng):
-    sources = (np.arange(400) < 100).astype(int)
+    sources = (np.arange(2000) < 500).astype(int)
     rates = np.where(sources, 0.5, 0.0)
     assert sources[steer(rates, [category(sources)], 20, rng)[5:]].mean() > 0.8
     assert sources[steer(rates, [category(sources)], 20, rng, sources)].mean() == 0.25
