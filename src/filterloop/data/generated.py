@@ -14,6 +14,7 @@ _SETS = {
     "timeline": (timeline.VERSION, timeline.timeline_rows),
     "clips": (clips.VERSION, clips.clip_rows),
     "blank-clips": (clips.VERSION, clips.blank_clip_rows),
+    "unanswerable": (timeline.VERSION, timeline.unanswerable_rows),
     "one-event": (timeline.ONE_EVENT_VERSION, timeline.one_event_rows),
     "one-event-steps": (timeline.ONE_EVENT_VERSION, timeline.labelled_step_rows),
     "directory": (directory.VERSION, directory.directory_rows),

@@ -5,7 +5,7 @@ rounds: 3
 reward: iou # a built-in, file.py:function, or a list of them
 
 data: # your own: a JSONL file of {"messages": [...], "answer": ...}
-  train: generated:timeline:36
+  train: [generated:timeline:28, generated:unanswerable:12] # the filter has to find that the second teaches nothing
   validation: generated:timeline:32
   test: generated:timeline:48
 
@@ -21,7 +21,7 @@ train:
   learning_rate: 1e-5
 
 filter:
-  policy: adaptive # draws the samples whose rollouts are likely to differ, and sets aside those that are solved
+  policy: adaptive # draws the samples whose rollouts are likely to differ, and drops those that are solved or out of reach
 
 select:
   refuse_worse: false # true: a round that lowers the validation score is undone

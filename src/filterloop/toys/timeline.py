@@ -57,6 +57,15 @@ def timeline_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
         }
 
 
+def unanswerable_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
+    """Ask about an event that comes after the text has ended, as where a data set's passages were cut short."""
+    for index, row in enumerate(timeline_rows(count, f"{seed}-cut")):
+        lines = row["messages"][0]["content"].rpartition("\n")[0]
+        start = row["duration"] + 100 + index
+        messages = [{"role": "user", "content": f"{lines}\nWhen does Ann go to bed?"}]
+        yield row | {"messages": messages, "answer": [start, start + 9], "duration": start + 9, "source": "cut short"}
+
+
 def one_event_rows(count: int, seed: str) -> Iterator[dict[str, Any]]:
     for index in range(count):
         yield _question(random.Random(f"{seed}/{index}"), _ASKED_ABOUT) | {"id": f"{seed}-{index}"}

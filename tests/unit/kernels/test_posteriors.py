@@ -131,7 +131,7 @@ def steer(rates, features, steps, rng, sources=None):
 def test_steering_finds_the_frontier_from_its_own_rollouts_and_spreads_over_it(rng):
     level = np.arange(10_000) % 10
     rates = np.select([level < 4, level == 4], [1.0, 0.5], 0.0)
-    late = steer(rates, [quantity(level)], 40, rng)[20:]
+    late = steer(rates, [quantity(level)], 80, rng)[40:]
     assert (level[late] == 4).mean() > 0.85
     assert np.bincount(late.ravel()).max() <= 3
 
