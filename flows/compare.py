@@ -7,7 +7,7 @@ from prefect.runtime import flow_run
 
 from filterloop.comparison.arms import Allowance, control_arms
 from filterloop.comparison.results import compare_arms
-from filterloop.config.loading import for_round, load_config
+from filterloop.config.loading import load_config
 from filterloop.flows.deployed import deployed_flow, named
 from filterloop.flows.order import run_loop
 from filterloop.records.compute import Measure
@@ -46,7 +46,7 @@ def compare(
         common = [*(overrides or ()), f"seed={seed}"]
         own[seed] = _arm(config, common, f"{settings.filter.policy}, seed {seed}", None)
         for name, changes in controls.items():
-            allowance = Allowance(own[seed], by, name == "random", for_round(settings, 0).trained_rollouts)
+            allowance = Allowance(own[seed], by, copies_pool_sizes=name == "random")
             all_changes = [*common, *changes, *allowance.first_overrides()]
             others[name][seed] = _arm(config, all_changes, f"{name}, seed {seed}", allowance)
     comparison = compare_arms([(settings.filter.policy, own), *others.items()], by, target)

@@ -1,4 +1,4 @@
-"""The default policy, with one mechanism taken out or changed."""
+"""The adaptive policy, with one mechanism taken out or changed."""
 
 from collections.abc import Generator
 from copy import deepcopy

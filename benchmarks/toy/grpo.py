@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from filterloop.config.schema import Config
+from filterloop.config.training import TrainConfig
 from filterloop.kernels.rl.advantages import group_advantages, rollout_weights
 from filterloop.kernels.rl.allocation import subset_factors
 from filterloop.kernels.rl.policy_losses import LossInputs, importance_weights, ppo_loss
@@ -78,10 +78,9 @@ def warm_start(task: Task, seed: int) -> Transformer:
 
 
 class Learner:
-    def __init__(self, model: Transformer, task: Task, config: Config, seed: int) -> None:
-        self.model, self._task, self._settings = model, task, config.train
-        self._trained_rollouts = config.trained_rollouts
-        self._optimizer = torch.optim.AdamW(model.parameters(), betas=config.train.betas, weight_decay=0, fused=True)
+    def __init__(self, model: Transformer, task: Task, settings: TrainConfig, seed: int) -> None:
+        self.model, self._task, self._settings = model, task, settings
+        self._optimizer = torch.optim.AdamW(model.parameters(), betas=settings.betas, weight_decay=0, fused=True)
         self._random = torch.Generator().manual_seed(seed)
         self._rng = np.random.default_rng(seed)
 
@@ -108,7 +107,7 @@ class Learner:
         )
         for group in np.flatnonzero(groups.are_mixed):
             advantages[group] = group_advantages(groups.scores[group].tolist(), **options)
-            if (count := self._trained_rollouts) < self._settings.group_size:
+            if count := self._settings.trained_rollouts:
                 weights[group] *= subset_factors(advantages[group], count, self._rng)
         if (is_trained := advantages * weights != 0).any():
             # Equal answers to one prompt have equal gradients, so each is computed once, with their summed weight.

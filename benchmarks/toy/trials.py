@@ -23,7 +23,7 @@ from toy.loop import Loop
 from toy.model import Transformer
 from toy.tasks import TASKS
 
-_DEFAULT = ("filter.policy=adaptive",)
+_PAIR = ("filter.policy=adaptive", "train.trained_rollouts=2")
 
 
 @dataclass(frozen=True)
@@ -37,24 +37,24 @@ class Arm:
 ARMS = {
     "skipping": Arm(),
     "dynamic": Arm(loop=DynamicSampling, first_prompts=8),
-    "adaptive": Arm(_DEFAULT, first_prompts=16),
+    "adaptive": Arm(("filter.policy=adaptive",)),
+    "adaptive, 2 of 8 trained": Arm(_PAIR, first_prompts=16),
     "by length": Arm(loop=ByLength, first_prompts=16),
-    "adaptive, groups of 4": Arm((*_DEFAULT, "train.group_size=4")),
+    "adaptive, 2 of 4 trained": Arm((*_PAIR, "train.group_size=4"), first_prompts=16),
     "unfiltered": Arm(),
     # Scoring the whole pool once would take more than the budget, so this arm works on a tenth of it.
     "band": Arm(("filter.policy=band", "data.limit=2000"), first_prompts=16),
 }
 ABLATIONS = {
-    "no pool": Arm(_DEFAULT, WithoutPool),
-    "no wear": Arm(_DEFAULT, WithoutWear),
-    "no features": Arm(_DEFAULT, WithoutFeatures),
-    "scoring waves": Arm((*_DEFAULT, "score.plan=adaptive")),
-    "overlap": Arm(_DEFAULT, Overlapped),
+    "no pool": Arm(_PAIR, WithoutPool),
+    "no wear": Arm(_PAIR, WithoutWear),
+    "no features": Arm(_PAIR, WithoutFeatures),
+    "scoring waves": Arm((*_PAIR, "score.plan=adaptive")),
+    "overlap": Arm(_PAIR, Overlapped),
     "no curriculum": Arm(("filter.policy=none", "train.trained_rollouts=2")),
-    "all trained": Arm((*_DEFAULT, "train.trained_rollouts=all")),
 }
-"""Each changes one thing in `adaptive`, and keeps its learning rate and its prompts per step."""
-ABLATED_TASK = "sorting"
+"""Each changes one thing in ABLATED_ARM, and keeps its learning rate and its prompts per step."""
+ABLATED_ARM, ABLATED_TASK = "adaptive, 2 of 8 trained", "sorting"
 """On addition, all arms are too close for a part of one to show."""
 MARKS = np.linspace(0, 1, 17)
 """The shares of the budget at which the model is tested."""
@@ -94,7 +94,7 @@ def decision_errors(task: str, learning_rate: float, seed: int, folder: Path) ->
 
     def measure() -> dict[str, Any]:
         own = ["filter.steer=false", f"data.limit={_SAMPLES_DECIDED_ON}", "train.steps=16"]
-        loop, rounds = _start(Trial(task, "all trained", learning_rate, 16, seed), folder, *own)[0], []
+        loop, rounds = _start(Trial(task, "adaptive", learning_rate, 16, seed), folder, *own)[0], []
         for number in range(ROUNDS):
             groups = list(loop.train(number))
             rows, steps = np.concatenate([rows for rows, _ in groups]), np.arange(loop.steps - len(groups), loop.steps)
@@ -143,7 +143,7 @@ def _start(trial: Trial, folder: Path, *overrides: str) -> tuple[Loop, Problems]
     train["steps"] = max(1, _GROUPS_IN_A_ROUND // trial.prompts)
     config = load_config("smoke", [*_COMMON, f"seed={seed}", f"train={json.dumps(train)}", *arm.settings, *overrides])
     pool, test = _problems(trial.task, seed)
-    return arm.loop(config, Learner(model, task, config, seed), pool), test
+    return arm.loop(config, Learner(model, task, config.train, seed), pool), test
 
 
 @cache

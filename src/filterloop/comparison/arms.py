@@ -64,7 +64,6 @@ class Allowance:
     own_run: RunSummary
     measure: Measure
     copies_pool_sizes: bool
-    own_trained_rollouts: int
 
     def first_overrides(self) -> list[str]:
         return [f"filter.max_samples={self.own_run.rounds[0].pool}"] if self.copies_pool_sizes else []
@@ -79,13 +78,6 @@ class Allowance:
         assert example.training
         groups_before = for_round(config, example.round).train.groups_in_round(example.pool)
         groups, train = left * groups_before / example.training.cost(self.measure), for_round(config, number).train
-        if not number:
-            # The config's own run may have trained on fewer rollouts of each group.
-            more_trained = for_round(config, 0).trained_rollouts / self.own_trained_rollouts
-            expected = example.training + Compute(
-                trained_tokens=round((more_trained - 1) * example.training.trained_tokens)
-            )
-            groups *= example.training.cost() / expected.cost()
         whole_round = train.steps_in_round(pool_size)
         steps = min(range(whole_round + 1), key=lambda steps: abs(train.groups_in(steps, pool_size) - groups))
         if not steps or left < _LEFTOVER_NOT_WORTH_A_ROUND * budget:

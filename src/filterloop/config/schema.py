@@ -3,7 +3,6 @@
 `Config` is every spec at once, so the orchestrator hands it to any job. The job's file then holds only the spec.
 """
 
-import math
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -92,15 +91,6 @@ class TrainSpec(RolloutSpec):
         """Whether each step draws its samples by their posteriors."""
         can_choose = self.train.order == "shuffled" and not self.train.outside.command
         return self.filter.policy == "adaptive" and self.filter.steer and can_choose
-
-    @property
-    def trained_rollouts(self) -> int:
-        """How many of a group go through the update."""
-        size, wanted = self.train.group_size, self.train.trained_rollouts
-        if wanted == "auto" and self.is_steered and self.train.algorithm == "grpo":
-            # Half are from each side of the group's mean, so the number is even.
-            return 2 * math.ceil(size / 8)
-        return min(wanted, size) if isinstance(wanted, int) else size
 
 
 class _RunSettings(Section):

@@ -171,9 +171,8 @@ class TrainConfig(Section):
     """How many times a step's rollouts are trained on."""
     group_size: PositiveInt = 8
     """Rollouts per prompt. Only PPO can learn from 1."""
-    trained_rollouts: Literal["auto", "all"] | Annotated[int, Field(ge=2, multiple_of=2)] = "auto"
-    """GRPO trains on [this many](training.md#fewer-rollouts) of a group, weighted to stand for all. `auto` is a quarter
-    where `adaptive` steers, and otherwise `all`."""
+    trained_rollouts: Annotated[int, Field(ge=2, multiple_of=2)] | None = None
+    """GRPO trains on [this many](training.md#fewer-rollouts) of a group, weighted to stand for all. Unset: on all."""
     order: Literal["shuffled", "pool", "easiest-first"] = "shuffled"
     """`pool` keeps the order of the file, and later that of the filter. `easiest-first` sorts by the latest score."""
     temperature: PositiveFloat = 1.0
@@ -228,7 +227,7 @@ class TrainConfig(Section):
             raise ValueError("set epochs or steps, not both")
         if self.group_size < 2 and self.algorithm == "grpo":
             raise ValueError("GRPO compares a prompt's rollouts, so group_size must be at least 2")
-        if self.algorithm == "ppo" and isinstance(self.trained_rollouts, int):
+        if self.algorithm == "ppo" and self.trained_rollouts:
             raise ValueError("trained_rollouts is for GRPO; PPO learns from every rollout")
         if self.overlap and self.engine != "vllm-server":
             raise ValueError("overlap needs an engine with weights of its own, so set engine to vllm-server")

@@ -17,7 +17,7 @@ prompt:
 train:
   steps: 12 # per round; or `epochs`
   prompts_per_step: 2
-  group_size: 8 # rollouts per prompt, of which a better and a worse one are trained on
+  group_size: 8 # rollouts per prompt
   learning_rate: 1e-5
 
 filter:

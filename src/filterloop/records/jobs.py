@@ -149,7 +149,6 @@ class FitJob(LearningJob):
 
 class TrialJob(LearningJob):
     kind: Literal["trial"] = "trial"
-    config: TrainSpec
 
 
 class OutsideJob(RolloutJob):

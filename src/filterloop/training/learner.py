@@ -18,7 +18,7 @@ from filterloop.kernels.rl.advantages import overlong_penalty, rollout_weights
 from filterloop.kernels.rl.allocation import subset_factors
 from filterloop.models.loading import autocast
 from filterloop.models.logprobs import completion_logprobs, completion_logprobs_and_entropy
-from filterloop.records.jobs import LearningJob, TrainJob, TrialJob
+from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
 from filterloop.rollouts.groups import Group
 from filterloop.rollouts.micro_batches import Example, MicroBatch, micro_batches
@@ -188,11 +188,9 @@ class Learner(ABC):
 class GrpoLearner(Learner):
     """A rollout's advantage comes from the rewards of its group."""
 
-    _job: TrainJob | TrialJob
-
     def _examples_of(self, group: Group, weights: Sequence[float]) -> list[Example]:
         advantages = self._loss.advantages(self._rewards(group))
-        if (count := self._job.config.trained_rollouts) < self._settings.group_size:
+        if count := self._settings.trained_rollouts:
             first = group.rollouts[0]
             seed = derive_seed(self._job.config.seed, self._job.round, "subset", first.step, first.sample_id)
             # A rollout that is masked out must not be drawn in place of one that counts.

@@ -14,7 +14,7 @@ from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.models.logprobs import completion_logprobs, untempered
 from filterloop.models.towers import expect_samples
-from filterloop.records.jobs import TrainJob, TrialJob
+from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import EPISODE_COUNTS, GroupRequest, Rollout, plan_training_groups
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
@@ -43,7 +43,7 @@ class Batch:
 
 
 class StepRunner:
-    def __init__(self, job: TrainJob | TrialJob, ranks: Ranks, grader: Grader) -> None:
+    def __init__(self, job: LearningJob, ranks: Ranks, grader: Grader) -> None:
         self._job = job
         self._ranks = ranks
         self.codec = PromptCodec.for_job(job)

@@ -57,22 +57,15 @@ def test_an_arm_pays_for_the_scoring_that_a_later_round_used_and_no_other():
 
 def test_a_control_runs_until_it_has_spent_as_much():
     own, config = summary((60, 100, 100, 200), (30, 100, 100, 0)), config_with("train.steps=10")
-    cheap, allowance = (60, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False, own_trained_rollouts=4)
+    cheap, allowance = (60, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False)
     assert allowance.next_round(summary(cheap), config, 60) == ["rounds=2"]
     assert "per_round.2.train.steps=5" in allowance.next_round(summary(cheap, cheap), config, 60)
     assert allowance.next_round(summary(cheap, cheap, (60, 50, 49, 0)), config, 60) is None
     assert allowance.next_round(summary((60, 100, 100, 700)), config, 60) is None
 
-    copying = Allowance(own, "tokens", copies_pool_sizes=True, own_trained_rollouts=4)
+    copying = Allowance(own, "tokens", copies_pool_sizes=True)
     assert copying.first_overrides() == ["filter.max_samples=60"]
     assert copying.next_round(summary(), config, 60) == ["rounds=1", "per_round.0.filter.max_samples=30"]
-
-
-def test_a_control_that_trains_whole_groups_does_not_overspend_in_its_first_round():
-    allowance = Allowance(summary((60, 400, 100, 0)), "tokens", copies_pool_sizes=False, own_trained_rollouts=2)
-    # A group costs 8 + 3 x 2 in the one arm, and 8 + 3 x 8 in the other.
-    config = config_with("train={steps: 32, group_size: 8}")
-    assert "per_round.0.train.steps=14" in allowance.next_round(summary(), config, 60)
 
 
 def test_a_saving_pairs_the_seeds_at_the_highest_score_that_both_reach():

@@ -205,24 +205,6 @@ def test_the_default_policy_stays_and_ignores_no_setting_that_was_given(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("setting", "trained"),
-    [
-        ("seed=0", 2),
-        ("train.group_size=3", 2),
-        ("train.group_size=16", 4),
-        ("train.trained_rollouts=4", 4),
-        ("train.trained_rollouts=all", 8),
-        ("filter.policy=none", 8),
-        ("filter.steer=false", 8),
-        ("train.algorithm=ppo", 8),
-    ],
-)
-def test_a_steered_loop_trains_on_a_quarter_of_each_group(tmp_path, setting, trained):
-    (mine := tmp_path / "mine.yaml").write_text("{model: m, reward: iou, data: {train: rows.jsonl}}")
-    assert load_config(str(mine), [setting]).trained_rollouts == trained
-
-
-@pytest.mark.parametrize(
     ("settings", "message"),
     [
         (["filter.high=0.7"], "Add `policy: band` under `filter`"),

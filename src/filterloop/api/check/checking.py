@@ -151,7 +151,7 @@ def _describe_round(config: Config, report: IntakeReport, training: Placement, i
     plan = policy_of(config).scoring
     rollouts += plan.most_rollouts(report.train, report.train)
     bound = "up to " if plan.later_rollouts(report.train) else ""
-    subset = f", {config.trained_rollouts} of them trained" if config.trained_rollouts < train.group_size else ""
+    subset = f", {train.trained_rollouts} of them trained" if train.trained_rollouts else ""
     lines = [
         f"Round 0 trains for {train.steps_in_round(report.train)} steps of {train.prompts_per_step} prompts x "
         f"{train.group_size} rollouts{subset} ({where(training, 'processes')}).",
