@@ -1,6 +1,6 @@
 # The curriculum on a real model: filterloop compare benchmarks/reasoning_gym.yaml --arm none --seeds 4
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 3
+rounds: 2
 
 data:
   train:
