@@ -35,7 +35,8 @@ def write_run(
     seed: int = 0,
 ) -> RunFolder:
     """`completions` gives that many texts."""
-    config = load_config("demo-video", [f"rounds={rounds}", *overrides])
+    band = "filter={policy: band, high: 0.95}", "score={over: all, rollouts: 4, temperature: 1}"
+    config = load_config("demo-video", [f"rounds={rounds}", *band, *overrides])
     run, rng, stages = RunFolder(home / "runs" / name), np.random.default_rng(seed), []
     ids, held_out = pa.array([one.id for one in samples]), pa.array([f"v{n}" for n in range(_VALIDATION_SAMPLES)])
     ease = 2 * rng.normal(size=max(len(ids), len(held_out))) - 1.5

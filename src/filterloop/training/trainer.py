@@ -85,7 +85,7 @@ class Trainer:
             batch = stepper.batch_of(list(map(self._with_media, before.ahead)), started, before.steps)
         sampler.observe(batch.rollouts)
         first_loss = before.first_loss if before.steps else self._loss_over_guessing(batch.rollouts)
-        sampling = None
+        sampling, sent_at = None, time.perf_counter()
         if self._job.config.train.overlap and (step := before.steps + 1) < loop.total_steps:
             sampling = stepper.sample_ahead(stepper.requests(sampler.choose(step)[0], step), step)
         with loop.preemption.deferred():
@@ -93,7 +93,8 @@ class Trainer:
             ahead, seconds_ahead = sampling.result() if sampling else (None, 0.0)
             if ahead is not None:
                 self._judge_the_grader(stepper.batch_of(ahead, started, before.steps + 1))
-            times = batch.seconds + seconds_ahead, metrics["update_seconds"], time.perf_counter() - started
+            second_half = time.perf_counter() - sent_at if sampling else metrics["update_seconds"]
+            times = batch.seconds + seconds_ahead, metrics["update_seconds"], batch.seconds + second_half
             loop.progress = replace(before, unsaved=before.unsaved + batch.rollouts, first_loss=first_loss, ahead=ahead)
             loop.end_step(metrics | _use_of_time(batch.rollouts, *times, self._ranks.count))
         self._say_if_prompts_are_not_shared()

@@ -95,7 +95,7 @@ def assert_same_training(found, expected, tolerance=1e-4):
     assert expected_steps[0]["critic_grad_norm"] > 0
     for step, expected_step in zip(steps, expected_steps, strict=True):
         for name in expected_step.keys() - {"throughput"}:
-            if not name.endswith("seconds"):
+            if not name.endswith(("seconds", "idle")):
                 assert step[name] == pytest.approx(expected_step[name], rel=10 * tolerance, abs=tolerance), name
 
 
