@@ -1,6 +1,7 @@
 """The adaptive policy, `why` and `compare`, through the command line."""
 
 import json
+from collections import defaultdict
 
 import pytest
 
@@ -91,7 +92,14 @@ def test_a_dry_run_and_a_fork_onto_fewer_samples_follow_the_posteriors(warm_shel
     fork = warm_shell("resume", run, "--from-round=1", "--set=data.limit=150", "--json")
     rows = ledger(fork, 1)
     assert len(rows) == 150
-    assert sum(row["uses"] for row in rows.values()) > sum(row["training_rollouts"] for row in rows.values()) / 4
+    scores = defaultdict(set)
+    for number, result in enumerate((steered, fork)):
+        [file] = (result.folder(number, "train") / "rollouts").iterdir()
+        for row in rows_of(file):
+            scores[number, row["step"], row["sample_id"]].add(row["score"])
+    mixed_in = [number for (number, _, name), own in scores.items() if name in rows and len(own) > 1]
+    assert set(mixed_in) == {0, 1}
+    assert sum(row["uses"] for row in rows.values()) == len(mixed_in)
 
 
 @pytest.mark.slow
