@@ -77,12 +77,12 @@ def _weights_of_functions(trainer: Any, reward: str | None) -> dict[int, float]:
 
 
 class _SteeredDataset:
-    """Unshuffled, the trainer asks for one run of indices after another. Each run gets a batch of chosen rows."""
+    """Without shuffling, TRL reads one generation batch after another. Each gets rows that the curriculum chooses."""
 
     def __init__(self, dataset: Dataset, curriculum: Curriculum, prompts: int, weights: dict[int, float]) -> None:
         self.curriculum = curriculum
         self.batch: int | None = None
-        """The run of indices that has its rows."""
+        """The number of the generation batch whose rows have been chosen."""
         self._dataset, self._prompts, self._weights = dataset, prompts, weights
         self._chosen: list[int] = []
         self._graded: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)

@@ -101,7 +101,7 @@ def assess(seen: pd.DataFrame, posteriors: Posteriors, group_size: int, min_chan
             ("broken", seen["status"] == "broken"),
             ("too_hard", was_only_wrong),
             ("trainable", trainable >= SURE),
-            # Its neighbours may make a sample unlikely to be drawn, but only its own rollouts can drop it.
+            # Similar samples may make one unlikely to be drawn, but only its own rollouts can drop it.
             ("unsure", (trainable > 1 - SURE) | ~posteriors.was_tried),
             ("too_hard", score < 0.5),
         ],

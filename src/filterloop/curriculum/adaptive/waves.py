@@ -79,7 +79,7 @@ class WaveScoring(ScoringPlan):
 def budget(config: Config, pool_size: int) -> int:
     if config.score.budget is not None:
         return config.score.budget
-    # Steering learns as much from a training group, which also teaches.
+    # A steered loop gets its evidence from training rollouts, so it makes none just to score.
     if config.is_steered and config.score.plan == "auto" and not config.baseline.score_pool:
         return 0
     return int(_SHARE_OF_TRAINING * config.train.groups_in_round(pool_size) * config.train.group_size)
