@@ -31,8 +31,8 @@ NO_SIGNAL = "The reward gave no signal"
 DESTROYED = "Training has destroyed the model"
 
 _MOST_CUT_OFF = 0.5
-# With groups of 8, a run that learns well reaches three in four towards its end.
-_MOST_EQUAL, _USUAL_GROUP_SIZE = 0.75, 8
+# A run that learns well reaches three in four towards its end.
+_MOST_EQUAL = 0.75
 _MOST_FAILED_CALLS = 0.5
 _MOST_UNGRADED = 0.05
 _FEWEST_UNGRADED = 4
@@ -237,11 +237,7 @@ def failing_calls(tally: Tally) -> str | None:
 
 def equal_rewards(tally: Tally, config: Config) -> str | None:
     """Warn if most groups have equal rewards, except under PPO, whose critic lets it learn from them too."""
-    if config.train.algorithm == "ppo":
-        return None
-    # A small group has fewer rollouts that could differ from its first.
-    most = _MOST_EQUAL ** min(1, (config.train.group_size - 1) / (_USUAL_GROUP_SIZE - 1))
-    if not _is_clearly_over(tally.equal_groups, tally.groups, most):
+    if config.train.algorithm == "ppo" or not _is_clearly_over(tally.equal_groups, tally.groups, _MOST_EQUAL):
         return None
     advice = f"Raise train.group_size ({config.train.group_size}) or train.temperature ({config.train.temperature:g})"
     if config.filter.policy != "adaptive":

@@ -55,15 +55,10 @@ def test_cut_off_completions_name_the_limit_that_holds():
 
 
 def test_equal_rewards_are_told_apart_by_the_score_and_do_not_matter_to_ppo():
-    assert "97% in training, and these teach nothing. Raise train.group_size (4)" in only_warning(equal_groups=97)
-    assert "harder samples" in only_warning(equal_groups=97, score=0.95)
-    assert "filterloop grade" in only_warning(equal_groups=97, score=0.0)
+    assert "90% in training, and these teach nothing. Raise train.group_size (4)" in only_warning(equal_groups=90)
+    assert "harder samples" in only_warning(equal_groups=90, score=0.95)
+    assert "filterloop grade" in only_warning(equal_groups=90, score=0.0)
     assert about_rollouts([replace(HEALTHY, equal_groups=100)], config_with("train.algorithm=ppo")) == []
-
-
-def test_small_groups_may_be_equal_more_often():
-    assert "90% in training" in only_warning(config_with("train.group_size=8"), equal_groups=90)
-    assert about_rollouts([replace(HEALTHY, equal_groups=90)], CONFIG) == []
 
 
 def test_a_failing_grader_is_named_long_before_it_fails_the_stage():
