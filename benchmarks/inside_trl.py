@@ -1,7 +1,7 @@
 """What the sampler saves inside stock GRPOTrainer: python benchmarks/inside_trl.py [--json]
 
-A two-layer Llama learns to sort digits, with and without `steer`, for the same number of steps. Both arms have the
-learning rate that is best for plain TRL on another seed. TRL trains on every token that it generates.
+The model and the sorting task are those of curriculum.py, as a GPT-2. It is trained with and without `steer`, for the
+same number of steps, at the rate that is best for plain TRL on another seed. TRL trains on all that it generates.
 """
 
 import argparse
@@ -16,51 +16,54 @@ import numpy as np
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from filterloop.api.trl import steer
 from filterloop.kernels.stats import paired_interval
 from filterloop.privacy import turn_off_usage_reports
-from toy.model import ALPHABET
+from toy.model import ALPHABET, PAD, encode
 from toy.savings import savings_by_draw, with_interval
 from toy.tasks import TASKS
 from toy.trials import Result
 
 _TASK = TASKS["sorting"]
-_SEEDS, _TUNING_SEED, _FIRST_RATE = range(5), 100, 4e-4
-_STEPS, _STEPS_BETWEEN_TESTS, _PROMPTS, _GROUP_SIZE = 160, 20, 16, 8
-_POOL, _TEST, _LONGEST_ANSWER = 20_000, 500, 17
+_SEEDS, _TUNING_SEED, _FIRST_RATE = range(5), 100, 2e-4
+_STEPS, _STEPS_BETWEEN_TESTS, _PROMPTS, _GROUP_SIZE = 320, 40, 16, 8
+_POOL, _TEST, _LONGEST_ANSWER = 20_000, 1000, 17
 
 
 def _problems(name: str, count: int, falloff: float) -> list[dict[str, str]]:
     pairs = _TASK.problems(random.Random(name), count, falloff)
-    return [{"prompt": prompt.strip("_"), "answer": answer.strip("_$")} for prompt, answer in pairs]
+    return [{"prompt": prompt, "answer": answer.strip("_$")} for prompt, answer in pairs]
 
 
 @cache
 def _tokenizer() -> PreTrainedTokenizerFast:
     characters = Tokenizer(models.BPE({character: place for place, character in enumerate(ALPHABET)}, []))
     characters.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="$", pad_token="_", padding_side="left")
+    return PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="$", pad_token=" ", padding_side="left")
 
 
-def _new_model() -> LlamaForCausalLM:
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=len(ALPHABET), eos_token_id=0, pad_token_id=1, **shape))
+def _new_model() -> GPT2LMHeadModel:
+    shape = {"n_embd": 64, "n_inner": 128, "n_layer": 2, "n_head": 4, "n_positions": 48, "initializer_range": 0.1}
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": ALPHABET.index(" "), "tie_word_embeddings": False}
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=len(ALPHABET), **shape, **tokens, **no_dropout))
 
 
 @cache
 def _warm_start(seed: int) -> dict[str, torch.Tensor]:
     torch.manual_seed(seed)
     model, steps = _new_model(), _TASK.warm_start_steps
-    optimizer = torch.optim.AdamW(model.parameters(), 4e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), 4e-3, betas=(0.9, 0.98))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps)
     for step in range(steps):
         rows = _problems(f"warm start {seed} {step}", 32, _TASK.warm_start_falloff)
-        batch = _tokenizer()([f"{row['prompt']}{row['answer']}$" for row in rows], padding=True, return_tensors="pt")
-        is_sign = batch.input_ids == ALPHABET.index("=")
-        model(**batch, labels=batch.input_ids.masked_fill((is_sign.cumsum(1) == 0) | is_sign, -100)).loss.backward()
+        tokens = encode([row["prompt"] + f"{row['answer']}$".ljust(_LONGEST_ANSWER, "_") for row in rows])
+        is_given = (tokens == PAD) | (torch.arange(tokens.shape[1]) < len(rows[0]["prompt"]))
+        model(tokens, labels=tokens.masked_fill(is_given, -100)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
