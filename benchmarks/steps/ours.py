@@ -45,7 +45,7 @@ def time_ours(work: Work, setting: Setting) -> Figures:
                 batch = stepper.sample(requests, step)
             else:
                 [group] = SampleSource(_Given(work), stepper.codec, grader, "").groups(requests)
-                batch = Batch([group], group.rollouts, 0, step)
+                batch = Batch([group], group.rollouts, step)
             clock.end("generation")
             clock.count(int(stepper.learn(batch, LEARNING_RATE)["trained_tokens"]))
             clock.end("optimizer")

@@ -1,6 +1,7 @@
 """Stock GRPOTrainer's steps, with each of the settings that its manual offers for speed."""
 
 import tempfile
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -74,7 +75,7 @@ def time_stock(work: Work, setting: Setting, variant: str) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         trainer = Timed(
             str(setting.model),
-            alternating,
+            partial(alternating, seconds=setting.reward_seconds),
             GRPOConfig(folder, **_options(work, setting) | VARIANTS[variant]),
             Dataset.from_dict({"prompt": [work.prompt_text(step) for step in range(setting.steps + 1)]}),
             processing_class=AutoTokenizer.from_pretrained(setting.model),
@@ -99,8 +100,9 @@ def _options(work: Work, setting: Setting) -> dict[str, Any]:
         "use_cpu": not setting.on_gpu,
         "bf16": setting.is_half(work),
         "gradient_checkpointing": setting.on_gpu,
-        "use_vllm": work.engine == "vllm",
-        "vllm_mode": "colocate",
+        "use_vllm": work.engine in ("vllm", "vllm-server"),
+        "vllm_mode": "server" if setting.server else "colocate",
+        "vllm_server_base_url": setting.server,
         # vLLM refuses the end token, which lies beyond the vocabulary.
         "generation_kwargs": {"stop_token_ids": [], "ignore_eos": True} if work.engine == "vllm" else None,
         "vllm_max_model_length": work.prompt + work.completion,

@@ -81,6 +81,9 @@ class Setting:
     device: str
     steps: int
     """Timed, after one that is not."""
+    server: str | None = None
+    """The address of a vLLM server that generates."""
+    reward_seconds: float = 0
 
     @property
     def on_gpu(self) -> bool:
@@ -88,11 +91,11 @@ class Setting:
 
     def is_half(self, work: Work) -> bool:
         """TRL's vLLM samples in bfloat16 on a CPU too, and has no setting for that."""
-        return self.on_gpu or work.engine == "vllm"
+        return self.on_gpu or work.engine in ("vllm", "vllm-server")
 
 
-def write_model(name: str, device: str, folder: Path) -> None:
-    """Its tokenizer makes a token of each letter. Its end token is never drawn, so every completion is full length."""
+def write_model(name: str, device: str, folder: Path, end: int | None = None) -> None:
+    """Its tokenizer makes a token of each letter. By default its end token lies beyond those that can be drawn."""
     torch.manual_seed(0)
     if name in SHAPES:
         with torch.device(device):
@@ -100,8 +103,8 @@ def write_model(name: str, device: str, folder: Path) -> None:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **SHAPES[name]), dtype=dtype)
     else:
         model = AutoModelForCausalLM.from_pretrained(name)
-    end = model.config.vocab_size
-    vocabulary = {_LETTERS.get(token, f"<{token}>"): token for token in range(end + 1)}
+    end = model.config.vocab_size if end is None else end
+    vocabulary = {_LETTERS.get(token, f"<{token}>"): token for token in range(max(end + 1, model.config.vocab_size))}
     letters = Tokenizer(models.BPE(vocabulary, []))
     for config in (model.config, model.generation_config):
         config.bos_token_id = config.eos_token_id = config.pad_token_id = None

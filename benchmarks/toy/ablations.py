@@ -35,8 +35,9 @@ class WithoutFeatures(Loop):
 
 
 class Overlapped(Loop):
-    """As with `train.overlap`, groups are learnt from one update after they were sampled."""
+    """As with `train.overlap`, groups are learnt from one update after they were sampled, and steer one step later."""
 
+    steering_lag = 1
     _waiting: tuple[Groups, Transformer] | None = None
 
     def learn(self, groups: Groups) -> None:

@@ -31,6 +31,9 @@ class Spent:
 
 
 class Loop:
+    steering_lag = 0
+    """The steps whose rollouts have not been observed when the next one's prompts are chosen."""
+
     def __init__(self, config: Config, learner: Learner, problems: Problems) -> None:
         self.config, self.learner, self.problems = config, learner, problems
         self.spent, self.steps, self._round_began = Spent(), 0, 0
@@ -57,13 +60,14 @@ class Loop:
         config, train, steering = self.config, self.config.train, None
         if config.is_steered:
             steering = Steering(self.posteriors, self.pool, train.group_size, config.filter.explore, None)
+        unobserved: list[Evidence] = []
         for planned in step_batches(self.pool, train, config.seed, number):
             rows = steering.choose(len(planned), self._rng) if steering else np.array(planned)
             groups = self.training_groups(rows)
-            evidence = self._noted(groups, trained=True)
+            unobserved.append(self._noted(groups, trained=True))
             self.learn(groups)
-            if steering:
-                steering.observe(evidence)
+            if steering and len(unobserved) > self.steering_lag:
+                steering.observe(unobserved.pop(0))
             yield rows, groups
 
     def training_groups(self, rows: np.ndarray) -> Groups:

@@ -68,23 +68,29 @@ def rollout_weights(lengths: Sequence[Sequence[int]], average: str, max_tokens: 
     makes the loss a plain sum, which can be cut into micro-batches and ranks in any way, and from which a group that
     adds nothing can be left out. Rollouts of length 0 count nowhere.
     """
-    groups = [np.array(group, dtype=np.float64) for group in lengths]
-    tokens = sum(group.sum() for group in groups)
-    rollouts = sum(np.count_nonzero(group) for group in groups)
-    counted_groups = sum(bool(group.any()) for group in groups)
+    denominator = update_denominator(lengths, average, max_tokens)
+    return [weights_within_group(group, average) / denominator for group in lengths]
 
-    def weights(group: Floats) -> Floats:
-        denominator = {
-            "token-mean": tokens,
-            "group-mean-token-mean": counted_groups * group.sum(),
-            "seq-mean-token-mean": rollouts * group,
-            "seq-mean-token-sum": rollouts,
-            "seq-mean-token-sum-norm": max_tokens,
-            "dr-grpo": rollouts * max_tokens,
-        }[average]
-        return np.asarray((group > 0) / np.maximum(denominator, 1.0))
 
-    return [weights(group) for group in groups]
+def weights_within_group(lengths: Sequence[int], average: str) -> Floats:
+    """Return the factor of `rollout_weights` that is known before the update's other groups are."""
+    group = np.array(lengths, dtype=np.float64)
+    own = {"group-mean-token-mean": group.sum(), "seq-mean-token-mean": group}.get(average, 1.0)
+    return np.asarray((group > 0) / np.maximum(own, 1.0))
+
+
+def update_denominator(lengths: Sequence[Sequence[int]], average: str, max_tokens: int) -> int:
+    """Return the divisor that all of an update's `rollout_weights` have in common."""
+    rollouts = sum(length > 0 for group in lengths for length in group)
+    denominator = {
+        "token-mean": sum(map(sum, lengths)),
+        "group-mean-token-mean": sum(map(any, lengths)),
+        "seq-mean-token-mean": rollouts,
+        "seq-mean-token-sum": rollouts,
+        "seq-mean-token-sum-norm": max_tokens,
+        "dr-grpo": rollouts * max_tokens,
+    }[average]
+    return max(denominator, 1)
 
 
 def shaped_rewards(reward: float, log_ratios: Floats, *, kl_weight: float, clip: float) -> Floats:

@@ -25,7 +25,7 @@ _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
 _QUOTED_CHARACTERS = 400
 _BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 class Refused(BadInput):
@@ -64,14 +64,18 @@ class ServerClient:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(settings.timeout_seconds, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
-            trust_env=urlsplit(url).hostname not in _THIS_MACHINE,
+            trust_env=urlsplit(url).hostname not in THIS_MACHINE,
         )
 
     def get(self, path: str) -> Any:
-        return self._ask("GET", path, None, self._settings.retries)
+        return self._json(path, self._ask("GET", path, None, self._settings.retries))
 
     def post(self, path: str, body: dict[str, Any] | None = None, *, once: bool = False) -> Any:
-        return self._ask("POST", path, body, 0 if once else self._settings.retries)
+        return self._json(path, self._ask("POST", path, body, 0 if once else self._settings.retries))
+
+    def command(self, path: str, body: dict[str, Any]) -> None:
+        """Post once, to a path that answers in plain text."""
+        self._ask("POST", path, body, 0)
 
     def close(self) -> None:
         """Make requests that other threads are repeating fail at their next attempt."""
@@ -92,7 +96,7 @@ class ServerClient:
         finally:
             threads.shutdown(wait=False)
 
-    def _ask(self, method: str, path: str, body: dict[str, Any] | None, retries: int) -> Any:
+    def _ask(self, method: str, path: str, body: dict[str, Any] | None, retries: int) -> httpx.Response:
         def announce(state: RetryCallState) -> None:
             print(f"{self.url}{path} {_fault_of(state)}. It is asked again in {state.upcoming_sleep:.1f} s.")
 
@@ -109,7 +113,13 @@ class ServerClient:
         except _Away as away:
             raise Unavailable(f"{self.url}{path} {away} (attempts: {retries + 1}).", away.status) from None
 
-    def _ask_once(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
+    def _json(self, path: str, response: httpx.Response) -> Any:
+        try:
+            return response.json()
+        except ValueError:
+            raise BadInput(f"{self.url}{path} did not answer in JSON: {self._quoted(response.text)}") from None
+
+    def _ask_once(self, method: str, path: str, body: dict[str, Any] | None) -> httpx.Response:
         seconds = self._settings.timeout_seconds
         try:
             response = self._client.request(method, self.url + path, json=body)
@@ -120,10 +130,7 @@ class ServerClient:
         status = response.status_code
         if status == HTTPStatus.OK:
             heartbeat.beat()
-            try:
-                return response.json()
-            except ValueError:
-                raise BadInput(f"{self.url}{path} did not answer in JSON: {self._quoted(response.text)}") from None
+            return response
         cause = f"answered {status}: {self._quoted(response.text)}"
         if status in _BUSY or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             raise _Away(cause, status, response.headers.get("Retry-After", ""))

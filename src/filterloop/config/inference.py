@@ -63,7 +63,8 @@ class InferenceServerConfig(ServerConfig):
 
 class TrainingServerConfig(ServerConfig):
     weights_folder: Annotated[str | None, UNKEYED, PATH] = None
-    """Where each step's weights are put for the server, which must see the same path. Unset: in the store."""
+    """Where each step's weights are put for the server, which must see the same path. Unset: shared memory for a
+    server on this host, and else the store."""
 
 
 def changes_the_model(arguments: Mapping[str, Any]) -> bool:

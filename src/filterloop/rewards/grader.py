@@ -131,18 +131,13 @@ class Grader:
             return
         concurrency = max([self._settings.concurrency, *(one.concurrency for one in self._services.values())])
         pending: deque[list[Calls]] = deque()
-
-        def oldest() -> Values:
-            return [[value for call in calls for value in call.result()] for calls in pending.popleft()]
-
         for group in groups:
             pending.append(self.submit(*group))
             while len(pending) >= _GROUPS_AHEAD_PER_CALL * concurrency or (
                 pending and all(call.done() for calls in pending[0] for call in calls)
             ):
-                yield oldest()
-        while pending:
-            yield oldest()
+                yield values_of(pending.popleft())
+        yield from map(values_of, pending)
 
     def _submit(self, part: int, sample: Sample, attempts: Sequence[Attempt]) -> Calls:
         if not (part in self._services and self._parts[part].grades(sample.source)):
@@ -200,6 +195,11 @@ class Grader:
             return "its process died"
         finally:
             self._idle.put(child)
+
+
+def values_of(submitted: list[Calls]) -> Values:
+    """Wait for what `Grader.submit` has started."""
+    return [[value for call in calls for value in call.result()] for calls in submitted]
 
 
 def _batches(groups: Iterable[GradingGroup]) -> Iterator[list[GradingGroup]]:

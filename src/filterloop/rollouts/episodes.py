@@ -50,21 +50,27 @@ _Resume = Callable[[Any], None]
 
 
 def run_episodes(
-    engine: Engine, codec: PromptCodec, episodes: Iterable[Episode[T]], has_room: Callable[[], bool] = lambda: True
+    engine: Engine,
+    codec: PromptCodec,
+    episodes: Iterable[Episode[T]],
+    has_room: Callable[[], bool] = lambda: True,
+    *,
+    when_idle: bool = False,
 ) -> Iterator[tuple[int, T]]:
     """Yield each episode's position with its result, as it ends. One that waits for a future holds up no other.
 
-    An episode begins only when the engine has room for it, and `has_room` agrees.
+    An episode begins only when the engine has room for it, and `has_room` agrees. With `when_idle`, results are held
+    back until the engine has nothing to do, so that the caller may use its model and its device.
     """
     scheduler = _Scheduler(episodes, has_room)
     while scheduler.has_turn() or scheduler.waiting or scheduler.ended:
         if scheduler.has_turn():
             for resume, generation in _generate(engine, codec, scheduler):
                 resume(generation)
-                yield from scheduler.results()
+                yield from () if when_idle else scheduler.results()
         elif not scheduler.ended:
             wait(scheduler.waiting, return_when=FIRST_COMPLETED)
-        yield from scheduler.results()
+        yield from () if when_idle and scheduler.has_turn() else scheduler.results()
         wait(scheduler.waiting, timeout=_BATCHING_SECONDS)
     assert has_room(), "episodes of an earlier call still hold the room that these need"
 

@@ -1,7 +1,9 @@
 """What a rollout source gives, and a learner takes."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,6 @@ class Trajectory:
     """The engine's log-probabilities, if they may differ from the trainer's. The loss then corrects for that."""
     mask: list[bool] | None = None
     """Which tokens the policy sampled, and so enter the loss. None stands for all, as in a single turn."""
-    weights_version: int = 0
-    """The training steps that the sampling weights had taken since they were loaded."""
 
     def __post_init__(self) -> None:
         if any(values is not None and len(values) != len(self.token_ids) for values in (self.logprobs, self.mask)):
@@ -72,10 +72,22 @@ class Group:
     rollouts: list[Rollout]
     media: tuple[PromptMedium, ...] = ()
 
-    def one_step_behind(self) -> "Group":
-        """Mark it as sampled by the weights of the step before its own."""
-        trajectories = [replace(one, weights_version=one.weights_version - 1) for one in self.trajectories]
-        return replace(self, trajectories=trajectories, rollouts=[replace(one, lag=1) for one in self.rollouts])
+
+class PendingGroups:
+    """Groups in the order of their requests. Iterating waits for each one's grades, and may be repeated."""
+
+    def __init__(self, finishing: Iterator[tuple[int, Group]]) -> None:
+        """`finishing` yields each position with its group, in any order."""
+        self._finishing = finishing
+        self._finished: dict[int, Group] = {}
+
+    def __iter__(self) -> Iterator[Group]:
+        for position in count():
+            while position not in self._finished:
+                if not (following := next(self._finishing, None)):
+                    return
+                self._finished.update([following])
+            yield self._finished[position]
 
 
 def write_groups(path: Path, groups: list[Group]) -> None:

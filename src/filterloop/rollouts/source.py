@@ -12,12 +12,14 @@ from filterloop.engines.protocol import Engine
 from filterloop.records.jobs import RolloutJob, TrainJob
 from filterloop.records.rollouts import GroupRequest, Rollout
 from filterloop.records.samples import read_ids
-from filterloop.rewards.attempts import TrainerState
-from filterloop.rewards.grader import Grader
+from filterloop.rewards.attempts import GradingGroup, TrainerState
+from filterloop.rewards.grader import Grader, values_of
 from filterloop.rewards.grades import Grade
 from filterloop.rollouts.episodes import Episode, Generation, run_episodes
-from filterloop.rollouts.groups import Group, Outcome, Trajectory, UngradedGroup
+from filterloop.rollouts.groups import Group, Outcome, PendingGroups, Trajectory, UngradedGroup
 from filterloop.rollouts.multi_turn import MultiTurn
+
+_Played = Iterator[tuple[int, UngradedGroup]]
 
 
 class RolloutSource(ABC):
@@ -37,7 +39,7 @@ class RolloutSource(ABC):
         """End the processes that it has started."""
 
 
-def source_for(job: RolloutJob, engine: Engine, codec: PromptCodec, grader: Grader) -> RolloutSource:
+def source_for(job: RolloutJob, engine: Engine, codec: PromptCodec, grader: Grader) -> "SampleSource":
     """Return the source of the config's samples, which training and inference share."""
     multi_turn = MultiTurn(job, codec, grader) if job.config.has_episodes else None
     state_at = partial(_trainer_state, job, len(read_ids(job.pool))) if isinstance(job, TrainJob) else None
@@ -68,26 +70,48 @@ class SampleSource(RolloutSource):
     """In training, it gives the state that rewards see at a step."""
 
     def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
-        def state(request: GroupRequest) -> TrainerState:
-            return self.state_at(step) if self.state_at and request.split == "train" else TrainerState()
+        return self._grade(self._play(requests, step), step, has_values=bool(self.multi_turn))
 
+    def begin(self, requests: Iterable[GroupRequest], step: int, lag: int = 0) -> PendingGroups:
+        """Like `groups`, but the caller can work on the first groups while rewards and tools finish the others.
+
+        Single turns are all generated before this returns. Episodes are played during the iteration, which yields only
+        while the engine is idle. `lag` counts the steps by which the engine's weights are behind `step`.
+        """
+        played = self._play(requests, step, when_idle=bool(self.multi_turn))
+        if not self.multi_turn:
+            calls = {at: (group, self.grader.submit(*self._to_grade(group, step))) for at, group in played}
+            played = ((at, replace(calls[at][0], values=values_of(calls[at][1]))) for at in sorted(calls))
+        return PendingGroups(self._grade(played, step, lag, has_values=True))
+
+    def _play(self, requests: Iterable[GroupRequest], step: int, *, when_idle: bool = False) -> _Played:
         if turns := self.multi_turn:
-            episodes = (turns.group(request, state(request)) for request in requests)
-            played = run_episodes(self.engine, self.codec, episodes, turns.toolbox.has_room)
-            played, valued = tee(played)
-            known = (group.values for _, group in valued)
-        else:
-            played, known = run_episodes(self.engine, self.codec, map(_single_turn, requests)), None
+            episodes = (turns.group(request, self._state(request, step)) for request in requests)
+            return run_episodes(self.engine, self.codec, episodes, turns.toolbox.has_room, when_idle=when_idle)
+        return run_episodes(self.engine, self.codec, map(_single_turn, requests))
+
+    def _grade(self, played: _Played, step: int, lag: int = 0, *, has_values: bool) -> Iterator[tuple[int, Group]]:
+        """With `has_values`, the reward functions have been asked, and only reward models are left."""
         ended, again = tee(played)
-        all_grades = self.grader.grade_all((group.to_grade(state(group.request)) for _, group in ended), known)
+        known = None
+        if has_values:
+            ended, valued = tee(ended)
+            known = (group.values for _, group in valued)
+        all_grades = self.grader.grade_all((self._to_grade(group, step) for _, group in ended), known)
         for grades, (position, group) in zip(all_grades, again, strict=True):
-            yield position, self._graded(group, iter(grades), step)
+            yield position, self._graded(group, iter(grades), step, lag)
+
+    def _to_grade(self, group: UngradedGroup, step: int) -> GradingGroup:
+        return group.to_grade(self._state(group.request, step))
+
+    def _state(self, request: GroupRequest, step: int) -> TrainerState:
+        return self.state_at(step) if self.state_at and request.split == "train" else TrainerState()
 
     def close(self) -> None:
         if self.multi_turn:
             self.multi_turn.toolbox.close()
 
-    def _graded(self, group: UngradedGroup, grades: Iterator[Grade], step: int) -> Group:
+    def _graded(self, group: UngradedGroup, grades: Iterator[Grade], step: int, lag: int) -> Group:
         request, sample, no_parts = group.request, group.request.sample, dict.fromkeys(self.grader.part_names)
         rollouts = [
             Rollout(
@@ -98,6 +122,7 @@ class SampleSource(RolloutSource):
                 index=index,
                 checkpoint=self.checkpoint_digest,
                 step=step,
+                lag=lag,
                 text=one.attempt.text,
                 finish_reason=one.finish_reason,
                 prompt_tokens=one.prompt_tokens,
@@ -109,8 +134,7 @@ class SampleSource(RolloutSource):
             )
             for index, one in enumerate(group.outcomes)
         ]
-        trajectories = [replace(one.trajectory, weights_version=step) for one in group.outcomes]
-        return Group(group.prompt.tokens, trajectories, rollouts, group.prompt.media)
+        return Group(group.prompt.tokens, [one.trajectory for one in group.outcomes], rollouts, group.prompt.media)
 
 
 def _single_turn(request: GroupRequest) -> Episode[UngradedGroup]:

@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from filterloop.engines.transformers.sharing_probe import MOST_NOISE, why_prompts_cannot_be_shared
 from filterloop.engines.vllm.agreement import Agreement, gap_beyond_truncation
 from filterloop.errors import StageFailed
-from filterloop.kernels.rl.advantages import overlong_penalty, rollout_weights
+from filterloop.kernels.rl.advantages import overlong_penalty, update_denominator, weights_within_group
 from filterloop.kernels.rl.allocation import subset_factors
 from filterloop.models.loading import autocast
 from filterloop.models.logprobs import completion_logprobs, completion_logprobs_and_entropy
@@ -32,6 +33,20 @@ from filterloop.training.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
+
+
+@dataclass
+class _EarlyPasses:
+    """The passes of a step's first update that have run while its other groups were still being graded.
+
+    The update's denominator was not known then, so their weights, losses and gradients are yet to be divided by it.
+    """
+
+    examples_by_group: list[list[Example]] = field(default_factory=list)
+    waiting: list[Example] = field(default_factory=list)
+    """The examples of a micro-batch that the next group may add to."""
+    batches: list[MicroBatch] = field(default_factory=list)
+    sums: list[Sums] = field(default_factory=list)
 
 
 class Learner(ABC):
@@ -54,22 +69,49 @@ class Learner(ABC):
         if self._settings.share_prompt:
             self.why_not_shared = self._why_it_cannot_share(policy)
         self.optimizer = Optimizer(policy.strategy, list(policy.trained))
+        self._early = _EarlyPasses()
+        # Sharded ranks exchange gradients in every pass. The entropy bonus is always divided by the update's tokens.
+        self.can_start_early = not policy.strategy.is_sharded and not (
+            self._settings.loss.entropy_weight and self._settings.average != "token-mean"
+        )
+
+    def check_sharing(self, groups: Iterable[Group]) -> None:
+        """Hold shared prompts to plain ones, on the first groups that this process sees. All ranks must call it."""
+        if self._is_checked:
+            return
+        # An episode that could not begin has no tokens.
+        whole = next((one for one in groups if all(each.sampled_tokens for each in one.trajectories)), None)
+        with self._policy.gathered_parameters():
+            why = self.why_not_shared or (self._why_sharing_is_wrong(whole) if whole else None)
+        self.why_not_shared, self._is_checked = next(filter(None, self._ranks.all_gather([why])), None), True
+
+    def start_early(self, group: Group) -> None:
+        """Take this rank's next group of the step, and run the passes that it fills. `learn` then does the rest.
+
+        Which passes these are follows from the groups alone, so no result depends on how long grading took.
+        """
+        early, size = self._early, self._settings.prompts_per_update
+        if size and self._ranks.rank + len(early.examples_by_group) * self._ranks.count >= size:
+            return
+        early.examples_by_group.append(examples := self._undivided_examples(group))
+        if not examples:
+            return
+        *full, last = self._micro_batches([*early.waiting, *examples], update_tokens=1)
+        early.waiting = last.examples
+        if full:
+            self._note_before_updates([full])
+            early.sums += self._passes.accumulate(self._policy, (full, self._policy_loss), ends=False)
+            early.batches += full
 
     def learn(self, groups: list[Group], learning_rate: float, steps_done: int = 0) -> dict[str, float]:
         """Learn from this rank's shard of the step's groups, and return the metrics of the whole step."""
-        if not self._is_checked:
-            with self._policy.gathered_parameters():
-                # An episode that could not begin has no tokens.
-                whole = next((one for one in groups if all(each.sampled_tokens for each in one.trajectories)), None)
-                why = self.why_not_shared or (self._why_sharing_is_wrong(whole) if whole else None)
-            self.why_not_shared, self._is_checked = next(filter(None, self._ranks.all_gather([why])), None), True
+        self.check_sharing(groups)
         updates, skipped = self._plan(groups)
-        with torch.no_grad():
-            self._note_before_updates(updates)
-        sums: list[Sums] = []
+        done, sums, self._early = len(self._early.batches), self._early.sums, _EarlyPasses()
+        self._note_before_updates([updates[0][done:], *updates[1:]])
         norms: defaultdict[str, list[float]] = defaultdict(list)
         for number, update in enumerate(updates * self._settings.passes):
-            update_sums, update_norms = self._update(update, learning_rate, (steps_done, number))
+            update_sums, update_norms = self._update(update, 0 if number else done, learning_rate, (steps_done, number))
             sums += update_sums
             for name, norm in update_norms.items():
                 norms[name].append(norm)
@@ -94,10 +136,16 @@ class Learner(ABC):
         """Return the rollouts that have a gradient."""
 
     @abstractmethod
+    def _policy_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]: ...
+
+    @abstractmethod
     def _update(
-        self, update: list[MicroBatch], learning_rate: float, seed_parts: tuple[int, int]
+        self, update: list[MicroBatch], done: int, learning_rate: float, seed_parts: tuple[int, int]
     ) -> tuple[list[Sums], dict[str, float]]:
-        """Return the sums, and the gradients' norms. `seed_parts` counts the steps done, and this step's updates."""
+        """Return the sums, and the gradients' norms. The policy has the gradients of the first `done` micro-batches.
+
+        `seed_parts` counts the steps done, and this step's updates.
+        """
 
     def _require_agreement(self, gap: float, excess: float) -> None:
         """A step that fails here is not kept. Real lengths and media can show what a probe cannot."""
@@ -144,23 +192,46 @@ class Learner(ABC):
     def _plan(self, groups: list[Group]) -> tuple[list[list[MicroBatch]], int]:
         """Return this rank's micro-batches for each update, and how many of its groups have nothing to teach."""
         lengths = self._ranks.all_gather([self._counted_tokens(group) for group in groups])
-        own_groups = dict(zip(self._ranks.shard(list(range(len(lengths)))), groups, strict=True))
+        taken = self._early.examples_by_group
+        own_examples = [*taken, *map(self._undivided_examples, groups[len(taken) :])]
+        by_position = dict(zip(self._ranks.shard(list(range(len(lengths)))), own_examples, strict=True))
         size = self._settings.prompts_per_update or len(lengths)
-        updates, skipped = [], 0
+        updates = []
         for start in range(0, len(lengths), size):
-            weights = rollout_weights(lengths[start : start + size], self._settings.average, self.max_completion_tokens)
-            by_group = [
-                self._examples_of(own_groups[position], group_weights.tolist())
-                for position, group_weights in enumerate(weights, start)
-                if position in own_groups
+            in_update = lengths[start : start + size]
+            tokens = sum(map(sum, in_update))
+            denominator = update_denominator(in_update, self._settings.average, self.max_completion_tokens)
+            examples = (
+                replace(example, weight=example.weight / denominator)
+                for position in range(start, start + size)
+                for example in by_position.get(position, ())
+            )
+            early = [
+                replace(batch, examples=list(islice(examples, len(batch.examples))), update_tokens=tokens)
+                for batch in (() if start else self._divide_early_passes(denominator))
             ]
-            skipped += by_group.count([])
-            examples = (example for own in by_group for example in own)
-            batches = micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared)
-            tokens = sum(map(sum, lengths[start : start + size]))
-            updates.append([replace(batch, update_tokens=tokens) for batch in batches])
-        return self._passes.with_placeholders(self._policy, updates), skipped
+            updates.append(early + self._micro_batches(examples, tokens))
+        return self._passes.with_placeholders(self._policy, updates), own_examples.count([])
 
+    def _undivided_examples(self, group: Group) -> list[Example]:
+        """Return the group's examples, whose weights lack the update's denominator."""
+        weights = weights_within_group(self._counted_tokens(group), self._settings.average)
+        return self._examples_of(group, weights.tolist())
+
+    def _micro_batches(self, examples: Iterable[Example], update_tokens: int) -> list[MicroBatch]:
+        batches = micro_batches(examples, self._settings.micro_batch_tokens, shared=not self.why_not_shared)
+        return [replace(batch, update_tokens=update_tokens) for batch in batches]
+
+    def _divide_early_passes(self, denominator: int) -> list[MicroBatch]:
+        """Divide their gradients and losses, and return their micro-batches."""
+        for sums in self._early.sums:
+            sums["loss"] /= denominator
+        for weight in self._policy.trained.values() if self._early.batches else ():
+            if weight.grad is not None:
+                weight.grad /= denominator
+        return self._early.batches
+
+    @torch.no_grad()
     def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
         """Note what later updates compare against, while the weights are still the sampler's."""
         # In a first update that is never repeated, the current log-probabilities are the old ones.
@@ -203,12 +274,12 @@ class GrpoLearner(Learner):
         ]
 
     def _update(
-        self, update: list[MicroBatch], learning_rate: float, seed_parts: tuple[int, int]
+        self, update: list[MicroBatch], done: int, learning_rate: float, seed_parts: tuple[int, int]
     ) -> tuple[list[Sums], dict[str, float]]:
-        sums = self._passes.accumulate(self._policy, (update, self._batch_loss))
+        sums = self._passes.accumulate(self._policy, (update[done:], self._policy_loss))
         return sums, {"grad_norm": finite(self.optimizer.step(learning_rate))}
 
-    def _batch_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
+    def _policy_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
         logp, entropy = self._logprobs_and_entropy(model, batch)
         return self._loss.grpo(logp, batch, entropy)
 

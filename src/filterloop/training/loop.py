@@ -44,10 +44,10 @@ class TrainingLoop:
         self._optimizer, self._in_lockstep, self._is_worth_keeping = optimizer, in_lockstep, is_worth_keeping
         if self._point:
             kept = self._points.restore(self._point, optimizer)
-            self.progress = replace(kept, ahead=kept.ahead and self._ranks.shard(kept.ahead))
+            self.progress = replace(kept, ahead=kept.ahead and self._ranks.shard(list(kept.ahead)))
             self.say(f"Training continues after step {self.progress.steps} of {self.total_steps}.")
         elif self._job.checkpoint.optimizer:
-            optimizer.load(self._job.checkpoint.optimizer)
+            optimizer.load([self._job.checkpoint.optimizer])
         for step in range(1, self.progress.steps + 1):
             self._report(step)
         self._updates_after_last_step = optimizer.updates
@@ -56,7 +56,7 @@ class TrainingLoop:
         try:
             yield
         except BaseException as error:
-            # Only preemption stops all ranks at one place, where they can gather their state.
+            # Only preemption stops all ranks at one place, where they can save their state together.
             if isinstance(error, Preempted) or not in_lockstep:
                 self._keep_what_can_be_kept()
             raise
@@ -98,10 +98,12 @@ class TrainingLoop:
     def _keep_progress(self) -> None:
         if not self._is_worth_keeping():
             return
-        weights, adam_state = self._optimizer.weights(), self._optimizer.state()
-        ahead = None if self.progress.ahead is None else self._ranks.all_gather(self.progress.ahead)
-        if self._ranks.is_main or not self._in_lockstep:
-            self._points.write(replace(self.progress, ahead=ahead), weights, adam_state)
+        ahead = None if self.progress.ahead is None else self._ranks.all_gather(list(self.progress.ahead))
+        progress = replace(self.progress, ahead=ahead)
+        if self._optimizer.is_sharded:
+            self._points.write_shards(progress, self._optimizer, self._ranks)
+        elif self._ranks.is_main or not self._in_lockstep:
+            self._points.write(progress, self._optimizer)
         if self._in_lockstep:
             self._ranks.barrier()  # A rank that exits would have the job ended while the main one still writes.
         self._kept_at = time.monotonic()

@@ -1,19 +1,16 @@
-"""The updates, and their state as it is stored: whole tensors by weight name, whatever strategy holds them."""
+"""The updates, and their state as it is stored: by weight name, whatever strategy holds them."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from filterloop import heartbeat
-from filterloop.files import replacing
-from filterloop.records.stored import FORMAT_VERSION
-from filterloop.training.distributed.protocol import Part, Strategy
+from filterloop.training.distributed.protocol import Part, Shard, Strategy
+from filterloop.training.tensor_files import read_tensors
 
 _ADAM: tuple[Part, ...] = ("step", "exp_avg", "exp_avg_sq")
 
@@ -22,6 +19,7 @@ class Optimizer:
     def __init__(self, strategy: Strategy, trained: Collection[str]) -> None:
         self._strategy = strategy
         self._stored = {name: (strategy, name) for name in trained}
+        self.is_sharded = strategy.is_sharded
         self.updates = 0
         """The number of updates begun in this process."""
 
@@ -41,20 +39,25 @@ class Optimizer:
         """Return Adam's state, gathered as by `gathered`."""
         return gathered({f"{key}/{part}": (*weight, part) for key, weight in self._stored.items() for part in _ADAM})
 
-    def weights(self) -> dict[str, Tensor]:
-        """Return the trained weights, gathered as by `gathered`."""
-        return gathered({key: (*weight, "weight") for key, weight in self._stored.items()})
+    def own_weights(self) -> dict[str, Shard]:
+        """Return what this rank holds of the trained weights."""
+        return {key: strategy.shard(name, "weight") for key, (strategy, name) in self._stored.items()}
 
-    def load(self, path: Path) -> None:
-        for key, tensor in _read(path):
+    def own_state(self) -> dict[str, Shard]:
+        """Return what this rank holds of Adam's state."""
+        stored = self._stored.items()
+        return {f"{key}/{part}": strategy.shard(name, part) for key, (strategy, name) in stored for part in _ADAM}
+
+    def load(self, files: Sequence[Path]) -> None:
+        for key, tensor in read_tensors(files):
             weight, _, part = key.rpartition("/")
             # A fork may have frozen it since.
             if weight in self._stored:
                 strategy, name = self._stored[weight]
                 strategy.write(name, cast(Part, part), tensor)
 
-    def load_weights(self, path: Path) -> None:
-        for key, tensor in _read(path):
+    def load_weights(self, files: Sequence[Path]) -> None:
+        for key, tensor in read_tensors(files):
             strategy, name = self._stored[key]
             strategy.write(name, "weight", tensor)
 
@@ -74,17 +77,3 @@ def gathered(parts: Mapping[str, tuple[Strategy, str, Part]]) -> dict[str, Tenso
 
 def gathered_weights(strategy: Strategy, names: Collection[str]) -> dict[str, Tensor]:
     return gathered({name: (strategy, name, "weight") for name in names})
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    with replacing(path) as temporary:
-        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        save_file(contiguous, temporary, metadata={"filterloop.format_version": str(FORMAT_VERSION)})
-
-
-def _read(path: Path) -> Iterable[tuple[str, Tensor]]:
-    """Yield one tensor at a time, since every rank of a host reads them all."""
-    with safe_open(path, "pt") as file:
-        for key in sorted(file.keys()):
-            heartbeat.beat()
-            yield key, file.get_tensor(key)

@@ -53,13 +53,13 @@ class Passes:
             for update, passes in zip(updates, wanted, strict=True)
         ]
 
-    def accumulate(self, trained: TrainedModel, *parts: tuple[list[MicroBatch], Loss]) -> list[Sums]:
-        """Accumulate the gradients of one update. Each part has its placeholders, and a loss of its own."""
+    def accumulate(self, trained: TrainedModel, *parts: tuple[list[MicroBatch], Loss], ends: bool = True) -> list[Sums]:
+        """Accumulate an update's gradients, whose last pass is among these if it `ends`. Each part has its own loss."""
         work = [(batch, loss_of) for batches, loss_of in parts for batch in batches]
         strategy, sums = trained.strategy, []
         with trained.training() as model:
             for done, (batch, loss_of) in enumerate(work, 1):
-                with strategy.accumulating(is_last=done == len(work)):
+                with strategy.accumulating(is_last=ends and done == len(work)):
                     loss, batch_sums = loss_of(model, batch)
                     # Gradients are averaged over ranks, but the weights already hold the whole update's denominator.
                     strategy.backward(loss * self._ranks.count)

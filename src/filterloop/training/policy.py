@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from filterloop.config.training import LoraConfig
-from filterloop.engines.vllm.weights import Weights, checkpoint_weights
+from filterloop.engines.vllm.weights import Gather, Weights, checkpoint_weights
 from filterloop.errors import BadInput
 from filterloop.models.loading import Model, adapts_tied_ends, inside_peft, load_base, load_merged, with_adapter
 from filterloop.models.logprobs import prepare_for_logprobs
@@ -73,9 +73,14 @@ class Policy(TrainedModel):
         for name, weight in self._trained_model.named_parameters():
             weight.requires_grad_(name in self._trained_names)
 
-    def checkpoint_weights(self, *, text_only: bool = False) -> Weights:
+    def checkpoint_weights(self, *, text_only: bool = False, merges: bool = True) -> Weights:
         """Return the weights for vLLM. Under a sharded strategy every rank must iterate over all of them."""
         require_sendable(self.model)
+        dtype = self._job.runtime.dtype
+        return checkpoint_weights(self.model, self.gatherer(), dtype, text_only=text_only, merges=merges)
+
+    def gatherer(self) -> Gather:
+        """Return the function that gathers a weight of `model`. Under a sharded strategy every rank must call it."""
         names = {weight: name for name, weight in self.model.named_parameters()}
 
         def gather(weight: Tensor) -> Tensor:
@@ -84,7 +89,7 @@ class Policy(TrainedModel):
                 return self.strategy.read(name, "weight")
             return self.strategy.working_weight(name)
 
-        return checkpoint_weights(self.model, gather, self._job.runtime.dtype, text_only=text_only)
+        return gather
 
 
 def with_seeded_head(language_model: Model, seed: int) -> Model:

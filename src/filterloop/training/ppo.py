@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from filterloop.data.prompts.codec import PromptCodec
@@ -57,22 +58,23 @@ class PpoLearner(Learner):
             if weight and reward is not None
         ]
 
+    @torch.no_grad()
     def _note_before_updates(self, updates: list[list[MicroBatch]]) -> None:
         super()._note_before_updates(updates)
         for batch in (batch for update in updates for batch in update):
             batch.old_values = self._values(self.critic.strategy.forward, batch)
 
     def _update(
-        self, update: list[MicroBatch], learning_rate: float, seed_parts: tuple[int, int]
+        self, update: list[MicroBatch], done: int, learning_rate: float, seed_parts: tuple[int, int]
     ) -> tuple[list[Sums], dict[str, float]]:
-        sums = self._passes.accumulate(self._policy, (update, self._actor_loss), *self._ptx_parts(seed_parts))
+        sums = self._passes.accumulate(self._policy, (update[done:], self._policy_loss), *self._ptx_parts(seed_parts))
         # The actor goes first, since its optimizer's count tells whether the weights are those of a whole step.
         norms = {"grad_norm": finite(self.optimizer.step(learning_rate))}
         sums += self._passes.accumulate(self.critic, (update, self._critic_loss))
         norm = self.critic.strategy.step(self._settings.ppo.critic_learning_rate or self._settings.learning_rate)
         return sums, norms | {"critic_grad_norm": finite(norm, "The critic's", "train.ppo.critic_learning_rate")}
 
-    def _actor_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
+    def _policy_loss(self, model: Forward, batch: MicroBatch) -> tuple[Tensor, Sums]:
         logp, entropy = self._logprobs_and_entropy(model, batch)
         loss, sums = self._loss.actor(logp, batch, self._settings.ppo, entropy)
         return self._actor_share * loss, sums

@@ -4,23 +4,27 @@ Sample order, learning rate and every random draw are functions of the step, so 
 """
 
 import shutil
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
-from torch import Tensor
 
+from filterloop import heartbeat
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.rollouts import Rollout, read_rollouts, write_rollouts
 from filterloop.records.stored import Document
 from filterloop.rollouts.groups import Group, read_groups, write_groups
-from filterloop.training.optimizer import Optimizer, save_tensors
+from filterloop.training.distributed.ranks import Ranks
+from filterloop.training.optimizer import Optimizer
+from filterloop.training.tensor_files import save_shards
 
 _INDEX = "index.json"
-_WEIGHTS = "weights.safetensors"
-_OPTIMIZER = "optimizer.safetensors"
+_WEIGHTS = "weights"
+_OPTIMIZER = "optimizer"
 _ROLLOUTS = "rollouts.parquet"
 _AHEAD = "ahead.json"
 
@@ -34,7 +38,7 @@ class Progress:
     """The rollouts since the last of `saved_steps`."""
     first_loss: float | None = None
     """`loss_over_guessing` before the first update."""
-    ahead: list[Group] | None = None
+    ahead: Iterable[Group] | None = None
     """With overlap, the next step's groups. The weights that sampled them are gone, so they cannot be made again."""
 
     @property
@@ -76,38 +80,57 @@ class ResumePoints:
         return None
 
     def restore(self, point: Path, optimizer: Optimizer) -> Progress:
-        optimizer.load_weights(point / _WEIGHTS)
-        optimizer.load(point / _OPTIMIZER)
         index = _Index.read(point / _INDEX)
+        optimizer.load_weights([point / name for name in index.own_sizes if name.startswith(_WEIGHTS)])
+        optimizer.load([point / name for name in index.own_sizes if name.startswith(_OPTIMIZER)])
         ahead = read_groups(point / _AHEAD) if _AHEAD in index.own_sizes else None
         return Progress(index.metrics, index.saved_steps, read_rollouts(point / _ROLLOUTS), index.first_loss, ahead)
 
-    def write(self, progress: Progress, weights: dict[str, Tensor], adam_state: dict[str, Tensor]) -> None:
-        """The point before stays, in case this one does not come out whole."""
-        point = self._folder / f"step-{progress.steps:06d}"
+    def write(self, progress: Progress, optimizer: Optimizer) -> None:
+        """Write a point from one rank that has the whole state."""
+        point = self._point_after(progress.steps)
         with self._writing():
-            whole = [other for other in self._newest_first() if not self._find_damage(other)]
-            if point in whole:
-                return
-            for stale in set(self._newest_first()) - set(whole[:1]):
-                shutil.rmtree(stale)
-            try:
-                save_tensors(weights, point / _WEIGHTS)
-                save_tensors(adam_state, point / _OPTIMIZER)
-                write_rollouts(point / _ROLLOUTS, progress.unsaved)
-                if progress.ahead:
-                    write_groups(point / _AHEAD, progress.ahead)
-                saved = [file for step in progress.saved_steps for file in TrainFolder(self._output).files(step)]
-                _Index(
-                    metrics=progress.metrics,
-                    saved_steps=progress.saved_steps,
-                    first_loss=progress.first_loss,
-                    own_sizes=_sizes(sorted(point.iterdir()), point),
-                    output_sizes=_sizes(saved, self._output),
-                ).write(point / _INDEX)
-            except Exception:
-                shutil.rmtree(point, ignore_errors=True)
-                raise
+            if self._make_room(point):
+                with _removed_on_failure(point):
+                    self._finish(point, progress, _write_state(point, optimizer))
+
+    def write_shards(self, progress: Progress, optimizer: Optimizer, ranks: Ranks) -> None:
+        """Write a point from sharded state, with files of each rank's own. All ranks must call it."""
+        point = self._point_after(progress.steps)
+        with self._writing() if ranks.is_main else nullcontext():
+            if ranks.broadcast(ranks.is_main and self._make_room(point)):
+                with _removed_on_failure(point):
+                    # A network file system may not yet list the files of other hosts, so each rank tells of its own.
+                    sizes = ranks.all_gather([_write_state(point, optimizer, f"-{ranks.rank:05d}")])
+                    if ranks.is_main:
+                        self._finish(point, progress, dict(ChainMap(*sizes)))
+
+    def _point_after(self, steps: int) -> Path:
+        return self._folder / f"step-{steps:06d}"
+
+    def _make_room(self, point: Path) -> bool:
+        """Return whether the point is yet to be written. The one before stays, in case it does not come out whole."""
+        whole = [other for other in self._newest_first() if not self._find_damage(other)]
+        if point in whole:
+            return False
+        for stale in set(self._newest_first()) - set(whole[:1]):
+            shutil.rmtree(stale)
+        return True
+
+    def _finish(self, point: Path, progress: Progress, state_sizes: dict[str, int]) -> None:
+        write_rollouts(point / _ROLLOUTS, progress.unsaved)
+        own = [point / _ROLLOUTS]
+        if progress.ahead:
+            write_groups(point / _AHEAD, list(progress.ahead))
+            own.append(point / _AHEAD)
+        saved = [file for step in progress.saved_steps for file in TrainFolder(self._output).files(step)]
+        _Index(
+            metrics=progress.metrics,
+            saved_steps=progress.saved_steps,
+            first_loss=progress.first_loss,
+            own_sizes=state_sizes | _sizes(own, point),
+            output_sizes=_sizes(saved, self._output),
+        ).write(point / _INDEX)
 
     def _writing(self) -> FileLock:
         return FileLock(self._folder / "writing.lock")
@@ -127,6 +150,24 @@ class ResumePoints:
                 if (folder / name).stat().st_size != size:
                     return f"{name} is half written"
         return None
+
+
+def _write_state(point: Path, optimizer: Optimizer, suffix: str = "") -> dict[str, int]:
+    """Write what this rank holds, and return the files' sizes."""
+    files = [point / f"{name}{suffix}.safetensors" for name in (_WEIGHTS, _OPTIMIZER)]
+    for file, shards in zip(files, (optimizer.own_weights, optimizer.own_state), strict=True):
+        save_shards(shards(), file)
+        heartbeat.beat()
+    return _sizes(files, point)
+
+
+@contextmanager
+def _removed_on_failure(point: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        shutil.rmtree(point, ignore_errors=True)
+        raise
 
 
 def _sizes(files: list[Path], folder: Path) -> dict[str, int]:

@@ -1,12 +1,14 @@
 """One step of training in its two halves: sampling graded groups, and learning from them."""
 
-import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from threading import Thread
+from typing import Any
 
 import torch
 
@@ -29,6 +31,7 @@ from filterloop.training.passes import Passes
 from filterloop.training.policy import Policy
 from filterloop.training.ppo import PpoLearner
 from filterloop.training.preemption import Preemption
+from filterloop.training.step_clock import StepClock, TimedEngine
 from filterloop.training.weight_sync import start_engine
 
 
@@ -38,7 +41,6 @@ class Batch:
     """The groups of this rank."""
     rollouts: list[Rollout]
     """The rollouts of all ranks."""
-    seconds: float
     steps_done: int
 
 
@@ -57,7 +59,8 @@ class StepRunner:
         # This comes last, so that what loading has freed is not kept.
         if job.runtime.device == "cpu":
             keep_freed_memory()
-        self._source = source_for(job, self._synced.engine, self.codec, grader)
+        self.clock = StepClock()
+        self._source = source_for(job, TimedEngine(self._synced.engine, self.clock), self.codec, grader)
 
     def close(self) -> None:
         self._source.close()
@@ -67,45 +70,67 @@ class StepRunner:
         seed_parts = (config.seed, self._job.round, "step", steps_done)
         return list(plan_training_groups(samples, config.train.group_size, config, seed_parts))
 
-    def sample(
-        self,
-        requests: list[GroupRequest],
-        steps_done: int,
-        following: Sequence[Sample] = (),
-        preemption: Preemption | None = None,
-    ) -> Batch:
-        """`following` is the next step's samples, where they are known."""
-        started = time.perf_counter()
-        self._read_ahead([request.sample for request in requests], list(following))
-        make = partial(self._source.groups, self._ranks.shard(requests), steps_done)
-        with self._synced.sampling(self.learner.optimizer.updates):
-            groups = preemption.droppable(make) if preemption else make()
-        return self.batch_of(groups, started, steps_done)
+    def sample(self, requests: list[GroupRequest], steps_done: int, preemption: Preemption | None = None) -> Batch:
+        """Return graded groups, and start no pass. All ranks must call it, as they must each method below."""
+        self._read_ahead([request.sample for request in requests])
+        return self._batch_of(list(self._generate(requests, steps_done, preemption, waits=True)), steps_done)
 
-    def sample_ahead(self, requests: list[GroupRequest], steps_done: int) -> "Future[tuple[list[Group], float]]":
-        """Send the weights, and sample the next step's groups with them while they are updated.
+    def generate(
+        self, requests: list[GroupRequest], steps_done: int, following: list[Sample], preemption: Preemption | None
+    ) -> Iterable[Group]:
+        """Return this rank's groups for `collect`. `following` is the next step's samples, where they are known."""
+        self._read_ahead([request.sample for request in requests], following)
+        needs_engine = self._job.config.has_episodes and not self._synced.leaves_room
+        return self._generate(requests, steps_done, preemption, waits=needs_engine or not self.learner.can_start_early)
 
-        The result is this rank's groups, and the seconds that they took.
-        """
-        started, result = time.perf_counter(), Future[tuple[list[Group], float]]()
+    def generate_ahead(self, requests: list[GroupRequest], steps_done: int) -> Future[Iterable[Group]]:
+        """Send the weights, and generate the next step's groups with them while they are updated."""
+        result = Future[Iterable[Group]]()
 
-        def sample() -> None:
+        def generate() -> None:
             try:
-                groups = self._source.groups(self._ranks.shard(requests), steps_done)
-                result.set_result(([group.one_step_behind() for group in groups], time.perf_counter() - started))
+                with self.clock.timing("generation"):
+                    groups = self._begin(requests, steps_done, waits=self._job.config.has_episodes, lag=1)
+                result.set_result(groups)
             except BaseException as error:
                 result.set_exception(error)
 
         # A server keeps the weights after this block. A worker whose update fails must not wait for the thread.
-        with self._synced.sampling(self.learner.optimizer.updates):
-            Thread(target=sample, name="sampling ahead", daemon=True).start()
+        with self._sampling():
+            Thread(target=generate, name="generating ahead", daemon=True).start()
         return result
 
-    def batch_of(self, groups: list[Group], started: float, steps_done: int) -> Batch:
-        """All ranks must call it."""
-        all_groups = self._ranks.all_gather([group.rollouts for group in groups])
-        rollouts = [rollout for group in all_groups for rollout in group]
-        return Batch(groups, rollouts, time.perf_counter() - started, steps_done)
+    def collect(self, groups: Iterable[Group], steps_done: int) -> Batch:
+        """Wait for the groups' grades. Meanwhile, those that have theirs go through their backward pass."""
+        self.learner.check_sharing(self.clock.timing_waits("generation", groups))
+        for group in self.clock.timing_waits("generation", groups):
+            if self.learner.can_start_early:
+                with self.clock.timing("update"):
+                    self.learner.start_early(group)
+        return self._batch_of(list(groups), steps_done)
+
+    def _generate(
+        self, requests: list[GroupRequest], steps_done: int, preemption: Preemption | None, *, waits: bool
+    ) -> Iterable[Group]:
+        begin = partial(self._begin, requests, steps_done, waits=waits)
+        with self._sampling(), self.clock.timing("generation"):
+            return preemption.droppable(begin) if preemption else begin()
+
+    def _begin(self, requests: list[GroupRequest], steps_done: int, *, waits: bool, lag: int = 0) -> Iterable[Group]:
+        groups = self._source.begin(self._ranks.shard(requests), steps_done, lag)
+        return list(groups) if waits else groups
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            with self.clock.timing("generation"), self.clock.timing("weight_sync"):
+                stack.enter_context(self._synced.sampling(self.learner.optimizer.updates))
+            yield
+
+    def _batch_of(self, groups: list[Group], steps_done: int) -> Batch:
+        with self.clock.timing("generation"):
+            all_groups = self._ranks.all_gather([group.rollouts for group in groups])
+        return Batch(groups, [rollout for group in all_groups for rollout in group], steps_done)
 
     def _read_ahead(self, *steps: list[Sample]) -> None:
         if self.codec.vision:
@@ -115,16 +140,11 @@ class StepRunner:
 
     def learn(self, batch: Batch, learning_rate: float) -> dict[str, float]:
         """Return the step's metrics."""
-        started = time.perf_counter()
-        metrics = self.learner.learn(batch.groups, learning_rate, batch.steps_done) | _rollout_metrics(batch.rollouts)
+        with self.clock.timing("update"):
+            metrics = self.learner.learn(batch.groups, learning_rate, batch.steps_done)
         if self.learner.why_not_shared and isinstance(engine := self._synced.engine, TransformersEngine):
             engine.why_not_shared = self.learner.why_not_shared
-        seconds = time.perf_counter() - started
-        return metrics | {
-            "learning_rate": learning_rate,
-            "update_seconds": seconds,
-            "generated_tokens": sum(rollout.completion_tokens for rollout in batch.rollouts),
-        }
+        return metrics | _rollout_metrics(batch.rollouts) | {"learning_rate": learning_rate}
 
     @torch.no_grad()
     def loss_over_guessing(self, replies: list[tuple[Sample, str]]) -> float | None:
@@ -142,10 +162,11 @@ class StepRunner:
 
 
 def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
-    columns: dict[str, list[float | None]] = {
+    columns: dict[str, list[Any]] = {
         "reward": [rollout.reward for rollout in rollouts],
         "score": [rollout.score for rollout in rollouts],
         "completion_tokens": [rollout.completion_tokens for rollout in rollouts],
+        "equal_groups": _are_equal(rollouts),
         "truncated": [rollout.finish_reason == "length" for rollout in rollouts],
         "ungraded": [rollout.score is None for rollout in rollouts],
         **{name: [getattr(rollout, name) for rollout in rollouts] for name in EPISODE_COUNTS},
@@ -155,4 +176,14 @@ def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
         for name, value in rollout.metrics.items():
             columns.setdefault(f"logged/{name}", []).append(value)
     known = {name: [value for value in values if value is not None] for name, values in columns.items()}
-    return {name: fmean(values) for name, values in known.items() if values}
+    means = {name: fmean(values) for name, values in known.items() if values}
+    return means | {"generated_tokens": sum(rollout.completion_tokens for rollout in rollouts)}
+
+
+def _are_equal(rollouts: list[Rollout]) -> list[bool]:
+    """Return whether a group's rewards are equal, for each with two to compare. A KL term still trains those."""
+    rewards = defaultdict(list)
+    for rollout in rollouts:
+        if rollout.reward is not None:
+            rewards[rollout.sample_id].append(rollout.reward)
+    return [min(group) == max(group) for group in rewards.values() if len(group) > 1]

@@ -1,7 +1,5 @@
 """One rank of a round of RL: choose prompts, sample, learn, and save checkpoints."""
 
-import time
-from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
@@ -21,11 +19,11 @@ from filterloop.training.distributed.choice import with_fitting_strategy
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.guessing import best_of_first_step, first_turn
 from filterloop.training.loop import TrainingLoop
-from filterloop.training.optimizer import save_tensors
 from filterloop.training.policy import ignored_lora_settings
 from filterloop.training.preemption import ending_by_the_signal
 from filterloop.training.schedule import PromptSampler, prompt_sampler
 from filterloop.training.stepper import Batch, StepRunner
+from filterloop.training.tensor_files import save_tensors
 
 _STEPS_IN_THROUGHPUT = 5
 
@@ -57,6 +55,8 @@ class Trainer:
         in_lockstep = self._stepper.policy.strategy.is_sharded or self._job.config.train.overlap
         running = self._loop.running(self._optimizer, in_lockstep=in_lockstep, is_worth_keeping=self._has_enough_grades)
         with closing(self._stepper), running:
+            if (ahead := self._loop.progress.ahead) is not None:
+                self._loop.progress = replace(self._loop.progress, ahead=list(map(self._with_media, ahead)))
             self._save_if_due()
             sampler = self._prompt_sampler()
             for steps_done in range(self._loop.progress.steps, self._loop.total_steps):
@@ -76,27 +76,25 @@ class Trainer:
         return sampler
 
     def _step(self, sampler: PromptSampler) -> None:
-        loop, stepper, before, started = self._loop, self._stepper, self._loop.progress, time.perf_counter()
-        if before.ahead is None:
+        loop, stepper, before = self._loop, self._stepper, self._loop.progress
+        stepper.clock.start_step()
+        if (groups := before.ahead) is None:
             samples, following = sampler.choose(before.steps)
-            batch = stepper.sample(stepper.requests(samples, before.steps), before.steps, following, loop.preemption)
-            self._judge_the_grader(batch)
-        else:
-            batch = stepper.batch_of(list(map(self._with_media, before.ahead)), started, before.steps)
+            groups = stepper.generate(stepper.requests(samples, before.steps), before.steps, following, loop.preemption)
+        # The engine does not wait for this step's grades, so a steered sampler chooses without them.
+        ahead = None
+        if self._job.config.train.overlap and (step := before.steps + 1) < loop.total_steps:
+            ahead = stepper.generate_ahead(stepper.requests(sampler.choose(step)[0], step), step)
+        batch = stepper.collect(groups, before.steps)
+        self._judge_the_grader(batch)
         sampler.observe(batch.rollouts)
         first_loss = before.first_loss if before.steps else self._loss_over_guessing(batch.rollouts)
-        sampling, sent_at = None, time.perf_counter()
-        if self._job.config.train.overlap and (step := before.steps + 1) < loop.total_steps:
-            sampling = stepper.sample_ahead(stepper.requests(sampler.choose(step)[0], step), step)
         with loop.preemption.deferred():
-            metrics = stepper.learn(batch, loop.learning_rate()) | _equal_groups(batch.rollouts)
-            ahead, seconds_ahead = sampling.result() if sampling else (None, 0.0)
-            if ahead is not None:
-                self._judge_the_grader(stepper.batch_of(ahead, started, before.steps + 1))
-            second_half = time.perf_counter() - sent_at if sampling else metrics["update_seconds"]
-            times = batch.seconds + seconds_ahead, metrics["update_seconds"], batch.seconds + second_half
-            loop.progress = replace(before, unsaved=before.unsaved + batch.rollouts, first_loss=first_loss, ahead=ahead)
-            loop.end_step(metrics | _use_of_time(batch.rollouts, *times, self._ranks.count))
+            metrics = stepper.learn(batch, loop.learning_rate())
+            unsaved, next_groups = before.unsaved + batch.rollouts, ahead.result() if ahead else None
+            loop.progress = replace(before, unsaved=unsaved, first_loss=first_loss, ahead=next_groups)
+            tokens = sum(r.prompt_tokens + r.completion_tokens + (r.observation_tokens or 0) for r in batch.rollouts)
+            loop.end_step(metrics | stepper.clock.metrics(tokens, self._ranks.count))
         self._say_if_prompts_are_not_shared()
 
     def _judge_the_grader(self, batch: Batch) -> None:
@@ -108,15 +106,15 @@ class Trainer:
     def _with_media(self, group: Group) -> Group:
         """A group from a resume point has none."""
         sample = self._by_id[group.rollouts[0].sample_id]
-        return (
-            replace(group, media=self._stepper.codec.prompt(sample).media)
-            if sample.media and not group.media
-            else group
-        )
+        return replace(group, media=self._stepper.codec.prompt(sample).media) if sample.media else group
 
     def _has_enough_grades(self) -> bool:
         """Steps that were taken while the grader was down taught nothing, and should be taken again."""
-        return has_enough_grades(self._unjudged_errors, self._job.config.grading)
+        unjudged = [self._unjudged_errors]
+        if (ahead := self._loop.progress.ahead) is not None:
+            by_group = self._ranks.all_gather([[rollout.error for rollout in group.rollouts] for group in ahead])
+            unjudged.append([error for errors in by_group for error in errors])
+        return all(has_enough_grades(errors, self._job.config.grading) for errors in unjudged)
 
     def _write_report(self) -> None:
         progress = self._loop.progress
@@ -166,7 +164,7 @@ class Trainer:
         if job.validation:
             samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
             requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
-            validation = self._stepper.sample(list(requests), step, preemption=self._loop.preemption).rollouts
+            validation = self._stepper.sample(list(requests), step, self._loop.preemption).rollouts
             require_enough_grades((rollout.error for rollout in validation), config.grading)
             if self._ranks.is_main:
                 write_rollouts(self._output.validation(step), validation)
@@ -181,28 +179,3 @@ class Trainer:
         self._ranks.barrier()  # No rank may count the save as done before it is.
         self._loop.progress = replace(progress, saved_steps=[*progress.saved_steps, step], unsaved=[])
         return True
-
-
-def _use_of_time(
-    rollouts: list[Rollout], generation: float, update: float, step: float, ranks: int
-) -> dict[str, float]:
-    """Take the seconds of a step and of its two halves, which may overlap."""
-    tokens = sum(one.prompt_tokens + one.completion_tokens + (one.observation_tokens or 0) for one in rollouts)
-    return {
-        "generation_seconds": generation,
-        "step_seconds": step,
-        "engine_idle": max(0, 1 - generation / step),
-        "trainer_idle": 1 - update / step,
-        "device_seconds": step * ranks,
-        "throughput": tokens / (step * ranks),
-    }
-
-
-def _equal_groups(rollouts: list[Rollout]) -> dict[str, float]:
-    """Return the share of groups with equal rewards, among those with two to compare. A KL term still trains them."""
-    rewards = defaultdict(list)
-    for rollout in rollouts:
-        if rollout.reward is not None:
-            rewards[rollout.sample_id].append(rollout.reward)
-    are_equal = [min(group) == max(group) for group in rewards.values() if len(group) > 1]
-    return {"equal_groups": fmean(are_equal)} if are_equal else {}

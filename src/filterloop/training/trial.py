@@ -31,9 +31,10 @@ def run(job: TrialJob, folder: JobFolder) -> None:
     with grader_for(job) as grader, closing(StepRunner(job, ranks, grader)) as stepper:
         steps, rollouts = [], []
         for done, samples in enumerate(step_batches(pool, settings, config.seed, job.round)):
-            batch = stepper.sample(stepper.requests(samples, done), done)
-            made = {"rollouts": len(batch.rollouts), "generation_seconds": batch.seconds}
-            steps.append(stepper.learn(batch, settings.learning_rate) | made)
+            stepper.clock.start_step()
+            batch = stepper.collect(stepper.generate(stepper.requests(samples, done), done, [], None), done)
+            stepper.learn(batch, settings.learning_rate)
+            steps.append(stepper.clock.metrics(0, ranks.count) | {"rollouts": len(batch.rollouts)})
             rollouts += batch.rollouts
         require_enough_grades((rollout.error for rollout in rollouts), config.grading)
         # This comes last, so that the optimizer's state is already in memory.

@@ -10,8 +10,10 @@ import torch
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Engine, Request
 from filterloop.engines.transformers.engine import TransformersEngine
+from filterloop.engines.vllm.adapters import PlainAdapter
 from filterloop.engines.vllm.agreement import Agreement, Disagreement, probe_prompt
-from filterloop.engines.vllm.server import ServedWeights, VllmServerEngine
+from filterloop.engines.vllm.served_weights import ADAPTER, ServedWeights, takes_adapters
+from filterloop.engines.vllm.server import VllmServerEngine
 from filterloop.engines.vllm.weights import UnreadWeights
 from filterloop.errors import BadInput
 from filterloop.models.loading import autocast, release_cached_memory
@@ -27,6 +29,9 @@ _PROBE_TOKENS = 16
 
 class SyncedEngine(Protocol):
     """All ranks must build the engine, and enter `sampling`, together."""
+
+    leaves_room: bool
+    """Whether the trainer may run passes between two of the engine's calls, and the engine go on after `sampling`."""
 
     @property
     def engine(self) -> Engine: ...
@@ -48,6 +53,8 @@ def start_engine(job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ra
 class _SharedWeights:
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy) -> None:
         self._policy = policy
+        # On a GPU, decoding takes the memory that gradients have during an update.
+        self.leaves_room = job.runtime.device == "cpu" and not policy.strategy.is_sharded
         with policy.gathered_parameters():
             self.engine = TransformersEngine(job, codec, policy.model)
 
@@ -82,6 +89,8 @@ class _Probe:
 class _ColocatedVllm:
     """vLLM on the trainer's own device. It holds memory only while it samples."""
 
+    leaves_room = False
+
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, probe: _Probe) -> None:
         from filterloop.engines.vllm.engine import VllmEngine
 
@@ -115,12 +124,16 @@ class _VllmServer:
 
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks, probe: _Probe) -> None:
         self.engine = VllmServerEngine(job, codec)
+        # With overlap, another thread has the engine by then.
+        self.leaves_room = not job.config.train.overlap
         self._start = job.tokenizer
         self._policy = policy
         self._ranks = ranks
         self._probe = probe
         self._served = ServedWeights(job, self.engine.client) if ranks.is_main else None
         self._sent_after: int | None = None
+        self._adapter = PlainAdapter.of(policy.model) if job.config.train.lora else None
+        self._model_bytes = policy.model.num_parameters() * getattr(torch, job.runtime.dtype).itemsize
 
     @contextmanager
     def sampling(self, updates: int) -> Iterator[None]:
@@ -130,19 +143,33 @@ class _VllmServer:
         yield
 
     def _send_weights(self) -> None:
-        label, is_new_server = None, False
-        if self._served:
-            if is_new_server := self.engine.weights_label is None or not self._served.are_still_ours():
-                self.engine.require_fit_server()
-            label = self._served.send(self._policy.checkpoint_weights())
-        else:
-            deque(self._policy.checkpoint_weights(), maxlen=0)
-        self.engine.weights_label, is_new_server = self._ranks.broadcast((label, is_new_server))
+        is_new_server, self.engine.adapter = self._ranks.broadcast(self._meet_the_server())
+        served, label = self._served, None
+        if is_new_server or not self.engine.adapter:
+            weights = self._policy.checkpoint_weights(merges=not self.engine.adapter)
+            label = served.send(weights) if served else None
+            deque(weights, maxlen=0)  # The other ranks take part in gathering them.
+        if self._adapter and self.engine.adapter:
+            matrices = self._adapter.weights(self._policy.gatherer())
+            label = served.send_adapter(matrices) if served else None
+        self.engine.weights_label = self._ranks.broadcast(label)
         try:
             self._probe.require_agreement(self.engine)
         except Disagreement as failure:
+            if self.engine.adapter and not is_new_server:
+                raise Disagreement(f"{failure} Or start the server without --enable-lora.") from None
             if not is_new_server:
                 raise
             # vLLM loads what fits and only warns of the rest, and does not say what it serves.
             advice = f"train.server: if {self.engine.client.url} serves another model, start it with {self._start}."
             raise BadInput(f"{advice} Otherwise {failure}") from None
+
+    def _meet_the_server(self) -> tuple[bool, str | None]:
+        """On the main rank, return whether the server lacks our last weights, and the adapter that it is to apply."""
+        if not self._served or (self.engine.weights_label and self._served.are_still_ours()):
+            return False, self.engine.adapter
+        info = self.engine.require_fit_server()
+        folder = self._served.choose_folder(info, self._model_bytes)
+        sends_adapter = self._adapter is not None and takes_adapters(info, self._adapter.rank)
+        print(f"Each step sends the server {'its adapter' if sends_adapter else 'all weights'}, through {folder}.")
+        return True, ADAPTER if sends_adapter else None

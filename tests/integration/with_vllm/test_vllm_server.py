@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+from collections import Counter
+from pathlib import Path
 
 import httpx
 import pytest
@@ -43,7 +45,7 @@ def served_job(folder, model, url, *overrides):
 
 
 def relayed(server, call):
-    method = "GET" if "_info" in call.path else "POST"
+    method = "GET" if "_info" in call.path or call.path == "/v1/models" else "POST"
     response = httpx.request(method, server.url + call.path, json=call.body, trust_env=False, timeout=120)
     return Reply(response.status_code, response.text)
 
@@ -88,7 +90,8 @@ def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, launche
     """After the first case, each starts on a server that has the last one's weights, as a round does."""
     job = served_job(tmp_path, tiny_model, server.url, f"train.lora={lora}", *settings_of(strategy, tmp_path))
     assert_sampled_from_the_updated_weights(run_worker(job, tmp_path, Resources(None, ranks, threads=1), launcher))
-    assert not list(tmp_path.glob("served-weights-*"))
+    assert "Each step sends the server all weights, through /dev/shm." in (tmp_path / "job/worker.log").read_text()
+    assert not [*tmp_path.glob("served-weights-*"), *Path("/dev/shm").glob("served-weights-*")]
 
 
 def test_a_restart_in_mid_step_is_noticed_and_the_resumed_training_is_the_same(tiny_model, tmp_path, launcher, server):
@@ -111,6 +114,7 @@ def test_a_restart_in_mid_step_is_noticed_and_the_resumed_training_is_the_same(t
             run_worker(job, tmp_path / "first", launcher=launcher)
         assert_sampled_from_the_updated_weights(run_worker(job, tmp_path / "second", launcher=launcher))
     assert len(reloads) == 4
+    assert f"through {tmp_path}." in (tmp_path / "second/job/worker.log").read_text()  # A relay may be a tunnel.
     assert rows_of(TrainFolder(job.output).rollouts(3)) == rows_of(TrainFolder(whole.output).rollouts(3))
 
 
@@ -153,6 +157,55 @@ def test_with_overlap_rollouts_are_one_step_behind_and_resume_on_other_ranks(tin
     assert texts_by_step(job) == whole
 
 
+@pytest.fixture(scope="module")
+def lora_server(tiny_model, tmp_path_factory):
+    with vllm_server(tiny_model, tmp_path_factory.mktemp("lora"), "--enable-lora", "--max-lora-rank", "16") as running:
+        yield running
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [case("ddp", 1), case("fsdp2", 2), case("zero3", 2)])
+def test_a_lora_run_sends_the_model_once_and_then_its_adapter(
+    tiny_model, tmp_path, launcher, lora_server, strategy, ranks
+):
+    paths = Counter()
+
+    def counted(call):
+        paths[call.path] += 1
+        return relayed(lora_server, call)
+
+    with mock_server(counted) as relay:
+        settings = "train.lora={rank: 8, alpha: 24}", *settings_of(strategy, tmp_path)
+        job = served_job(tmp_path, tiny_model, relay.url, *settings)
+        assert_sampled_from_the_updated_weights(run_worker(job, tmp_path, Resources(None, ranks, threads=1), launcher))
+    assert (paths["/collective_rpc"], paths["/v1/load_lora_adapter"]) == (1, 3)
+
+
+def test_an_adapter_above_the_servers_rank_is_merged(tiny_model, tmp_path, launcher, lora_server):
+    job = served_job(tmp_path, tiny_model, lora_server.url, "train.lora={rank: 32}")
+    assert_sampled_from_the_updated_weights(run_worker(job, tmp_path, launcher=launcher))
+    assert "sends the server all weights" in (tmp_path / "job/worker.log").read_text()
+
+
+def test_overlap_works_with_an_adapter_and_tools(tiny_model, tmp_path, launcher, lora_server):
+    job = served_job(
+        tmp_path, tiny_model, lora_server.url, *PARITY, "train={engine: vllm-server, overlap: true, lora: {rank: 8}}"
+    )
+    steps = run_worker(job.model_copy(update={"longest_prompt_tokens": 200}), tmp_path, launcher=launcher)
+    rows = rows_of(TrainFolder(job.output).rollouts(3))
+    assert {(row["step"], row["lag"]) for row in rows} == {(0, 0), (1, 1), (2, 1)}
+    assert min(step["turns"] for step in steps) > 1
+    assert steps[0]["engine_gap"] < 1e-3 < 0.02 < steps[1]["engine_gap"]
+
+
+@pytest.mark.loop
+def test_a_steered_loop_overlaps(warm_shell, server):
+    served = "train={engine: vllm-server, overlap: true, steps: 3}", f"train.server.url={server.url}"
+    result = warm_shell.run("smoke", *served, "filter.policy=adaptive", "test.enabled=false")
+    for number in (0, 1):
+        rows = rows_of(TrainFolder(result.folder(number, "train")).rollouts(3))
+        assert {(row["step"], row["lag"]) for row in rows} == {(0, 0), (1, 1), (2, 1)}
+
+
 @pytest.mark.loop
 def test_a_whole_loop_trains_on_the_servers_rollouts(warm_shell, server):
     result = warm_shell.run("smoke", "train.engine=vllm-server", f"train.server.url={server.url}", "test.enabled=false")
@@ -190,6 +243,22 @@ def test_images_are_scored_and_trained_on(vision_model, tmp_path, launcher, fami
     # The second step shows the same pictures to another tower, so stale embeddings would open a gap too.
     assert second["kl"] > 0.05
     assert max(first["engine_gap"], second["engine_gap"]) < 1e-4
+
+
+def test_a_vision_models_adapter_is_applied_and_overlaps(vision_model, tmp_path, launcher):
+    taken = Intake(tmp_path, vision_model("qwen2_5_vl"), [row for row in mixed_rows(tmp_path) if "video" not in row])
+    options = "--limit-mm-per-prompt", '{"image": 2, "video": 0}', "--enable-lora"
+    with vllm_server(taken.model, tmp_path, *options) as server:
+        settings = VARIED, MOVING, f"train.server.url={server.url}", "train={engine: vllm-server, lora: {rank: 8}}"
+
+        def train(name, *more):
+            (tmp_path / name).mkdir()
+            job = taken.train_job(tmp_path / name, *settings, *more, runtime=SERVER)
+            return run_worker(job, tmp_path / name, None, launcher)[1]
+
+        in_turn, overlapped = train("in turn"), train("overlapped", "train.overlap=true")
+    assert "sends the server its adapter" in (tmp_path / "in turn/job/worker.log").read_text()
+    assert in_turn["engine_gap"] < 1e-4 < 0.02 < min(in_turn["kl"], overlapped["engine_gap"])
 
 
 def test_a_server_that_resizes_images_again_is_told_how_not_to(vision_model, tmp_path, launcher):

@@ -11,7 +11,8 @@ from common import train_job
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Request
 from filterloop.engines.vllm import weights as vllm_weights
-from filterloop.engines.vllm.server import ServedWeights, VllmServerEngine
+from filterloop.engines.vllm.served_weights import ServedWeights
+from filterloop.engines.vllm.server import VllmServerEngine
 from filterloop.errors import BadInput, RetryableError
 from filterloop.records.media import MediaAccess
 from filterloop.records.rollouts import Sampling

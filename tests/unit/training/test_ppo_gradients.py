@@ -190,7 +190,8 @@ def test_a_step_with_no_grade_moves_neither_model(models, tmp_path):
     actor, _, critic = models
     job = train_job(tmp_path, actor, *PPO, checkpoint=with_critic(actor, critic))
     learner = PpoLearner(job, Policy(job, torch.device("cpu")), Ranks(job.runtime, tmp_path), PromptCodec.for_job(job))
-    before = {name: weight.clone() for name, weight in learner.optimizer.weights().items()}
+    before = {name: shard.values.clone() for name, shard in learner.optimizer.own_weights().items()}
     metrics = learner.learn([group_of(*STEP[2])], 0.1)
     assert (metrics["trained_tokens"], metrics["grad_norm"], metrics["critic_grad_norm"]) == (0, 0, 0)
-    torch.testing.assert_close(learner.optimizer.weights(), before, rtol=0, atol=0)
+    after = {name: shard.values for name, shard in learner.optimizer.own_weights().items()}
+    torch.testing.assert_close(after, before, rtol=0, atol=0)

@@ -9,6 +9,7 @@ from itertools import count
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from common import USER_CODE, infer, rows_of, train_job
 from filterloop.errors import RetryableError
@@ -225,6 +226,10 @@ def test_resuming_changes_no_bit(training, strategy, lora, dtype):
 def test_sigterm_to_one_rank_keeps_the_step_for_any_strategy(training, one_rank, strategy, then, processes):
     broken = training(COMPARABLE, f"compute.strategy={strategy}", processes=2)
     broken.interrupt(signal.SIGTERM, "report")
+    shards = [load_file(file) for file in broken.folder.glob("resume/step-000001/weights*")]
+    sizes, whole = [sum(map(torch.numel, own.values())) for own in shards], load_file(one_rank.output.optimizer(4))
+    assert sum(sizes) == sum(moment.numel() for name, moment in whole.items() if name.endswith("exp_avg"))
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
     broken.processes = processes
     assert_ends_like(broken.finish(f"compute.strategy={then}"), one_rank)
     assert "continues after step 1 of 4" in broken.notices

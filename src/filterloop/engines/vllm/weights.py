@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,8 +28,12 @@ _BYTES_IN_A_FILE = 2 << 30
 _NUMBERED_LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
-def checkpoint_weights(model: Model, gather: Gather, dtype: str, *, text_only: bool = False) -> Weights:
+def checkpoint_weights(
+    model: Model, gather: Gather, dtype: str, *, text_only: bool = False, merges: bool = True
+) -> Weights:
     """One layer at a time is in memory. With `text_only`, a multimodal model's towers are left out.
+
+    An adapter is merged in, or without `merges` left out.
 
     transformers renames, stacks and splits weights as it loads them. That is undone here, as `save_pretrained` does.
     """
@@ -37,17 +41,20 @@ def checkpoint_weights(model: Model, gather: Gather, dtype: str, *, text_only: b
     parts = [plain]
     if text_only and plain.config.get_text_config() is not plain.config:
         parts = [plain.get_decoder(), plain.get_output_embeddings()]
-    merged = _merged_weights(plain, {module for part in parts for module in part.modules()}, gather, dtype)
+    wanted = {module for part in parts for module in part.modules()}
+    merged = _merged_weights(plain, wanted, gather, dtype, merges=merges)
     for _, layer in groupby(merged, key=lambda weight: _NUMBERED_LAYER.findall(weight[0])[0]):
         heartbeat.beat()
         yield from revert_weight_conversion(plain, dict(layer)).items()
 
 
-def _merged_weights(model: Model, wanted: set[Module], gather: Gather, dtype: str) -> Weights:
+def _merged_weights(model: Model, wanted: set[Module], gather: Gather, dtype: str, *, merges: bool) -> Weights:
     compute_type: torch.dtype = getattr(torch, dtype)
     seen: set[Tensor] = set()
 
     def walk(module: Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        if not merges and hasattr(module, "get_base_layer"):
+            module = cast(Model, module).get_base_layer()
         is_adapted = hasattr(module, "get_base_layer")
         if is_adapted and module in wanted:
             yield from _merge(module, prefix, gather, compute_type)
@@ -81,7 +88,7 @@ def _merge(layer: Model, prefix: str, gather: Gather, dtype: torch.dtype) -> Wei
 
 
 def write_weights(weights: Weights, folder: Path) -> None:
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     held: dict[str, Tensor] = {}
     held_bytes = files = 0
     for name, weight in weights:

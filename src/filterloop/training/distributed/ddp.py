@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from filterloop.models.loading import Model
 from filterloop.records.jobs import LearningJob
-from filterloop.training.distributed.protocol import Forward, Part, new_adam, set_learning_rate, state_of
+from filterloop.training.distributed.protocol import Forward, Part, Shard, new_adam, set_learning_rate, state_of
 
 
 class Ddp:
@@ -70,6 +70,9 @@ class Ddp:
     def read(self, name: str, part: Part) -> Tensor:
         weight = self._weights[name]
         return weight.data if part == "weight" else state_of(self.adam, weight)[part]
+
+    def shard(self, name: str, part: Part) -> Shard:
+        return Shard.whole(self.read(name, part))
 
     def write(self, name: str, part: Part, full: Tensor) -> None:
         self.read(name, part).copy_(full)

@@ -1,5 +1,6 @@
 """FSDP2, by torch's `fully_shard`. Adam works on each rank's shard as plain tensors, and so can run on the host."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from filterloop.errors import StageFailed
 from filterloop.models.loading import Model
 from filterloop.records.jobs import LearningJob
-from filterloop.training.distributed.protocol import Forward, Part, new_adam, set_learning_rate, state_of
+from filterloop.training.distributed.protocol import Forward, Part, Shard, new_adam, set_learning_rate, state_of
 from filterloop.training.distributed.units import decoder_layers
 
 
@@ -89,9 +90,17 @@ class Fsdp2:
         own = self._own(name, part)
         return own if part == "step" else self._gather(name, own.to(self._device))
 
+    def shard(self, name: str, part: Part) -> Shard:
+        own, shape = self._own(name, part), self._weights[name].shape
+        if part == "step":
+            return Shard.whole(own)
+        first_row = self._mesh.get_local_rank() * math.ceil(shape[0] / self._mesh.size())
+        return Shard(own, first_row * shape[1:].numel(), tuple(shape))
+
     def write(self, name: str, part: Part, full: Tensor) -> None:
         if part != "step":
-            full = distribute_tensor(full.to(self._device), self._mesh, [Shard(0)], src_data_rank=None).to_local()
+            placements = self._weights[name].placements
+            full = distribute_tensor(full.to(self._device), self._mesh, placements, src_data_rank=None).to_local()
         self._own(name, part).copy_(full)
 
     def _own(self, name: str, part: Part) -> Tensor:

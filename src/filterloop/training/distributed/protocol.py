@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,20 @@ Part = Literal["weight", "exp_avg", "exp_avg_sq", "step"]
 
 Forward = Callable[..., Any]
 """A forward function takes and returns what the model does."""
+
+
+class Shard(NamedTuple):
+    """A run of a tensor's elements, which may be all of them or none."""
+
+    values: Tensor
+    start: int
+    """The place of the first one in the flattened tensor."""
+    shape: tuple[int, ...]
+    """The shape of the whole tensor."""
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Shard":
+        return cls(tensor, 0, tuple(tensor.shape))
 
 
 class Strategy(Protocol):
@@ -50,6 +64,10 @@ class Strategy(Protocol):
 
     def read(self, name: str, part: Part) -> Tensor:
         """Return the gathered tensor, unrounded. A frozen weight has only its value."""
+        ...
+
+    def shard(self, name: str, part: Part) -> Shard:
+        """Return what this rank holds of a trained weight's tensor. No other rank takes part."""
         ...
 
     def write(self, name: str, part: Part, full: Tensor) -> None: ...

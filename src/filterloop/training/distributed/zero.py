@@ -19,7 +19,7 @@ from filterloop.media.models import VISION_TOWER
 from filterloop.models.loading import Model, autocast, move_buffers
 from filterloop.records.jobs import LearningJob, Runtime
 from filterloop.training.distributed.deepspeed_setup import deepspeed_config
-from filterloop.training.distributed.protocol import Forward, Part, new_adam, set_learning_rate, state_of
+from filterloop.training.distributed.protocol import Forward, Part, Shard, new_adam, set_learning_rate, state_of
 from filterloop.training.distributed.units import decoder_layers
 
 
@@ -107,6 +107,9 @@ class Zero(ABC):
             return self._unrounded[name]
         return self._gather(self._weights[name], part)
 
+    def shard(self, name: str, part: Part) -> Shard:
+        return Shard.whole(self.read(name, part)) if part == "step" else self._own(self._weights[name], part)
+
     def write(self, name: str, part: Part, full: Tensor) -> None:
         if part == "step":
             for state in self._states_of(name):
@@ -123,6 +126,9 @@ class Zero(ABC):
     @abstractmethod
     def _flat_weights(self) -> Iterable[tuple[int, Tensor]]:
         """Return the flat tensors that DeepSpeed has Adam work on, each with the number of its group."""
+
+    @abstractmethod
+    def _own(self, weight: Any, part: Part) -> Shard: ...
 
     @abstractmethod
     def _gather(self, weight: Any, part: Part) -> Tensor: ...
@@ -155,6 +161,13 @@ class Zero2(Zero):
 
     def _flat_weights(self) -> Iterable[tuple[int, Tensor]]:
         return enumerate(self._engine.optimizer.single_partition_of_fp32_groups)
+
+    def _own(self, weight: Any, part: Part) -> Shard:
+        # DeepSpeed's public functions for this stage all gather.
+        if (fragment := weight._hp_mapping) is None:
+            return Shard(torch.empty(0), 0, tuple(weight.shape))
+        values = fragment.get_hp_fragment(None if part == "weight" else part)
+        return Shard(values, fragment.lp_fragment_address.start, tuple(weight.shape))
 
     def _gather(self, weight: Any, part: Part) -> Tensor:
         full: Tensor
@@ -196,11 +209,21 @@ class Zero3(Zero):
         zero = self._engine.optimizer
         return [(zero.sub_group_to_group_id[at], flat) for at, flat in enumerate(zero.fp32_partitioned_groups_flat)]
 
+    def _own(self, weight: Any, part: Part) -> Shard:
+        padded = self._padded(weight, part)
+        start = torch.distributed.get_rank() * len(padded)
+        return Shard(padded[: max(0, weight.ds_numel - start)], start, tuple(weight.ds_shape))
+
     def _gather(self, weight: Any, part: Part) -> Tensor:
+        return self._all_gather(weight, self._padded(weight, part))
+
+    def _padded(self, weight: Any, part: Part) -> Tensor:
+        own: Tensor
         if part != "weight":
-            return self._all_gather(weight, utils.safe_get_local_optimizer_state(weight, part))
-        own = utils.safe_get_local_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
-        return self._all_gather(weight, own)
+            own = utils.safe_get_local_optimizer_state(weight, part)
+        else:
+            own = utils.safe_get_local_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
+        return own
 
     def _all_gather(self, weight: Any, own: Tensor) -> Tensor:
         padded = torch.empty(torch.distributed.get_world_size() * len(own), dtype=own.dtype, device=self._device)
