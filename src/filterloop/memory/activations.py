@@ -10,7 +10,7 @@ from filterloop.records.shapes import ModelShape
 
 _FLOAT32 = 4
 # TRL's fused output layer computes tiles of this many tokens and vocabulary entries.
-_TILE_TOKENS, _TILE_WORDS = 4096, 32768
+_TILE_TOKENS, _TILE_WORDS, TILE_WORDS_ON_A_CPU = 4096, 32768, 1024
 # Drawing a token keeps about five float32 copies of its logits.
 BYTES_PER_LOGIT = 5 * _FLOAT32
 REWARD_PASS_TOKENS = 8192
@@ -91,7 +91,7 @@ def update_bytes(work: Workload, strategy: StrategyName, shape: ModelShape, stat
     # Triton's kernel works in the tile. On a CPU, torch's operations make three copies of it.
     tile = (
         min(scored_tokens, _TILE_TOKENS)
-        * min(shape.vocabulary, _TILE_WORDS)
+        * min(shape.vocabulary, TILE_WORDS_ON_A_CPU if work.on_cpu else _TILE_WORDS)
         * (size + (3 * _FLOAT32 if work.on_cpu else 0))
     )
     table_gradient = 0 if settings.lora else _FLOAT32 * shape.vocabulary * shape.width

@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
+import trl.trainer.utils
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from filterloop.config.training import LoraConfig
 from filterloop.engines.vllm.weights import Gather, Weights, checkpoint_weights
 from filterloop.errors import BadInput
+from filterloop.memory.activations import TILE_WORDS_ON_A_CPU
 from filterloop.models.loading import Model, adapts_tied_ends, inside_peft, load_base, load_merged, with_adapter
 from filterloop.models.logprobs import prepare_for_logprobs
 from filterloop.models.score_models import load_score_model, with_new_head
@@ -41,6 +43,9 @@ class Policy(TrainedModel):
     def _load(self, checkpoint: Checkpoint, dtype: str) -> Model:
         model = load_merged(self._job, checkpoint, dtype)
         settings = self._job.config.train
+        if self._job.runtime.device == "cpu":
+            # Without Triton, TRL's fused output layer goes over each tile a dozen times, so one must fit in the cache.
+            trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = TILE_WORDS_ON_A_CPU
         prepare_for_logprobs(model, settings.temperature, with_entropy=bool(settings.loss.entropy_weight))
         return model
 

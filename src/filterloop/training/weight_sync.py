@@ -126,6 +126,8 @@ class _VllmServer:
         self.engine = VllmServerEngine(job, codec)
         # With overlap, another thread has the engine by then.
         self.leaves_room = not job.config.train.overlap
+        # The probe then shares the server's batches with that thread's rollouts, and holds none of them up.
+        self._probes_alongside = job.config.train.overlap and job.config.train.server.concurrency > 1
         self._start = job.tokenizer
         self._policy = policy
         self._ranks = ranks
@@ -137,12 +139,19 @@ class _VllmServer:
 
     @contextmanager
     def sampling(self, updates: int) -> Iterator[None]:
-        if self._sent_after != updates:
-            self._send_weights()
-            self._sent_after = updates
-        yield
+        if self._sent_after == updates:
+            yield
+            return
+        is_new_server, self._sent_after = self._send_weights(), updates
+        if is_new_server or not self._probes_alongside:
+            self._require_agreement(is_new_server=is_new_server)
+            yield
+        else:
+            yield
+            self._require_agreement(is_new_server=False)
 
-    def _send_weights(self) -> None:
+    def _send_weights(self) -> bool:
+        """Return whether the server is new to us."""
         is_new_server, self.engine.adapter = self._ranks.broadcast(self._meet_the_server())
         served, label = self._served, None
         if is_new_server or not self.engine.adapter:
@@ -153,6 +162,9 @@ class _VllmServer:
             matrices = self._adapter.weights(self._policy.gatherer())
             label = served.send_adapter(matrices) if served else None
         self.engine.weights_label = self._ranks.broadcast(label)
+        return is_new_server
+
+    def _require_agreement(self, *, is_new_server: bool) -> None:
         try:
             self._probe.require_agreement(self.engine)
         except Disagreement as failure:
