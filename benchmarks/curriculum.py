@@ -21,7 +21,7 @@ from filterloop.kernels.stats import paired_interval
 from toy.decisions import describe, saving
 from toy.savings import TRAINED_TOKEN_COSTS, savings_by_draw, with_interval
 from toy.tasks import TASKS
-from toy.trials import ABLATED_ARM, ABLATED_TASK, ABLATIONS, ARMS, MARKS, Result, Trial, decision_errors, run_trial
+from toy.trials import ABLATED_TASK, ABLATIONS, ARMS, MARKS, Result, Trial, decision_errors, run_trial
 
 SEEDS, TUNING_SEEDS = range(10), (100, 101)
 CONTROLS = ("skipping", "dynamic", "by length", "unfiltered")
@@ -115,9 +115,11 @@ def on_every_seed(pool: ProcessPoolExecutor, folder: Path, task: str, arm: str, 
 
 
 def ablate(pool: ProcessPoolExecutor, folder: Path, name: str) -> dict[str, Any]:
-    tuning = tune(pool, folder, ABLATED_TASK, ABLATED_ARM)
+    tuning = tune(pool, folder, ABLATED_TASK, ABLATIONS[name].changes)
     setting = max(tuning, key=tuning.__getitem__)
-    changed, default = (on_every_seed(pool, folder, ABLATED_TASK, arm, setting) for arm in (name, ABLATED_ARM))
+    changed, default = (
+        on_every_seed(pool, folder, ABLATED_TASK, arm, setting) for arm in (name, ABLATIONS[name].changes)
+    )
     differences = np.array([one.scores for one in changed]) - [one.scores for one in default]
     return {
         "curve_against_adaptive": paired_interval(differences.mean(1)),
@@ -165,7 +167,7 @@ def main() -> None:
         print_arm(arm, found)
     for name, found in ablations.items():
         print(
-            f"{name}, on {ABLATED_TASK} against {ABLATED_ARM}: "
+            f"{name}, on {ABLATED_TASK} against {ABLATIONS[name].changes}: "
             + "{:+.4f} ({:+.4f} to {:+.4f}) over the curve, ".format(*found["curve_against_adaptive"])
             + ", ".join(
                 "saving in {} {:.2f} ({:.2f} to {:.2f})".format(name, *one)

@@ -118,11 +118,12 @@ class Learner:
             # In a first pass nothing is clipped, so the weight can go into the advantage.
             weighted = torch.tensor(np.bincount(copy_of.ravel(), (advantages * weights)[is_trained])[:, None]).float()
             clips = loss.clip_low, loss.clip_high, loss.dual_clip
-            losses = ppo_loss(inputs := LossInputs(logp, logp.detach(), weighted, [], *clips))[0]
+            lengths_with_padding, flat = [logp.shape[1]] * len(logp), logp.flatten()
+            inputs = LossInputs(flat, flat.detach(), weighted.expand_as(logp).flatten(), lengths_with_padding, *clips)
+            losses = ppo_loss(inputs)[0]
             if sampler and loss.importance_cap:
-                losses = losses * importance_weights(
-                    inputs, sampler.logprobs(*pairs), loss.importance, loss.importance_cap
-                )
+                sampled = sampler.logprobs(*pairs).flatten()
+                losses = losses * importance_weights(inputs, sampled, loss.importance, loss.importance_cap)
             losses.sum().backward()
         _step(self.model, self._optimizer, self._settings.learning_rate)
         return int(lengths[is_trained].sum())

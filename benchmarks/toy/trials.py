@@ -32,6 +32,8 @@ class Arm:
     loop: type[Loop] = Loop
     first_prompts: int = 32
     """The prompts in a step at which tuning starts."""
+    changes: str = "adaptive, 2 of 8 trained"
+    """For an ablation, the arm of which it changes one thing."""
 
 
 ARMS = {
@@ -50,11 +52,14 @@ ABLATIONS = {
     "no wear": Arm(_PAIR, WithoutWear),
     "no features": Arm(_PAIR, WithoutFeatures),
     "scoring waves": Arm((*_PAIR, "score.plan=adaptive")),
-    "overlap": Arm(_PAIR, Overlapped),
+    "overlap": Arm(("filter.policy=adaptive",), Overlapped, changes="adaptive"),
+    "overlap, sequence weights": Arm(
+        ("filter.policy=adaptive", "train.loss.importance=sequence-cap"), Overlapped, changes="adaptive"
+    ),
     "no curriculum": Arm(("filter.policy=none", "train.trained_rollouts=2")),
 }
-"""Each changes one thing in ABLATED_ARM, and keeps its learning rate and its prompts per step."""
-ABLATED_ARM, ABLATED_TASK = "adaptive, 2 of 8 trained", "sorting"
+"""Each keeps the learning rate and the prompts per step of the arm that it changes."""
+ABLATED_TASK = "sorting"
 """On addition, all arms are too close for a part of one to show."""
 MARKS = np.linspace(0, 1, 17)
 """The shares of the budget at which the model is tested."""

@@ -35,6 +35,7 @@ train:
   group_size: 1
   temperature: 1
   top_p: 1
+  top_k: 50 # transformers' default, which align-anything leaves in force
   learning_rate: 5e-7
   betas: [0.9, 0.95]
   # align-anything's falls once over all epochs. For that, carry the schedule and give its total_steps.

@@ -54,11 +54,11 @@ def verdicts(system, more):
     [
         ("verl", "geo3k", {"reward", "train.engine", "infer.vllm", "infer.vllm.mm_processor_cache_gb"}),
         ("time-r1", "time-r1", {"media.cache_gb"}),
-        # The recipe trains its own reward model, has a round for each epoch, and samples without top-k.
+        # The recipe trains its own reward model, and has a round for each epoch.
         (
             "align-anything",
             "ppo-video",
-            {"reward", "train.ppo.critic", "rounds", "train.epochs", "train.top_k"}
+            {"reward", "train.ppo.critic", "rounds", "train.epochs"}
             | {"train.carry.optimizer", "train.carry.reference"},
         ),
     ],
