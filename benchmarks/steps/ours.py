@@ -44,7 +44,7 @@ def time_ours(work: Work, setting: Setting) -> Figures:
             if work.engine:
                 batch = stepper.sample(requests, step)
             else:
-                [group] = SampleSource(_Given(work), stepper.codec, grader, "").groups(requests)
+                [group] = SampleSource(_Given(work), stepper.codec, grader, "").begin(requests)
                 batch = Batch([group], group.rollouts, step)
             clock.end("generation")
             clock.count(int(stepper.learn(batch, LEARNING_RATE)["trained_tokens"]))

@@ -62,8 +62,8 @@ class Posteriors:
         agreeing = np.maximum(graded - 1, 0) - evidence.dissent
         self._dissent.observe(rows, steps, evidence.dissent.astype(float), agreeing.astype(float))
 
-    def fit(self, iterations: int = 2, *, scores_too: bool = True) -> None:
-        if self.has_partial_credit and scores_too:
+    def fit(self, iterations: int = 2) -> None:
+        if self.has_partial_credit:
             self._scores.fit(iterations)
         self._deciding.fit(iterations)
 

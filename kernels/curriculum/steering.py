@@ -91,7 +91,7 @@ class Steering:
         self._groups += len(step.rows)
         if self._groups - self._groups_at_last_fit >= min(self._groups / 4, _MOST_GROUPS_BETWEEN_FITS):
             self._groups_at_last_fit = self._groups
-            self._posteriors.fit(scores_too=False)
+            self._posteriors.fit()
             self._priorities = self._priorities_of(self._pool)
         else:
             self._priorities[np.searchsorted(self._pool, step.rows)] = self._priorities_of(step.rows)

@@ -76,7 +76,9 @@ def tokens_until_the_end(text):
 def test_a_models_turns_get_the_right_score_and_format(models, tmp_path, grader, model):
     job = infer_job(tmp_path, models / model)
     codec = PromptCodec.for_job(job)
-    groups = SampleSource(TransformersEngine(job, codec), codec, grader, "").groups(requests_for(job, GRADES[model]))
+    groups = list(
+        SampleSource(TransformersEngine(job, codec), codec, grader, "").begin(requests_for(job, GRADES[model]))
+    )
     rollouts = [group.rollouts[0] for group in groups]
     assert {one.sample_id: (one.score, one.parts["format"]) for one in rollouts} == GRADES[model]
 

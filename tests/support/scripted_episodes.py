@@ -92,7 +92,7 @@ def playing(model, *overrides):
     def play(samples, scripts, seed=0):
         engine.__init__(codec, scripts)
         offered = [replace(sample, tools=tools) for sample in samples]
-        return source.groups(plan_training_groups(offered, len(scripts), config, (seed,)))
+        return list(source.begin(plan_training_groups(offered, len(scripts), config, (seed,))))
 
     play.engine, play.codec = engine, codec
     with grader_for(job) as grader, closing(source_for(job, engine, codec, grader)) as source:

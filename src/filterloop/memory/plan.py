@@ -127,6 +127,8 @@ def _training_plan(work: Workload, strategy: StrategyName) -> MemoryPlan:
         is_cast = strategy == "ddp" and work.runtime.dtype != "float32" and not work.config.train.lora
         copy = gathered if is_cast or shards_parameters(strategy) else 0
         generation = _added(held, {"weights": copy, "activations": decoding_bytes(work) + _grading_bytes(work)})
+        if work.on_cpu and work.config.has_episodes:
+            generation["gradients"] = model.gradients  # Backward passes run between turns.
     else:
         # Weights are sent one at a time, each merged in float32 and then cast.
         sending = (4 + work.number_bytes) * work.model.largest_tensor

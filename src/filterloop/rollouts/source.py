@@ -30,11 +30,6 @@ class RolloutSource(ABC):
         `step` counts the training steps that the engine's weights have taken since they were loaded.
         """
 
-    def groups(self, requests: Iterable[GroupRequest], step: int = 0) -> list[Group]:
-        """Return the groups in the order of their requests."""
-        groups = dict(self.stream(requests, step))
-        return [groups[position] for position in range(len(groups))]
-
     def close(self) -> None:  # noqa: B027
         """End the processes that it has started."""
 
@@ -72,8 +67,8 @@ class SampleSource(RolloutSource):
     def stream(self, requests: Iterable[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         return self._grade(self._play(requests, step), step, has_values=bool(self.multi_turn))
 
-    def begin(self, requests: Iterable[GroupRequest], step: int, lag: int = 0) -> PendingGroups:
-        """Like `groups`, but the caller can work on the first groups while rewards and tools finish the others.
+    def begin(self, requests: Iterable[GroupRequest], step: int = 0, lag: int = 0) -> PendingGroups:
+        """Return the groups in order. The caller can work on the first while rewards and tools finish the others.
 
         Single turns are all generated before this returns. Episodes are played during the iteration, which yields only
         while the engine is idle. `lag` counts the steps by which the engine's weights are behind `step`.

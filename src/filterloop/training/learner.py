@@ -71,8 +71,11 @@ class Learner(ABC):
         self.optimizer = Optimizer(policy.strategy, list(policy.trained))
         self._early = _EarlyPasses()
         # Sharded ranks exchange gradients in every pass. The entropy bonus is always divided by the update's tokens.
-        self.can_start_early = not policy.strategy.is_sharded and not (
-            self._settings.loss.entropy_weight and self._settings.average != "token-mean"
+        # A reward model needs the device, and the memory that gradients would take.
+        self.can_start_early = not (
+            policy.strategy.is_sharded
+            or (self._settings.loss.entropy_weight and self._settings.average != "token-mean")
+            or any(part.model for part in job.config.reward)
         )
 
     def check_sharing(self, groups: Iterable[Group]) -> None:

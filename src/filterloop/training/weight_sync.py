@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Protocol
 
 import torch
 
 from filterloop.data.prompts.codec import PromptCodec
-from filterloop.engines.protocol import Engine, Request
+from filterloop.engines.protocol import Completion, Engine, Request
 from filterloop.engines.transformers.engine import TransformersEngine
 from filterloop.engines.vllm.adapters import PlainAdapter
 from filterloop.engines.vllm.agreement import Agreement, Disagreement, probe_prompt
@@ -74,8 +75,10 @@ class _Probe:
         sampling = Sampling(temperature=1, top_p=1, top_k=0, max_tokens=min(_PROBE_TOKENS, len(prompt)))
         self._request = Request(0, prompt, list(range(_PROBE_ROLLOUTS)), sampling)
 
-    def require_agreement(self, engine: Engine) -> None:
-        completions = dict(engine.generate([self._request]))[0]
+    def sample(self, engine: Engine) -> list[Completion]:
+        return dict(engine.generate([self._request]))[0]
+
+    def require_agreement(self, completions: list[Completion]) -> None:
         groups = [(self._request.prompt, [completion.token_ids for completion in completions])]
         model = untempered(self._policy.strategy.forward)
         # vLLM is awake, and leaves no room for a copy of the model.
@@ -114,7 +117,7 @@ class _ColocatedVllm:
             if names := unread.names:
                 raise self._probe.agreement.failure(f"it ignores {len(names)} of the weights, such as {min(names)}")
             self._takes_all_weights = True
-        self._probe.require_agreement(self.engine)
+        self._probe.require_agreement(self._probe.sample(self.engine))
         yield
         self.engine.sleep()
 
@@ -124,10 +127,8 @@ class _VllmServer:
 
     def __init__(self, job: LearningJob, codec: PromptCodec, policy: Policy, ranks: Ranks, probe: _Probe) -> None:
         self.engine = VllmServerEngine(job, codec)
-        # With overlap, another thread has the engine by then.
-        self.leaves_room = not job.config.train.overlap
-        # The probe then shares the server's batches with that thread's rollouts, and holds none of them up.
-        self._probes_alongside = job.config.train.overlap and job.config.train.server.concurrency > 1
+        self._overlaps = job.config.train.overlap
+        self.leaves_room = not self._overlaps  # Another thread would have the engine by then.
         self._start = job.tokenizer
         self._policy = policy
         self._ranks = ranks
@@ -143,12 +144,14 @@ class _VllmServer:
             yield
             return
         is_new_server, self._sent_after = self._send_weights(), updates
-        if is_new_server or not self._probes_alongside:
-            self._require_agreement(is_new_server=is_new_server)
+        check = partial(self._require_agreement, self._probe.sample(self.engine), is_new_server=is_new_server)
+        if is_new_server or not self._overlaps:
+            check()
             yield
         else:
+            self._ranks.barrier()  # No rank's probe may queue behind another's rollouts.
             yield
-            self._require_agreement(is_new_server=False)
+            check()  # The server is at work meanwhile.
 
     def _send_weights(self) -> bool:
         """Return whether the server is new to us."""
@@ -164,9 +167,9 @@ class _VllmServer:
         self.engine.weights_label = self._ranks.broadcast(label)
         return is_new_server
 
-    def _require_agreement(self, *, is_new_server: bool) -> None:
+    def _require_agreement(self, completions: list[Completion], *, is_new_server: bool) -> None:
         try:
-            self._probe.require_agreement(self.engine)
+            self._probe.require_agreement(completions)
         except Disagreement as failure:
             if self.engine.adapter and not is_new_server:
                 raise Disagreement(f"{failure} Or start the server without --enable-lora.") from None

@@ -90,4 +90,5 @@ def recited(codec, grader, sample, text):
     """The group of one rollout, in which the model says this text."""
     greedy = Sampling(temperature=0, top_p=1, top_k=0, max_tokens=999)
     request = GroupRequest(sample=sample, split="test", rollouts=1, sampling=greedy, seed=0)
-    return SampleSource(Reciter(codec, text), codec, grader, "digest").groups([request])[0]
+    [group] = SampleSource(Reciter(codec, text), codec, grader, "digest").begin([request])
+    return group

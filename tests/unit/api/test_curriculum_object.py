@@ -110,3 +110,13 @@ def test_the_manuals_loop_runs_with_numpy_alone(tmp_path):
     printed = subprocess.check_output([sys.executable, "-I", "-S", "-c", given + loop], cwd=tmp_path, text=True)
     assert "Sample 7 " in printed
     assert (tmp_path / "curriculum.json").is_file()
+
+
+def test_with_partial_credit_an_untried_sample_has_the_score_of_similar_ones():
+    curriculum, rng, drawn = Curriculum(ROWS), np.random.default_rng(0), []
+    for _ in range(20):
+        drawn += (indices := curriculum.choose(8))
+        means = np.array([0.9, 0.5, 0.1])[np.mod(indices, 3), None]
+        curriculum.observe(indices, means + rng.uniform(-0.05, 0.05, (8, 8)))
+    untried = [next(one for one in range(kind, 600, 3) if one not in drawn) for kind in range(3)]
+    assert [curriculum.why(one).score for one in untried] == pytest.approx([0.9, 0.5, 0.1], abs=0.1)

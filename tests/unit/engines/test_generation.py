@@ -196,7 +196,7 @@ def requests_for(count, rollouts=2):
 
 @pytest.mark.parametrize(("stop", "ending"), [("[]", ""), ("[' to']", " to")])
 def test_rollouts_record_how_they_ended(tiny_model, grader, stop, ending):
-    [group] = SampleSource(*engine_for(tiny_model, f"prompt.stop={stop}"), grader, "digest").groups(requests_for(1))
+    [group] = SampleSource(*engine_for(tiny_model, f"prompt.stop={stop}"), grader, "digest").begin(requests_for(1))
     for rollout in group.rollouts:
         assert rollout.text.endswith(ending)
         assert (rollout.finish_reason, rollout.completion_tokens) == ("stop", 2 if ending else 4)
@@ -218,7 +218,7 @@ class Scripted:
 )
 def test_an_engine_cannot_lose_or_repeat_a_rollout(tiny_model, grader, script, message):
     with pytest.raises(StageFailed, match=message):
-        SampleSource(Scripted(script), engine_for(tiny_model)[1], grader, "digest").groups(requests_for(3))
+        list(SampleSource(Scripted(script), engine_for(tiny_model)[1], grader, "digest").begin(requests_for(3)))
 
 
 def test_an_engine_fed_across_chunks_may_answer_in_any_order(tiny_model, grader, tmp_path):

@@ -41,7 +41,7 @@ def ask(tiny_model, tmp_path, grader):
             job = infer_job(tmp_path, model, f"infer.server={{url: '{server.url}', model: m}}", *overrides, **changes)
             codec = PromptCodec.for_job(job)
             maker = SampleSource(OpenAiEngine(job, codec), codec, grader, "digest")
-            groups = maker.groups(plan_groups(samples, "train", job.config.score, 8, (0,)))
+            groups = list(maker.begin(plan_groups(samples, "train", job.config.score, 8, (0,))))
         return [rollout for group in groups for rollout in group.rollouts], server.calls
 
     return rollouts

@@ -2,6 +2,7 @@
 
 import gc
 from pathlib import Path
+from shutil import rmtree
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from common import train_job
 from filterloop.data.prompts.codec import PromptCodec
 from filterloop.engines.protocol import Request
+from filterloop.engines.vllm import served_weights
 from filterloop.engines.vllm import weights as vllm_weights
 from filterloop.engines.vllm.served_weights import ServedWeights
 from filterloop.engines.vllm.server import VllmServerEngine
@@ -32,7 +34,7 @@ class MockVllm:
         if call.path == "/update_weight_version":
             self.label = call.body["new_version"]
         if call.path == "/collective_rpc":
-            self.files = list(map(load_file, Path(call.body["kwargs"]["weights_path"]).iterdir()))
+            self.files = list(map(load_file, Path(call.body["kwargs"]["weights_path"]).glob("*.safetensors")))
         choice = {"index": 0, "finish_reason": "stop", "token_ids": [7], "logprobs": {"content": [{"logprob": -0.5}]}}
         return {"weight_version": self.label, "choices": [choice | {"weight_versions": [{"version": self.label}]}]}
 
@@ -64,6 +66,21 @@ def test_weights_arrive_whole_and_leave_no_file(trainer, vllm_mock, tmp_path, mo
     arrived = {name: weight for file in vllm_mock.files for name, weight in file.items()}
     torch.testing.assert_close(arrived, WEIGHTS)
     assert not list((tmp_path / "fast").iterdir())
+
+
+def test_shared_memory_is_freed_of_what_a_killed_training_was_sending(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(served_weights, "_SHARED_MEMORY", memory := tmp_path / "memory")
+    monkeypatch.setattr(served_weights.shutil, "rmtree", lambda *arguments, **options: None)
+    (_, killed), (_, alive) = (trainer(name, f"train.server.weights_folder={memory}") for name in ("killed", "alive"))
+    killed.send(WEIGHTS.items())
+    del killed
+    gc.collect()
+    alive.send(WEIGHTS.items())
+    monkeypatch.setattr(served_weights.shutil, "rmtree", rmtree)
+    assert len(list(memory.iterdir())) == 2
+    parallel = {"nnodes": 2}
+    assert trainer("next")[1].choose_folder({"vllm_config": {"parallel_config": parallel}}, 1) == tmp_path / "next"
+    assert [Path(file.read_text()).parent.name for file in memory.glob("*/owner")] == ["alive"]
 
 
 def test_rollouts_of_other_weights_are_never_trained_on(trainer, vllm_mock):

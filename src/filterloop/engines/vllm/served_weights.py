@@ -17,6 +17,7 @@ from torch import Tensor
 from filterloop.engines.vllm.adapters import write_adapter
 from filterloop.engines.vllm.weights import Weights, write_weights
 from filterloop.errors import RetryableError
+from filterloop.files import write_text
 from filterloop.files.hashing import digest_of
 from filterloop.records.jobs import LearningJob
 from filterloop.server_client import THIS_MACHINE, Refused, ServerClient
@@ -24,6 +25,7 @@ from filterloop.server_client import THIS_MACHINE, Refused, ServerClient
 ADAPTER = "filterloop-adapter"
 _LOCK_NAME = "vllm-server.lock"
 _MARK = "filterloop"
+_FOLDER, _OWNER = "served-weights", "owner"
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -36,7 +38,7 @@ class ServedWeights:
         self._chosen_folder = job.config.train.server.weights_folder
         self._workspace = workspace
         self._folder = Path(self._chosen_folder or workspace)
-        self._prefix = f"served-weights-{digest_of(str(workspace))[:12]}"
+        self._prefix = f"{_FOLDER}-{digest_of(str(workspace))[:12]}"
         self._lock = FileLock(workspace / _LOCK_NAME)
         self._lock.acquire()
         self._label: str | None = None
@@ -46,11 +48,20 @@ class ServedWeights:
 
     def choose_folder(self, server_info: dict[str, Any], model_bytes: int) -> Path:
         """Unless the user has named a folder, take shared memory if the server sees it, and else the store."""
+        self._free_shared_memory()
         in_memory = _has_our_shared_memory(self._client.url, server_info["vllm_config"]["parallel_config"])
         in_memory = in_memory and shutil.disk_usage(_SHARED_MEMORY).free > 2 * model_bytes
         in_memory = in_memory and psutil.virtual_memory().available > 2 * model_bytes
         self._folder = Path(self._chosen_folder or (_SHARED_MEMORY if in_memory else self._workspace))
         return self._folder
+
+    def _free_shared_memory(self) -> None:
+        """Remove what any training was sending when it was killed. `gc` does not look there."""
+        for folder in _SHARED_MEMORY.glob(f"{_FOLDER}-*"):
+            with suppress(OSError):
+                lock = (folder / _OWNER).read_text()
+                if lock == self._lock.lock_file or not _is_held(Path(lock)):
+                    shutil.rmtree(folder)
 
     def send(self, weights: Weights) -> str:
         """Load the weights into the server, and return their label."""
@@ -69,6 +80,7 @@ class ServedWeights:
         try:
             # Every user of the host can look into shared memory.
             folder.mkdir(0o700 if self._folder == _SHARED_MEMORY and not self._chosen_folder else 0o777, parents=True)
+            write_text(folder / _OWNER, self._lock.lock_file)
             write(folder)
             self._require_free_server()
             self._load_under(label, partial(load, folder))
