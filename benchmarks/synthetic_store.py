@@ -15,6 +15,7 @@ from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
 from filterloop.records.intake import IntakeReport, Splits
 from filterloop.records.ledger import FilterFolder, History, ScoreFolder
+from filterloop.records.rollouts import ROLLOUT_SCHEMA
 from filterloop.records.samples import Sample, write_pool, write_samples
 from filterloop.records.stored import read_table, write_table
 from filterloop.records.summary import Best, RoundSummary, RunSummary, StageSummary
@@ -46,15 +47,15 @@ def write_run(
         stages.append(StageSummary(round=number, name=kind, state="computed", path=str(folder), seconds=_SECONDS[kind]))
         return folder
 
-    def write_rollouts(file: Path, among: pa.Array, set_name: str, skill: float) -> None:
+    def rollouts(among: pa.Array, set_name: str, skill: float) -> pa.Table:
         rows = np.arange(len(among)).repeat(ROLLOUTS)
         alike = {"set": set_name, "source": pa.scalar(None, pa.string()), "finish_reason": "stop"}
         columns = {column: pa.repeat(value, len(rows)) for column, value in alike.items()}
         columns |= {"sample_id": among.take(rows), "text": completions(len(rows)), "error": columns["source"]}
-        write_table(file, pa.table(columns | {"score": 1.0 * (rng.logistic(size=len(rows)) < ease[rows] + skill)}))
+        return pa.table(columns | {"score": 1.0 * (rng.logistic(size=len(rows)) < ease[rows] + skill)})
 
     def validate(folder: Path, skill: float) -> float | None:
-        write_rollouts(folder / "validation.parquet", held_out, "validation", skill)
+        write_table(folder / "validation.parquet", rollouts(held_out, "validation", skill))
         return evaluate(folder / "validation.parquet").score
 
     splits = Splits(stage(None, "intake"))
@@ -68,9 +69,9 @@ def write_run(
     for number in range(rounds):
         trained, inferred = TrainFolder(stage(number, "train")), stage(number, "infer")
         scored, filtered = ScoreFolder(stage(number, "score")), FilterFolder(stage(number, "filter"))
-        write_rollouts(trained.rollouts(1), ids[: len(ids) // 10 + 1], "train", 0.7 * number)
+        write_table(trained.rollouts(1), _as_one_step(rollouts(ids[: len(ids) // 10 + 1], "train", 0.7 * number)))
         TrainReport(steps=1, saved_steps=[1], skipped_groups=0, shared_prompt=True).write(trained.report_file)
-        write_rollouts(scoring := inferred / "train.parquet", ids, "train", 0.7 * (number + 1))
+        write_table(scoring := inferred / "train.parquet", rollouts(ids, "train", 0.7 * (number + 1)))
         history = History(training_rollouts=trained.all_rollouts())
         policy_of(config).write_scores(scored, history, scoring, splits.first_pool, splits.first_pool)
         policy_of(config).write_decisions(filtered, scored, None, splits.first_pool, seed)
@@ -102,3 +103,12 @@ def write_run(
         stages=stages,
     ).write(run.summary_file)
     return run
+
+
+def _as_one_step(rollouts: pa.Table) -> pa.Table:
+    """Add the columns that training's rollouts have besides."""
+    count = len(rollouts)
+    more = {"step": np.zeros(count, np.int32), "index": np.arange(count, dtype=np.int32) % ROLLOUTS}
+    more |= {"reward": rollouts["score"], "completion_tokens": np.full(count, 8, np.int32)}
+    whole = pa.table(dict(zip(rollouts.column_names, rollouts.columns, strict=True)) | more)
+    return pa.concat_tables([ROLLOUT_SCHEMA.empty_table(), whole], promote_options="default")

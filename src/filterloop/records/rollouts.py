@@ -12,7 +12,7 @@ from filterloop.config.curriculum import RolloutPlan
 from filterloop.config.schema import RolloutSpec
 from filterloop.files.hashing import canonical_json
 from filterloop.records.samples import Sample
-from filterloop.records.stored import Record, read_table, write_rows
+from filterloop.records.stored import Record, read_table, write_rows, write_table
 
 Split = Literal["train", "validation", "test"]
 FinishReason = Literal["stop", "length", "max_turns"]
@@ -81,7 +81,7 @@ class Rollout:
     checkpoint: str
     """The digest of the weights that were loaded."""
     step: int
-    """Training steps taken since those weights were loaded."""
+    """Training steps taken since those weights were loaded. So the rollouts of the first step have 0."""
     text: str
     """The completion. In an episode it is the policy's last reply, without its tool calls."""
     finish_reason: FinishReason
@@ -150,6 +150,15 @@ def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
     write_rows(path, map(vars, rollouts), ROLLOUT_SCHEMA)
 
 
+def write_training_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
+    """In this file `step` is the step that trained on the rollout, counted from 1 as in MLflow."""
+    write_table(path, pa.Table.from_pylist(list(map(vars, rollouts)), ROLLOUT_SCHEMA), from_one="step")
+
+
 def read_rollouts(path: Path) -> list[Rollout]:
-    rows = read_table(path).to_pylist()
+    return rollouts_in(read_table(path))
+
+
+def rollouts_in(table: pa.Table | pa.RecordBatch) -> list[Rollout]:
+    rows = table.to_pylist()
     return [Rollout(**row | {name: dict(row.get(name) or ()) for name in ("parts", "metrics")}) for row in rows]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel, ConfigDict, field_validator
 
@@ -14,6 +15,7 @@ from filterloop.files import replacing, write_text
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"filterloop.format_version"
+_FROM_ONE_KEY = b"filterloop.counts_from_one"
 _ROWS_AT_ONCE = 2048
 _ROW_GROUP_BYTES = 128 << 20
 
@@ -49,10 +51,15 @@ class Document(Record):
         write_text(path, self.model_dump_json(indent=1))
 
 
-def write_table(path: Path, table: pa.Table, *, values_repeat: bool = True) -> None:
-    """Looking for repeated values takes most of the time where there are few."""
+def write_table(path: Path, table: pa.Table, *, values_repeat: bool = True, from_one: str | None = None) -> None:
+    """Looking for repeated values takes most of the time where there are few.
+
+    The column `from_one` counts from 0 in the code, and from 1 in the file, which users open. The file notes this, and
+    the readers below count it from 0 again. So they read files that lack the note as rightly as those that have it.
+    """
+    notes = {_VERSION_KEY: str(FORMAT_VERSION)} | ({_FROM_ONE_KEY: from_one} if from_one else {})
     with replacing(path) as temporary:
-        stamped = table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+        stamped = _shifted(table, from_one, 1).replace_schema_metadata(notes)
         pq.write_table(stamped, temporary, use_dictionary=values_repeat)
 
 
@@ -98,11 +105,25 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], schema: pa.Schema)
 
 def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
     with pq.ParquetFile(path) as file:
-        _require_known(int(file.schema_arrow.metadata[_VERSION_KEY]))
-        return file.read(columns)
+        from_one = _counted_from_one(file)
+        return _shifted(file.read(columns), from_one, -1)
 
 
 def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        _require_known(int(file.schema_arrow.metadata[_VERSION_KEY]))
-        yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        from_one = _counted_from_one(file)
+        yield from (_shifted(batch, from_one, -1) for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False))
+
+
+def _counted_from_one(file: pq.ParquetFile) -> str | None:
+    """Return the column that this file counts from 1. Raise if its format is too new."""
+    notes = file.schema_arrow.metadata
+    _require_known(int(notes[_VERSION_KEY]))
+    return notes.get(_FROM_ONE_KEY, b"").decode() or None
+
+
+def _shifted(rows: pa.Table | pa.RecordBatch, column: str | None, by: int) -> pa.Table | pa.RecordBatch:
+    if column not in rows.column_names:
+        return rows
+    values = pc.add(rows[column], pa.scalar(by, rows[column].type))
+    return rows.set_column(rows.column_names.index(column), column, values)
