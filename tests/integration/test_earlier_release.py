@@ -196,6 +196,16 @@ def test_the_report_holds_the_same_data(store, kind):
         assert without_additions(samples(now), samples(earlier)) == samples(earlier)
 
 
+@pytest.mark.parametrize("kind", ["finished", "align"])
+def test_rollouts_count_from_one_although_their_files_count_from_zero(store, kind):
+    stored = pq.read_table(store.results[kind].folder(0, "train") / "rollouts").to_pylist()
+    shown = store.now("rollouts", store.runs[kind], "--json").json
+    assert [(one["step"] - 1, one["completion"]) for one in shown["rollouts"]] == [
+        (row["step"], row["text"]) for row in stored
+    ]
+    assert (stored[0]["step"], shown["notes"]) == (0, [])
+
+
 @pytest.mark.parametrize("kind", LOOPS)
 def test_the_export_is_the_same(store, kind, tmp_path):
     def export(shell):

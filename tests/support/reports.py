@@ -44,8 +44,8 @@ def source_of(run):
     return Source(Home(run.folder.parent.parent), run)
 
 
-def report_of(run, details=1000, thumbnails=300):
-    return render_page(source_of(run), details, thumbnails)
+def report_of(run, details=1000, thumbnails=300, **more):
+    return render_page(source_of(run), details, thumbnails, **more)
 
 
 def embedded(html, name):
@@ -71,7 +71,8 @@ def opened(page, html, folder):
         page.on(event, listener)
     try:
         page.goto(file.as_uri(), timeout=120_000)
-        page.wait_for_selector("body.charts-drawn" + ".samples-shown" * ('id="sample-data"' in html), timeout=120_000)
+        shown = "".join(f".{part}s-shown" for part in ("sample", "rollout") if f'id="{part}-data"' in html)
+        page.wait_for_selector(f"body.charts-drawn{shown}", timeout=120_000)
         yield page
         assert not page.locator("a").count()
     finally:

@@ -29,6 +29,14 @@ from filterloop.report.text import size_text
     metavar="N",
     help="Those of them whose images and videos are shown.",
 )
+@click.option(
+    "--rollouts",
+    type=click.IntRange(0),
+    default=4000,
+    show_default=True,
+    metavar="N",
+    help="Training rollouts that are shown by step.",
+)
 @json_option
 @traceback_option
 def report(as_json: bool, **options: Any) -> None:

@@ -1,7 +1,6 @@
 """One sample's history in plain sentences, for `why` and the HTML report: each round's evidence and decision."""
 
 import json
-import textwrap
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +10,7 @@ from filterloop.curriculum.histories import NOT_SCORED, find_sample, rounds_of
 from filterloop.records.ledger import Example, SampleRound
 from filterloop.records.samples import Sample, message_text
 from filterloop.report.episodes import Entry, ending_sentence, fit_entries, read_entries
-from filterloop.report.text import printable, shortened, without_nan
+from filterloop.report.text import indented, printable, shortened, without_nan
 from filterloop.store.runs import RunFolder
 
 _POLICIES_WITHOUT_SCORES = ("none", "random")
@@ -110,7 +109,7 @@ def _entry_text(entry: Entry, indent: int) -> str:
     lines, half = entry.text.splitlines(), _MOST_LINES_OF_AN_ENTRY // 2
     if len(lines) > _MOST_LINES_OF_AN_ENTRY:
         lines[half:-half] = ["[...]"]
-    return _indented(f"{entry.label}:", "\n".join(lines) or "(empty)", indent)
+    return indented(f"{entry.label}:", "\n".join(lines) or "(empty)", indent)
 
 
 def _ledger_status(status: str) -> str:
@@ -132,11 +131,7 @@ def _describe(sample: Sample, run: str) -> list[str]:
 
 
 def _quoted(label: str, text: str, indent: int) -> str:
-    return _indented(label, shortened(text, _LONGEST_TEXT).strip(), indent)
-
-
-def _indented(label: str, text: str, indent: int) -> str:
-    return " " * indent + f"{label} " + textwrap.indent(text, " " * (indent + 2)).lstrip()
+    return indented(label, shortened(text, _LONGEST_TEXT).strip(), indent)
 
 
 def _reason_text(one: SampleRound, config: Config) -> str:

@@ -1,4 +1,4 @@
-"""An episode turn by turn, shortened to fit, for `why` and the HTML report."""
+"""An episode turn by turn, shortened to fit, for `why`, `rollouts` and the HTML report."""
 
 import json
 from bisect import bisect_right
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from filterloop.records.ledger import Episode, Example
+from filterloop.records.rollouts import EPISODE_COUNTS, Rollout
 from filterloop.records.samples import message_text
 from filterloop.report.text import sanitize_all, shortened
 
@@ -26,6 +27,18 @@ class Entry(NamedTuple):
     kind: Literal["reasoning", "reply", "call", "result", "gap"]
     label: str
     text: str
+
+
+def episode_of(rollout: Rollout) -> Episode | None:
+    if rollout.messages is None:
+        return None
+    counts = {name: getattr(rollout, name) or 0 for name in (*EPISODE_COUNTS, "observation_tokens")}
+    return Episode(messages=rollout.messages, observation=rollout.observation, **counts)
+
+
+def transcript(episode: Episode) -> str:
+    """Return all of an episode as one text, for searching. A call's label has its tool's name."""
+    return "\n".join(f"{one.label} {one.text}" if one.kind == "call" else one.text for one in _entries(episode))
 
 
 def read_entries(episode: Episode) -> list[Entry]:

@@ -1,13 +1,14 @@
 """The rollouts that a run has trained on, with their prompts and advantages."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -24,6 +25,7 @@ from filterloop.records.intake import Splits
 from filterloop.records.rollouts import EPISODE_COUNTS, Rollout, rollouts_in
 from filterloop.records.samples import Sample, message_text, read_samples
 from filterloop.records.stored import read_batches, read_table
+from filterloop.records.summary import RunSummary
 from filterloop.rewards.advantages import AdvantageFunction, advantage_function, trained_rewards
 from filterloop.store.cache import Key
 from filterloop.store.digests import Digests
@@ -54,7 +56,7 @@ def training_rollouts(run: RunFolder, round: int | None = None, step: int | None
     return table.astype({name: float for name in table.columns if name in _NUMBERS or name.startswith("parts/")})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TrainedGroup:
     """One sample's rollouts in one step."""
 
@@ -87,6 +89,11 @@ class TrainedGroup:
         return rows
 
 
+class _StoredStep(NamedTuple):
+    file: Path
+    rollouts: int
+
+
 class TrainedRound:
     """A round's training, which may be under way or have failed. Its steps are counted through the whole run."""
 
@@ -113,19 +120,19 @@ class TrainedRound:
         return self.steps_before + (self._config.train.steps_in_round(pools[0]) if pools and self._config else 0)
 
     @cached_property
-    def files(self) -> dict[int, Path]:
-        """The file of each step that is on disk. Those since the last checkpoint are in the newest resume point."""
+    def stored(self) -> dict[int, _StoredStep]:
+        """The steps whose rollouts are on disk. Those since the last checkpoint are in the newest resume point."""
         saved = sorted(TrainFolder(self._folder).rollouts(0).parent.glob("*.parquet"))
         unsaved = sorted(self._folder.parent.glob("resume/step-*/rollouts.parquet"))[-1:]
-        files = {}
+        stored = {}
         for file in [*unsaved, *saved]:
             with self._unless_unreadable("Some rollouts"):
-                steps = pc.unique(read_table(file, ["step"])["step"]).to_pylist()
-                files |= {self.steps_before + steps_done + 1: file for steps_done in steps}
-        return dict(sorted(files.items()))
+                counts = Counter(read_table(file, ["step"])["step"].to_pylist())
+                stored |= {self.steps_before + done + 1: _StoredStep(file, count) for done, count in counts.items()}
+        return dict(sorted(stored.items()))
 
     def groups(self, steps: Collection[int]) -> Iterator[TrainedGroup]:
-        for file, own in groupby((step for step in self.files if step in steps), self.files.__getitem__):
+        for file, own in groupby((step for step in self.stored if step in steps), lambda step: self.stored[step].file):
             with self._unless_unreadable("Some rollouts"):
                 yield from self._groups_in(file, [step - self.steps_before - 1 for step in own])
 
@@ -184,8 +191,8 @@ class TrainedRound:
 class Training:
     """All rounds' training. `say` is told of whatever cannot be read."""
 
-    def __init__(self, run: RunFolder, say: Say) -> None:
-        self._summary = run.summary()
+    def __init__(self, run: RunFolder, say: Say, summary: RunSummary | None = None) -> None:
+        self._summary = summary or run.summary()
         self.rounds: list[TrainedRound] = []
         self.gone: list[int] = []
         """The rounds whose stage is no longer in the store."""
@@ -196,9 +203,9 @@ class Training:
                 self.gone += [] if Path(stage.path).is_dir() else [stage.round]
 
     @property
-    def steps(self) -> list[int]:
-        """The steps whose rollouts are on disk."""
-        return [step for one in self.rounds for step in one.files]
+    def rollout_counts(self) -> dict[int, int]:
+        """How many rollouts each step has on disk."""
+        return {step: stored.rollouts for one in self.rounds for step, stored in one.stored.items()}
 
     def chosen_steps(self, round: int | None, step: int | None) -> list[int]:
         """Return the steps on disk that were asked for. With a round, `step` counts within it."""
@@ -207,7 +214,7 @@ class Training:
             known = ", ".join(str(one.number) for one in self.rounds) or "none"
             raise BadInput(f"Run {self._summary.run} has not trained in round {round}. Its rounds are: {known}.")
         first = 0 if round is None else rounds[0].steps_before
-        steps = [one for trained in rounds for one in trained.files]
+        steps = [one for trained in rounds for one in trained.stored]
         if step is None:
             return steps
         if first + step in steps:
@@ -231,6 +238,6 @@ class Training:
                 "Training writes its rollouts with each checkpoint and resume point "
                 "(train.save_steps, recovery.checkpoint_minutes)."
             )
-        if self.rounds and not self.steps:
+        if self.rounds and not self.rollout_counts:
             return "An outside trainer leaves rollouts only if it grades with filterloop's reward."
         return "" if self.rounds else "It has not trained."

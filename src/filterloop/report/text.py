@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,16 @@ def printable(text: str) -> str:
 def shortened(text: str, longest: int) -> str:
     """The end of a long text is kept too, since that is where an answer is."""
     return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
+
+
+def indented(label: str, text: str, indent: int) -> str:
+    return " " * indent + f"{label} " + textwrap.indent(text, " " * (indent + 2)).lstrip()
+
+
+def answer_text(answer: object) -> str:
+    if answer is None:
+        return ""
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def score_text(score: float | None) -> str:

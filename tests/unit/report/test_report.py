@@ -29,6 +29,7 @@ from filterloop.report.html.overview import time_spent
 from filterloop.store.runs import RunFolder
 from reports import amend, compared, embedded, plain_run, readable, report_of, source_of
 from synthetic_store import write_run
+from trained_runs import HACK, hacked_run, rollout, write_training
 
 
 @pytest.fixture
@@ -94,6 +95,55 @@ def test_the_charts_show_the_runs_own_figures(run):
     moves = Counter(zip(*ledgers, strict=True))
     assert {text.partition("<br>")[2] for text in ribbons} == {f"{a} → {b}: {n}" for (a, b), n in moves.items()}
     assert sum(sum(trace["y"]) for trace in figures["time"][0]["data"]) == pytest.approx((130 + 2 * 2107) / 60)
+
+
+@pytest.mark.parametrize(("number", "note"), [(1, "; the model is round 1&#39;s"), (None, "")])
+def test_a_round_that_only_ties_the_start_is_not_called_the_best(run, number, note):
+    assert "best in round 1" in readable(report_of(run))
+    amend(run, best=Best(round=number, validation=run.summary().baseline, path=""))
+    shown = readable(report_of(run))
+    assert f"no round beat the start{note}<" in shown
+    assert re.findall(r">([^<>]*) \((best|chosen)\)", shown) == [("1", "chosen") if number else ("start", "best")]
+    assert "best in round" not in shown
+
+
+def curves_of(html):
+    views = (views for name, views in embedded(html, "figure").items() if name.startswith("curve"))
+    return {trace["name"]: (trace["x"], trace["y"]) for [figure] in views for trace in go.Figure(figure).data}
+
+
+def test_curves_go_on_through_the_rounds_and_a_long_one_is_averaged(tmp_path):
+    run, one = hacked_run(tmp_path), [rollout("s0", 0, 0, "", 1.0)]
+    curves = curves_of(report_of(run))
+    assert curves.keys() == {"reward", "score", "iou", "bonus"}
+    assert curves["reward"] == ((1, 2, 3, 4, 5, 6), (0.5, 0.5, 0.5, 1.5, 1.5, 1.5))
+
+    metrics = [{"entropy": step % 2, "reward_std": 0.25} for step in range(800)]
+    metrics[99] |= {"validation": 0.5, "validation/pass_at_4": 0.75}
+    write_training(run, 1, one, metrics)
+    curves = curves_of(report_of(run))
+    assert curves["entropy"] == (tuple(range(5, 804, 2)), (0.5,) * 400)
+    assert (curves["validation"], curves["pass@4"]) == (((103,), (0.5,)), ((103,), (0.75,)))
+    assert set(curves["reward_std"][1]) == {0.25}
+
+
+def test_a_long_runs_rollouts_are_bounded_and_keep_the_last_step_and_the_highest_rewards(tmp_path):
+    run = plain_run(tmp_path, count=50, rounds=1)
+    rollouts = [
+        rollout(f"s{n}", index, done, HACK * 300, 0.0, bonus=2.0 * ((n, index) == (45, 1)))
+        for done in range(20)
+        for n in range(50)
+        for index in range(2)
+    ]
+    write_training(run, 0, rollouts)
+    html = report_of(run, details=0, rollouts=200)
+    steps = embedded(html, "rollout")["steps"]
+    assert [(one["step"], one["count"], len(one["groups"])) for one in steps] == [(n, 100, 32) for n in (1, 11, 20)]
+    assert {(one["groups"][0]["id"], one["groups"][0]["rollouts"][0]["reward"]) for one in steps} == {("s45", 2)}
+    assert steps[0]["reward"] == 0.02, "a step's means are of all its rollouts"
+    assert len(json.dumps(steps)) < 200 * 1200
+    assert "192 of 2,000 training rollouts are shown, from 3 of 20 steps" in html
+    assert 'id="rollouts"' not in report_of(run, rollouts=0)
 
 
 def test_samples_are_told_as_why_tells_them(run):
@@ -213,7 +263,7 @@ def test_what_is_gone_or_damaged_is_named_and_the_rest_is_shown(run):
     shutil.rmtree(folder_of(run, 0, "infer"))
     (folder_of(run, 1, "infer") / "train.parquet").write_text("damaged")
     html = report_of(run)
-    assert "gone, as after `filterloop gc`: round 0 infer." in html
+    assert "gone, as after <code>filterloop gc</code>: round 0 infer." in html
     assert "The completions (round 1) cannot be read" in html
     assert [one["title"] for one in embedded(html, "sample")["rounds"]] == ["round 1"]
 
@@ -266,7 +316,7 @@ def test_no_secret_and_no_half_of_one_is_written(tmp_path, monkeypatch):
     run = write_run(tmp_path, "aaaaaaaa", [sample, replace(sample, id="2")], lambda n: [secret] * n, 1)
     amend(run, state="failed", reason=f"{secret} {address}", config=secret)
     html = report_of(run)
-    own = readable(html) + json.dumps([embedded(html, "sample"), embedded(html, "figure")])
+    own = readable(html) + json.dumps([embedded(html, name) for name in ("sample", "figure", "rollout")])
     assert "hush" not in html
     assert "Zq7" not in own
     assert "[SOME_API_KEY]" in own

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from filterloop.report.html import page as report_page
 from media_files import numbered_frames, numbers_on, png, write_video
 from reports import UNCLEAR, amend, compared, opened, plain_run, report_of
 from synthetic_store import write_run
+from trained_runs import HACK, hacked_run, rollout, write_training
 
 MARKUP = "<!--<script>alert(1)</script><img src=x><a href='x'>a</a><b>[link](x) | &lt; %{x} {{7*7}} \x1b[31m"
 AS_TEXT = MARKUP.replace("\x1b", "\\x1b")
@@ -166,8 +169,12 @@ def test_a_real_runs_report_agrees_with_status_and_why(page, warm_shell, smoke, 
         page.click("tr.sample")
         told = warm_shell("why", name, run, "--json").json["rounds"]
         assert page.locator(".story p").all_text_contents() == [
-            one[key] for one in told for key in ("evidence", "decision")
+            one[key].replace("`", "") for one in told for key in ("evidence", "decision")
         ]
+        last = warm_shell("rollouts", run, "--json").json["rollouts"][-1]
+        assert page.text_content("#rollout-title").startswith(f"Step {last['step']} (round 1,")
+        assert page.locator(".group h3").last.text_content() == last["sample_id"]
+        assert page.evaluate("document.querySelector('#curve-0 .chart').data[0].x.at(-1)") == last["step"]
 
 
 def test_an_episode_is_searched_and_shown_as_text_within_a_narrow_screen(page, tmp_path):
@@ -185,3 +192,86 @@ def test_an_episode_is_searched_and_shown_as_text_within_a_narrow_screen(page, t
         box = page.locator(".episode").bounding_box()
         page.set_viewport_size(desktop)
         assert 0 < box["x"] < box["x"] + box["width"] < 390
+
+
+def completions_on(page):
+    return page.locator(".rollout > pre").all_text_contents()
+
+
+def test_a_reward_hack_is_found_from_a_curve_and_traced_by_a_search(page, tmp_path):
+    with opened(page, report_of(hacked_run(tmp_path)), tmp_path):
+        assert page.locator("#training h3").all_text_contents() == ["Reward and task score", "Reward parts"]
+        assert page.text_content("#rollout-title") == "Step 6 (round 1, step 3)"
+        assert page.is_disabled("#rollout-later")
+        point = page.locator("#curve-0 .scatterlayer .point").nth(3)
+        point.hover(force=True)
+        page.wait_for_selector("#curve-0 .hovertext")
+        point.click(force=True)
+        page.wait_for_selector("#rollout-title:text('Step 4 (round 1, step 1)')")
+        assert completions_on(page) == [HACK, "honest 1.1"] * 2
+        grades = page.locator(".rollout.up .figure").all_text_contents()[:6]
+        assert grades == ["reward 2.00", "advantage +0.71", "score 0.00", "iou 0.00", "bonus 2.00", "tokens 10"]
+        page.click("#rollout-earlier")
+        assert completions_on(page) == ["honest 0.3", "no idea"] * 2
+
+        page.fill("#rollout-search", '"pass all"')
+        assert "6 of the 24 rollouts in this file match, the first in step 4." in page.text_content("#rollout-found")
+        assert page.locator("mark").all_text_contents() == ["PASS ALL"] * 2
+        page.get_by_label("step 2: 0 of 4 match").click()
+        assert page.text_content("#rollout-groups") == "No rollout of this step matches."
+        page.fill("#rollout-search", "item1x")
+        assert page.locator(".group h3").all_text_contents() == ["s1"]
+        page.select_option("#rollout-within", "completion")
+        assert "None of the 24" in page.text_content("#rollout-found")
+
+
+def test_hostile_text_in_rollouts_curves_and_messages_stays_text(page, tmp_path):
+    run = write_run(tmp_path, "aaaaaaaa", [Sample(MARKUP, MARKUP, MARKUP)], lambda count: [""] * count, 1)
+    parts = {MARKUP: 1.0, "other": 0.0}
+    rollouts = [
+        rollout(MARKUP, 0, 0, MARKUP, 1.0, parts=parts),
+        replace(episode(exchange(MARKUP), MARKUP, score=None, error=MARKUP), index=1),
+    ]
+    write_training(run, 0, rollouts, [{f"parts/{name}": value for name, value in parts.items()}])
+    amend(run, warnings=[f"Set `{MARKUP}`."], state="failed", reason="Run `filterloop resume`.")
+    with opened(page, report_of(run), tmp_path):
+        page.fill("#rollout-search", "<img [link](x)")
+        assert page.locator("mark").all_text_contents() == ["<img", "[link](x)"]
+        for place in (".group h3", ".group .quoted", ".rollout > pre", ".rollout .grades", ".rollout .result"):
+            assert AS_TEXT in page.text_content(place), place
+        for place in (".rollout .note", "#rollout-means", "#curve-0 .legendtext", "#warnings code"):
+            assert AS_TEXT in page.text_content(place), place
+        assert AS_TEXT in hover_text(page, "curve-0", 0)
+        page.click("tr.sample")
+        assert page.text_content(".decision code") == "band"
+        assert "`" not in page.inner_text("body")
+        assert not page.locator("img, b, main script").count()
+
+
+def brightness(page, selector, style):
+    colour = page.locator(selector).first.evaluate(f"one => getComputedStyle(one).{style}")
+    return np.mean([float(value) for value in re.findall(r"[\d.]+", colour)[:3]])
+
+
+def test_the_page_and_its_charts_follow_a_dark_theme_and_a_narrow_screen_shows_every_round(page, tmp_path):
+    desktop = page.viewport_size
+    with opened(page, report_of(plain_run(tmp_path, count=4, rounds=8)), tmp_path):
+        assert page.locator("tr.sample:first-child .chip:visible").count() == 6
+        assert brightness(page, "#score", "backgroundColor") == 255
+        try:
+            page.set_viewport_size({"width": 390, "height": 800})
+            page.emulate_media(color_scheme="dark")
+            page.wait_for_function("() => document.querySelector('#time .chart').layout.paper_bgcolor !== 'white'")
+            for paper, text, style in (
+                ("#score", "#score h2", "color"),
+                ("#score .main-svg", "#score .xtitle", "fill"),
+            ):
+                assert brightness(page, paper, "backgroundColor") < 60 < 150 < brightness(page, text, style)
+            page.click("tr.sample")
+            for shown in ("tr.sample:first-child .chip", ".story"):
+                boxes = [one.bounding_box() for one in page.locator(shown).all()]
+                assert [box["x"] > 0 and box["x"] + box["width"] < 390 for box in boxes] == [True] * 8
+            page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+        finally:
+            page.set_viewport_size(desktop)
+            page.emulate_media(color_scheme="light")

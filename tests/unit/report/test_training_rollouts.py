@@ -120,7 +120,7 @@ def test_each_round_has_its_own_settings_and_a_fork_the_data_and_settings_of_its
     assert first["prompt"].tolist() == ["What follows item0x?", "Another row"]
 
 
-@pytest.mark.parametrize("setting", ["train.algorithm=ppo", "train.outside.command=train.sh"])
+@pytest.mark.parametrize("setting", ["train.algorithm=ppo", "train.outside.command='train {model} {data} {output}'"])
 def test_ppo_and_outside_trainers_have_no_advantage_for_a_rollout(tmp_path, setting):
     table = training_rollouts(hacked_run(tmp_path, overrides=["train={}", setting]))
     assert table["advantage"].isna().all()

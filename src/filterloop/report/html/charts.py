@@ -26,6 +26,7 @@ from filterloop.report.text import plot_text, round_title
 Trace = dict[str, Any]
 Figure = dict[str, Any]
 
+# charts.js has the dark theme's colour for each neutral one in this file.
 INK, ACCENT = "#1c2430", "#2563c9"
 COLOURS = (ACCENT, "#e08a1e", "#1f9d7a", "#8a5cc7", "#d1568c", "#4aa8d8", "#8c6d46", "#7b8594")
 _AXIS = {"gridcolor": "#edf0f4", "linecolor": "#cfd5de", "zeroline": False, "automargin": True}
@@ -47,6 +48,8 @@ def figure(traces: Sequence[Trace], x: dict[str, Any], y: dict[str, Any], **layo
         "margin": {"l": 8, "r": 8, "t": 30, "b": 8},
         "font": {"family": "system-ui, 'Segoe UI', 'Liberation Sans', sans-serif", "size": 12, "color": "#566173"},
         "legend": {"orientation": "h", "traceorder": "normal", "x": 0, "y": 1.02, "yanchor": "bottom"},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
         "hovermode": "closest",
         "hoverlabel": {"bgcolor": "white", "bordercolor": "#cfd5de", "font": {"color": INK}, "align": "left"},
         "xaxis": _AXIS | x,

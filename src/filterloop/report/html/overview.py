@@ -145,7 +145,9 @@ def cards(source: Source, scores: Sequence[ValidationScore], spent: Sequence[Sta
             "Reward model", f"{aligned.reward_accuracy:.1%}", f"of {aligned.held_out_pairs} held-out pairs right"
         )
     if best and best.validation is not None and summary.rounds:
-        note = "no round has matched the start" if best.round is None else f"best in round {best.round}"
+        note = f"best in round {best.round}"
+        if not _has_beaten_the_start(summary):
+            note = "no round beat the start" + ("" if best.round is None else f"; the model is round {best.round}'s")
         note += f", {best.doubt}" if best.doubt else ""
         # A fork that has changed validation has no starting score that compares.
         start = None if summary.rescorings else summary.baseline
@@ -172,24 +174,36 @@ def cards(source: Source, scores: Sequence[ValidationScore], spent: Sequence[Sta
         )
 
 
+def _has_beaten_the_start(summary: RunSummary) -> bool:
+    """A round that only ties the start is chosen too. Without a starting score that compares, any round counts."""
+    if not (best := summary.best) or best.round is None:
+        return False
+    latest = max((one.before_round for one in summary.rescorings), default=None)
+    rescored = (one.validation for one in summary.rescorings if one.before_round == latest and one.round is None)
+    start = next(rescored, None) if summary.rescorings else summary.baseline
+    return start is None or best.validation is None or round(best.validation - start, 12) > 0
+
+
 def round_rows(summary: RunSummary, scores: Sequence[ValidationScore]) -> list[dict[str, str]]:
     intervals = {one.round: interval_text(one.interval) for one in scores}
     sets = list(dict.fromkeys(name for row in summary.rounds for name in row.validation_sets))
     rows = []
-    if summary.baseline is not None and summary.rounds:
-        start = {"round": "start", "validation": score_text(summary.baseline), "95% interval": intervals[None]}
-        rows.append(start | _episode_cells(summary.baseline_metrics))
     latest = max((one.before_round for one in summary.rescorings), default=-1)
 
     def title(name: str, number: int | None, measured_from: int) -> str:
         """The mark goes beside the score by which the best was chosen."""
-        return f"{name} (best)" if summary.best and summary.best.round == number and measured_from >= latest else name
+        if not (summary.best and summary.best.round == number and measured_from >= latest):
+            return name
+        return f"{name} (best)" if number is None or _has_beaten_the_start(summary) else f"{name} (chosen)"
 
     def rescored(before_round: int) -> Iterator[dict[str, str]]:
         for one in (one for one in summary.rescorings if one.before_round == before_round):
             name = f"{'start' if one.round is None else one.round}, scored again"
             yield {"round": title(name, one.round, before_round), "validation": score_text(one.validation)}
 
+    if summary.baseline is not None and summary.rounds:
+        start = {"round": title("start", None, -1), "validation": score_text(summary.baseline)}
+        rows.append(start | {"95% interval": intervals[None]} | _episode_cells(summary.baseline_metrics))
     for row in summary.rounds:
         rows += rescored(row.round)
         spent = row.training + row.scoring if row.training and row.scoring else None

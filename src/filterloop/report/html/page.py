@@ -4,13 +4,14 @@ import base64
 import gzip
 import hashlib
 import json
+import re
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from filterloop.errors import BadInput
@@ -25,7 +26,9 @@ from filterloop.report.html.charts import Figure, differences_figure, moves_figu
 from filterloop.report.html.overview import time_figure, time_rows, time_spent
 from filterloop.report.html.samples import SampleTable
 from filterloop.report.html.source import Source, comparison_of, own_arm_of, runs_of, validation_scores
+from filterloop.report.html.training import DEFAULT_ROLLOUTS, rollouts_by_step, training_charts
 from filterloop.report.intake import describe_intake
+from filterloop.report.rollouts import Training
 from filterloop.report.text import last_part, sanitize
 from filterloop.store.home import Home
 from filterloop.store.relocation import open_home
@@ -36,7 +39,9 @@ _ASSETS = Path(__file__).with_name("assets")
 _PACKED_FROM_CHARACTERS = 4_000_000
 
 
-def write_report(run: str | None, out: Path | None, details: int, thumbnails: int) -> tuple[Source, Path]:
+def write_report(
+    run: str | None, out: Path | None, details: int, thumbnails: int, rollouts: int
+) -> tuple[Source, Path]:
     """Return the run that was reported on, and the file."""
     home = open_home()
     source = Source(home, find_run(home, run))
@@ -45,7 +50,7 @@ def write_report(run: str | None, out: Path | None, details: int, thumbnails: in
         source = Source(home, own)
     file = (out or Path(f"report-{source.run.name}.html")).absolute()
     _require_harmless(file, home)
-    page = render_page(source, details, thumbnails)
+    page = render_page(source, details, thumbnails, rollouts)
     try:
         write_text(file, page)
     except OSError as error:
@@ -62,7 +67,7 @@ def _require_harmless(file: Path, home: Home) -> None:
         raise BadInput(f"--out: {file} is among the store's stages, which must not change. Name another.")
 
 
-def render_page(source: Source, details: int, thumbnails: int) -> str:
+def render_page(source: Source, details: int, thumbnails: int, rollouts: int = DEFAULT_ROLLOUTS) -> str:
     summary, comparison = source.summary, comparison_of(source)
     scores, spent = validation_scores(source), time_spent(source)
     arms = runs_of(source, comparison) if comparison else []
@@ -78,6 +83,9 @@ def render_page(source: Source, details: int, thumbnails: int) -> str:
             elif table.standings:
                 figures["moves"] = {"spread": spread_figure(table.standings[0])}
             samples = table.content(details, thumbnails)
+    training = Training(source.run, source.leave_out, summary)
+    curves, by_step = training_charts(training), rollouts_by_step(source, training, rollouts)
+    figures |= {name: {"curve": chart.figure} for name, chart in curves.items()}
     if comparison:
         figures["arms"] = _comparison_figures(comparison)
     if summary.evaluation:
@@ -97,6 +105,10 @@ def render_page(source: Source, details: int, thumbnails: int) -> str:
         intake=intake,
         charts={name: list(views) for name, views in figures.items() if views},
         figures=_embedded({name: list(views.values()) for name, views in figures.items()}),
+        curves={name: chart.title for name, chart in curves.items()},
+        has_trained=bool(training.rounds),
+        why_steps_are_missing=training.why_steps_are_missing(),
+        rollouts=by_step and _embedded(by_step),
         samples=samples and _embedded(samples),
         has_lost_stages=source.has_lost_stages,
         left_out=source.left_out,
@@ -126,6 +138,11 @@ def _embedded(content: object) -> Markup:
     return Markup(text.replace("<", "\\u003c"))
 
 
+def _prose(text: str) -> Markup:
+    """Escape one of our messages, and show what it has in backticks as code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(sanitize(text)))))
+
+
 def _render(**parts: Any) -> str:
     environment = Environment(
         loader=FileSystemLoader(_ASSETS),
@@ -136,7 +153,10 @@ def _render(**parts: Any) -> str:
         # This way no text reaches the page with a secret or a control character in it.
         finalize=lambda value: value if isinstance(value, Markup) else sanitize(str(value)),
     )
-    own = "\n".join((_ASSETS / name).read_text("utf-8") for name in ("page.js", "charts.js", "samples.js"))
+    environment.filters["prose"] = _prose
+    own = "\n".join(
+        (_ASSETS / name).read_text("utf-8") for name in ("page.js", "charts.js", "samples.js", "rollouts.js")
+    )
     scripts = [get_plotlyjs(), own]
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     return environment.get_template("page.html").render(

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -25,7 +24,7 @@ from filterloop.records.stored import read_table
 from filterloop.report.decisions import decision_sentence, evidence_sentence, example_label
 from filterloop.report.episodes import ending_sentence, fit_entries, read_entries
 from filterloop.report.html.source import STATUS_COLOURS, STATUSES, RoundStatuses, Source
-from filterloop.report.text import round_title, sanitize_all, shortened
+from filterloop.report.text import answer_text, round_title, sanitize_all, shortened
 
 _LONGEST_TEXT, _SHORTEST_COMPLETION = 4000, 400
 _LONGEST_EPISODE, _SHORTEST_EPISODE, _LONGEST_ENTRY = 20_000, 1000, 1500
@@ -91,7 +90,7 @@ class SampleTable:
             columns["ids"] += sanitize_all([sample.id for sample in samples])
             columns["sources"] += sanitize_all([sample.source or "" for sample in samples])
             columns["prompts"] += _excerpts([_question(sample) for sample in samples], _PROMPT_IN_A_ROW)
-            columns["answers"] += _excerpts([answer_text(sample) for sample in samples], _ANSWER_IN_A_ROW)
+            columns["answers"] += _excerpts([answer_text(sample.answer) for sample in samples], _ANSWER_IN_A_ROW)
         return columns
 
     def _details(self, rows: Rows, thumbnails: int) -> list[dict[str, Any]]:
@@ -131,12 +130,6 @@ def _round_columns(standing: RoundStatuses, rows: Rows) -> dict[str, Any]:
     }
 
 
-def answer_text(sample: Sample) -> str:
-    if sample.answer is None:
-        return ""
-    return sample.answer if isinstance(sample.answer, str) else json.dumps(sample.answer, ensure_ascii=False)
-
-
 def describe_samples(
     source: Source, samples: Sequence[Sample], histories: dict[str, list[SampleRound]]
 ) -> list[dict[str, Any]]:
@@ -149,7 +142,7 @@ def _describe(source: Source, sample: Sample, rounds: Sequence[SampleRound], roo
     """`room` is each completion's or episode's share of the page, in characters."""
     parts = [(str(message["role"]), message_text(message, "[media] ")) for message in sample.messages]
     parts += [(medium.kind, medium.label) for medium in sample.media]
-    parts += [("answer", answer_text(sample))] if sample.answer is not None else []
+    parts += [("answer", answer_text(sample.answer))] if sample.answer is not None else []
     if any(len(text) > _LONGEST_TEXT for _, text in parts):
         source.leave_out(f"Messages and answers of more than {_LONGEST_TEXT:,} characters lack their middle.")
     return {

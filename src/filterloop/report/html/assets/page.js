@@ -1,4 +1,4 @@
-// What the charts and the table share.
+// What the charts, the rollouts and the samples share.
 "use strict";
 
 async function embedded(id) {
@@ -15,4 +15,24 @@ function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children.filter(Boolean));
   return made;
+}
+
+const countText = (count) => count.toLocaleString("en");
+
+// Words, and phrases in double quotes.
+function searchTerms(query) {
+  return [...query.toLowerCase().matchAll(/"([^"]+)"|\S+/g)].map((match) => match[1] ?? match[0]);
+}
+
+function quoted([label, text]) {
+  return element("div", { className: "quoted" }, element("span", {}, label), element("pre", {}, text));
+}
+
+function turnsOf(entries) {
+  const turns = entries.flatMap(([turn, kind, name, text], place) => {
+    const shown = quoted([name, text]);
+    shown.classList.add(kind);
+    return turn && turn !== entries[place - 1]?.[0] ? [element("h4", {}, `turn ${turn}`), shown] : [shown];
+  });
+  return element("div", { className: "turns" }, ...turns);
 }

@@ -1,10 +1,10 @@
 // The table of samples. All of them are searched, and only one page is drawn.
 
 const PAGE_ROWS = 20;
+// On a wide screen, page.css hides the chips of the rounds before these.
 const ROUNDS_IN_A_ROW = 6;
 
 const scoreText = (percent) => (percent < 0 ? "–" : (percent / 100).toFixed(2));
-const countText = (count) => count.toLocaleString("en");
 const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 const episodesOf = (details) => Object.values(details?.rounds ?? {}).flatMap((told) => told.episodes ?? []);
@@ -25,11 +25,6 @@ function searchedText(samples, row) {
     for (const { entries } of episodesOf(details)) texts.push(...entries.map(([, , label, text]) => `${label} ${text}`));
   }
   return texts.join("\n").toLowerCase();
-}
-
-// Words, and phrases in double quotes.
-function searchTerms(query) {
-  return [...query.toLowerCase().matchAll(/"([^"]+)"|\S+/g)].map((match) => match[1] ?? match[0]);
 }
 
 // Lower comes first, and a sample without a score last.
@@ -55,22 +50,18 @@ function picture({ jpeg, caption }) {
   return element("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: caption });
 }
 
-function quoted([label, text]) {
-  return element("div", { className: "quoted" }, element("span", {}, label), element("pre", {}, text));
-}
-
 function episode({ label, entries, ending }) {
-  const turns = entries.flatMap(([turn, kind, name, text], place) => {
-    const shown = quoted([name, text]);
-    shown.classList.add(kind);
-    return turn && turn !== entries[place - 1]?.[0] ? [element("h4", {}, `turn ${turn}`), shown] : [shown];
-  });
   return element(
     "details",
     { className: "episode", open: true },
     element("summary", {}, label, element("span", {}, ending)),
-    element("div", { className: "turns" }, ...turns),
+    turnsOf(entries),
   );
+}
+
+// Our own sentences have commands and settings in backticks.
+function prose(text) {
+  return text.split(/`([^`\n]+)`/).map((part, place) => (place % 2 ? element("code", {}, part) : part));
 }
 
 function roundStory(samples, round, row) {
@@ -83,7 +74,7 @@ function roundStory(samples, round, row) {
     told && element("p", {}, told.evidence),
     ...(told?.completions.map(quoted) ?? []),
     told?.episodes && element("div", { className: "episodes" }, ...told.episodes.map(episode)),
-    decision && element("p", { className: "decision" }, decision),
+    decision && element("p", { className: "decision" }, ...prose(decision)),
   );
 }
 
@@ -106,7 +97,7 @@ function detailsOf(samples, row) {
 function columnsOf(samples) {
   const clipped = (texts) => (row) => [element("div", { className: "clipped" }, texts[row])];
   const recent = samples.rounds.slice(-ROUNDS_IN_A_ROW);
-  const history = (row) => recent.map((round) => chip(samples, round, row, false));
+  const history = (row) => samples.rounds.map((round) => chip(samples, round, row, false));
   const historyTitle = recent.length < samples.rounds.length ? `last ${recent.length} scores` : "score by round";
   const frames = (row) => samples.details[row]?.thumbnails.slice(0, 4).map(picture) ?? [];
   const status = (row) => [samples.statuses[recent.at(-1).statuses[row]].name];
@@ -118,7 +109,7 @@ function columnsOf(samples) {
     samples.answers.some(Boolean) && ["answer", "answer", clipped(samples.answers)],
     recent.length && [historyTitle, "history", history],
     recent.length && ["status", "latest", status],
-    samples.inPool && ["pool", "latest", (row) => [samples.inPool[row] ? "in" : "out"]],
+    samples.inPool && ["pool", "latest pool", (row) => [samples.inPool[row] ? "in" : "out"]],
   ].filter(Boolean);
 }
 
