@@ -131,10 +131,12 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
         ui.waits(loop, lambda: ui.has_ended(loop))
         ui.sees(loop, "Details", "To go on from round 1 infer")
         assert ui.state() == "Failed"
-        first_line = ui.api(f"flow_runs/{loop}")["state"]["message"].partition("\n")[0]
+        first_line, _, details = ui.api(f"flow_runs/{loop}")["state"]["message"].partition("\n")
+        assert details.count("Traceback") == 1
         assert f"ValueError: [JUDGE_API_KEY] is refused for {SHOWN}" in first_line
         assert first_line.endswith(f"press Retry or run `filterloop resume {name}`.")
         ui.shows(first_line)
+        assert page.get_by_text(first_line).first.inner_text().splitlines()[0] == first_line
         ui.require_only_text()
         states = ui.task_states(live, until="round 1 infer", is_="Failed")
         assert states["round 1 train"] == "Completed"
@@ -173,10 +175,14 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
         ui.require_only_text()
         page.get_by_role("link", name="the whole run").click()
         ui.shows(f"loop {name}")
+        page.goto("about:blank")
+        page.goto(re.search(r"MLflow UI: +(\S+)", shell.output())[1])
+        ui.shows(f"loop {name}")
+        ui.shows("eval/score")
 
     of_loop = ui.api("artifacts/filter", artifacts={"flow_run_id": {"any_": [loop]}})
-    keys = sorted(artifact["key"] for artifact in of_loop if artifact["type"] and not artifact["task_run_id"])
-    assert keys == ["progress", "round-0", "round-1", "rounds"], "a retry repeats none"
+    keys = [artifact["key"] for artifact in of_loop if artifact["type"] and not artifact["task_run_id"]]
+    assert keys == ["progress", "rounds", "round-0", "round-1"], "they come in order, and a retry repeats none"
     logs = ui.api("logs/filter", logs={"flow_run_id": {"any_": [loop, live]}})
     [of_shard] = {
         log["task_run_id"] for log in logs if log["flow_run_id"] == live and log["message"].startswith("shard-0: ")

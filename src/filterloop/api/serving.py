@@ -24,6 +24,7 @@ from filterloop.store.relocation import open_home
 from filterloop.store.tracking.mlflow_ui import note_own_ui, own_ui_port
 
 _WORK_POOL = "filterloop"
+_LINE_BREAKS = "<style>dd { white-space: pre-wrap; }</style>"
 
 
 def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> None:
@@ -44,6 +45,7 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
         services = [prefect.service]
         mlflow_url = _mlflow_ui(home, host, mlflow_port, stack, services)
         prefect.wait_until_ready()
+        _keep_line_breaks(home.subfolder("prefect") / "ui")
         _deploy()
         # Imported late, because Prefect reads its settings from the environment once.
         from filterloop.runtime.ui.controls import close_dead_runs
@@ -74,6 +76,13 @@ def serve(host: str, port: int | None, mlflow_port: int | None, runs: int) -> No
             time.sleep(1)
 
 
+def _keep_line_breaks(ui: Path) -> None:
+    """Prefect would run a failure's first line and its traceback together. `ui` is our copy of its pages."""
+    for index in ui.glob("*/index.html"):
+        if _LINE_BREAKS not in (page := index.read_text("utf-8")):
+            write_text(index, page.replace("</head>", f"{_LINE_BREAKS}</head>", 1))
+
+
 def _start_worker(home: Home, runs: int) -> Service:
     arguments = ["filterloop.launch.servers.prefect_worker", "worker", "start"]
     arguments += ["--pool", _WORK_POOL, "--limit", str(runs)]
@@ -87,11 +96,10 @@ def _mlflow_ui(home: Home, host: str, port: int | None, stack: ExitStack, servic
         return "the server in MLFLOW_TRACKING_URI"
     from filterloop.store.tracking.mlflow import Tracking
 
-    Tracking(home)  # creates the database, under its lock
+    experiment = Tracking(home).experiment  # This also creates the database, under its lock.
     address = Address.free(host, port, usual_port=own_ui_port(home))
-    services.append(
-        stack.enter_context(start_mlflow(home.tracking_uri, address, home.subfolder("logs") / "mlflow.log"))
-    )
+    log = home.subfolder("logs") / "mlflow.log"
+    services.append(stack.enter_context(start_mlflow(home.tracking_uri, address, log, experiment)))
     services[-1].wait_until_healthy(address.url)
     note_own_ui(home, address.url)
     return address.url

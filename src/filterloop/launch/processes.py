@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -18,6 +19,8 @@ from filterloop.privacy import LOOPBACK_ONLY, NO_USAGE_REPORTS, OPTION_SECRET_PR
 
 _TAIL_BYTES = 16_000
 _TAIL_LINES = 25
+# Each line may begin with a rank's prefix. The exception's own line follows the indented frames.
+_TRACEBACK = re.compile(r"^(.*)Traceback \(most recent call last\):\n(?P<frames>(?:\1  .*\n)+).*", re.MULTILINE)
 RENDEZVOUS = "FILTERLOOP_RENDEZVOUS"
 NO_DEVICES = {kind.visibility: "" for kind in ACCELERATORS.values()}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -79,8 +82,19 @@ def log_tail(log: Path) -> str:
         return f"It left no log in {log}."
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        text = _after_repeats(file.read().decode(errors="replace"))
+    lines = [line for line in text.splitlines() if line.strip()]
     return "\n  ".join([f"The last lines of {log}:", *(lines[-_TAIL_LINES:] or ["(empty)"])])
+
+
+def _after_repeats(log: str) -> str:
+    """Cut the log so that no traceback is in it twice. A reward that fails prints the same one for every call."""
+    seen = set()
+    for found in reversed(list(_TRACEBACK.finditer(log))):
+        if found["frames"] in seen:
+            return log[found.end() :]
+        seen.add(found["frames"])
+    return log
 
 
 class Invoker:

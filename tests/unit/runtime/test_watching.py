@@ -201,6 +201,27 @@ def test_a_workers_exception_is_found_among_its_last_lines(tmp_path, prefix):
     assert _last_exception(log_tail(tmp_path / "log")) == "OSError: why"
 
 
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+def test_a_workers_last_lines_hold_a_traceback_that_it_repeated_once(tmp_path, prefix):
+    def raised(place, message):
+        return ["Traceback (most recent call last):", f'  File "{place}", line 1, in f', "    g()", message]
+
+    calls = [line for n in range(300) for line in raised("reward.py", f"ValueError: sample {n}")]
+    lines = [*calls, *raised("trainer.py", "OSError: why"), "the end"]
+    (tmp_path / "log").write_text("".join(f"{prefix}{line}\n" for line in lines))
+    assert log_tail(tmp_path / "log").splitlines()[1:] == [f"  {prefix}{line}" for line in lines[-9:]]
+
+
+def test_a_failures_details_are_logged_by_its_flow_and_not_also_by_its_task():
+    keep_run_logs_plain()
+    error, logged = StageFailed("Training failed.\nTraceback"), []
+    for logger in map(logging.getLogger, ("prefect.task_runs", "prefect.flow_runs")):
+        record = logger.makeRecord(logger.name, logging.ERROR, "", 0, "It met %r", (error,), (type(error), error, None))
+        assert logger.filter(record)
+        logged.append(logging.Formatter().format(record))
+    assert logged == ["Training failed.", "Training failed.\nTraceback"]
+
+
 def test_prefects_own_lines_about_an_error_are_text_without_secrets():
     keep_run_logs_plain()
     logger = logging.getLogger("prefect.task_runs")

@@ -6,16 +6,18 @@ from typing import Any
 import prefect.server.models  # Prefect's policies cannot be imported before it.
 from prefect.cli import app
 from prefect.server.database.configurations import AioSqliteConfiguration
-from prefect.server.database.dependencies import set_database_config
+from prefect.server.database.dependencies import provide_database_interface, set_database_config
 from prefect.server.orchestration.core_policy import CoreFlowPolicy
 from prefect.server.orchestration.dependencies import temporary_flow_policy
 from prefect.server.orchestration.rules import FlowRunOrchestrationRule
 from prefect.server.schemas.core import FlowRun
+from prefect.server.schemas.sorting import ArtifactSort
 from prefect.server.schemas.states import State, StateType
 from prefect.settings import get_current_settings
 from sqlalchemy.ext.asyncio import AsyncSession, AsyncSessionTransaction
 
 _create_flow_run: Any = prefect.server.models.flow_runs.create_flow_run
+_as_sql_sort = ArtifactSort.as_sql_sort
 
 
 class _ImmediateTransactions(AioSqliteConfiguration):
@@ -61,7 +63,15 @@ async def _create_without_secrets(session: AsyncSession, flow_run: FlowRun, **op
     return created
 
 
+def _artifact_order(sort: ArtifactSort) -> Any:
+    """A run's page asks for its artifacts by id, which is random. It gets them in the order of their creation."""
+    if sort is ArtifactSort.ID_DESC:
+        return [provide_database_interface().Artifact.created.asc(), *_as_sql_sort(sort)]
+    return _as_sql_sort(sort)
+
+
 if __name__ == "__main__":
+    ArtifactSort.as_sql_sort = _artifact_order  # type: ignore[method-assign,assignment]
     prefect.server.models.flow_runs.create_flow_run = _create_without_secrets
     database = get_current_settings().server.database.connection_url
     if database and (url := database.get_secret_value()).startswith("sqlite"):

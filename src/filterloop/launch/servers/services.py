@@ -15,6 +15,7 @@ from filterloop.errors import BadInput, StageFailed
 from filterloop.launch.processes import Process, describe_exit, log_tail
 
 LOOPBACK = "127.0.0.1"
+MLFLOW_EXPERIMENT = "FILTERLOOP_MLFLOW_EXPERIMENT"
 SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
 CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"
 _START_SECONDS = 180
@@ -101,12 +102,13 @@ def start_prefect(folder: Path, address: Address, log: Path, *, with_ui: bool) -
     return Service("The Prefect server", arguments, environment, log)
 
 
-def start_mlflow(tracking_uri: str, address: Address, log: Path) -> Service:
-    """Start the MLflow UI, which asks for the password in SERVER_PASSWORD."""
+def start_mlflow(tracking_uri: str, address: Address, log: Path, experiment: str) -> Service:
+    """Start the MLflow UI, which asks for the password in SERVER_PASSWORD, and opens on the experiment with that id."""
     arguments = ["uvicorn", "--factory", "filterloop.launch.servers.mlflow_app:create_app", "--workers", "1"]
     arguments += ["--host", address.host, "--port", str(address.port)]
     # Through the environment, since the address may hold a password and command lines are public.
     environment = {"MLFLOW_BACKEND_STORE_URI": tracking_uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment[MLFLOW_EXPERIMENT] = experiment
     if address.host not in ("127.0.0.1", "0.0.0.0"):
         # MLflow refuses requests for a host, and from a page, that it has not been told of.
         allowed = {"ALLOWED_HOSTS": f"{address.host}:*,localhost:*", "CORS_ALLOWED_ORIGINS": address.url}

@@ -159,18 +159,18 @@ def show_outlook(run: Run, key: str, outlook: Outlook, owner: str, task: str | N
 
 
 def show_round(run: Run, before: Pool, after: Pool) -> None:
-    """Show the finished round on its own flow run and on the loop's."""
+    """Show the finished round on its own flow run and on the loop's. Artifacts are listed as they first appear."""
     summary = run.record.summary
     assert summary.flow_run
+    show_progress(run)
     with run.board.suppressing_errors():
         view = RoundView(summary.rounds[-1], _count_readmitted(before, after), _histogram(after), _mlflow_links(run))
-        page = view.page()
-        for owner in (flow_run.id, summary.flow_run):
-            run.board.show(f"round-{run.round}", "markdown", page, view.headline(), owner)
         run.readmitted[view.summary.round] = view.readmitted
         rows = [round_row(row, run.readmitted.get(row.round)) for row in summary.rounds]
         run.board.show("rounds", "table", json.dumps(rows), "The rounds side by side", summary.flow_run)
-    show_progress(run)
+        page = view.page()
+        for owner in (flow_run.id, summary.flow_run):
+            run.board.show(f"round-{run.round}", "markdown", page, view.headline(), owner)
 
 
 def _count_readmitted(before: Pool, after: Pool) -> int:

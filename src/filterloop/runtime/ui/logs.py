@@ -45,6 +45,9 @@ def _make_plain(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, FilterloopError):
         text, error = str(error), error.__cause__
+        # A task's error is next its flow's, and the flow's page shows both logs.
+        if record.name == "prefect.task_runs":
+            text, error = text.partition("\n")[0], None
     if error:
         text += "\n" + "".join(traceback.format_exception(error))
     text = printable(redact(text)).encode(errors="backslashreplace").decode()
