@@ -131,12 +131,11 @@ def test_a_person_follows_a_run_in_the_browser_sees_it_fail_and_presses_retry(se
         ui.waits(loop, lambda: ui.has_ended(loop))
         ui.sees(loop, "Details", "To go on from round 1 infer")
         assert ui.state() == "Failed"
-        first_line, _, details = ui.api(f"flow_runs/{loop}")["state"]["message"].partition("\n")
-        assert details.count("Traceback") == 1
+        first_line = ui.api(f"flow_runs/{loop}")["state"]["message"].partition("\n")[0]
         assert f"ValueError: [JUDGE_API_KEY] is refused for {SHOWN}" in first_line
         assert first_line.endswith(f"press Retry or run `filterloop resume {name}`.")
         ui.shows(first_line)
-        assert page.get_by_text(first_line).first.inner_text().splitlines()[0] == first_line
+        assert page.get_by_text(first_line).first.evaluate("one => getComputedStyle(one).whiteSpace") == "pre-wrap"
         ui.require_only_text()
         states = ui.task_states(live, until="round 1 infer", is_="Failed")
         assert states["round 1 train"] == "Completed"

@@ -131,7 +131,7 @@ class _Means:
         for name, values in self._values.items():
             # The advantages of whole groups add up to nothing.
             if any(values.values()) and (is_narrowed or name != "advantage"):
-                form = {"advantage": "+.3f", "tokens": ".1f"}.get(name, ".3f")
+                form = {"advantage": "+z.3f", "tokens": ".1f"}.get(name, ".3f")
                 columns[name] = [f"{np.mean(values[own]):{form}}" if values[own] else "-" for own in self._searched]
         return pd.DataFrame(columns).to_string(index=False, col_space=8)
 

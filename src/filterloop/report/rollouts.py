@@ -83,8 +83,8 @@ class TrainedGroup:
         for one, shaped, advantage in zip(self.rollouts, self.shaped_rewards, self.advantages, strict=True):
             values = (*place, one.index, prompt, answer, one.text, one.reward, one.score, shaped, advantage)
             row = dict(zip(_COLUMNS, (*values, one.finish_reason, one.completion_tokens, one.error), strict=True))
-            optional = ("messages", "observation", *EPISODE_COUNTS) if one.messages is not None else ()
-            optional += ("extras",) if one.extras else ()
+            optional = ["messages", "observation", *EPISODE_COUNTS] if one.messages is not None else []
+            optional += ["extras"] if one.extras else []
             rows.append(row | {"parts": one.parts} | {name: getattr(one, name) for name in optional})
         return rows
 
@@ -124,7 +124,7 @@ class TrainedRound:
         """The steps whose rollouts are on disk. Those since the last checkpoint are in the newest resume point."""
         saved = sorted(TrainFolder(self._folder).rollouts(0).parent.glob("*.parquet"))
         unsaved = sorted(self._folder.parent.glob("resume/step-*/rollouts.parquet"))[-1:]
-        stored = {}
+        stored: dict[int, _StoredStep] = {}
         for file in [*unsaved, *saved]:
             with self._unless_unreadable("Some rollouts"):
                 counts = Counter(read_table(file, ["step"])["step"].to_pylist())

@@ -51,7 +51,7 @@ def training_charts(training: Training) -> dict[str, TrainingChart]:
     marks = [
         {"type": "line", "x0": x + 0.5, "x1": x + 0.5, "yref": "paper", "y0": 0, "y1": 1, "line": line} for x in starts
     ]
-    charts = {}
+    charts: dict[str, TrainingChart] = {}
     for title, wanted in _CURVES.items():
         names = [
             name for one in wanted for name in reported if name == one or (one[-1] in "/_" and name.startswith(one))

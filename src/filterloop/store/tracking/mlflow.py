@@ -127,9 +127,13 @@ class Tracking:
         # Processes that create one SQLite database at the same time all fail.
         with FileLock(home.lock("mlflow")):
             self.client = MlflowClient(home.tracking_uri)
-            self.experiment = self._open_experiment(home, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop")
+            self._experiment = self._open_experiment(home, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "filterloop")
         self.curves: Curves | None = None
         """The loop's metric curves, from their first point until the loop ends."""
+
+    @property
+    def experiment(self) -> str:
+        return self._experiment
 
     def _open_experiment(self, home: Home, name: str) -> str:
         root = None if home.is_tracked_by_server else os.environ.get(_ARTIFACT_ROOT)
@@ -154,7 +158,7 @@ class Tracking:
 
     @explaining_faults()
     def start(self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str]) -> str:
-        run_id: str = self.client.create_run(self.experiment, run_name=name, tags=dict(tags)).info.run_id
+        run_id: str = self.client.create_run(self._experiment, run_name=name, tags=dict(tags)).info.run_id
         flat = {_valid_name(key): _parameter_text(value) for key, value in flatten(masked(parameters))}
         self.client.log_batch(run_id, params=[Param(key, value) for key, value in flat.items()])
         return run_id
@@ -166,7 +170,7 @@ class Tracking:
     def runs_with_key(self, key: str, since: float) -> list[tuple[str, bool]]:
         """Return each matching run's id and whether it has finished, the newest first."""
         query = f"tags.`{_KEY_TAG}` = '{key}' and attributes.start_time >= {int(since * 1000)}"
-        runs = self.client.search_runs([self.experiment], query, order_by=["attributes.start_time DESC"])
+        runs = self.client.search_runs([self._experiment], query, order_by=["attributes.start_time DESC"])
         return [(run.info.run_id, run.info.status == "FINISHED") for run in runs]
 
     @explaining_faults()
@@ -207,7 +211,7 @@ class Tracking:
             self.curves.close(has_failed=ending != "FINISHED")
         for condition, status in ((f"tags.`{_PARENT_TAG}`", "KILLED"), ("attributes.run_id", ending)):
             query = f"{condition} = '{run_id}' and attributes.status = 'RUNNING'"
-            for run in self.client.search_runs([self.experiment], query):
+            for run in self.client.search_runs([self._experiment], query):
                 self.client.set_terminated(run.info.run_id, status)
 
     @explaining_faults()
