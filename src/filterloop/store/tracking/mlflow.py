@@ -131,6 +131,10 @@ class Tracking:
         self.curves: Curves | None = None
         """The loop's metric curves, from their first point until the loop ends."""
 
+    @property
+    def experiment(self) -> str:
+        return self._experiment
+
     def _open_experiment(self, home: Home, name: str) -> str:
         root = None if home.is_tracked_by_server else os.environ.get(_ARTIFACT_ROOT)
         if root:
