@@ -22,6 +22,7 @@ from filterloop.cli.logs import logs
 from filterloop.cli.options import WANTS_TRACEBACK
 from filterloop.cli.prepare import prepare
 from filterloop.cli.report import report
+from filterloop.cli.rollouts import rollouts
 from filterloop.cli.run import align, resume, run
 from filterloop.cli.runs import status, stop, why
 from filterloop.cli.score import score
@@ -35,7 +36,7 @@ from filterloop.report.text import printable
 _COMMANDS = (
     *(init, schema, check, completion),
     *(run, align, resume, compare, evaluate, up),
-    *(status, logs, why, report, stop, export, gc),
+    *(status, logs, why, rollouts, report, stop, export, gc),
     *(inspect, prepare, grade, score, filter_),
 )
 _NOT_RESUMED = ("compare", "score")

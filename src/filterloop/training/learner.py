@@ -15,12 +15,13 @@ from torch import Tensor
 from filterloop.engines.transformers.sharing_probe import MOST_NOISE, why_prompts_cannot_be_shared
 from filterloop.engines.vllm.agreement import Agreement, gap_beyond_truncation
 from filterloop.errors import StageFailed
-from filterloop.kernels.rl.advantages import overlong_penalty, update_denominator, weights_within_group
+from filterloop.kernels.rl.advantages import update_denominator, weights_within_group
 from filterloop.kernels.rl.allocation import subset_factors
 from filterloop.models.loading import autocast
 from filterloop.models.logprobs import completion_logprobs, completion_logprobs_and_entropy
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
+from filterloop.rewards.advantages import trained_rewards
 from filterloop.rollouts.groups import Group
 from filterloop.rollouts.micro_batches import Example, MicroBatch, micro_batches
 from filterloop.training.distributed.protocol import Forward
@@ -161,16 +162,7 @@ class Learner(ABC):
         return [0 if masks and one.finish_reason == "length" else tokens.sampled_tokens for one, tokens in pairs]
 
     def _rewards(self, group: Group) -> list[float | None]:
-        """Return the rewards that are trained on, which overlong shaping lowers."""
-        if not (last_tokens := self._settings.loss.overlong_tokens):
-            return [rollout.reward for rollout in group.rollouts]
-        limit, weight = self.max_completion_tokens, self._settings.loss.overlong_weight
-        return [
-            None
-            if one.reward is None
-            else one.reward - weight * overlong_penalty(one.completion_tokens, limit, last_tokens)
-            for one in group.rollouts
-        ]
+        return trained_rewards(group.rollouts, self._settings.loss, self.max_completion_tokens)
 
     def _why_it_cannot_share(self, trained: TrainedModel) -> str | None:
         with trained.gathered_parameters(), autocast(self._job.runtime):

@@ -12,17 +12,10 @@ from torch import Tensor
 from filterloop import plugins
 from filterloop.config.training import LossConfig, PpoConfig
 from filterloop.errors import BadInput
-from filterloop.kernels.arrays import Floats
-from filterloop.kernels.rl.advantages import (
-    ESTIMATORS,
-    AdvantageOptions,
-    Estimator,
-    generalized_advantages,
-    group_advantages,
-    shaped_rewards,
-)
+from filterloop.kernels.rl.advantages import generalized_advantages, shaped_rewards
 from filterloop.kernels.rl.losses import clipped_value_loss, kl_estimate
 from filterloop.kernels.rl.policy_losses import POLICY_LOSSES, LossInputs, importance_weights, ppo_loss
+from filterloop.rewards.advantages import advantage_function
 from filterloop.rollouts.micro_batches import MicroBatch
 from filterloop.training.passes import Sums
 
@@ -33,19 +26,12 @@ class PolicyLoss:
     def __init__(self, settings: LossConfig) -> None:
         self._settings = settings
         self._token_losses = POLICY_LOSSES.get(settings.kind) or _users_loss(settings.kind)
-        self._estimator = ESTIMATORS.get(settings.advantage) or _users_estimator(settings.advantage)
+        self.advantages = advantage_function(settings)
 
     @property
     def skips_zero_advantages(self) -> bool:
         """Whether a rollout without an advantage has no gradient, and so can be left out."""
         return self._settings.kind in POLICY_LOSSES and not (self._settings.kl_weight or self._settings.entropy_weight)
-
-    def advantages(self, rewards: list[float | None]) -> Floats:
-        scale, epsilon = self._settings.scale_advantages, self._settings.advantage_epsilon
-        try:
-            return group_advantages(rewards, scale=scale, epsilon=epsilon, estimator=self._estimator)
-        except ValueError as error:
-            raise BadInput(f"train.loss.advantage: {self._settings.advantage} cannot be used: {error}.") from None
 
     def grpo(self, logp: Tensor, batch: MicroBatch, entropy: Tensor | None = None) -> tuple[Tensor, Sums]:
         losses, sums = self._policy_terms(logp, batch.per_token(lambda example: example.advantage, logp), batch)
@@ -136,15 +122,3 @@ def _users_loss(reference: str) -> Callable[[LossInputs], tuple[Tensor, Tensor]]
         return losses, clipped
 
     return token_losses
-
-
-def _users_estimator(reference: str) -> Estimator:
-    function = plugins.load(reference)
-
-    def estimate(rewards: Floats, options: AdvantageOptions) -> Floats:
-        advantages = np.asarray(function(rewards), dtype=np.float64)
-        if advantages.shape != rewards.shape or not np.isfinite(advantages).all():
-            raise ValueError(f"it must give a finite number for each reward, and for {rewards} gave {advantages}")
-        return advantages
-
-    return estimate

@@ -9,7 +9,7 @@ from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, TrainJob
-from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, write_rollouts
+from filterloop.records.rollouts import Rollout, plan_groups, read_rollouts, write_rollouts, write_training_rollouts
 from filterloop.records.samples import read_ids, read_samples, with_observation
 from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import ROLLOUTS_BEFORE_JUDGING_THE_GRADER, has_enough_grades, require_enough_grades
@@ -170,7 +170,7 @@ class Trainer:
                 write_rollouts(self._output.validation(step), validation)
         adam_state = self._optimizer.state() if config.train.carry.optimizer else None
         if self._ranks.is_main:
-            write_rollouts(self._output.rollouts(step), progress.unsaved)
+            write_training_rollouts(self._output.rollouts(step), progress.unsaved)
             if adam_state:
                 save_tensors(adam_state, self._output.optimizer(step))
         if critic := self._stepper.learner.critic:

@@ -16,7 +16,7 @@ from filterloop.records.checkpoints import Checkpoint, TrainFolder, TrainReport
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder, OutsideJob, Runtime
 from filterloop.records.outside import JOB_VARIABLE, OutsideFolder
-from filterloop.records.rollouts import write_rollouts
+from filterloop.records.rollouts import write_training_rollouts
 from filterloop.rewards.grades import require_enough_grades
 from filterloop.training.distributed.ranks import Ranks
 from filterloop.training.outside.handover import plain_model, run_command, trl_file
@@ -77,7 +77,7 @@ def _take_result(job: OutsideJob, codec: PromptCodec, events: EventLog) -> None:
         events.notice(f"The outside trainer's model is taken from {found.relative_to(outside.output)}.")
     steps = rollouts[-1].step + 1 if rollouts else job.values["steps"]
     save_model(model, codec, output.weights(steps))
-    write_rollouts(output.rollouts(steps), rollouts)
+    write_training_rollouts(output.rollouts(steps), rollouts)
     texts, dtype = probes(job, codec, rollouts), str(model.dtype).removeprefix("torch.")
     after = examine(model, texts, len(codec.tokenizer))
     del model  # the host need not have room for both
