@@ -1,13 +1,13 @@
-"""A config against control arms, at equal compute."""
+"""A config against arms that differ from it in their filter policy or in any other setting."""
 
 from typing import Any
 
 from prefect import flow
 from prefect.runtime import flow_run
 
-from filterloop.comparison.arms import Allowance, control_arms
+from filterloop.comparison.arms import Allowance, plan_arms
 from filterloop.comparison.results import compare_arms
-from filterloop.config.loading import load_config
+from filterloop.config.loading import for_round, load_config
 from filterloop.flows.deployed import deployed_flow, named
 from filterloop.flows.order import run_loop
 from filterloop.records.compute import Measure
@@ -27,29 +27,30 @@ def compare(
     seeds: int = 3,
     by: Measure = "tokens",
     target: float | None = None,
+    equal_compute: bool = True,
 ) -> dict[str, Any]:
-    """Run a config and its controls at equal compute, and return how they differ on the test split.
+    """Run a config and other arms with several seeds, and return how they differ on the test split.
 
     Args:
         config: A recipe's name, or the path of a YAML file on the worker's machine.
         overrides: Settings to change in every arm, each as key=value.
-        arms: The controls' policies. By default none and random.
+        arms: The other arms, each a policy, key=value settings or both. By default none and random.
         seeds: How many seeds each arm runs with, counting from the config's.
         by: What is kept equal: tokens, or device-seconds.
         target: The validation score that each arm's compute is read off at. By default the first control's last.
+        equal_compute: Run each arm until it has spent the config's compute. If false, each runs its own rounds.
     """
     never_reuse_earlier_attempts(_arm)
-    settings, controls = load_config(config, overrides or ()), control_arms(config, overrides or (), arms or ())
-    own: dict[int, RunSummary] = {}
-    others: dict[str, dict[int, RunSummary]] = {name: {} for name in controls}
+    settings = load_config(config, overrides or ())
+    own, *others = plans = plan_arms(config, overrides or (), arms or (), equal_compute=equal_compute)
+    runs: list[dict[int, RunSummary]] = [{} for _ in plans]
     for seed in seeds_from(settings, seeds):
-        common = [*(overrides or ()), f"seed={seed}"]
-        own[seed] = _arm(config, common, f"{settings.filter.policy}, seed {seed}", None)
-        for name, changes in controls.items():
-            allowance = Allowance(own[seed], by, copies_pool_sizes=name == "random")
-            all_changes = [*common, *changes, *allowance.first_overrides()]
-            others[name][seed] = _arm(config, all_changes, f"{name}, seed {seed}", allowance)
-    comparison = compare_arms([(settings.filter.policy, own), *others.items()], by, target)
+        runs[0][seed] = _arm(config, [*(overrides or ()), f"seed={seed}"], f"{own.name}, seed {seed}", None)
+        for arm, its_runs in zip(others, runs[1:], strict=True):
+            allowance = Allowance(runs[0][seed], for_round(settings, 0).train, by, arm.copies_pool_sizes)
+            changes = [*(overrides or ()), *arm.overrides, *allowance.first_overrides(), f"seed={seed}"]
+            its_runs[seed] = _arm(config, changes, f"{arm.name}, seed {seed}", allowance if equal_compute else None)
+    comparison = compare_arms(list(zip(plans, runs, strict=True)), by, target, equal_compute=equal_compute)
     keep_comparison(comparison)
     return comparison.model_dump(mode="json")
 
@@ -61,7 +62,7 @@ def compare(
     persist_result=False,
 )
 def _arm(config: str, overrides: list[str], title: str, allowance: Allowance | None) -> RunSummary:
-    with open_run(Request(config, overrides, kind="arm")) as run:
+    with open_run(Request(config, overrides, kind="arm"), arm=title) as run:
         run.display.say(f"Arm {title}: run {run.record.summary.run}.")
         run_loop(run, starting_model(run), next_round_rule(run, allowance))
     return require_whole(run.record.summary, is_control=allowance is not None)

@@ -19,7 +19,7 @@ from filterloop.errors import BadInput
 from filterloop.launch.servers.parameters import as_given, storable
 from filterloop.report.text import printable
 from filterloop.runtime.ui.logs import keep_run_logs_plain
-from filterloop.store.runs import run_name
+from filterloop.store.runs import RUN_ID, run_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -73,14 +73,16 @@ def _with_secrets_exported(override: str) -> str:
 
 
 def named(subject: str) -> str:
-    """Return a flow run's title: the subject, followed by the run name that the commands take."""
+    """Return a flow run's title: the subject, followed by the run's id that the commands take."""
     return printable(f"{subject} {run_name(flow_run.id)}")
 
 
 def _telling_name() -> str:
     given, name = flow_run.parameters, run_name(flow_run.id)
     source = PurePath(str(given.get("config") or given.get("out") or "run")).name.removesuffix(".yaml")
-    subject = f"{run_name(given['resume'])} resumed as" if given.get("resume") else source
+    if earlier := given.get("resume"):
+        source = f"{run_name(earlier) if RUN_ID.fullmatch(run_name(earlier)) else earlier} resumed as"
+    subject = given.get("name") or source
     # Only a deployment's run can be given a name.
     return named(_title(subject, (flow_run.name or "").removesuffix(f" {name}") if deployment.id else ""))
 

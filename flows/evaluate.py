@@ -31,33 +31,35 @@ def evaluate(
     overrides: list[str] | None = None,
     resume: str | None = None,
     rerun: list[str] | None = None,
+    name: str | None = None,
 ) -> dict[str, Any]:
     """Score each arm on each suite, and return the run's summary, with the comparison under `evaluation`.
 
     Args:
         config: A recipe's name, or the path of a YAML file on the worker's machine.
         overrides: Settings to change, each as key=value, such as evaluate.arms.guided.n=8.
-        resume: An earlier evaluation, by the 8 characters that end its name. Its settings replace the config.
+        resume: An earlier evaluation, by its name or its id. Its settings replace the config.
         rerun: Stages to compute although they are cached, such as generate.
+        name: A name by which commands and configs can refer to the run.
     """
-    with open_run(Request(config, overrides or (), resume, None, rerun or (), kind="evaluate")) as run:
+    with open_run(Request(config, overrides or (), resume, None, rerun or (), "evaluate", name or None)) as run:
         with run.display.working_on("finding the models"):
             run.config = with_evaluated_commits(run.config)
         save_config(run.config, run.record.files.config)
         suites, game_suites = suites_of(run.config), {}
-        for name, suite in suites.items():
+        for title, suite in suites.items():
             if suite and suite.games:
-                with naming(f"The suite {name}"):
-                    game_suites[name] = find_game_suite(suite, run.home.downloads)
+                with naming(f"The suite {title}"):
+                    game_suites[title] = find_game_suite(suite, run.home.downloads)
         arms, prm = _resolved_arms(run)
         outcomes: dict[str, Outcomes] = {}
-        for name, suite in suites.items():
-            with naming(f"The suite {name}"):
+        for title, suite in suites.items():
+            with naming(f"The suite {title}"):
                 if suite and suite.games:
-                    played = {one.name: play_suite(run, name, suite, game_suites[name], one) for one in arms}
-                    outcomes[name] = GameOutcomes(played)
+                    played = {one.name: play_suite(run, title, suite, game_suites[title], one) for one in arms}
+                    outcomes[title] = GameOutcomes(played)
                 else:
-                    outcomes[name] = SampleOutcomes({one.name: answer_suite(run, name, suite, one) for one in arms})
+                    outcomes[title] = SampleOutcomes({one.name: answer_suite(run, title, suite, one) for one in arms})
         report_evaluation(run, outcomes, game_suites, prm)
     return run.record.summary.model_dump(mode="json")
 

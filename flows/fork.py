@@ -60,7 +60,7 @@ def inherit(run: Run, data: Data, fork: Fork) -> LoopState:
 
 @side_effect
 def _take_over(run: Run, fork: Fork, scores_still_hold: bool) -> None:
-    earlier = find_run(run.home, fork.run)
+    earlier = find_run(run.home, fork.run, removed_too=True)
     for number in range(fork.round):
         link_or_copy(earlier.state_before(number), run.record.files.state_before(number))
     run.display.say(f"The rounds before round {fork.round} are kept from run {fork.run}.")
@@ -70,7 +70,7 @@ def _take_over(run: Run, fork: Fork, scores_still_hold: bool) -> None:
 
 def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
     """Return what the fork's first round starts from, and whether its validation scores compare with new ones."""
-    earlier = find_run(run.home, fork.run)
+    earlier = find_run(run.home, fork.run, removed_too=True)
     summary = earlier.summary()
     kept = [stage for stage in summary.stages if came_before(stage, fork.round)]
     own = {stage.path for stage in run.record.summary.stages}

@@ -16,16 +16,18 @@ def filter_loop(
     resume: str | None = None,
     from_round: int | None = None,
     rerun: list[str] | None = None,
+    name: str | None = None,
 ) -> dict[str, Any]:
     """Train, score and filter for a number of rounds, and return the run's summary.
 
     Args:
         config: A recipe's name, or the path of a YAML file on the worker's machine.
         overrides: Settings to change, each as key=value, such as rounds=5.
-        resume: An earlier run to go on with, by the 8 characters that end its name. Its settings replace the config.
+        resume: An earlier run to go on with, by its name or its id. Its settings replace the config.
         from_round: With resume: keep that run's rounds before this one, whatever has changed.
         rerun: Stages to compute although they are cached, each as train or as train:2.
+        name: A name by which commands and configs can refer to the run.
     """
-    with open_run(Request(config, overrides or (), resume, from_round, rerun or ())) as run:
+    with open_run(Request(config, overrides or (), resume, from_round, rerun or (), name=name or None)) as run:
         run_loop(run, starting_model(run))
     return run.record.summary.model_dump(mode="json")

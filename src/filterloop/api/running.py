@@ -1,10 +1,10 @@
-"""Running the flows in this process or in the background, and resuming and stopping runs."""
+"""Running the flows from Python, in this process or in the background, and resuming and stopping runs."""
 
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +17,11 @@ from filterloop.api.check.preflight import (
     require_runnable,
 )
 from filterloop.api.prefect_server import running_flows
-from filterloop.comparison.arms import control_arms
-from filterloop.config.fields import flatten, with_marked
+from filterloop.api.results import RunResult
+from filterloop.api.subcommand import config_arguments, run_subcommand
+from filterloop.comparison.arms import plan_arms
+from filterloop.config.differences import differing_keys, without_revisions
 from filterloop.config.loading import for_round, load_config
-from filterloop.config.schema import Config
-from filterloop.config.section import MODEL
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.errors import BadInput
 from filterloop.imports import quick_imports
@@ -37,6 +37,29 @@ from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunFolder, all_runs, find_run, latest_loop, run_name
 
 _POLL_SECONDS = 0.2
+
+
+def run(
+    config: str | Path | Mapping[str, Any] = "demo",
+    overrides: Sequence[str] = (),
+    *,
+    name: str | None = None,
+    rerun: Sequence[str] = (),
+) -> RunResult:
+    """Run the loop as `filterloop run` does, and return its result. `config` is a file, a recipe or a mapping.
+
+    Raise BadInput or StageFailed. Progress goes to stderr. It works in a notebook, in any thread, any number of times.
+    """
+    if isinstance(overrides, str | Mapping) or isinstance(rerun, str):
+        raise BadInput('overrides and rerun are lists of texts, such as ["rounds=5"] and ["train"].')
+    home = Home.locate()
+    with tempfile.TemporaryDirectory() as scratch:
+        file, settings = config_arguments(config, Path(scratch))
+        id_file = Path(scratch, "id")
+        options = [f"--id-file={id_file}", *([] if name is None else [f"--name={name}"])]
+        options += [f"--rerun={stage}" for stage in rerun]
+        run_subcommand("run", file, [*settings, *overrides], options, Path(scratch))
+        return RunResult(RunFolder.named(home, id_file.read_text()))
 
 
 def check_request(request: Request, home: Home) -> tuple[Request, Order]:
@@ -66,10 +89,11 @@ def run_flow(request: Request, home: Home) -> tuple[RunSummary, Callable[[], obj
         get_ready()
         overrides, rerun = list(request.overrides), list(request.rerun)
         if request.kind == "evaluate":
-            state = evaluate(request.config, overrides, request.resume, rerun, return_state=True)
+            state = evaluate(request.config, overrides, request.resume, rerun, request.name, return_state=True)
         else:
             flow = align if request.kind == "align" else filter_loop
-            state = flow(request.config, overrides, request.resume, request.from_round, rerun, return_state=True)
+            resume, from_round = request.resume, request.from_round
+            state = flow(request.config, overrides, resume, from_round, rerun, request.name, return_state=True)
     run = RunFolder.named(home, run_name(state.state_details.flow_run_id))
     if not run.summary_file.exists():
         state.result()
@@ -107,17 +131,27 @@ def run_scoring(config: str, overrides: Sequence[str], out: Path | None, *, reru
 
 
 def run_comparison(
-    config: str, overrides: Sequence[str], arms: Sequence[str], seeds: int, by: Measure, target: float | None
+    config: str,
+    overrides: Sequence[str],
+    arms: Sequence[str],
+    seeds: int,
+    by: Measure,
+    target: float | None,
+    equal_compute: bool,
 ) -> Comparison:
     with redirect_stdout(sys.stderr):
         require_runnable(load_config(config, overrides))
-        control_arms(config, overrides, arms)
+        for arm in plan_arms(config, overrides, arms, equal_compute=equal_compute)[1:]:
+            try:
+                require_runnable(load_config(config, [*overrides, *arm.overrides]))
+            except BadInput as error:
+                raise BadInput(f"The arm {arm.name}: {error}") from None
     with running_flows(open_home()) as get_ready:
         with quick_imports():
             from filterloop.flows.compare import compare
 
         get_ready()
-        found = compare(config, list(overrides), list(arms), seeds, by, target)
+        found = compare(config, list(overrides), list(arms), seeds, by, target, equal_compute)
     return Comparison.model_validate(found)
 
 
@@ -143,6 +177,7 @@ def start_detached(request: Request, home: Home) -> RunSummary:
 
 def _command_line(request: Request) -> list[str]:
     options = [*(f"--set={item}" for item in request.overrides), *(f"--rerun={stage}" for stage in request.rerun)]
+    options += [] if request.name is None else [f"--name={request.name}"]
     if request.resume is None:
         return ["evaluate" if request.kind == "evaluate" else "run", *options, "--", request.config]
     fork = [] if request.from_round is None else [f"--from-round={request.from_round}"]
@@ -159,7 +194,7 @@ def run_to_resume(name: str | None) -> RunFolder:
     if run.summary().is_arm:
         raise BadInput(
             f"The latest run, {run.name}, is an arm of a comparison, which goes on when `filterloop compare` is "
-            "repeated. To resume a run by itself, give its name."
+            "repeated. To resume a run by itself, give its id."
         )
     return run
 
@@ -168,11 +203,11 @@ def mention_edited_config(run: RunFolder) -> None:
     """Warn if the config file was edited after the run began, since resuming ignores such edits."""
     summary = run.summary()
     with suppress(BadInput):
-        recorded = _without_revisions(load_config(str(run.config)))
-        edited = _without_revisions(load_config(summary.config, summary.overrides))
+        recorded = without_revisions(load_config(str(run.config)))
+        edited = without_revisions(load_config(summary.config, summary.overrides))
         # An evaluation may do without these, whatever its run has recorded for them.
         edited |= {key: recorded[key] for key in ("data.train", "reward") if not edited[key]}
-        if keys := sorted(key for key in recorded.keys() | edited.keys() if recorded.get(key) != edited.get(key)):
+        if keys := sorted(differing_keys(recorded, edited)):
             message = (
                 f"{summary.config} now differs from this run in {', '.join(keys)}. The run's own settings are used: "
                 "change them with --set, or use `filterloop run`."
@@ -180,15 +215,9 @@ def mention_edited_config(run: RunFolder) -> None:
             print(printable(message), file=sys.stderr)
 
 
-def _without_revisions(config: Config) -> dict[str, Any]:
-    """Drop the Hub commits that a run records for its models, since the user did not write them."""
-    unpinned = with_marked(config, MODEL, lambda name: name.partition("@")[0])
-    return dict(flatten(unpinned.model_dump(exclude={"revision"})))
-
-
 def stop_run(run: RunFolder) -> None:
     if (summary := run.summary()).state != "running":
-        if count := _cancel_jobs_left_by(run):
+        if count := cancel_jobs_left_by(run):
             print(f"Run {run.name} had ended, but {count} of its jobs had not. They have now.", file=sys.stderr)
             return
         raise BadInput(f"Run {run.name} is not running: its state is {summary.state_text}.")
@@ -198,7 +227,7 @@ def stop_run(run: RunFolder) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _cancel_jobs_left_by(run: RunFolder) -> int:
+def cancel_jobs_left_by(run: RunFolder) -> int:
     """Return the number of jobs cancelled. Jobs that another run has taken over are left alone."""
     stage, home = next(reversed(run.summary().stages), None), Home.locate()
     if not (stage and stage.path and stage.state == "failed") or home.is_locked(Path(stage.path).parent.name):

@@ -1,23 +1,17 @@
 """Scoring a config's model on its training samples, for use beside any trainer."""
 
 import dataclasses
-import os
-import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from filterloop.errors import BadInput, StageFailed
-from filterloop.launch.processes import Process, describe_exit
-from filterloop.launch.workers import POLL_SECONDS
+from filterloop.api.subcommand import run_subcommand
+from filterloop.errors import StageFailed
 from filterloop.records.stored import read_table
 from filterloop.report.tables import require_writable, write_scores
 from filterloop.runtime.request import Request
 from filterloop.store.home import Home
-
-_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -47,28 +41,11 @@ def score(
         require_writable(Path(out), Request.to_score(str(config), overrides).resolve(Home.locate()).config)
     with TemporaryDirectory() as scratch:
         scores = Path(scratch, "scores.parquet")
-        options = [f"--out={scores}", *(f"--set={override}" for override in overrides), *(["--rerun"] if rerun else [])]
-        # Prefect reads its settings once in a process and takes over its signals. The caller's must be left alone.
-        _run_command(["score", *options, "--", str(config)], Path(scratch, "log"))
+        options = [f"--out={scores}", *(["--rerun"] if rerun else [])]
+        run_subcommand("score", str(config), overrides, options, Path(scratch))
         if not scores.exists():
             raise StageFailed("Scoring was stopped. It goes on from where it was when it is called again.")
         if out:
             write_scores(scores, Path(out))
         columns = [field.name for field in dataclasses.fields(Scored)]
         return [Scored(**row) for row in read_table(scores, columns).to_pylist()]
-
-
-def _run_command(arguments: list[str], log: Path) -> None:
-    process = Process([sys.executable, "-P", "-m", "filterloop", *arguments], os.environ, log, _GRACE_SECONDS)
-    try:
-        with log.open(encoding="utf-8", errors="replace") as printed:
-            while (status := process.poll()) is None:
-                time.sleep(POLL_SECONDS)
-                sys.stderr.write(printed.read())
-            sys.stderr.write(printed.read())
-    finally:
-        process.end()
-    if status:
-        _, has_message, message = f"\n{log.read_text('utf-8', 'replace')}".partition("\nError: ")
-        cause = message.strip() if has_message else f"Scoring {describe_exit(status)}."
-        raise BadInput(cause) if status == BadInput.exit_status else StageFailed(cause)

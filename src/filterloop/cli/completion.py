@@ -1,5 +1,6 @@
 """Shell completion. Each press of Tab starts this program, so nothing here may load a heavy library."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -67,8 +68,17 @@ def _configs(typed: str) -> list[str]:
 def _runs(typed: str) -> list[str]:
     from filterloop.store.home import Home
 
-    summaries = Home.locate().folder.glob("runs/*/summary.json")
-    return [file.parent.name for file in sorted(summaries, key=lambda file: -file.stat().st_mtime)]
+    summaries = sorted(Home.locate().folder.glob("runs/*/summary.json"), key=lambda file: -file.stat().st_mtime)
+    listed = [file for file in summaries if not file.with_name("removed").exists()]
+    return [*filter(None, map(_name_in, listed)), *(file.parent.name for file in listed)]
+
+
+def _name_in(summary: Path) -> str | None:
+    with suppress(ValueError, KeyError, TypeError):
+        name: str = json.loads(summary.read_bytes())["name"]
+        # The shell inserts the word unquoted, and the file may be a user's own.
+        return name if re.fullmatch(r"\w[\w.+-]*", name) else None
+    return None
 
 
 def _settings(typed: str) -> list[str]:
@@ -89,9 +99,8 @@ def _settings(typed: str) -> list[str]:
 _BY_PARAMETER = {
     "config": _Completed(_configs, may_be_a_file=True),
     "recipe": _Completed(lambda typed: RECIPES),
-    "run": _Completed(_runs),
-    "forget": _Completed(_runs),
-    "overrides": _Completed(_settings),
+    **dict.fromkeys(("run", "other_run", "runs", "forget"), _Completed(_runs)),
+    **dict.fromkeys(("overrides", "arms"), _Completed(_settings)),
     **dict.fromkeys(("file", "files", "media_root"), _Completed(lambda typed: (), may_be_a_file=True)),
 }
 

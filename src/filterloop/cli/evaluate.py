@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from filterloop.cli.options import json_option, set_option, traceback_option
+from filterloop.cli.options import json_option, name_option, set_option, traceback_option
 from filterloop.cli.run import start
 from filterloop.errors import BadInput
 
@@ -14,17 +14,24 @@ from filterloop.errors import BadInput
 @click.command()
 @click.argument("config", default="demo-eval")
 @set_option
+@name_option
 @click.option("--rerun", multiple=True, metavar="STAGE", help="Compute a stage although it is cached.")
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     help="A new folder for the table, playpen's ARM.val.json and clembench's results.",
 )
-@click.option("--detach", is_flag=True, help="Run in the background, and print the run's name.")
+@click.option("--detach", is_flag=True, help="Run in the background, and print the run's id.")
 @json_option
 @traceback_option
 def evaluate(
-    config: str, overrides: Sequence[str], rerun: Sequence[str], out: Path | None, detach: bool, as_json: bool
+    config: str,
+    overrides: Sequence[str],
+    name: str | None,
+    rerun: Sequence[str],
+    out: Path | None,
+    detach: bool,
+    as_json: bool,
 ) -> None:
     """Compare arms on data sets and dialogue games. CONFIG defaults to demo-eval."""
     from filterloop.api.running import check_request, run_flow
@@ -33,7 +40,7 @@ def evaluate(
     from filterloop.runtime.request import Request
     from filterloop.store.relocation import open_home
 
-    request, home = Request(config, overrides, rerun=rerun, kind="evaluate"), open_home()
+    request, home = Request(config, overrides, rerun=rerun, kind="evaluate", name=name), open_home()
     if out and detach:
         raise BadInput(
             "--out needs the results. Repeat the command with it once the run has ended: all is then cached."

@@ -1,11 +1,10 @@
 """`filterloop gc`: showing what can be freed, then freeing it."""
 
 import json
-import sys
 
 import click
 
-from filterloop.cli.options import json_option, traceback_option
+from filterloop.cli.options import is_confirmed, json_option, traceback_option, yes_option
 from filterloop.report.text import duration_text, printable, size_text
 
 
@@ -13,7 +12,7 @@ from filterloop.report.text import duration_text, printable, size_text
 @click.option("--forget", multiple=True, metavar="RUN", help="Keep nothing of this run but its best model.")
 @click.option("--keep", type=click.IntRange(0), metavar="N", help="Forget all but the latest N runs.")
 @click.option("--weights", is_flag=True, help="Also free rounds' weights, all but each run's best and latest.")
-@click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
+@yes_option
 @json_option
 @traceback_option
 def gc(forget: tuple[str, ...], keep: int | None, weights: bool, yes: bool, as_json: bool) -> None:
@@ -47,17 +46,14 @@ def gc(forget: tuple[str, ...], keep: int | None, weights: bool, yes: bool, as_j
             f"--weights would free {size_text(in_weights)} more: rounds' weights, but the best and the latest."
         )
     if not (forget or keep is not None):
-        lines.append("Every run is being kept. To free more, use --forget RUN or --keep N.")
+        lines.append("Every run is being kept. To free more, use --forget RUN, --keep N or `filterloop rm RUN`.")
     click.echo(printable("\n".join(lines)), err=as_json)
     freed = 0
-    if garbage or forgotten:
-        if yes or (sys.stdin.isatty() and click.confirm("Go ahead?", err=True)):
-            for run in forgotten:
-                run.forgotten_mark.touch()
-            freed = remove_garbage(home, garbage)
-            click.echo(f"Freed {size_text(freed)}.", err=as_json)
-        else:
-            click.echo("Nothing was removed. Add --yes to go ahead.", err=True)
+    if (garbage or forgotten) and is_confirmed(yes):
+        for run in forgotten:
+            run.forgotten_mark.touch()
+        freed = remove_garbage(home, garbage)
+        click.echo(f"Freed {size_text(freed)}.", err=as_json)
     if as_json:
         items = [{"path": str(item.folder), "what": item.what, "bytes": item.size} for item in garbage]
         sizes = {"bytes": total, "freed_bytes": freed, "weights_bytes": in_weights}

@@ -1,6 +1,7 @@
 """Options and arguments that several commands share."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,6 +42,8 @@ def _without_secrets(context: click.Context, option: click.Parameter, overrides:
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", callback=_without_secrets, help="Change a setting."
 )
+name_option = click.option("--name", help="A name for the run, which then works wherever RUN does.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document to stdout.")
 format_option = click.option(
     "--format", "format_name", default="auto", metavar="NAME", help="As data.format.  [default: auto]"
@@ -60,9 +63,10 @@ guard_option = click.option(
 def starting_options(command: Command) -> Command:
     options = (
         set_option,
+        name_option,
         click.option("--rerun", multiple=True, metavar="STAGE[:ROUND]", help="Compute a stage although it is cached."),
         click.option("--dry-run", is_flag=True, help="List what would be computed, and why."),
-        click.option("--detach", is_flag=True, help="Run in the background, and print the run's name."),
+        click.option("--detach", is_flag=True, help="Run in the background, and print the run's id."),
         json_option,
         traceback_option,
     )
@@ -79,6 +83,14 @@ def column_mapping(options: Sequence[str], flag: str = "--column") -> dict[str, 
             raise BadInput(f"{flag} {option!r} should look like prompt=problem.")
         mapping[role.strip()] = None if column in ("", "null") else column
     return mapping
+
+
+def is_confirmed(yes: bool) -> bool:
+    """Ask before a removal if there is a terminal to ask in."""
+    if yes or (sys.stdin.isatty() and click.confirm("Go ahead?", err=True)):
+        return True
+    click.echo("Nothing was removed. Add --yes to go ahead.", err=True)
+    return False
 
 
 def named_run(name: str | None) -> "RunFolder":

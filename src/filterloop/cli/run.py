@@ -1,7 +1,8 @@
 """`filterloop run`, `align` and `resume`."""
 
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,23 +17,26 @@ if TYPE_CHECKING:
 @click.command(epilog=f"Recipes: {', '.join(RECIPES)}.")
 @click.argument("config", default="demo")
 @starting_options
-def run(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool) -> None:
+@click.option(
+    "--id-file", type=click.Path(path_type=Path), hidden=True, help="Tells the function `run` which run it was."
+)
+def run(config: str, overrides: tuple[str, ...], name: str | None, rerun: tuple[str, ...], **how: Any) -> None:
     """Run the loop in this terminal. CONFIG defaults to demo."""
     with quick_imports():
         from filterloop.runtime.request import Request
 
-    start(Request(config, overrides, rerun=rerun), **how)
+    start(Request(config, overrides, rerun=rerun, name=name), **how)
 
 
 @click.command()
 @click.argument("config", default="demo-align")
 @starting_options
-def align(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool) -> None:
+def align(config: str, overrides: tuple[str, ...], name: str | None, rerun: tuple[str, ...], **how: Any) -> None:
     """Run SFT, a reward model and PPO. CONFIG defaults to demo-align."""
     with quick_imports():
         from filterloop.runtime.request import Request
 
-    start(Request(config, overrides, rerun=rerun, kind="align"), **how)
+    start(Request(config, overrides, rerun=rerun, kind="align", name=name), **how)
 
 
 @click.command()
@@ -42,7 +46,12 @@ def align(config: str, overrides: tuple[str, ...], rerun: tuple[str, ...], **how
 )
 @starting_options
 def resume(
-    run: str | None, from_round: int | None, overrides: tuple[str, ...], rerun: tuple[str, ...], **how: bool
+    run: str | None,
+    from_round: int | None,
+    overrides: tuple[str, ...],
+    name: str | None,
+    rerun: tuple[str, ...],
+    **how: Any,
 ) -> None:
     """Go on with a run, with the settings that it had."""
     from filterloop.api.running import mention_edited_config, run_to_resume
@@ -56,11 +65,12 @@ def resume(
         from_round=from_round,
         rerun=rerun,
         kind="evaluate" if earlier.summary().evaluates else "loop",
+        name=name,
     )
     start(request, **how)
 
 
-def start(request: "Request", *, dry_run: bool, detach: bool, as_json: bool) -> None:
+def start(request: "Request", *, dry_run: bool, detach: bool, as_json: bool, id_file: Path | None = None) -> None:
     with quick_imports():
         from filterloop.api.running import check_request, dry_run_flow, run_flow, start_detached
         from filterloop.report.tables import print_plan, print_summary
@@ -78,6 +88,8 @@ def start(request: "Request", *, dry_run: bool, detach: bool, as_json: bool) -> 
         )
     else:
         summary, raise_if_failed = run_flow(request, home)
+        if id_file:
+            id_file.write_text(summary.run)
         if as_json or summary.state != "failed":
             print_summary(summary, as_json=as_json)
         elif summary.rounds:

@@ -1,8 +1,32 @@
-"""`filterloop status`, `why` and `stop`."""
+"""`filterloop runs`, `status`, `diff`, `why` and `stop`."""
 
 import click
 
 from filterloop.cli.options import json_option, named_run, traceback_option
+
+
+@click.command()
+@json_option
+@traceback_option
+def runs(as_json: bool) -> None:
+    """List the runs, the latest last."""
+    from filterloop.report.runs import print_runs
+    from filterloop.store.relocation import open_home
+
+    print_runs(open_home(), as_json=as_json)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("other_run")
+@json_option
+@traceback_option
+def diff(run: str, other_run: str, as_json: bool) -> None:
+    """Show how two runs differ in settings and results."""
+    from filterloop.comparison.differences import diff_runs
+    from filterloop.report.runs import print_diff
+
+    print_diff(diff_runs(named_run(run), named_run(other_run)), as_json=as_json)
 
 
 @click.command()

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 import pandas as pd
 
-from filterloop.comparison.arms import charges
+from filterloop.comparison.arms import ArmPlan, charges
 from filterloop.errors import StageFailed
 from filterloop.kernels.stats import Curve, compute_to_reach, mean_curve, paired_interval, seeds_and_samples_interval
 from filterloop.records.comparison import Arm, ArmRun, Comparison, Difference, Saving
@@ -20,9 +20,11 @@ Runs = Mapping[int, RunSummary]
 """One arm's runs, by seed."""
 
 
-def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: float | None) -> Comparison:
+def compare_arms(
+    arms: Sequence[tuple[ArmPlan, Runs]], measure: Measure, target: float | None, *, equal_compute: bool
+) -> Comparison:
     """The first arm is the config's own. The target defaults to where the first control ends."""
-    tests = [pd.DataFrame({seed: _test_scores(run) for seed, run in runs.items()}) for _, runs in arms]
+    tests = [pd.DataFrame({seed: scores_on_test(run) for seed, run in runs.items()}) for _, runs in arms]
     graded = pd.concat(tests, axis=1).dropna().index
     if graded.empty:
         raise StageFailed("No test sample could be graded in every run, so the arms cannot be compared.")
@@ -34,12 +36,13 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
     if target is None and means[1] and means[1][1][-1] > means[1][1][0]:
         target = float(means[1][1][-1])
     found = []
-    for number, ((name, runs), mean) in enumerate(zip(arms, means, strict=True)):
+    for number, ((plan, runs), mean) in enumerate(zip(arms, means, strict=True)):
         arm_runs = [_arm_run(seed, run) for seed, run in runs.items()]
         total = sum((one.compute for one in arm_runs), Compute())
         found.append(
             Arm(
-                name=name,
+                name=plan.name,
+                overrides=plan.overrides,
                 test=float(scores[number].mean()),
                 compute=total.divided_by(len(arm_runs)),
                 compute_to_target=compute_to_reach(*mean, target) if mean and target is not None else None,
@@ -54,14 +57,24 @@ def compare_arms(arms: Sequence[tuple[str, Runs]], measure: Measure, target: flo
     starts = [run.test.start for run in own if run.test and run.test.start is not None]
     start = fmean(starts) if starts else None
     return Comparison(
-        config=own[0].config, by=measure, test_samples=len(graded), test_at_start=start, target=target, arms=found
+        config=own[0].config,
+        by=measure,
+        equal_compute=equal_compute,
+        test_samples=len(graded),
+        test_at_start=start,
+        target=target,
+        arms=found,
     )
 
 
-def _test_scores(run: RunSummary) -> "pd.Series[float]":
-    """Return the best model's score on each test sample. The best model is the last to be tested."""
-    stage = [stage for stage in run.stages if stage.name == "test"][-1]
-    rollouts: pd.DataFrame = read_table(Path(str(stage.path), "test.parquet"), ["sample_id", "score"]).to_pandas()
+def last_test_stage(run: RunSummary) -> Path:
+    """Return the folder of the best model's test. That model is the last to be tested."""
+    return Path(str([stage for stage in run.stages if stage.name == "test"][-1].path))
+
+
+def scores_on_test(run: RunSummary) -> "pd.Series[float]":
+    """Return the best model's score on each test sample."""
+    rollouts: pd.DataFrame = read_table(last_test_stage(run) / "test.parquet", ["sample_id", "score"]).to_pandas()
     return rollouts.groupby("sample_id")["score"].mean()
 
 

@@ -141,7 +141,14 @@ class Alignment(Record):
 
 class RunSummary(Document):
     run: str
+    """The run's id."""
+    name: str | None = None
+    """The name that the user gave it. A run that resumes or repeats it has the same name."""
+    arm: str | None = None
+    """The arm and the seed, if the run is part of a comparison."""
     config: str
+    model: str | None = None
+    """The `model` setting. Runs of earlier releases have it only in their config."""
     kind: RunKind = "loop"
     state: RunState = "running"
     reason: str | None = None
@@ -212,6 +219,10 @@ class RunSummary(Document):
     @property
     def is_arm(self) -> bool:
         return self.kind == "arm"
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.run})" if self.name else self.run
 
     @property
     def has_reached_its_end(self) -> bool:

@@ -1,5 +1,6 @@
 """The tables, verdicts and notes of a comparison and of an evaluation."""
 
+import re
 from collections.abc import Iterator
 
 from filterloop.records.comparison import Arm, Comparison, Difference
@@ -8,6 +9,7 @@ from filterloop.report.text import markdown_table, markdown_text, score_text
 
 _COMPUTE_TOLERANCE = 0.1
 _NOTABLE_CUT_OFF_SHARE = 0.1
+_GRADES_THE_TEST = r"(reward|grading|environment)\b"
 
 
 def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
@@ -38,9 +40,10 @@ def comparison_page(comparison: Comparison) -> str:
 def closing_lines(comparison: Comparison) -> list[str]:
     own, *controls = comparison.arms
     unit = "device-seconds" if comparison.by == "seconds" else "tokens generated + 3 x tokens trained"
+    kept = "kept equal" if comparison.equal_compute else "counted"
     lines = [
         f"Means over {len(own.runs)} seeds, on {comparison.test_samples} test samples, from "
-        f"{score_text(comparison.test_at_start)} at the start. Compute is kept equal in {unit}."
+        f"{score_text(comparison.test_at_start)} at the start. Compute is {kept} in {unit}."
     ]
     if comparison.target is not None:
         lines.append(f"The target is a validation score of {score_text(comparison.target)}.")
@@ -56,13 +59,18 @@ def closing_lines(comparison: Comparison) -> list[str]:
             )
         if abs((share := arm.compute.cost(comparison.by) / own.compute.cost(comparison.by)) - 1) > _COMPUTE_TOLERANCE:
             stops = (run.stop_reason for run in arm.runs if run.stop_reason)
-            cause = next(stops, "Its scoring and its steps do not divide more finely.")
-            lines.append(f"  {_name(arm)} used {share:.0%} of the compute. {cause}")
+            usual = "Its scoring and its steps do not divide more finely." if comparison.equal_compute else ""
+            lines.append(f"  {_name(arm)} used {share:.0%} of the compute. {next(stops, usual)}".rstrip())
+        if any(re.match(_GRADES_THE_TEST, override) for override in arm.overrides):
+            lines.append(f"  {_name(arm)} changes how the test is graded, so its score may be on another scale.")
+    for arm in (arm for arm in comparison.arms if arm.runs):
+        lines.append(f"Runs of {_name(arm)}: {', '.join(f'{run.run} (seed {run.seed})' for run in arm.runs)}.")
     return lines
 
 
 def _name(arm: Arm) -> str:
-    return arm.name.rpartition("/")[2]
+    """Drop the folders of a policy's file. A setting's value stays whole."""
+    return arm.name if "=" in arm.name else arm.name.rpartition("/")[2]
 
 
 def evaluation_rows(report: EvaluationReport) -> list[dict[str, str]]:

@@ -47,14 +47,14 @@ def require_whole(summary: RunSummary, *, is_control: bool) -> RunSummary:
         cause = summary.reason or "It has no test samples."
         raise StageFailed(f"Run {summary.run} was not finished. {cause}\nThe same comparison, started again, goes on.")
     if not (summary.rounds or is_control):
-        raise BadInput(f"The config trains for no round, so there is nothing to compare. {summary.reason}")
+        raise BadInput(f"Run {summary.run} trains for no round, so there is nothing to compare. {summary.reason}")
     return summary
 
 
 def keep_comparison(comparison: Comparison) -> None:
     comparison.write(open_home().subfolder("comparisons") / f"{run_name(flow_run.id)}.json")
     board = ArtifactWriter(get_run_logger().info, is_retry=flow_run.run_count > 1)
-    board.show("comparison", "markdown", comparison_page(comparison), "The arms, at equal compute.", flow_run.id)
+    board.show("comparison", "markdown", comparison_page(comparison), "The arms' test scores.", flow_run.id)
     board.wait()
 
 

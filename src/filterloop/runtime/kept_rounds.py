@@ -18,7 +18,7 @@ def trained_before(run: Run) -> list[Path]:
     """Return tables with the ids of the samples that a fork's kept rounds have trained on. Other runs have none."""
     if not (fork := run.record.summary.fork):
         return []
-    earlier, files = find_run(run.home, fork.run), list[Path]()
+    earlier, files = find_run(run.home, fork.run, removed_too=True), list[Path]()
     for stage in earlier.summary().stages:
         if stage.name == "train" and stage.round is not None and came_before(stage, fork.round):
             restore(run, fork, stage)

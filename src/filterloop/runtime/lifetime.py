@@ -32,7 +32,7 @@ from filterloop.store.tracking.mlflow import Ending
 
 
 @contextmanager
-def open_run(request: Request) -> Iterator[Run]:
+def open_run(request: Request, arm: str | None = None) -> Iterator[Run]:
     keep_run_logs_plain()
     home = open_home(create=True)
     claim_store(home)
@@ -44,6 +44,7 @@ def open_run(request: Request) -> Iterator[Run]:
     close_dead_runs(home)
     summary = RunSummary(
         run=files.name,
+        arm=arm,
         config=request.config if request.resume is None else f"{request.resume} resumed",
         started=datetime.now(UTC).isoformat(),
         flow_run=flow_run.id,
@@ -55,7 +56,8 @@ def open_run(request: Request) -> Iterator[Run]:
     record = RunRecord(home, summary.model_copy(update={"attempt": attempt, "pauses": attempt - flow_run.run_count}))
 
     if earlier_attempt:
-        record.update(first_attempt_started=earlier_attempt.first_attempt_started or earlier_attempt.started)
+        first_started = earlier_attempt.first_attempt_started or earlier_attempt.started
+        record.update(first_attempt_started=first_started, name=earlier_attempt.name)
     own_logger = get_run_logger()
 
     def log(message: str) -> None:
@@ -76,7 +78,7 @@ def open_run(request: Request) -> Iterator[Run]:
             order = request.resolve(home, earlier_attempt)
             config = order.config
             record.update(config=order.config_name, overrides=order.overrides, resumes=order.resumes, fork=order.fork)
-            record.update(reruns=order.reruns.asked_at)
+            record.update(name=order.name, model=config.model, reruns=order.reruns.asked_at)
             save_config(config, record.files.config)
             if request.kind == "evaluate":
                 require_evaluable(config)
@@ -141,11 +143,14 @@ def _is_of_a_deployment() -> bool:
 def _start_tracking(run: Run) -> None:
     summary = run.record.summary
     tags = {"filterloop.run": summary.run}
+    if summary.name:
+        tags["filterloop.name"] = summary.name
     if summary.resumes:
         tags["filterloop.resumes"] = summary.resumes
     if summary.fork:
         tags["filterloop.fork"] = f"{summary.fork.run} from round {summary.fork.round}"
-    run.record.update(mlflow_run=run.tracking.start(f"loop {summary.run}", run.config.model_dump(mode="json"), tags))
+    title = f"{summary.name or summary.arm or 'loop'} {summary.run}"
+    run.record.update(mlflow_run=run.tracking.start(title, run.config.model_dump(mode="json"), tags))
 
 
 def _close(record: RunRecord, run: Run | None) -> None:

@@ -20,7 +20,8 @@ from filterloop.config.secrets import references_in
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.summary import Fork, RunKind, RunSummary
 from filterloop.store.home import Home
-from filterloop.store.runs import RunFolder, find_run
+from filterloop.store.names import inherited_name, require_usable_name
+from filterloop.store.runs import RunFolder, all_runs, find_run
 
 FlowPart = Literal["loop", "round", "evaluation"]
 STAGE_NAMES: dict[FlowPart, set[str]] = {"loop": set(), "round": set(), "evaluation": set()}
@@ -53,6 +54,7 @@ class Order:
     reruns: Reruns
     resumes: str | None
     fork: Fork | None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Request:
     from_round: int | None = None
     rerun: Sequence[str] = ()
     kind: RunKind = "loop"
+    name: str | None = None
 
     @classmethod
     def to_score(cls, config: str, overrides: Sequence[str], *, rerun: bool = False) -> Self:
@@ -74,17 +77,27 @@ class Request:
         if self.resume is not None:
             order = self._resume(home, find_run(home, self.resume))
         elif self.from_round is not None:
-            raise BadInput("from_round needs `resume`, the name of the run whose rounds are kept.")
+            raise BadInput("from_round needs `resume`, the run whose rounds are kept.")
         else:
             name = str(Path(self.config).absolute()) if Path(self.config).is_file() else self.config
             config = load_config_to_run(self.config, self.overrides)
             order = Order(config, name, split_secrets(self.overrides)[0], Reruns({}), None, None)
+        order = replace(order, name=self._name(home, order, earlier_attempt))
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
         stages = STAGE_NAMES["evaluation"] if self.kind == "evaluate" else STAGE_NAMES["loop"] | STAGE_NAMES["round"]
         new = frozenset(_checked_stage(name, rounds, sorted(stages)) for name in self.rerun)
         if earlier_attempt and earlier_attempt.reruns:
             return replace(order, reruns=Reruns(earlier_attempt.reruns))
         return replace(order, reruns=Reruns(order.reruns.asked_at | dict.fromkeys(new, time.time()), new))
+
+    def _name(self, home: Home, order: Order, earlier_attempt: RunSummary | None) -> str | None:
+        """A name follows a resume. A fork is another experiment, and has only a name that it is given."""
+        if earlier_attempt and earlier_attempt.name:
+            return earlier_attempt.name
+        if self.name is not None:
+            require_usable_name(home, self.name, order.config, order.resumes)
+            return self.name
+        return inherited_name(home, order.resumes) if order.resumes and self.from_round is None else None
 
     def _resume(self, home: Home, earlier: RunFolder) -> Order:
         summary = earlier.summary()
@@ -93,7 +106,7 @@ class Request:
         if summary.only_scores:
             raise BadInput(
                 f"Run {earlier.name} only scores, and goes on when `filterloop score` is repeated. To resume a loop, "
-                "give its name."
+                "give its name or id."
             )
         if summary.evaluates != (self.kind == "evaluate"):
             kind = "an evaluation" if summary.evaluates else "no evaluation"
@@ -157,8 +170,9 @@ def _require_rounds(home: Home, summary: RunSummary, count: int) -> None:
     if 0 <= count <= len(summary.rounds):
         return
     problem = f"--from-round: run {summary.run} has finished {len(summary.rounds)} rounds."
-    while summary.resumes:
-        summary = find_run(home, summary.resumes).summary()
+    runs = {run.name: run for run in all_runs(home)}
+    while earlier := runs.get(summary.resumes or ""):
+        summary = earlier.summary()
         if 0 <= count <= len(summary.rounds):
             raise BadInput(f"{problem} It goes on from one that has enough: filterloop resume {summary.run} ...")
     raise BadInput(problem)

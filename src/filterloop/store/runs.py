@@ -19,7 +19,7 @@ from filterloop.store.home import Home
 from filterloop.store.verification import checkpoint_in, require_same_model
 
 DIED = "Its process ended without a result. `filterloop resume` goes on from where it was."
-_RUN_NAME = re.compile(r"[0-9a-f]{8}")
+RUN_ID = re.compile(r"[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class RunFolder:
 
     @property
     def name(self) -> str:
+        """The folder's name, which is the run's id. A name that the user gave is in the summary."""
         return self.folder.name
 
     @property
@@ -66,6 +67,11 @@ class RunFolder:
         """This file exists once `gc` has been told that the run's stages need not be kept."""
         return self.folder / "forgotten"
 
+    @property
+    def removed_mark(self) -> Path:
+        """This file exists if `rm` has removed the run, but something still needs its record, as a fork does."""
+        return self.folder / "removed"
+
     def state_before(self, round_number: int) -> Path:
         return self.folder / "states" / f"before-round-{round_number}.json"
 
@@ -76,7 +82,7 @@ class RunFolder:
         return self
 
     def set_attempt_aside(self) -> RunSummary | None:
-        """Archive the summary, since Prefect's Retry reuses the run's name and may end before it has caught up."""
+        """Archive the summary, since Prefect's Retry reuses the run's id and may end before it has caught up."""
         if not self.stored_summary():
             return None
         summary = self.summary()
@@ -97,7 +103,7 @@ class RunFolder:
             return next((file for file in self.folder.glob("attempts/*.json") if not _read(file)), None)
         # A run that is just starting has its lock and neither of these files.
         has_begun = self.summary_file.exists() or self.config.exists()
-        is_a_run = Path(self.lock().lock_file).exists() or (_RUN_NAME.fullmatch(self.name) and self.log.exists())
+        is_a_run = Path(self.lock().lock_file).exists() or (RUN_ID.fullmatch(self.name) and self.log.exists())
         return self.summary_file if has_begun and is_a_run and not self.stored_summary() else None
 
     def lock(self) -> FileLock:
@@ -147,7 +153,8 @@ class RunRecord:
     def alive(self) -> Iterator[None]:
         self.files.folder.mkdir(parents=True, exist_ok=True)
         with self.files.lock():
-            for mark in (self.files.stop_request, self.files.closed_mark, self.files.forgotten_mark):
+            files = self.files
+            for mark in (files.stop_request, files.closed_mark, files.forgotten_mark, files.removed_mark):
                 mark.unlink(missing_ok=True)
             self._is_alive = True
             try:
@@ -183,7 +190,7 @@ class RunRecord:
 
 
 def run_name(flow_run_id: object) -> str:
-    """A run is named by the end of Prefect's id, since the start is a time stamp."""
+    """A run's id is the end of Prefect's, since the start of that is a time stamp."""
     return str(flow_run_id)[-8:]
 
 
@@ -192,10 +199,20 @@ def run_folders(home: Home) -> list[RunFolder]:
     return [RunFolder(folder) for folder in sorted(home.folder.glob("runs/*/"))]
 
 
-def all_runs(home: Home) -> list[RunFolder]:
+def all_runs(home: Home, *, removed_too: bool = False) -> list[RunFolder]:
     """Return the runs whose summary can be read, in the order in which they were started."""
-    started = {run: summary.started for run in run_folders(home) if (summary := run.stored_summary())}
+    runs = (run for run in run_folders(home) if removed_too or not run.removed_mark.exists())
+    started = {run: summary.started for run in runs if (summary := run.stored_summary())}
     return sorted(started, key=started.__getitem__)
+
+
+def runs_by_name(home: Home) -> dict[str, list[RunFolder]]:
+    """Return the runs that have each name, the earliest first. The name stands for the last of them."""
+    found: dict[str, list[RunFolder]] = {}
+    for run in all_runs(home):
+        if (summary := run.stored_summary()) and summary.name:
+            found.setdefault(summary.name, []).append(run)
+    return found
 
 
 def damaged_runs(home: Home) -> list[RunFolder]:
@@ -203,20 +220,40 @@ def damaged_runs(home: Home) -> list[RunFolder]:
     return [run for run in run_folders(home) if not run.forgotten_mark.exists() and run.damaged_file()]
 
 
-def find_run(home: Home, name: str | None = None) -> RunFolder:
-    """The default is the run started last. A damaged run is found by name, so that it can be forgotten."""
-    if name is not None:
-        named = RunFolder.named(home, run_name(name))
-        if named.folder.parent == home.folder / "runs" and (named.stored_summary() or named.damaged_file()):
-            return named
-    runs = all_runs(home)
+def find_run(home: Home, name: str | None = None, *, removed_too: bool = False) -> RunFolder:
+    """Find a run by its id or its name. The default is the run started last.
+
+    A damaged run is found by its id, so that it can be forgotten. So is a removed one's record, with `removed_too`.
+    """
     if name is None:
+        runs = all_runs(home)
         _require_no_later_damage(home, runs[-1] if runs else None)
-    if not runs:
-        raise BadInput(f"There are no runs in {home.folder}. Start one with `filterloop run`, or set FILTERLOOP_HOME.")
-    if name is not None:
-        raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, (run.name for run in runs))}")
-    return runs[-1]
+        if not runs:
+            raise _no_runs(home)
+        return runs[-1]
+    by_id = run_with_id(home, run_name(name))
+    if by_id and by_id.removed_mark.exists() and not removed_too:
+        by_id = None
+    if by_id and by_id.name == name:
+        return by_id
+    # A name comes before a longer text that ends in an id, such as a run's title or id in Prefect.
+    if name in (named := runs_by_name(home)):
+        return named[name][-1]
+    if by_id:
+        return by_id
+    if not (known := [*named, *(run.name for run in all_runs(home))]):
+        raise _no_runs(home)
+    raise BadInput(f"There is no run {name!r} in {home.folder}. {did_you_mean(name, known)}")
+
+
+def run_with_id(home: Home, run_id: str) -> RunFolder | None:
+    run = RunFolder.named(home, run_id)
+    is_inside = run.folder.parent == home.folder / "runs" and run.name == run_id
+    return run if is_inside and (run.stored_summary() or run.damaged_file()) else None
+
+
+def _no_runs(home: Home) -> BadInput:
+    return BadInput(f"There are no runs in {home.folder}. Start one with `filterloop run`, or set FILTERLOOP_HOME.")
 
 
 def latest_loop(home: Home) -> RunFolder:

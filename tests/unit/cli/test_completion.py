@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -55,6 +56,15 @@ def offered(line):
 )
 def test_what_is_offered(line, expected):
     assert offered(line) == expected
+
+
+def test_names_are_offered_beside_ids_but_not_removed_runs_or_text_that_a_shell_would_run():
+    for run, name in (("ab12", "low-rate"), ("cd34", "x; touch y"), ("ef56", "lost")):
+        (folder := Path(".filterloop/runs", run)).mkdir(exist_ok=True)
+        (folder / "summary.json").write_text(json.dumps({"name": name}))
+    (folder / "removed").touch()
+    for line in ("status ", "diff ab12 ", "rm ab12 ", "resume "):
+        assert offered(line) == ["ab12", "cd34", "low-rate"]
 
 
 def test_without_a_store_no_run_is_offered_and_nothing_is_made(monkeypatch):

@@ -5,10 +5,12 @@ import pytest
 from scipy import stats
 
 from common import config_with
-from filterloop.comparison.arms import Allowance, charges, control_arms
+from filterloop.comparison.arms import Allowance, charges, plan_arms
 from filterloop.comparison.results import _saving
+from filterloop.config.arm_text import split_arm
 from filterloop.errors import BadInput
 from filterloop.kernels.stats import compute_to_reach, mean_curve, seeds_and_samples_interval
+from filterloop.launch.servers.parameters import storable
 from filterloop.records.compute import Compute
 from filterloop.records.summary import RoundSummary, RunSummary
 
@@ -57,13 +59,13 @@ def test_an_arm_pays_for_the_scoring_that_a_later_round_used_and_no_other():
 
 def test_a_control_runs_until_it_has_spent_as_much():
     own, config = summary((60, 100, 100, 200), (30, 100, 100, 0)), config_with("train.steps=10")
-    cheap, allowance = (60, 100, 100, 0), Allowance(own, "tokens", copies_pool_sizes=False)
+    cheap, allowance = (60, 100, 100, 0), Allowance(own, config.train, "tokens", copies_pool_sizes=False)
     assert allowance.next_round(summary(cheap), config, 60) == ["rounds=2"]
     assert "per_round.2.train.steps=5" in allowance.next_round(summary(cheap, cheap), config, 60)
     assert allowance.next_round(summary(cheap, cheap, (60, 50, 49, 0)), config, 60) is None
     assert allowance.next_round(summary((60, 100, 100, 700)), config, 60) is None
 
-    copying = Allowance(own, "tokens", copies_pool_sizes=True)
+    copying = Allowance(own, config.train, "tokens", copies_pool_sizes=True)
     assert copying.first_overrides() == ["filter.max_samples=60"]
     assert copying.next_round(summary(), config, 60) == ["rounds=1", "per_round.0.filter.max_samples=30"]
 
@@ -77,10 +79,14 @@ def test_a_saving_pairs_the_seeds_at_the_highest_score_that_both_reach():
 
 
 def test_controls_replace_the_policy_in_every_round_and_are_checked_first():
-    arms = control_arms("smoke", ["per_round.1.filter.policy=band"], [])
-    assert list(arms) == ["none", "random"]
-    assert "per_round.1.filter.policy=none" in arms["none"]
-    assert list(control_arms("smoke", ["filter.policy=none"], [])) == ["random"]
+    arms = plan_arms("smoke", ["per_round.1.filter.policy=band"], [])
+    assert [(arm.name, arm.copies_pool_sizes) for arm in arms] == [
+        ("time-r1", False),
+        ("none", False),
+        ("random", True),
+    ]
+    assert "per_round.1.filter.policy=none" in arms[1].overrides
+    assert [arm.name for arm in plan_arms("smoke", ["filter.policy=none"], [])] == ["none", "random"]
     for overrides, names, message in (
         ([], ["bnad"], "The arm bnad: .* Did you mean 'band'"),
         ([], ["time-r1"], "Name another"),
@@ -88,4 +94,75 @@ def test_controls_replace_the_policy_in_every_round_and_are_checked_first():
         (["data.test=null"], [], "Give data.test"),
     ):
         with pytest.raises(BadInput, match=message):
-            control_arms("smoke", overrides, names)
+            plan_arms("smoke", overrides, names)
+
+
+@pytest.mark.parametrize(
+    ("text", "policy", "overrides"),
+    [
+        ("my folder/policy.py:keep", "my folder/policy.py:keep", []),
+        ("none train.group_size=8,seed=1", "none", ["train.group_size=8", "seed=1"]),
+        ("train={steps: 2, lora: {}}  rounds=1", None, ["train={steps: 2, lora: {}}", "rounds=1"]),
+        ("prompt.system=Let x=1, and answer.", None, ["prompt.system=Let x=1, and answer."]),
+        ("rounds=1 trian.steps=2", None, ["rounds=1", "trian.steps=2"]),
+    ],
+)
+def test_an_arm_is_a_policy_or_settings_or_both(text, policy, overrides):
+    assert split_arm(text) == (policy, overrides)
+
+
+def test_the_configs_arm_is_named_by_what_the_others_change_and_no_arm_runs_twice():
+    def names(*texts):
+        return [arm.name for arm in plan_arms("smoke", [], texts)]
+
+    low, same, high = (f"train.learning_rate={rate}" for rate in ("1e-5", "1e-4", "1e-3"))
+    assert names(low, high, "train.learning_rate=0.001") == ["train.learning_rate=0.0001", low, high]
+    assert names(low, same) == [same, low]
+    assert names("none train.group_size=8") == ["time-r1 train.group_size=4", "none train.group_size=8"]
+    assert names("train={steps: 1}") == ["the config", "train={steps: 1}"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "arm", "message"),
+    [
+        ([], "train.learning_rte=1", "The arm train.learning_rte=1: (?s:.*)Did you mean 'learning_rate'"),
+        ([], "seed=7", "paired by their seeds"),
+        ([], "data.test=generated:timeline:8", "the same data.test"),
+        (["data.test=8"], "data.train=generated:timeline:64", "other test samples"),
+        ([], "test.enabled=false", "leave test.enabled on"),
+        ([], "rounds=5", "--no-equal-compute"),
+    ],
+)
+def test_an_arm_that_could_not_be_paired_is_refused(overrides, arm, message):
+    with pytest.raises(BadInput, match=message):
+        plan_arms("smoke", overrides, [arm])
+
+
+def test_without_equal_compute_arms_may_have_their_own_rounds_and_a_falling_rate():
+    falling = "train={carry: {schedule: true}, schedule: {kind: linear, total_steps: 9}}"
+    assert plan_arms("smoke", [falling], ["rounds=5"], equal_compute=False)[1].overrides == ["rounds=5"]
+    with pytest.raises(BadInput, match="copies the config's pool sizes"):
+        plan_arms("smoke", [], ["random"], equal_compute=False)
+
+
+def test_a_secret_in_an_arm_is_neither_stored_nor_repeated():
+    arm = "none reward.options.api_key=sk-made-up-for-this-test"
+    stored = storable({"arms": ["none", arm]})["arms"]
+    assert stored[0] == "none"
+    assert "sk-made-up" not in stored[1]
+    with pytest.raises(BadInput, match="cannot hold a secret") as refusal:
+        plan_arms("smoke", [], [arm])
+    assert "sk-made-up" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("measure", ["tokens", "seconds"])
+@pytest.mark.parametrize(
+    ("change", "steps"),
+    [("group_size=8", 10), ("prompts_per_step=12", 10), ("trained_rollouts=2", 32), ("passes=2", 11)],
+)
+def test_an_arms_first_round_is_fitted_to_what_its_own_steps_cost(measure, change, steps):
+    own, spent = summary((60, 100, 100, 0)), Compute(generated_tokens=100, trained_tokens=100, device_seconds=9)
+    own = own.model_copy(update={"rounds": [own.rounds[0].model_copy(update={"training": spent})]})
+    allowance = Allowance(own, config_with("train.steps=20").train, measure, copies_pool_sizes=False)
+    overrides = allowance.next_round(summary(), config_with("train.steps=100", f"train.{change}"), 60)
+    assert f"per_round.0.train.steps={steps}" in overrides

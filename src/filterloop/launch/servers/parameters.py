@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filterloop.config.arm_text import split_arm
 from filterloop.config.compute import without_secrets
 from filterloop.config.loading import split_secrets
 from filterloop.config.secrets import may_hold_secrets
@@ -23,7 +24,7 @@ _REMOVED = "[removed, since it may hold a secret]"
 
 def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Replace a secret in options by its variable's name, and any other by a value that the flow refuses."""
-    rules = {"overrides": _storable_override, "source": _storable_url, "copy_to": _storable_url}
+    rules = {"overrides": _storable_override, "arms": storable_arm, "source": _storable_url, "copy_to": _storable_url}
 
     def cleaned(name: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -31,6 +32,11 @@ def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
         return rules[name](value) if isinstance(value, str) else value
 
     return {name: cleaned(name, value) if name in rules else value for name, value in parameters.items()}
+
+
+def storable_arm(text: str) -> str:
+    """Arms cannot hold secrets, since two that set the same option would share its variable."""
+    return text if all(_storable_override(override) == override for override in split_arm(text)[1]) else _REMOVED
 
 
 def _storable_override(override: str) -> str:

@@ -26,8 +26,8 @@ _WEIGHT_FILES = ("*/step-*/*.safetensors", "*/step-*/*.bin")
 
 @dataclass
 class Needs:
-    folders: set[str] = field(default_factory=set)
-    """The names of the needed folders under stages/ and work/."""
+    folders: dict[str, set[str]] = field(default_factory=dict)
+    """The names of the needed folders under stages/ and work/, each with the ids of the runs that need it."""
     optimizers: set[Path] = field(default_factory=set)
     """The needed optimizer files, and folders whose optimizer states are all needed."""
     weights: set[Path] = field(default_factory=set)
@@ -36,6 +36,14 @@ class Needs:
     """The key names of the stages of all runs, kept or not."""
     is_unknown: bool = False
     """Whether a kept run's record is damaged, so that it may need any stage."""
+
+    def keep(self, folders: Iterable[str], runs: Collection[str]) -> None:
+        for folder in folders:
+            self.folders.setdefault(folder, set()).update(runs)
+
+    def users_of(self, folder: Path) -> set[str]:
+        """A stage whose run died while publishing it is still known by its work folder's name."""
+        return {run for name in (folder.name, key_name(folder)) for run in self.folders.get(name, ())}
 
 
 @dataclass(frozen=True)
@@ -147,10 +155,8 @@ def _remove_downloads(home: Home) -> int:
 def _garbage_in(folder: Path, needs: Needs) -> Iterator[Garbage]:
     if needs.is_unknown:
         return
-    # A stage whose run died while publishing it is still known by its work folder's name.
-    if not {folder.name, key_name(folder)} & needs.folders:
-        what = "a stage of no kept run" if folder.parent.name == "stages" else "unfinished work of no kept run"
-        yield Garbage(folder, what, _size(folder.rglob("*")))
+    if not needs.users_of(folder):
+        yield whole_folder(folder)
     elif folder.name in needs.folders:
         states = listed_files(folder, "optimizers/*")
         if spare := [file for file in states if not {folder, file} & needs.optimizers]:
@@ -179,37 +185,59 @@ def _size(paths: Iterable[Path]) -> int:
     return size
 
 
-def find_needs(home: Home, forgetting: Collection[str] = ()) -> Needs:
-    """`forgetting` names runs to treat as forgotten."""
+def find_needs(home: Home, forgetting: Collection[str] = (), removing: Collection[str] = ()) -> Needs:
+    """`forgetting` names runs to treat as forgotten, and `removing` those of them that give up their models too."""
     needs, forgetting = Needs(), set(forgetting)
-    gone_on_from: set[str | None] = set()
+    gone_on_from: dict[str | None, set[str]] = {}
     about_to_be_forked: set[str] = set()
-    for run in reversed(all_runs(home)):
+    for run in reversed(all_runs(home, removed_too=True)):
         latest = run.summary()
         is_forgotten = run.name in forgetting or run.forgotten_mark.exists()
         is_kept = latest.state == "running" or run.name in gone_on_from or not is_forgotten
+        # A version in MLflow's registry points to the model of a removed run.
+        is_removed = run.name in removing or (run.removed_mark.exists() and not latest.registered)
+        users = gone_on_from.get(run.name, {run.name}) if is_forgotten else {run.name}
         if is_kept and not latest.has_reached_its_end:
             # The run has yet to claim the stages and the progress that are waiting for it.
-            gone_on_from |= {latest.resumes, latest.fork.run if latest.fork else None}
+            for earlier in (latest.resumes, latest.fork.run if latest.fork else None):
+                gone_on_from.setdefault(earlier, set()).update(users)
             if latest.fork and not latest.rounds:
                 about_to_be_forked.add(latest.fork.run)
         for summary in (latest, *run.earlier_attempts()):
             stages = [stage.path for stage in summary.stages if stage.path]
             needs.recorded |= {key_name(Path(name)) for name in _entries(home, stages)}
-            models = _with_base(summary.best.path) if summary.best else []
+            models = _with_base(summary.best.path) if summary.best and (is_kept or not is_removed) else []
             if is_kept and (summary is latest or not latest.has_reached_its_end):
                 # The next round starts from the last checkpoint that was accepted.
                 models += [row.path for row in summary.rounds if row.accepted][-1:]
                 models += [*summary.starting_model, *summary.score_models]
-                needs.folders |= _entries(home, stages)
+                needs.keep(_entries(home, stages), users)
                 open_stages = _open_stages(summary, all_are_open=run.name in about_to_be_forked)
                 needs.optimizers |= open_stages | {Path(path) for path in [summary.next_optimizer] if path}
                 needs.weights |= open_stages
-            _keep_models(home, needs, models)
+            _keep_models(home, needs, models, users)
     for run in filter(RunFolder.damaged_file, run_folders(home)):
         needs.is_unknown |= not (run.name in forgetting or run.forgotten_mark.exists())
-        _keep_models(home, needs, list(_best_in_saved_states(run)))
+        if not (run.name in removing or run.removed_mark.exists()):
+            _keep_models(home, needs, list(_best_in_saved_states(run)), {run.name})
     return needs
+
+
+def folders_of(home: Home, runs: Iterable[RunFolder], needs: Needs) -> list[Path]:
+    """Return the folders under stages/ and work/ that these runs have made, or were given a model from."""
+    paths: list[str] = []
+    for run in runs:
+        paths += _best_in_saved_states(run) if run.damaged_file() else ()
+        for summary in filter(None, (run.stored_summary(), *run.earlier_attempts())):
+            paths += [stage.path for stage in summary.stages if stage.path]
+            paths += [*summary.starting_model, *summary.score_models]
+    names = _entries(home, paths)
+    return [folder for folder in stage_folders(home, needs.recorded) if {folder.name, key_name(folder)} & names]
+
+
+def whole_folder(folder: Path) -> Garbage:
+    what = "a stage of no kept run" if folder.parent.name == "stages" else "unfinished work of no kept run"
+    return Garbage(folder, what, _size(folder.rglob("*")))
 
 
 class CurrentNeeds:
@@ -240,8 +268,8 @@ def _content(file: Path) -> bytes | None:
         return None
 
 
-def _keep_models(home: Home, needs: Needs, models: list[str]) -> None:
-    needs.folders |= _entries(home, models)
+def _keep_models(home: Home, needs: Needs, models: list[str], users: Collection[str]) -> None:
+    needs.keep(_entries(home, models), users)
     needs.weights |= {_through_links(home, Path(model)) for model in models}
 
 
