@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from filterloop.comparison.arms import charges
 from filterloop.comparison.results import judged_difference, last_test_stage, scores_on_test
 from filterloop.config.differences import differing_keys
 from filterloop.config.fields import flatten
 from filterloop.config.loading import load_config
+from filterloop.config.secrets import hide_secrets
 from filterloop.errors import BadInput
 from filterloop.kernels.stats import paired_interval
 from filterloop.privacy import masked
@@ -84,7 +88,9 @@ def _divergence(first: dict[str, Path], second: dict[str, Path]) -> Divergence |
         return None
     with suppress(OSError):
         changes = key_changes(Key.read(first[title]), Key.read(second[title]))
-        return Divergence(stage=title, why=list(map(str, changes)) or ["it was computed again from the same inputs"])
+        # An earlier release had secrets in its keys, and a change hides only those of its first key.
+        why = [str(replace(change, after=hide_secrets(change.name, change.after, {}))) for change in changes]
+        return Divergence(stage=title, why=why or ["it was computed again from the same inputs"])
     return Divergence(stage=title, why=[])
 
 
@@ -94,6 +100,6 @@ def _test_difference(first: RunSummary, second: RunSummary) -> Difference | None
     with suppress(OSError):  # `gc` may have freed the stages
         keys = [Key.read(last_test_stage(summary)).inputs for summary in (first, second)]
         if all(keys[0].get(name) == keys[1].get(name) for name in _TEST_MEASURE):
-            differences = (scores_on_test(second) - scores_on_test(first)).dropna().to_numpy()
+            differences = np.asarray((scores_on_test(second) - scores_on_test(first)).dropna(), np.float64)
             return judged_difference(*paired_interval(differences)) if len(differences) > 1 else None
     return None

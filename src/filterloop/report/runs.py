@@ -86,7 +86,7 @@ def print_diff(diff: RunDiff, *, as_json: bool) -> None:
     print()
     rows = [[name, *(_result_text(name, value) for value in pair)] for name, pair in diff.results.items()]
     _print_columns([["result", first, second], *rows], numbers_from=1)
-    lines = ["", f"They share {diff.shared_stages} stages."]
+    lines = ["", f"They share {diff.shared_stages} stage{'' if diff.shared_stages == 1 else 's'}."]
     if found := diff.diverges_at:
         lines[-1] += f" The first that differs is {found.stage}{':' if found.why else '.'}"
         lines += [f"  {change}" for change in found.why]

@@ -124,6 +124,16 @@ def test_diff_shows_settings_results_and_an_input_that_changed_under_the_same_se
     assert "The settings are the same." in command("diff", "one", "1")
 
 
+def test_diff_shows_no_secret_that_an_earlier_release_left_in_a_key(home):
+    for number, reward in enumerate([{"name": "iou"}, {"name": "mine", "options": {"api_key": "sk-made-up-here"}}]):
+        with publishing(home, "baseline", number, reward=[reward]) as folder:
+            record_run(home, str(number), stages=[finished(folder)])
+    for runs in (("0", "1"), ("1", "0")):
+        shown = command("diff", *runs)
+        assert "reward.options.api_key" in shown
+        assert "sk-made-up" not in shown
+
+
 def test_a_summary_of_an_earlier_release_has_no_name():
     summary = RunSummary.model_validate({"run": "1", "config": "smoke", "started": ""})
     assert (summary.name, summary.title) == (None, "1")
