@@ -22,9 +22,10 @@ from filterloop.cli.logs import logs
 from filterloop.cli.options import WANTS_TRACEBACK
 from filterloop.cli.prepare import prepare
 from filterloop.cli.report import report
+from filterloop.cli.rm import rm
 from filterloop.cli.rollouts import rollouts
 from filterloop.cli.run import align, resume, run
-from filterloop.cli.runs import status, stop, why
+from filterloop.cli.runs import diff, runs, status, stop, why
 from filterloop.cli.score import score
 from filterloop.cli.up import up
 from filterloop.errors import FilterloopError, explain
@@ -36,7 +37,7 @@ from filterloop.report.text import printable
 _COMMANDS = (
     *(init, schema, check, completion),
     *(run, align, resume, compare, evaluate, up),
-    *(status, logs, why, rollouts, report, stop, export, gc),
+    *(runs, status, logs, why, rollouts, diff, report, stop, export, rm, gc),
     *(inspect, prepare, grade, score, filter_),
 )
 _NOT_RESUMED = ("compare", "score")
@@ -126,7 +127,7 @@ def _unbreakable(stream: TextIO) -> TextIO:
 def main(context: click.Context) -> None:
     """Reinforcement learning in rounds, on the samples that are still worth training on.
 
-    CONFIG is a YAML file or the name of a recipe. RUN is a run's name, and defaults to the latest.
+    CONFIG is a YAML file or the name of a recipe. RUN is a run's name or id, and defaults to the latest.
     """
     if context.invoked_subcommand in _LONG_RUNNING:
         _outlive_closed_pipes()

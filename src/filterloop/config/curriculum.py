@@ -48,7 +48,7 @@ class ScoreConfig(RolloutPlan):
     """`fixed` uses the settings above; `adaptive` samples as training does, where in doubt. `auto`: by the policy."""
     budget: NonNegativeInt | None = None
     """The most rollouts that the adaptive plan makes in a round. Unset: a twentieth of those that training makes,
-    or none where [steering](adaptive.md#scoring) does without."""
+    or none where [steering](curriculum.md#adaptive-scoring) does without."""
 
 
 class SimilarConfig(Section):

@@ -144,7 +144,7 @@ def _latest_warnings(summary: RunSummary) -> list[str]:
 def _summary_lines(summary: RunSummary) -> list[str]:
     states = Counter(stage.state for stage in summary.stages)
     lines = [
-        f"Run {summary.run} {summary.state_text}: {states['computed']} stages computed, {states['cached']} cached."
+        f"Run {summary.title} {summary.state_text}: {states['computed']} stages computed, {states['cached']} cached."
     ]
     if summary.fork:
         lines.append(f"The rounds before round {summary.fork.round} are those of run {summary.fork.run}.")
