@@ -13,6 +13,7 @@ from filterloop.config.loading import load_config, save_config
 from filterloop.flows.deployed import deployed_flow
 from filterloop.records.checkpoints import Checkpoint, FitFolder
 from filterloop.runtime.comparisons import report_evaluation
+from filterloop.runtime.defaults import decide_by_model
 from filterloop.runtime.lifetime import open_run
 from filterloop.runtime.request import Request
 from filterloop.runtime.reward_models import find_verifier, process_verifier, with_evaluated_commits
@@ -50,6 +51,7 @@ def evaluate(
                 with naming(f"The suite {name}"):
                     game_suites[name] = find_game_suite(suite, run.home.downloads)
         arms, prm = _resolved_arms(run)
+        decide_by_model(run, *(one.checkpoint for one in arms))
         outcomes: dict[str, Outcomes] = {}
         for name, suite in suites.items():
             with naming(f"The suite {name}"):

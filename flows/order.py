@@ -10,6 +10,7 @@ from filterloop.curriculum.policies import needs_similarity
 from filterloop.errors import StopRequested
 from filterloop.flows.fork import inherit, save_state
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.runtime.defaults import decide_by_data, decide_by_model, without_automatic_validation
 from filterloop.runtime.executor import derived
 from filterloop.runtime.preflight import (
     after_preflight,
@@ -44,7 +45,9 @@ from filterloop.tasks.train import train
 
 
 def run_loop(run: Run, start: Checkpoint, has_round: Callable[[int, LoopState], bool] | None = None) -> None:
+    decide_by_model(run, start)
     data, fork = intake(run, start), run.record.summary.fork
+    decide_by_data(run, data.report)
     data = with_ptx(run, data) if needs_ptx(run.config) else data
     data = with_similarity(run, data) if needs_similarity(run.config) else data
     state, number = (inherit(run, data, fork), fork.round) if fork else (_before_training(run, data), 0)
@@ -86,6 +89,7 @@ def run_alignment(run: Run, start: Checkpoint) -> None:
     """Run SFT and train a reward model, as far as the config asks for them, and then run the loop."""
     settings, pairs = run.config.align, None
     assert settings
+    decide_by_model(run, start)
     derived(critic_for)(run.config, start, lambda message: None)  # A named critic that is unfit fails before SFT.
     if settings.preferences:
         run = run.with_pairs(pairs := preferences(run, start))
@@ -107,6 +111,8 @@ def run_alignment(run: Run, start: Checkpoint) -> None:
 
 
 def run_scoring(run: Run, start: Checkpoint) -> None:
+    decide_by_model(run, start)
+    run = run.seeing(without_automatic_validation(run.config))  # Every sample is to get its score.
     data = intake(run, start)
     upcoming = partial(scoring_stages, run.config, run.placer, data.start, data.report)
     inference = after_preflight(baseline, upcoming)(run, data)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
+from filterloop.config.defaults import DEPENDENT_DEFAULTS
 from filterloop.config.fields import FIELDS
 from filterloop.config.section import Section
 
@@ -27,6 +28,8 @@ _REPEATED = ("compute.intake.", "compute.train.", "compute.infer.")
 def _default(key: str, field: FieldInfo) -> str:
     if key in _FOR_A_LOOP:
         return "required, except to evaluate"
+    if key in DEPENDENT_DEFAULTS:
+        return "[depends](configuration.md#defaults)"
     if field.is_required():
         return "required"
     if isinstance(field.default, Section):

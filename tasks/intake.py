@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from filterloop.config.schema import Config
-from filterloop.config.task import DataConfig, HeldOut, Sources, is_generated
+from filterloop.config.task import DataConfig, ValidationSet, is_generated
 from filterloop.data.generated import generated_version
 from filterloop.data.io.sources import find_files
 from filterloop.media.cache import MediaCache
@@ -63,7 +63,7 @@ def describe_reading(
         digests = [run.digests.file(file) for file in run.data_files[source]]
         return digests[0] if len(digests) == 1 else digests
 
-    def content(spec: Sources | HeldOut | None) -> object:
+    def content(spec: ValidationSet | None) -> object:
         if not isinstance(spec, list):
             return spec
         return [[name, generated_version(name)] if is_generated(name) else digest(name) for name in spec]

@@ -17,7 +17,7 @@ from filterloop.report.text import printable
 @json_option
 @traceback_option
 def check(config: str, overrides: tuple[str, ...], trial: bool, gpus: str | None, as_json: bool) -> None:
-    """Check a config and its data, plan its memory, and show one prompt."""
+    """Check a config and its data, print the plan and its memory, and show one prompt."""
     check_config(config, list(overrides), trial=trial, gpus=gpus, as_json=as_json)
 
 

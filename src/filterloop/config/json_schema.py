@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
+from filterloop.config.defaults import DEPENDENT_DEFAULTS
 from filterloop.config.fields import FIELDS, marked, section_of
 from filterloop.config.schema import Config
 from filterloop.config.section import PER_ROUND, WHOLE_LOOP, Section
@@ -69,6 +70,8 @@ def json_schema() -> Schema:
         # Null is a heading whose settings are all commented out.
         types = ["object", "null", "string"] if takes_a_name else ["object", "null"]
         definitions[section.__name__].update(type=types, patternProperties=dict(_dotted(section)))
+    for block, name in (key.split(".") for key in DEPENDENT_DEFAULTS):
+        del definitions[type(FIELDS[block].default).__name__]["properties"][name]["default"]
     dotted = dict(_dotted(Config))
     definitions["Round"] = _round(root["properties"])
     root["properties"]["per_round"] = {

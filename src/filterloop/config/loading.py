@@ -12,11 +12,13 @@ from pydantic_core import ErrorDetails
 from filterloop import plugins
 from filterloop.config.align_defaults import with_implied, without_implied
 from filterloop.config.curriculum import RolloutPlan
-from filterloop.config.fields import FIELDS, general, is_block, is_text, marked, section_of
+from filterloop.config.defaults import with_defaults, without_undecided
+from filterloop.config.fields import FIELDS, general, is_block, is_text, marked
 from filterloop.config.paths import anchored
 from filterloop.config.schema import Config
 from filterloop.config.secrets import hide_secrets, may_hold_secrets, references_in
 from filterloop.config.section import PER_ROUND, WHOLE_LOOP
+from filterloop.config.suggestions import suggest
 from filterloop.config.task import ENVIRONMENT_REWARD, GYM, GYM_REWARD, DataConfig, as_list
 from filterloop.config.yaml_text import parse_yaml, yaml_text
 from filterloop.errors import BadInput, did_you_mean
@@ -63,6 +65,7 @@ def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[C
     if _asks_for_fixed_scoring(config):
         _assign(document, "score.plan", "fixed")
         config = validate(document, name)
+    config = with_defaults(config, document)
     for number in config.per_round:
         for_round(config, number)
     return config, {variable: secrets[variable] for variable in references_in(document) & secrets.keys()}
@@ -90,7 +93,7 @@ def split_secrets(overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 def save_config(config: Config, file: Path) -> None:
     """Write a config that `load_config` reads back the same from any directory."""
-    write_text(file, yaml_text(without_implied(config)))
+    write_text(file, yaml_text(without_undecided(config, without_implied(config))))
 
 
 def for_round(config: Config, number: int | None) -> Config:
@@ -273,7 +276,7 @@ def _missing_for_a_loop(document: dict[str, Any]) -> list[str]:
 def _explain(details: ErrorDetails) -> tuple[str, str]:
     names = [part for part in details["loc"] if isinstance(part, str)]
     if details["type"] == "extra_forbidden":
-        return ".".join(names), f"no such setting. {_suggest(names)}"
+        return ".".join(names), f"no such setting. {suggest(names, details['input'])}"
     while len(names) > 1 and general(".".join(names)).removesuffix(".NAME") not in FIELDS:
         names.pop()
     key = ".".join(names)
@@ -284,14 +287,3 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
     if details["type"] == "model_type":
         return key, f"should be a block of settings, not {details['input']!r}"
     return key, f"{details['msg'].removeprefix('Input ')}, not {details['input']!r}"
-
-
-def _suggest(names: list[str]) -> str:
-    *parents, name = names
-    if elsewhere := [key for key in FIELDS if key.rpartition(".")[2] == name]:
-        # These blocks repeat many of the loop's names.
-        for block in ("align", "evaluate"):
-            elsewhere = [key for key in elsewhere if key.startswith(f"{block}.") == (block in parents)] or elsewhere
-        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
-    section = section_of(FIELDS[general(".".join(parents)).removesuffix(".NAME")]) if parents else None
-    return did_you_mean(name, (section or Config).model_fields)

@@ -8,7 +8,7 @@ from typing import Any
 from filterloop import plugins
 from filterloop.config.fields import FIELDS, general
 from filterloop.config.section import HELD_OUT, HOOK, MODEL, PATH, PROGRAM, SOURCES, USER_CODE
-from filterloop.config.task import HELD_OUT_AS_TEXT, is_generated, is_url
+from filterloop.config.task import AUTO, HELD_OUT_AS_TEXT, is_generated, is_url
 from filterloop.config.training import NEW_CRITIC
 from filterloop.files import expand_home
 
@@ -28,6 +28,8 @@ def anchored(key: str, value: Any, folder: Path) -> Any:
         return _absolute(value, folder) if "/" in value else shutil.which(value) or value
     if HELD_OUT in marks and HELD_OUT_AS_TEXT.fullmatch(value):
         is_a_path = (folder / value).is_file()
+    elif value == AUTO and key.startswith("data.validation"):
+        is_a_path = (folder / value).exists()
     elif HELD_OUT in marks or SOURCES in marks:
         is_a_path = not is_url(value)
     elif MODEL in marks and (key, value) != ("train.ppo.critic", NEW_CRITIC):

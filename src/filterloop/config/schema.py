@@ -3,9 +3,10 @@
 `Config` is every spec at once, so the orchestrator hands it to any job. The job's file then holds only the spec.
 """
 
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
 
 from filterloop.config.align import AlignConfig
 from filterloop.config.compute import ComputeConfig
@@ -121,6 +122,18 @@ class _RunSettings(Section):
 
 
 class Config(IntakeSpec, TrainSpec, _RunSettings):
+    _undecided: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def undecided(self) -> frozenset[str]:
+        """The settings whose default a run has yet to decide, by its model or its data."""
+        return self._undecided
+
+    def leaving_undecided(self, keys: Iterable[str]) -> Self:
+        changed = self.model_copy()
+        changed._undecided = frozenset(keys)
+        return changed
+
     @property
     def only_evaluates(self) -> bool:
         """An evaluation's suites may bring their own data and rewards, which a loop cannot do without."""

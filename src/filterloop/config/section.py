@@ -38,7 +38,8 @@ class Section(BaseModel):
     def keyed(self) -> dict[str, Any]:
         """Return the settings that enter a cache key: all that are not marked UNKEYED.
 
-        Defaults are left out, so that adding a setting keeps old keys valid. A default must therefore never change.
+        Defaults are left out, so that adding a setting keeps old keys valid. A field's default must therefore never
+        change. To change what users get, see `defaults.py`.
         """
         values: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():

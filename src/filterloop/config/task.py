@@ -33,6 +33,8 @@ GYM_REWARD = "reasoning_gym"
 MODEL_REWARD = "model"
 ENVIRONMENT_REWARD = "environment"
 PYTHON_TOOL = "python"
+AUTO = "auto"
+"""As a validation set, this holds samples out if there are enough."""
 HELD_OUT_AS_TEXT = re.compile(r"[0-9]+|0?\.[0-9]+")
 PLACEHOLDER = re.compile(r"\{(prompt|row\.[^{}]+)\}")
 
@@ -41,6 +43,7 @@ _MAY_HOLD_A_SECRET = re.compile(r"://[^@]*:[^/@]*@|https?://[^/]*@|\?", re.IGNOR
 
 Sources = list[str]
 HeldOut = int | float
+ValidationSet = Sources | HeldOut | Literal["auto"]
 Role = Literal[
     "prompt",
     "answer",
@@ -116,16 +119,20 @@ def as_files_or_held_out(value: object) -> Sources | HeldOut | None:
 
 
 def _named_sets(value: object) -> object:
-    if isinstance(value, dict):
-        return {str(name): as_files_or_held_out(files) for name, files in value.items() if files is not None}
-    return {} if value is None else {"validation": as_files_or_held_out(value)}
+    sets = value if isinstance(value, dict) else {"validation": value}
+    return {
+        str(name): spec if spec == AUTO else as_files_or_held_out(spec)
+        for name, spec in sets.items()
+        if spec is not None
+    }
 
 
 class DataConfig(Section):
     train: Annotated[Sources, BeforeValidator(as_optional_files), UNKEYED, SOURCES] = Field([])
     """A file, folder, pattern, URL, `hf://datasets/…`, `reasoning-gym:TASK:N` or `generated:timeline:N`; or a list."""
-    validation: Annotated[dict[str, Sources | HeldOut], BeforeValidator(_named_sets), UNKEYED, HELD_OUT] = Field({})
-    """As `train`; or a count or share to hold out of `train`; or a mapping from set names to either."""
+    validation: Annotated[dict[str, ValidationSet], BeforeValidator(_named_sets), UNKEYED, HELD_OUT] = Field({})
+    """As `train`; a count or share to hold out of `train`; or a mapping from set names to either. `auto` holds out a
+    tenth, up to 500, of 200 samples or more. Null: no validation."""
     test: Annotated[Sources | HeldOut | None, BeforeValidator(as_files_or_held_out), UNKEYED, HELD_OUT] = None
     """As `train`, or a count or share to hold out of it. Only the test stage reads it."""
     limit: PositiveInt | None = None
@@ -172,7 +179,8 @@ class PromptConfig(Section):
     truncation: Literal["left", "right", "middle", "error"] | None = None
     """Instead of setting a longer prompt aside, cut its `left`, `right` or `middle`, or stop with an `error`."""
     max_completion_tokens: PositiveInt = 256
-    """Completions are cut off at this length. In an episode it counts all turns, and what tools answer."""
+    """Completions are cut off at this length. In an episode it counts all turns, and what tools answer. By default
+    1,024, or 4,096 with tools or a reasoning model, if the model's context has room."""
 
     @field_validator("template")
     @classmethod

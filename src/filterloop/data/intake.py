@@ -87,7 +87,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
         example, room_for_reset = _first_episode(config, codec, example, vet.longest)
     IntakeReport(
         train=counts["train", "train"],
-        validation={name: counts["validation", name] for name in config.data.validation},
+        validation={name: count for (split, name), count in counts.items() if split == "validation"},
         test=counts["test", "test"],
         set_aside=reader.set_aside,
         warnings=reader.warnings,

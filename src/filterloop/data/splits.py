@@ -6,7 +6,7 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from typing import IO, Any, Self
@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from filterloop import heartbeat
-from filterloop.config.task import HeldOut, Sources
+from filterloop.config.task import HeldOut, Sources, ValidationSet
 from filterloop.data.formats.fields import ID_KEYS, find_key
 from filterloop.data.reading import SampleReader
 from filterloop.data.source_rows import Origins
@@ -42,6 +42,8 @@ _SYSTEM_ROLES = ("system", "developer")
 _MOST_SYSTEM_MESSAGES = 8
 
 _ROWS_AT_ONCE = 256
+# Stored runs hold `auto` and not its count, so other numbers here would need another name than `auto`.
+_AUTO_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 20, 500
 
 
 def loose_hashes(sample: Sample) -> tuple[int, int]:
@@ -149,10 +151,11 @@ class SplitReader(SampleReader):
             return spools.enter_context(tempfile.TemporaryFile(prefix=".", suffix=".partial", dir=splits.folder))
 
         settings = self._settings
-        wanted = [("test", "test", settings.test)] if settings.test is not None else []
+        wanted: list[tuple[str, str, ValidationSet]] = [("test", "test", settings.test)] if settings.test else []
         wanted += [("validation", name, spec) for name, spec in settings.validation.items()]
         # With a hold-out the limit comes afterwards, so that it never changes which samples are held out.
-        holds_out = any(not isinstance(spec, list) for _, _, spec in wanted)
+        # `auto` is no reason to read beyond the limit, which is set for a quick try.
+        holds_out = any(isinstance(spec, int | float) for _, _, spec in wanted)
         origins = Origins()
         rows = origins.noting(self.samples_with_origins("train", "train", settings.train))
         train = self._read_set(
@@ -165,9 +168,12 @@ class SplitReader(SampleReader):
             if isinstance(spec, list):
                 limited = islice(self.samples(split, name, spec), settings.limit)
                 assigned[split].append(self._read_set(spool(), split, name, spec, limited))
+                continue
+            if isinstance(spec, str):
+                held_out, train = _hold_out_if_enough(train, min(total, settings.limit or total))
             else:
                 held_out, train = _hold_out(train, spec, total, split)
-                assigned[split].append(replace(held_out[: settings.limit], name=name))
+            assigned[split] += [replace(held_out[: settings.limit], name=name)] if held_out else []
         return assigned | {"train": [train[: settings.limit]]}
 
     def _read_set(
@@ -208,7 +214,7 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple
     groups = copy_groups(train.loose_hashes)
     lowest = np.full(groups.max() + 1, np.iinfo(np.int64).max)
     np.minimum.at(lowest, groups, train.prompt_hashes)
-    order, is_unseen = lowest[groups], ~np.isin(groups, groups[train.was_trained_on])
+    order, is_unseen = lowest[groups], _is_unseen(train, groups)
     if (unseen := int(is_unseen.sum())) < min(count, len(train)):
         raise BadInput(
             f"data.{split} holds out {count} samples, but the rounds that are kept have trained on all but {unseen}. "
@@ -218,6 +224,21 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple
     if is_held_out.all():
         raise BadInput(f"data.{split} holds out {count} samples, which leaves none of the {len(train)} for training.")
     return train[is_held_out], train[~is_held_out]
+
+
+def _hold_out_if_enough(train: SpooledSet, total: int) -> tuple[SpooledSet, SpooledSet]:
+    """Hold out nothing of few samples, of copies of a few prompts, or where a fork has trained on nearly all."""
+    unseen = int(_is_unseen(train, copy_groups(train.loose_hashes)).sum()) if train.was_trained_on.any() else total
+    if (count := min(int(_AUTO_SHARE * total), _MOST_HELD_OUT, unseen)) >= _FEWEST_HELD_OUT:
+        with suppress(BadInput):
+            held_out, rest = _hold_out(train, count, total, "validation")
+            if len(held_out) <= 2 * count:
+                return held_out, rest
+    return train[:0], train
+
+
+def _is_unseen(train: SpooledSet, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return ~np.isin(groups, groups[train.was_trained_on])
 
 
 class KnownPrompts:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any, get_args
 
+from filterloop.config.defaults import DEPENDENT_DEFAULTS
 from filterloop.config.fields import FIELDS
 from filterloop.config.loading import validate
 from filterloop.config.secrets import hide_secrets
@@ -56,11 +57,13 @@ def convert(system: System, words: Sequence[str]) -> Conversion:
         owned = [flag for flag in named if flag in values.read and _row_of(system, flag) is row]
         for key, value in found.items():
             # A default that is ours too would only lengthen the config.
-            if not row.flags or owned or value != FIELDS[key].default:
+            if not row.flags or owned or key in DEPENDENT_DEFAULTS or value != FIELDS[key].default:
                 origins[key] = list(map(system.spelled, owned))
                 settings[key] = _without_secrets(key, value, origins[key], values)
         for flag in values.read:
             (own if flag in owned else borrowed).setdefault(flag, []).extend(found)
+    if "data.validation" not in settings:  # The other system trains on every row.
+        settings["data.validation"], origins["data.validation"] = None, []
     outcomes = [_outcome(system, one, values, own.get(one.flag) or borrowed.get(one.flag)) for one in arguments]
     for flag in values.refused.keys() - named.keys():
         values.note(f"{system.spelled(flag)}: {values.refused[flag]}.")

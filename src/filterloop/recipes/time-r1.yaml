@@ -7,6 +7,7 @@ seed: 42
 
 data:
   train: dataset/timer1/annotations/train_2k5.json
+  validation: null # it has none, and trains on every row
   test: dataset/timer1/annotations/tvgbench.json
   media_root: . # where the rows' ./dataset/timer1/videos/... start
   # Time-R1 applies crops when it filters, but not when it trains or tests, and it crops again the clips that are

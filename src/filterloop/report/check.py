@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from filterloop.config.loading import for_round
 from filterloop.config.schema import Config
-from filterloop.curriculum.policies import policy_of
 from filterloop.devices import ACCELERATORS
 from filterloop.memory.cures import gib, part_title
 from filterloop.memory.plan import PARTS, MemoryPlan
 from filterloop.memory.vllm_budget import fixed_share
 from filterloop.memory.workloads import GIB
 from filterloop.records.checkpoints import TrialReport
-from filterloop.records.intake import IntakeReport
 from filterloop.records.stored import Record
+from filterloop.report.plan import Plan
 from filterloop.report.text import duration_text, size_text
 
 # A resume point is the trained weights and Adam's two moments, and two points are kept.
@@ -36,36 +35,19 @@ class Projection(Record):
         ]
 
 
-def project(config: Config, data: IntakeReport, trial: TrialReport) -> Projection:
+def project(config: Config, plan: Plan, trial: TrialReport) -> Projection:
     """Assume that inference generates rollouts as fast as training does."""
-    validation = sum(data.validation.values()) * config.select.rollouts
-    generated = validation if config.baseline.enabled else 0
-    if config.test.enabled:
-        generated += 2 * data.test * config.select.rollouts
-    if config.baseline.score_pool:
-        generated += policy_of(config).scoring.most_rollouts(data.train, data.train)
-    trained = copies = 0
-    pool = _pool_after_filter(config, data.train) if config.baseline.score_pool else data.train
-    for settings in (for_round(config, number) for number in range(config.rounds)):
-        train = settings.train
-        trained += train.groups_in_round(pool) * train.group_size
-        saves = len(train.saved_steps(pool))
-        copies += saves * (3 if train.carry.optimizer else 1)
-        scored = data.train if settings.score.over == "all" or policy_of(settings).has_posterior else pool
-        generated += validation * (1 + saves if train.checkpoint == "best" else 1)
-        generated += policy_of(settings).scoring.most_rollouts(pool, scored)
-        pool = _pool_after_filter(settings, scored)
-    seconds = (generated + trained) * trial.generation_seconds + trained * trial.update_seconds
+    copies = sum(
+        saves * (3 if for_round(config, number).train.carry.optimizer else 1)
+        for number, saves in enumerate(plan.checkpoints)
+    )
+    seconds = plan.rollouts.total * trial.generation_seconds + plan.rollouts.training * trial.update_seconds
     return Projection(
         peak_memory_bytes=trial.peak_memory_bytes,
         truncated_share=trial.truncated_share,
         projected_hours=seconds / 3600,
         projected_disk_bytes=(copies + _RESUME_COPIES) * trial.trained_bytes,
     )
-
-
-def _pool_after_filter(config: Config, scored: int) -> int:
-    return scored if config.filter.policy == "none" else min(scored, config.filter.max_samples or scored)
 
 
 def describe_plan(title: str, plan: MemoryPlan) -> Iterator[str]:

@@ -31,13 +31,18 @@ def test_check_shows_a_prompt_and_what_is_set_aside_and_stores_nothing(shell, ti
     )
     printed = shell("check", "mine.yaml").stdout
     assert "system: Be brief.\nuser: What is 2 + 2?\\x1b[2J End with ####.\nassistant:" in printed
+    assert "With too few samples to hold any out" in printed
+    assert "  completions    up to 512 tokens; the model's context is 2,048\n" in printed
     assert "1 set aside (first: sums.jsonl, row 2)" in printed
     assert sorted(file.name for file in shell.folder.iterdir()) == ["mine.yaml", "sums.jsonl"]
 
 
 def test_a_trial_measures_and_projects(shell, tiny_model):
     settings = [f"model={tiny_model}", "prompt.max_completion_tokens=3", "rounds=4"]
-    trial = shell("check", "smoke", "--trial", "--json", *(f"--set={item}" for item in settings)).json["trial"]
+    checked = shell("check", "smoke", "--trial", "--json", *(f"--set={item}" for item in settings)).json
+    plan, trial = checked["plan"], checked["trial"]
+    assert (plan["steps"], plan["learning_rate"], plan["max_completion_tokens"]) == ([6] * 4, 1e-4, 3)
+    assert plan["peak_memory_bytes"] == max(stage["peak_bytes"] for stage in checked["memory"])
     assert trial["truncated_share"] > 0.9, "this model's answers take four tokens"
     assert 1e8 < trial["peak_memory_bytes"] < 1e10
     assert trial["projected_hours"] > 0

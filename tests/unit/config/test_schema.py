@@ -84,6 +84,7 @@ def test_a_surviving_job_is_taken_over_if_its_spec_is_the_same(tmp_path):
 
 def test_what_an_evaluations_run_has_recorded_is_no_edit_of_its_file(tmp_path, capsys):
     recorded = {"reward": "format", "data.train": "generated:nothing:1", "evaluate.arms.other.prm": "ann/steps@abc"}
+    recorded["data.validation"] = {}  # as the release that recorded such data has saved it
     save_config(loaded(tmp_path, EVALUATION | recorded), tmp_path / "saved.yaml")
     loaded(tmp_path, EVALUATION)
     summary = RunSummary(run="a", config=str(tmp_path / "config.yaml"), started="")

@@ -233,3 +233,31 @@ def test_all_of_gsm8k_reads():
 
 def test_the_reward_that_stored_runs_of_the_alignment_demo_name_still_loads():
     assert callable(plugins.load("filterloop.data.word_lists:true_rule"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "limit", "counts"),
+    [
+        (numbered(199), None, (199, 0)),
+        (numbered(200), None, (180, 20)),
+        (numbered(5200), None, (4700, 500)),
+        (numbered(900), 16, (16, 0)),
+        (numbered(900), 300, (270, 30)),
+        ([{"prompt": f"question {number % 2}", "id": number} for number in range(300)], None, (300, 0)),
+        ([{"prompt": "question", "id": number} for number in range(300)], None, (300, 0)),
+    ],
+    ids=["few", "enough", "many", "small-limit", "limit", "two-prompts", "one-prompt"],
+)
+def test_auto_holds_out_a_tenth_where_that_is_enough_to_measure(tmp_path, rows, limit, counts):
+    splits, _ = read(train=write_jsonl(tmp_path / "rows", rows), validation="auto", limit=limit)
+    assert (len(splits["train"]), len(splits["validation"])) == counts
+
+
+@pytest.mark.parametrize(("untrained", "held_out"), [(100, 30), (25, 25), (19, 0)])
+def test_auto_holds_out_only_what_a_fork_has_not_trained_on(tmp_path, untrained, held_out):
+    file = write_jsonl(tmp_path / "rows", [row | {"id": f"row-{row['answer']}"} for row in numbered(300)])
+    reader = SplitReader(DataConfig(train=str(file), validation="auto"), check=lambda sample: None)
+    reader.trained_ids = {f"row-{number}" for number in range(untrained, 300)}
+    reader.write(splits := Splits(tmp_path / "splits"))
+    ids = {sample.id for sample in read_samples(splits.file("validation"))}
+    assert (len(ids), ids & reader.trained_ids) == (held_out, set())

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from filterloop.api.check.evaluation import describe_evaluation, evaluation_stages
+from filterloop.api.check.evaluation import describe_evaluation, evaluation_stages, with_evaluation_defaults
 from filterloop.api.check.preflight import require_runnable
 from filterloop.api.check.rehearsal import Rehearsal, ScratchJobs, folder_for_scratch
 from filterloop.config.align_defaults import trains_reward_model
@@ -19,6 +19,7 @@ from filterloop.config.schema import Config
 from filterloop.curriculum import outside
 from filterloop.curriculum.adaptive.similarity import Similarity
 from filterloop.curriculum.policies import policy_of
+from filterloop.data.prompts.model_limits import context_tokens
 from filterloop.errors import BadInput
 from filterloop.launch.placement import DescribedMachine, Placement, Placer
 from filterloop.media.models import family_of
@@ -27,6 +28,7 @@ from filterloop.memory.plan import MemoryPlan
 from filterloop.records.intake import IntakeReport
 from filterloop.report.check import describe_plan, project
 from filterloop.report.intake import describe_intake, describe_replies
+from filterloop.report.plan import Plan
 from filterloop.runtime.preflight import Findings, Upcoming, alignment_stages, examine, loop_stages
 from filterloop.runtime.reward_models import critic_for, describe_reward_models
 
@@ -61,6 +63,7 @@ def check(name: str, overrides: list[str], *, trial: bool, gpus: str | None = No
         if not config.only_evaluates:
             return _check_training(config, placer, jobs, f"{name} is ready to run{where}.", trial=trial)
         lines = list(describe_evaluation(config))
+        config = with_evaluation_defaults(config, jobs)
         of_memory, plans = _check_memory(evaluation_stages(config, placer, jobs), placer)
         fields = {"config": config.model_dump(mode="json"), "memory": plans}
         return Checked([*lines, *of_memory], fields, ["", f"{name} is ready for `filterloop evaluate`{where}."])
@@ -78,6 +81,7 @@ def _check_training(config: Config, placer: Placer, jobs: ScratchJobs, verdict: 
     if family_of(start.model):
         placer.require_media_libraries(config)
     found = Rehearsal(config, placer, jobs, start)
+    config = found.loop.config
     data, report, pairs, sft_rows = found.data, found.data.report, found.pairs, found.examples or found.pairs
     if report.train < config.filter.min_samples:
         raise BadInput(f"There are {report.train} training samples, fewer than filter.min_samples.")
@@ -103,17 +107,20 @@ def _check_training(config: Config, placer: Placer, jobs: ScratchJobs, verdict: 
     if data.similarity:
         lines.append(_describe_similarity(Similarity.read(data.similarity)))
     of_memory, plans = _check_memory(stages, placer)
+    peak = max((one["peak_bytes"] for one in plans), default=None)
+    plan = Plan.of(config, report, context_tokens(start.model), peak)
     ptx = data.ptx if first.train.mixes_in_ptx else None
-    projection = project(config, report, jobs.trial(first, start, data.splits, ptx)) if trial else None
+    projection = project(config, plan, jobs.trial(first, start, data.splits, ptx)) if trial else None
 
     runtimes = {"train": training.runtime.model_dump(), "infer": inference.runtime.model_dump()}
     fields = {"config": config.model_dump(mode="json"), "data": report.model_dump(), **runtimes}
+    fields |= {"plan": plan.model_dump()}
     fields |= {"pairs": pairs.report.model_dump()} if pairs else {}
     longest = "with what reset says, one may have" if report.room_for_reset else "the longest has"
     heading = f"The first prompt, as the model sees it ({longest} {report.longest_prompt_tokens} tokens):"
     example = ["", heading, report.example_prompt, "", *report.example_media]
     return Checked(
-        [*lines, *of_memory],
+        [*lines, "", *plan.describe(trains_outside=bool(first.train.outside.command)), *of_memory],
         fields | {"memory": plans, "trial": projection and projection.model_dump()},
         [*(projection.describe() if projection else ()), *example, verdict],
     )
@@ -160,7 +167,8 @@ def _describe_round(config: Config, report: IntakeReport, training: Placement, i
     if train.outside.command:
         lines[0] = outside.describe_round(config)
     if not report.validation:
-        lines.append("Without data.validation, the last round's checkpoint counts as the best.")
+        why = "With too few samples to hold any out" if config.data.validation else "Without data.validation"
+        lines.append(f"{why}, there is no baseline, and the last round's checkpoint counts as the best.")
     if config.filter.policy in ("random", "gaussian") and not config.filter.max_samples:
         lines.append(
             f"Without filter.max_samples, {config.filter.policy} has nothing to draw, and keeps all that it may."

@@ -9,11 +9,13 @@ from filterloop.api.check.rehearsal import ScratchJobs
 from filterloop.comparison.evaluation.catalogue import find_game_suite
 from filterloop.comparison.evaluation.feasibility import naming
 from filterloop.comparison.evaluation.results import differences
-from filterloop.config.evaluation import SuiteConfig
+from filterloop.config.defaults import decided
+from filterloop.config.evaluation import ArmConfig, SuiteConfig
 from filterloop.config.evaluation_views import suites_of, view_of, with_model
 from filterloop.config.schema import Config
 from filterloop.launch.placement import Placer
 from filterloop.records.checkpoints import Checkpoint
+from filterloop.runtime.defaults import model_defaults
 from filterloop.runtime.preflight import Upcoming, fitting_config, reward_model_folders
 from filterloop.runtime.reward_models import find_verifier
 from filterloop.store.home import Home
@@ -45,6 +47,17 @@ def describe_evaluation(config: Config) -> Iterator[str]:
         yield f"{title} differs from {baseline} in {', '.join(differences(arm, first, config)) or 'nothing'}."
 
 
+def with_evaluation_defaults(config: Config, jobs: ScratchJobs) -> Config:
+    assert config.evaluate
+    models = [_model_of(arm, config, jobs) for arm in config.evaluate.arms.values()]
+    return decided(config, model_defaults(config, models))
+
+
+def _model_of(arm: ArmConfig, config: Config, jobs: ScratchJobs) -> Checkpoint:
+    name = best_model_of(find_run(Home.locate(), arm.run)) if arm.run else arm.model
+    return jobs.starting_model(with_model(config, name), weights=False)
+
+
 def evaluation_stages(config: Config, placer: Placer, jobs: ScratchJobs) -> Iterator[Upcoming]:
     """Arms that load the same models in the same way count once."""
     if not config.evaluate:
@@ -55,8 +68,7 @@ def evaluation_stages(config: Config, placer: Placer, jobs: ScratchJobs) -> Iter
         trained_prm = jobs.starting_model(with_model(config, training.model), weights=False).model
         yield Upcoming("prm", own, placer.training(own), trained_prm, _prompt_tokens(config))
     for title, arm in config.evaluate.arms.items():
-        name = best_model_of(find_run(Home.locate(), arm.run)) if arm.run else arm.model
-        start, found = jobs.starting_model(with_model(config, name), weights=False), find_verifier(arm, config)
+        start, found = _model_of(arm, config, jobs), find_verifier(arm, config)
         verifier = found.checkpoint.model if found else trained_prm if arm.prm else None
         for suite in suites_of(config).values():
             for stage in _stages_of_an_arm(view_of(config, arm, suite), placer, start, verifier, suite):

@@ -109,6 +109,8 @@ class ScratchJobs:
 class Rehearsal(Executor):
     """The constructor goes through the flow, and keeps what each intake stage has made."""
 
+    loop: Run
+    """The run that the loop has, whose config holds every default that it has decided."""
     data: Data
     pairs: Splits | None = None
     examples: Splits | None = None
@@ -135,7 +137,7 @@ class Rehearsal(Executor):
                 return self.examples
             case "intake", None:
                 splits = self._jobs.intake(self._start, config, None, self.pairs)
-                self.data = Data(splits, splits.report, self._start)
+                self.loop, self.data = run, Data(splits, splits.report, self._start)
             case "examples", "ptx":
                 ptx = self._replies(config, config.train.ppo.ptx.as_data(config.data), "examples", PTX_FILES)
                 self.data = replace(self.data, ptx=ptx)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from transformers import AutoTokenizer
 
 from filterloop.config.task import PromptConfig
 from filterloop.data.prompts.chat_template import END_THINK, THINK, ChatTemplate, TurnFormat, detect_turn_format
+from filterloop.data.prompts.model_limits import context_tokens, read_json, text_config
 from filterloop.data.prompts.rendering import Renderer, reply_text
 from filterloop.errors import BadInput
 from filterloop.media.models import family_of
@@ -39,11 +40,9 @@ class PromptCodec:
         template = ChatTemplate(self.tokenizer, source, settings.chat_template_args)
         form = detect_turn_format(template) if has_template else TurnFormat()
         self.renderer = Renderer(settings, template if self.uses_template else None, form, vision)
-        config = _read_json(model / "config.json")
-        config = config | (config.get("text_config") or {})
-        self.context_tokens: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+        config, self.context_tokens = text_config(model), context_tokens(model)
         # Chat models often name their end-of-turn token in just one of these places.
-        generation = _read_json(model / "generation_config.json")
+        generation = read_json(model / "generation_config.json")
         ends = (self.tokenizer.eos_token_id, config.get("eos_token_id"), generation.get("eos_token_id"))
         self.end_tokens = {token for end in ends for token in _as_list(end)}
         # A base model's configs may name the end of a turn nowhere.
@@ -105,7 +104,7 @@ class PromptCodec:
         if self.vision:
             self.vision.processor.save_pretrained(folder)
         # A base model that has learnt to end its turns would otherwise run on past them in other programs.
-        generation = _read_json(file := folder / "generation_config.json")
+        generation = read_json(file := folder / "generation_config.json")
         known = _as_list(generation.get("eos_token_id"))
         if known and self.uses_template and (missing := [end for end in self.turn_end_tokens if end not in known]):
             file.write_text(json.dumps(generation | {"eos_token_id": known + missing}, indent=2))
@@ -171,7 +170,3 @@ def truncated_range(length: int, limit: int, side: str) -> range:
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:
     return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
