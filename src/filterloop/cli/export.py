@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from filterloop.cli.options import guard_option, json_option, traceback_option
+from filterloop.errors import BadInput
 from filterloop.report.text import printable, score_text
 
 
@@ -22,6 +23,15 @@ from filterloop.report.text import printable, score_text
     help="The pool for round N.  [default: the last kept]",
 )
 @click.option("--merge", is_flag=True, help="Fold a LoRA adapter into its base model.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32"]),
+    help="The weights' type.  [default: as stored, which is float32 after training]",
+)
+@click.option(
+    "--push-to-hub", metavar="OWNER/NAME", help="Also upload the model, with a card, to the Hugging Face Hub."
+)
+@click.option("--public", is_flag=True, help="Let that repository be public. Otherwise it is private.")
 @guard_option
 @json_option
 @traceback_option
@@ -38,10 +48,18 @@ def export_run(
     merge: bool,
     guard_formulas: bool,
     as_json: bool,
+    dtype: str | None = None,
+    push_to_hub: str | None = None,
+    public: bool = False,
 ) -> None:
+    from filterloop.api.export.model import ModelOptions
     from filterloop.api.export.run import export_results
+    from filterloop.api.export.upload import HubRepo
 
-    summary, model, pool = export_results(run, out, only, round_number, merge=merge, guard_formulas=guard_formulas)
+    if public and push_to_hub is None:
+        raise BadInput("--public is for an upload. Add --push-to-hub OWNER/NAME.")
+    options = ModelOptions(merge, dtype, None if push_to_hub is None else HubRepo(push_to_hub, public))
+    summary, model, pool = export_results(run, out, only, round_number, options, guard_formulas=guard_formulas)
     if as_json:
         print(json.dumps({"run": summary.run, "model": model and vars(model), "pool": pool and vars(pool)}, indent=1))
         return

@@ -19,7 +19,7 @@ from filterloop.errors import BadInput
 from filterloop.files import flush
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.jobs import JobFolder, MergeJob, RolloutJob, Runtime
+from filterloop.records.jobs import MergeJob, RolloutJob, Runtime
 
 T = TypeVar("T")
 Model = Any
@@ -218,12 +218,6 @@ def save_model(model: Model, codec: PromptCodec, folder: Path, **options: object
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def merge_adapter(job: MergeJob, folder: JobFolder) -> None:
-    """The worker's job of folding a LoRA adapter into its base model."""
-    # In bfloat16, much of what an adapter has learnt would be rounded away.
-    save_weights(load_merged(job, job.checkpoint, "float32"), job.output)
 
 
 def all_gather_object(value: T) -> list[T]:

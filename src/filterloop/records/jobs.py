@@ -76,6 +76,9 @@ class MergeJob(Document):
     config: WorkerSpec
     checkpoint: Checkpoint
     output: Path
+    merges: bool = True
+    dtype: str | None = None
+    """The type to save the weights in. Unset: float32."""
 
 
 class RolloutJob(Document):

@@ -40,9 +40,14 @@ def set_chat_template(target: Path, template: str) -> None:
 def name_base(adapter: Path, base: Path) -> str:
     """A model in Hugging Face's cache gets its name on the Hub, which holds on any machine. Return the name."""
     on_hub = _HUB_FOLDER.fullmatch(base.as_posix())
-    name = on_hub["name"].replace("--", "/") if on_hub else str(base)
+    name = hub_name(base) or str(base)
     set_base(adapter, name, revision=on_hub["commit"] if on_hub else None)
     return name
+
+
+def hub_name(folder: Path) -> str | None:
+    on_hub = _HUB_FOLDER.fullmatch(folder.as_posix())
+    return on_hub["name"].replace("--", "/") if on_hub else None
 
 
 def is_from_the_hub(folder: Path) -> bool:

@@ -27,7 +27,7 @@ _ENTRY_POINTS = {
     "outside": "training.outside.trainer:run",
     "model": "models.tiny:run",
     "shapes": "models.shapes:run",
-    "merge": "models.loading:merge_adapter",
+    "merge": "models.exporting:run",
 }
 # Any other job that runs a user's code has the surroundings of training.
 _PLACES: dict[str, Place] = {"intake": "intake", "similarity": "intake", "infer": "infer"}

@@ -12,6 +12,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, AutoTokenizer
 
 from built_models.vision_models import VISION_FAMILIES
@@ -185,6 +186,39 @@ def test_a_vision_models_adapter_is_merged_and_gets_its_processor(home, tmp_path
     assert processor.chat_template == TEMPLATE
 
 
+def types_in(folder):
+    return {weight.dtype for file in Path(folder).glob("*.safetensors") for weight in load_file(file).values()}
+
+
+@pytest.mark.lengthy
+def test_dtype_rounds_whole_weights_once_and_refuses_what_overflows(home, tmp_path, tiny_model):
+    record(home, "1", best=tiny_model)
+    model = export("--only", "model", "--dtype", "bfloat16")["model"]["path"]
+    weights = load_file(tiny_model / "model.safetensors")
+    loaded = language_model_class(Path(model)).from_pretrained(model)
+    assert types_in(model) == {loaded.dtype} == {torch.bfloat16}
+    assert all(torch.equal(loaded.state_dict()[name], weight.bfloat16()) for name, weight in weights.items())
+    assert {file.name for file in Path(model).iterdir()} == {file.name for file in tiny_model.iterdir()}
+
+    large = shutil.copytree(tiny_model, tmp_path / "large")
+    save_file({name: 1e6 * weight for name, weight in weights.items()}, large / "model.safetensors")
+    record(home, "2", best=large)
+    assert "too large for float16" in export("--only", "model", "--dtype", "float16", status=2)
+    assert not Path("export-2/model").exists()
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("options", [[], ["--merge"]])
+def test_dtype_applies_to_an_adapter_and_to_every_part_of_a_merged_model(home, tmp_path, vision_model, options):
+    base = vision_model("qwen2_5_vl")
+    record(home, best=with_adapter(base, tmp_path / "adapter"))
+    model = Path(export("--only", "model", "--dtype", "float16", *options)["model"]["path"])
+    assert types_in(model) == {torch.float16}
+    torch.testing.assert_close(logits(model, base), logits(tmp_path / "adapter", base), atol=5e-3, rtol=0)
+    if options:
+        assert {one.dtype for one in language_model_class(model).from_pretrained(model).parameters()} == {torch.float16}
+
+
 @pytest.mark.slow
 @pytest.mark.vllm
 @pytest.mark.parametrize("family", [None, "qwen2_5_vl"])
@@ -259,6 +293,8 @@ def test_a_finished_scoring_is_not_the_latest_run(home, tiny_model):
         (None, ["--only", "pool"], "no pool with samples"),
         ("/nowhere", [], "which are gone"),
         (None, ["--only", "pool", "--merge"], "leaves that one out"),
+        (None, ["--only", "pool", "--dtype", "bfloat16"], "leaves that one out"),
+        (None, ["--public"], "Add --push-to-hub"),
         (None, ["--out", "home/stages/mine"], "must not change"),
     ],
 )

@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from filterloop.api.export.model import ExportedModel, best_checkpoint, export_model
+from filterloop.api.export.model import ExportedModel, ModelOptions, best_checkpoint, export_model
 from filterloop.api.export.pool import ExportedPool, export_pool
 from filterloop.config.loading import load_config
 from filterloop.errors import BadInput
@@ -15,10 +15,19 @@ from filterloop.store.runs import find_run, latest_loop
 
 
 def export_results(
-    run: str | None, out: Path | None, only: str | None, round_number: int | None, *, merge: bool, guard_formulas: bool
+    run: str | None,
+    out: Path | None,
+    only: str | None,
+    round_number: int | None,
+    options: ModelOptions,
+    *,
+    guard_formulas: bool,
 ) -> tuple[RunSummary, ExportedModel | None, ExportedPool | None]:
-    if (only == "model" and round_number is not None) or (only == "pool" and merge):
-        raise BadInput("--round chooses a pool and --merge is for the model. --only leaves that one out.")
+    if (only == "model" and round_number is not None) or (only == "pool" and options != ModelOptions()):
+        raise BadInput(
+            "--round chooses a pool, and --merge, --dtype and --push-to-hub are for the model. "
+            "--only leaves that one out."
+        )
     home = open_home()
     chosen = find_run(home, run) if run else latest_loop(home)
     summary, folder = chosen.summary(), (out or Path(f"export-{chosen.name}")).absolute()
@@ -33,11 +42,12 @@ def export_results(
     model = pool = None
     try:
         with redirect_stdout(sys.stderr):
-            best = None if only == "pool" else best_checkpoint(home, summary, folder)  # before anything is written
+            # The model is checked before anything is written.
+            best = None if only == "pool" else best_checkpoint(home, summary, folder, options)
             if only != "model":
                 pool = export_pool(home, chosen, round_number, folder, guard_formulas=guard_formulas)
             if best:
-                model = export_model(home, summary, load_config(str(chosen.config)), best, folder, merge=merge)
+                model = export_model(home, summary, load_config(str(chosen.config)), best, folder, options)
     except OSError as error:
         if is_disk_full(error):
             raise
