@@ -199,6 +199,7 @@ def test_dtype_rounds_whole_weights_once_and_refuses_what_overflows(home, tmp_pa
     assert types_in(model) == {loaded.dtype} == {torch.bfloat16}
     assert all(torch.equal(loaded.state_dict()[name], weight.bfloat16()) for name, weight in weights.items())
     assert {file.name for file in Path(model).iterdir()} == {file.name for file in tiny_model.iterdir()}
+    assert len({file.stat().st_mode for file in Path(model).iterdir()}) == 1
 
     large = shutil.copytree(tiny_model, tmp_path / "large")
     save_file({name: 1e6 * weight for name, weight in weights.items()}, large / "model.safetensors")

@@ -67,6 +67,7 @@ def test_what_is_given_is_kept_even_if_it_is_null_or_the_earlier_default():
         (["prompt.max_tokens=1100"], {"context": 2048}, 948),
         (["prompt.max_tokens=9000"], {"context": 2048}, 512),
         ([], {"template": THINKS}, 4096),
+        ([], {"template": "<|channel|>analysis<|message|>"}, 4096),
         ([], {"template": THINKS, "context": 8192}, 2048),
         (["prompt.chat_template_args={enable_thinking: false}"], {"template": THINKS}, 1024),
         (["prompt.chat_template=plain"], {"template": THINKS}, 1024),

@@ -1,5 +1,6 @@
 """Exporting a run's best model."""
 
+import shutil
 import uuid
 from contextlib import closing
 from dataclasses import dataclass
@@ -131,3 +132,6 @@ def _rewrite_weights(home: Home, config: Config, checkpoint: Checkpoint, target:
     resources = Resources(config.train.python, stage=config.compute.of_stage("intake"))
     with closing(LocalLauncher(home.subfolder("links"))) as launcher:
         Worker("Rewriting the weights", job, folder, resources, launcher).wait()
+    # safetensors makes files that only their owner can read, unlike the rest of an export.
+    for file in target.glob("*.safetensors"):
+        shutil.copymode(next(target.glob("*config.json")), file)

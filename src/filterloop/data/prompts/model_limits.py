@@ -7,6 +7,8 @@ from typing import Any
 from filterloop.config.task import PromptConfig
 from filterloop.errors import BadInput
 
+_MARKS_OF_REASONING = ("<think>", "<|channel|>analysis")
+
 
 def context_tokens(model: Path) -> int | None:
     config = text_config(model)
@@ -25,7 +27,8 @@ def reasons_first(model: Path, prompt: PromptConfig) -> bool:
     file = model / "chat_template.jinja"
     template = prompt.chat_template or (file.read_text("utf-8", "replace") if file.is_file() else None)
     in_json = (read_json(model / name).get("chat_template") for name in ("chat_template.json", "tokenizer_config.json"))
-    return "<think>" in str(template or next(filter(None, in_json), ""))
+    text = str(template or next(filter(None, in_json), ""))
+    return any(mark in text for mark in _MARKS_OF_REASONING)
 
 
 def read_json(path: Path) -> dict[str, Any]:
