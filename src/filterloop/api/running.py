@@ -204,7 +204,8 @@ def mention_edited_config(run: RunFolder) -> None:
     summary = run.summary()
     with suppress(BadInput):
         recorded = without_revisions(load_config(str(run.config)))
-        edited = without_revisions(load_config(summary.config, summary.overrides))
+        edited = without_revisions(in_file := load_config(summary.config, summary.overrides))
+        edited |= {key: recorded[key] for key in in_file.undecided}
         # An evaluation may do without these, whatever its run has recorded for them.
         edited |= {key: recorded[key] for key in ("data.train", "reward") if not edited[key]}
         if keys := sorted(differing_keys(recorded, edited)):

@@ -160,9 +160,10 @@ class TrainConfig(Section):
     algorithm: Literal["grpo", "ppo"] = "grpo"
     """`grpo` compares a rollout with the others of its group, and `ppo` with what a critic expects."""
     epochs: PositiveInt | None = None
-    """Passes over the pool in a round; 1 if `steps` is unset too. Setting either unsets the other."""
+    """Passes over the pool in a round. Setting this or `steps` unsets the other."""
     steps: PositiveInt | None = None
-    """Steps in a round. A step samples one batch of groups and learns from it."""
+    """Steps in a round. A step samples one batch of groups and learns from it. By default an epoch, or 100 if that
+    is shorter."""
     prompts_per_step: PositiveInt = 8
     """Groups in a step, over all processes. An epoch's last step takes what is left."""
     prompts_per_update: PositiveInt | None = None
@@ -184,7 +185,7 @@ class TrainConfig(Section):
     max_completion_tokens: Annotated[PositiveInt | None, WHOLE_LOOP] = None
     """Replaces `prompt.max_completion_tokens` in training."""
     learning_rate: PositiveFloat = 1e-6
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. By default 1e-6, or 1e-5 with `lora`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
     weight_decay: NonNegativeFloat = 0.0

@@ -12,6 +12,7 @@ from prefect.runtime import flow_run
 
 from filterloop.comparison.evaluation.feasibility import require_evaluable
 from filterloop.config.align_defaults import require_its_command
+from filterloop.config.defaults import without_undecided
 from filterloop.config.loading import every_round, save_config
 from filterloop.curriculum.feasibility import require_feasible, require_scorable
 from filterloop.errors import FilterloopError, StopRequested, explain
@@ -150,7 +151,8 @@ def _start_tracking(run: Run) -> None:
     if summary.fork:
         tags["filterloop.fork"] = f"{summary.fork.run} from round {summary.fork.round}"
     title = f"{summary.name or summary.arm or 'loop'} {summary.run}"
-    run.record.update(mlflow_run=run.tracking.start(title, run.config.model_dump(mode="json"), tags))
+    settings = without_undecided(run.config, run.config.model_dump(mode="json"))
+    run.record.update(mlflow_run=run.tracking.start(title, settings, tags))
 
 
 def _close(record: RunRecord, run: Run | None) -> None:

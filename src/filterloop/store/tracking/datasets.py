@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from mlflow.entities import Dataset, DatasetInput, InputTag
 
-from filterloop.config.task import DataConfig, HeldOut, Sources, is_generated, is_url
+from filterloop.config.task import DataConfig, ValidationSet, is_generated, is_url
 from filterloop.privacy import without_credentials
 from filterloop.records.intake import Splits
 from filterloop.store.digests import Digests
@@ -21,7 +21,7 @@ def dataset_inputs(data: DataConfig, splits: Splits, digests: Digests) -> list[D
     """Each digest covers the samples that intake kept, so it also reflects limits and rows set aside."""
     report, inputs = splits.report, []
     counts = {"train": report.train, "validation": sum(report.validation.values()), "test": report.test}
-    specs: dict[str, list[Sources | HeldOut | None]] = {
+    specs: dict[str, list[ValidationSet | None]] = {
         "train": [data.train],
         "validation": list(data.validation.values()),
         "test": [data.test],

@@ -159,9 +159,13 @@ class Tracking:
     @explaining_faults()
     def start(self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str]) -> str:
         run_id: str = self.client.create_run(self._experiment, run_name=name, tags=dict(tags)).info.run_id
+        self.log_parameters(run_id, parameters)
+        return run_id
+
+    @explaining_faults()
+    def log_parameters(self, run_id: str, parameters: Mapping[str, Any]) -> None:
         flat = {_valid_name(key): _parameter_text(value) for key, value in flatten(masked(parameters))}
         self.client.log_batch(run_id, params=[Param(key, value) for key, value in flat.items()])
-        return run_id
 
     def start_stage(self, name: str, key: str, inputs: Mapping[str, Any], loop: str) -> str:
         return self.start(name, inputs, {_KEY_TAG: key, _PARENT_TAG: loop})
