@@ -1,8 +1,8 @@
 """What an engine is given, and what it gives back."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, Self
 
 from filterloop.records.media import PromptMedium
 from filterloop.records.rollouts import Sampling
@@ -45,6 +45,12 @@ class Completion:
     """An engine gives these if they may differ from the trainer's, which then corrects for that."""
     reported: Reported | None = None
     """If given, this is the completion, and `token_ids` are only our tokenizer's reading of its text."""
+    surprisal: float = field(default=0.0, compare=False)
+    """Minus the sum of the tokens' log-probabilities as they were sampled. Training estimates the entropy from it."""
+
+    @classmethod
+    def with_logprobs(cls, token_ids: list[int], logprobs: list[float]) -> Self:
+        return cls(token_ids, logprobs, surprisal=-sum(logprobs))
 
 
 class Engine(Protocol):

@@ -24,6 +24,8 @@ class Trajectory:
     """The engine's log-probabilities, if they may differ from the trainer's. The loss then corrects for that."""
     mask: list[bool] | None = None
     """Which tokens the policy sampled, and so enter the loss. None stands for all, as in a single turn."""
+    surprisal: float = field(default=0.0, compare=False)
+    """Minus the sum of the sampled tokens' log-probabilities, as the engine drew them."""
 
     def __post_init__(self) -> None:
         if any(values is not None and len(values) != len(self.token_ids) for values in (self.logprobs, self.mask)):

@@ -78,6 +78,7 @@ class _Tokens:
     mask: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     has_logprobs: bool = False
+    surprisal: float = 0.0
 
     def append(self, ids: list[int], logprobs: list[float] | None = None, *, is_sampled: bool) -> None:
         self.ids += ids
@@ -87,7 +88,7 @@ class _Tokens:
 
     def trajectory(self, after: list[int]) -> Trajectory:
         logprobs = [0.0] * len(after) + self.logprobs if self.has_logprobs else None
-        return Trajectory(after + self.ids, logprobs, [False] * len(after) + self.mask)
+        return Trajectory(after + self.ids, logprobs, [False] * len(after) + self.mask, self.surprisal)
 
 
 class _Episode:
@@ -186,6 +187,7 @@ class _Episode:
     def _take_turn(self, completion: Completion, report: Reported, attempt: Attempt) -> Episode[bool]:
         """Note the policy's turn, and get what answers it. Return whether the episode goes on."""
         self._tokens.append(completion.token_ids, completion.logprobs, is_sampled=True)
+        self._tokens.surprisal += completion.surprisal
         self._turns, self._sampled, self.error = self._turns + 1, self._sampled + report.tokens, report.error
         message, malformed = self._read(completion, report, attempt)
         self._messages.append(message)

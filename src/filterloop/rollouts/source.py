@@ -143,7 +143,7 @@ def _single_turn(request: GroupRequest) -> Episode[UngradedGroup]:
     outcomes = [
         Outcome(
             attempt,
-            Trajectory(done.token_ids, done.logprobs),
+            Trajectory(done.token_ids, done.logprobs, surprisal=done.surprisal),
             said.finish_reason,
             prompt_tokens,
             said.tokens,

@@ -116,6 +116,8 @@ class Learner(ABC):
             for name, norm in update_norms.items():
                 norms[name].append(norm)
         total: defaultdict[str, float] = defaultdict(float)
+        sampled = [trajectory for group in groups for trajectory in group.trajectories]
+        sums += [{"surprisal": one.surprisal, "sampled_tokens": one.sampled_tokens} for one in sampled]
         sums.append({"skipped_groups": skipped})
         for share in self._ranks.all_gather([sums]):
             for name, value in (item for part in share for item in part.items()):
@@ -128,6 +130,8 @@ class Learner(ABC):
             **{name: sum(each) / len(each) for name, each in norms.items()},
             "skipped_groups": total["skipped_groups"],
             "trained_tokens": total["computed_tokens"],
+            # This estimate needs no pass, so it covers skipped groups. An entropy bonus replaces it by the exact mean.
+            **({"entropy": total["surprisal"] / total["sampled_tokens"]} if total["sampled_tokens"] else {}),
             **{name: total[name] / total["tokens"] for name in self._token_means if name in total},
         }
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
+from statistics import fmean, stdev
 from threading import Thread
 from typing import Any
 
@@ -177,6 +177,8 @@ def _rollout_metrics(rollouts: list[Rollout]) -> dict[str, float]:
             columns.setdefault(f"logged/{name}", []).append(value)
     known = {name: [value for value in values if value is not None] for name, values in columns.items()}
     means = {name: fmean(values) for name, values in known.items() if values}
+    if len(known["reward"]) > 1:
+        means["reward_std"] = stdev(known["reward"])
     return means | {"generated_tokens": sum(rollout.completion_tokens for rollout in rollouts)}
 
 

@@ -4,8 +4,10 @@ The decoding loop is ours because `generate` draws a whole batch from one random
 completion, and takes whatever it is not told from the checkpoint's generation config.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import islice
 from typing import NamedTuple
@@ -34,7 +36,6 @@ _BATCHES_SORTED_TOGETHER = 4
 _REPLAYS_BETWEEN_READS = 8
 # With no more rows than this, a step on a GPU takes as long as reading the weights does.
 _ROWS_THAT_COST_NOTHING = 8
-_NOT_A_NUMBER = -1
 
 
 class _Row(NamedTuple):
@@ -42,6 +43,12 @@ class _Row(NamedTuple):
     """An index into the batch."""
     seed: int
     max_tokens: int
+
+
+@dataclass
+class _Growing:
+    tokens: list[int] = field(default_factory=list)
+    surprisal: float = 0.0
 
 
 def batches(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
@@ -95,13 +102,13 @@ class TransformersEngine:
         # Only the plain decoder pads.
         for batch in batches(by_length(requests, size) if self.why_not_shared else requests, size):
             rows = [_Row(index, seed, one.sampling.max_tokens) for index, one in enumerate(batch) for seed in one.seeds]
-            completions: list[list[int]] = []
+            completions: list[Completion] = []
             with torch.no_grad(), _weights_in(self._job.runtime.dtype, self._model), autocast(self._job.runtime):
                 decoder = self._decoder(batch)
                 for start in range(0, len(rows), size):
                     completions += self._decode(decoder, rows[start : start + size], batch[0].sampling)
                 del decoder
-            in_order = map(Completion, completions)
+            in_order = iter(completions)
             for request in batch:
                 yield request.id, list(islice(in_order, len(request.seeds)))
 
@@ -131,25 +138,26 @@ class TransformersEngine:
         if self.why_not_shared:
             print(f"Each completion is decoded from its own copy of the prompt, because {self.why_not_shared}.")
 
-    def _decode(self, decoder: Decoder, rows: list[_Row], sampling: Sampling) -> list[list[int]]:
+    def _decode(self, decoder: Decoder, rows: list[_Row], sampling: Sampling) -> list[Completion]:
         """Return one completion for each row."""
         limits = [row.max_tokens for row in rows]
         longest = max(limits)
         logits = decoder.start([row.request for row in rows], longest)
         streams = np.stack([np.random.default_rng(row.seed).random(longest) for row in rows])
         uniforms = torch.from_numpy(streams).to(logits.device)
-        completions: list[list[int]] = [[] for _ in rows]
-        growing: list[list[int] | None] = list(completions)
-        unread: list[Tensor] = []
+        completions = [_Growing() for _ in rows]
+        growing: list[_Growing | None] = list(completions)
+        unread: list[tuple[Tensor, Tensor]] = []
         for step in range(longest):
             heartbeat.beat()
             tokens, logp = draw_tokens(
                 logits, uniforms[:, step], temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p
             )
-            unread.append(tokens.masked_fill(logp.isnan(), _NOT_A_NUMBER))
+            unread.append((tokens, logp))
             is_last = step + 1 == longest
             if is_last or not decoder.is_replayed or len(unread) == _REPLAYS_BETWEEN_READS:
-                growing = list(map(self._extend, growing, torch.stack(unread, 1).tolist(), limits))
+                drawn, logprobs = (torch.stack(columns, 1).tolist() for columns in zip(*unread, strict=True))
+                growing = list(map(self._extend, growing, drawn, logprobs, limits))
                 unread = []
                 going = [row for row, completion in enumerate(growing) if completion]
                 if is_last or not going:
@@ -159,19 +167,22 @@ class TransformersEngine:
                     growing, tokens, uniforms = [growing[row] for row in going], tokens[going], uniforms[going]
                     limits = [limits[row] for row in going]
             logits = decoder.step(tokens)
-        return completions
+        return [Completion(one.tokens, surprisal=one.surprisal) for one in completions]
 
-    def _extend(self, completion: list[int] | None, tokens: list[int], limit: int) -> list[int] | None:
+    def _extend(
+        self, completion: _Growing | None, tokens: list[int], logprobs: list[float], limit: int
+    ) -> _Growing | None:
         """Append the tokens and return the completion, or None once it has ended."""
         if completion is None:
             return None
-        for token in tokens:
-            if token == _NOT_A_NUMBER:
+        for token, logp in zip(tokens, logprobs, strict=True):
+            if math.isnan(logp):
                 raise StageFailed(
                     "The model's output is not a number. If training diverged, lower train.learning_rate."
                 )
-            completion.append(token)
-            if len(completion) == limit or self._codec.has_ended(completion):
+            completion.tokens.append(token)
+            completion.surprisal -= logp
+            if len(completion.tokens) == limit or self._codec.has_ended(completion.tokens):
                 return None
         return completion
 

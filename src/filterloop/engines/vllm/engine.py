@@ -145,7 +145,8 @@ def _completion(output: Any) -> Completion:
     tokens = list(output.token_ids)
     if output.logprobs is None:
         return Completion(tokens)
-    return Completion(tokens, [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)])
+    logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
+    return Completion.with_logprobs(tokens, logprobs)
 
 
 def _known_arguments() -> set[str]:

@@ -85,7 +85,8 @@ class VllmServerEngine:
             raise RetryableError(f"{self.client.url} gave up on a completion: {choice['finish_reason']}.")
         if {span["version"] for span in choice.get("weight_versions") or ()} != {self.weights_label}:
             raise self._lost_the_weights()
-        return Completion(choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]])
+        logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        return Completion.with_logprobs(choice["token_ids"], logprobs)
 
     def _lost_the_weights(self) -> RetryableError:
         return RetryableError(
