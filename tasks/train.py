@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from filterloop.curriculum.evaluation import paired_scores
@@ -14,7 +13,7 @@ from filterloop.records.events import Event
 from filterloop.records.jobs import TrainJob
 from filterloop.records.ledger import History
 from filterloop.records.samples import read_ids, read_samples, write_pool
-from filterloop.report.text import score_text
+from filterloop.report.progress import step_text, validation_text
 from filterloop.runtime.curves import Curve
 from filterloop.runtime.keys import rollout_inputs
 from filterloop.runtime.reward_models import critic_for
@@ -40,7 +39,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
     notices: list[str] = []
     critic = critic_for(config, start, notices.append)
     ptx = data.ptx if settings.mixes_in_ptx else None
-    validation = data.splits.file("validation") if settings.checkpoint == "best" else None
+    validation = data.splits.file("validation") if settings.eval_steps or settings.checkpoint == "best" else None
     is_sorted, policy = settings.order == "easiest-first", policy_of(config)
     history = History(similarity=data.similarity, evidence=pool.evidence, first_step=start.steps, step=start.steps)
 
@@ -52,7 +51,7 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         return folder / "pool.parquet"
 
     curve = Curve(run)
-    relay = partial(_relay, run, curve, StepWatch(run, pool))
+    relay = _Relay(run, curve, pool).see
     if settings.outside.command:
         outside = describe_outside_training(run, data, start, pool, ordered_pool, relay)
         return curve.completed_by(_needing_weights(run, start, outside))
@@ -118,6 +117,8 @@ def train(run: Run, data: Data, start: Checkpoint, pool: Pool) -> Stage[Checkpoi
         "steps_before": start.steps if settings.carry.schedule else 0,
         "validation": {"samples": digests.file(validation), **config.select.sampling_inputs()} if validation else None,
     }
+    if settings.eval_steps:
+        inputs["validated"] = {"steps": settings.validated_steps(pool.size), "sets": config.select.sets}
     if critic:
         inputs["critic"] = digests.weights(critic)
     if ptx:
@@ -150,13 +151,28 @@ def _mend_bases(adapters: Iterable[Path], base: Path) -> None:
             set_base(adapter, base)
 
 
-def _relay(run: Run, curve: Curve, watch: StepWatch, workspace: Workspace, event: Event) -> None:
-    if event.kind == "notice":
-        run.display.say(event.message)
-    elif event.kind == "progress":
-        curve.follow(workspace, event)
-        watch.see(event)
-        run.display.advance(event.done, event.total, "steps", f", score {score_text(event.metrics.get('score'))}")
+class _Relay:
+    """Passes the trainer's events on to the curves, the warnings and the terminal."""
+
+    def __init__(self, run: Run, curve: Curve, pool: Pool) -> None:
+        self._run = run
+        self._curve = curve
+        self._watch = StepWatch(run, pool)
+        self._last_validated = 0
+
+    def see(self, workspace: Workspace, event: Event) -> None:
+        display = self._run.display
+        if event.kind == "notice":
+            display.say(event.message)
+        elif event.kind == "progress":
+            self._curve.follow(workspace, event)
+            self._watch.see(event)
+            display.advance(event.done, event.total, "steps", step_text(event.metrics))
+            # A worker that continues another's training reports the earlier steps again.
+            if "validation" in event.metrics and event.done > self._last_validated:
+                self._last_validated = event.done
+                step = f"Round {self._run.round}, step {event.done} of {event.total}"
+                display.say(f"{step}: {validation_text(event.metrics)}.")
 
 
 def _candidate_step(run: Run, output: TrainFolder) -> int:

@@ -1,7 +1,9 @@
 """Whole loops, as MLflow, TensorBoard and Weights & Biases see them."""
 
 import json
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,20 @@ def test_the_loops_curve_is_its_rounds_end_to_end(warm_shell, smoke):
     scores = [smoke.json["baseline"], *(row["validation"] for row in smoke.json["rounds"])]
     assert in_mlflow(home, loop, "eval/score") == list(zip([0, len(first), len(first + second)], scores, strict=True))
     assert "Warning" not in smoke.stderr
+
+
+def test_validation_within_a_round_is_shown_and_changes_nothing(warm_shell, smoke):
+    settings = ["rounds=1", "test.enabled=false", "train.eval_steps=3", "select={rollouts: 2, temperature: 0.5}"]
+    result = warm_shell.run("smoke", *settings)
+    [row], curve = result.json["rounds"], partial(in_mlflow, warm_shell.home, result.json["mlflow_run"])
+    assert weights_of(row["path"]) == weights_of(smoke.json["rounds"][0]["path"])
+    scores, passes = dict(curve("train/validation")), dict(curve("train/validation/pass_at_2"))
+    assert [*scores] == [*passes] == [3, 6]
+    shown = re.findall(r"Round 0, step (\d) of 6: validation (\S+), pass@1 \S+, pass@2 (\S+)\.", result.stderr)
+    assert shown == [(str(step), f"{scores[step]:.3f}", f"{passes[step]:.3f}") for step in scores]
+    assert (scores[6], [(0, passes[6])]) == (row["validation"], curve("validation/pass_at_2"))
+    assert len(curve("train/entropy")) == len(curve("train/reward_std")) == 6
+    assert re.search(r"two events( +\d\.\d{3}){2}", warm_shell("status").stdout)
 
 
 def test_a_cached_run_has_the_same_curve_in_every_tracker_and_asks_no_server(tracked, smoke, again):

@@ -108,7 +108,8 @@ def run_worker(job, folder, resources=None, launcher=None):
         Worker("The worker", job, JobFolder(folder / "job"), resources or Resources(), launcher or own).wait(
             events.append
         )
-    return [event.metrics for event in events if event.kind == "progress"]
+    # A step is reported again with its validation.
+    return [*{event.done: event.metrics for event in events if event.kind == "progress"}.values()]
 
 
 def infer(folder, model, launcher, *overrides, python=None, device="cpu", max_tokens=8, **changes):

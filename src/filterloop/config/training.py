@@ -201,6 +201,8 @@ class TrainConfig(Section):
     carry: Annotated[CarryConfig, WHOLE_LOOP] = CarryConfig()
     save_steps: PositiveInt | None = None
     """Save a checkpoint every this many steps, and at the end. Unset: after each of `epochs`, or after all `steps`."""
+    eval_steps: PositiveInt | None = None
+    """[Validate](training.md#validation) every this many steps of a round. It changes no weight and no choice."""
     checkpoint: Annotated[Literal["earliest", "latest", "best"], UNKEYED] = "latest"
     """Which checkpoint is the round's candidate. `best` scores each of them on validation."""
     engine: Annotated[Literal["auto", "vllm", "vllm-server", "transformers"], UNKEYED] = "auto"
@@ -277,3 +279,9 @@ class TrainConfig(Section):
         last = self.steps_in_round(pool_size)
         interval = self.save_steps or self.steps or self.steps_per_epoch(pool_size)
         return [*range(interval, last, interval), last]
+
+    def validated_steps(self, pool_size: int) -> list[int]:
+        """Return the steps after which the trainer itself validates."""
+        last, interval = self.steps_in_round(pool_size), self.eval_steps
+        periodic = range(interval, last + 1, interval) if interval else ()
+        return sorted({*periodic, *(self.saved_steps(pool_size) if self.checkpoint == "best" else ())})

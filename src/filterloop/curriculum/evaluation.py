@@ -1,5 +1,6 @@
-"""A model's score from its rollouts on held-out samples, and the metrics of episodes and temporal grounding."""
+"""A model's score from its rollouts on held-out samples, with pass@k and the metrics of episodes and grounding."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -7,8 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from filterloop.config.schema import Config
+from filterloop.config.schema import RolloutSpec
 from filterloop.config.task import RewardPart
+from filterloop.kernels.pass_rates import pass_rates
 from filterloop.records.rollouts import EPISODE_COUNTS
 from filterloop.records.samples import read_samples
 from filterloop.records.stored import read_batches, read_table
@@ -50,12 +52,23 @@ def overall_score(sets: Mapping[str, float | None], deciding_sets: Sequence[str]
     return round(fmean(known), 12) if known and len(known) == len(deciding) else None
 
 
-def measure(rollouts_file: Path, samples_file: Path, config: Config) -> Evaluation:
-    """Return the result of `evaluate`, with the task's own metrics added."""
+def measure(
+    rollouts_file: Path, samples_file: Path, config: RolloutSpec, deciding_sets: Sequence[str] | None = None
+) -> Evaluation:
+    """Return the result of `evaluate`, with pass@k and the task's own metrics added."""
     metrics = span_metrics(rollouts_file, samples_file, config.reward)
-    for name, figures in episode_metrics(rollouts_file).items():
+    for name, figures in (*episode_metrics(rollouts_file).items(), *pass_metrics(rollouts_file).items()):
         metrics[name] = metrics.get(name, {}) | figures
-    return evaluate(rollouts_file).model_copy(update={"task_metrics": metrics})
+    return evaluate(rollouts_file, deciding_sets).model_copy(update={"task_metrics": metrics})
+
+
+def pass_metrics(rollouts_file: Path) -> Metrics:
+    """Return pass@k of each set with several rollouts of a sample. Like its score, it leaves out ungraded samples."""
+    scores: defaultdict[str, defaultdict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
+    for row in read_table(rollouts_file, ["set", "sample_id", "score"]).to_pylist():
+        scores[row["set"]][row["sample_id"]].append(row["score"])
+    graded = {name: [own for own in samples.values() if set(own) != {None}] for name, samples in scores.items()}
+    return {name: pass_rates(samples) for name, samples in graded.items() if min(map(len, samples), default=0) > 1}
 
 
 def episode_metrics(rollouts_file: Path) -> Metrics:

@@ -97,6 +97,8 @@ def _check_round(config: Config) -> None:
         require_usable(config)
     if config.train.checkpoint == "best" and not config.data.validation:
         raise BadInput("train.checkpoint: `best` needs data.validation to compare checkpoints on.")
+    if config.train.eval_steps and not config.data.validation:
+        raise BadInput("train.eval_steps needs data.validation. Give it, or unset train.eval_steps.")
     if config.train.top_k == 1:
         raise BadInput("train.top_k: at 1 all rollouts of a group are the same, and teach nothing.")
     if config.train.engine == "vllm-server" and not config.train.server.url:

@@ -7,9 +7,11 @@ while a round trains, and from its rollouts afterwards.
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import sqrt
+from functools import partial
+from itertools import islice
+from math import inf, sqrt
 from pathlib import Path
-from statistics import fmean, variance
+from statistics import fmean, median, variance
 
 import pandas as pd
 import pyarrow as pa
@@ -20,7 +22,7 @@ from filterloop.config.training import TrainConfig
 from filterloop.curriculum.rules import describe_dropped
 from filterloop.privacy import redact
 from filterloop.records.checkpoints import TrainFolder
-from filterloop.records.events import reported_steps
+from filterloop.records.events import Steps, reported_steps
 from filterloop.records.rollouts import EPISODE_COUNTS, ROLLOUT_SCHEMA
 from filterloop.records.samples import message_text
 from filterloop.records.stored import read_batches, read_table
@@ -40,6 +42,11 @@ _SMALLEST_POOL_SHARE = 0.1
 _SMALLEST_FALL = 0.02
 _STANDARD_ERRORS = 2
 _NEARLY_GUESSING = 0.95
+_COLLAPSED_ENTROPY_SHARE = 0.1
+_NEARLY_SOLVED = 0.8
+_MOST_EQUAL_WITHOUT_ENTROPY = 0.5
+_NATS_OF_ONE_COMPLETION = 0.1
+FEWEST_STEPS = 3
 RECENT_STEPS = 20
 _COLUMNS = ["sample_id", "step", "finish_reason", "reward", "score", "error", *EPISODE_COUNTS]
 _LONGEST_ERROR = 200
@@ -72,10 +79,7 @@ class Tally:
 
 
 def tally_steps(steps: Sequence[Mapping[str, float]], settings: TrainConfig, pool_size: int, where: str) -> Tally:
-    def mean(name: str) -> float | None:
-        values = [value for step in steps if (value := step.get(name, step.get(_IN_TRL.get(name, "")))) is not None]
-        return fmean(values) if values else None
-
+    mean = partial(_mean, steps)
     groups = settings.groups_in(len(steps), pool_size)
     rollouts = groups * settings.group_size
     return Tally(
@@ -90,6 +94,11 @@ def tally_steps(steps: Sequence[Mapping[str, float]], settings: TrainConfig, poo
         tool_calls=round((mean("tool_calls") or 0) * rollouts),
         failed_calls=round((mean("failed_calls") or 0) * rollouts),
     )
+
+
+def _mean(steps: Sequence[Mapping[str, float]], name: str) -> float | None:
+    values = [value for step in steps if (value := step.get(name, step.get(_IN_TRL.get(name, "")))) is not None]
+    return fmean(values) if values else None
 
 
 def read_outcomes(files: Iterable[Path]) -> pd.DataFrame:
@@ -292,6 +301,43 @@ def destroyed(round_number: int, loss_over_guessing: tuple[float, float] | None,
     )
 
 
+def starting_entropy(steps: Iterable[Mapping[str, float]]) -> float | None:
+    first = [*islice((step["entropy"] for step in steps if "entropy" in step), FEWEST_STEPS)]
+    return fmean(first) if first else None
+
+
+def collapsed_entropy(round_number: int, steps: Steps, earlier: float | None, config: Config) -> str | None:
+    """Warn if the policy has stopped exploring before it has solved the task.
+
+    `steps` are the round's so far, and `earlier` is the entropy with which the rounds before it began.
+    A policy that learns loses its entropy too, and under steering its training score stays level. But its groups
+    still differ where it is not yet right.
+    """
+    numbers = [number for number, step in steps.items() if "entropy" in step and "score" in step]
+    numbers = numbers[len(numbers) // 2 :][-RECENT_STEPS:]
+    if len(numbers) < FEWEST_STEPS or not (at_start := earlier or starting_entropy(steps.values())):
+        return None
+    recent = [steps[number] for number in numbers]
+    # One unlikely token makes a collapsed policy's estimate jump, so the mean would hide a collapse.
+    entropy, scores = median(step["entropy"] for step in recent), [step["score"] for step in recent]
+    if entropy >= _COLLAPSED_ENTROPY_SHARE * at_start or fmean(scores) >= _NEARLY_SOLVED or _has_risen(scores):
+        return None
+    groups = len(recent) * config.train.prompts_per_step
+    are_equal = _is_clearly_over(
+        round((_mean(recent, "equal_groups") or 0) * groups), groups, _MOST_EQUAL_WITHOUT_ENTROPY
+    )
+    # A noisy reward differs even between copies of one completion, and PPO may have no groups.
+    are_copies = entropy * (_mean(recent, "completion_tokens") or inf) < _NATS_OF_ONE_COMPLETION
+    if not (are_equal or are_copies):
+        return None
+    return (
+        f"Entropy has collapsed: it fell from {at_start:.3f} to {entropy:.3f} nats a token in round {round_number}'s "
+        f"steps {numbers[0]} to {numbers[-1]}, where the score stays at {fmean(scores):.2f}. The model has stopped "
+        f"exploring. Lower train.learning_rate ({config.train.learning_rate:g}), or raise "
+        f"train.loss.entropy_weight or {_kl_setting(config)}."
+    )
+
+
 def ungraded(tally: Tally) -> str | None:
     if tally.ungraded < _FEWEST_UNGRADED or not _is_clearly_over(tally.ungraded, tally.rollouts, _MOST_UNGRADED):
         return None
@@ -337,19 +383,32 @@ def reward_without_gain(
     round_number: int, rewards: Sequence[float], best: float, now: float, samples: int, config: Config
 ) -> str | None:
     """`rewards` has each step's mean since the checkpoint that scored `best` on these validation `samples`."""
-    half = len(rewards) // 2
-    if half < 2 or not has_fallen(best, now, samples):
+    if not (_has_risen(rewards) and has_fallen(best, now, samples)):
         return None
-    early, late = rewards[:half], rewards[-half:]
-    if fmean(late) - fmean(early) <= _STANDARD_ERRORS * sqrt((variance(early) + variance(late)) / half):
-        return None
-    weight = f"train.{'ppo' if config.train.algorithm == 'ppo' else 'loss'}.kl_weight"
+    (early, late), weight = _halves(rewards), _kl_setting(config)
     undo = "" if config.select.refuse_worse else " select.refuse_worse undoes such a round."
     return (
         f"Training reward rises while validation falls: up to round {round_number}, the reward went from "
         f"{fmean(early):.3f} to {fmean(late):.3f} and validation from {best:.3f} to {now:.3f}. The model may be "
         f"overfitting, or exploiting `reward`. Lower train.learning_rate, or raise {weight}.{undo}"
     )
+
+
+def _kl_setting(config: Config) -> str:
+    return f"train.{'ppo' if config.train.algorithm == 'ppo' else 'loss'}.kl_weight"
+
+
+def _halves(values: Sequence[float]) -> tuple[Sequence[float], Sequence[float]]:
+    half = len(values) // 2
+    return values[:half], values[len(values) - half :]
+
+
+def _has_risen(values: Sequence[float]) -> bool:
+    """Whether the later half is above the earlier one by more than chance."""
+    early, late = _halves(values)
+    if len(early) < 2:
+        return False
+    return fmean(late) - fmean(early) > _STANDARD_ERRORS * sqrt((variance(early) + variance(late)) / len(early))
 
 
 def _is_clearly_over(count: int, total: int, share: float) -> bool:

@@ -138,7 +138,8 @@ def trainer_rows(updates_per_step: UpdatesPerStep) -> tuple[Row, ...]:
         unsupported("resume_from_checkpoint", "Name the checkpoint in `model`. `filterloop resume` goes on with a run"),
         unsupported(
             {"eval_steps": None, "load_best_model_at_end": False, "metric_for_best_model": None},
-            "Validation follows each round. With `train.checkpoint: best`, it chooses among the saved checkpoints",
+            "Set `train.eval_steps`, which counts batches of rollouts. `train.checkpoint: best` chooses among the "
+            "saved checkpoints",
         ),
         needless("output_dir overwrite_output_dir run_name project save_only_model save_total_limit", IN_THE_STORE),
         needless("logging_* log_* disable_tqdm num_completions_to_print", "Every step and every rollout is logged"),

@@ -397,6 +397,7 @@ _ROWS = (
     _validation,
     same("trainer.val_before_train", True, "baseline.enabled"),
     positive("trainer.save_freq", -1, "train.save_steps"),
+    positive("trainer.test_freq", -1, "train.eval_steps"),
     trackers("trainer.logger"),
     _strategy,
     _processes,
@@ -404,10 +405,6 @@ _ROWS = (
     unsupported("defaults", "Of a config file's `defaults`, only ppo_trainer is known"),
     unsupported("*.megatron.* model.lora.* actor.optim.override_optimizer_config.*", "There is no Megatron backend"),
     unsupported({"*.ulysses_sequence_parallel_size": 1}, "There is no sequence parallelism"),
-    unsupported(
-        {"trainer.test_freq": -1},
-        "Validation follows each round. With `train.checkpoint: best`, it also follows each saved checkpoint",
-    ),
     unsupported(
         {"trainer.critic_warmup": 0, "critic.optim.lr_warmup_steps_ratio": 0.0, "critic.optim.*": None}
         | {"critic.ppo_mini_batch_size": None, "critic.ppo_epochs": None, "critic.grad_clip": None},

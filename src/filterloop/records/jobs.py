@@ -121,7 +121,7 @@ class TrainJob(LearningJob):
     kind: Literal["train"] = "train"
     config: TrainSpec
     validation: Path | None
-    """If given, each checkpoint is scored on these samples."""
+    """The samples for the validation that `train.eval_steps` or `train.checkpoint: best` asks for."""
     resume_points: Path
     steering: History | None = None
     """If given, each step draws its samples by the posterior."""

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar in a terminal, and an occasional line in a log."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +13,10 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from filterloop.privacy import redact
 from filterloop.records.summary import RunSummary, StageSummary
-from filterloop.report.text import duration_text, printable
+from filterloop.report.text import duration_text, printable, score_text
 
 _SECONDS_BETWEEN_LINES = 20
+_SHOWN_OF_VALIDATION = re.compile(r"validation(/(.+/)?pass_at_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,21 @@ class StageProgress:
 
 def time_left_text(seconds: float | None) -> str | None:
     return f"about {duration_text(max(1, seconds))} left" if seconds else None
+
+
+def step_text(metrics: Mapping[str, float]) -> str:
+    """Return what follows the count of training steps."""
+    entropy = f", entropy {metrics['entropy']:.2f}" if "entropy" in metrics else ""
+    return f", score {score_text(metrics.get('score'))}{entropy}"
+
+
+def validation_text(metrics: Mapping[str, float | None]) -> str:
+    """Return the score and pass@k among metrics that are named as in MLflow."""
+    shown = {name: value for name, value in metrics.items() if _SHOWN_OF_VALIDATION.fullmatch(name)}
+    return ", ".join(
+        f"{name.removeprefix('validation/').replace('pass_at_', 'pass@')} {score_text(value)}"
+        for name, value in shown.items()
+    )
 
 
 class EtaEstimator:

@@ -22,9 +22,11 @@ from filterloop.records.rollouts import EPISODE_COUNTS
 from filterloop.records.stored import read_table, write_table
 from filterloop.records.summary import PlannedStage, RunSummary
 from filterloop.report.comparison import arm_rows, closing_lines, evaluation_notes, evaluation_rows
-from filterloop.report.text import printable, score_text
+from filterloop.report.text import printable, round_title, score_text
 
 _SUFFIXES = (".jsonl", ".parquet")
+_MOST_SOURCES = 20
+_LATEST_ROUNDS_BY_SOURCE = 4
 
 
 def print_summary(summary: RunSummary, *, as_json: bool) -> None:
@@ -36,6 +38,8 @@ def print_summary(summary: RunSummary, *, as_json: bool) -> None:
         _print_evaluation(summary.evaluation)
     if summary.rounds or summary.baseline is not None:
         console.print(_rounds_table(summary))
+    if by_source := _sources_table(summary):
+        console.print(by_source)
     console.print(printable("\n".join(_summary_lines(summary))), soft_wrap=True)
 
 
@@ -124,8 +128,31 @@ def _rounds_table(summary: RunSummary) -> Table:
     return table
 
 
+def _sources_table(summary: RunSummary) -> Table | None:
+    """Return validation by source, with the columns that fit a terminal: the start, the best and the latest rounds."""
+    best = summary.best.round if summary.best else None
+    rounds = (row for row in summary.rounds if row in summary.rounds[-_LATEST_ROUNDS_BY_SOURCE:] or row.round == best)
+    columns = {round_title(None): summary.baseline_sources} if summary.baseline_sources else {}
+    columns |= {round_title(row.round): row.validation_sources for row in rounds}
+    if len(sources := sorted({source for scores in columns.values() for source in scores})) < 2:
+        return None
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("validation by source", overflow="fold")
+    for heading in columns:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for source in sources[:_MOST_SOURCES]:
+        name = printable(source.removeprefix("validation/"))
+        table.add_row(name, *(score_text(scores.get(source)) for scores in columns.values()))
+    if len(sources) > _MOST_SOURCES:
+        table.add_row(f"and {len(sources) - _MOST_SOURCES} more")
+    return table
+
+
 def _figures(title: str, values: dict[str, float]) -> str:
-    figures = (f"{name} {value:.{2 if name in EPISODE_COUNTS else 1}f}" for name, value in values.items())
+    def digits(name: str) -> int:
+        return 3 if name.startswith("pass@") else 2 if name in EPISODE_COUNTS else 1
+
+    figures = (f"{name} {value:.{digits(name)}f}" for name, value in values.items())
     return f"{title}: {', '.join(figures)}."
 
 
@@ -165,7 +192,9 @@ def _summary_lines(summary: RunSummary) -> list[str]:
     if aligned and aligned.reward_model:
         lines.append(f"Reward model ({aligned.reward_accuracy:.1%} of held-out pairs right): {aligned.reward_model}")
     at_start = summary.baseline_metrics.items()
-    lines += [_figures(f"At the start on {name}", values) for name, values in at_start if "turns" in values]
+    lines += [
+        _figures(f"At the start on {name}", values) for name, values in at_start if {"turns", "pass@1"} & {*values}
+    ]
     if summary.rounds:
         last = summary.rounds[-1]
         lines += [_figures(f"Round {last.round} on {name}", values) for name, values in last.validation_metrics.items()]

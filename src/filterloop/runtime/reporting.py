@@ -11,7 +11,7 @@ from filterloop.errors import FilterloopError, explain
 from filterloop.records.checkpoints import Checkpoint, FitFolder, TrainFolder
 from filterloop.records.intake import Splits
 from filterloop.records.summary import Alignment, Best, Evaluation, RoundSummary, TestScores
-from filterloop.report.text import score_text
+from filterloop.report.progress import validation_text
 from filterloop.runtime.curves import Curve, draw_standing
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import side_effect
@@ -71,10 +71,12 @@ def report_baseline(run: Run, inference: Inference) -> None:
     validation = inference.validation
     run.record.update(baseline_scoring=inference.scoring)
     if validation.score is not None:
-        run.record.update(baseline=validation.score, baseline_metrics=validation.task_metrics)
+        run.record.update(
+            baseline=validation.score, baseline_sources=validation.sources, baseline_metrics=validation.task_metrics
+        )
         with run.unless_mlflow_fails():
             run.tracking.log_metrics(run.mlflow_run, validation.metrics("baseline"))
-        run.display.say(f"Baseline: validation {score_text(validation.score)}.")
+        run.display.say(f"Baseline: {validation_text(validation.metrics('validation'))}.")
     if run.record.summary.only_scores and (counts := episode_metrics(inference.train_rollouts)):
         run.record.update(baseline_metrics=counts | run.record.summary.baseline_metrics)
         with run.unless_mlflow_fails():
@@ -108,7 +110,7 @@ def report_round(
     rounds = [*run.record.summary.rounds, row]
     run.record.update(rounds=rounds, warnings=[], **_standing(after, rounds))
     _log_round(run, row)
-    line = f"Round {row.round}: validation {score_text(row.validation)}. Kept {row.kept}"
+    line = f"Round {row.round}: {validation_text(validation.metrics('validation'))}. Kept {row.kept}"
     line += f"; dropped: {describe_dropped(row.dropped)}."
     if validation.ungraded_samples:
         line += f" {validation.ungraded_samples} validation samples could not be graded and do not count."

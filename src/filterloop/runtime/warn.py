@@ -1,12 +1,14 @@
 """Looking for signs that a run is going wrong, step by step and after each round."""
 
-from collections import deque
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from filterloop.curriculum.warnings import (
+    FEWEST_STEPS,
     RECENT_STEPS,
     about_rollouts,
+    collapsed_entropy,
     collapsing_pool,
     destroyed,
     has_fallen,
@@ -14,35 +16,41 @@ from filterloop.curriculum.warnings import (
     no_update,
     read_outcomes,
     reward_without_gain,
+    starting_entropy,
     step_rewards,
     tally_rollouts,
     tally_steps,
     tally_training,
 )
 from filterloop.records.checkpoints import TrainFolder
-from filterloop.records.events import Event
+from filterloop.records.events import Event, Steps, reported_steps
 from filterloop.records.intake import Splits
 from filterloop.runtime.run import Run
 from filterloop.runtime.state import Inference, LoopState, Pool
-
-_FEWEST_STEPS = 3
 
 
 class StepWatch:
     def __init__(self, run: Run, pool: Pool) -> None:
         self._run = run
         self._pool = pool
-        self._steps: deque[Event] = deque(maxlen=RECENT_STEPS)
+        self._steps: Steps = {}
 
     def see(self, event: Event) -> None:
         run, steps = self._run, self._steps
-        if steps and event.done <= steps[-1].done:
+        assert run.round is not None
+        if event.done < next(reversed(steps), 0):
             steps.clear()  # another attempt has begun
-        steps.append(event)
-        if len(steps) >= _FEWEST_STEPS:
-            where = f"in round {run.round}'s steps {steps[0].done} to {event.done}"
-            tally = tally_steps([step.metrics for step in steps], run.config.train, self._pool.size, where)
-            warn(run, about_rollouts([tally], run.config))
+        # A step is reported again with its validation.
+        steps[event.done] = steps.get(event.done, {}) | event.metrics
+        if len(recent := [*steps][-RECENT_STEPS:]) >= FEWEST_STEPS:
+            where = f"in round {run.round}'s steps {recent[0]} to {event.done}"
+            tally = tally_steps([steps[number] for number in recent], run.config.train, self._pool.size, where)
+            collapse = collapsed_entropy(run.round, steps, self._earlier_entropy, run.config)
+            warn(run, filter(None, (*about_rollouts([tally], run.config), collapse)))
+
+    @cached_property
+    def _earlier_entropy(self) -> float | None:
+        return _entropy_before(self._run)
 
 
 def warn(run: Run, warnings: Iterable[str]) -> None:
@@ -67,6 +75,7 @@ def round_warnings(run: Run, before: LoopState, trained: TrainFolder, inference:
     ]
     others = (
         no_update(tallies[0], config, has_updated=trained.report.has_updated),
+        collapsed_entropy(run.round, reported_steps(trained.folder), _entropy_before(run), config),
         destroyed(run.round, trained.report.loss_over_guessing, config),
         collapsing_pool(run.round, before.pool.size, pool.size, pool.dropped, config),
         _reward_without_gain(run, before, inference.validation.score),
@@ -78,6 +87,12 @@ def trainings(run: Run) -> dict[int, TrainFolder]:
     """Return the train stages' folders by round, including those that a fork has inherited."""
     stages = (stage for stage in run.record.summary.stages if stage.name == "train" and stage.mlflow_run)
     return {stage.round: TrainFolder(Path(str(stage.path))) for stage in stages if stage.round is not None}
+
+
+def _entropy_before(run: Run) -> float | None:
+    """Return the entropy with which the earlier rounds began, since a collapse may take several."""
+    earlier = (trained for number, trained in sorted(trainings(run).items()) if number < (run.round or 0))
+    return starting_entropy(step for trained in earlier for step in reported_steps(trained.folder).values())
 
 
 def _reward_without_gain(run: Run, before: LoopState, now: float | None) -> str | None:

@@ -73,6 +73,12 @@ class TrainingLoop:
         self._updates_after_last_step = self._optimizer.updates
         self._report(self.progress.steps)
 
+    def add_to_last_step(self, metrics: dict[str, float]) -> None:
+        """Report the last step again, with metrics that were measured after it."""
+        *earlier, last = self.progress.metrics
+        self.progress = replace(self.progress, metrics=[*earlier, last | metrics])
+        self._report(self.progress.steps)
+
     def keep_progress_if_due(self, *, now: bool = False) -> None:
         """The main rank's clock decides. The other ranks take part only in lockstep."""
         is_due = now or time.monotonic() - self._kept_at >= 60 * self._job.config.recovery.checkpoint_minutes

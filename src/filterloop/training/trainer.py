@@ -1,10 +1,11 @@
-"""One rank of a round of RL: choose prompts, sample, learn, and save checkpoints."""
+"""One rank of a round of RL: choose prompts, sample, learn, validate, and save checkpoints."""
 
 from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 
 from filterloop.config.strategies import read_deepspeed_file
+from filterloop.curriculum.evaluation import measure
 from filterloop.records.checkpoints import TrainFolder, TrainReport
 from filterloop.records.compute import Compute
 from filterloop.records.events import EventLog
@@ -43,6 +44,7 @@ class Trainer:
         self._pool = read_samples(job.samples, read_ids(job.pool))
         self._by_id = {sample.id: sample for sample in self._pool}
         self._saves = job.config.train.saved_steps(len(self._pool))
+        self._validations = job.config.train.validated_steps(len(self._pool))
         self._loop = TrainingLoop(job, len(self._pool), ranks, events)
         self._stepper = StepRunner(job, ranks, grader)
         self._optimizer = self._stepper.learner.optimizer
@@ -57,10 +59,12 @@ class Trainer:
         with closing(self._stepper), running:
             if (ahead := self._loop.progress.ahead) is not None:
                 self._loop.progress = replace(self._loop.progress, ahead=list(map(self._with_media, ahead)))
+            self._validate_if_due()
             self._save_if_due()
             sampler = self._prompt_sampler()
             for steps_done in range(self._loop.progress.steps, self._loop.total_steps):
                 self._step(sampler)
+                self._validate_if_due()
                 has_saved = self._save_if_due()
                 if steps_done + 1 < self._loop.total_steps:
                     self._loop.keep_progress_if_due(now=has_saved)
@@ -144,6 +148,10 @@ class Trainer:
     def _say_what_is_ignored(self) -> None:
         if unread := (settings := self._job.config.train).unread_settings():
             self._loop.say(f"train.algorithm is {settings.algorithm}, which does not read {', '.join(unread)}.")
+        if (interval := settings.eval_steps) and interval > (steps := self._loop.total_steps):
+            self._loop.say(
+                f"train.eval_steps is {interval}, so this round of {steps} steps is validated only at its end."
+            )
         for notice in ignored_lora_settings(self._stepper.policy.model, settings.lora) if settings.lora else ():
             self._loop.say(notice)
         if (path := self._job.config.compute.deepspeed) and (ignored := read_deepspeed_file(path).ignored):
@@ -156,18 +164,30 @@ class Trainer:
             self._why_not_shared = why
             self._loop.say(f"Prompts are computed once per completion, because {why}.")
 
-    def _save_if_due(self) -> bool:
+    def _validate_if_due(self) -> None:
+        """Use the seeds of the validation that follows the round, so that scores differ only through the weights."""
         job, config, progress = self._job, self._job.config, self._loop.progress
+        step = progress.steps
+        if not job.validation or step not in self._validations:
+            return
+        if step in progress.saved_steps or "validation" in progress.metrics[-1]:
+            return  # An earlier worker has done it.
+        samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
+        requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
+        rollouts = self._stepper.sample(list(requests), step, self._loop.preemption).rollouts
+        require_enough_grades((rollout.error for rollout in rollouts), config.grading)
+        metrics = {}
+        if self._ranks.is_main:
+            write_rollouts(file := self._output.validation(step), rollouts)
+            figures = measure(file, job.validation, config, config.select.sets).metrics("validation")
+            metrics = {name: value for name, value in figures.items() if value is not None}
+        self._loop.add_to_last_step(self._ranks.broadcast(metrics))
+
+    def _save_if_due(self) -> bool:
+        config, progress = self._job.config, self._loop.progress
         step = progress.steps
         if step not in self._saves or step in progress.saved_steps:
             return False
-        if job.validation:
-            samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
-            requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
-            validation = self._stepper.sample(list(requests), step, self._loop.preemption).rollouts
-            require_enough_grades((rollout.error for rollout in validation), config.grading)
-            if self._ranks.is_main:
-                write_rollouts(self._output.validation(step), validation)
         adam_state = self._optimizer.state() if config.train.carry.optimizer else None
         if self._ranks.is_main:
             write_rollouts(self._output.rollouts(step), progress.unsaved)

@@ -157,6 +157,25 @@ def test_with_overlap_rollouts_are_one_step_behind_and_resume_on_other_ranks(tin
     assert texts_by_step(job) == whole
 
 
+def test_validation_sees_the_newest_weights_and_changes_no_rollout_under_overlap(
+    tiny_model, tmp_path, launcher, server
+):
+    def finished(name, *settings):
+        job = served_job(tmp_path / name, tiny_model, server.url, *FOUR_STEPS, *settings)
+        job = job.model_copy(update={"validation": job.samples})
+        return run_worker(job, tmp_path / name, launcher=launcher), TrainFolder(job.output)
+
+    validating = "train.eval_steps=1", "select={rollouts: 2, temperature: 1}"
+    _, plain = finished("plain", "train.overlap=true")
+    steps, validated = finished("validated", "train.overlap=true", *validating)
+    # The weights' last bits depend on how the server happens to batch.
+    assert rows_of(validated.rollouts(4)) == rows_of(plain.rollouts(4))
+    assert all({"validation", "validation/pass_at_2"} < step.keys() and step["entropy"] > 0 for step in steps)
+    # The first update is the same with and without overlap.
+    _, in_turn = finished("in turn", "train.steps=1", *validating)
+    assert rows_of(validated.validation(1)) == rows_of(in_turn.validation(1))
+
+
 @pytest.fixture(scope="module")
 def lora_server(tiny_model, tmp_path_factory):
     with vllm_server(tiny_model, tmp_path_factory.mktemp("lora"), "--enable-lora", "--max-lora-rank", "16") as running:

@@ -163,6 +163,7 @@ def test_keys_hold_what_changes_results_and_leave_out_defaults():
         (["reward.options.mode=verl"], "one of: default, time-r1"),
         (["reward.weight=0"], "needs a weight above 0"),
         (["data.validation=null", "train.checkpoint=best"], "`best` needs data.validation"),
+        (["data.validation=null", "train.eval_steps=5"], "train.eval_steps needs data.validation"),
         (["data.validation=null", "select.patience=1"], "need data.validation"),
         (["select.sets=[valid]"], "Did you mean 'validation'?"),
         (["infer.engine=vlm"], "Did you mean 'vllm'?"),

@@ -50,7 +50,8 @@ def test_the_counts_are_metrics_of_each_set_that_has_episodes(stored):
     rollouts = [episode(exchange() * 3, set_name="a", failed_calls=1), episode(exchange(), set_name="a", score=None)]
     file = stored([*rollouts, replace(ONE_TURN, set="a"), replace(ONE_TURN, set="b")])
     counts = {"v/a/turns": 2, "v/a/tool_calls": 2, "v/a/failed_calls": 0.5}
-    assert measure(file, None, CONFIG).metrics("v") == {"v": 1, "v/a": 1, "v/b": 1} | counts
+    passes = {"v/a/pass_at_1": pytest.approx(2 / 3), "v/a/pass_at_2": 1, "v/a/pass_at_3": 1}
+    assert measure(file, None, CONFIG).metrics("v") == {"v": 1, "v/a": 1, "v/b": 1} | counts | passes
 
 
 def test_single_turns_get_no_new_metric(stored, earlier_file):

@@ -8,6 +8,7 @@ from common import config_with
 from filterloop.curriculum.warnings import (
     Tally,
     about_rollouts,
+    collapsed_entropy,
     collapsing_pool,
     no_update,
     reward_without_gain,
@@ -17,8 +18,9 @@ from filterloop.curriculum.warnings import (
 )
 from filterloop.records.events import Event, EventLog
 from filterloop.records.rollouts import Rollout, write_rollouts
-from filterloop.records.summary import RoundSummary, RunSummary
+from filterloop.records.summary import RoundSummary, RunSummary, StageSummary
 from filterloop.report.tables import print_summary
+from filterloop.runtime.warn import StepWatch
 
 CONFIG = config_with()
 HEALTHY = Tally("in training", rollouts=400, cut_off=40, ungraded=2, groups=100, equal_groups=60, score=0.5)
@@ -87,6 +89,46 @@ def test_reward_must_rise_and_validation_fall_by_more_than_chance():
     assert reward_without_gain(1, RISING, 0.6, 0.5, 16, CONFIG) is None
     for rewards in (RISING[::-1], [0.2, 0.7, 0.3, 0.8, 0.3, 0.6], [0.5] * 6, [0.1, 0.9], []):
         assert reward_without_gain(1, rewards, 0.6, 0.5, 500, CONFIG) is None
+
+
+def steps_ending_in(**last):
+    first = {"entropy": 1.2, "score": 0.3, "equal_groups": 0.1, "completion_tokens": 40}
+    later = first | {"entropy": 0.02, "equal_groups": 0.9} | last
+    return {step: first if step <= 3 else later for step in range(1, 13)}
+
+
+def test_entropy_collapses_where_the_model_repeats_itself_short_of_a_solution():
+    warning = collapsed_entropy(1, steps_ending_in(), None, CONFIG)
+    assert "from 1.200 to 0.020 nats a token in round 1's steps 7 to 12, where the score stays at 0.30" in warning
+    assert collapsed_entropy(0, steps_ending_in(equal_groups=0, entropy=0.001), None, CONFIG), "a noisy reward"
+    level = {step: metrics for step, metrics in steps_ending_in().items() if step > 3}
+    assert collapsed_entropy(1, level, None, CONFIG) is None
+    assert "from 0.900 to 0.020" in collapsed_entropy(1, level, 0.9, CONFIG), "it fell in an earlier round"
+    level[12] = level[12] | {"entropy": 0.9}
+    assert collapsed_entropy(1, level, 0.9, CONFIG), "one step drew an unlikely token"
+
+
+def test_a_collapse_is_told_once_while_training_goes_on(tmp_path):
+    (job := tmp_path / "jobs/train").mkdir(parents=True)
+    EventLog(job / "events.jsonl").append(Event(kind="progress", done=1, metrics={"entropy": 2}))
+    earlier = StageSummary(round=0, name="train", state="computed", path=str(tmp_path), mlflow_run="a")
+    summary, said = SimpleNamespace(stages=[earlier], warnings=[]), []
+    record = SimpleNamespace(summary=summary, update=vars(summary).update)
+    run = SimpleNamespace(round=1, config=CONFIG, record=record, display=SimpleNamespace(say=said.append))
+    watch = StepWatch(run, SimpleNamespace(size=600))
+    for step in range(1, 9):
+        watch.see(Event(kind="progress", done=step, metrics={"entropy": 0.01, "score": 0.1, "completion_tokens": 2}))
+        watch.see(Event(kind="progress", done=step, metrics={"validation": 0.1}))
+    [warning] = said
+    assert "Entropy has collapsed: it fell from 2.000 to 0.010 nats a token in round 1's steps 3 to 5" in warning
+
+
+def test_a_policy_that_learns_may_lose_its_entropy():
+    rising = {step: metrics | {"score": step / 20} for step, metrics in steps_ending_in().items()}
+    solved, steered = steps_ending_in(score=0.95), steps_ending_in(equal_groups=0.3)
+    of_an_earlier_release = {step: {"score": 0, "equal_groups": 1} for step in range(1, 13)}
+    for steps in (rising, solved, steered, steps_ending_in(entropy=0.3), of_an_earlier_release, {}):
+        assert collapsed_entropy(0, steps, None, CONFIG) is None
 
 
 def test_trls_own_names_count_for_an_outside_trainer():

@@ -113,7 +113,7 @@ def test_training_tells_its_step_and_reports_what_is_logged(written, tiny_model,
             return [place % 2 for place in range(len(completions))]
     """)
     settings = ["train.steps=2", "train.prompts_per_step=2", "train.carry.schedule=true"]
-    settings += [f"reward={name}", "train.schedule.total_steps=10"]
+    settings += [f"reward={name}", "train.schedule.total_steps=10", "train.eval_steps=2"]
     start = Checkpoint(model=tiny_model, steps=4)
     job = train_job(tmp_path, tiny_model, *settings, checkpoint=start, validation=tmp_path / "train.parquet")
     assert [step["logged/loss"] for step in run_worker(job, tmp_path, launcher=launcher)] == pytest.approx([0.4, 0.5])

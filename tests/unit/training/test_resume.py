@@ -5,19 +5,21 @@ import os
 import re
 import signal
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from common import USER_CODE, infer, rows_of, train_job
+from common import USER_CODE, infer, rows_of, timeline_samples, train_job
 from filterloop.errors import RetryableError
 from filterloop.launch.protocol import Resources
 from filterloop.launch.workers import Worker
 from filterloop.records.checkpoints import Checkpoint, TrainFolder
 from filterloop.records.events import EventLog
 from filterloop.records.jobs import JobFolder
+from filterloop.records.samples import write_samples
 from filterloop.training import learner
 from filterloop.workers.main import run_job
 from shell import are_gone, listening_addresses, wait_for
@@ -65,7 +67,9 @@ class Training:
         events = []
         self.start(*more).wait(events.append)
         self.notices = " ".join(event.message for event in events)
-        self.losses = [event.metrics["loss"] for event in events if event.kind == "progress"]
+        steps = {event.done: event.metrics for event in events if event.kind == "progress"}
+        self.losses = [metrics["loss"] for metrics in steps.values()]
+        self.validations = {step: metrics["validation"] for step, metrics in steps.items() if "validation" in metrics}
         self.graded = (self.folder / "graded").read_text().split()
         self.weights = {file.parent.name: file.read_bytes() for file in self.output.folder.glob("*/*/*.safetensors")}
         self.rollouts = [row for file in sorted(self.output.folder.glob("rollouts/*")) for row in rows_of(file)]
@@ -105,6 +109,48 @@ def test_after_kill_9_training_continues_from_its_last_checkpoint(training, unbr
     broken.interrupt(signal.SIGKILL, "report", skip=3)
     broken.finish().assert_ends_as(unbroken)
     assert broken.graded == unbroken.graded[4 * kept_steps :]
+
+
+@pytest.fixture(scope="module")
+def validating(training, tmp_path_factory):
+    write_samples(file := tmp_path_factory.mktemp("validation") / "samples", timeline_samples(3, "validation"))
+    return partial(training, "train.eval_steps=1", "select={rollouts: 2, temperature: 1}", validation=file)
+
+
+@pytest.fixture(scope="module")
+def validated(validating):
+    return validating().finish()
+
+
+def test_validation_changes_no_bit_of_training(validated, unbroken):
+    validated.assert_ends_as(unbroken)
+    scores = {step: [row["score"] for row in rows_of(validated.output.validation(step))] for step in range(1, 5)}
+    assert validated.validations == pytest.approx({step: sum(own) / 6 for step, own in scores.items()})
+
+
+@pytest.mark.parametrize(
+    ("number", "moment", "validated_again"),
+    [
+        (signal.SIGTERM, "publish .*validation/step-000003", 2),
+        (signal.SIGKILL, "publish .*validation/step-000003", 2),
+        (signal.SIGKILL, "publish .*validation/step-000004", 1),
+    ],
+)
+def test_validation_is_whole_after_an_interruption(validating, validated, number, moment, validated_again):
+    broken = validating(AFTER_EVERY_STEP)
+    broken.interrupt(number, moment)
+    broken.finish().assert_ends_as(validated)
+    assert broken.validations == validated.validations
+    assert sum(name.startswith("validation") for name in broken.graded) == 3 * validated_again
+
+
+@pytest.mark.parametrize("strategy", [case("ddp"), case("fsdp2")])
+def test_validation_on_two_ranks_changes_no_bit_and_resumes(training, validating, strategy):
+    settings = (COMPARABLE, f"compute.strategy={strategy}")
+    broken = validating(*settings, processes=2)
+    broken.interrupt(signal.SIGKILL, "publish .*validation/step-000003")
+    broken.finish().assert_ends_as(training(*settings, processes=2).finish())
+    assert [len(rows_of(broken.output.validation(step))) for step in broken.validations] == [6] * 4
 
 
 @pytest.mark.parametrize(("lora", "processes"), [("null", 1), ("{}", 2)])

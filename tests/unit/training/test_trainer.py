@@ -1,3 +1,5 @@
+from statistics import stdev
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -46,6 +48,14 @@ def test_a_round_of_steps_goes_round_the_pool_in_order_if_asked():
     settings = config_with("train={steps: 5, prompts_per_step: 2, order: pool, save_steps: 2}").train
     assert list(step_batches("abc", settings, 1, 0)) == [["a", "b"], ["c"], ["a", "b"], ["c"], ["a", "b"]]
     assert settings.saved_steps(3) == [2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [("checkpoint: latest", []), ("eval_steps: 3", [3, 6]), ("eval_steps: 3, checkpoint: best", [3, 4, 6, 7])],
+)
+def test_the_steps_that_are_validated(settings, steps):
+    assert config_with(f"train={{steps: 7, save_steps: 4, {settings}}}").train.validated_steps(3) == steps
 
 
 @pytest.mark.parametrize(
@@ -108,6 +118,17 @@ def test_groups_with_nothing_to_teach_cost_no_pass(train, tiny_model):
     assert torch.equal(flat(output.weights(1) / "model.safetensors"), flat(tiny_model / "model.safetensors"))
 
 
+def test_entropy_and_the_rewards_spread_cover_the_skipped_groups_of_all_ranks(train):
+    settings = "train={prompts_per_step: 8, group_size: 64, temperature: 1.5}"
+    _, [exact] = train(VARIED, settings, "train.loss.entropy_weight=0.01")
+    output, [step] = train(f"reward={USER_CODE}/rewards.py:flat_on_odd_samples", settings, processes=2)
+    _, [untrained] = train(f"reward={USER_CODE}/rewards.py:flat", settings)
+    assert (step["skipped_groups"], untrained["skipped_groups"], untrained["reward_std"]) == (4, 8, 0)
+    assert step["entropy"] == pytest.approx(untrained["entropy"], rel=1e-4)
+    assert step["entropy"] == pytest.approx(exact["entropy"], rel=0.05)
+    assert step["reward_std"] == pytest.approx(stdev(row["reward"] for row in rows_of(output.rollouts(1))))
+
+
 @pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
 def test_what_is_carried_between_rounds(train, tiny_model, lora):
     common = [VARIED, f"train.lora={lora}", "train={steps: 2, learning_rate: 0.01, loss: {kl_weight: 0.01, kl: abs}}"]
@@ -150,7 +171,9 @@ def test_training_in_bfloat16_keeps_trained_weights_in_float32(train, lora):
 
 def test_each_checkpoint_can_be_validated_by_all_ranks(train, tmp_path):
     write_samples(tmp_path / "validation", timeline_samples(3, "validation"))
-    output, _ = train("train={steps: 2, save_steps: 1}", validation=tmp_path / "validation", processes=2)
+    output, _ = train(
+        "train={steps: 2, save_steps: 1, checkpoint: best}", validation=tmp_path / "validation", processes=2
+    )
     for step in (1, 2):
         found = [(row["sample_id"], row["step"]) for row in rows_of(output.validation(step))]
         assert found == [(f"validation-{index}", step) for index in range(3)]
