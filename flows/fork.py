@@ -77,6 +77,7 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
     update = {"state": "cached", "inherited": True, "seconds": 0.0}
     run.record.update(
         baseline=summary.baseline,
+        baseline_sources=summary.baseline_sources,
         baseline_metrics=summary.baseline_metrics,
         baseline_scoring=summary.baseline_scoring,
         rounds=summary.rounds[: fork.round],

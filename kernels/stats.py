@@ -1,8 +1,7 @@
-"""Statistics of scores: confidence intervals, differences between arms, learning curves, pass@k and clemscore."""
+"""Statistics of scores: confidence intervals, differences between arms, learning curves and clemscore."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import comb
 
 import numpy as np
 from scipy.special import stdtrit
@@ -74,11 +73,6 @@ def compute_to_reach(compute: Floats, scores: Floats, target: float) -> float | 
         return None
     around = slice(max(0, reached[0] - 1), reached[0] + 1)
     return float(np.interp(target, scores[around], compute[around]))
-
-
-def pass_at_k(rollouts: int, solved: int, k: int) -> float:
-    """Return the unbiased chance that k of the rollouts, drawn without replacement, include a solved one."""
-    return 1 - comb(rollouts - solved, k) / comb(rollouts, k)
 
 
 def paired_interval(differences: Floats) -> tuple[float, float, float]:

@@ -34,6 +34,7 @@ _OTHER_NAMES = {
     "train.micro_batch_tokens": "micro_batch_size ppo_micro_batch_size_per_gpu ppo_max_token_len_per_gpu",
     "train.passes": "num_iterations ppo_epochs",
     "train.group_size": "num_generations num_rollouts rollout.n train.n train.rollouts",
+    "train.eval_steps": "test_freq",
     "train.order": "shuffle shuffle_dataset",
     "train.betas": "adam_beta1 adam_beta2",
     "train.weight_decay": "wd",

@@ -20,7 +20,7 @@ _WHAT_HAPPENED = {"cancelled": "cancelled", "paused": "paused in Prefect", "dele
 
 
 Metrics = dict[str, dict[str, float]]
-"""The task's own metrics, such as mIoU or an episode's turns, by set."""
+"""Metrics beside the score, such as pass@k, mIoU or an episode's turns, by set."""
 
 
 class Evaluation(Record):
@@ -161,6 +161,7 @@ class RunSummary(Document):
     evaluation: EvaluationReport | None = None
     """The report is set only once every arm has finished every suite."""
     baseline: float | None = None
+    baseline_sources: dict[str, float | None] = Field({})
     baseline_metrics: Metrics = Field({})
     baseline_scoring: Compute | None = None
     rounds: list[RoundSummary] = Field([])

@@ -59,7 +59,7 @@ class Plan(Record):
             steps.append(train.steps_in_round(pool))
             checkpoints.append(len(train.saved_steps(pool)))
             training += train.groups_in_round(pool) * train.group_size
-            validations += 1 + checkpoints[-1] if train.checkpoint == "best" else 1
+            validations += 1 + len(train.validated_steps(pool))
             scored = data.train if settings.score.over == "all" or policy_of(settings).has_posterior else pool
             scoring += policy_of(settings).scoring.most_rollouts(pool, scored)
             pool = _pool_after_filter(settings, scored)

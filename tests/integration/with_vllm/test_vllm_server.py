@@ -39,6 +39,13 @@ def server(tiny_model, tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="module")
+def steady_server(tiny_model, tmp_path_factory):
+    """A request's completions reach the scheduler one by one, so only batches of one give the same floats each time."""
+    with vllm_server(tiny_model, tmp_path_factory.mktemp("steady"), "--max-num-seqs", "1") as running:
+        yield running
+
+
 def served_job(folder, model, url, *overrides):
     folder.mkdir(exist_ok=True)
     return train_job(folder, model, VARIED, LEARNING, f"train.server.url={url}", *overrides, samples=4, runtime=SERVER)
@@ -94,8 +101,10 @@ def test_training_samples_from_the_updated_weights(tiny_model, tmp_path, launche
     assert not [*tmp_path.glob("served-weights-*"), *Path("/dev/shm").glob("served-weights-*")]
 
 
-def test_a_restart_in_mid_step_is_noticed_and_the_resumed_training_is_the_same(tiny_model, tmp_path, launcher, server):
-    reloads = []
+def test_a_restart_in_mid_step_is_noticed_and_the_resumed_training_is_the_same(
+    tiny_model, tmp_path, launcher, steady_server
+):
+    server, reloads = steady_server, []
 
     def restart_before_the_third_steps_rollouts(call):
         response = relayed(server, call)
@@ -123,7 +132,11 @@ def texts_by_step(job):
     return [[(row["lag"], row["text"]) for row in rows if row["step"] == step] for step in range(4)]
 
 
-def test_with_overlap_rollouts_are_one_step_behind_and_resume_on_other_ranks(tiny_model, tmp_path, launcher, server):
+def test_with_overlap_rollouts_are_one_step_behind_and_resume_on_other_ranks(
+    tiny_model, tmp_path, launcher, steady_server
+):
+    server = steady_server
+
     def finished(name, *settings):
         job = served_job(tmp_path / name, tiny_model, server.url, *FOUR_STEPS, *settings)
         return run_worker(job, tmp_path / name, launcher=launcher), texts_by_step(job)
@@ -174,6 +187,13 @@ def test_validation_sees_the_newest_weights_and_changes_no_rollout_under_overlap
     # The first update is the same with and without overlap.
     _, in_turn = finished("in turn", "train.steps=1", *validating)
     assert rows_of(validated.validation(1)) == rows_of(in_turn.validation(1))
+
+
+def test_episodes_are_trained_on(tiny_model, tmp_path, launcher, server):
+    job = served_job(tmp_path, tiny_model, server.url, *PARITY).model_copy(update={"longest_prompt_tokens": 200})
+    steps = run_worker(job, tmp_path, launcher=launcher)
+    assert steps[0]["turns"] > 1
+    assert_sampled_from_the_updated_weights(steps)
 
 
 @pytest.fixture(scope="module")
@@ -295,10 +315,3 @@ def test_a_server_that_resizes_images_again_is_told_how_not_to(vision_model, tmp
         train("plain")
     advised = shlex.split(str(refusal.value).partition("Start it with ")[2].removesuffix("."))
     assert max(step["engine_gap"] for step in train("advised", *advised)) < 1e-4
-
-
-def test_episodes_are_trained_on(tiny_model, tmp_path, launcher, server):
-    job = served_job(tmp_path, tiny_model, server.url, *PARITY).model_copy(update={"longest_prompt_tokens": 200})
-    steps = run_worker(job, tmp_path, launcher=launcher)
-    assert steps[0]["turns"] > 1
-    assert_sampled_from_the_updated_weights(steps)

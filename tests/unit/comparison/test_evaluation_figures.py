@@ -17,12 +17,12 @@ from filterloop.config.loading import load_config, save_config
 from filterloop.config.task import RewardPart
 from filterloop.curriculum.feasibility import require_feasible
 from filterloop.errors import BadInput
+from filterloop.kernels.pass_rates import pass_at_k
 from filterloop.kernels.stats import (
     Episodes,
     clemscore,
     clemscore_interval,
     paired_interval,
-    pass_at_k,
     played_and_quality,
 )
 from filterloop.records.samples import Sample

@@ -13,12 +13,12 @@ from filterloop.config.evaluation import ArmConfig
 from filterloop.config.schema import Config
 from filterloop.curriculum.evaluation import episode_figures, span_figures
 from filterloop.errors import StageFailed
+from filterloop.kernels.pass_rates import pass_rates
 from filterloop.kernels.stats import (
     Episodes,
     clemscore,
     clemscore_interval,
     paired_interval,
-    pass_at_k,
     played_and_quality,
 )
 from filterloop.records.evaluation import SuiteResult
@@ -30,7 +30,6 @@ from filterloop.rewards.picking import Candidate, Picker
 
 Row = dict[str, Any]
 Interval = tuple[float, float, float]
-_SOLVED = 1 - 1e-9
 _NO_VERDICT: Row = {"parts": (), "prompt_tokens": 0, "error": None}
 
 
@@ -93,7 +92,7 @@ class SampleOutcomes:
         spans = next(iter(span_figures(rows, answers.samples, answers.view.reward).values()), {})
         return SuiteResult(
             score=fmean(one.score for one in answered),
-            figures=_passes(answered) | spans | episode_figures(rows),
+            figures=pass_rates([one.scores for one in answered]) | spans | episode_figures(rows),
             generated_tokens=sum(one.generated_tokens for one in answered),
             verified_tokens=sum(one.verified_tokens for one in answered),
             cut_off_share=fmean(one.cut_off_share for one in answered),
@@ -164,14 +163,6 @@ def _answered(answers: Answers) -> Iterator[tuple[str, _Answered]]:
         tokens = sum(row["completion_tokens"] for row in rows), sum(verdict["prompt_tokens"] for verdict in verdicts)
         cut_off = fmean(row["finish_reason"] != "stop" for row in rows)
         yield sample.id, _Answered(counted, [row["score"] for row in rows], *tokens, cut_off)
-
-
-def _passes(answered: Sequence[_Answered]) -> dict[str, float]:
-    """Return pass@k for the powers of two and for all candidates. An ungraded candidate counts as not solved."""
-    count = len(answered[0].scores)
-    solved = [sum((score or 0) >= _SOLVED for score in one.scores) for one in answered]
-    sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
-    return {f"pass@{k}": fmean(pass_at_k(count, own, k) for own in solved) for k in sizes}
 
 
 def _by_game(rows: Sequence[Row]) -> dict[str, Episodes]:
