@@ -33,9 +33,12 @@ _STEPS, _STEPS_BETWEEN_TESTS, _PROMPTS, _GROUP_SIZE = 320, 40, 16, 8
 _POOL, _TEST, _LONGEST_ANSWER = 20_000, 1000, 17
 
 
-def _problems(name: str, count: int, falloff: float) -> list[dict[str, str]]:
+def _problems(name: str, count: int, falloff: float) -> list[dict[str, Any]]:
+    """Prompts are padded to one width, so their length is a column. curriculum.py's sampler knows it too."""
     pairs = _TASK.problems(random.Random(name), count, falloff)
-    return [{"prompt": prompt, "answer": answer.strip("_$")} for prompt, answer in pairs]
+    return [
+        {"prompt": prompt, "answer": answer.strip("_$"), "length": len(prompt.lstrip("_"))} for prompt, answer in pairs
+    ]
 
 
 @cache

@@ -45,7 +45,11 @@ def test_the_commands_that_a_page_shows_take_their_options(page):
     for line in (line for language, _, text in blocks(page) if language == "sh" for line in commands(text)):
         for shown in re.findall(r"(?:^|&& |\$\()filterloop ([^&|>)]*)", line):
             name, *words = shlex.split(shown.partition(" -- ")[0])
-            taken = {option for parameter in main.commands[name].params for option in parameter.opts}
+            taken = {
+                option
+                for parameter in main.commands[name].params
+                for option in (*parameter.opts, *parameter.secondary_opts)
+            }
             assert {word for word in words if word.startswith("--")} <= taken, line
 
 
