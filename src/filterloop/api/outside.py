@@ -41,6 +41,7 @@ class Round:
         self._file = OutsideFolder(job.folder).new_rollout_file()
         self._errors: Counter[str | None] = Counter()
         self._scores: list[float] = []
+        self._reported = TrainerState()
         self._held = ExitStack()
         # It needs transformers, which the orchestrator's packages must not import.
         self._read_turns = plugins.load("filterloop.training.outside.turns:TurnReader")(job)
@@ -69,8 +70,9 @@ class Round:
 
         `id` is that column of the data file. The rollouts become evidence for the filter, as our own trainer's do.
         The part `environment` is left out of the result, since TRL adds an environment's own reward by itself.
+        Without `trainer_state`, the rollouts belong to the step after the last one that this process has reported.
         """
-        step = trainer_state.global_step if trainer_state else 0
+        trainer_state = trainer_state or self._reported
         tokens = completion_ids or [[] for _ in completions]
         runs = groupby(zip(map(self._sample, id), completions, tokens, strict=True), lambda row: row[0])
         groups = [
@@ -84,7 +86,7 @@ class Round:
         state = TrainerState(**known)
         groups = [(sample, [replace(one, trainer_state=state) for one in group]) for sample, group in groups]
         rollouts = [
-            self._rollout(sample, index, step, attempt, grade)
+            self._rollout(sample, index, state.global_step, attempt, grade)
             for (sample, group), grades in zip(groups, self._grader.grade_all(groups), strict=True)
             for index, (attempt, grade) in enumerate(zip(group, grades, strict=True))
         ]
@@ -99,7 +101,11 @@ class Round:
         return list(map(self._without_the_environments, rollouts))
 
     def report(self, step: int, steps: int, metrics: Mapping[str, Any] | None = None) -> None:
-        """Move the progress bar, and add the numbers among `metrics` to MLflow. Call it from one process."""
+        """Move the progress bar, and add the numbers among `metrics` to MLflow. Call it from one process.
+
+        `step` is the number of steps that are finished.
+        """
+        self._reported = TrainerState(global_step=step, max_steps=steps)
         numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
         numbers |= {"score": sum(self._scores) / len(self._scores)} if self._scores else {}
         self._scores = []

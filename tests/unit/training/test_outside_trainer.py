@@ -269,6 +269,19 @@ def test_a_trainers_state_reaches_the_reward_and_its_logs_come_back(tiny_model, 
     assert logged == {"logged/done": 0.75, "count": [1]}
 
 
+def test_without_a_state_rollouts_follow_the_last_report(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(
+        "def f(completions, trainer_state): return [trainer_state.global_step / trainer_state.max_steps]"
+    )
+    begin_round(job := outside_job(tmp_path, tiny_model, "saves", f"reward={tmp_path}/own.py:f"), tmp_path, monkeypatch)
+    with Round() as this_round:
+        for step in (1, 2):
+            this_round.reward(["42"], id=["a"])
+            this_round.report(step, 4)
+        this_round.reward(["42"], id=["a"], trainer_state=SimpleNamespace(global_step=3, max_steps=4))
+    assert [(one.step, one.reward) for one in OutsideFolder(job.folder).rollouts()] == [(0, 0), (1, 0.25), (3, 0.75)]
+
+
 def test_a_trainers_completions_are_graded_as_whole_turns(opening_job, tmp_path, monkeypatch):
     begin_round(opening_job, tmp_path, monkeypatch)
     tokenizer = byte_tokenizer(OPENS)
