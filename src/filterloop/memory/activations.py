@@ -38,15 +38,19 @@ def recurrent_bytes(shape: ModelShape) -> float:
 
 
 def decoding_bytes(work: Workload) -> float:
-    """Return the peak memory of one batch in the transformers engine."""
-    config, shape, size = work.config, work.model, work.number_bytes
-    if work.trains:
-        group, completion = config.train.group_size, config.training_completion_tokens
-        rows = min(config.infer.batch_size, work.prompts_per_rank * group)
-    else:
-        group, completion, rows = 1, config.prompt.max_completion_tokens, config.infer.batch_size
-    prompt = work.longest_prompt_tokens
-    if config.has_episodes:
+    """Return the peak memory of the largest batch in the transformers engine."""
+    config, train = work.config, work.config.train
+    evaluation = _batch_bytes(work, config.infer.batch_size, 1, config.prompt.max_completion_tokens)
+    if not work.trains:
+        return evaluation
+    rows = min(config.infer.batch_size, work.prompts_per_rank * train.group_size)
+    step = _batch_bytes(work, rows, train.group_size, config.training_completion_tokens)
+    return max(step, evaluation) if train.eval_steps or train.checkpoint == "best" else step
+
+
+def _batch_bytes(work: Workload, rows: int, group: int, completion: int) -> float:
+    shape, size, prompt = work.model, work.number_bytes, work.longest_prompt_tokens
+    if work.config.has_episodes:
         # In later turns, each episode's history is a prompt of its own.
         group, prompt = 1, prompt + completion
     if work.shares_prompts:

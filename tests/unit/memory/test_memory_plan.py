@@ -60,6 +60,16 @@ def test_a_config_that_cannot_be_built_has_no_shape(tmp_path):
         read_shape(tmp_path)
 
 
+@pytest.mark.parametrize("validates", ["train.eval_steps=5", "train.checkpoint=best"])
+def test_generation_has_room_for_the_larger_of_a_step_and_a_validation(work, validates):
+    def decoding(*settings, kind="train"):
+        return plan_memory(work(SMALL, *settings, kind=kind, engine="transformers")).phases["generation"]["activations"]
+
+    small, long = "train.prompts_per_step=1", "train.max_completion_tokens=30000"
+    assert decoding(small) < decoding(small, validates) == decoding(kind="infer")
+    assert decoding(long) == decoding(long, validates) > decoding(kind="infer")
+
+
 def test_the_plan_is_near_the_peak_of_the_h100(work):
     """docs/results.md has the measurement, which counts torch's tensors and so no overhead."""
     settings = "prompt.max_completion_tokens=20", "train.prompts_per_step=1"
