@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self
+from typing import Self, TextIO
 
 import numpy as np
 import pandas as pd
@@ -67,19 +67,24 @@ def print_rollouts(
         where = "" if round is None else f" of round {round}"
         why = " ".join([*notes, training.why_steps_are_missing()])
         raise BadInput(f"Run {run.name} has no training rollouts{where}. {why}".strip())
-    shown = deque[Match](maxlen=_SHOWN if limit is None and not as_json else limit)
-    means = _Means(steps)
-    with redirect_stdout(sys.stderr):  # A user's estimator may print.
+    means, stdout = _Means(steps), sys.stdout
+
+    def matches() -> Iterator[Match]:
         for group in training.groups(steps):
             means.add(group, places := search.places_in(group))
-            shown.extend((group, place) for place in places)
-    if step is None and (why := training.why_steps_are_missing()):
-        notes[why] = None
-    if as_json:
-        rows = [row for group, places in _by_group(shown) for row in _json_rows(group, places)]
-        counts = {"run": run.name, "searched": means.searched, "matches": means.matches}
-        print(json.dumps(counts | {"notes": list(notes), "rollouts": without_nan(rows)}, indent=1))
-        return
+            yield from ((group, place) for place in places)
+        if step is None and (why := training.why_steps_are_missing()):
+            notes[why] = None
+
+    with redirect_stdout(sys.stderr):  # A user's estimator may print.
+        if as_json:
+            # The counts follow the rows, so that each row can be written as it is read.
+            stdout.write(f'{{\n "run": {json.dumps(run.name)},\n "rollouts": [')
+            _write_json_rows(matches() if limit is None else deque(matches(), limit), stdout)
+            rest = {"searched": means.searched, "matches": means.matches, "notes": list(notes)}
+            print("\n ]," + json.dumps(rest, indent=1).removeprefix("{"), file=stdout)
+            return
+        shown = deque(matches(), _SHOWN if limit is None else limit)
     for group, places in _by_group(shown):
         print(sanitize("\n".join(_group_lines(group, places))), end="\n\n")
     span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
@@ -144,9 +149,12 @@ def _completion(rollout: Rollout) -> str:
     return transcript(episode) if (episode := episode_of(rollout)) else rollout.text
 
 
-def _json_rows(group: TrainedGroup, places: Sequence[int]) -> Iterator[dict[str, Any]]:
-    for row in map(group.rows().__getitem__, places):
-        yield row | {name: json.loads(row[name]) for name in ("messages", "extras") if name in row}
+def _write_json_rows(matches: Iterable[Match], file: TextIO) -> None:
+    rows = (row for group, places in _by_group(matches) for row in map(group.rows().__getitem__, places))
+    for count, row in enumerate(rows):
+        nested = {name: json.loads(row[name]) for name in ("messages", "extras") if name in row}
+        file.write(",\n" if count else "\n")
+        file.write(textwrap.indent(json.dumps(without_nan(row | nested), indent=1), "  "))
 
 
 def _group_lines(group: TrainedGroup, places: Sequence[int]) -> Iterator[str]:

@@ -111,10 +111,11 @@ class TrainedRound:
     @cached_property
     def last_step(self) -> int:
         """The round's last step so far. Once it has ended, that is the step at which MLflow's next round begins."""
+        with suppress(OSError, ValueError):
+            # An outside trainer may take more steps than it reports, or report more than it grades.
+            return max([self.steps_before + TrainFolder(self._folder).report.steps, *self.metrics])
         if self.metrics:
             return max(self.metrics)
-        with suppress(OSError, ValueError):
-            return self.steps_before + TrainFolder(self._folder).report.steps
         # The stage is gone, and later rounds must keep their steps' numbers.
         pools = [row.pool for row in self._run.summary().rounds if row.round == self.number]
         return self.steps_before + (self._config.train.steps_in_round(pools[0]) if pools and self._config else 0)

@@ -47,7 +47,7 @@ class Curve:
         curves = _curves(self._run)
         curves.send()
         if self._run.round is not None:
-            curves.steps_by_round[self._run.round] = max(steps, default=0) or TrainFolder(stage).report.steps
+            curves.steps_by_round[self._run.round] = max([TrainFolder(stage).report.steps, *steps])
 
     def _draw(self, steps: Steps) -> None:
         curves, number = _curves(self._run), self._run.round

@@ -3,14 +3,19 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from episodes import episode, exchange
+from filterloop.report.rollout_listing import Search, print_rollouts
+from filterloop.report.rollouts import Training
+from filterloop.runtime.curves import Curve
+from filterloop.store.tracking.trackers import Curves
 from prefect_ui import HOSTILE, SHOWN
 from reports import amend, plain_run
 from stored_runs import command
-from trained_runs import HACK, hacked_run, rollout, write_training
+from trained_runs import HACK, hacked_run, rollout, train_folder, write_training
 
 
 @pytest.fixture
@@ -67,6 +72,40 @@ def test_a_search_shows_when_a_hack_began_and_that_training_rewards_it(run):
 )
 def test_searches(run, search, count):
     assert len(found(*search)) == count
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(0, []), (5, [5, 6, 6, 6, 6])])
+def test_json_with_a_limit_has_the_last_rollouts_and_counts_all(run, limit, steps):
+    told = json.loads(command("rollouts", "--limit", limit, "--json"))
+    assert [one["step"] for one in told.pop("rollouts")] == steps
+    assert told == {"run": run.name, "searched": 24, "matches": 24, "notes": []}
+
+
+def test_json_is_written_as_the_rollouts_are_read(run, monkeypatch, capsys):
+    groups, written = Training.groups, []
+
+    def watched(*arguments):
+        for group in groups(*arguments):
+            written.append(capsys.readouterr().out.count('"completion"'))
+            yield group
+
+    monkeypatch.setattr(Training, "groups", watched)
+    print_rollouts(run, None, None, Search(None, None, None), None, as_json=True)
+    assert written == [0, 0] + [2] * 10
+
+
+@pytest.mark.parametrize(("reported", "next_step"), [(1, 4), (5, 6)])
+def test_a_round_begins_after_all_steps_that_were_taken_or_reported(home, reported, next_step):
+    run, rollouts = plain_run(home, count=2), [rollout("s0", 0, done, "", 1.0) for done in range(3)]
+    write_training(run, 0, rollouts, [{"loss": 1}] * reported)
+    write_training(run, 1, rollouts[:1])
+    assert [one["step"] for one in found()] == [1, 2, 3, next_step]
+
+    record = SimpleNamespace(summary=SimpleNamespace(mlflow_run="loop"))
+    tracking = SimpleNamespace(curves=Curves("loop", lambda *points: None, [], print))
+    live = SimpleNamespace(round=0, mlflow_run="loop", record=record, tracking=tracking)
+    Curve(live).complete(train_folder(run, 0).folder)
+    assert tracking.curves.steps_before(1) + 1 == next_step
 
 
 def test_a_models_text_cannot_drive_the_terminal_or_show_a_secret(home, monkeypatch):
