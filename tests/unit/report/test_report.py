@@ -120,10 +120,12 @@ def test_curves_go_on_through_the_rounds_and_a_long_one_is_averaged(tmp_path):
 
     metrics = [{"entropy": step % 2, "reward_std": 0.25} for step in range(800)]
     metrics[99] |= {"validation": 0.5, "validation/pass_at_4": 0.75}
+    metrics[199] |= {"validation/aime": 0.1, "validation/aime/pass_at_4": 0.2}
     write_training(run, 1, one, metrics)
     curves = curves_of(report_of(run))
     assert curves["entropy"] == (tuple(range(5, 804, 2)), (0.5,) * 400)
     assert (curves["validation"], curves["pass@4"]) == (((103,), (0.5,)), ((103,), (0.75,)))
+    assert curves["aime/pass@4"] == ((203,), (0.2,))
     assert set(curves["reward_std"][1]) == {0.25}
 
 

@@ -1,7 +1,9 @@
 """Training step by step: its curves, and a bounded part of its rollouts for the page's script."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -18,8 +20,8 @@ from filterloop.report.text import answer_text, plot_text, sanitize_all, shorten
 
 _CURVES = {
     "Reward and task score": ("reward", "score"),
-    "Reward parts": ("parts/",),
-    "Validation": ("validation", "validation/pass_at_"),
+    "Reward parts": ("parts/*",),
+    "Validation": ("validation", "validation/pass_at_*", "validation/*/pass_at_*"),
     "Entropy": ("entropy",),
     "Spread of rewards": ("reward_std",),
     "Completion length": ("completion_tokens",),
@@ -27,7 +29,7 @@ _CURVES = {
     "KL divergence": ("kl",),
     "Gradient norm": ("grad_norm",),
 }
-"""Each chart's metrics. A name that ends in `/` or `_` stands for all that begin with it."""
+"""Each chart's metrics. A `*` stands for any text."""
 _MOST_POINTS, _MOST_MARKERS, _MOST_ROUND_MARKS = 400, 40, 30
 DEFAULT_ROLLOUTS = 4000
 _LEAST_IN_A_STEP = 64
@@ -53,9 +55,7 @@ def training_charts(training: Training) -> dict[str, TrainingChart]:
     ]
     charts: dict[str, TrainingChart] = {}
     for title, wanted in _CURVES.items():
-        names = [
-            name for one in wanted for name in reported if name == one or (one[-1] in "/_" and name.startswith(one))
-        ]
+        names = [name for one in wanted for name in reported if fnmatchcase(name, one)]
         # A lone part says no more than the reward does.
         if len(names) > (title == "Reward parts"):
             traces = [_curve(name, steps, COLOURS[place % len(COLOURS)]) for place, name in enumerate(names)]
@@ -80,7 +80,7 @@ def _curve(name: str, steps: Steps, colour: str) -> Trace:
     return hover_text(labels) | {
         "type": "scatter",
         "mode": "lines+markers" if len(values) <= _MOST_MARKERS else "lines",
-        "name": plot_text(name.removeprefix("parts/").replace("validation/pass_at_", "pass@")),
+        "name": plot_text(re.sub(r"^validation/(.+/)?pass_at_", r"\1pass@", name).removeprefix("parts/")),
         "x": [int(own[-1, 0]) for own in stretches],
         "y": values,
         "line": {"color": colour, "width": 1.5},
