@@ -170,7 +170,7 @@ class Trainer:
         step = progress.steps
         if not job.validation or step not in self._validations:
             return
-        if step in progress.saved_steps or "validation" in progress.metrics[-1]:
+        if step in progress.saved_steps or any(name.startswith("validation") for name in progress.metrics[-1]):
             return  # An earlier worker has done it.
         samples, max_tokens = read_samples(job.validation), config.prompt.max_completion_tokens
         requests = plan_groups(samples, "validation", config.select, max_tokens, (config.seed, job.round))
@@ -179,7 +179,11 @@ class Trainer:
         metrics = {}
         if self._ranks.is_main:
             write_rollouts(file := self._output.validation(step), rollouts)
-            figures = measure(file, job.validation, config, config.select.sets).metrics("validation")
+            evaluation = measure(file, job.validation, config, config.select.sets)
+            figures = evaluation.metrics("validation")
+            if len(evaluation.sets) > 1 and not config.train.eval_steps:
+                # The overall score depends on select.sets, which is in this stage's key only with eval_steps.
+                del figures["validation"]
             metrics = {name: value for name, value in figures.items() if value is not None}
         self._loop.add_to_last_step(self._ranks.broadcast(metrics))
 

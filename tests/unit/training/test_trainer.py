@@ -179,6 +179,12 @@ def test_each_checkpoint_can_be_validated_by_all_ranks(train, tmp_path):
         assert found == [(f"validation-{index}", step) for index in range(3)]
 
 
+def test_without_eval_steps_no_reported_score_depends_on_select_sets(train, tmp_path):
+    write_samples(file := tmp_path / "validation", timeline_samples(1, "a") + timeline_samples(1, "b"))
+    _, steps = train("train={steps: 1, checkpoint: best}", "select.sets=[a]", validation=file)
+    assert {"validation", "validation/a", "validation/b"} - steps[-1].keys() == {"validation"}
+
+
 def test_a_grader_that_is_down_fails_the_training(train):
     with pytest.raises(StageFailed, match=r"could not be graded.*the judge is down"):
         train(f"reward={USER_CODE}/rewards.py:always_fails", processes=2)
