@@ -1,7 +1,9 @@
 """The table of align-anything's PPO trainers, whose defaults differ by modality."""
 
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from filterloop.errors import BadInput
@@ -127,16 +129,36 @@ def _lengths(values: Values) -> Settings:
     return settings | ({"media.video_pixels": video_tokens * _PIXELS_PER_TOKEN} if modality == _VIDEO else {})
 
 
+def _device_batches(values: Values) -> tuple[int, int]:
+    """Return a device's prompts in one rollout and in one micro-batch."""
+    usual = 2 if _is_as_in_the_recipe(values) else 1
+    return values["per_device_prompt_batch_size"] or usual, values["per_device_train_batch_size"] or usual
+
+
 @mapped(
     {"per_device_prompt_batch_size": int, "per_device_train_batch_size": int, "gradient_accumulation_steps": 1},
     "`train.prompts_per_step` and `train.prompts_per_update`, over all processes. A device has 1 prompt by default, "
     "or 2 in the earlier video trainer, which is known by `--save_interval`",
 )
 def _batches(values: Values) -> Settings:
-    usual, processes = 2 if _is_as_in_the_recipe(values) else 1, process_count(values, assumed=8)
-    step = (values["per_device_prompt_batch_size"] or usual) * processes
-    update = (values["per_device_train_batch_size"] or usual) * values["gradient_accumulation_steps"] * processes
+    (rollout, micro_batch), processes = _device_batches(values), process_count(values, assumed=8)
+    step, update = rollout * processes, micro_batch * values["gradient_accumulation_steps"] * processes
     return {"train.prompts_per_step": max(step, update), "train.prompts_per_update": update if update < step else None}
+
+
+@mapped(
+    {"eval_strategy": "epoch", "eval_interval": 10},
+    "with `steps` and `--eval_datasets`: `train.eval_steps`, in batches of rollouts. Validation also ends each round",
+)
+def _validation_interval(values: Values) -> Settings:
+    if values["eval_strategy"] != "steps" or not values["eval_datasets"]:
+        return {}
+    rollout, micro_batch = _device_batches(values)
+    prompts = max(rollout, micro_batch * values["gradient_accumulation_steps"])
+    # align-anything counts each pass over a micro-batch as a step. Only its text trainer splits a rollout into several.
+    at_once = micro_batch if _modality(values) == "text_to_text" else rollout
+    theirs_in_ours = Fraction(prompts * values["update_iters"], at_once)
+    return {"train.eval_steps": math.ceil(values["eval_interval"] / theirs_in_ours)}
 
 
 @mapped(
@@ -226,6 +248,7 @@ _ROWS = (
     _lora,
     same("actor_gradient_checkpointing", bool, "train.gradient_checkpointing"),
     same("save_interval", int, "train.save_steps"),
+    _validation_interval,
     trackers("log_type"),
     _dtype,
     _deepspeed,
@@ -242,7 +265,6 @@ _ROWS = (
         {"freeze_mm_proj": False, "freeze_language_model": False},
         "The projector and the language model are always trained",
     ),
-    unsupported({"eval_strategy": "epoch", "eval_interval": None}, "Validation follows each round"),
     unsupported(
         {"normalize_reward": False, "repetition_penalty": 1.0, "fp16": False, "lora_dropout": 0.0, "use_bnb": False}
         | {"special_tokens": None, "eval_size": None, "*_optional_args": None},

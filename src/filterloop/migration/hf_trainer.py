@@ -35,15 +35,22 @@ def _schedule(updates_per_step: UpdatesPerStep) -> Row:
     return row
 
 
+def interval_steps(values: Values, flag: str, updates_per_step: Fraction, instead: str) -> int | None:
+    """Convert an interval, which is a number of updates or, below 1, a share of the run."""
+    updates: float = values[flag]
+    if updates < 1 and (updates := updates * values["max_steps"]) <= 0:
+        values.refuse(flag, f"A share of the run needs --max_steps. {instead}")
+        return None
+    return math.ceil(updates / updates_per_step)
+
+
 def _saving(updates_per_step: UpdatesPerStep) -> Row:
     @mapped({"save_strategy": "steps", "save_steps": 500.0}, "`train.save_steps`")
     def row(values: Values) -> Settings:
         if not values.choose("save_strategy", {"epoch": False, "no": False, "steps": True}):
             return {}
-        if (updates := values["save_steps"]) < 1 and (updates := updates * values["max_steps"]) <= 0:
-            values.refuse("save_steps", "A share of the run needs --max_steps. Each epoch is saved instead")
-            return {}
-        return {"train.save_steps": math.ceil(updates / updates_per_step(values))}
+        instead = "Each epoch is saved instead"
+        return {"train.save_steps": interval_steps(values, "save_steps", updates_per_step(values), instead)}
 
     return row
 
@@ -137,9 +144,8 @@ def trainer_rows(updates_per_step: UpdatesPerStep) -> tuple[Row, ...]:
         unsupported({"push_to_hub": False}, "Upload the folder that `filterloop export` writes"),
         unsupported("resume_from_checkpoint", "Name the checkpoint in `model`. `filterloop resume` goes on with a run"),
         unsupported(
-            {"eval_steps": None, "load_best_model_at_end": False, "metric_for_best_model": None},
-            "Set `train.eval_steps`, which counts batches of rollouts. `train.checkpoint: best` chooses among the "
-            "saved checkpoints",
+            {"load_best_model_at_end": False, "metric_for_best_model": None},
+            "`train.checkpoint: best` chooses among the saved checkpoints",
         ),
         needless("output_dir overwrite_output_dir run_name project save_only_model save_total_limit", IN_THE_STORE),
         needless("logging_* log_* disable_tqdm num_completions_to_print", "Every step and every rollout is logged"),

@@ -120,7 +120,7 @@ _ROWS = (
     ),
     needless(
         "video_folder dataset_name eval_data_path max_pixels min_pixels epsilon epsilon_high top_p top_k "
-        "num_iterations loss_type scale_rewards eval_strategy",
+        "num_iterations loss_type scale_rewards eval_strategy eval_steps",
         "Time-R1 trains the same whatever it is",
     ),
     needless("preprocessed_data_path", "Decoded frames are cached, up to `media.cache_gb`"),

@@ -11,7 +11,7 @@ from filterloop.errors import BadInput
 from filterloop.files import expand_home
 from filterloop.migration.command_line import read_settings_file
 from filterloop.migration.common import NO_CURRICULUM, dataset_sources, process_count, zero_settings
-from filterloop.migration.hf_trainer import flags_in_file, length_settings, trainer_rows
+from filterloop.migration.hf_trainer import flags_in_file, interval_steps, length_settings, trainer_rows
 from filterloop.migration.table import (
     Settings,
     System,
@@ -88,6 +88,18 @@ def _data(values: Values) -> Settings:
     return {
         key: dataset_sources(values, name, values["dataset_config"], values[flag], []) for key, flag in splits.items()
     }
+
+
+@mapped(
+    {"eval_steps": float, "logging_steps": 10.0},
+    "with `--eval_strategy steps`: `train.eval_steps`, in batches of rollouts. As in TRL, `--logging_steps` stands in "
+    "for a missing `--eval_steps`",
+)
+def _validation_interval(values: Values) -> Settings:
+    if values["eval_strategy"] != "steps" or (values["datasets"] and not values["test_split_size"]):
+        return {}
+    flag, instead = "eval_steps" if values["eval_steps"] else "logging_steps", "Validation follows the round instead"
+    return {"train.eval_steps": interval_steps(values, flag, _updates_per_step(values), instead)}
 
 
 def _mixed_in(values: Values, entry: Any) -> list[str]:
@@ -261,6 +273,7 @@ _ROWS = (
     same("entropy_coef", 0.0, "train.loss.entropy_weight"),
     _engine,
     _importance,
+    _validation_interval,
     same("eval_on_start", bool, "baseline.enabled"),
     same("num_generations_eval", int, "select.rollouts"),
     _accelerate,

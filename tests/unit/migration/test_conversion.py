@@ -150,6 +150,33 @@ def test_what_arguments_become(system, more, expected):
     assert {key: found[key] for key in expected} == expected
 
 
+BY_STEPS = "--eval_strategy steps"
+HELD_OUT = f"{BY_STEPS} --eval_datasets ./held --eval_interval 40"
+SPLIT = "--per_device_prompt_batch_size 4 --per_device_train_batch_size 1 --update_iters 2"
+
+
+@pytest.mark.parametrize(
+    ("system", "more", "steps"),
+    [
+        ("trl", f"{BY_STEPS} --eval_steps 50", 50),
+        ("trl", f"{BY_STEPS} --eval_steps 50 --steps_per_generation 4", 13),
+        ("trl", f"{BY_STEPS} --eval_steps 0.25 --max_steps 80", 20),
+        ("trl", f"{BY_STEPS} --eval_steps 0.25", None),
+        ("trl", f"{BY_STEPS} --logging_steps 7", 7),
+        ("trl", "--eval_strategy epoch --eval_steps 50", None),
+        ("time-r1", f"{BY_STEPS} --eval_steps 50", None),
+        ("align-anything", HELD_OUT, 40),
+        ("align-anything", f"{HELD_OUT} --gradient_accumulation_steps 4", 10),
+        ("align-anything", f"{HELD_OUT} {SPLIT}", 20),
+        ("align-anything", f"{HELD_OUT} {SPLIT} --module align_anything.trainers.text_to_text.ppo", 5),
+        ("align-anything", f"{HELD_OUT} --eval_strategy epoch", None),
+        ("align-anything", BY_STEPS, None),
+    ],
+)
+def test_the_interval_of_validation_is_counted_in_our_steps(system, more, steps):
+    assert converted(system, more).train.eval_steps == steps
+
+
 @pytest.mark.parametrize(
     ("system", "more", "verdict"),
     [
