@@ -7,7 +7,7 @@ from prefect.runtime import flow_run
 
 from filterloop.comparison.arms import Allowance, plan_arms
 from filterloop.comparison.results import compare_arms
-from filterloop.config.loading import for_round, load_config
+from filterloop.config.loading import load_config
 from filterloop.flows.deployed import deployed_flow, named
 from filterloop.flows.order import run_loop
 from filterloop.records.compute import Measure
@@ -16,6 +16,7 @@ from filterloop.runtime.comparisons import keep_comparison, next_round_rule, req
 from filterloop.runtime.lifetime import open_run
 from filterloop.runtime.prefect_executor import never_reuse_earlier_attempts
 from filterloop.runtime.request import Request
+from filterloop.store.relocation import open_home
 from filterloop.tasks.model import starting_model
 
 
@@ -47,10 +48,10 @@ def compare(
     for seed in seeds_from(settings, seeds):
         runs[0][seed] = _arm(config, [*(overrides or ()), f"seed={seed}"], f"{own.name}, seed {seed}", None)
         for arm, its_runs in zip(others, runs[1:], strict=True):
-            allowance = Allowance(runs[0][seed], for_round(settings, 0).train, by, arm.copies_pool_sizes)
+            allowance = Allowance.after(open_home(), runs[0][seed], by, arm.copies_pool_sizes)
             changes = [*(overrides or ()), *arm.overrides, *allowance.first_overrides(), f"seed={seed}"]
             its_runs[seed] = _arm(config, changes, f"{arm.name}, seed {seed}", allowance if equal_compute else None)
-    comparison = compare_arms(list(zip(plans, runs, strict=True)), by, target, equal_compute=equal_compute)
+    comparison = compare_arms(open_home(), list(zip(plans, runs, strict=True)), by, target, equal_compute=equal_compute)
     keep_comparison(comparison)
     return comparison.model_dump(mode="json")
 

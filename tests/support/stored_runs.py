@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from common import config_with
 from filterloop.cli.main import main
-from filterloop.config.loading import save_config
+from filterloop.config.loading import load_config, save_config
 from filterloop.records.summary import RunSummary, StageSummary
 from filterloop.store.digests import Digests
 from filterloop.store.manifest import write_manifest
@@ -41,6 +41,13 @@ def publishing(home, name, number=0, **inputs):
 def finished(folder, number=None):
     name = Path(folder).name.partition("-")[0]
     return StageSummary(round=number, name=name, state="computed", path=str(folder), seconds=600)
+
+
+def config_of_defaults(folder, *overrides):
+    """Write mine.yaml, which sets nothing that has a dependent default, and load it."""
+    data = "{train: 'generated:timeline:7000', test: 'generated:timeline:64'}"
+    (file := folder / "mine.yaml").write_text(f"model: generated:tiny\nreward: iou\ndata: {data}\n")
+    return str(file), load_config(str(file), overrides)
 
 
 def record_run(home, name, *overrides, **fields):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from filterloop import plugins
 from filterloop.config.arm_text import split_arm
@@ -16,6 +17,8 @@ from filterloop.errors import BadInput
 from filterloop.launch.servers.parameters import storable_arm
 from filterloop.records.compute import Compute, Measure
 from filterloop.records.summary import RunSummary
+from filterloop.store.home import Home
+from filterloop.store.runs import RunFolder
 
 USUAL_CONTROLS = ("none", "random")
 _LEFTOVER_NOT_WORTH_A_ROUND = 0.03
@@ -39,7 +42,7 @@ def plan_arms(
         raise BadInput(
             "--arm: an arm's text is stored, so it cannot hold a secret. Give that with --set, for all arms."
         )
-    own_name, arms, seen = None, [], [config.model_dump()]
+    own_name, arms, seen = None, [], [_identity(config)]
     for text in texts or USUAL_CONTROLS:
         policy, changes = split_arm(text)
         arm = ArmPlan(text.strip(), [*_policy_overrides(config, policy), *changes], policy == "random")
@@ -49,15 +52,20 @@ def plan_arms(
             _require_paired(config, settings, arm, equal_compute=equal_compute)
         except BadInput as error:
             raise BadInput(f"The arm {arm.name}: {error}") from None
-        if settings.model_dump() == seen[0] and changes:
+        if _identity(settings) == seen[0] and changes:
             own_name = own_name or arm.name
-        elif settings.model_dump() not in seen and not (text == "random" == config.filter.policy):
+        elif _identity(settings) not in seen and not (text == "random" == config.filter.policy):
             arms.append(arm)
-            seen.append(settings.model_dump())
+            seen.append(_identity(settings))
     own = ArmPlan(own_name or _own_name(config, texts or USUAL_CONTROLS), [])
     if not arms:
         raise BadInput(f"Every arm is the config as it stands ({own.name}). Name another with --arm.")
     return [own, *arms]
+
+
+def _identity(config: Config) -> tuple[dict[str, Any], frozenset[str]]:
+    """An undecided setting only has a stand-in, and its run may use another value than an arm that names that one."""
+    return config.model_dump(), config.undecided
 
 
 def _policy_overrides(config: Config, name: str | None) -> list[str]:
@@ -75,7 +83,7 @@ def _policy_overrides(config: Config, name: str | None) -> list[str]:
 def _own_name(config: Config, texts: Sequence[str]) -> str:
     """Name the config's arm by its own values of what the other arms change."""
     policies, changes = zip(*map(split_arm, texts), strict=True)
-    values = dict(flatten(config.model_dump(mode="json")))
+    values = dict(flatten(config.model_dump(mode="json"))) | dict.fromkeys(config.undecided, "default")
     keys = dict.fromkeys(change.partition("=")[0] for own in changes for change in own)
     if not keys:
         return config.filter.policy
@@ -132,6 +140,12 @@ class Allowance:
     """The training settings of that run's first round."""
     measure: Measure
     copies_pool_sizes: bool
+
+    @classmethod
+    def after(cls, home: Home, own_run: RunSummary, measure: Measure, copies_pool_sizes: bool) -> Self:
+        """Read the run's saved settings, since only they hold the defaults that it has decided."""
+        saved = load_config(str(RunFolder.named(home, own_run.run).config))
+        return cls(own_run, for_round(saved, 0).train, measure, copies_pool_sizes)
 
     def first_overrides(self) -> list[str]:
         return [f"filter.max_samples={self.own_run.rounds[0].pool}"] if self.copies_pool_sizes else []

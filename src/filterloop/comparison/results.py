@@ -1,7 +1,7 @@
 """From the arms' finished runs to their scores, their differences, and the compute that each needed."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from statistics import fmean
 
@@ -9,32 +9,43 @@ import numpy as np
 import pandas as pd
 
 from filterloop.comparison.arms import ArmPlan, charges
+from filterloop.config.loading import load_config
 from filterloop.errors import StageFailed
+from filterloop.files.hashing import file_digest
 from filterloop.kernels.stats import Curve, compute_to_reach, mean_curve, paired_interval, seeds_and_samples_interval
 from filterloop.records.comparison import Arm, ArmRun, Comparison, Difference, Saving
 from filterloop.records.compute import Compute, Measure
+from filterloop.records.intake import Splits
 from filterloop.records.stored import read_table
 from filterloop.records.summary import RunSummary
+from filterloop.store.home import Home
+from filterloop.store.runs import RunFolder
 
 Runs = Mapping[int, RunSummary]
 """One arm's runs, by seed."""
 
 
 def compare_arms(
-    arms: Sequence[tuple[ArmPlan, Runs]], measure: Measure, target: float | None, *, equal_compute: bool
+    home: Home, arms: Sequence[tuple[ArmPlan, Runs]], measure: Measure, target: float | None, *, equal_compute: bool
 ) -> Comparison:
-    """The first arm is the config's own. The target defaults to where the first control ends."""
+    """The first arm is the config's own. The target defaults to where the first control that validates alike ends."""
     tests = [pd.DataFrame({seed: scores_on_test(run) for seed, run in runs.items()}) for _, runs in arms]
     graded = pd.concat(tests, axis=1).dropna().index
     if graded.empty:
         raise StageFailed("No test sample could be graded in every run, so the arms cannot be compared.")
     scores = [test.loc[graded].to_numpy().T for test in tests]
-    curves = [[_curve(run, measure) for run in runs.values()] for _, runs in arms]
+    validations = [[_validation_samples(home, run) for run in runs.values()] for _, runs in arms]
+    alike = [samples == validations[0] for samples in validations]
+    curves = [
+        [_curve(run, measure) if is_alike else None for run in runs.values()]
+        for (_, runs), is_alike in zip(arms, alike, strict=True)
+    ]
     means = [
         mean_curve(known) if len(known := [curve for curve in own if curve]) == len(own) else None for own in curves
     ]
-    if target is None and means[1] and means[1][1][-1] > means[1][1][0]:
-        target = float(means[1][1][-1])
+    control = next(compress(means[1:], alike[1:]), None)
+    if target is None and control and control[1][-1] > control[1][0]:
+        target = float(control[1][-1])
     found = []
     for number, ((plan, runs), mean) in enumerate(zip(arms, means, strict=True)):
         arm_runs = [_arm_run(seed, run) for seed, run in runs.items()]
@@ -50,6 +61,7 @@ def compare_arms(
                 if number
                 else None,
                 saving=_saving(curves[0], curves[number]) if number else None,
+                same_validation=alike[number],
                 runs=arm_runs,
             )
         )
@@ -76,6 +88,13 @@ def scores_on_test(run: RunSummary) -> "pd.Series[float]":
     """Return the best model's score on each test sample."""
     rollouts: pd.DataFrame = read_table(last_test_stage(run) / "test.parquet", ["sample_id", "score"]).to_pandas()
     return rollouts.groupby("sample_id")["score"].mean()
+
+
+def _validation_samples(home: Home, run: RunSummary) -> tuple[str, set[str]]:
+    """Return the digest of the validation samples, and the sets among them that make the score."""
+    splits = Splits(Path(next(str(s.path) for s in run.stages if s.name == "intake" and not s.subject)))
+    deciding = load_config(str(RunFolder.named(home, run.run).config)).select.sets
+    return file_digest(splits.file("validation")), set(deciding or splits.report.validation)
 
 
 def _curve(run: RunSummary, measure: Measure) -> Curve | None:

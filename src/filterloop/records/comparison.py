@@ -45,6 +45,8 @@ class Arm(Record):
     compute_to_target: float | None
     difference: Difference | None
     saving: Saving | None = None
+    same_validation: bool = True
+    """Whether it is validated on the config's samples. If not, it has no `compute_to_target` and no `saving`."""
     runs: list[ArmRun]
 
 

@@ -25,7 +25,8 @@ def arm_rows(comparison: Comparison) -> list[dict[str, str]]:
         }
         if comparison.target is not None:
             needed = arm.compute_to_target
-            row["to target"] = "never" if needed is None else f"{needed:,.{int(comparison.by == 'seconds')}f}"
+            missing = "never" if arm.same_validation else "-"
+            row["to target"] = missing if needed is None else f"{needed:,.{int(comparison.by == 'seconds')}f}"
         rows.append(row)
     return rows
 
@@ -56,6 +57,11 @@ def closing_lines(comparison: Comparison) -> list[str]:
             lines.append(
                 f"  For the same validation score, {_name(arm)} needs {saving.mean:.2f} times the compute "
                 f"(95% interval {saving.low:.2f} to {saving.high:.2f})."
+            )
+        if not arm.same_validation:
+            lines.append(
+                f"  {_name(arm)} is validated on other samples, so it has no compute to target and no saving. "
+                "For those, give all arms the same data.validation file and select.sets."
             )
         if abs((share := arm.compute.cost(comparison.by) / own.compute.cost(comparison.by)) - 1) > _COMPUTE_TOLERANCE:
             stops = (run.stop_reason for run in arm.runs if run.stop_reason)

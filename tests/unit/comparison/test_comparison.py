@@ -1,18 +1,27 @@
 """What a comparison charges, how far it lets a control run, and what it concludes."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from scipy import stats
 
 from common import config_with
-from filterloop.comparison.arms import Allowance, charges, plan_arms
-from filterloop.comparison.results import _saving
+from filterloop.comparison.arms import Allowance, ArmPlan, charges, plan_arms
+from filterloop.comparison.results import _saving, compare_arms
 from filterloop.config.arm_text import split_arm
+from filterloop.config.defaults import decided
+from filterloop.config.loading import save_config
 from filterloop.errors import BadInput
 from filterloop.kernels.stats import compute_to_reach, mean_curve, seeds_and_samples_interval
 from filterloop.launch.servers.parameters import storable
 from filterloop.records.compute import Compute
+from filterloop.records.intake import Splits
+from filterloop.records.samples import Sample, write_samples
+from filterloop.records.stored import write_table
 from filterloop.records.summary import RoundSummary, RunSummary
+from filterloop.report.comparison import arm_rows, closing_lines
+from filterloop.store.home import Home
+from stored_runs import config_of_defaults, finished, publishing, record_run
 
 
 @pytest.mark.parametrize(("of_seeds", "of_samples"), [(0, 0), (0.1, 0), (0, 0.5), (0.05, 0.3)])
@@ -166,3 +175,39 @@ def test_an_arms_first_round_is_fitted_to_what_its_own_steps_cost(measure, chang
     allowance = Allowance(own, config_with("train.steps=20").train, measure, copies_pool_sizes=False)
     overrides = allowance.next_round(summary(), config_with("train.steps=100", f"train.{change}"), 60)
     assert f"per_round.0.train.steps={steps}" in overrides
+
+
+def test_a_control_is_fitted_to_the_steps_that_the_configs_run_has_decided_on(tmp_path):
+    _, config = config_of_defaults(tmp_path)
+    own = record_run(home := Home(tmp_path), "1", rounds=summary(*[(6500, 100, 100, 0)] * 3).rounds)
+    save_config(decided(config, {"train.steps": 100, "train.epochs": None}), own.files.config)
+    allowance = Allowance.after(home, own.summary, "tokens", copies_pool_sizes=False)
+    _, arm = config_of_defaults(tmp_path, "train.epochs=1")
+    assert "per_round.0.train.steps=300" in allowance.next_round(summary(), arm, 6500)
+
+
+@pytest.mark.parametrize("change", ["prompt.max_completion_tokens=1024", "train.steps=null", "train.epochs=1"])
+def test_an_arm_that_names_the_stand_in_of_an_undecided_default_is_not_the_config(tmp_path, change):
+    file, _ = config_of_defaults(tmp_path)
+    assert [arm.name for arm in plan_arms(file, [], [change])] == [f"{change.partition('=')[0]}=default", change]
+
+
+def test_only_an_arm_with_the_configs_validation_samples_gets_a_saving_or_sets_the_target(tmp_path):
+    home, arms = Home(tmp_path), []
+    with publishing(home, "test") as test:
+        write_table(test / "test.parquet", pa.table({"sample_id": ["a", "b"], "score": [0.0, 1.0]}))
+    # Each arm has its name, its validation prompt, its deciding set and its score.
+    cases = [("own", "?", "a", 0.8), ("other", "!", "a", 0.9), ("sets", "?", "b", 0.9), ("same", "?", "a", 0.4)]
+    for number, (name, prompt, deciding, score) in enumerate(cases):
+        with publishing(home, "intake", number) as intake:
+            write_samples(Splits(intake).file("validation"), [Sample("1", prompt, set=one) for one in "ab"])
+        row = summary((60, 100, 100, 0)).rounds[0].model_copy(update={"validation": score})
+        fields = {"baseline": 0.0, "rounds": [row], "stages": [finished(intake), finished(test)]}
+        settings = "data.validation={a: 4, b: 4}", f"select.sets=[{deciding}]"
+        runs = {seed: record_run(home, f"{name}{seed}", *settings, **fields).summary for seed in (0, 1)}
+        arms.append((ArmPlan(name, []), runs))
+    found = compare_arms(home, arms, "tokens", None, equal_compute=True)
+    assert found.target == 0.4
+    assert [row["to target"] for row in arm_rows(found)] == ["200", "-", "-", "400"]
+    assert [arm.saving and arm.saving.mean for arm in found.arms] == [None, None, None, pytest.approx(2)]
+    assert [line.split()[0] for line in closing_lines(found) if "on other samples" in line] == ["other", "sets"]
