@@ -46,6 +46,13 @@ class Home:
         """Whether the path is in a stage's folder. The user's own files may lie beside those folders."""
         return bool(STAGE_FOLDER.fullmatch(self.entry_holding(path) or ""))
 
+    def through_links(self, path: Path) -> Path:
+        """Return the store's own spelling of a path that leads into a stage, and any other path as it is."""
+        if self.holds(path):
+            return path
+        real, stages = path.resolve(), self.folder / "stages"
+        return stages / real.relative_to(stages.resolve()) if real.is_relative_to(stages.resolve()) else path
+
     def entry_holding(self, path: Path) -> str | None:
         """The name of whatever lies directly in stages/ or work/ and holds the path."""
         for parent in (self.folder / "stages", self.folder / "work"):

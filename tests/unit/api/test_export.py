@@ -34,6 +34,7 @@ from filterloop.store.home import Home
 from filterloop.store.runs import RunRecord
 from media_files import Intake, blotches, png, verl_row, write_parquet, write_video
 from shell import Shell
+from stored_runs import publishing, write_model
 from table_files import read_rows, write_rows
 
 TEMPLATE = "{% for message in messages %}Q: {{ message.content }}{% endfor %} A:"
@@ -170,6 +171,20 @@ def test_a_starting_model_from_the_hubs_cache_is_copied_and_an_adapter_names_it(
     settings = json.loads(Path("export-2/model/adapter_config.json").read_text())
     assert (settings["base_model_name_or_path"], settings["revision"]) == ("ann/small", "c" * 40)
     assert AutoTokenizer.from_pretrained("export-2/model").chat_template
+
+
+@pytest.mark.parametrize("links_each_file", [False, True])
+def test_a_base_that_is_in_the_store_by_a_link_is_copied(home, tmp_path, links_each_file):
+    with publishing(home, "train") as stage:
+        stored, link = write_model(stage / "model"), tmp_path / "best"
+    if links_each_file:
+        shutil.copytree(stored, link, copy_function=lambda file, copy: Path(copy).symlink_to(file))
+    else:
+        link.symlink_to(stored)
+    record(home, best=write_model(tmp_path / "adapter", base=link))
+    base = Path(export("--only", "model")["model"]["base"])
+    shutil.rmtree(home.folder)
+    assert (base / "model.safetensors").read_bytes() == b"weights"
 
 
 @pytest.mark.parametrize(

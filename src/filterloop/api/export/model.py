@@ -117,7 +117,7 @@ def _upload(repo: HubRepo, folder: Path, local: list[Path], config: Config) -> t
 
 
 def _outside_the_store(home: Home, model: Path, copy: Path) -> Path:
-    if not home.holds(model):
+    if not any(home.holds(home.through_links(path)) for path in (model, *model.iterdir())):
         return model
     with replacing_folder(copy) as target:
         copy_model(model, target)

@@ -270,7 +270,7 @@ def _content(file: Path) -> bytes | None:
 
 def _keep_models(home: Home, needs: Needs, models: list[str], users: Collection[str]) -> None:
     needs.keep(_entries(home, models), users)
-    needs.weights |= {_through_links(home, Path(model)) for model in models}
+    needs.weights |= {home.through_links(Path(model)) for model in models}
 
 
 def _with_base(model: str) -> list[str]:
@@ -279,15 +279,8 @@ def _with_base(model: str) -> list[str]:
 
 def _entries(home: Home, paths: Iterable[str]) -> set[str]:
     """A user may have named a stage's model through a link."""
-    spellings = (spelling for path in map(Path, paths) for spelling in (path, _through_links(home, path)))
+    spellings = (spelling for path in map(Path, paths) for spelling in (path, home.through_links(path)))
     return set(filter(None, map(home.entry_holding, spellings)))
-
-
-def _through_links(home: Home, path: Path) -> Path:
-    if home.holds(path):
-        return path
-    real, stages = path.resolve(), home.folder / "stages"
-    return stages / real.relative_to(stages.resolve()) if real.is_relative_to(stages.resolve()) else path
 
 
 def _open_stages(summary: RunSummary, *, all_are_open: bool) -> set[Path]:
