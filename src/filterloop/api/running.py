@@ -21,7 +21,7 @@ from filterloop.api.results import RunResult
 from filterloop.api.subcommand import config_arguments, run_subcommand
 from filterloop.comparison.arms import plan_arms
 from filterloop.config.differences import differing_keys, without_revisions
-from filterloop.config.loading import for_round, load_config
+from filterloop.config.loading import for_round, left_to_default, load_config
 from filterloop.curriculum.feasibility import require_scorable
 from filterloop.errors import BadInput
 from filterloop.imports import quick_imports
@@ -33,6 +33,7 @@ from filterloop.report.tables import require_writable, write_scores
 from filterloop.report.text import printable
 from filterloop.runtime.request import Order, Request
 from filterloop.store.home import Home
+from filterloop.store.names import with_run_ids
 from filterloop.store.relocation import open_home
 from filterloop.store.runs import RunFolder, all_runs, find_run, latest_loop, run_name
 
@@ -203,12 +204,13 @@ def mention_edited_config(run: RunFolder) -> None:
     """Warn if the config file was edited after the run began, since resuming ignores such edits."""
     summary = run.summary()
     with suppress(BadInput):
-        recorded = without_revisions(load_config(str(run.config)))
-        edited = without_revisions(in_file := load_config(summary.config, summary.overrides))
-        edited |= {key: recorded[key] for key in in_file.undecided}
+        configs = load_config(str(run.config)), load_config(summary.config, summary.overrides)
+        recorded, edited = (without_revisions(with_run_ids(Home.locate(), config)) for config in configs)
+        # The run keeps the defaults that it has decided, or that its release had.
+        unset = left_to_default(summary.config, summary.overrides)
         # An evaluation may do without these, whatever its run has recorded for them.
         edited |= {key: recorded[key] for key in ("data.train", "reward") if not edited[key]}
-        if keys := sorted(differing_keys(recorded, edited)):
+        if keys := sorted(key for key in differing_keys(recorded, edited) if ".".join(key.split(".")[:2]) not in unset):
             message = (
                 f"{summary.config} now differs from this run in {', '.join(keys)}. The run's own settings are used: "
                 "change them with --set, or use `filterloop run`."

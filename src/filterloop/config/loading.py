@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from filterloop import plugins
 from filterloop.config.align_defaults import with_implied, without_implied
 from filterloop.config.curriculum import RolloutPlan
-from filterloop.config.defaults import with_defaults, without_undecided
+from filterloop.config.defaults import DEPENDENT_DEFAULTS, with_defaults, without_undecided
 from filterloop.config.fields import FIELDS, general, is_block, is_text, marked
 from filterloop.config.paths import anchored
 from filterloop.config.schema import Config
@@ -46,6 +46,26 @@ def load_config_to_run(name: str, overrides: Sequence[str] = ()) -> Config:
 
 def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[Config, dict[str, str]]:
     """Return the config, and its secrets by the variables that the config names in their place."""
+    document, secrets = _document(name, overrides)
+    config = validate(document, name)
+    _require_a_policy_for_bounds(config)
+    if _asks_for_fixed_scoring(config):
+        _assign(document, "score.plan", "fixed")
+        config = validate(document, name)
+    config = with_defaults(config, document)
+    for number in config.per_round:
+        for_round(config, number)
+    return config, {variable: secrets[variable] for variable in references_in(document) & secrets.keys()}
+
+
+def left_to_default(name: str, overrides: Sequence[str]) -> list[str]:
+    """Return the settings with a dependent default that neither a valid config nor its overrides set."""
+    document, _ = _document(name, overrides)
+    settings = (key.split(".") for key in DEPENDENT_DEFAULTS)
+    return [f"{block}.{setting}" for block, setting in settings if setting not in (document.get(block) or {})]
+
+
+def _document(name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     document: dict[str, Any] = {}
     secrets: dict[str, str] = {}
     layers = list(_layers(name, Path.cwd(), ()))
@@ -59,16 +79,7 @@ def load_config_and_secrets(name: str, overrides: Sequence[str] = ()) -> tuple[C
         document["reward"] = ENVIRONMENT_REWARD
     if _trains_only_on_gym(document) and not document.get("reward"):
         document["reward"] = GYM_REWARD
-    document = with_implied(document)
-    config = validate(document, name)
-    _require_a_policy_for_bounds(config)
-    if _asks_for_fixed_scoring(config):
-        _assign(document, "score.plan", "fixed")
-        config = validate(document, name)
-    config = with_defaults(config, document)
-    for number in config.per_round:
-        for_round(config, number)
-    return config, {variable: secrets[variable] for variable in references_in(document) & secrets.keys()}
+    return with_implied(document), secrets
 
 
 def _trains_only_on_gym(document: dict[str, Any]) -> bool:

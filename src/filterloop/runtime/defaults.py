@@ -65,6 +65,7 @@ def _record(run: Run, values: dict[str, Any]) -> None:
     # The saved config also holds what the run's own lacks, such as the model's commit.
     file = run.record.files.config
     save_config(decided(load_config(str(file)), values), file)
+    run.record.files.note_defaults(values)
     with run.unless_mlflow_fails():
         run.tracking.log_parameters(run.mlflow_run, values)
     for key, value in values.items():

@@ -58,7 +58,7 @@ def open_run(request: Request, arm: str | None = None) -> Iterator[Run]:
 
     if earlier_attempt:
         first_started = earlier_attempt.first_attempt_started or earlier_attempt.started
-        record.update(first_attempt_started=first_started, name=earlier_attempt.name)
+        record.update(first_attempt_started=first_started, name=earlier_attempt.name, resumes=earlier_attempt.resumes)
     own_logger = get_run_logger()
 
     def log(message: str) -> None:

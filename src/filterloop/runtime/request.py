@@ -20,7 +20,7 @@ from filterloop.config.secrets import references_in
 from filterloop.errors import BadInput, did_you_mean
 from filterloop.records.summary import Fork, RunKind, RunSummary
 from filterloop.store.home import Home
-from filterloop.store.names import inherited_name, require_usable_name
+from filterloop.store.names import inherited_name, require_usable_name, with_run_ids
 from filterloop.store.runs import RunFolder, all_runs, find_run
 
 FlowPart = Literal["loop", "round", "evaluation"]
@@ -75,13 +75,17 @@ class Request:
 
     def resolve(self, home: Home, earlier_attempt: RunSummary | None = None) -> Order:
         if self.resume is not None:
-            order = self._resume(home, find_run(home, self.resume))
+            # Since the earlier attempt, the name may have passed to this run itself, or to a later one.
+            resumed = earlier_attempt.resumes if earlier_attempt else None
+            order = self._resume(home, find_run(home, resumed or self.resume))
         elif self.from_round is not None:
             raise BadInput("from_round needs `resume`, the run whose rounds are kept.")
         else:
             name = str(Path(self.config).absolute()) if Path(self.config).is_file() else self.config
             config = load_config_to_run(self.config, self.overrides)
             order = Order(config, name, split_secrets(self.overrides)[0], Reruns({}), None, None)
+        if self.kind == "evaluate":
+            order = replace(order, config=with_run_ids(home, order.config))
         order = replace(order, name=self._name(home, order, earlier_attempt))
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
         stages = STAGE_NAMES["evaluation"] if self.kind == "evaluate" else STAGE_NAMES["loop"] | STAGE_NAMES["round"]

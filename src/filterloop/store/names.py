@@ -3,12 +3,13 @@
 import re
 from contextlib import suppress
 
+from filterloop.config.defaults import decided
 from filterloop.config.differences import differing_keys, without_revisions
 from filterloop.config.loading import load_config
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.store.home import Home
-from filterloop.store.runs import run_with_id, runs_by_name
+from filterloop.store.runs import find_run, run_with_id, runs_by_name
 
 _NAME = re.compile(r"\w[\w .+=-]{0,63}(?<! )")
 _SETTINGS_SHOWN = 5
@@ -30,6 +31,9 @@ def require_usable_name(home: Home, name: str, config: Config, resumes: str | No
         raise BadInput(f"--name: run {summary.run} is called {name!r}, and is still running. Choose another name.")
     if summary.state == "failed" and not any(run.summary().rounds for run in named):
         return
+    # A repeat would decide its defaults as the first run did, whose resumes have only inherited them.
+    defaults = {key: value for run in named for key, value in run.decided_defaults().items()}
+    config = decided(config, {key: defaults[key] for key in config.undecided & defaults.keys()})
     with suppress(BadInput):
         keys = differing_keys(without_revisions(load_config(str(named[-1].config))), without_revisions(config))
         if not keys:
@@ -39,6 +43,19 @@ def require_usable_name(home: Home, name: str, config: Config, resumes: str | No
         f"--name: {name!r} is the name of run {summary.run}, {cause}. Choose another name, or use `filterloop resume` "
         "to go on with that run, or `filterloop rm` to remove it."
     )
+
+
+def with_run_ids(home: Home, config: Config) -> Config:
+    """Name the runs that an evaluation scores by their ids, since a name may pass to a later run."""
+    if not config.evaluate:
+        return config
+    arms = dict(config.evaluate.arms)
+    for title, arm in config.evaluate.arms.items():
+        if arm.run:
+            # Whoever needs the run then says what is wrong, and names its arm.
+            with suppress(BadInput):
+                arms[title] = arm.model_copy(update={"run": find_run(home, arm.run).name})
+    return config.model_copy(update={"evaluate": config.evaluate.model_copy(update={"arms": arms})})
 
 
 def inherited_name(home: Home, resumed: str) -> str | None:

@@ -1,5 +1,6 @@
 """Each run's folder: its summary, settings and log, kept current so that `status` and `logs` need no server."""
 
+import json
 import re
 import uuid
 from collections.abc import Iterator
@@ -71,6 +72,20 @@ class RunFolder:
     def removed_mark(self) -> Path:
         """This file exists if `rm` has removed the run, but something still needs its record, as a fork does."""
         return self.folder / "removed"
+
+    @property
+    def defaults_file(self) -> Path:
+        """The saved config holds the same values, but cannot tell them from those that the user gave."""
+        return self.folder / "defaults.json"
+
+    def decided_defaults(self) -> dict[str, Any]:
+        """Return the settings that the run has decided by its model or its data."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads(self.defaults_file.read_bytes()))
+        return {}
+
+    def note_defaults(self, values: dict[str, Any]) -> None:
+        write_text(self.defaults_file, json.dumps(self.decided_defaults() | values))
 
     def state_before(self, round_number: int) -> Path:
         return self.folder / "states" / f"before-round-{round_number}.json"

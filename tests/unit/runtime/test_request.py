@@ -1,3 +1,4 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from filterloop.runtime.kept_rounds import mention_trained_test_samples
 from filterloop.runtime.request import Request
 from filterloop.store.home import Home
 from filterloop.store.runs import RunRecord, find_run
+from stored_runs import config_of_defaults
 
 ROW = RoundSummary(
     round=0, pool=1, kept=1, dropped={}, validation=1, validation_sets={}, validation_sources={}, accepted=True, path=""
@@ -60,6 +62,19 @@ def test_a_critics_noted_commit_is_not_taken_for_an_edit(tmp_path, capsys):
         save_config(config_with(settings % "@abc"), written.files.config)
     mention_edited_config(written.files)
     assert not capsys.readouterr().err
+
+
+def test_the_defaults_of_an_earlier_release_are_not_taken_for_an_edit(tmp_path, capsys):
+    earlier = "data.validation=null", "train.learning_rate=1e-6", "train.epochs=1", "prompt.max_completion_tokens=256"
+    file, config = config_of_defaults(tmp_path, "train.lora={}", *earlier)
+    written = RunRecord(Home(tmp_path), RunSummary(run="1", config=file, overrides=["train.lora={}"], started=""))
+    with written.alive():
+        save_config(config, written.files.config)
+    mention_edited_config(written.files)
+    assert not capsys.readouterr().err
+    Path(file).write_text(Path(file).read_text() + "train: {learning_rate: 1e-5}")
+    mention_edited_config(written.files)
+    assert "now differs from this run in train.learning_rate." in capsys.readouterr().err
 
 
 def test_an_arm_of_a_comparison_is_resumed_or_exported_only_by_name(tmp_path, monkeypatch):

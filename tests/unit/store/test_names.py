@@ -1,15 +1,19 @@
 """Runs' names, and what `runs` and `diff` say of made-up records."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from filterloop.api.running import mention_edited_config
+from filterloop.config.defaults import decided
+from filterloop.config.loading import save_config
 from filterloop.errors import BadInput
 from filterloop.records.summary import Best, RoundSummary, RunSummary
 from filterloop.runtime.request import Request
 from filterloop.store.home import Home
 from filterloop.store.runs import find_run
-from stored_runs import command, finished, publishing, record_run
+from stored_runs import command, config_of_defaults, finished, publishing, record_run
 
 ROW = RoundSummary(
     round=0,
@@ -69,6 +73,42 @@ def test_a_taken_name_passes_only_to_a_repeat_or_from_a_run_that_has_nothing_to_
         assert "still running" in command("run", "smoke", "--name=mine", status=2)
         # Prefect's Retry comes back as the same run.
         assert Request("smoke", name="mine").resolve(home, run.summary).name == "mine"
+
+
+def test_a_repeat_keeps_its_name_if_the_earlier_run_has_only_decided_its_defaults(home):
+    file, config = config_of_defaults(home.folder)
+    values = {"train.steps": 100, "train.epochs": None, "prompt.max_completion_tokens": 4096}
+    for run_id, name, resumes in (("1", "mine", None), ("2", "mine", "1"), ("3", "typed", None)):
+        save_config(decided(config, values), named(home, run_id, name, resumes=resumes).files.config)
+    find_run(home, "1").note_defaults(values)
+    assert Request(file, name="mine").resolve(home).name == "mine"
+    for request in (Request(file, ["train.steps=5"], name="mine"), Request(file, name="typed")):
+        with pytest.raises(BadInput, match=r"differs in .*train\.steps"):
+            request.resolve(home)
+
+
+def test_a_retry_resumes_or_forks_the_run_that_its_first_attempt_did(home):
+    named(home, "1", "mine", rounds=[ROW])
+    retried = named(home, "2", "mine", resumes="1", state="running")
+    with retried.alive():
+        assert Request(resume="mine").resolve(home, retried.summary).resumes == "1"
+    fork = named(home, "3", None, resumes="1", state="failed")
+    named(home, "4", "mine", rounds=[ROW])
+    assert Request(resume="mine", from_round=1).resolve(home, fork.summary).fork.run == "1"
+
+
+def test_an_evaluation_keeps_the_run_that_a_name_stood_for(home, capsys):
+    named(home, "1234e567", "mine")
+    request = Request("smoke", ["evaluate.arms.trained.run=mine"], kind="evaluate", name="scores")
+    evaluation = named(home, "2", "scores", kind="evaluate")
+    with evaluation.alive():
+        evaluation.update(overrides=request.overrides)
+    save_config(replace(request, name=None).resolve(home).config, evaluation.files.config)
+    mention_edited_config(evaluation.files)
+    assert not capsys.readouterr().err
+    assert request.resolve(home).name == "scores"
+    named(home, "3", "mine")
+    assert Request(resume="2", kind="evaluate").resolve(home).config.evaluate.arms["trained"].run == "1234e567"
 
 
 @pytest.mark.parametrize("name", ["", " a", "a ", "-a", "../a", "a/b", "<b>", "$(id)", "a\n", "\x1b[2J", "a" * 65])
