@@ -21,7 +21,7 @@ async def cell():
         run({"model": "generated:tiny", "round": 1})
     except BadInput as error:
         refusal = str(error)
-    result = run({"extends": "smoke", "per_round": {1: {"train.learning_rate": 2e-3}}}, name="from python")
+    result = run({"extends": "smoke", "per_round": {1: {"train.learning_rate": 2.5e-3}}}, name="from python")
     assert "prefect" not in sys.modules and signal.getsignal(signal.SIGTERM) == handler
     print(json.dumps({"refusal": refusal, "id": result.id, "state": result.state, "best": result.best_model}))
 
@@ -30,6 +30,7 @@ asyncio.run(cell())
 
 
 def test_a_run_from_a_notebook_is_read_compared_and_removed_by_its_name(warm_shell, smoke, monkeypatch):
+    """No other test may use its learning rate, or that run would still need the second round."""
     printed = warm_shell.with_variables(FORCE_COLOR="1")("-c", NOTEBOOK, program="python")
     assert printed.json["refusal"].startswith("The config has settings that cannot be used")
     assert "round 0 train: cached" in printed.stderr
@@ -45,7 +46,7 @@ def test_a_run_from_a_notebook_is_read_compared_and_removed_by_its_name(warm_she
     assert set(result.rollouts(step=1)["sample_id"]) < set(result.ledger(0)["id"])
 
     found = warm_shell("diff", smoke.json["run"], "from python", "--json").json
-    assert found["settings"] == {"per_round.1.train.learning_rate": [None, 2e-3]}
+    assert found["settings"] == {"per_round.1.train.learning_rate": [None, 2.5e-3]}
     assert found["diverges_at"]["stage"] == "round 1 train"
     before, after = found["results"]["test.best"]
     assert found["test_difference"]["mean"] == pytest.approx(after - before)

@@ -85,13 +85,14 @@ def test_the_time_r1_recipe_on_a_checkout_with_a_broken_video(cold_shell, vision
     assert {"baseline/mIoU", "validation/R1_at_0.5", "test/best/mIoU", "throughput"} < set(logged)
 
     training = next(stage["mlflow_run"] for stage in summary["stages"] if stage["name"] == "train")
-    rates, generating, updating = (
+    rates, generating, updating, stepping = (
         [metric.value for metric in sorted(client.get_metric_history(training, name), key=lambda m: m.step)]
-        for name in ("throughput", "generation_seconds", "update_seconds")
+        for name in ("throughput", "generation_seconds", "update_seconds", "step_seconds")
     )
     [file] = (result.folder(0, "train") / "rollouts").iterdir()
     tokens = sum(row["prompt_tokens"] + row["completion_tokens"] for row in rows_of(file) if row["step"] == 0)
-    assert rates[0] == pytest.approx(tokens / (generating[0] + updating[0]))
+    assert rates[0] == pytest.approx(tokens / stepping[0])
+    assert 0 < generating[0] + updating[0] < stepping[0]
     assert first["throughput"] == pytest.approx(sum(rates) / 3)
 
     def states(*more):
