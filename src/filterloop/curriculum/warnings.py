@@ -320,7 +320,8 @@ def collapsed_entropy(round_number: int, steps: Steps, earlier: float | None, co
     recent = [steps[number] for number in numbers]
     # One unlikely token makes a collapsed policy's estimate jump, so the mean would hide a collapse.
     entropy, scores = median(step["entropy"] for step in recent), [step["score"] for step in recent]
-    if entropy >= _COLLAPSED_ENTROPY_SHARE * at_start or fmean(scores) >= _NEARLY_SOLVED or _has_risen(scores):
+    may_be_solved = fmean(scores) + _STANDARD_ERRORS * sqrt(variance(scores) / len(scores)) >= _NEARLY_SOLVED
+    if entropy >= _COLLAPSED_ENTROPY_SHARE * at_start or may_be_solved or _has_risen(scores):
         return None
     groups = len(recent) * config.train.prompts_per_step
     are_equal = _is_clearly_over(

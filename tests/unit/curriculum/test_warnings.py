@@ -123,6 +123,15 @@ def test_a_collapse_is_told_once_while_training_goes_on(tmp_path):
     assert "Entropy has collapsed: it fell from 2.000 to 0.010 nats a token in round 1's steps 3 to 5" in warning
 
 
+def test_a_few_scattered_scores_do_not_show_that_a_task_is_unsolved():
+    def steps(count):
+        step = {"entropy": 0.02, "equal_groups": 1, "completion_tokens": 40}
+        return {number: step | {"score": 0.2 + 0.8 * (number % 2)} for number in range(1, count + 1)}
+
+    assert collapsed_entropy(2, steps(12), 1.6, CONFIG) is None
+    assert collapsed_entropy(2, steps(40), 1.6, CONFIG)
+
+
 def test_a_policy_that_learns_may_lose_its_entropy():
     rising = {step: metrics | {"score": step / 20} for step, metrics in steps_ending_in().items()}
     solved, steered = steps_ending_in(score=0.95), steps_ending_in(equal_groups=0.3)
