@@ -14,6 +14,7 @@ def test_the_demo_learns_and_filters(cold_shell):
     assert (summary["state"], len(summary["rounds"])) == ("completed", 3)
     assert summary["test"]["best"] - summary["test"]["start"] >= 0.25
     assert 0 < summary["rounds"][1]["pool"] < summary["rounds"][0]["pool"]
+    assert [row["warnings"] for row in summary["rounds"]] == [[], [], []]
     assert cold_shell("resume", "--json").stages("computed") == [], "the model's commit is pinned, and is the same"
 
 
