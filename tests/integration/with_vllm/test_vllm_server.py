@@ -5,6 +5,7 @@ import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -41,9 +42,24 @@ def server(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def steady_server(tiny_model, tmp_path_factory):
-    """A request's completions reach the scheduler one by one, so only batches of one give the same floats each time."""
-    with vllm_server(tiny_model, tmp_path_factory.mktemp("steady"), "--max-num-seqs", "1") as running:
-        yield running
+    """It samples one completion at a time. Otherwise timing makes up the batches, and so moves their floats."""
+
+    def one_by_one(call):
+        if call.path != "/inference/v1/generate":
+            return relayed(running, call)
+        sampling, choices = call.body["sampling_params"], []
+        for index in range(sampling.get("n", 1)):
+            own = sampling | {"n": 1} | ({"seed": sampling["seed"] + index} if "seed" in sampling else {})
+            body = call.body | {"sampling_params": own}
+            answer = httpx.post(running.url + call.path, json=body, trust_env=False, timeout=120).json()
+            choices.append(answer["choices"][0] | {"index": index})
+        return answer | {"choices": choices}
+
+    with (
+        vllm_server(tiny_model, tmp_path_factory.mktemp("steady"), "--no-enable-prefix-caching") as running,
+        mock_server(one_by_one) as relay,
+    ):
+        yield SimpleNamespace(url=relay.url, stop=running.stop, start=running.start)
 
 
 def served_job(folder, model, url, *overrides):
@@ -171,17 +187,16 @@ def test_with_overlap_rollouts_are_one_step_behind_and_resume_on_other_ranks(
 
 
 def test_validation_sees_the_newest_weights_and_changes_no_rollout_under_overlap(
-    tiny_model, tmp_path, launcher, server
+    tiny_model, tmp_path, launcher, steady_server
 ):
     def finished(name, *settings):
-        job = served_job(tmp_path / name, tiny_model, server.url, *FOUR_STEPS, *settings)
+        job = served_job(tmp_path / name, tiny_model, steady_server.url, *FOUR_STEPS, *settings)
         job = job.model_copy(update={"validation": job.samples})
         return run_worker(job, tmp_path / name, launcher=launcher), TrainFolder(job.output)
 
     validating = "train.eval_steps=1", "select={rollouts: 2, temperature: 1}"
     _, plain = finished("plain", "train.overlap=true")
     steps, validated = finished("validated", "train.overlap=true", *validating)
-    # The weights' last bits depend on how the server happens to batch.
     assert rows_of(validated.rollouts(4)) == rows_of(plain.rollouts(4))
     assert all({"validation", "validation/pass_at_2"} < step.keys() and step["entropy"] > 0 for step in steps)
     # The first update is the same with and without overlap.
