@@ -80,7 +80,7 @@ class Learner(ABC):
         )
 
     def check_sharing(self, groups: Iterable[Group]) -> None:
-        """Hold shared prompts to plain ones, on the first groups that this process sees. All ranks must call it."""
+        """Check once that sharing a prompt leaves the log-probabilities unchanged. All ranks must call it."""
         if self._is_checked:
             return
         # An episode that could not begin has no tokens.

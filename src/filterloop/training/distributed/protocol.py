@@ -20,11 +20,11 @@ Forward = Callable[..., Any]
 
 
 class Shard(NamedTuple):
-    """A run of a tensor's elements, which may be all of them or none."""
+    """A contiguous slice of a flattened tensor. It may be the whole tensor, or empty."""
 
     values: Tensor
     start: int
-    """The place of the first one in the flattened tensor."""
+    """The slice's offset in the flattened tensor."""
     shape: tuple[int, ...]
     """The shape of the whole tensor."""
 

@@ -17,6 +17,15 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+// Show the data, if the page has it. A failure is told in the element `statusId`.
+function showEmbedded(dataId, show, statusId, what) {
+  if (!document.getElementById(dataId)) return;
+  embedded(dataId).then(show).catch((error) => {
+    document.getElementById(statusId).textContent = `This browser cannot show the ${what}: ${error}`;
+    throw error;
+  });
+}
+
 const countText = (count) => count.toLocaleString("en");
 
 // Words, and phrases in double quotes.

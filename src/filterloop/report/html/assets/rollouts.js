@@ -133,9 +133,4 @@ function showRollouts({ run, steps }) {
   document.body.classList.add("rollouts-shown");
 }
 
-if (document.getElementById("rollout-data")) {
-  embedded("rollout-data").then(showRollouts).catch((error) => {
-    document.getElementById("rollout-title").textContent = `This browser cannot show the rollouts: ${error}`;
-    throw error;
-  });
-}
+showEmbedded("rollout-data", showRollouts, "rollout-title", "rollouts");

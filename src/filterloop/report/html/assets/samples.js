@@ -188,9 +188,4 @@ function showSamples(samples) {
   document.body.classList.add("samples-shown");
 }
 
-if (document.getElementById("sample-data")) {
-  embedded("sample-data").then(showSamples).catch((error) => {
-    document.getElementById("count").textContent = `This browser cannot show the samples: ${error}`;
-    throw error;
-  });
-}
+showEmbedded("sample-data", showSamples, "count", "samples");
