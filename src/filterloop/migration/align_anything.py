@@ -153,12 +153,21 @@ def _batches(values: Values) -> Settings:
 def _validation_interval(values: Values) -> Settings:
     if values["eval_strategy"] != "steps" or not values["eval_datasets"]:
         return {}
+    return {"train.eval_steps": _in_our_steps(values, values["eval_interval"])}
+
+
+@mapped({"save_interval": int}, "`train.save_steps`, in batches of rollouts")
+def _save_interval(values: Values) -> Settings:
+    return {"train.save_steps": _in_our_steps(values, steps)} if (steps := values["save_interval"]) else {}
+
+
+def _in_our_steps(values: Values, steps: int) -> int:
     rollout, micro_batch = _device_batches(values)
     prompts = max(rollout, micro_batch * values["gradient_accumulation_steps"])
     # align-anything counts each pass over a micro-batch as a step. Only its text trainer splits a rollout into several.
     at_once = micro_batch if _modality(values) == "text_to_text" else rollout
     theirs_in_ours = Fraction(prompts * values["update_iters"], at_once)
-    return {"train.eval_steps": math.ceil(values["eval_interval"] / theirs_in_ours)}
+    return math.ceil(steps / theirs_in_ours)
 
 
 @mapped(
@@ -247,7 +256,7 @@ _ROWS = (
     _frozen_tower,
     _lora,
     same("actor_gradient_checkpointing", bool, "train.gradient_checkpointing"),
-    same("save_interval", int, "train.save_steps"),
+    _save_interval,
     _validation_interval,
     trackers("log_type"),
     _dtype,

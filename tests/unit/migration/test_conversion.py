@@ -177,6 +177,10 @@ def test_the_interval_of_validation_is_counted_in_our_steps(system, more, steps)
     assert converted(system, more).train.eval_steps == steps
 
 
+def test_align_anythings_interval_of_saving_is_counted_in_our_steps():
+    assert converted("align-anything", "--save_interval 300 --gradient_accumulation_steps 4").train.save_steps == 75
+
+
 @pytest.mark.parametrize(
     ("system", "more", "verdict"),
     [
