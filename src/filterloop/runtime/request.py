@@ -85,7 +85,8 @@ class Request:
             config = load_config_to_run(self.config, self.overrides)
             order = Order(config, name, split_secrets(self.overrides)[0], Reruns({}), None, None)
         if self.kind == "evaluate":
-            order = replace(order, config=with_run_ids(home, order.config))
+            retried = RunFolder.named(home, earlier_attempt.run) if earlier_attempt else None
+            order = replace(order, config=with_run_ids(home, order.config, retried))
         order = replace(order, name=self._name(home, order, earlier_attempt))
         rounds = range(order.fork.round if order.fork else 0, order.config.rounds)
         stages = STAGE_NAMES["evaluation"] if self.kind == "evaluate" else STAGE_NAMES["loop"] | STAGE_NAMES["round"]

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 from filterloop.config.defaults import decided
 from filterloop.config.differences import differing_keys, without_revisions
@@ -9,7 +10,7 @@ from filterloop.config.loading import load_config
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.store.home import Home
-from filterloop.store.runs import find_run, run_with_id, runs_by_name
+from filterloop.store.runs import RunFolder, find_run, run_with_id, runs_by_name
 
 _NAME = re.compile(r"\w[\w .+=-]{0,63}(?<! )")
 _SETTINGS_SHOWN = 5
@@ -31,8 +32,8 @@ def require_usable_name(home: Home, name: str, config: Config, resumes: str | No
         raise BadInput(f"--name: run {summary.run} is called {name!r}, and is still running. Choose another name.")
     if summary.state == "failed" and not any(run.summary().rounds for run in named):
         return
-    # A repeat would decide its defaults as the first run did, whose resumes have only inherited them.
-    defaults = {key: value for run in named for key, value in run.decided_defaults().items()}
+    # A repeat would decide its defaults as the run did.
+    defaults = _decided_defaults(home, named[-1])
     config = decided(config, {key: defaults[key] for key in config.undecided & defaults.keys()})
     with suppress(BadInput):
         keys = differing_keys(without_revisions(load_config(str(named[-1].config))), without_revisions(config))
@@ -45,17 +46,40 @@ def require_usable_name(home: Home, name: str, config: Config, resumes: str | No
     )
 
 
-def with_run_ids(home: Home, config: Config) -> Config:
-    """Name the runs that an evaluation scores by their ids, since a name may pass to a later run."""
+def _decided_defaults(home: Home, run: RunFolder) -> dict[str, Any]:
+    """Return the defaults that the run has decided, or has inherited from the runs that it resumes."""
+    resumes = run.summary().resumes
+    resumed = RunFolder.named(home, resumes) if resumes else None
+    inherited = _decided_defaults(home, resumed) if resumed and resumed.stored_summary() else {}
+    return inherited | run.decided_defaults()
+
+
+def with_run_ids(home: Home, config: Config, retried: RunFolder | None = None) -> Config:
+    """Name the runs that an evaluation scores by their ids, since a name may pass to a later run.
+
+    If the evaluation is `retried`, a name stands for the run that its earlier attempt scored.
+    """
     if not config.evaluate:
         return config
+    scored = _scored_runs(home, retried) if retried else {}
     arms = dict(config.evaluate.arms)
     for title, arm in config.evaluate.arms.items():
         if arm.run:
             # Whoever needs the run then says what is wrong, and names its arm.
             with suppress(BadInput):
-                arms[title] = arm.model_copy(update={"run": find_run(home, arm.run).name})
+                arms[title] = arm.model_copy(
+                    update={"run": scored.get((title, arm.run)) or find_run(home, arm.run).name}
+                )
     return config.model_copy(update={"evaluate": config.evaluate.model_copy(update={"arms": arms})})
+
+
+def _scored_runs(home: Home, evaluation: RunFolder) -> dict[tuple[str, str], str]:
+    """Return the id of each named run that the evaluation scores, by its arm and its name."""
+    with suppress(BadInput):
+        if saved := load_config(str(evaluation.config)).evaluate:
+            names = {run.name: name for name, runs in runs_by_name(home).items() for run in runs}
+            return {(title, names[arm.run]): arm.run for title, arm in saved.arms.items() if arm.run in names}
+    return {}
 
 
 def inherited_name(home: Home, resumed: str) -> str | None:

@@ -78,10 +78,10 @@ def test_a_taken_name_passes_only_to_a_repeat_or_from_a_run_that_has_nothing_to_
 def test_a_repeat_keeps_its_name_if_the_earlier_run_has_only_decided_its_defaults(home):
     file, config = config_of_defaults(home.folder)
     values = {"train.steps": 100, "train.epochs": None, "prompt.max_completion_tokens": 4096}
-    for run_id, name, resumes in (("1", "mine", None), ("2", "mine", "1"), ("3", "typed", None)):
+    for run_id, name, resumes in (("1", "mine", None), ("2", "mine", "1"), ("3", "typed", None), ("4", "late", "2")):
         save_config(decided(config, values), named(home, run_id, name, resumes=resumes).files.config)
     find_run(home, "1").note_defaults(values)
-    assert Request(file, name="mine").resolve(home).name == "mine"
+    assert [Request(file, name=name).resolve(home).name for name in ("mine", "late")] == ["mine", "late"]
     for request in (Request(file, ["train.steps=5"], name="mine"), Request(file, name="typed")):
         with pytest.raises(BadInput, match=r"differs in .*train\.steps"):
             request.resolve(home)
@@ -109,6 +109,10 @@ def test_an_evaluation_keeps_the_run_that_a_name_stood_for(home, capsys):
     assert request.resolve(home).name == "scores"
     named(home, "3", "mine")
     assert Request(resume="2", kind="evaluate").resolve(home).config.evaluate.arms["trained"].run == "1234e567"
+    assert request.resolve(home, evaluation.summary).config.evaluate.arms["trained"].run == "1234e567"
+    named(home, "4", "other")
+    edited = replace(request, overrides=["evaluate.arms.trained.run=other"])
+    assert edited.resolve(home, evaluation.summary).config.evaluate.arms["trained"].run == "4"
 
 
 @pytest.mark.parametrize("name", ["", " a", "a ", "-a", "../a", "a/b", "<b>", "$(id)", "a\n", "\x1b[2J", "a" * 65])
