@@ -24,6 +24,8 @@ from filterloop.records.jobs import MergeJob, RolloutJob, Runtime
 T = TypeVar("T")
 Model = Any
 """A transformers model, or a PEFT model around one."""
+TRAINED_ADAPTER = "default"
+"""PEFT's name for the adapter that training changes."""
 
 
 def load_base(job: RolloutJob | MergeJob, checkpoint: Checkpoint, dtype: str) -> Model:

@@ -226,6 +226,23 @@ class RunSummary(Document):
         return f"{self.name} ({self.run})" if self.name else self.run
 
     @property
+    def first_comparable_round(self) -> int:
+        """The first round that was validated as the run now validates. Only a fork can make it more than 0."""
+        return max((one.before_round for one in self.rescorings), default=0)
+
+    @property
+    def comparable_scores(self) -> dict[int | None, float | None]:
+        """The validation scores that compare with each other, by round. The starting model's is under None."""
+        first = self.first_comparable_round
+        rescored = {one.round: one.validation for one in self.rescorings if one.before_round == first}
+        return (rescored or {None: self.baseline}) | {row.round: row.validation for row in self.rounds[first:]}
+
+    def was_chosen_by(self, round_number: int | None, *, scored_from_round: int) -> bool:
+        """Whether the checkpoint is the best, and its score from that round on is the one by which it was chosen."""
+        is_best = self.best is not None and self.best.round == round_number
+        return is_best and scored_from_round >= self.first_comparable_round
+
+    @property
     def has_reached_its_end(self) -> bool:
         was_interrupted = self.interruption or any(stage.interrupted for stage in self.stages)
         return self.state in ("completed", "stopped") and not was_interrupted

@@ -100,12 +100,11 @@ def _rounds_table(summary: RunSummary) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("round", "pool", "kept", "dropped", "validation", *map(printable, sets), ""):
         table.add_column(heading, justify="left" if heading in ("dropped", "") else "right")
-    best, blanks = summary.best, [""] * len(sets)
-    latest = max((one.before_round for one in summary.rescorings), default=None)
+    blanks = [""] * len(sets)
 
     def note(number: int | None, measured_from: int) -> str:
         """The mark goes beside the score by which the best was chosen."""
-        return "best" if best and best.round == number and (latest is None or measured_from >= latest) else ""
+        return "best" if summary.was_chosen_by(number, scored_from_round=measured_from) else ""
 
     def add_rescorings(before_round: int) -> None:
         if rescored := [one for one in summary.rescorings if one.before_round == before_round]:
@@ -115,7 +114,7 @@ def _rounds_table(summary: RunSummary) -> Table:
             table.add_row(name, "", "", "", score_text(one.validation), *blanks, note(one.round, before_round))
 
     if summary.baseline is not None:
-        table.add_row("start", "", "", "", score_text(summary.baseline), *blanks, note(None, -1))
+        table.add_row("start", "", "", "", score_text(summary.baseline), *blanks, note(None, 0))
     for row in summary.rounds:
         add_rescorings(row.round)
         dropped = {reason: count for reason, count in row.dropped.items() if reason != "dropped_earlier"}

@@ -13,14 +13,22 @@ from filterloop.config.training import LoraConfig
 from filterloop.engines.vllm.weights import Gather, Weights, checkpoint_weights
 from filterloop.errors import BadInput
 from filterloop.memory.activations import TILE_WORDS_ON_A_CPU
-from filterloop.models.loading import Model, adapts_tied_ends, inside_peft, load_base, load_merged, with_adapter
+from filterloop.models.loading import (
+    TRAINED_ADAPTER,
+    Model,
+    adapts_tied_ends,
+    inside_peft,
+    load_base,
+    load_merged,
+    with_adapter,
+)
 from filterloop.models.logprobs import prepare_for_logprobs
 from filterloop.models.score_models import load_score_model, with_new_head
 from filterloop.records.checkpoints import Checkpoint
 from filterloop.records.jobs import LearningJob
 from filterloop.records.rollouts import derive_seed
 from filterloop.training.distributed.protocol import Forward
-from filterloop.training.trained_model import TRAINED_ADAPTER, TrainedModel
+from filterloop.training.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
@@ -148,7 +156,7 @@ def require_sendable(model: Model) -> None:
 
 
 def ignored_lora_settings(model: Model, asked: LoraConfig) -> Iterator[str]:
-    own = model.peft_config["default"]
+    own = model.peft_config[TRAINED_ADAPTER]
     if (own.r, own.lora_alpha) != (asked.rank, asked.alpha):
         yield f"The starting adapter keeps its own modules, rank ({own.r}) and alpha ({own.lora_alpha})."
     if isinstance(inside_peft(model).get_output_embeddings(), LoraLayer):

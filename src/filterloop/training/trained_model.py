@@ -17,7 +17,15 @@ from filterloop.errors import BadInput
 from filterloop.media.models import VISION_SIDE, VISION_TOWER, family_of
 from filterloop.models.dense_layers import use_dense_layers
 from filterloop.models.fused_layers import fuse_layers, speed_up_matmuls
-from filterloop.models.loading import Model, load_adapter, move_buffers, replace_weights, save_model, standing_in
+from filterloop.models.loading import (
+    TRAINED_ADAPTER,
+    Model,
+    load_adapter,
+    move_buffers,
+    replace_weights,
+    save_model,
+    standing_in,
+)
 from filterloop.models.logprobs import checkpoint_layers
 from filterloop.models.towers import Tower
 from filterloop.records.checkpoints import Checkpoint
@@ -30,8 +38,6 @@ from filterloop.training.optimizer import gathered_weights
 
 if TYPE_CHECKING:
     from filterloop.media.vision import Vision
-
-TRAINED_ADAPTER = "default"
 
 
 class TrainedModel(ABC):

@@ -59,12 +59,7 @@ def _introduction(summary: RunSummary, config: Config, base: str | None, *, is_a
 
 
 def _scores(summary: RunSummary) -> list[str]:
-    # A fork that measures validation differently has made the earlier scores incomparable.
-    first = max((one.before_round for one in summary.rescorings), default=None)
-    scores: dict[int | None, float | None] = {None: summary.baseline} if first is None else {}
-    scores |= {one.round: one.validation for one in summary.rescorings if one.before_round == first}
-    scores |= {row.round: row.validation for row in summary.rounds[first:]}
-    rows = [(f"validation, {round_title(number)}", score) for number, score in scores.items()]
+    rows = [(f"validation, {round_title(number)}", score) for number, score in summary.comparable_scores.items()]
     rows += [("test, start", summary.test.start), ("test, this model", summary.test.best)] if summary.test else []
     lines = [f"| {name} | {score_text(score)} |" for name, score in rows if score is not None]
     heading = ["", "## Scores", "", "Each is a mean task score from 0 to 1, by the run's own reward and data.", ""]

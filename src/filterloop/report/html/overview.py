@@ -178,9 +178,7 @@ def _has_beaten_the_start(summary: RunSummary) -> bool:
     """A round that only ties the start is chosen too. Without a starting score that compares, any round counts."""
     if not (best := summary.best) or best.round is None:
         return False
-    latest = max((one.before_round for one in summary.rescorings), default=None)
-    rescored = (one.validation for one in summary.rescorings if one.before_round == latest and one.round is None)
-    start = next(rescored, None) if summary.rescorings else summary.baseline
+    start = summary.comparable_scores.get(None)
     return start is None or best.validation is None or round(best.validation - start, 12) > 0
 
 
@@ -188,11 +186,10 @@ def round_rows(summary: RunSummary, scores: Sequence[ValidationScore]) -> list[d
     intervals = {one.round: interval_text(one.interval) for one in scores}
     sets = list(dict.fromkeys(name for row in summary.rounds for name in row.validation_sets))
     rows = []
-    latest = max((one.before_round for one in summary.rescorings), default=-1)
 
     def title(name: str, number: int | None, measured_from: int) -> str:
         """The mark goes beside the score by which the best was chosen."""
-        if not (summary.best and summary.best.round == number and measured_from >= latest):
+        if not summary.was_chosen_by(number, scored_from_round=measured_from):
             return name
         return f"{name} (best)" if number is None or _has_beaten_the_start(summary) else f"{name} (chosen)"
 
@@ -202,7 +199,7 @@ def round_rows(summary: RunSummary, scores: Sequence[ValidationScore]) -> list[d
             yield {"round": title(name, one.round, before_round), "validation": score_text(one.validation)}
 
     if summary.baseline is not None and summary.rounds:
-        start = {"round": title("start", None, -1), "validation": score_text(summary.baseline)}
+        start = {"round": title("start", None, 0), "validation": score_text(summary.baseline)}
         rows.append(start | {"95% interval": intervals[None]} | _episode_cells(summary.baseline_metrics))
     for row in summary.rounds:
         rows += rescored(row.round)
