@@ -200,8 +200,8 @@ def test_a_round_carries_on_the_optimizer_and_the_reference_of_another_strategy(
     write_samples(tmp_path / "validation", timeline_samples(3, "validation"))
     changes = {"round": 1, "checkpoint": start, "reference": start, "validation": tmp_path / "validation"}
     found, expected = (
-        train(*WAYS[way], *settings_of(strategy, tmp_path), **changes),
-        train(*WAYS[way], processes=1, **changes),
+        train(*WAYS[way], "train.checkpoint=best", *settings_of(strategy, tmp_path), **changes),
+        train(*WAYS[way], "train.checkpoint=best", processes=1, **changes),
     )
     found.assert_equals(expected)
     assert rows_of(found.output.validation(2)) == rows_of(expected.output.validation(2))
