@@ -14,13 +14,13 @@ from filterloop.records.intake import Splits
 from filterloop.records.samples import read_ids, write_pool
 from filterloop.records.summary import Fork, Rescoring, StageSummary
 from filterloop.runtime.executor import derived, unknown_among
-from filterloop.runtime.kept_rounds import came_before, restore
+from filterloop.runtime.kept_rounds import came_before, restore, splits_of
 from filterloop.runtime.keys import reward_inputs, vllm_inputs
 from filterloop.runtime.reads import changed_read
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import side_effect
 from filterloop.runtime.state import Data, LoopState, Pool, SavedState
-from filterloop.store.runs import RunFolder, find_run
+from filterloop.store.runs import find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.select import shortage
 
@@ -87,7 +87,7 @@ def inherited_state(run: Run, data: Data, fork: Fork) -> tuple[LoopState, bool]:
     for stage in kept:
         restore(run, fork, stage)
     saved = SavedState.read(earlier.state_before(fork.round))
-    pool = _pool_in_the_new_data(run, data, saved.state.pool, _intake_of(earlier.owner_of_round(fork.round)))
+    pool = _pool_in_the_new_data(run, data, saved.state.pool, splits_of(earlier.owner_of_round(fork.round)))
     state = replace(saved.state, pool=pool, stop_reason=shortage(run, pool))
     return state, saved.yardstick == _validation_fingerprint(run, data) and not _reads_have_changed(run, kept)
 
@@ -100,10 +100,6 @@ def _reads_have_changed(run: Run, kept: list[StageSummary]) -> bool:
     return any(changed_read(run, Path(str(stage.path))) for stage in latest)
 
 
-def _intake_of(run: RunFolder) -> Splits:
-    return Splits(Path(next(str(s.path) for s in run.summary().stages if s.name == "intake" and not s.subject)))
-
-
 def _pool_in_the_new_data(run: Run, data: Data, pool: Pool, earlier: Splits) -> Pool:
     """Samples that have left the data leave the pool, and new ones join it."""
     samples, before = read_ids(data.splits.first_pool), read_ids(pool.file)
@@ -114,7 +110,7 @@ def _pool_in_the_new_data(run: Run, data: Data, pool: Pool, earlier: Splits) -> 
     if len(kept) < len(before):
         run.display.say(f"{len(before) - len(kept)} samples of the kept pool are no longer in the data, and leave it.")
     if added:
-        run.display.say(f"{len(added)} samples are new, and join the pool.")
+        run.display.say(f"{len(added)} training samples are new, and join the pool.")
 
     def holding(ids: list[str], file: Path) -> Path:
         if ids != read_ids(file):

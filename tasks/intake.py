@@ -1,6 +1,6 @@
 """Intake: samples with stable ids, in three splits, and the rows that were set aside."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,11 +11,11 @@ from filterloop.data.io.sources import find_files
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.intake import Splits
+from filterloop.records.intake import HELD_OUT_SPLITS, Splits
 from filterloop.records.jobs import IntakeJob, Replies
 from filterloop.records.media import MediaAccess, read_media_files
 from filterloop.report.intake import describe_intake
-from filterloop.runtime.kept_rounds import trained_before
+from filterloop.runtime.kept_rounds import ForkedData, forked_data
 from filterloop.runtime.keys import rendering_inputs, reward_inputs, tool_inputs
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, stage
@@ -39,7 +39,7 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
 
     data = run.config.data
     holds_out = any(spec is not None and not isinstance(spec, list) for spec in (data.test, *data.validation.values()))
-    return describe_reading(run, run.config, start, read, trained=trained_before(run) if holds_out else [])
+    return describe_reading(run, run.config, start, read, forked=forked_data(run) if holds_out else None)
 
 
 def describe_reading(
@@ -48,9 +48,9 @@ def describe_reading(
     start: Checkpoint,
     read: Callable[[Path], T],
     replies: Replies | None = None,
-    trained: Sequence[Path] = (),
+    forked: ForkedData | None = None,
 ) -> Stage[T]:
-    """Describe the intake of the files in `config.data`. The samples that `trained` names are not held out."""
+    """Describe the intake of the files in `config.data`."""
     usable_trackers(config.report_to)  # A run that Prefect starts has not passed the command's checks.
     data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):
@@ -78,7 +78,8 @@ def describe_reading(
             files=run.data_files,
             replies=replies,
             pairs=run.pairs and run.pairs.folder,
-            trained=list(trained),
+            trained=forked.trained if forked else [],
+            forked_splits=forked.splits.folder if forked else None,
         )
         run_worker(run, workspace, "Intake", "intake", job, placement.as_one_job())
         report = Splits(workspace.output).report
@@ -115,8 +116,10 @@ def describe_reading(
     if run.pairs and config.align:
         inputs["pairs"] = [run.digests.file(run.pairs.file(split)) for split in ("train", "test")]
         inputs["evaluated prompts"] = None if replies else config.align.evaluated_prompts
-    if trained:
-        inputs["trained"] = list(map(run.digests.file, trained))
+    if forked:
+        inputs["samples that the kept rounds trained on"] = list(map(run.digests.file, forked.trained))
+        held_out = map(forked.splits.file, HELD_OUT_SPLITS)
+        inputs["samples that the kept rounds held out"] = list(map(run.digests.file, held_out))
     return Stage(6, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 

@@ -20,7 +20,7 @@ from filterloop.curriculum.warnings import (
     no_update,
     tally_training,
 )
-from filterloop.data.splits import KnownPrompts, SplitReader, copy_groups, loose_hashes
+from filterloop.data.splits import KnownPrompts, SplitReader, copy_groups, held_out_ids, loose_hashes
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.intake import Splits
@@ -40,13 +40,14 @@ def questions(count):
     return [f"What is {number} + 1?" for number in range(count)]
 
 
-def dealt(folder, *overrides, trained_ids=(), **files):
+def dealt(folder, *overrides, trained_ids=(), forked=None, **files):
     paths = {
         name: write_jsonl(folder / f"{name}.jsonl", [{"prompt": one} for one in rows]) for name, rows in files.items()
     }
     settings = ["data.test=null", "data.validation={}", *(f"data.{name}={path}" for name, path in paths.items())]
     reader, splits = SplitReader(config_with(*settings, *overrides).data, lambda sample: None), Splits(folder / "out")
     reader.trained_ids = trained_ids
+    reader.held_out_ids = held_out_ids(forked) if forked else {}
     reader.write(splits)
     return reader, splits
 
@@ -89,6 +90,22 @@ def test_trained_rows_and_their_copies_are_never_held_out(tmp_path):
     assert numbers_in(splits.file("validation")) == {"10", "11", "12", "13"}
     with pytest.raises(BadInput, match="holds out 5 samples, but the rounds that are kept have trained on all but 4"):
         dealt(tmp_path, "data.validation=5", train=rows, trained_ids=trained)
+
+
+@pytest.mark.parametrize(("size", "growth"), [(20, 1), (0.05, 3)])
+def test_a_fork_with_more_rows_keeps_each_held_out_sample_in_its_set(tmp_path, size, growth):
+    def held_out(splits):
+        rows = (row for split in ("test", "validation") for row in rows_of(splits.file(split)))
+        return {row["id"]: row["set"] for row in rows}
+
+    settings = f"data.test={size}", f"data.validation={{near: {size}, far: {size}}}"
+    texts = questions(1200)
+    _, first = dealt(tmp_path, *settings, train=texts[800:])
+    before = held_out(first)
+    after = held_out(dealt(tmp_path, *settings, train=texts, forked=first)[1])
+    assert (len(before), len(after)) == (60, 60 * growth)
+    assert before.items() <= after.items()
+    assert not before.items() <= held_out(dealt(tmp_path, *settings, train=texts)[1]).items(), "as without a fork"
 
 
 @pytest.mark.parametrize(
@@ -194,3 +211,16 @@ def test_a_fork_with_more_rows_trains_on_them_and_validates_on_none_that_it_trai
     assert re.search(rf"0, scored again +{rescored[0]:.3f}", table)
     assert "best" not in table.partition("scored again")[0]
     assert warm_shell("resume", fork.json["run"], "--json").stages("computed") == []
+
+
+@pytest.mark.slow
+@pytest.mark.loop
+def test_a_fork_that_only_adds_rows_keeps_its_held_out_samples_and_so_its_scores(warm_shell, tmp_path):
+    rows = list(timeline_rows(40, "train"))
+    old, new = write_jsonl(tmp_path / "old.jsonl", rows[:20]), write_jsonl(tmp_path / "new.jsonl", rows[20:])
+    first = warm_shell.run("smoke", f"data={{train: {old}, validation: 4, test: 4}}", "rounds=1", "filter.policy=none")
+    changes = ["--from-round", 1, "--set=rounds=2", f"--set=data.train=[{new}, {old}]"]
+    fork = warm_shell("resume", first.json["run"], *changes, "--json")
+    assert "20 training samples are new" in fork.stderr
+    assert (fork.json["rescorings"], fork.json["test"]["start"]) == ([], first.json["test"]["start"])
+    assert warm_shell("diff", first.json["run"], fork.json["run"], "--json").json["test_difference"]

@@ -5,10 +5,11 @@ import tempfile
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import compress, islice
+from types import MappingProxyType
 from typing import IO, Any, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from filterloop.data.reading import SampleReader
 from filterloop.data.source_rows import Origins
 from filterloop.errors import BadInput
 from filterloop.files.hashing import canonical_json
-from filterloop.records.intake import Splits, describe_set_aside
+from filterloop.records.intake import HELD_OUT_SPLITS, Splits, describe_set_aside
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import (
     OPTIONAL_FIELDS,
@@ -34,7 +35,7 @@ from filterloop.records.samples import (
     with_observation,
     write_sample_tables,
 )
-from filterloop.records.stored import write_table
+from filterloop.records.stored import read_table, write_table
 
 _WORD_OR_SIGN = re.compile(r"\w+|\S")
 _SYSTEM_ROLES = ("system", "developer")
@@ -68,6 +69,8 @@ class SpooledSet:
     has_field: NDArray[np.bool_]
     """Whether each sample has each of OPTIONAL_FIELDS: [samples, fields]."""
     was_trained_on: NDArray[np.bool_]
+    was_held_out_in: NDArray[np.object_]
+    """The name of the set that each sample was held out in, as `set_label` gives it, or an empty string."""
 
     @classmethod
     def write(
@@ -76,11 +79,13 @@ class SpooledSet:
         name: str,
         samples: Iterable[Sample],
         prompt_hash: Callable[[Sample], int],
-        trained_ids: Container[str] = (),
+        trained_ids: Container[str],
+        held_out_ids: Mapping[str, str],
         *,
         for_environment: bool = False,
     ) -> Self:
         hashes, loose, has_field, trained, remaining = array("q"), array("q"), array("b"), array("b"), iter(samples)
+        held_out: list[str] = []
         with pa.ipc.new_stream(file, SAMPLE_SCHEMA) as writer:
             while batch := list(islice(remaining, _ROWS_AT_ONCE)):
                 writer.write_table(sample_table(batch))
@@ -89,9 +94,10 @@ class SpooledSet:
                 loose.extend(one for sample in compared for one in loose_hashes(sample))
                 has_field.extend(bool(getattr(sample, name)) for sample in batch for name in OPTIONAL_FIELDS)
                 trained.extend(sample.id in trained_ids for sample in batch)
+                held_out.extend(held_out_ids.get(sample.id, "") for sample in batch)
         numbers = np.arange(len(hashes)), np.array(hashes, np.int64), np.array(loose, np.int64).reshape(-1, 2)
         flags = np.array(has_field, bool).reshape(-1, len(OPTIONAL_FIELDS)), np.array(trained, bool)
-        return cls(file, name, *numbers, *flags)
+        return cls(file, name, *numbers, *flags, np.array(held_out, object))
 
     @property
     def optional_fields(self) -> list[str]:
@@ -126,11 +132,23 @@ def hash_as_written(sample: Sample) -> int:
     return derive_seed(canonical_json([*sample.messages, *(medium.identity for medium in sample.media)]))
 
 
+def set_label(split: str, name: str) -> str:
+    return f"{split}/{name}"
+
+
+def held_out_ids(splits: Splits) -> dict[str, str]:
+    """Return the `set_label` of each held-out sample, by its id."""
+    tables = {split: read_table(splits.file(split), ["id", "set"]) for split in HELD_OUT_SPLITS}
+    return {row["id"]: set_label(split, row["set"]) for split, table in tables.items() for row in table.to_pylist()}
+
+
 class SplitReader(SampleReader):
     _prompt_hash = staticmethod(hash_as_written)
     """Samples are held out in the order of this hash, each with all copies of its prompt."""
     trained_ids: Container[str] = ()
     """The ids of the samples that the model has been trained on. They are never held out."""
+    held_out_ids: Mapping[str, str] = MappingProxyType({})
+    """The `set_label` of each sample that the forked run held out. Those stay in their sets, so that scores compare."""
 
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
         """Write each split's file, and count the samples by split and set."""
@@ -170,9 +188,9 @@ class SplitReader(SampleReader):
                 assigned[split].append(self._read_set(spool(), split, name, spec, limited))
                 continue
             if isinstance(spec, str):
-                held_out, train = _hold_out_if_enough(train, min(total, settings.limit or total))
+                held_out, train = _hold_out_if_enough(train, min(total, settings.limit or total), name)
             else:
-                held_out, train = _hold_out(train, spec, total, split)
+                held_out, train = _hold_out(train, spec, total, split, name)
             assigned[split] += [replace(held_out[: settings.limit], name=name)] if held_out else []
         return assigned | {"train": [train[: settings.limit]]}
 
@@ -182,7 +200,7 @@ class SplitReader(SampleReader):
         earlier = len(self.set_aside)
         for_environment = self._row_options.for_environment
         samples = SpooledSet.write(
-            spool, name, unread, self._prompt_hash, self.trained_ids, for_environment=for_environment
+            spool, name, unread, self._prompt_hash, self.trained_ids, self.held_out_ids, for_environment=for_environment
         )
         set_aside, files = self.set_aside[earlier:], ", ".join(sources)
         if not samples:
@@ -208,13 +226,17 @@ def _count_shared_prompts(one: list[SpooledSet], other: list[SpooledSet]) -> int
     return len(np.intersect1d(ours, theirs))
 
 
-def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple[SpooledSet, SpooledSet]:
+def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str, name: str) -> tuple[SpooledSet, SpooledSet]:
     """Split by a hash of the prompt, so that copies stay together and neither row order nor the seed matters."""
     count = size if isinstance(size, int) else max(1, round(size * total))
     groups = copy_groups(train.loose_hashes)
     lowest = np.full(groups.max() + 1, np.iinfo(np.int64).max)
     np.minimum.at(lowest, groups, train.prompt_hashes)
-    order, is_unseen = lowest[groups], _is_unseen(train, groups)
+    # A fork first takes what this set had before, and last what another set had.
+    earlier_sets = [train.was_held_out_in == set_label(split, name), train.was_held_out_in != ""]
+    tier = np.select([np.isin(groups, groups[members]) for members in earlier_sets], [0, 2], default=1)
+    order = tier * len(train) + np.unique(lowest[groups], return_inverse=True)[1]
+    is_unseen = _is_unseen(train, groups)
     if (unseen := int(is_unseen.sum())) < min(count, len(train)):
         raise BadInput(
             f"data.{split} holds out {count} samples, but the rounds that are kept have trained on all but {unseen}. "
@@ -226,12 +248,12 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str) -> tuple
     return train[is_held_out], train[~is_held_out]
 
 
-def _hold_out_if_enough(train: SpooledSet, total: int) -> tuple[SpooledSet, SpooledSet]:
+def _hold_out_if_enough(train: SpooledSet, total: int, name: str) -> tuple[SpooledSet, SpooledSet]:
     """Hold out nothing of few samples, of copies of a few prompts, or where a fork has trained on nearly all."""
     unseen = int(_is_unseen(train, copy_groups(train.loose_hashes)).sum()) if train.was_trained_on.any() else total
     if (count := min(int(_AUTO_SHARE * total), _MOST_HELD_OUT, unseen)) >= _FEWEST_HELD_OUT:
         with suppress(BadInput):
-            held_out, rest = _hold_out(train, count, total, "validation")
+            held_out, rest = _hold_out(train, count, total, "validation", name)
             if len(held_out) <= 2 * count:
                 return held_out, rest
     return train[:0], train

@@ -54,6 +54,8 @@ class IntakeJob(Document):
     """What intake made of an aligning run's pairs. No training sample may have a held-out one's prompt."""
     trained: list[Path] = Field([])
     """Tables with the ids of the samples that a fork's kept rounds have trained on."""
+    forked_splits: Path | None = None
+    """The folder with the splits of those rounds, whose held-out samples a fork keeps."""
 
 
 class SimilarityJob(Document):

@@ -1,5 +1,6 @@
 """What a run takes from an earlier one: the stages that a fork keeps, and the samples that were trained on."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from filterloop.errors import BadInput
@@ -14,19 +15,32 @@ from filterloop.store.cache import Published
 from filterloop.store.runs import RunFolder, find_run
 
 
-def trained_before(run: Run) -> list[Path]:
-    """Return tables with the ids of the samples that a fork's kept rounds have trained on. Other runs have none."""
+@dataclass(frozen=True)
+class ForkedData:
+    """What a fork's kept rounds did with the data, which decides what the fork may hold out."""
+
+    splits: Splits
+    trained: list[Path]
+    """Tables with the ids of the samples that were trained on."""
+
+
+def forked_data(run: Run) -> ForkedData | None:
     if not (fork := run.record.summary.fork):
-        return []
+        return None
     earlier, files = find_run(run.home, fork.run, removed_too=True), list[Path]()
     for stage in earlier.summary().stages:
-        if stage.name == "train" and stage.round is not None and came_before(stage, fork.round):
+        if stage.name in ("intake", "train") and came_before(stage, fork.round):
             restore(run, fork, stage)
+        if stage.name == "train" and stage.round is not None and came_before(stage, fork.round):
             rollouts = TrainFolder(Path(str(stage.path))).all_rollouts()
             # An outside trainer may leave no rollouts, and so may have trained on its whole pool.
             is_known = any(read_table(file, ["sample_id"]).num_rows for file in rollouts)
             files += rollouts if is_known else [SavedState.read(earlier.state_before(stage.round)).state.pool.file]
-    return files
+    return ForkedData(splits_of(earlier.owner_of_round(fork.round)), files)
+
+
+def splits_of(run: RunFolder) -> Splits:
+    return Splits(Path(next(str(s.path) for s in run.summary().stages if s.name == "intake" and not s.subject)))
 
 
 def restore(run: Run, fork: Fork, stage: StageSummary) -> None:

@@ -41,7 +41,7 @@ class Change:
         if self.hides_a_secret:
             return f"{self.name}: it now holds a secret, which is not stored"
         if _DIGEST.search(f"{self.before} {self.after}"):
-            return f"{self.name}: its content has changed"
+            return f"{self.name}: {'a new input' if self.before is _UNSET else 'its content has changed'}"
         return f"{self.name}: {_text(hide_secrets(self.name, self.before, {}))} -> {_text(self.after)}"
 
 
