@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from filterloop.curriculum.histories import RoundFiles, round_numbers
+from filterloop.curriculum.histories import RoundFiles, Statuses, round_numbers
 from filterloop.errors import BadInput
 from filterloop.records.ledger import LedgerRow
 from filterloop.report.rollouts import training_rollouts
@@ -23,7 +23,9 @@ class RunResult:
 
     def __repr__(self) -> str:
         summary = self._run.summary()
-        return f"<Run {summary.title}, {summary.state_text}>"
+        scores = {"validation": summary.best and summary.best.validation, "test": summary.test and summary.test.best}
+        known = [f"{name} {score:.3f}" for name, score in scores.items() if score is not None]
+        return f"<Run {', '.join([summary.title, summary.state_text, *known])}>"
 
     @property
     def id(self) -> str:
@@ -58,13 +60,16 @@ class RunResult:
     def ledger(self, round: int | None = None) -> pd.DataFrame:
         """Return a row for each training sample in each round, or in one. The baseline's rows have no round."""
         summary = self._run.summary()
-        numbers = round_numbers(summary) if round is None else [round]
-        found = list(filter(None, (RoundFiles.find(summary, number) for number in numbers)))
-        if round is not None and not found:
+        statuses, tables = Statuses(), []
+        for files in filter(None, (RoundFiles.find(summary, number) for number in round_numbers(summary))):
+            # A sample's status may be that of an earlier round.
+            judged = statuses.judge(files, files.ledger())
+            tables += [judged.assign(round=files.number)] if round in (None, files.number) else []
+        if round is not None and not tables:
             raise BadInput(f"Run {summary.title} has no ledger for round {round}. Rounds count from 0.")
-        if not found:
+        if not tables:
             return pd.DataFrame(columns=["round", "id", *LedgerRow.model_fields])
-        table = pd.concat([files.ledger().assign(round=files.number) for files in found], ignore_index=True)
+        table = pd.concat(tables, ignore_index=True)
         return table[["round", *table.columns.drop("round")]].astype({"round": "Int64"})
 
     def rollouts(self, round: int | None = None, step: int | None = None) -> pd.DataFrame:

@@ -34,6 +34,7 @@ def diff_runs(first: RunFolder, second: RunFolder) -> RunDiff:
     names = sorted({**results[0], **results[1]}, key=_place)
     pairs = {name: (results[0].get(name), results[1].get(name)) for name in names}
     finished = [_finished_stages(summary) for summary in summaries]
+    test_difference, test_differs_in = _compare_tests(*summaries)
     return RunDiff(
         runs=(first.name, second.name),
         names=(summaries[0].name, summaries[1].name),
@@ -41,7 +42,8 @@ def diff_runs(first: RunFolder, second: RunFolder) -> RunDiff:
         results={name: pair for name, pair in pairs.items() if pair != (None, None)},
         shared_stages=len({*finished[0].values()} & {*finished[1].values()}),
         diverges_at=_divergence(*finished),
-        test_difference=_test_difference(*summaries),
+        test_difference=test_difference,
+        test_differs_in=test_differs_in,
     )
 
 
@@ -59,6 +61,8 @@ def _results(summary: RunSummary) -> Iterator[tuple[str, Any]]:
     yield from {"state": summary.state_text, "rounds": len(summary.rounds), "baseline": summary.baseline}.items()
     for row in summary.rounds:
         yield from ((f"round.{row.round}.{name}", getattr(row, name)) for name in ("validation", "kept"))
+    for one in summary.rescorings:
+        yield f"{'baseline' if one.round is None else f'round.{one.round}'}.scored_again", one.validation
     if summary.best:
         yield from {"best.round": summary.best.round, "best.validation": summary.best.validation}.items()
     if summary.test:
@@ -94,12 +98,15 @@ def _divergence(first: dict[str, Path], second: dict[str, Path]) -> Divergence |
     return Divergence(stage=title, why=[])
 
 
-def _test_difference(first: RunSummary, second: RunSummary) -> Difference | None:
+def _compare_tests(first: RunSummary, second: RunSummary) -> tuple[Difference | None, list[str]]:
+    """Return the paired difference of the test scores, or else the inputs that keep them from being compared."""
     if not (first.test and second.test):
-        return None
+        return None, []
     with suppress(OSError):  # `gc` may have freed the stages
         keys = [Key.read(last_test_stage(summary)).inputs for summary in (first, second)]
-        if all(keys[0].get(name) == keys[1].get(name) for name in _TEST_MEASURE):
-            differences = np.asarray((scores_on_test(second) - scores_on_test(first)).dropna(), np.float64)
-            return judged_difference(*paired_interval(differences)) if len(differences) > 1 else None
-    return None
+        if differing := [name for name in _TEST_MEASURE if keys[0].get(name) != keys[1].get(name)]:
+            return None, differing
+        differences = np.asarray((scores_on_test(second) - scores_on_test(first)).dropna(), np.float64)
+        if len(differences) > 1:
+            return judged_difference(*paired_interval(differences)), []
+    return None, []

@@ -80,3 +80,5 @@ class RunDiff(Record):
     diverges_at: Divergence | None
     test_difference: Difference | None
     """The second run's test score minus the first's, if both were graded alike on the same samples."""
+    test_differs_in: list[str]
+    """Why the test scores do not compare: any of `test samples`, `reward` and `grading`."""

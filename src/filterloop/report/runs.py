@@ -96,6 +96,8 @@ def print_diff(diff: RunDiff, *, as_json: bool) -> None:
             f"{gain.high:+.3f}).",
             "That interval covers the choice of test samples, but not of seeds. `filterloop compare` covers both.",
         ]
+    if diff.test_differs_in:
+        lines += [f"The test scores do not compare, since the runs differ in: {', '.join(diff.test_differs_in)}."]
     print(sanitize("\n".join(lines)))
 
 

@@ -9,7 +9,7 @@ from filterloop.api.running import mention_edited_config
 from filterloop.config.defaults import decided
 from filterloop.config.loading import save_config
 from filterloop.errors import BadInput
-from filterloop.records.summary import Best, RoundSummary, RunSummary
+from filterloop.records.summary import Best, Rescoring, RoundSummary, RunSummary
 from filterloop.runtime.request import Request
 from filterloop.store.home import Home
 from filterloop.store.runs import find_run
@@ -166,6 +166,16 @@ def test_diff_shows_settings_results_and_an_input_that_changed_under_the_same_se
     assert "Be brief." in shown
     assert r"Be \u001bbold." in shown
     assert "The settings are the same." in command("diff", "one", "1")
+
+
+def test_diff_says_when_scores_do_not_compare(home):
+    rescorings = [[], [Rescoring(before_round=1, round=0, validation=0.25)]]
+    for number, rescored in enumerate(rescorings):
+        with publishing(home, "test", number, **{"test samples": str(number)}) as folder:
+            results = {"rounds": [ROW], "rescorings": rescored, "test": {"start": 0, "best": 1}}
+            record_run(home, str(number), stages=[finished(folder)], **results)
+    assert "do not compare, since the runs differ in: test samples." in command("diff", "0", "1")
+    assert json.loads(command("diff", "0", "1", "--json"))["results"]["round.0.scored_again"] == [None, 0.25]
 
 
 def test_diff_shows_no_secret_that_an_earlier_release_left_in_a_key(home):

@@ -144,8 +144,8 @@ def _describe_alignment(config: Config, found: Rehearsal) -> Iterator[str]:
 
 def _describe_similarity(similarity: Similarity) -> str:
     if features := similarity.features():
-        return f"Samples share evidence by: {', '.join(features)}."
-    return "The samples differ in no source, length or column. filter.similar.embedding lets them share evidence."
+        return f"The curriculum predicts a sample's difficulty from similar samples, by: {', '.join(features)}."
+    return "The samples differ in no source, length or column. filter.similar.embedding compares their text."
 
 
 def _describe_round(config: Config, report: IntakeReport, training: Placement, inference: Placement) -> list[str]:
