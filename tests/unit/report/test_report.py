@@ -17,6 +17,7 @@ import pytest
 from click.testing import CliRunner
 
 from common import REPOSITORY, rows_of
+from filterloop.api.results import RunResult
 from filterloop.cli.main import main
 from filterloop.curriculum.histories import rounds_of
 from filterloop.kernels.stats import mean_interval
@@ -159,7 +160,7 @@ def test_samples_are_told_as_why_tells_them(run):
         assert samples["inPool"][row] == one.kept
 
 
-def test_a_sample_has_one_status_in_the_report_and_in_why(tmp_path, capsys):
+def test_a_sample_has_one_status_in_the_report_in_why_and_in_python(tmp_path, capsys):
     run = plain_run(tmp_path / "home", overrides=["filter.policy=time-r1"])
     first, second = (folder_of(run, n, "filter") / "ledger.parquet" for n in (0, 1))
     before, after = rows_of(first), rows_of(second)
@@ -175,6 +176,13 @@ def test_a_sample_has_one_status_in_the_report_and_in_why(tmp_path, capsys):
     above_the_line = next(row for row in dropped if before[row]["status"] == "trainable")
     explain_sample(run, f"s{above_the_line}", as_json=False)
     assert re.findall(r"Round \d: (.*)", capsys.readouterr().out) == ["too_easy"] * 2
+    for number in (0, 1):
+        assert RunResult(run).ledger(number)["status"][list(dropped)].to_dict() == dropped
+
+
+def test_a_named_run_is_headed_by_its_name(run):
+    amend(run, name="high rate")
+    assert "<h1><bdi>high rate</bdi>" in report_of(run)
 
 
 def test_a_refused_round_leaves_the_pool_as_it_was(run):

@@ -219,6 +219,11 @@ def test_a_reward_hack_is_found_from_a_curve_and_traced_by_a_search(page, tmp_pa
         assert page.locator("mark").all_text_contents() == ["PASS ALL"] * 2
         page.get_by_label("step 2: 0 of 4 match").click()
         assert page.text_content("#rollout-groups") == "No rollout of this step matches."
+        page.fill("#rollout-search", r"/(pas+)\s+al{2}/")
+        assert "6 of the 24 rollouts in this file match" in page.text_content("#rollout-found")
+        assert page.locator("mark").all_text_contents() == ["PASS ALL"] * 2
+        page.fill("#rollout-search", "/(pass/")
+        assert "Invalid regular expression" in page.text_content("#rollout-found")
         page.fill("#rollout-search", "item1x")
         assert page.locator(".group h3").all_text_contents() == ["s1"]
         page.select_option("#rollout-within", "completion")

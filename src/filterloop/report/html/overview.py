@@ -98,6 +98,8 @@ def time_stamp(moment: datetime) -> str:
 def facts(source: Source) -> dict[str, str]:
     summary, config = source.summary, source.config
     found = {"run": summary.run, "started": time_stamp(datetime.fromisoformat(summary.started))}
+    if summary.name:
+        found["config"] = last_part(summary.config)
     if config and not summary.evaluates:
         rewards = (last_part(part.model or part.name) for part in config.reward)
         found |= {"model": last_part(config.model), "reward": ", ".join(rewards)}

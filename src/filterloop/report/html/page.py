@@ -92,7 +92,7 @@ def render_page(source: Source, details: int, thumbnails: int, rollouts: int = D
         figures["evaluation"] = _evaluation_figures(summary.evaluation)
     return _render(
         summary=summary,
-        title=last_part(summary.config),
+        title=summary.name or last_part(summary.config),
         facts=overview.facts(source),
         ending=overview.ending(source),
         cards=list(overview.cards(source, scores, spent)),

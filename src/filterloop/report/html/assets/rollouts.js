@@ -13,11 +13,24 @@ function partFigures(step, values) {
   return step.parts.length > 1 ? step.parts.map((name, place) => figureOf(name, figureText(values[place]))) : [];
 }
 
-// The text as nodes, with each of the search's terms marked.
+// A query between slashes is one regular expression. Any other is a list of words and quoted phrases.
+function searchPatterns(query) {
+  const expression = query.trim().match(/^\/(.+)\/$/s)?.[1];
+  const sources = expression ? [expression] : searchTerms(query).map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  return sources.map((source) => new RegExp(source, "i"));
+}
+
+// The text as nodes, with each match marked.
 function marked(text, terms) {
   if (!terms.length) return [text];
-  const pattern = terms.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
-  return text.split(new RegExp(`(${pattern})`, "i")).map((part, place) => (place % 2 ? element("mark", {}, part) : part));
+  const nodes = [];
+  let end = 0;
+  for (const match of text.matchAll(new RegExp(terms.map((term) => term.source).join("|"), "gi"))) {
+    if (!match[0]) continue;
+    nodes.push(text.slice(end, match.index), element("mark", {}, match[0]));
+    end = match.index + match[0].length;
+  }
+  return [...nodes, text.slice(end)];
 }
 
 function rolloutRow(step, one, terms) {
@@ -56,11 +69,16 @@ function showRollouts({ run, steps }) {
 
   // For each step, its groups with the rollouts that match.
   function find() {
-    terms = searchTerms(search.value);
+    try {
+      terms = searchPatterns(search.value);
+    } catch (error) {
+      found.textContent = error.message;
+      return;
+    }
     const isMatch = (group, one) => {
       const texts = { prompt: `${group.id}\n${group.prompt}`, completion: completionOf(one) };
-      const text = (texts[within.value] ?? Object.values(texts).join("\n")).toLowerCase();
-      return terms.every((term) => text.includes(term));
+      const text = texts[within.value] ?? Object.values(texts).join("\n");
+      return terms.every((term) => term.test(text));
     };
     matches = steps.map(({ groups }) =>
       groups.map((group) => [group, group.rollouts.filter((one) => isMatch(group, one))]).filter(([, own]) => own.length),
