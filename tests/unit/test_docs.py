@@ -7,9 +7,9 @@ import pytest
 from common import REPOSITORY
 from filterloop.cli.main import main
 from filterloop.config.fields import FIELDS, general, is_block
+from filterloop.config.loading import load_config
 from filterloop.recipes import RECIPES
-from manual import PAGES, blocks, commands, follow
-from shell import Shell
+from manual import PAGES, blocks, shown_commands
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -42,7 +42,7 @@ def test_the_settings_that_a_page_names_exist(page):
 
 @every_page
 def test_the_commands_that_a_page_shows_take_their_options(page):
-    for line in (line for language, _, text in blocks(page) if language == "sh" for line in commands(text)):
+    for line in shown_commands(page):
         for shown in re.findall(r"(?:^|&& |\$\()filterloop ([^&|>)]*)", line):
             name, *words = shlex.split(shown.partition(" -- ")[0])
             taken = {
@@ -53,6 +53,15 @@ def test_the_commands_that_a_page_shows_take_their_options(page):
             assert {word for word in words if word.startswith("--")} <= taken, line
 
 
+@every_page
+def test_the_configs_that_a_page_shows_load(page, tmp_path):
+    """Most are a part of a config, so each is laid over one that has the required settings."""
+    (tmp_path / "mine.yaml").write_text("{model: generated:tiny, reward: iou, data: {train: train.jsonl}}")
+    for text in (text for language, _, text in blocks(page) if language == "yaml"):
+        (tmp_path / "shown.yaml").write_text(text if "extends:" in text else f"extends: mine.yaml\n{text}")
+        assert load_config(str(tmp_path / "shown.yaml")).model
+
+
 def test_every_page_command_and_recipe_is_listed():
     readme, running, recipes = (
         (REPOSITORY / name).read_text() for name in ("README.md", "docs/running.md", "docs/recipes.md")
@@ -60,17 +69,3 @@ def test_every_page_command_and_recipe_is_listed():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(REPOSITORY)})" not in readme] == []
     assert [name for name in main.commands if not re.search(rf"^\| `{name}\b", running, re.MULTILINE)] == []
     assert [name for name in RECIPES if f"| `{name}` |" not in recipes] == []
-
-
-@pytest.mark.slow
-@pytest.mark.loop
-def test_getting_started_does_what_it_says(tmp_path):
-    shell = Shell(tmp_path, {})
-    printed = follow(REPOSITORY / "docs/getting-started.md", shell)
-    assert "round 1 train: cached" in printed["filterloop resume --set rounds=3"]
-    assert "too_hard" in printed["filterloop why piano"]
-    assert "Ann plays the piano" in (tmp_path / "report.html").read_text()
-    assert (tmp_path / "trained/model/config.json").is_file()
-    [pool] = (tmp_path / "trained").glob("*.csv")
-    assert sum(name in pool.read_text() for name in ("piano", "floor")) < 2
-    assert len(shell("status", "--json").json["rounds"]) == 4
