@@ -79,7 +79,7 @@ READINGS = {
     "from-time-r1.md": Reading("mine.yaml", ["rm mine.yaml"]),
     "from-trl.md": Reading("mine.yaml", ["rm mine.yaml"]),
     "from-verl.md": Reading("mine.yaml", ["rm mine.yaml"]),
-    "layouts.md": Reading("What is tin"),
+    "layouts.md": Reading("2 samples, read as chat"),
     "media.md": Reading("What is shown", files={"rows.jsonl": '{"question": "What is shown?", "images": ["a.png"]}'}),
     "memory.md": Reading("mine.yaml", ["rm mine.yaml"]),
     "prompts.md": Reading("Be brief"),
