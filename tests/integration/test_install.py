@@ -56,6 +56,14 @@ def test_the_readmes_commands_work_in_a_clean_clone(tmp_path):
     assert shell("status", "--json").json["config"] == "smoke"
 
 
+def test_the_sampler_installs_with_numpy_alone(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "environment"], check=True)
+    shell = Shell(clone(tmp_path / "clone"), {}, tmp_path / "environment/bin/python")
+    follow(REPOSITORY / "docs/own-trainer.md", shell)
+    program = "from filterloop.api.curriculum import Curriculum; print(len(Curriculum(9).choose(4)))"
+    assert shell("-I", "-c", program, program="python").stdout == "4\n"
+
+
 def test_a_clone_without_symlinks_refuses_to_build(tmp_path):
     broken = clone(tmp_path / "clone", "-c", "core.symlinks=false")
     done = subprocess.run([UV, "build", "--wheel", broken], capture_output=True, text=True)

@@ -15,15 +15,20 @@ from shell import Shell, serving
 TUTORIAL = REPOSITORY / "docs/getting-started.md"
 TRAIN = "filterloop run mine.yaml --name mine"
 PLACEHOLDERS = {"RUN": "mine", "SAMPLE_ID": "piano"}
-_CONVERTED = {"filterloop (check|run)": "unit/migration/test_conversion.py"}
+_CONVERTED = {"filterloop check": "unit/migration/test_converted_configs.py", "filterloop run": None}
 
-# These need a cluster, a server, the Hub or many minutes. The test that is named runs the like with one of its own.
+# These need GPUs, a cluster, a server, the Hub or many minutes. The test that is named runs the like, and None means
+# that no test does.
 ELSEWHERE = {
     "alignment.md": {
         "demo-align": "integration/alignment/test_align_recipes.py",
-        "Dahoas|s3://": "unit/store/test_remote.py",
+        "Dahoas": "unit/data/test_preparing.py",
+        "s3://": "unit/store/test_remote.py",
     },
-    "clusters.md": {"launcher=|--host": "integration/on_clusters/test_cluster_loops.py"},
+    "clusters.md": {
+        "^filterloop .*(launcher=|--host)": "integration/on_clusters/test_cluster_loops.py",
+        "^sbatch": "integration/on_clusters/test_launchers.py",
+    },
     "engines.md": {
         "pip install": "integration/test_install.py",
         "engine=vllm ": "integration/with_vllm/test_vllm.py",
@@ -39,7 +44,7 @@ ELSEWHERE = {
     "media.md": {"demo-video": "integration/test_media_loop.py"},
     "memory.md": {"Qwen/": "unit/memory/test_memory_checks.py"},
     "outside-trainer.md": {"grpo_trainer.yaml": "integration/test_outside_loop.py"},
-    "own-trainer.md": {"pip install": "unit/api/test_curriculum_object.py"},
+    "own-trainer.md": {"pip install": "integration/test_install.py"},
     "shared-stores.md": {"": "integration/on_clusters/test_postgres_and_s3.py"},
     "tools.md": {"demo-tools": "integration/test_acceptance.py"},
     "watching.md": {"filterloop up": "integration/test_up.py", "^ssh ": None},
@@ -107,7 +112,7 @@ def whole_programs(page):
     return [text for language, _, text in blocks(page) if language == "python" and start.match(text)]
 
 
-def test_every_command_is_run_here_or_by_a_test_that_is_named():
+def test_every_command_is_run_here_or_listed():
     for page in PAGES:
         if page.name not in (*READINGS, "README.md", TUTORIAL.name):
             assert (run_elsewhere(page), whole_programs(page)) == (shown_commands(page), []), page.name
