@@ -30,7 +30,7 @@ const countText = (count) => count.toLocaleString("en");
 
 // Words, and phrases in double quotes.
 function searchTerms(query) {
-  return [...query.toLowerCase().matchAll(/"([^"]+)"|\S+/g)].map((match) => match[1] ?? match[0]);
+  return [...query.matchAll(/"([^"]+)"|\S+/g)].map((match) => match[1] ?? match[0]);
 }
 
 function quoted([label, text]) {

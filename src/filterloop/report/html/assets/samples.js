@@ -154,7 +154,7 @@ function showSamples(samples) {
   }
 
   function filter() {
-    const terms = searchTerms(search.value);
+    const terms = searchTerms(search.value.toLowerCase());
     const [wantedStatus, wantedPool, wantedId] = [status.value, pool.value, search.value.trim()];
     found = sorted.filter(
       (row) =>
