@@ -20,6 +20,7 @@ from filterloop.runtime.reads import changed_read
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import side_effect
 from filterloop.runtime.state import Data, LoopState, Pool, SavedState
+from filterloop.store.key_changes import what_rewards_measure
 from filterloop.store.runs import find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.select import shortage
@@ -128,6 +129,5 @@ def _validation_fingerprint(run: Run, data: Data) -> str:
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), config.select.sampling_inputs(), config.select.sets]
     settings += filter(None, [config.media.keyed(), vllm_inputs(config.infer.vllm)])
-    # An upgrade that reads a reward's failures differently measures the same thing.
-    rewards = [{name: value for name, value in part.items() if name != "version"} for part in reward_inputs(run)]
+    rewards = what_rewards_measure(reward_inputs(run))
     return digest_of([*settings, rewards, run.digests.file(data.splits.file("validation"))])

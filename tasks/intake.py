@@ -11,7 +11,7 @@ from filterloop.data.io.sources import find_files
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
-from filterloop.records.intake import HELD_OUT_SPLITS, Splits
+from filterloop.records.intake import Splits
 from filterloop.records.jobs import IntakeJob, Replies
 from filterloop.records.media import MediaAccess, read_media_files
 from filterloop.report.intake import describe_intake
@@ -118,8 +118,8 @@ def describe_reading(
         inputs["evaluated prompts"] = None if replies else config.align.evaluated_prompts
     if forked:
         inputs["samples that the kept rounds trained on"] = list(map(run.digests.file, forked.trained))
-        held_out = map(forked.splits.file, HELD_OUT_SPLITS)
-        inputs["samples that the kept rounds held out"] = list(map(run.digests.file, held_out))
+        # A published folder never changes, so its name stands for its content.
+        inputs["splits of the kept rounds"] = forked.splits.folder.name
     return Stage(6, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 

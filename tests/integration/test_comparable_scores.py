@@ -20,7 +20,7 @@ from filterloop.curriculum.warnings import (
     no_update,
     tally_training,
 )
-from filterloop.data.splits import KnownPrompts, SplitReader, copy_groups, held_out_ids, loose_hashes
+from filterloop.data.splits import KnownPrompts, SplitReader, copy_groups, loose_hashes
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import Checkpoint, Critic, TrainFolder
 from filterloop.records.intake import Splits
@@ -47,7 +47,7 @@ def dealt(folder, *overrides, trained_ids=(), forked=None, **files):
     settings = ["data.test=null", "data.validation={}", *(f"data.{name}={path}" for name, path in paths.items())]
     reader, splits = SplitReader(config_with(*settings, *overrides).data, lambda sample: None), Splits(folder / "out")
     reader.trained_ids = trained_ids
-    reader.held_out_ids = held_out_ids(forked) if forked else {}
+    reader.forked_splits = forked
     reader.write(splits)
     return reader, splits
 
@@ -106,6 +106,25 @@ def test_a_fork_with_more_rows_keeps_each_held_out_sample_in_its_set(tmp_path, s
     assert (len(before), len(after)) == (60, 60 * growth)
     assert before.items() <= after.items()
     assert not before.items() <= held_out(dealt(tmp_path, *settings, train=texts)[1]).items(), "as without a fork"
+
+
+def test_new_copies_of_held_out_prompts_displace_no_sample_from_a_forks_set(tmp_path):
+    _, first = dealt(tmp_path, "data.test=20", train=questions(100))
+    before = numbers_in(first.file("test"))
+    rows = [*questions(200), *map(str.upper, questions(100))]
+    _, fork = dealt(tmp_path, "data.test=20", train=rows, forked=first)
+    assert (numbers_in(fork.file("test")), len(read_ids(fork.file("test")))) == (before, 40)
+
+
+def test_a_test_file_with_the_training_files_ids_moves_no_sample_of_a_fork(tmp_path):
+    files = {
+        name: write_jsonl(tmp_path / f"{name}.jsonl", [{"id": n, "prompt": f"{name} {n}?"} for n in range(count)])
+        for name, count in (("train", 100), ("test", 50))
+    }
+    settings = "data.validation=20", *(f"data.{name}={file}" for name, file in files.items())
+    _, first = dealt(tmp_path, *settings)
+    before = read_ids(first.file("validation"))
+    assert read_ids(dealt(tmp_path, *settings, forked=first)[1].file("validation")) == before
 
 
 @pytest.mark.parametrize(

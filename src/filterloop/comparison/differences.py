@@ -20,7 +20,7 @@ from filterloop.privacy import masked
 from filterloop.records.comparison import Difference, Divergence, RunDiff
 from filterloop.records.summary import RunSummary
 from filterloop.store.cache import Key
-from filterloop.store.key_changes import key_changes
+from filterloop.store.key_changes import key_changes, what_rewards_measure
 from filterloop.store.runs import RunFolder
 
 # Test scores compare only if these inputs of the test stage's key are equal.
@@ -104,6 +104,7 @@ def _compare_tests(first: RunSummary, second: RunSummary) -> tuple[Difference | 
         return None, []
     with suppress(OSError):  # `gc` may have freed the stages
         keys = [Key.read(last_test_stage(summary)).inputs for summary in (first, second)]
+        keys = [{**inputs, "reward": what_rewards_measure(inputs.get("reward", ()))} for inputs in keys]
         if differing := [name for name in _TEST_MEASURE if keys[0].get(name) != keys[1].get(name)]:
             return None, differing
         differences = np.asarray((scores_on_test(second) - scores_on_test(first)).dropna(), np.float64)

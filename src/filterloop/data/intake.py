@@ -27,7 +27,7 @@ from filterloop.data.prompts.codec import PromptCodec
 from filterloop.data.prompts.replies import RewardModelCodec
 from filterloop.data.prompts.turns import TurnCodec
 from filterloop.data.reading import SampleCheck
-from filterloop.data.splits import SplitReader, held_out_ids
+from filterloop.data.splits import SplitReader
 from filterloop.errors import BadInput, Unusable
 from filterloop.files import remove
 from filterloop.media.cache import MediaCache
@@ -76,7 +76,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
             for_environment=has_episodes and bool(config.environment),
         )
         reader.trained_ids = {one for file in job.trained for one in _ids_in(file)}
-        reader.held_out_ids = held_out_ids(Splits(job.forked_splits)) if job.forked_splits else {}
+        reader.forked_splits = Splits(job.forked_splits) if job.forked_splits else None
         with naming_the_setting(job):
             counts = reader.write(splits)
     if prober:

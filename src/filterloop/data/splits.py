@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import compress, islice
-from types import MappingProxyType
 from typing import IO, Any, Self
 
 import numpy as np
@@ -23,7 +22,7 @@ from filterloop.data.reading import SampleReader
 from filterloop.data.source_rows import Origins
 from filterloop.errors import BadInput
 from filterloop.files.hashing import canonical_json
-from filterloop.records.intake import HELD_OUT_SPLITS, Splits, describe_set_aside
+from filterloop.records.intake import Splits, describe_set_aside
 from filterloop.records.rollouts import derive_seed
 from filterloop.records.samples import (
     OPTIONAL_FIELDS,
@@ -70,7 +69,7 @@ class SpooledSet:
     """Whether each sample has each of OPTIONAL_FIELDS: [samples, fields]."""
     was_trained_on: NDArray[np.bool_]
     was_held_out_in: NDArray[np.object_]
-    """The name of the set that each sample was held out in, as `set_label` gives it, or an empty string."""
+    """The name of the set that each sample was held out in, as `_set_label` gives it, or an empty string."""
 
     @classmethod
     def write(
@@ -132,14 +131,15 @@ def hash_as_written(sample: Sample) -> int:
     return derive_seed(canonical_json([*sample.messages, *(medium.identity for medium in sample.media)]))
 
 
-def set_label(split: str, name: str) -> str:
+def _set_label(split: str, name: str) -> str:
     return f"{split}/{name}"
 
 
-def held_out_ids(splits: Splits) -> dict[str, str]:
-    """Return the `set_label` of each held-out sample, by its id."""
-    tables = {split: read_table(splits.file(split), ["id", "set"]) for split in HELD_OUT_SPLITS}
-    return {row["id"]: set_label(split, row["set"]) for split, table in tables.items() for row in table.to_pylist()}
+def _held_out_ids(splits: Splits, labels: Container[str]) -> dict[str, str]:
+    """Return the `_set_label` of each sample in those sets, by its id."""
+    tables = {split: read_table(splits.file(split), ["id", "set"]).to_pylist() for split in ("validation", "test")}
+    found = ((row["id"], _set_label(split, row["set"])) for split, rows in tables.items() for row in rows)
+    return {sample_id: label for sample_id, label in found if label in labels}
 
 
 class SplitReader(SampleReader):
@@ -147,8 +147,8 @@ class SplitReader(SampleReader):
     """Samples are held out in the order of this hash, each with all copies of its prompt."""
     trained_ids: Container[str] = ()
     """The ids of the samples that the model has been trained on. They are never held out."""
-    held_out_ids: Mapping[str, str] = MappingProxyType({})
-    """The `set_label` of each sample that the forked run held out. Those stay in their sets, so that scores compare."""
+    forked_splits: Splits | None = None
+    """The samples that were held out there stay in their sets, so that a fork's scores compare with earlier ones."""
 
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
         """Write each split's file, and count the samples by split and set."""
@@ -174,10 +174,13 @@ class SplitReader(SampleReader):
         # With a hold-out the limit comes afterwards, so that it never changes which samples are held out.
         # `auto` is no reason to read beyond the limit, which is set for a quick try.
         holds_out = any(isinstance(spec, int | float) for _, _, spec in wanted)
+        # A set with a file of its own may use the training file's ids for other rows.
+        labels = {_set_label(split, name) for split, name, spec in wanted if not isinstance(spec, list)}
+        held_out_ids = _held_out_ids(self.forked_splits, labels) if self.forked_splits else {}
         origins = Origins()
         rows = origins.noting(self.samples_with_origins("train", "train", settings.train))
         train = self._read_set(
-            spool(), "train", "train", settings.train, islice(rows, None if holds_out else settings.limit)
+            spool(), "train", "train", settings.train, islice(rows, None if holds_out else settings.limit), held_out_ids
         )
         write_table(splits.origins, origins.table(), values_repeat=False)
         total = len(train)
@@ -185,7 +188,7 @@ class SplitReader(SampleReader):
         for split, name, spec in wanted:
             if isinstance(spec, list):
                 limited = islice(self.samples(split, name, spec), settings.limit)
-                assigned[split].append(self._read_set(spool(), split, name, spec, limited))
+                assigned[split].append(self._read_set(spool(), split, name, spec, limited, {}))
                 continue
             if isinstance(spec, str):
                 held_out, train = _hold_out_if_enough(train, min(total, settings.limit or total), name)
@@ -195,12 +198,18 @@ class SplitReader(SampleReader):
         return assigned | {"train": [train[: settings.limit]]}
 
     def _read_set(
-        self, spool: IO[bytes], split: str, name: str, sources: Sources, unread: Iterator[Sample]
+        self,
+        spool: IO[bytes],
+        split: str,
+        name: str,
+        sources: Sources,
+        unread: Iterator[Sample],
+        held_out_ids: Mapping[str, str],
     ) -> SpooledSet:
         earlier = len(self.set_aside)
         for_environment = self._row_options.for_environment
         samples = SpooledSet.write(
-            spool, name, unread, self._prompt_hash, self.trained_ids, self.held_out_ids, for_environment=for_environment
+            spool, name, unread, self._prompt_hash, self.trained_ids, held_out_ids, for_environment=for_environment
         )
         set_aside, files = self.set_aside[earlier:], ", ".join(sources)
         if not samples:
@@ -233,7 +242,7 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str, name: st
     lowest = np.full(groups.max() + 1, np.iinfo(np.int64).max)
     np.minimum.at(lowest, groups, train.prompt_hashes)
     # A fork first takes what this set had before, and last what another set had.
-    earlier_sets = [train.was_held_out_in == set_label(split, name), train.was_held_out_in != ""]
+    earlier_sets = [train.was_held_out_in == _set_label(split, name), train.was_held_out_in != ""]
     tier = np.select([np.isin(groups, groups[members]) for members in earlier_sets], [0, 2], default=1)
     order = tier * len(train) + np.unique(lowest[groups], return_inverse=True)[1]
     is_unseen = _is_unseen(train, groups)
@@ -242,7 +251,9 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str, name: st
             f"data.{split} holds out {count} samples, but the rounds that are kept have trained on all but {unseen}. "
             f"Give data.{split} a file of its own, add rows to data.train, or use --from-round 0."
         )
-    is_held_out = is_unseen & (order <= np.sort(order[is_unseen])[min(count, unseen) - 1])
+    # New copies of a held-out prompt join its set, and displace none of its samples.
+    counted = order[is_unseen & ((tier > 0) | earlier_sets[0])]
+    is_held_out = is_unseen & (order <= np.sort(counted)[min(count, len(counted)) - 1])
     if is_held_out.all():
         raise BadInput(f"data.{split} holds out {count} samples, which leaves none of the {len(train)} for training.")
     return train[is_held_out], train[~is_held_out]

@@ -13,8 +13,6 @@ from filterloop.records.stored import Document, Record
 
 _REASONS_SHOWN = 5
 
-HELD_OUT_SPLITS = ("validation", "test")
-
 
 class SetAside(Record):
     file: str

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +63,11 @@ def may_be_an_upgrade(before: Key, after: Key) -> bool:
         or change.hides_a_secret
         for change in key_changes(before, after)
     )
+
+
+def what_rewards_measure(parts: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Drop each part's version, since an upgrade that reads a reward's failures differently measures the same."""
+    return [{name: value for name, value in part.items() if name != "version"} for part in parts]
 
 
 def explain_miss(home: Home, title: str, key: Key) -> list[str]:

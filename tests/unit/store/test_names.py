@@ -171,7 +171,8 @@ def test_diff_shows_settings_results_and_an_input_that_changed_under_the_same_se
 def test_diff_says_when_scores_do_not_compare(home):
     rescorings = [[], [Rescoring(before_round=1, round=0, validation=0.25)]]
     for number, rescored in enumerate(rescorings):
-        with publishing(home, "test", number, **{"test samples": str(number)}) as folder:
+        reward = [{"function": "mine"} | ({"version": 2} if number else {})]
+        with publishing(home, "test", number, reward=reward, **{"test samples": str(number)}) as folder:
             results = {"rounds": [ROW], "rescorings": rescored, "test": {"start": 0, "best": 1}}
             record_run(home, str(number), stages=[finished(folder)], **results)
     assert "do not compare, since the runs differ in: test samples." in command("diff", "0", "1")
