@@ -242,6 +242,9 @@ class RayJob:
             if ray.wait([self._tasks[index].reference], timeout=0)[0]:
                 try:
                     outcome = ray.get(self._tasks[index].reference)
+                    if isinstance(outcome, State):
+                        # The task's process ends with it, perhaps before its last event has reached Prefect.
+                        self._report(index, State(type=outcome.type, name=outcome.name, message=outcome.message))
                     self._statuses[index] = self._status(index, outcome)
                 except Exception as error:
                     is_lost = isinstance(error, RayError) and not isinstance(error, RayTaskError)
@@ -268,9 +271,12 @@ class RayJob:
     def _close(self, index: int, cause: str) -> None:
         """A task whose process is gone would stay Running in Prefect."""
         self._statuses[index] = ENDED
+        self._report(index, Crashed(message=cause))
+
+    def _report(self, index: int, state: State[Any]) -> None:
         if prefect_id := self._tasks[index].prefect_id:
             with suppress(HTTPError, PrefectException), get_client(sync_client=True) as client:
-                client.set_task_run_state(prefect_id, Crashed(message=cause), force=True)
+                client.set_task_run_state(prefect_id, state, force=True)
 
     def _release(self) -> None:
         if self._group:
