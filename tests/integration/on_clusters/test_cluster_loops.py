@@ -102,7 +102,7 @@ def assert_cancelled_and_retried(shell, up, cluster, is_idle=lambda: True):
 
     shutil.rmtree(gate)
     shell("flow-run", "retry", flow_run, program="prefect")
-    wait_for(lambda: prefect_states(shell, flow_run)[0] in ("Completed", "Failed"), LONG_ENOUGH)
+    wait_for(lambda: prefect_states(shell, flow_run)[0] in ("Completed", "Failed", "Cancelled"), LONG_ENOUGH)
     assert shell("status", "--json").json["state"] == "completed"
     assert "Training continues after step 2" in shell("logs").stdout
 

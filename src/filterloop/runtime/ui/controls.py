@@ -90,7 +90,7 @@ class Controls:
 def close_dead_runs(home: Home, *, only_killed: bool = False) -> None:
     """A run that cannot be closed now, because a server is away, is closed by a later call.
 
-    A run that has just failed may still be telling Prefect so, which `only_killed` leaves it to do.
+    A run that has just ended, or its worker, may still be telling Prefect so, which `only_killed` leaves it to do.
     """
     for run in (RunFolder(file.parent) for file in home.folder.glob("runs/*/summary.json")):
         if run.closed_mark.exists() or not run.stored_summary() or (summary := run.summary()).state == "running":
@@ -98,6 +98,8 @@ def close_dead_runs(home: Home, *, only_killed: bool = False) -> None:
         if only_killed and summary.reason != DIED and not _has_settled(run, summary):
             continue
         with suppress(Timeout, FilterloopError, HTTPError, OSError), run.lock().acquire(blocking=False):
+            if only_killed and _awaits_its_worker(summary):
+                continue
             if RunSummary.read(run.summary_file).attempt == summary.attempt:
                 _close(home, run, summary)
 
@@ -105,6 +107,15 @@ def close_dead_runs(home: Home, *, only_killed: bool = False) -> None:
 def _has_settled(run: RunFolder, summary: RunSummary) -> bool:
     """Prefect records a task's last state some seconds after it is sent, and ours would take its place."""
     return bool(summary.interruption) and time.time() - run.summary_file.stat().st_mtime > _SECONDS_TO_SETTLE
+
+
+def _awaits_its_worker(summary: RunSummary) -> bool:
+    """A worker marks its run Cancelled last of all, which would undo a Retry if we had marked it so before."""
+    if summary.flow_run:
+        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+            loop = client.read_flow_run(UUID(summary.flow_run))
+            return bool(loop.deployment_id and loop.state and loop.state.is_cancelling())
+    return False
 
 
 def _close(home: Home, run: RunFolder, summary: RunSummary) -> None:
