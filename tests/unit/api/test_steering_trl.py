@@ -48,7 +48,7 @@ def open_share(graded, steps):
     return np.mean([row % 3 == 1 for step in steps for row in graded[step]])
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_solved_and_hopeless_samples_fade_and_stay_so_after_a_kill(tiny_model, tmp_path, processes):
     statuses, before = run_script(tiny_model, tmp_path, processes, kill_at=12)
     assert (statuses, [*before]) == ({-signal.SIGKILL}, [*range(12)])

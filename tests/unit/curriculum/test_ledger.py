@@ -171,6 +171,7 @@ def test_a_users_policy_can_read_the_posteriors(tmp_path):
 GROUPS = st.lists(st.sampled_from([None, 0, 0, 1, 1, 0.4]), max_size=5)
 
 
+@pytest.mark.lengthy
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(GROUPS, GROUPS), min_size=1, max_size=12),
