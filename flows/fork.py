@@ -20,7 +20,7 @@ from filterloop.runtime.reads import changed_read
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import side_effect
 from filterloop.runtime.state import Data, LoopState, Pool, SavedState
-from filterloop.store.key_changes import what_rewards_measure
+from filterloop.store.key_changes import without_versions
 from filterloop.store.runs import find_run
 from filterloop.tasks.baseline import revalidate_best, revalidate_current
 from filterloop.tasks.select import shortage
@@ -129,5 +129,5 @@ def _validation_fingerprint(run: Run, data: Data) -> str:
     config = run.config
     settings = [config.prompt.keyed(), config.grading.keyed(), config.select.sampling_inputs(), config.select.sets]
     settings += filter(None, [config.media.keyed(), vllm_inputs(config.infer.vllm)])
-    rewards = what_rewards_measure(reward_inputs(run))
+    rewards = without_versions(reward_inputs(run))
     return digest_of([*settings, rewards, run.digests.file(data.splits.file("validation"))])

@@ -47,6 +47,8 @@ def seeds_and_samples_interval(differences: Floats) -> tuple[float, float, float
     another arm. The variance is the sum of the two, with Satterthwaite's degrees of freedom.
     """
     seeds, samples = differences.shape
+    if _are_equal(differences):
+        return _interval_of_equal_differences(float(differences.mean()), samples)
     mean, by_seed, by_sample = float(differences.mean()), differences.mean(1), differences.mean(0)
     of_seeds = by_seed.var(ddof=1) / seeds
     of_samples = 0.0
@@ -55,11 +57,30 @@ def seeds_and_samples_interval(differences: Floats) -> tuple[float, float, float
         noise = ((differences - by_seed[:, None] - by_sample + mean) ** 2).sum() / ((seeds - 1) * (samples - 1))
         of_seeds = max(of_seeds, noise / (seeds * samples))
         of_samples = max(0.0, by_sample.var(ddof=1) - noise / seeds) / samples
-    if not (variance := of_seeds + of_samples):
-        return mean, mean, mean
+    variance = of_seeds + of_samples
     freedom = variance**2 / (of_seeds**2 / (seeds - 1) + of_samples**2 / max(1, samples - 1))
     margin = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
     return mean, mean - margin, mean + margin
+
+
+def samples_interval(differences: Floats) -> tuple[float, float, float]:
+    """Return the mean of two arms' differences in score on at least two samples, and its 95% confidence interval."""
+    if _are_equal(differences):
+        return _interval_of_equal_differences(float(differences.mean()), len(differences))
+    return paired_interval(differences)
+
+
+def _are_equal(differences: Floats) -> bool:
+    return bool(np.ptp(differences) < 1e-12)
+
+
+def _interval_of_equal_differences(mean: float, samples: int) -> tuple[float, float, float]:
+    """Student's interval would be a point, although other samples could differ by anything from -1 to 1.
+
+    Their share is bounded by Clopper and Pearson's interval for an event that was never seen.
+    """
+    unseen = 1 - 0.025 ** (1 / samples)
+    return mean, mean - unseen * (1 + mean), mean + unseen * (1 - mean)
 
 
 def mean_curve(curves: Sequence[Curve]) -> tuple[Floats, Floats]:

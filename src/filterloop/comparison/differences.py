@@ -15,12 +15,12 @@ from filterloop.config.fields import flatten
 from filterloop.config.loading import load_config
 from filterloop.config.secrets import hide_secrets
 from filterloop.errors import BadInput
-from filterloop.kernels.stats import paired_interval
+from filterloop.kernels.stats import samples_interval
 from filterloop.privacy import masked
 from filterloop.records.comparison import Difference, Divergence, RunDiff
 from filterloop.records.summary import RunSummary
 from filterloop.store.cache import Key
-from filterloop.store.key_changes import key_changes, what_rewards_measure
+from filterloop.store.key_changes import key_changes, without_versions
 from filterloop.store.runs import RunFolder
 
 # Test scores compare only if these inputs of the test stage's key are equal.
@@ -104,10 +104,10 @@ def _compare_tests(first: RunSummary, second: RunSummary) -> tuple[Difference | 
         return None, []
     with suppress(OSError):  # `gc` may have freed the stages
         keys = [Key.read(last_test_stage(summary)).inputs for summary in (first, second)]
-        keys = [{**inputs, "reward": what_rewards_measure(inputs.get("reward", ()))} for inputs in keys]
+        keys = [{**inputs, "reward": without_versions(inputs.get("reward", ()))} for inputs in keys]
         if differing := [name for name in _TEST_MEASURE if keys[0].get(name) != keys[1].get(name)]:
             return None, differing
         differences = np.asarray((scores_on_test(second) - scores_on_test(first)).dropna(), np.float64)
         if len(differences) > 1:
-            return judged_difference(*paired_interval(differences)), []
+            return judged_difference(*samples_interval(differences)), []
     return None, []

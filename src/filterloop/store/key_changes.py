@@ -65,9 +65,9 @@ def may_be_an_upgrade(before: Key, after: Key) -> bool:
     )
 
 
-def what_rewards_measure(parts: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def without_versions(reward_parts: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Drop each part's version, since an upgrade that reads a reward's failures differently measures the same."""
-    return [{name: value for name, value in part.items() if name != "version"} for part in parts]
+    return [{name: value for name, value in part.items() if name != "version"} for part in reward_parts]
 
 
 def explain_miss(home: Home, title: str, key: Key) -> list[str]:

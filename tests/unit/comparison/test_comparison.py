@@ -12,7 +12,7 @@ from filterloop.config.arm_text import split_arm
 from filterloop.config.defaults import decided
 from filterloop.config.loading import save_config
 from filterloop.errors import BadInput
-from filterloop.kernels.stats import compute_to_reach, mean_curve, seeds_and_samples_interval
+from filterloop.kernels.stats import compute_to_reach, mean_curve, samples_interval, seeds_and_samples_interval
 from filterloop.launch.servers.parameters import storable
 from filterloop.records.compute import Compute
 from filterloop.records.intake import Splits
@@ -39,7 +39,15 @@ def test_with_one_score_for_each_seed_it_is_the_paired_t_interval():
     assert seeds_and_samples_interval(differences[:, None])[1:] == pytest.approx(
         stats.ttest_1samp(differences, 0).confidence_interval()
     )
-    assert seeds_and_samples_interval(np.zeros((2, 5))) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("samples", [2, 5, 6, 40])
+def test_equal_differences_leave_room_for_samples_that_were_not_seen(samples):
+    never_seen = stats.binomtest(0, samples).proportion_ci().high
+    assert samples_interval(np.zeros(samples)) == pytest.approx((0, -never_seen, never_seen))
+    assert seeds_and_samples_interval(np.zeros((3, samples))) == samples_interval(np.zeros(samples))
+    _, low, high = samples_interval(np.ones(samples))
+    assert (low > 0, high) == (stats.binomtest(0, samples).pvalue < 0.05, 1)
 
 
 def test_compute_to_reach_a_score_is_read_off_the_mean_curve():

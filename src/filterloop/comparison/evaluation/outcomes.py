@@ -18,8 +18,8 @@ from filterloop.kernels.stats import (
     Episodes,
     clemscore,
     clemscore_interval,
-    paired_interval,
     played_and_quality,
+    samples_interval,
 )
 from filterloop.records.evaluation import SuiteResult
 from filterloop.records.rollouts import derive_seed
@@ -101,7 +101,7 @@ class SampleOutcomes:
     def difference(self, arm: str, other: str) -> Interval | None:
         ours, theirs = self._answered[arm], self._answered[other]
         return (
-            paired_interval(np.array([ours[key].score - theirs[key].score for key in self._ids]))
+            samples_interval(np.array([ours[key].score - theirs[key].score for key in self._ids]))
             if self.size > 1
             else None
         )
