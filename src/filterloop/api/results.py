@@ -61,7 +61,8 @@ class RunResult:
         """Return a row for each training sample in each round, or in one. The baseline's rows have no round."""
         summary = self._run.summary()
         statuses, tables = Statuses(), []
-        for files in filter(None, (RoundFiles.find(summary, number) for number in round_numbers(summary))):
+        numbers = [one for one in round_numbers(summary) if round is None or one is None or one <= round]
+        for files in filter(None, (RoundFiles.find(summary, number) for number in numbers)):
             # A sample's status may be that of an earlier round.
             judged = statuses.judge(files, files.ledger())
             tables += [judged.assign(round=files.number)] if round in (None, files.number) else []

@@ -61,16 +61,22 @@ def run_subcommand(name: str, config: str, overrides: Sequence[str], options: Se
     environment = {key: value for key, value in os.environ.items() if key not in _FORCING_A_TERMINAL} | secrets
     log = scratch / "log"
     process = Process([sys.executable, "-P", "-m", "filterloop", *arguments], environment, log, _GRACE_SECONDS)
+    output, shown = "\n", 1
     try:
         with log.open(encoding="utf-8", errors="replace") as printed:
-            while (status := process.poll()) is None:
+            status = None
+            while status is None:
                 time.sleep(POLL_SECONDS)
-                sys.stderr.write(printed.read())
-            sys.stderr.write(printed.read())
+                status = process.poll()
+                output += printed.read()
+                progress, has_message, message = output.partition("\nError: ")
+                # A notebook shows the exception, so its message is not printed too.
+                end = len(output) if status == 0 else len(progress) + bool(has_message)
+                sys.stderr.write(output[shown:end])
+                shown = end
     finally:
         process.end()
     if status:
-        _, has_message, message = f"\n{log.read_text('utf-8', 'replace')}".partition("\nError: ")
         cause = message.strip() if has_message else f"`filterloop {name}` {describe_exit(status)}."
         cause = cause.replace(str(scratch / _EMPTY_CONFIG), "The config")
         raise BadInput(cause) if status == BadInput.exit_status else StageFailed(cause)

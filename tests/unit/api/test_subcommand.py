@@ -58,3 +58,10 @@ def test_pythons_own_types_are_taken_and_paths_start_at_the_working_directory(tm
 def test_what_no_other_process_could_use_is_refused(arguments, message):
     with pytest.raises(BadInput, match=message):
         run(*arguments)
+
+
+@pytest.mark.lengthy
+def test_a_commands_error_is_raised_and_not_printed_too(capsys):
+    with pytest.raises(BadInput, match="learning_rate"):
+        run({"extends": "smoke", "train": {"lr": 1e-3}})
+    assert "learning_rate" not in capsys.readouterr().err

@@ -180,6 +180,13 @@ def test_a_sample_has_one_status_in_the_report_in_why_and_in_python(tmp_path, ca
         assert RunResult(run).ledger(number)["status"][list(dropped)].to_dict() == dropped
 
 
+def test_a_rounds_ledger_needs_no_later_round(tmp_path):
+    run = plain_run(tmp_path / "home")
+    before = RunResult(run).ledger(0)
+    shutil.rmtree(folder_of(run, 1, "filter"))
+    assert RunResult(run).ledger(0).equals(before)
+
+
 def test_a_named_run_is_headed_by_its_name(run):
     amend(run, name="high rate")
     assert "<h1><bdi>high rate</bdi>" in report_of(run)
