@@ -50,7 +50,7 @@ def describe_reading(
     replies: Replies | None = None,
     forked: ForkedData | None = None,
 ) -> Stage[T]:
-    """Describe the intake of the files in `config.data`."""
+    """Describe the intake of the files in `config.data`. In a fork, `forked` decides which samples may be held out."""
     usable_trackers(config.report_to)  # A run that Prefect starts has not passed the command's checks.
     data, placement = config.data, run.placer.intake(config)
     if family_of(start.model):

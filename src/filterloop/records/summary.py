@@ -237,7 +237,7 @@ class RunSummary(Document):
         rescored = {one.round: one.validation for one in self.rescorings if one.before_round == first}
         return (rescored or {None: self.baseline}) | {row.round: row.validation for row in self.rounds[first:]}
 
-    def was_chosen_by(self, round_number: int | None, *, scored_from_round: int) -> bool:
+    def is_winning_score(self, round_number: int | None, *, scored_from_round: int) -> bool:
         """Whether the checkpoint is the best, and its score from that round on is the one by which it was chosen."""
         is_best = self.best is not None and self.best.round == round_number
         return is_best and scored_from_round >= self.first_comparable_round

@@ -104,7 +104,7 @@ def _rounds_table(summary: RunSummary) -> Table:
 
     def note(number: int | None, measured_from: int) -> str:
         """The mark goes beside the score by which the best was chosen."""
-        return "best" if summary.was_chosen_by(number, scored_from_round=measured_from) else ""
+        return "best" if summary.is_winning_score(number, scored_from_round=measured_from) else ""
 
     def add_rescorings(before_round: int) -> None:
         if rescored := [one for one in summary.rescorings if one.before_round == before_round]:
@@ -198,7 +198,7 @@ def _summary_lines(summary: RunSummary) -> list[str]:
         last = summary.rounds[-1]
         lines += [_figures(f"Round {last.round} on {name}", values) for name, values in last.validation_metrics.items()]
         if last.throughput and not has_warning(last, NO_UPDATE):
-            lines.append(f"Training, over its last five steps: {last.throughput:,.0f} tokens per second and device.")
+            lines.append(f"Training, over its last steps: {last.throughput:,.0f} tokens per second and device.")
     if summary.test:
         lines.append(
             f"Test: {score_text(summary.test.start)} at the start, {score_text(summary.test.best)} for the best model."

@@ -9,13 +9,13 @@ from filterloop.config.loading import for_round, load_config
 from filterloop.config.schema import Config
 from filterloop.config.section import Section
 from filterloop.errors import FilterloopError
-from filterloop.records.summary import RunSummary, StageSummary
+from filterloop.records.summary import StageSummary
 from filterloop.runtime.reads import read_check
 from filterloop.runtime.run import Run
 from filterloop.runtime.stage import Stage, StageTask
 from filterloop.store.cache import KEY_FILE, Key, Published
 from filterloop.store.key_changes import digests_in, key_changes, may_be_an_upgrade
-from filterloop.store.runs import RunFolder
+from filterloop.store.runs import RunFolder, resumed_runs
 
 T = TypeVar("T")
 
@@ -48,15 +48,8 @@ def find_stored(
 
 def _first_start(run: Run) -> float:
     """Return when this run began, or the first of the runs that it resumes."""
-    *_, first = run.record.summary, *(summary for _, summary in _resumed_runs(run))
+    *_, first = run.record.summary, *(summary for _, summary in resumed_runs(run.home, run.record.summary))
     return datetime.fromisoformat(first.first_attempt_started or first.started).timestamp()
-
-
-def _resumed_runs(run: Run) -> Iterator[tuple[RunFolder, RunSummary]]:
-    """Yield the run that this one resumes, then the run that that one resumed, and so on."""
-    summary = run.record.summary
-    while summary.resumes and (earlier := RunFolder.named(run.home, summary.resumes)).summary_file.exists():
-        yield earlier, (summary := earlier.summary())
 
 
 def key_before_upgrade(
@@ -82,7 +75,7 @@ def key_before_upgrade(
 
 def _stored_keys(run: Run, title: str) -> Iterator[tuple[RunFolder, Key]]:
     """Yield the stage's keys in the resumed runs, newest first. A resume may have ended before reaching the stage."""
-    for earlier, summary in _resumed_runs(run):
+    for earlier, summary in resumed_runs(run.home, run.record.summary):
         for stage in summary.stages:
             if stage.title == title and _is_own_result(stage):
                 folder = Path(str(stage.path))

@@ -10,7 +10,7 @@ from filterloop.config.loading import load_config
 from filterloop.config.schema import Config
 from filterloop.errors import BadInput
 from filterloop.store.home import Home
-from filterloop.store.runs import RunFolder, find_run, run_with_id, runs_by_name
+from filterloop.store.runs import RunFolder, find_run, resumed_runs, run_with_id, runs_by_name
 
 _NAME = re.compile(r"\w[\w .+=-]{0,63}(?<! )")
 _SETTINGS_SHOWN = 5
@@ -48,10 +48,8 @@ def require_usable_name(home: Home, name: str, config: Config, resumes: str | No
 
 def _decided_defaults(home: Home, run: RunFolder) -> dict[str, Any]:
     """Return the defaults that the run has decided, or has inherited from the runs that it resumes."""
-    resumes = run.summary().resumes
-    resumed = RunFolder.named(home, resumes) if resumes else None
-    inherited = _decided_defaults(home, resumed) if resumed and resumed.stored_summary() else {}
-    return inherited | run.decided_defaults()
+    runs = [run, *(earlier for earlier, _ in resumed_runs(home, run.summary()))]
+    return {key: value for one in reversed(runs) for key, value in one.decided_defaults().items()}
 
 
 def with_run_ids(home: Home, config: Config, retried: RunFolder | None = None) -> Config:

@@ -221,6 +221,12 @@ def all_runs(home: Home, *, removed_too: bool = False) -> list[RunFolder]:
     return sorted(started, key=started.__getitem__)
 
 
+def resumed_runs(home: Home, summary: RunSummary) -> Iterator[tuple[RunFolder, RunSummary]]:
+    """Yield the run that this one resumes, then the run that that one resumed, and so on."""
+    while summary.resumes and (earlier := RunFolder.named(home, summary.resumes)).stored_summary():
+        yield earlier, (summary := earlier.summary())
+
+
 def runs_by_name(home: Home) -> dict[str, list[RunFolder]]:
     """Return the runs that have each name, the earliest first. The name stands for the last of them."""
     found: dict[str, list[RunFolder]] = {}

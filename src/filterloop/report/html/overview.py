@@ -191,7 +191,7 @@ def round_rows(summary: RunSummary, scores: Sequence[ValidationScore]) -> list[d
 
     def title(name: str, number: int | None, measured_from: int) -> str:
         """The mark goes beside the score by which the best was chosen."""
-        if not summary.was_chosen_by(number, scored_from_round=measured_from):
+        if not summary.is_winning_score(number, scored_from_round=measured_from):
             return name
         return f"{name} (best)" if number is None or _has_beaten_the_start(summary) else f"{name} (chosen)"
 

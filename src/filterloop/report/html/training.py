@@ -83,7 +83,8 @@ def _curve(name: str, steps: Steps, colour: str) -> Trace:
         "name": plot_text(re.sub(r"^validation/(.+/)?pass_at_", r"\1pass@", name).removeprefix("parts/")),
         "x": [int(own[-1, 0]) for own in stretches],
         "y": values,
-        "line": {"color": colour, "width": 1.5},
+        # The score often equals the reward, whose line it would hide.
+        "line": {"color": colour, "width": 1.5, "dash": "dash" if name == "score" else "solid"},
         "marker": {"size": 5},
     }
 
