@@ -23,7 +23,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 COSTLY_FIXTURES = {
     *("launcher", "trapped", "vllm", "clemcore", "shell", "strangers", "vision_model"),
-    *("prefect_server", "cluster", "slurm", "s3", "page"),
+    *("prefect_server", "cluster", "one_gpu", "slurm", "s3", "page"),
 }
 TAKES_LONG = {"slow", "loop", "vllm", "lengthy"}
 

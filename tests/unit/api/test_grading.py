@@ -8,6 +8,8 @@ from filterloop.api.grading import grade
 from filterloop.errors import BadInput
 from shell import Shell
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture
 def shell(tmp_path):

@@ -91,6 +91,7 @@ def test_partitions_are_columns(tmp_path):
     assert pq.read_table(out).sort_by("prompt") == table
 
 
+@pytest.mark.lengthy
 def test_what_save_to_disk_wrote(tmp_path):
     label, image = datasets.ClassLabel(names=["no", "yes"]), png(blotches(0)[0])
     columns = {"prompt": ["a", "b", "c"], "answer": [1, 0, -1], "tags": [[0]] * 3, "extra": [{"n": 1}, [2], {"m": "x"}]}

@@ -8,6 +8,8 @@ from filterloop.errors import BadInput
 from media_files import Intake
 from scripted_episodes import TOOLS
 
+pytestmark = pytest.mark.lengthy
+
 ASKED = [{"question": "What is 6 times 7?", "answer": 42}]
 MULTIPLY, ECHO = f"'{TOOLS}:multiply'", f"'{TOOLS}:echo'"
 

@@ -83,6 +83,7 @@ def test_a_prompt_is_the_whole_question_and_nothing_else(name):
 
 
 @pytest.mark.parametrize("name", MATH_SETS)
+@pytest.mark.lengthy
 def test_a_rows_own_answer_is_right_and_another_rows_is_wrong(name):
     _, answer_of, reward = MATH_SETS[name]
     grade, pairs = load_reward(RewardPart(name=reward)), rows_and_samples(f"math_sets/{name}")

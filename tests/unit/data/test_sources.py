@@ -84,6 +84,7 @@ def test_a_config_takes_no_url_that_may_hold_a_secret(url):
     assert config_with("data.train=hf://datasets/a/b@v1/c").data.train == ["hf://datasets/a/b@v1/c"]
 
 
+@pytest.mark.lengthy
 def test_a_hub_data_set_comes_from_one_commit_and_its_token_is_not_stored(server, tmp_path):
     names = ["data/train-1.csv", "data/train-0.csv", "data/test-0.csv"]
     listing = json.dumps({"id": "ann/sums", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]})

@@ -19,6 +19,8 @@ from filterloop.errors import BadInput
 from filterloop.records.samples import Sample
 from filterloop.rewards.grader import Grader
 
+pytestmark = pytest.mark.lengthy
+
 TEMPLATES = sorted(distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
 EOS = "<|endoftext|>"
 

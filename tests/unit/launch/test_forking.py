@@ -140,6 +140,7 @@ def test_workers_are_still_forked_if_vllm_cannot_be_imported_first(environment_b
     assert f"Each worker imports vLLM for itself, because {cause}" in JobFolder(tmp_path).log.read_text()
 
 
+@pytest.mark.lengthy
 def test_inference_starts_as_in_a_fresh_process_even_if_trl_is_broken(tiny_model, tmp_path, monkeypatch):
     (tmp_path / "trl.py").write_text("import numpy.random, os; os.environ['SET_BY_TRAINING'] = '1'; raise OSError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

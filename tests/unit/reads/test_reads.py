@@ -33,6 +33,8 @@ from filterloop.store.home import Home
 from filterloop.store.manifest import write_manifest
 from filterloop.store.reads import ReadChecker
 
+pytestmark = pytest.mark.lengthy
+
 HEAD = """
 import glob, importlib, json, os, sqlite3, subprocess, sys, tempfile
 from pathlib import Path

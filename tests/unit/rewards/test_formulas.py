@@ -59,6 +59,7 @@ def test_the_recipes_reward_matches_verl_and_its_task_score_is_the_accuracy():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.lengthy
 def test_our_parser_leaves_mathrulers_verdicts_as_they_are():
     for index, truth in enumerate(FORMULAS):
         for answer in FORMULAS[max(0, index - 7) : index + 8]:

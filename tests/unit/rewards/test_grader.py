@@ -20,6 +20,8 @@ from filterloop.rewards.grader import Grader
 from filterloop.rewards.grades import Value, combine, require_enough_grades
 from filterloop.rollouts.source import SampleSource
 
+pytestmark = pytest.mark.lengthy
+
 SAMPLE = Sample("id", "prompt", [0, 10])
 
 

@@ -155,6 +155,7 @@ def test_locks_that_other_hosts_do_not_see_keep_workers_on_this_one(home, mount,
     assert f"{tmp_path}/shared is mounted with `{option}`" in warning_about_locks(str(tmp_path / "shared"))
 
 
+@pytest.mark.lengthy
 def test_a_database_elsewhere_keeps_its_artifacts_in_the_store(home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/elsewhere.db")
@@ -260,6 +261,7 @@ def test_one_database_for_both_is_refused(monkeypatch, tmp_path):
         require_separate_databases("postgresql://me@host/both", prefect_url)
 
 
+@pytest.mark.lengthy
 def test_an_artifact_root_counts_for_a_new_experiment_and_is_never_ignored(home, monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_DEFAULT_ARTIFACT_ROOT", str(tmp_path / "root"))
     tracking = Tracking(home)

@@ -129,6 +129,7 @@ def test_a_pool_is_exported_only_if_it_is_whole_and_overwrites_nothing(home):
     assert "pool.parquet has changed" in command("export", "--only", "pool", "--out", "other", status=2)
 
 
+@pytest.mark.lengthy
 def test_only_whole_weights_are_registered(home, tmp_path):
     def train(seed):
         def build(workspace):

@@ -21,6 +21,8 @@ from filterloop.training.learner import GrpoLearner
 from filterloop.training.policy import Policy
 from trl_gradients import LEARNING_RATE, Recorder, assert_equal_gradients, gradients_of, trl_arguments
 
+pytestmark = pytest.mark.lengthy
+
 END = 0
 PROMPTS = {"a": [40, 300, 301, 42, 43], "b": [44, 310], "c": [45, 46, 320]}
 COMPLETIONS = [[330, 331, END], [END], [332, 333, 334, 335, 336, 337], [338, 339, 340, END]]

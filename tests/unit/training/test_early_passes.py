@@ -15,6 +15,8 @@ from filterloop.training.stepper import StepRunner
 from scripted_episodes import PARITY
 from strategies import assert_same_update
 
+pytestmark = pytest.mark.lengthy
+
 VARIED = f"reward={USER_CODE}/rewards.py:varied"
 SMALL_PASSES = "train={prompts_per_step: 6, group_size: 4, micro_batch_tokens: 200}"
 AFTER_A_PASS = """
