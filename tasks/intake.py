@@ -37,9 +37,8 @@ def intake(run: Run, start: Checkpoint) -> Stage[Data]:
             run.display.say(line)
         return Data(Splits(folder), report, start)
 
-    data = run.config.data
-    holds_out = any(spec is not None and not isinstance(spec, list) for spec in (data.test, *data.validation.values()))
-    return describe_reading(run, run.config, start, read, forked=forked_data(run) if holds_out else None)
+    forked = forked_data(run) if run.config.data.held_out_sizes() else None
+    return describe_reading(run, run.config, start, read, forked=forked)
 
 
 def describe_reading(
@@ -80,6 +79,7 @@ def describe_reading(
             pairs=run.pairs and run.pairs.folder,
             trained=forked.trained if forked else [],
             forked_splits=forked.splits.folder if forked else None,
+            resized_sets=forked.resized_sets if forked else [],
         )
         run_worker(run, workspace, "Intake", "intake", job, placement.as_one_job())
         report = Splits(workspace.output).report

@@ -40,7 +40,7 @@ def questions(count):
     return [f"What is {number} + 1?" for number in range(count)]
 
 
-def dealt(folder, *overrides, trained_ids=(), forked=None, **files):
+def dealt(folder, *overrides, trained_ids=(), forked=None, resized=(), **files):
     paths = {
         name: write_jsonl(folder / f"{name}.jsonl", [{"prompt": one} for one in rows]) for name, rows in files.items()
     }
@@ -48,6 +48,7 @@ def dealt(folder, *overrides, trained_ids=(), forked=None, **files):
     reader, splits = SplitReader(config_with(*settings, *overrides).data, lambda sample: None), Splits(folder / "out")
     reader.trained_ids = trained_ids
     reader.forked_splits = forked
+    reader.resized_sets = resized
     reader.write(splits)
     return reader, splits
 
@@ -114,6 +115,24 @@ def test_new_copies_of_held_out_prompts_displace_no_sample_from_a_forks_set(tmp_
     rows = [*questions(200), *map(str.upper, questions(100))]
     _, fork = dealt(tmp_path, "data.test=20", train=rows, forked=first)
     assert (numbers_in(fork.file("test")), len(read_ids(fork.file("test")))) == (before, 40)
+    held_out = read_ids(fork.file("test"))
+    assert read_ids(dealt(tmp_path, "data.test=20", train=rows, forked=fork)[1].file("test")) == held_out
+
+
+@pytest.mark.parametrize("size", ["auto", "0.1"])
+def test_a_fork_with_fewer_rows_trains_on_none_that_was_held_out(tmp_path, size):
+    _, first = dealt(tmp_path, f"data.validation={size}", train=questions(205))
+    held_out, trained = (read_samples(first.file(split)) for split in ("validation", "train"))
+    rows = [sample.messages[-1]["content"] for sample in [*held_out, *trained[:100]]]
+    _, fork = dealt(tmp_path, f"data.validation={size}", train=rows, forked=first)
+    assert set(read_ids(fork.file("validation"))) == {sample.id for sample in held_out}
+
+
+def test_a_fork_shrinks_a_set_that_it_gives_a_smaller_size(tmp_path):
+    _, first = dealt(tmp_path, "data.test=20", train=questions(100))
+    before = set(read_ids(first.file("test")))
+    _, fork = dealt(tmp_path, "data.test=5", train=questions(100), forked=first, resized=["test/test"])
+    assert len(before.intersection(after := read_ids(fork.file("test")))) == len(after) == 5
 
 
 def test_a_test_file_with_the_training_files_ids_moves_no_sample_of_a_fork(tmp_path):

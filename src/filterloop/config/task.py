@@ -108,6 +108,10 @@ def as_optional_files(value: object) -> Sources:
     return [] if value == [] else as_files(value)
 
 
+def set_label(split: str, name: str) -> str:
+    return f"{split}/{name}"
+
+
 def as_files_or_held_out(value: object) -> Sources | HeldOut | None:
     if isinstance(value, str) and HELD_OUT_AS_TEXT.fullmatch(value):
         value = int(value) if value.isdigit() else float(value)
@@ -154,6 +158,12 @@ class DataConfig(Section):
         """Return a (split, source) pair for each file or generated set."""
         specs = [("train", self.train), ("test", self.test), *(("validation", s) for s in self.validation.values())]
         return [(split, source) for split, spec in specs if isinstance(spec, list) for source in spec]
+
+    def held_out_sizes(self) -> dict[str, HeldOut | str]:
+        """Return the size of each set that is held out of the training files, by its `set_label`."""
+        specs = {set_label("validation", name): spec for name, spec in self.validation.items()}
+        named = {set_label("test", "test"): self.test, **specs}
+        return {label: spec for label, spec in named.items() if spec and not isinstance(spec, list)}
 
     def media_folders(self) -> list[Path]:
         """Return the folder at which the rows' media paths start, for each of `sources`."""

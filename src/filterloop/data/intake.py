@@ -77,6 +77,7 @@ def run(job: IntakeJob, folder: JobFolder) -> None:
         )
         reader.trained_ids = {one for file in job.trained for one in _ids_in(file)}
         reader.forked_splits = Splits(job.forked_splits) if job.forked_splits else None
+        reader.resized_sets = job.resized_sets
         with naming_the_setting(job):
             counts = reader.write(splits)
     if prober:

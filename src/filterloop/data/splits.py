@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from filterloop import heartbeat
-from filterloop.config.task import HeldOut, Sources, ValidationSet
+from filterloop.config.task import HeldOut, Sources, ValidationSet, set_label
 from filterloop.data.formats.fields import ID_KEYS, find_key
 from filterloop.data.reading import SampleReader
 from filterloop.data.source_rows import Origins
@@ -69,7 +69,7 @@ class SpooledSet:
     """Whether each sample has each of OPTIONAL_FIELDS: [samples, fields]."""
     was_trained_on: NDArray[np.bool_]
     was_held_out_in: NDArray[np.object_]
-    """The name of the set that each sample was held out in, as `_set_label` gives it, or an empty string."""
+    """The name of the set that each sample was held out in, as `set_label` gives it, or an empty string."""
 
     @classmethod
     def write(
@@ -131,14 +131,10 @@ def hash_as_written(sample: Sample) -> int:
     return derive_seed(canonical_json([*sample.messages, *(medium.identity for medium in sample.media)]))
 
 
-def _set_label(split: str, name: str) -> str:
-    return f"{split}/{name}"
-
-
 def _held_out_ids(splits: Splits, labels: Container[str]) -> dict[str, str]:
-    """Return the `_set_label` of each sample in those sets, by its id."""
+    """Return the `set_label` of each sample in those sets, by its id."""
     tables = {split: read_table(splits.file(split), ["id", "set"]).to_pylist() for split in ("validation", "test")}
-    found = ((row["id"], _set_label(split, row["set"])) for split, rows in tables.items() for row in rows)
+    found = ((row["id"], set_label(split, row["set"])) for split, rows in tables.items() for row in rows)
     return {sample_id: label for sample_id, label in found if label in labels}
 
 
@@ -149,6 +145,8 @@ class SplitReader(SampleReader):
     """The ids of the samples that the model has been trained on. They are never held out."""
     forked_splits: Splits | None = None
     """The samples that were held out there stay in their sets, so that a fork's scores compare with earlier ones."""
+    resized_sets: Container[str] = ()
+    """The labels of the sets that the fork gives another size. Only these may shrink."""
 
     def write(self, splits: Splits) -> Counter[tuple[str, str]]:
         """Write each split's file, and count the samples by split and set."""
@@ -175,8 +173,7 @@ class SplitReader(SampleReader):
         # `auto` is no reason to read beyond the limit, which is set for a quick try.
         holds_out = any(isinstance(spec, int | float) for _, _, spec in wanted)
         # A set with a file of its own may use the training file's ids for other rows.
-        labels = {_set_label(split, name) for split, name, spec in wanted if not isinstance(spec, list)}
-        held_out_ids = _held_out_ids(self.forked_splits, labels) if self.forked_splits else {}
+        held_out_ids = _held_out_ids(self.forked_splits, settings.held_out_sizes()) if self.forked_splits else {}
         origins = Origins()
         rows = origins.noting(self.samples_with_origins("train", "train", settings.train))
         train = self._read_set(
@@ -190,10 +187,11 @@ class SplitReader(SampleReader):
                 limited = islice(self.samples(split, name, spec), settings.limit)
                 assigned[split].append(self._read_set(spool(), split, name, spec, limited, {}))
                 continue
+            may_shrink = set_label(split, name) in self.resized_sets
             if isinstance(spec, str):
-                held_out, train = _hold_out_if_enough(train, min(total, settings.limit or total), name)
+                held_out, train = _hold_out_if_enough(train, min(total, settings.limit or total), name, may_shrink)
             else:
-                held_out, train = _hold_out(train, spec, total, split, name)
+                held_out, train = _hold_out(train, spec, total, split, name, may_shrink)
             assigned[split] += [replace(held_out[: settings.limit], name=name)] if held_out else []
         return assigned | {"train": [train[: settings.limit]]}
 
@@ -235,14 +233,16 @@ def _count_shared_prompts(one: list[SpooledSet], other: list[SpooledSet]) -> int
     return len(np.intersect1d(ours, theirs))
 
 
-def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str, name: str) -> tuple[SpooledSet, SpooledSet]:
+def _hold_out(
+    train: SpooledSet, size: HeldOut, total: int, split: str, name: str, may_shrink: bool
+) -> tuple[SpooledSet, SpooledSet]:
     """Split by a hash of the prompt, so that copies stay together and neither row order nor the seed matters."""
     count = size if isinstance(size, int) else max(1, round(size * total))
     groups = copy_groups(train.loose_hashes)
     lowest = np.full(groups.max() + 1, np.iinfo(np.int64).max)
     np.minimum.at(lowest, groups, train.prompt_hashes)
     # A fork first takes what this set had before, and last what another set had.
-    earlier_sets = [train.was_held_out_in == _set_label(split, name), train.was_held_out_in != ""]
+    earlier_sets = [train.was_held_out_in == set_label(split, name), train.was_held_out_in != ""]
     tier = np.select([np.isin(groups, groups[members]) for members in earlier_sets], [0, 2], default=1)
     order = tier * len(train) + np.unique(lowest[groups], return_inverse=True)[1]
     is_unseen = _is_unseen(train, groups)
@@ -254,18 +254,22 @@ def _hold_out(train: SpooledSet, size: HeldOut, total: int, split: str, name: st
     # New copies of a held-out prompt join its set, and displace none of its samples.
     counted = order[is_unseen & ((tier > 0) | earlier_sets[0])]
     is_held_out = is_unseen & (order <= np.sort(counted)[min(count, len(counted)) - 1])
+    if not may_shrink:
+        is_held_out |= is_unseen & (tier == 0)
     if is_held_out.all():
         raise BadInput(f"data.{split} holds out {count} samples, which leaves none of the {len(train)} for training.")
     return train[is_held_out], train[~is_held_out]
 
 
-def _hold_out_if_enough(train: SpooledSet, total: int, name: str) -> tuple[SpooledSet, SpooledSet]:
+def _hold_out_if_enough(train: SpooledSet, total: int, name: str, may_shrink: bool) -> tuple[SpooledSet, SpooledSet]:
     """Hold out nothing of few samples, of copies of a few prompts, or where a fork has trained on nearly all."""
     unseen = int(_is_unseen(train, copy_groups(train.loose_hashes)).sum()) if train.was_trained_on.any() else total
-    if (count := min(int(_AUTO_SHARE * total), _MOST_HELD_OUT, unseen)) >= _FEWEST_HELD_OUT:
+    kept = 0 if may_shrink else int((train.was_held_out_in == set_label("validation", name)).sum())
+    count = min(int(_AUTO_SHARE * total), _MOST_HELD_OUT, unseen)
+    if count := count if count >= _FEWEST_HELD_OUT else min(kept, unseen):
         with suppress(BadInput):
-            held_out, rest = _hold_out(train, count, total, "validation", name)
-            if len(held_out) <= 2 * count:
+            held_out, rest = _hold_out(train, count, total, "validation", name, may_shrink)
+            if kept or len(held_out) <= 2 * count:
                 return held_out, rest
     return train[:0], train
 

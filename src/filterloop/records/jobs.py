@@ -56,6 +56,8 @@ class IntakeJob(Document):
     """Tables with the ids of the samples that a fork's kept rounds have trained on."""
     forked_splits: Path | None = None
     """The folder with the splits of those rounds, whose held-out samples a fork keeps."""
+    resized_sets: list[str] = Field([])
+    """The labels of the held-out sets that had another size in those rounds."""
 
 
 class SimilarityJob(Document):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from filterloop.config.loading import load_config
 from filterloop.errors import BadInput
 from filterloop.records.checkpoints import TrainFolder
 from filterloop.records.intake import Splits
@@ -22,6 +23,8 @@ class ForkedData:
     splits: Splits
     trained: list[Path]
     """Tables with the ids of the samples that were trained on."""
+    resized_sets: list[str]
+    """The labels of the held-out sets to which the fork gives another size."""
 
 
 def forked_data(run: Run) -> ForkedData | None:
@@ -36,7 +39,9 @@ def forked_data(run: Run) -> ForkedData | None:
             # An outside trainer may leave no rollouts, and so may have trained on its whole pool.
             is_known = any(read_table(file, ["sample_id"]).num_rows for file in rollouts)
             files += rollouts if is_known else [SavedState.read(earlier.state_before(stage.round)).state.pool.file]
-    return ForkedData(splits_of(earlier.owner_of_round(fork.round)), files)
+    owner = earlier.owner_of_round(fork.round)
+    before, now = (config.data.held_out_sizes() for config in (load_config(str(owner.config)), run.config))
+    return ForkedData(splits_of(owner), files, [label for label, size in now.items() if size != before.get(label)])
 
 
 def splits_of(run: RunFolder) -> Splits:
