@@ -8,6 +8,7 @@ from filterloop.config.schema import Config
 from filterloop.config.task import DataConfig, ValidationSet, is_generated
 from filterloop.data.generated import generated_version
 from filterloop.data.io.sources import find_files
+from filterloop.files.hashing import digest_of
 from filterloop.media.cache import MediaCache
 from filterloop.media.models import family_of
 from filterloop.records.checkpoints import Checkpoint
@@ -119,8 +120,8 @@ def describe_reading(
     if forked:
         inputs["samples that the kept rounds trained on"] = list(map(run.digests.file, forked.trained))
         # A published folder never changes, so its name stands for its content.
-        inputs["splits of the kept rounds"] = forked.splits.folder.name
-    return Stage(6, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
+        inputs["splits of the kept rounds"] = digest_of(forked.splits.folder.name)
+    return Stage(7, inputs, compute, log_and_read, lambda folder: _changed_medium(run, data, Splits(folder)))
 
 
 def given_prompt_inputs(config: Config) -> dict[str, object]:

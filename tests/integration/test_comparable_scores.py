@@ -262,3 +262,8 @@ def test_a_fork_that_only_adds_rows_keeps_its_held_out_samples_and_so_its_scores
     assert "20 training samples are new" in fork.stderr
     assert (fork.json["rescorings"], fork.json["test"]["start"]) == ([], first.json["test"]["start"])
     assert warm_shell("diff", first.json["run"], fork.json["run"], "--json").json["test_difference"]
+
+    smaller = warm_shell("resume", first.json["run"], *changes, "--set=data.test=2", "--json")
+    before, after = (Splits(run.folder(None, "intake")) for run in (first, smaller))
+    assert set(read_ids(after.file("test"))) < set(read_ids(before.file("test")))
+    assert set(read_ids(after.file("validation"))) == set(read_ids(before.file("validation")))
